@@ -1,0 +1,82 @@
+"""A rank's link to the coordinator actor."""
+
+import os
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any
+
+import ray
+from ray.exceptions import GetTimeoutError, RayError
+
+from orchestrator.actors.coordinator import CoordinatorActor
+from orchestrator.control.protocol import HOLD_SECONDS, Message
+from orchestrator.errors import CheckpointError, name_ranks
+
+
+@dataclass
+class RayLink:
+    coordinator: Any
+    rank: int
+    nodes: tuple[str, ...]
+    _sessions: Iterator[int] = field(default_factory=count)
+
+    def next_session(self) -> int:
+        return next(self._sessions)
+
+    def tell(self, message: Message) -> None:
+        self.coordinator.handle.remote(message)
+
+    def ask(self, message: Message, patience: float) -> Any:
+        return _get(self.coordinator.handle.remote(message), patience)
+
+
+def _get(answer: Any, patience: float) -> Any:
+    try:
+        return ray.get(answer, timeout=patience)
+    except GetTimeoutError:
+        raise CheckpointError(
+            f"the coordinator has not answered for {patience:g} s. To wait longer, raise "
+            "Checkpointer(timeout=...)."
+        ) from None
+    except RayError as error:
+        raise CheckpointError(f"the coordinator is gone ({type(error).__name__})") from None
+
+
+def node_name(node_id: str, address: str) -> str:
+    """Nodes may share an address, so Ray's id tells them apart."""
+    return f"{address}/{node_id[:8]}"
+
+
+_joined: dict[str, RayLink] = {}
+
+
+def _join_ray_workers(timeout: float) -> RayLink | None:
+    """Link Ray workers that something else has started, such as Ray Train."""
+    import torch.distributed as dist
+
+    if not (ray.is_initialized() and dist.is_initialized()):
+        return None
+    context = ray.get_runtime_context()
+    if context.get_actor_id() is None:
+        return None
+    # A group's rendezvous is the one thing that its workers share and that others do not.
+    group = f"{context.get_job_id()}-{os.getenv('MASTER_ADDR')}:{os.getenv('MASTER_PORT')}"
+    if group not in _joined:
+        rank, size = dist.get_rank(), dist.get_world_size()
+        named = CoordinatorActor.options(name=f"orchestrator-{group}", get_if_exists=True)  # type: ignore[attr-defined]
+        coordinator = named.remote("Ray Train", size)
+        here = {rank: node_name(context.get_node_id(), ray.util.get_node_ip_address())}
+        deadline = time.monotonic() + timeout
+        while (
+            len(nodes := _get(coordinator.enrol.remote(here), timeout + 15 * HOLD_SECONDS)) < size
+        ):
+            if time.monotonic() > deadline:
+                absent = name_ranks(set(range(size)) - nodes.keys())
+                raise CheckpointError(
+                    f"{absent} did not open a Checkpointer within {timeout:g} s. Every rank must; "
+                    "to wait longer, raise Checkpointer(timeout=...)."
+                )
+        _joined[group] = RayLink(coordinator, rank, tuple(nodes[each] for each in range(size)))
+    return _joined[group]

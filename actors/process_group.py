@@ -1,0 +1,41 @@
+"""A rank's process group, made ready the way torchrun's scripts expect it."""
+
+import functools
+import os
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+
+def host_store() -> dist.TCPStore:
+    """Binding port 0 and keeping the store leaves no moment in which the port could be taken."""
+    return dist.TCPStore(os.environ["MASTER_ADDR"], 0, is_master=True, wait_for_workers=False)
+
+
+def form(backend: str) -> None:
+    if backend != "gloo":
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+    dist.init_process_group(
+        backend,
+        store=dist.PrefixStore("orchestrator", store),  # leaves the plain keys to the script
+        rank=int(os.environ["RANK"]),
+        world_size=int(os.environ["WORLD_SIZE"]),
+    )
+    _yield_to_script()
+
+
+def _yield_to_script() -> None:
+    """torch refuses a second `init_process_group`. A script's own call replaces our group."""
+    original = dist.init_process_group
+    ours = [dist.group.WORLD]
+
+    @functools.wraps(original)
+    def init_process_group(*arguments: Any, **keywords: Any) -> Any:
+        if ours and ours.pop() is dist.group.WORLD:
+            dist.barrier()  # no rank may drop the group while another is still connecting to it
+            dist.destroy_process_group()
+        return original(*arguments, **keywords)
+
+    dist.init_process_group = dist.distributed_c10d.init_process_group = init_process_group

@@ -1,0 +1,123 @@
+"""The actor that wraps one training rank."""
+
+import logging
+import os
+import sys
+import time
+import traceback
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray import cloudpickle
+
+from orchestrator.actors.link import RayLink
+from orchestrator.control.linking import linked
+from orchestrator.errors import CheckpointError
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What a rank takes over from the driver, as a child process would."""
+
+    environment: dict[str, str]
+    directory: str | None
+    import_path: list[str]
+
+
+@dataclass(frozen=True)
+class Raised:
+    """An exception that ended a rank's function."""
+
+    error: bytes | None  # pickled apart, as not every exception can be
+    summary: str
+    trace: str
+    at: float
+    is_echo: bool  # a CheckpointError may only report what another rank did
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Raised":
+        pickled = None
+        with suppress(Exception):
+            pickled = cloudpickle.dumps(error)
+        summary = "".join(traceback.format_exception_only(error)).strip()
+        trace = "".join(traceback.format_exception(error))
+        return cls(pickled, summary, trace, time.time(), isinstance(error, CheckpointError))
+
+    def revive(self, where: str) -> BaseException:
+        error: BaseException = RuntimeError(self.summary)
+        with suppress(Exception):
+            error = cloudpickle.loads(self.error)
+        if isinstance(error, SystemExit):  # raised in the driver, it would end the caller too
+            error = RankExit(f"{where} exited with status {error.code}", error.code)
+        error.__cause__ = RankTraceback(f"on {where}:\n{self.trace}")
+        return error
+
+
+class RankTraceback(Exception):
+    """Shows where a rank raised, as the cause of the exception that the caller gets."""
+
+
+class RankExit(CheckpointError):
+    def __init__(self, message: str, code: object = 1) -> None:
+        super().__init__(message)
+        self.status = code if isinstance(code, int) else 1
+
+
+@ray.remote
+class RankActor:
+    """Trains on the main thread, as scripts that handle signals expect. While it does, the
+    Checkpointer's own threads keep in touch with the coordinator."""
+
+    def __init__(self, run: str, rank: int, surroundings: Surroundings) -> None:
+        self._name = f"{run} rank {rank}"
+        self._rank = rank
+        os.environ.update(surroundings.environment)
+        if surroundings.directory:
+            os.chdir(surroundings.directory)
+        sys.path[:0] = [entry for entry in surroundings.import_path if entry not in sys.path]
+        log = logging.getLogger("orchestrator")
+        log.addHandler(logging.StreamHandler(sys.stdout))
+        log.setLevel(logging.INFO)
+        log.propagate = False
+
+    def __repr__(self) -> str:
+        return self._name
+
+    def gpus(self) -> list[str]:
+        return [str(gpu) for gpu in ray.get_runtime_context().get_accelerator_ids()["GPU"]]
+
+    def prepare(self, environment: dict[str, str]) -> int | None:
+        """Take torchrun's variables. Rank 0 returns the port of the group's store."""
+        os.environ.update(environment)
+        from orchestrator.actors import process_group  # torch reads the variables on import
+
+        self._store = process_group.host_store() if self._rank == 0 else None
+        return self._store.port if self._store else None
+
+    def join(self, port: int, backend: str, coordinator: Any, nodes: tuple[str, ...]) -> None:
+        from orchestrator.actors import process_group
+
+        os.environ["MASTER_PORT"] = str(port)
+        process_group.form(backend)
+        self._link = RayLink(coordinator, self._rank, nodes)
+
+    def run(self, call: bytes) -> Any:
+        from orchestrator.checkpointer import close_all
+
+        try:
+            with linked(self._link):
+                try:
+                    function, arguments, keywords = cloudpickle.loads(call)
+                    return function(*arguments, **keywords)
+                except SystemExit as exit:
+                    if exit.code:
+                        raise
+                finally:
+                    close_all()
+        except BaseException as error:
+            return Raised.of(error)
+        finally:
+            sys.stdout.flush()
+            sys.stderr.flush()

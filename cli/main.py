@@ -1,0 +1,35 @@
+"""The entry point. Commands import what they need when they run, so `--help` is instant."""
+
+from typing import Any
+
+import click
+
+from orchestrator.cli.consolidate import consolidate
+from orchestrator.cli.output import say
+from orchestrator.cli.run import run
+from orchestrator.cli.runs import list_run
+from orchestrator.errors import CheckpointError
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise  # click ends quietly
+        except (CheckpointError, OSError) as error:
+            say(f"error: {error}", error=True)
+            ctx.exit(1)
+
+
+@click.group(cls=_Commands, commands=[run, consolidate, list_run])
+@click.version_option(package_name="ray-checkpoint-orchestrator")
+def main() -> None:
+    """Distributed PyTorch checkpoints on Ray.
+
+    Exit status: 0 done, 1 bad or differing checkpoint, 2 wrong usage.
+
+    \b
+    Example:
+      orchestrator consolidate /mnt/runs/demo /mnt/models/demo
+    """

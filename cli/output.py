@@ -1,0 +1,39 @@
+"""Printing. Names come from checkpoints, so none may act on the terminal."""
+
+import json
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import click
+
+
+def inert(text: object) -> str:
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+
+
+def say(text: object, *, error: bool = False) -> None:
+    click.echo(inert(text), err=error)
+
+
+def say_json(document: Any) -> None:
+    click.echo(json.dumps(_finite(document), indent=2, allow_nan=False))
+
+
+def say_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    cells = [list(headings), *([inert(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity; they become text."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")

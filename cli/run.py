@@ -1,0 +1,49 @@
+"""`orchestrator run`."""
+
+import click
+
+from orchestrator.cli.output import say
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.option("--ranks", type=click.IntRange(min=1), default=1, show_default=True)
+@click.option("--accelerator", type=click.Choice(["auto", "cpu", "gpu"]), default="auto")
+@click.option(
+    "--max-restarts",
+    type=click.IntRange(min=0),
+    default=0,
+    help="Start the script again this often after a failure.",
+)
+@click.argument("script", type=click.Path(exists=True, dir_okay=False))
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
+def run(
+    ranks: int, accelerator: str, max_restarts: int, script: str, arguments: tuple[str, ...]
+) -> None:
+    """Run a torchrun-style SCRIPT on rank actors.
+
+    \b
+    Example:
+      orchestrator run --ranks 2 train.py --steps 100
+    """
+    from orchestrator.actors.launching import launch
+    from orchestrator.actors.rank import RankExit, RankTraceback
+    from orchestrator.actors.script import Script
+    from orchestrator.errors import CheckpointError
+
+    try:
+        launch(
+            Script(script, arguments),
+            ranks=ranks,
+            accelerator=accelerator,
+            max_restarts=max_restarts,
+        )
+    except Exception as error:
+        if isinstance(error, CheckpointError):
+            report = f"error: {error}"
+        elif isinstance(error.__cause__, RankTraceback):
+            report = f"error {error.__cause__}"  # the script's traceback, without ours
+        else:
+            raise
+        for line in report.splitlines():
+            say(line, error=True)
+        raise SystemExit(error.status if isinstance(error, RankExit) else 1) from None

@@ -1,0 +1,28 @@
+"""Distributed PyTorch checkpoints on Ray. The names in `__all__` are the whole public surface."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from orchestrator.actors.launching import launch
+    from orchestrator.checkpointer import Checkpointer
+    from orchestrator.engines.counting import count_parameters
+    from orchestrator.errors import CheckpointError, CheckpointWarning
+
+__all__ = ["CheckpointError", "CheckpointWarning", "Checkpointer", "count_parameters", "launch"]
+
+# Imported on first use: torch and Ray take seconds, and most commands need neither.
+_HOMES = {
+    "CheckpointError": "errors",
+    "CheckpointWarning": "errors",
+    "Checkpointer": "checkpointer",
+    "count_parameters": "engines.counting",
+    "launch": "actors.launching",
+    "_join_ray_workers": "actors.link",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

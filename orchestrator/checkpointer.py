@@ -1,0 +1,236 @@
+"""`Checkpointer`: what a training loop talks to."""
+
+import atexit
+import numbers
+from collections.abc import Mapping
+from contextlib import suppress
+from types import TracebackType
+from typing import Any, Self
+
+from orchestrator.control.linking import find_link
+from orchestrator.control.session import Flight, Session
+from orchestrator.dtypes import parse_float_type
+from orchestrator.errors import CheckpointError, describe, name_some
+from orchestrator.export.layout import DEFAULT_SHARD_SIZE, Options
+from orchestrator.formats.manifest import Metric
+from orchestrator.formats.run import Run
+from orchestrator.jobs.capture import Workspace
+from orchestrator.jobs.loading import Restored
+from orchestrator.jobs.opening import Open
+from orchestrator.jobs.restoring import Request, restore
+from orchestrator.jobs.run_writer import RunWriter
+from orchestrator.jobs.saving import ExportOrder, Save, SaveOrder
+from orchestrator.retention import Best, Retention
+from orchestrator.sizes import parse_size
+from orchestrator.storage import Address, locate, locate_for_writing
+
+_still_open: list["Checkpointer"] = []
+
+
+class Handle:
+    """A save or an export that is being written."""
+
+    def __init__(self, flight: Flight) -> None:
+        self._flight = flight
+
+    def wait(self) -> str:
+        """Return the folder once it is committed, or raise CheckpointError."""
+        return str(self._flight.wait())
+
+    def done(self) -> bool:
+        """Whether `wait` would return or raise at once."""
+        return self._flight.done()
+
+
+class Checkpointer:
+    """Saves, restores and exports one run. Every rank makes the same calls in the same order.
+
+    Args:
+        path: The run's folder.
+        model: A module as it is trained (DDP, FSDP, a DeepSpeed engine, PEFT), or a dict of them.
+        optimizer: An optimizer, or a dict of them. A DeepSpeed engine brings its own.
+        state: Further objects with `state_dict` and `load_state_dict`, by name.
+        tokenizer: Goes into every checkpoint and export, as it is now.
+        keep_last: Keep this many of the newest checkpoints.
+        keep_best: Keep the best by a metric: `("loss", "min")`, or `("accuracy", "max", 3)`.
+        keep_every: Keep the steps that are multiples of this. With no `keep_*`, all are kept.
+        timeout: Seconds without progress after which any wait fails.
+        shared_storage: False if each node has a disk of its own at `path`.
+    """
+
+    def __init__(
+        self,
+        path: Address,
+        model: Any,
+        optimizer: Any = None,
+        *,
+        state: Mapping[str, Any] | None = None,
+        tokenizer: Any = None,
+        keep_last: int | None = None,
+        keep_best: str | tuple[str, str] | tuple[str, str, int] | None = None,
+        keep_every: int | None = None,
+        timeout: float = 600,
+        shared_storage: bool = True,
+    ) -> None:
+        if not isinstance(timeout, numbers.Real) or not 0 < timeout < 1e9:
+            raise CheckpointError(f"timeout must be a number of seconds above 0, not {timeout!r}")
+        best = None if keep_best is None else Best.parse(keep_best)
+        retention = Retention(keep_last, best, keep_every)
+        run = Run(locate_for_writing(path))
+        self._session = Session(find_link(timeout), timeout, shared_storage)
+        opening = Open(self._session, run, (model, optimizer, state or {}), tokenizer)
+        try:
+            self._writer = RunWriter(run, retention, self._session.run(opening))
+        except BaseException as error:
+            self._session.leave(f"could not open the Checkpointer: {describe(error)}")
+            raise
+        self._workspace = Workspace(opening.state)
+        self._tokenizer_files = opening.tokenizer_files
+        self._in_flight: Flight | None = None
+        self.restored: Restored | None = None
+        _still_open.append(self)
+
+    def save(
+        self, step: int, metrics: Mapping[str, Any] | None = None, *, export: Address | None = None
+    ) -> Handle:
+        """Copy the state, and write it in the background. Waits for the previous save first.
+
+        The main rank's `metrics` are recorded. With `export`, the model is exported there too.
+        """
+        step = _check_step(step)
+        metrics = {str(name): _check_metric(name, value) for name, value in (metrics or {}).items()}
+        call, order = f"save(step={step})", None
+        if export is not None:
+            order = self._export_order(export, None, Options(live_dtypes=True))
+            call = f"save(step={step}, export={str(order.destination)!r})"
+        self.wait()
+        self._writer.sequence += 1
+        return self._start(call, SaveOrder(step, self._writer.sequence, metrics), order)
+
+    def export(
+        self,
+        dst: Address,
+        *,
+        model: str | None = None,
+        dtype: Any = None,
+        merge: bool = False,
+        max_shard_size: int | str = DEFAULT_SHARD_SIZE,
+    ) -> Handle:
+        """Write the live weights as a Hugging Face folder, or as an adapter for a PEFT model.
+
+        `model` names one of several, `dtype` casts floats, and `merge` folds LoRA into the base.
+        """
+        cast = None if dtype is None else parse_float_type(dtype)
+        options = Options(cast, True, merge, parse_size(max_shard_size))
+        order = self._export_order(dst, model, options)
+        given = {"model": model, "dtype": cast, "merge": merge}
+        if options.max_shard_size != DEFAULT_SHARD_SIZE:
+            given["max_shard_size"] = max_shard_size  # type: ignore[assignment]
+        arguments = "".join(f", {name}={value!r}" for name, value in given.items() if value)
+        self.wait()
+        return self._start(f"export({str(order.destination)!r}{arguments})", None, order)
+
+    def restore(
+        self,
+        source: Address | None = None,
+        *,
+        step: int | None = None,
+        weights_only: bool = False,
+        strict: bool = True,
+    ) -> int:
+        """Load the newest whole checkpoint and return its step, or 0 on a new run.
+
+        `source` is a warm start, used only while this run is empty; the other arguments then
+        apply to it. A warm start from weights alone returns 0.
+        """
+        request = Request(
+            None if source is None else locate(source),
+            None if step is None else _check_step(step),
+            bool(weights_only),
+            bool(strict),
+        )
+        self.wait()
+        writer, state = self._writer, self._workspace.state
+        done, self.restored = restore(
+            self._session, state, writer.run, request, writer.damaged.append
+        )
+        return done
+
+    def wait(self) -> None:
+        """Wait for the save or export in flight, and raise its failure if nothing has yet."""
+        if self not in _still_open:
+            raise CheckpointError("this Checkpointer is closed; open a new one")
+        if self._in_flight and not self._in_flight.has_raised:
+            self._in_flight.wait()
+
+    def close(self) -> None:
+        """Wait for everything in flight, and free the snapshot. Leaving `with` does this."""
+        self._close("has closed its Checkpointer")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if error is None or (isinstance(error, SystemExit) and not error.code):
+            self.close()
+            return
+        try:
+            self._close(f"raised {describe(error)}")
+        except CheckpointError as failure:
+            error.add_note(f"Also, {failure}")
+
+    def _close(self, reason: str) -> None:
+        if self not in _still_open:
+            return
+        try:
+            self.wait()
+        finally:
+            _still_open.remove(self)
+            self._session.leave(reason)
+            del self._workspace
+
+    def _start(self, call: str, save: SaveOrder | None, export: ExportOrder | None) -> Handle:
+        job = Save(
+            self._session, call, self._workspace, self._writer, self._tokenizer_files, save, export
+        )
+        self._in_flight = self._session.start(job)
+        return Handle(self._in_flight)
+
+    def _export_order(self, dst: Address, model: str | None, options: Options) -> ExportOrder:
+        self.wait()
+        state = self._workspace.state
+        if model is None and len(state.main_models) == 1:
+            model = state.main_models[0]
+        if model is None or model not in state.engines:
+            choices = name_some(state.engines)
+            raise CheckpointError(f"say which model to export with export(model=...): {choices}")
+        return ExportOrder(locate_for_writing(dst), model, options)
+
+
+@atexit.register
+def close_all() -> None:
+    """A script that ends without `close` must still get its last save."""
+    for checkpointer in list(_still_open):
+        checkpointer.close()
+
+
+def _check_step(step: Any) -> int:
+    with suppress(TypeError, AttributeError):
+        if not isinstance(step, bool) and 0 <= step.__index__() < 1 << 63:
+            return int(step)
+    raise CheckpointError(f"step must be a whole number from 0 up, not {step!r}")
+
+
+def _check_metric(name: str, value: Any) -> Metric:
+    with suppress(AttributeError, RuntimeError, ValueError):
+        value = value.item()  # a tensor or a NumPy number
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    raise CheckpointError(
+        f"metrics[{name!r}] must be one number or text, not {type(value).__name__}"
+    )

@@ -1,0 +1,76 @@
+"""A scheduler for each open Checkpointer, and the link to it within one process."""
+
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any
+
+from orchestrator.control.plan import World
+from orchestrator.control.protocol import HOLD_SECONDS, Await, Failure, Join, Message, Verdict
+from orchestrator.control.scheduler import Scheduler
+
+
+class Coordinator:
+    def __init__(self, nodes: tuple[str, ...]) -> None:
+        self.nodes = nodes
+        self._schedulers: dict[int, Scheduler] = {}
+
+    def handle(self, message: Message) -> tuple[Any, bool]:
+        """The answer (None for "not yet"), and whether waiting ranks should look again.
+
+        A message that was answered with None can safely be handled again.
+        """
+        if isinstance(message, Join) and message.session not in self._schedulers:
+            world = World(self.nodes, message.shared_storage)
+            self._schedulers[message.session] = Scheduler(world, message.timeout)
+        scheduler = self._schedulers.get(message.session)
+        if scheduler is None:
+            closed = Verdict({}, Failure("the Checkpointer is closed on every rank"))
+            return closed if isinstance(message, Await) else False, False
+        before, now = scheduler.changes, time.monotonic()
+        scheduler.receive(message, now)
+        answer = scheduler.answer(message, now)
+        if scheduler.is_deserted:
+            del self._schedulers[message.session]
+        return answer, scheduler.changes != before
+
+    def deadlock(self) -> str | None:
+        now = time.monotonic()
+        return next(filter(None, (s.deadlock(now) for s in self._schedulers.values())), None)
+
+
+@dataclass
+class LocalLink:
+    """Reaches a coordinator in this process. By default that of a lone rank."""
+
+    rank: int = 0
+    coordinator: Coordinator = field(default_factory=lambda: Coordinator((socket.gethostname(),)))
+    changed: threading.Condition = field(default_factory=threading.Condition)
+    _sessions: Iterator[int] = field(default_factory=count)
+
+    @property
+    def nodes(self) -> tuple[str, ...]:
+        return self.coordinator.nodes
+
+    def next_session(self) -> int:
+        return next(self._sessions)
+
+    def tell(self, message: Message) -> None:
+        with self.changed:
+            self._handle(message)
+
+    def ask(self, message: Message, patience: float) -> Any:
+        with self.changed:
+            answer = self._handle(message)
+            if answer is None:
+                self.changed.wait(HOLD_SECONDS)
+            return answer
+
+    def _handle(self, message: Message) -> Any:
+        answer, changed = self.coordinator.handle(message)
+        if changed:
+            self.changed.notify_all()
+        return answer

@@ -1,0 +1,98 @@
+"""The messages between a rank and its coordinator. None of them carries tensor bytes."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from orchestrator.control.plan import Plan
+
+# The longest that a coordinator holds a question before it answers "not yet".
+HOLD_SECONDS = 2.0
+
+
+@dataclass(frozen=True)
+class Message:
+    session: int  # which of this rank's Checkpointers speaks; they open in the same order
+    rank: int
+
+
+@dataclass(frozen=True)
+class Join(Message):
+    timeout: float
+    shared_storage: bool
+
+
+@dataclass(frozen=True)
+class Arrive(Message):
+    call: int
+    plan: Plan
+    report: Any
+    failure: str | None = None
+
+
+@dataclass(frozen=True)
+class Finished(Message):
+    call: int
+    step: str
+    report: Any
+
+
+@dataclass(frozen=True)
+class Failed(Message):
+    call: int
+    step: str
+    reason: str
+    is_damage: bool = False
+
+
+@dataclass(frozen=True)
+class Await(Message):
+    """Asks for a step's release or, with no step, the plan's end. Answered by a `Verdict`."""
+
+    call: int
+    step: str | None
+
+
+@dataclass(frozen=True)
+class Pulse(Message):
+    """A sign of life. Answered by whether the next one should bring the rank's stacks."""
+
+    work: int  # grows while the rank moves bytes
+    stacks: str | None
+
+
+@dataclass(frozen=True)
+class Leave(Message):
+    reason: str
+
+
+@dataclass(frozen=True)
+class Failure:
+    message: str
+    is_damage: bool = False
+    # Whether no rank can have returned from the call yet. If one may have, all raise later.
+    at_call: bool = True
+
+
+@dataclass(frozen=True)
+class Verdict:
+    decisions: dict[str, Any]
+    failure: Failure | None = None
+
+
+class Link(Protocol):
+    """A rank's way to its coordinator."""
+
+    @property
+    def rank(self) -> int: ...
+
+    @property
+    def nodes(self) -> tuple[str, ...]:
+        """The node of each rank."""
+
+    def next_session(self) -> int: ...
+
+    def tell(self, message: Message) -> None:
+        """Send without waiting."""
+
+    def ask(self, message: Message, patience: float) -> Any:
+        """The answer, or None for "not yet". Raises CheckpointError if the coordinator is gone."""

@@ -1,0 +1,101 @@
+"""Element types by their safetensors names, and casts between them without torch.
+
+NumPy lacks bfloat16 and float8, so tensor data travels as unsigned integers of the same width.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from orchestrator.errors import CheckpointError
+
+Array = np.ndarray[Any, np.dtype[Any]]
+
+
+class _Type(NamedTuple):
+    torch_name: str
+    size: int
+    numpy_name: str | None
+
+
+_TYPES = {
+    "BOOL": _Type("bool", 1, "u1"),
+    "U8": _Type("uint8", 1, "u1"),
+    "U16": _Type("uint16", 2, "u2"),
+    "U32": _Type("uint32", 4, "u4"),
+    "U64": _Type("uint64", 8, "u8"),
+    "I8": _Type("int8", 1, "i1"),
+    "I16": _Type("int16", 2, "i2"),
+    "I32": _Type("int32", 4, "i4"),
+    "I64": _Type("int64", 8, "i8"),
+    "F8_E4M3": _Type("float8_e4m3fn", 1, None),
+    "F8_E5M2": _Type("float8_e5m2", 1, None),
+    "BF16": _Type("bfloat16", 2, None),
+    "F16": _Type("float16", 2, "f2"),
+    "F32": _Type("float32", 4, "f4"),
+    "F64": _Type("float64", 8, "f8"),
+    "C64": _Type("complex64", 8, "c8"),
+}
+BY_TORCH_NAME = {type_.torch_name: name for name, type_ in _TYPES.items()}
+CASTABLE = ("BF16", "F16", "F32", "F64")
+_NICKNAMES = {
+    "bf16": "BF16",
+    "fp16": "F16",
+    "half": "F16",
+    "fp32": "F32",
+    "float": "F32",
+    "fp64": "F64",
+    "double": "F64",
+}
+
+
+def size_of(dtype: str) -> int:
+    return _TYPES[dtype].size
+
+
+def torch_name(dtype: str) -> str:
+    return _TYPES[dtype].torch_name
+
+
+def empty(shape: tuple[int, ...], dtype: str) -> Array:
+    return np.empty(shape, f"u{size_of(dtype)}")
+
+
+def parse_float_type(value: object) -> str:
+    """The dtype that a user means by `bf16`, `float32` or `torch.float16`."""
+    text = str(value).strip().lower().removeprefix("torch.")
+    dtype = _NICKNAMES.get(text) or BY_TORCH_NAME.get(text) or text.upper()
+    if dtype not in CASTABLE:
+        choices = ", ".join(map(torch_name, CASTABLE))
+        raise CheckpointError(f"cannot cast weights to {str(value)!r}; choose from {choices}")
+    return dtype
+
+
+def to_numbers(raw: Array, dtype: str) -> Array:
+    """The values that `raw` holds, exactly, in a type that NumPy can compute with."""
+    if numpy_name := _TYPES[dtype].numpy_name:
+        return raw.view(numpy_name)
+    if dtype == "BF16":
+        return (raw.astype(np.uint32) << np.uint32(16)).view(np.float32)
+    if dtype == "F8_E5M2":
+        return (raw.astype(np.uint16) << np.uint16(8)).view(np.float16)
+    # E4M3 has float16's layout with one exponent bit fewer, and a single NaN.
+    magnitude = raw.astype(np.uint16) & np.uint16(0x7F)
+    values = (magnitude << np.uint16(7)).view(np.float16) * np.float16(256)
+    return np.where(magnitude == 0x7F, np.float16("nan"), np.where(raw > 0x7F, -values, values))
+
+
+def from_numbers(values: Array, dtype: str) -> Array:
+    """`values` as raw elements of a castable `dtype`, rounded as torch rounds."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        if dtype == "F64":
+            return values.astype(np.float64, copy=False).view(np.uint64)
+        single = values.astype(np.float32, copy=False)
+        if dtype == "F16":
+            return single.astype(np.float16).view(np.uint16)
+        bits = single.view(np.uint32)
+        if dtype == "F32":
+            return bits
+        # Round to nearest, ties to even. The carry would turn some NaNs into infinities.
+        rounded = (bits + (0x7FFF + ((bits >> 16) & 1))) >> 16
+        return np.where(np.isnan(single), 0x7FC0, rounded).astype(np.uint16)

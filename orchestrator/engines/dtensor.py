@@ -1,0 +1,89 @@
+"""FSDP2, HSDP and tensor parallelism: whatever is a DTensor."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import product
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor, Placement
+
+from orchestrator.dtypes import Array
+from orchestrator.engines.plain import Engine, Holding, Pieces
+from orchestrator.errors import CheckpointError
+from orchestrator.regions import Box, Shape
+
+
+class DTensorEngine(Engine):
+    is_sharded = True
+
+    def members(self, module: nn.Module) -> Iterator[tuple[str, Any, str]]:
+        if isinstance(module, FSDPModule):
+            # After a forward with no backward, gathered copies stand in for the real parameters.
+            module.reshard()
+        return super().members(module)
+
+    def hold(self, tensor: Any) -> Holding:
+        if isinstance(tensor, DTensor):
+            return Holding(tuple(tensor.shape), tensor, _cut, tensor.dtype)
+        return super().hold(tensor)
+
+
+def _cut(tensor: Tensor) -> Pieces:
+    if not isinstance(tensor, DTensor):
+        raise CheckpointError("it is not a DTensor, although its parameter is")
+    mesh = tensor.device_mesh
+    coordinate = mesh.get_coordinate()
+    if coordinate is None:
+        return []
+    local = tensor.to_local()
+    local_shape, boxes = _local_boxes(
+        tuple(tensor.shape), tuple(tensor.placements), tuple(mesh.shape), tuple(coordinate)
+    )
+    if not boxes and not local.numel():
+        return []
+    if local.shape != local_shape:
+        raise CheckpointError(
+            f"its local shard has shape {list(local.shape)}, but {tensor.placements} "
+            f"implies {list(local_shape)}"
+        )
+    return [(box, local if len(boxes) == 1 else local[where]) for box, where in boxes]
+
+
+@lru_cache(maxsize=4096)
+def _local_boxes(
+    shape: Shape, placements: tuple[Placement, ...], mesh: Shape, coordinate: Shape
+) -> tuple[Shape, list[tuple[Box, tuple[slice, ...]]]]:
+    """The local shard's shape, and each box that it holds with that box's place in it."""
+    indices = [np.arange(length) for length in shape]
+    for placement, count, mine in zip(placements, mesh, coordinate, strict=True):
+        if placement.is_replicate():
+            continue
+        dim = getattr(placement, "dim", None)
+        if dim is None:
+            raise CheckpointError(f"its placement {placement} is neither sharded nor replicated")
+        # The private _StridedShard, made by FSDP2 over tensor parallelism, shards each of
+        # `split_factor` stripes on its own.
+        stripes = getattr(placement, "split_factor", 1)
+        indices[dim] = np.concatenate(
+            [_chunk(_chunk(indices[dim], stripes, i), count, mine) for i in range(stripes)]
+        )
+    boxes = []
+    for runs in product(*map(_runs, indices)):
+        box = Box(tuple(run[0] for run in runs), tuple(run[2] for run in runs))
+        boxes.append((box, tuple(slice(at, at + length) for _, at, length in runs)))
+    return tuple(map(len, indices)), boxes
+
+
+def _chunk(indices: Array, count: int, which: int) -> Array:
+    size = -(-len(indices) // count)
+    return indices[which * size : (which + 1) * size]
+
+
+def _runs(indices: Array) -> list[tuple[int, int, int]]:
+    """Stretches of consecutive indices, as (first index, position, length)."""
+    starts = np.flatnonzero(np.diff(indices, prepend=-2) != 1)
+    lengths = np.diff(starts, append=len(indices))
+    return list(zip(indices[starts].tolist(), starts.tolist(), lengths.tolist(), strict=True))

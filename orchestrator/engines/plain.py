@@ -1,0 +1,133 @@
+"""Plain modules and DDP, and the interface that the other engines refine."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from orchestrator.engines.devices import dtype_name
+from orchestrator.engines.wrappers import unwrap, walk
+from orchestrator.errors import CheckpointError
+from orchestrator.formats.catalog import BUFFER, FROZEN, TRAINABLE, Info
+from orchestrator.regions import Box, Region, Shape, Span
+
+Pieces = list[tuple[Region, Tensor]]  # views of live memory; a span's view is one-dimensional
+
+
+@dataclass
+class Holding:
+    """How this rank holds a weight.
+
+    `holder` has the values and is what the optimizer steps: the parameter itself, or a flat
+    buffer of many. `cut` finds the weight's pieces in it, or in any tensor laid out like it.
+    """
+
+    shape: Shape
+    holder: Tensor
+    cut: Callable[[Tensor], Pieces]
+    live_dtype: torch.dtype
+    values: Tensor | None = None  # where the values are, if not in `holder`
+
+
+@dataclass
+class Live:
+    """A tensor of the training state, and this rank's pieces of it."""
+
+    info: Info
+    pieces: Pieces
+
+
+@dataclass
+class Weight(Live):
+    holding: Holding
+
+
+def cut_whole(tensor: Tensor) -> Pieces:
+    return [(Box.whole(tuple(tensor.shape)), tensor)]
+
+
+def cut_span(start: int, length: int, offset: int) -> Callable[[Tensor], Pieces]:
+    """`length` elements of a weight from `start` on, lying at `offset` in a flat buffer."""
+    if length <= 0:
+        return lambda flat: []
+    span = Span(start, start + length)
+    return lambda flat: [(span, flat.view(-1)[offset : offset + length])]
+
+
+class Engine:
+    is_sharded = False  # whether a rank may lack part of a weight; the same on every rank
+
+    def __init__(self, model: nn.Module) -> None:
+        self.module = unwrap(model)
+
+    @torch.no_grad()
+    def weights(self, component: str) -> list[Weight]:
+        """Parameters and persistent buffers. Only one object under several names is a tie."""
+        found: dict[int, tuple[Any, str, list[str]]] = {}
+        for prefix, module in walk(self.module):
+            for name, tensor, role in self.members(module):
+                found.setdefault(id(tensor), (tensor, role, []))[2].append(prefix + name)
+        weights = []
+        for tensor, role, (name, *aliases) in found.values():
+            try:
+                holding = self.hold(tensor)
+                values = holding.holder if holding.values is None else holding.values
+                dtype, live_dtype = dtype_name(values.dtype), dtype_name(holding.live_dtype)
+                key = f"{component}/{name}"
+                info = Info(key, role, dtype, holding.shape, live_dtype, tuple(aliases))
+                weights.append(Weight(info, holding.cut(values), holding))
+            except CheckpointError as error:
+                raise CheckpointError(f"cannot checkpoint {name!r}: {error}") from None
+        return weights
+
+    def members(self, module: nn.Module) -> Iterator[tuple[str, Any, str]]:
+        for name, parameter in module._parameters.items():
+            if parameter is not None:
+                yield name, parameter, TRAINABLE if parameter.requires_grad else FROZEN
+        for name, buffer in module._buffers.items():
+            if buffer is not None and name not in module._non_persistent_buffers_set:
+                yield name, buffer, BUFFER
+
+    def hold(self, tensor: Any) -> Holding:
+        return Holding(tuple(tensor.shape), tensor, cut_whole, tensor.dtype)
+
+    def check_supported(self) -> None:
+        """Refuse, by name, a set-up that could not be saved rightly."""
+        for prefix, module in walk(self.module):
+            if type(module)._save_to_state_dict is not nn.Module._save_to_state_dict:
+                raise CheckpointError(
+                    f"{type(module).__name__} at {prefix.rstrip('.')!r} keeps state outside its "
+                    "parameters and buffers, as quantized layers do. That is not supported."
+                )
+
+    def own_optimizer(self) -> Optimizer | None:
+        return None
+
+    def own_scheduler(self) -> Any:
+        return None
+
+    def is_own_optimizer(self, optimizer: object) -> bool:
+        return False
+
+    def holders_by_group(self, optimizer: Optimizer) -> list[list[Tensor]]:
+        return [group["params"] for group in optimizer.param_groups]
+
+    def after_load(self) -> None:
+        """Bring whatever derives from the loaded pieces up to date. May use collectives."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"modules": {name: module.get_extra_state() for name, module in self._with_extras()}}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """`state` may come from another kind of engine."""
+        for name, module in self._with_extras():
+            if name in state["modules"]:
+                module.set_extra_state(state["modules"][name])
+
+    def _with_extras(self) -> Iterator[tuple[str, nn.Module]]:
+        for prefix, module in walk(self.module):
+            if type(module).get_extra_state is not nn.Module.get_extra_state:
+                yield prefix, module

@@ -1,0 +1,28 @@
+"""This rank's random number generators."""
+
+import random
+from typing import Any
+
+import numpy as np
+import torch
+
+
+class RandomState:
+    def state_dict(self) -> dict[str, Any]:
+        version, words, gauss = random.getstate()
+        state = {
+            "python": (version, np.array(words, np.uint32), gauss),
+            "numpy": np.random.get_state(legacy=False),
+            "torch": torch.get_rng_state(),
+        }
+        if torch.cuda.is_initialized():
+            state["cuda"] = torch.cuda.get_rng_state()
+        return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        version, words, gauss = state["python"]
+        random.setstate((version, tuple(words.tolist()), gauss))
+        np.random.set_state(state["numpy"])
+        torch.set_rng_state(state["torch"])
+        if "cuda" in state and torch.cuda.is_initialized():
+            torch.cuda.set_rng_state(state["cuda"])

@@ -1,0 +1,59 @@
+"""Our exceptions, and the phrases that their messages share."""
+
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+from itertools import groupby
+
+
+class CheckpointError(Exception):
+    """A save, restore or export failed. The message names the step, rank, file or tensor."""
+
+
+class DamageError(CheckpointError):
+    """The stored bytes are not what was written. A restore moves on to an older checkpoint."""
+
+
+class CheckpointWarning(UserWarning):
+    """The call succeeded, but something was passed over."""
+
+
+def describe(error: BaseException) -> str:
+    if isinstance(error, CheckpointError):
+        return str(error)
+    return f"{type(error).__name__}: {error}"
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """`rank 3`, or `ranks 0-2, 7`."""
+    ordered = sorted(ranks)
+    runs = [
+        [rank for _, rank in run]
+        for _, run in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0])
+    ]
+    spans = [f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs]
+    return f"{'rank' if len(ordered) == 1 else 'ranks'} {abridge(spans)}"
+
+
+def name_some(names: Iterable[str]) -> str:
+    return abridge([repr(name) for name in sorted(names)])
+
+
+def abridge(items: Collection[str], limit: int = 12) -> str:
+    shown = ", ".join(list(items)[:limit])
+    return shown if len(items) <= limit else f"{shown} and {len(items) - limit} more"
+
+
+@contextmanager
+def parsing(what: object) -> Iterator[None]:
+    """Report the ways in which code trips over malformed data as damage to `what`."""
+    try:
+        yield
+    except (
+        ArithmeticError,
+        AttributeError,
+        LookupError,
+        RecursionError,
+        TypeError,
+        ValueError,
+    ) as error:
+        raise DamageError(f"{what} is malformed ({describe(error)[:200]})") from error

@@ -1,0 +1,1 @@
+"""Turns a checkpoint's model into a Hugging Face folder, without torch or a live model."""

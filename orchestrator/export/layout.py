@@ -1,0 +1,187 @@
+"""Decides which files an export has, and which tensors go into each."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from math import prod
+from typing import Any
+
+from orchestrator import dtypes
+from orchestrator.errors import CheckpointError, parsing
+from orchestrator.export.derived import Part, cast
+from orchestrator.export.merge import merge_lora
+from orchestrator.formats import limits
+from orchestrator.formats.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, RECIPE, Model
+from orchestrator.formats.tensor_file import build_header, tensors_in
+from orchestrator.pieces import Readable, byte_size, bytes_of, chunk_boxes, read_raw
+from orchestrator.regions import Box
+from orchestrator.storage.base import Bytes
+from orchestrator.threads import map_ahead
+
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+METADATA = {"format": "pt", "writer": "orchestrator"}
+DEFAULT_SHARD_SIZE = 5 * 10**9
+
+
+@dataclass(frozen=True)
+class Options:
+    dtype: str | None = None
+    live_dtypes: bool = False  # without a dtype: as the model ran, not as its masters are stored
+    merge: bool = False
+    max_shard_size: int = DEFAULT_SHARD_SIZE
+
+
+@dataclass(frozen=True)
+class WeightFile:
+    name: str
+    tensors: Mapping[str, Readable]
+
+    @property
+    def size(self) -> int:
+        return sum(map(byte_size, self.tensors.values()))
+
+    def chunks(self, workers: int) -> Iterator[Bytes]:
+        """The file's bytes in order, a few chunks in memory at a time."""
+        entries = ((name, tensor.dtype, tensor.shape) for name, tensor in self.tensors.items())
+        header = build_header(entries, METADATA)
+        yield header.raw
+        tensors = (self.tensors[name] for name in header.slots)
+        wanted = ((tensor, box) for tensor in tensors for box in chunk_boxes(tensor))
+        yield from map_ahead(lambda job: bytes_of(read_raw(*job)), wanted, workers)
+
+
+@dataclass(frozen=True)
+class Export:
+    weights: list[WeightFile]
+    small_files: Mapping[str, Callable[[], bytes]]
+
+    @property
+    def names(self) -> list[str]:
+        return [*(file.name for file in self.weights), *self.small_files]
+
+    def share(self, index: int, writers: int, workers: int) -> dict[str, Iterable[Bytes]]:
+        """The files of one writer. With more writers than files, some get none."""
+        files: dict[str, Iterable[Bytes]] = {
+            file.name: file.chunks(workers) for file in self.weights[index::writers]
+        }
+        if index == 0:
+            files |= {name: [read()] for name, read in self.small_files.items()}
+        return files
+
+
+def lay_out(model: Model, options: Options) -> Export:
+    if model.has_ready_adapter and not options.merge:
+        return _adapter_export(model, options)
+    recipe = read_json(model, RECIPE) or {}
+    tensors = dict(model.tensors)
+    if options.merge:
+        tensors, sources = merge_lora(model, recipe)
+    else:
+        sources = {name: name for name in tensors}
+    parameters = {id(t): t for name, t in tensors.items() if sources[name] not in model.buffers}
+    total = sum(prod(tensor.shape) for tensor in parameters.values())
+
+    with parsing(RECIPE):
+        tied = {alias: owner for alias, owner in recipe.get("tied", {}).items() if alias in tensors}
+        # A merge that changed only one side of a tie has undone it.
+        untied = {alias for alias, owner in tied.items() if tensors[alias] is not tensors[owner]}
+        live = model.live_dtypes if options.live_dtypes else {}
+        tensors = {
+            name: cast(tensor, options.dtype or live.get(sources[name]))
+            for name, tensor in tensors.items()
+            if name not in tied or name in untied
+        }
+        tensors = dict(_under_disk_names(tensors, recipe.get("disk_names", {})))
+    if not tensors:
+        raise CheckpointError("the model has no tensors to export")
+
+    files = {name: read for name, read in model.files.items() if not _is_peft_or_recipe(name)}
+    changes: dict[str, Any] = {"tie_word_embeddings": False} if untied else {}
+    if options.dtype:
+        changes["dtype"] = dtypes.torch_name(options.dtype)
+    if changes and CONFIG in files:
+        files[CONFIG] = partial(_changed_config, model, changes)
+    weights = _split(tensors, options.max_shard_size)
+    if len(weights) > 1:
+        files[INDEX] = partial(_index, weights, total)
+    return Export(weights, files)
+
+
+def read_json(model: Model, name: str) -> Any:
+    if name not in model.files:
+        return None
+    with parsing(name):
+        return dict(limits.parse_json(model.files[name]().removeprefix(b"\xef\xbb\xbf")))
+
+
+def _adapter_export(model: Model, options: Options) -> Export:
+    """The base model's config stays out: beside an adapter it would pass for a full model."""
+    weights, files = [], {}
+    for name, read in model.files.items():
+        if name.rpartition("/")[2] == ADAPTER_WEIGHTS:
+            tensors = tensors_in(name, read())
+            weights.append(
+                WeightFile(name, {k: cast(t, options.dtype) for k, t in tensors.items()})
+            )
+        elif name not in (CONFIG, "generation_config.json", RECIPE):
+            files[name] = read
+    return Export(weights, files)
+
+
+def _is_peft_or_recipe(name: str) -> bool:
+    return name.rpartition("/")[2] in (ADAPTER_CONFIG, ADAPTER_WEIGHTS, RECIPE)
+
+
+def _under_disk_names(
+    tensors: Mapping[str, Readable], disk_names: Mapping[str, Any]
+) -> Iterable[tuple[str, Readable]]:
+    for name, tensor in tensors.items():
+        if name not in disk_names:
+            yield name, tensor
+        for disk_name, start, size, dims in disk_names.get(name, ()):
+            box = Box(limits.integers(start), limits.integers(size))
+            ends = zip(*box, tensor.shape, strict=True)
+            if any(at + length > whole for at, length, whole in ends):
+                raise ValueError(f"{disk_name!r} lies outside {name!r}")
+            yield disk_name, Part(tensor, box, limits.integers(dims))
+
+
+def _changed_config(model: Model, changes: dict[str, Any]) -> bytes:
+    config = read_json(model, CONFIG)
+    if "dtype" in changes and "torch_dtype" in config:  # the name before transformers 5
+        config["torch_dtype"] = changes["dtype"]
+    return _json_bytes(config | changes)
+
+
+def _split(tensors: Mapping[str, Readable], limit: int) -> list[WeightFile]:
+    """A tensor above the limit gets a file to itself."""
+    groups: list[dict[str, Readable]] = []
+    room = 0
+    for name, tensor in tensors.items():
+        if not groups or byte_size(tensor) > room:
+            groups.append({})
+            room = limit
+        groups[-1][name] = tensor
+        room -= byte_size(tensor)
+    if len(groups) == 1:
+        return [WeightFile(WEIGHTS, groups[0])]
+    return [
+        WeightFile(f"model-{number:05}-of-{len(groups):05}.safetensors", group)
+        for number, group in enumerate(groups, 1)
+    ]
+
+
+def _index(weights: list[WeightFile], parameters: int) -> bytes:
+    size = sum(file.size for file in weights)
+    return _json_bytes(
+        {
+            "metadata": {"total_parameters": parameters, "total_size": size},
+            "weight_map": {name: file.name for file in weights for name in file.tensors},
+        }
+    )
+
+
+def _json_bytes(document: Any) -> bytes:
+    return (json.dumps(document, indent=2, sort_keys=True) + "\n").encode()

@@ -1,0 +1,127 @@
+"""An export is built whole in a staging folder, then swapped into its destination.
+
+The old entry points go first and the new ones land last, so after a crash the destination is old,
+new, or refuses to load. It is never a mix.
+"""
+
+import re
+import secrets
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from orchestrator.errors import CheckpointError, DamageError
+from orchestrator.export.layout import INDEX, METADATA, WEIGHTS
+from orchestrator.formats import limits
+from orchestrator.formats.manifest import MANIFEST
+from orchestrator.formats.shard import checksum
+from orchestrator.formats.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from orchestrator.formats.tensor_file import read_header
+from orchestrator.storage import Location
+from orchestrator.storage.base import Bytes
+
+_SHARD = re.compile(r"model-[0-9]{5}-of-[0-9]{5}\.safetensors")
+_ENTRY_POINTS = (INDEX, WEIGHTS, ADAPTER_CONFIG)
+
+
+def new_token() -> str:
+    return secrets.token_hex(6)
+
+
+@dataclass(frozen=True)
+class Staging:
+    destination: Location
+    token: str
+
+    @property
+    def folder(self) -> Location:
+        return self._home / f"{self._prefix}{self.token}"
+
+    @property
+    def scratch(self) -> Location:
+        """Room for the shards of an export that is not part of a save."""
+        return self.folder / "checkpoint"
+
+    def begin(self) -> None:
+        if self.destination.is_file():
+            raise CheckpointError(f"{self.destination} is a file; export to a folder")
+        if (self.destination / MANIFEST).is_file() and any(
+            name.startswith("rank-") for name in self.destination.names()
+        ):
+            raise CheckpointError(f"{self.destination} is a checkpoint; export to another folder")
+        for name in self._home.names():  # left by exports that died
+            if re.fullmatch(re.escape(self._prefix) + "[0-9a-f]{12}", name):
+                (self._home / name).remove()
+        self._output.make_folder()
+
+    def write(self, name: str, chunks: Iterable[Bytes]) -> None:
+        (self._output / name).write(chunks)
+
+    def delete_stale(self, names: Sequence[str]) -> list[str]:
+        """Delete the weight files that `names` replace. All of those must be staged by now."""
+        for name in names:
+            if not (self._output / name).appears():
+                raise CheckpointError(f"{self._output / name} was not written; nothing is replaced")
+        present = self.destination.names()
+        stale = [name for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS) if name in present]
+        stale += [name for name in names if name.endswith(f"/{ADAPTER_CONFIG}")]
+        full = [name for name in present if name in (INDEX, WEIGHTS) or _SHARD.fullmatch(name)]
+        if full and (not _is_adapter(names) or self._replaces_full_model(full, names)):
+            stale += full
+        stale = [name for name in stale if (self.destination / name).is_file()]
+        for group in _entry_points_apart(stale):
+            for name in group:
+                (self.destination / name).remove()
+            self._sync(group)
+        return stale
+
+    def publish(
+        self, names: Sequence[str], progressing: Callable[[list[str]], Iterable[str]] = iter
+    ) -> None:
+        for group in reversed(_entry_points_apart(names)):
+            for name in progressing(group):
+                (self._output / name).move_to(self.destination / name)
+            self._sync(group)
+        self.discard()
+
+    def discard(self) -> None:
+        self.folder.remove()
+
+    def _replaces_full_model(self, full: Sequence[str], names: Sequence[str]) -> bool:
+        """An adapter replaces an earlier export of ours, but never what may be its base model."""
+        try:
+            for name in names:
+                if name.endswith(ADAPTER_CONFIG):
+                    config = limits.parse_json((self._output / name).read())
+                    base = str(config.get("base_model_name_or_path")).rstrip("/")
+                    if base.rpartition("/")[2] in (self.destination.name, "."):
+                        return False
+            weights = (self.destination / name for name in full if name != INDEX)
+            return all(read_header(file).metadata == METADATA for file in weights)
+        except DamageError:
+            return False
+
+    def _sync(self, names: Sequence[str]) -> None:
+        for folder in {(self.destination / name).parent for name in names}:
+            folder.sync()
+
+    @property
+    def _output(self) -> Location:
+        return self.folder / "output"
+
+    @property
+    def _home(self) -> Location:
+        return self.destination.parent if self.destination.can_stage_beside() else self.destination
+
+    @property
+    def _prefix(self) -> str:
+        name = checksum(self.destination.name.encode(errors="surrogateescape"))
+        return f".orchestrator-export-{name[:8]}-"
+
+
+def _is_adapter(names: Sequence[str]) -> bool:
+    return any(name.endswith(ADAPTER_CONFIG) for name in names)
+
+
+def _entry_points_apart(names: Sequence[str]) -> tuple[list[str], list[str]]:
+    first = [name for name in names if name.rpartition("/")[2] in _ENTRY_POINTS]
+    return first, [name for name in names if name not in first]

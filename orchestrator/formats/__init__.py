@@ -1,0 +1,1 @@
+"""One file for each format on disk. Each offers its tensors as pieces."""

@@ -1,0 +1,116 @@
+"""The catalog of a checkpoint: every tensor, and which rank wrote which region of it."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from math import prod
+from typing import Any, NamedTuple
+
+from orchestrator import dtypes
+from orchestrator.formats import limits
+from orchestrator.regions import Box, Region, Shape, Span
+
+CATALOG = "tensors.json"
+
+# What a tensor is.
+TRAINABLE, FROZEN, BUFFER = "trainable", "frozen", "buffer"
+MOMENT = "moment"  # optimizer state with one value for each element of its parameter
+STATISTIC = "statistic"  # any other optimizer tensor, such as Adam's step
+NUMBER = "number"  # optimizer state that was a Python number
+
+# Roles change at different rates and are read apart, so each kind has a file of its own.
+FILE_KINDS = {
+    TRAINABLE: "model",
+    BUFFER: "model",
+    FROZEN: "frozen",
+    MOMENT: "optimizer",
+    STATISTIC: "optimizer",
+    NUMBER: "optimizer",
+}
+
+
+class Info(NamedTuple):
+    key: str  # `model/layer.weight`, or `optimizer/model/layer.weight/exp_avg`
+    role: str
+    dtype: str
+    shape: Shape
+    live_dtype: str  # differs from `dtype` where fp32 masters stand behind half-precision weights
+    aliases: tuple[str, ...] = ()
+
+    @property
+    def component(self) -> str:
+        return self.key.partition("/")[0]
+
+    @property
+    def name(self) -> str:
+        return self.key.partition("/")[2]
+
+    @classmethod
+    def from_row(cls, row: list[Any]) -> "Info":
+        key, role, dtype, shape, live_dtype, aliases = row
+        dtypes.size_of(dtype), dtypes.size_of(live_dtype), FILE_KINDS[role]  # each must be known
+        if not all(isinstance(name, str) for name in (key, *aliases)):
+            raise TypeError("a tensor's name is not text")
+        return cls(key, role, dtype, limits.shape(shape), live_dtype, tuple(aliases))
+
+
+class ParameterCount(NamedTuple):
+    total: int
+    trainable: int
+
+
+def count(tensors: Iterable[tuple[str, Shape]]) -> ParameterCount:
+    """Count the parameters among (role, shape) pairs."""
+    sizes: Counter[str] = Counter()
+    for role, shape in tensors:
+        sizes[role] += prod(shape)
+    return ParameterCount(sizes[TRAINABLE] + sizes[FROZEN], sizes[TRAINABLE])
+
+
+Layout = tuple[tuple[int, Region], ...]  # each region, after the rank that wrote it
+
+
+@dataclass(frozen=True)
+class Catalog:
+    tensors: list[tuple[Info, int]]  # each with the index of its layout
+    layouts: list[Layout]  # shared, so that the size grows with ranks plus tensors
+
+    def encode(self) -> bytes:
+        document = {
+            "tensors": [[*info, layout] for info, layout in self.tensors],
+            "layouts": [[[rank, *region] for rank, region in layout] for layout in self.layouts],
+        }
+        return json.dumps(document, separators=(",", ":")).encode()
+
+    @classmethod
+    def decode(cls, text: bytes) -> "Catalog":
+        document = limits.parse_json(text)
+        limits.check_count(len(document["tensors"]))
+        return cls(
+            [(Info.from_row(row[:-1]), row[-1]) for row in document["tensors"]],
+            [tuple((row[0], _region(*row[1:])) for row in rows) for rows in document["layouts"]],
+        )
+
+
+def _region(first: Any, second: Any) -> Region:
+    if isinstance(first, list):
+        return Box(limits.integers(first), limits.integers(second))
+    return Span(*limits.integers((first, second)))
+
+
+def shard_name(rank: int, kind: str) -> str:
+    return f"rank-{rank:05}-{kind}.safetensors"
+
+
+def writer_of(shard: str) -> int | None:
+    match = re.match(r"rank-([0-9]+)-", shard)
+    return int(match[1]) if match else None
+
+
+def slot_name(key: str, region: Region, shape: Shape) -> str:
+    """A piece's name in its shard file: `key`, `key@128` for a span or `key@0,64` for a box."""
+    if region == Box.whole(shape):
+        return key
+    return f"{key}@{region.start if isinstance(region, Span) else ','.join(map(str, region.start))}"

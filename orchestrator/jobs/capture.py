@@ -1,0 +1,133 @@
+"""The part of a save that blocks training: taking the state exactly as it is at the call."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from orchestrator.engines import codec
+from orchestrator.engines.companions import Companions
+from orchestrator.engines.devices import check_holds_values, fingerprints
+from orchestrator.engines.gathering import gather
+from orchestrator.engines.plain import Live, Pieces
+from orchestrator.engines.training_state import TrainingState, belongs_to_rank
+from orchestrator.formats.ours import STATE
+from orchestrator.jobs.assignment import Assignment, Offer
+from orchestrator.jobs.snapshot import FileImage, LivePiece, Snapshot, digest, state_image
+
+
+@dataclass
+class Workspace:
+    """What a rank reuses from one capture to the next."""
+
+    state: TrainingState
+    snapshot: Snapshot = field(default_factory=Snapshot)
+    companions: dict[str, Companions] = field(default_factory=dict)
+    # By purpose: what this rank last offered, and what it was assigned for that.
+    agreed: dict[str, tuple[Any, Assignment]] = field(default_factory=dict)
+
+
+class Capture:
+    """Of the whole training state or, for an export alone, of the model `only`."""
+
+    def __init__(self, workspace: Workspace, only: str | None) -> None:
+        self._workspace = workspace
+        self._only = only
+        self._purpose = "save" if only is None else "export"
+        engines = workspace.state.engines
+        self.engines = engines if only is None else {only: engines[only]}
+        self._documents: dict[str, codec.Encoded] = {}
+        self._personal: set[str] = set()
+        self._gathered: dict[str, Tensor] = {}
+        self._prompts: dict[str, dict[str, dict[str, Tensor]]] = {}
+
+    def offer(self, merged: str | None) -> tuple[str, Offer | None]:
+        """List this rank's pieces. Whatever is wrong with the state should surface here, before
+        the ranks meet, so that the same call fails on all of them."""
+        self._weights = {name: engine.weights(name) for name, engine in self.engines.items()}
+        self._companions = {name: self._companions_of(name) for name in self.engines}
+        if merged:
+            self._companions[merged].check_mergeable()
+        self._tensors: list[Live] = [w for weights in self._weights.values() for w in weights]
+        if self._only is None:
+            self._add_training_state()
+        elif not merged and (adapters := self._companions[self._only].adapters):
+            self._tensors = [live for live in self._tensors if live.info.key in adapters.needed]
+        for live in self._tensors:
+            for _, view in live.pieces:
+                check_holds_values(live.info.key, view)
+        self._held = [(t.info, tuple(region for region, _ in t.pieces)) for t in self._tensors]
+        # Forgotten until the coordinator answers: after a failure, the offer is made anew.
+        offered, self._earlier = self._workspace.agreed.pop(self._purpose, (None, None))
+        return self._purpose, None if offered == self._held else Offer.of(self._held)
+
+    def accept(self, assignment: Assignment | None) -> None:
+        accepted = assignment or self._earlier
+        assert accepted
+        self.assignment = accepted
+        self._workspace.agreed[self._purpose] = (self._held, accepted)
+
+    def gather(self) -> None:
+        for name, companions in self._companions.items():
+            if adapters := companions.adapters:
+                sharded = self.engines[name].is_sharded
+                offered = [
+                    Live(weight.info, self._assigned(weight) if sharded else weight.pieces)
+                    for weight in self._weights[name]
+                    if weight.info.key in adapters.needed
+                ]
+                self._gathered |= gather(offered, collective=sharded)
+
+    def run_prompt_encoders(self) -> None:
+        for name, companions in self._companions.items():
+            if adapters := companions.adapters:
+                device = next(self.engines[name].module.parameters()).device
+                self._prompts[name] = adapters.run_prompt_encoders(self._gathered, device)
+
+    def take_snapshot(self) -> None:
+        self._workspace.snapshot.take(
+            [LivePiece(t.info, *piece) for t in self._tensors for piece in self._assigned(t)]
+        )
+        views = {(t.info.key, region): view for t in self._tensors for region, view in t.pieces}
+        self.fingerprints = {
+            group: fingerprints([views[piece] for piece in pieces])
+            for group, pieces in self.assignment.checks.items()
+        }
+        self._configs = {name: each.freeze_configs() for name, each in self._companions.items()}
+
+    # From here on, nothing reads the live state.
+
+    def shard_images(self) -> dict[str, FileImage]:
+        state = {STATE: state_image(self._documents)} if self._documents else {}
+        return self._workspace.snapshot.files | state
+
+    def state_digests(self) -> dict[str, str]:
+        shareable = self._documents.keys() - self._personal
+        return {name: digest(self._documents[name]) for name in sorted(shareable)}
+
+    def companion_files(self, model: str) -> Iterator[tuple[str, bytes]]:
+        companions = self._companions[model]
+        yield from companions.files(self._configs[model])
+        if companions.adapters:
+            yield from companions.adapters.files(self._gathered, self._prompts.get(model, {}))
+
+    def _add_training_state(self) -> None:
+        state = self._workspace.state
+        optimizers = state.optimizers(self._weights)
+        self._tensors += [live for optimizer in optimizers for live in optimizer.tensors()]
+        for name, value in state.documents(optimizers).items():
+            kind, _, key = name.partition("/")
+            self._documents[name] = codec.encode(value.state_dict(), f"{kind}[{key!r}]")
+            if belongs_to_rank(value):
+                self._personal.add(name)
+
+    def _companions_of(self, model: str) -> Companions:
+        known = self._workspace.companions
+        infos = [weight.info for weight in self._weights[model]]
+        if model not in known or not known[model].describes(infos):
+            known[model] = Companions(self.engines[model].module, infos)
+        return known[model]
+
+    def _assigned(self, live: Live) -> Pieces:
+        return [piece for piece in live.pieces if self.assignment.includes(live.info.key, piece[0])]

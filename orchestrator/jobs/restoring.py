@@ -1,0 +1,103 @@
+"""A restore: choose once, then load together. Damage moves every rank back one checkpoint."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from orchestrator.control.plan import ARRIVE, Plan, Step
+from orchestrator.control.session import Job, Session
+from orchestrator.engines.training_state import TrainingState
+from orchestrator.errors import CheckpointError, CheckpointWarning, DamageError, abridge
+from orchestrator.formats.detect import single_checkpoint
+from orchestrator.formats.run import Attempt, Run
+from orchestrator.jobs.loading import Load, Restored
+from orchestrator.jobs.plans import ARRIVAL, BACKGROUND, MAIN
+from orchestrator.storage import Location
+
+
+@dataclass(frozen=True)
+class Request:
+    source: Location | None
+    step: int | None
+    weights_only: bool
+    strict: bool
+
+    def __str__(self) -> str:
+        defaults = {"source": None, "step": None, "weights_only": False, "strict": True}
+        given = (
+            f"{name}={value}" for name, value in vars(self).items() if value is not defaults[name]
+        )
+        return f"restore({', '.join(given)})"
+
+
+@dataclass(frozen=True)
+class _Choice:
+    candidates: list[Attempt | Location]  # best first
+    is_warm_start: bool
+
+
+def restore(
+    session: Session,
+    state: TrainingState,
+    run: Run,
+    request: Request,
+    on_damage: Callable[[Attempt], None],
+) -> tuple[int, Restored | None]:
+    """The step that training has behind it, and what was loaded."""
+    choice = session.run(_Choose(session, run, request))
+    # The arguments describe the warm start. Once the run has saves of its own, it just resumes.
+    how = (
+        Request(None, None, False, True) if request.source and not choice.is_warm_start else request
+    )
+    faults = []
+    for candidate in choice.candidates:
+        folder = candidate.folder if isinstance(candidate, Attempt) else candidate
+        load = Load(session, str(request), state, folder, how.weights_only, how.strict)
+        try:
+            notes = session.run(load)
+        except DamageError as damage:
+            faults.append(str(damage).removeprefix(f"{request} failed "))
+            if isinstance(candidate, Attempt) and not choice.is_warm_start:
+                on_damage(candidate)
+            continue
+        notes = [f"passed over a damaged checkpoint {fault}" for fault in faults] + notes
+        for note in notes if session.rank == 0 else ():
+            warnings.warn(f"restoring {folder}: {note}", CheckpointWarning, stacklevel=3)
+        starts_over = choice.is_warm_start and load.is_weights_only
+        return 0 if starts_over else load.restored.step or 0, load.restored
+    if faults:
+        raise CheckpointError(
+            f"{request} found no checkpoint that loads: {'; '.join(faults[:3])}. Bring the files "
+            "back, or name a new run folder to start over."
+        )
+    return 0, None
+
+
+class _Choose(Job):
+    def __init__(self, session: Session, run: Run, request: Request) -> None:
+        super().__init__(session)
+        self._run = run
+        self._request = request
+
+    def plan(self) -> Plan:
+        steps = (ARRIVAL, Step("choose", MAIN, BACKGROUND, (ARRIVE,)))
+        return Plan(str(self._request), steps, result="choose")
+
+    def choose(self) -> _Choice:
+        source, commits = self._request.source, self._run.commits()
+        if source is None:
+            return _Choice(self._at_step(commits, self._run.folder), is_warm_start=False)
+        if commits or source == self._run.folder:
+            return _Choice(list(reversed(commits)), is_warm_start=False)
+        if commits := Run(source).commits():
+            return _Choice(self._at_step(commits, source), is_warm_start=True)
+        if self._request.step is not None:
+            raise CheckpointError(f"step= picks among a run's checkpoints, but {source} is no run")
+        return _Choice([single_checkpoint(source)], is_warm_start=True)
+
+    def _at_step(self, commits: list[Attempt], folder: Location) -> list[Attempt | Location]:
+        step = self._request.step
+        if step is not None and all(commit.step != step for commit in commits):
+            steps = abridge([str(commit.step) for commit in reversed(commits)]) or "none"
+            raise CheckpointError(f"{folder} has no checkpoint of step {step}; it has: {steps}")
+        return [commit for commit in reversed(commits) if step in (None, commit.step)]

@@ -1,0 +1,101 @@
+"""Which checkpoints of a run may be deleted."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from orchestrator.errors import CheckpointError, DamageError
+from orchestrator.formats.manifest import Manifest
+from orchestrator.formats.run import Attempt, Run
+
+
+@dataclass(frozen=True)
+class Best:
+    metric: str
+    direction: str = "min"
+    count: int = 1
+
+    @classmethod
+    def parse(cls, value: Any) -> "Best":
+        parts = (value,) if isinstance(value, str) else value
+        if isinstance(parts, tuple | list) and 1 <= len(parts) <= 3:
+            best = cls(*parts)
+            if isinstance(best.metric, str) and best.direction in ("min", "max"):
+                _check_count("the count of keep_best", best.count)
+                return best
+        raise CheckpointError(
+            f"keep_best={value!r} is not understood; write it like ('loss', 'min') or "
+            "('accuracy', 'max', 3)"
+        )
+
+    def pick(self, manifests: dict[Attempt, Manifest]) -> list[Attempt]:
+        sign = 1 if self.direction == "min" else -1
+        scored = [
+            (sign * score, attempt)
+            for attempt, manifest in manifests.items()
+            if isinstance(score := manifest.metrics.get(self.metric), int | float)
+            and not math.isnan(score)
+        ]
+        return [attempt for _, attempt in sorted(scored)[: self.count]]
+
+
+@dataclass(frozen=True)
+class Retention:
+    """A checkpoint stays if any rule keeps it. With no rules, all stay."""
+
+    last: int | None = None
+    best: Best | None = None
+    every: int | None = None
+
+    def __post_init__(self) -> None:
+        _check_count("keep_last", self.last)
+        _check_count("keep_every", self.every)
+
+    def __bool__(self) -> bool:
+        return any((self.last, self.best, self.every))
+
+    def expired(
+        self, run: Run, read: Callable[[Attempt], Manifest] = lambda a: Manifest.read(a.folder)
+    ) -> list[Attempt]:
+        if not self:
+            return []
+        sound: dict[Attempt, Manifest] = {}
+        damaged = []
+        for commit in run.commits():
+            try:
+                if commit.is_marked_damaged():
+                    damaged.append(commit)
+                else:
+                    sound[commit] = read(commit)
+            except DamageError:
+                damaged.append(commit)
+            except (CheckpointError, FileNotFoundError):
+                continue  # of a newer format, or being deleted: not ours to judge
+        if not sound:
+            return []
+        recent = list(sound)[-(self.last or 1) :]
+        kept = {*recent, *(self.best.pick(sound) if self.best else ())}
+        if self.every:
+            # After a rollback a step is saved twice; the later one stands for it.
+            kept.update({a.step: a for a in sound if a.step % self.every == 0}.values())
+        # A damaged one takes no place. It stays as evidence until it would have aged out.
+        doomed = [a for a in sound if a not in kept] + [a for a in damaged if a < recent[0]]
+        return [attempt for attempt in sorted(doomed) if _is_ours(attempt)]
+
+
+def debris(attempts: Sequence[Attempt], before: Attempt) -> Iterator[Attempt]:
+    """Attempts without a commit. One save is in flight at a time, so earlier ones have ended."""
+    return (a for a in attempts if a < before and not a.is_committed() and _is_ours(a))
+
+
+def _is_ours(attempt: Attempt) -> bool:
+    try:
+        return attempt.is_ours()
+    except FileNotFoundError:
+        return False
+
+
+def _check_count(name: str, value: Any) -> None:
+    if value is not None and (type(value) is not int or value < 1):
+        raise CheckpointError(f"{name} must be a whole number from 1 up, not {value!r}")

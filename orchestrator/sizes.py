@@ -1,0 +1,28 @@
+"""Byte counts as people write and read them."""
+
+import re
+from decimal import Decimal
+
+from orchestrator.errors import CheckpointError
+
+_SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
+
+
+def parse_size(size: int | str) -> int:
+    """`5GB` and `1.5gb` count in thousands, `500 MiB` in 1,024s, and a bare number is bytes."""
+    count = 0
+    if match := _SIZE.fullmatch(str(size).strip()):
+        number, prefix, binary = match.groups()
+        power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+        count = int(Decimal(number) * (1024 if binary else 1000) ** power)
+    if count < 1:
+        raise CheckpointError(f"{size!r} is not a size; write it like 5GB, 1.5GB or 500MiB")
+    return count
+
+
+def format_size(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if count < 1024:
+            return f"{count:.{0 if unit == 'B' else 1}f} {unit}"
+        count /= 1024
+    return f"{count:.1f} TiB"

@@ -1,0 +1,69 @@
+"""Work on daemon threads.
+
+`concurrent.futures` joins its threads at exit, so a single read from a dead mount would keep a
+process that has already failed from ending.
+"""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future
+from queue import SimpleQueue
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def in_background(work: Callable[[], Result]) -> Future[Result]:
+    future: Future[Result] = Future()
+    threading.Thread(target=_settle, args=(future, work), name="orchestrator", daemon=True).start()
+    return future
+
+
+def map_ahead(
+    work: Callable[[Item], Result], items: Iterable[Item], workers: int
+) -> Generator[Result, None, None]:
+    """Like `map`, on `workers` threads that stay only a few items ahead of the consumer."""
+    if workers <= 1:
+        yield from map(work, items)
+        return
+    queue: SimpleQueue[tuple[Future[Result], Item] | None] = SimpleQueue()
+
+    def serve() -> None:
+        while job := queue.get():
+            if job[0].set_running_or_notify_cancel():
+                _settle(job[0], work, job[1])
+
+    servers = [in_background(serve) for _ in range(workers)]
+    pending: deque[Future[Result]] = deque()
+    try:
+        for item in items:
+            pending.append(Future())
+            queue.put((pending[-1], item))
+            if len(pending) > workers:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        for future in pending:
+            future.cancel()
+        for _ in servers:
+            queue.put(None)
+        # Work still running could write into memory that the caller is about to reuse.
+        for server in servers:
+            server.result()
+
+
+def _settle(future: Future[Result], work: Callable[..., Result], *arguments: object) -> None:
+    try:
+        future.set_result(work(*arguments))
+    except BaseException as error:
+        future.set_exception(error)

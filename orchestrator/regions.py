@@ -111,7 +111,7 @@ def tiling_fault(shape: Shape, regions: Sequence[Region]) -> str | None:
     if not prod(shape):
         return None
     if all(isinstance(region, Span) for region in regions):
-        boxes = [Box((span.start,), span.size) for span in regions if isinstance(span, Span)]
+        boxes = [Box((s.start,), s.size) for s in regions if isinstance(s, Span) and s.size[0]]
         shape = (prod(shape),)
     else:
         boxes = [box for region in regions for box, _ in boxes_of(region, shape)]

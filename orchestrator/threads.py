@@ -22,6 +22,10 @@ def usable_cores() -> int:
     return os.cpu_count() or 1
 
 
+def default_workers() -> int:
+    return min(4, usable_cores())
+
+
 def in_background(work: Callable[[], Result]) -> Future[Result]:
     future: Future[Result] = Future()
     threading.Thread(target=_settle, args=(future, work), name="orchestrator", daemon=True).start()

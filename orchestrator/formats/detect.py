@@ -1,42 +1,137 @@
-"""Finds the checkpoint that a path means, and its format."""
+"""Finds the checkpoint that a path means, its format, and the small files beside it."""
 
-from orchestrator.errors import CheckpointError
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+from orchestrator.errors import CheckpointError, DamageError, name_some
+from orchestrator.formats import dcp, dcp_safetensors, limits, safetensors, xla_fsdp, zero
+from orchestrator.formats.catalog import CATALOG
 from orchestrator.formats.manifest import MANIFEST
 from orchestrator.formats.ours import Checkpoint
 from orchestrator.formats.run import MARK, Run
-from orchestrator.formats.source import Source
+from orchestrator.formats.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Source
 from orchestrator.storage import Location
+
+# Each has `recognises(names)` and `read(folder)`. Sharded formats come first, since a Trainer
+# leaves a rounded or stale copy of the weights beside them.
+_FOREIGN = (zero, dcp_safetensors, dcp, xla_fsdp, safetensors)
+_TRAINERS_FSDP = "pytorch_model_fsdp_0"
+_NUMBERED = re.compile(r"(checkpoint|global_step|step|iter|epoch|)[-_]?([0-9]+)")
+_DESCRIBES_A_MODEL = re.compile(
+    r"(config|generation_config|(pre|video_pre)?processor_config|tokenizer|tokenizer_config"
+    r"|special_tokens_map|added_tokens|vocab|chat_template)\.json|(vocab|merges)\.txt"
+    r"|(tokenizer|spiece|sentencepiece\.bpe)\.model|chat_template\.jinja"
+)
 
 
 def is_ours(folder: Location) -> bool:
     names = folder.names()
-    return MANIFEST in names or MARK in names
+    return MARK in names or (MANIFEST in names and CATALOG in names)
 
 
 def checkpoints_of(folder: Location) -> list[Location]:
     """Our commits in a run, oldest first. One checkpoint is a run of one."""
-    if (folder / MANIFEST).is_file():
+    if is_ours(folder):
+        if not (folder / MANIFEST).is_file():
+            raise DamageError(f"{folder / MANIFEST} is missing: this save was never committed")
         return [folder]
     if commits := Run(folder).commits():
         return [commit.folder for commit in commits]
-    raise nothing_found(folder)
+    raise _nothing_found(folder)
 
 
-def single_checkpoint(folder: Location) -> Location:
-    return checkpoints_of(folder)[-1]
+def open_source(place: Location) -> Source:
+    """Open a checkpoint of any format. Of several in a run, the newest."""
+    return open_trail(descend(place))
 
 
-def open_source(folder: Location) -> Source:
-    return Checkpoint(single_checkpoint(folder)).as_source()
+def open_trail(trail: Sequence[Location]) -> Source:
+    place = trail[0]
+    if is_ours(trail[-1]):
+        return Checkpoint(checkpoints_of(trail[-1])[0]).as_source()
+    source = _read_foreign(trail[-1])
+    folders = [source.folder, *reversed(trail[:-1])]
+    if len(trail) == 1 and (source.format.startswith("DeepSpeed") or place.name == _TRAINERS_FSDP):
+        folders.append(place.parent)
+    files: dict[str, Callable[[], bytes]] = {}
+    for folder in reversed(folders):
+        files |= describing_files(folder)
+    # An adapter changes from step to step, so only one in the same checkpoint counts.
+    for folder in reversed(folders[:2]):
+        for name in {ADAPTER_CONFIG, ADAPTER_WEIGHTS}.intersection(folder.names()):
+            files[name] = (folder / name).read
+    return replace(
+        source, models={name: replace(m, files=files) for name, m in source.models.items()}
+    )
 
 
-def nothing_found(folder: Location) -> CheckpointError:
+def describing_files(folder: Location) -> dict[str, Callable[[], bytes]]:
+    """Configs and tokenizer files. Never code."""
+    files = (folder / name for name in folder.names() if _DESCRIBES_A_MODEL.fullmatch(name))
+    return {file.name: partial(limits.read_small, file) for file in files if file.is_file()}
+
+
+def descend(place: Location) -> tuple[Location, ...]:
+    """The way from what the user named down to one checkpoint."""
+    trail = [place]
+    while not place.is_file() and not is_ours(place) and (inner := _inner(place)):
+        if len(trail) > 8:
+            raise CheckpointError(f"{trail[0]} leads round in a circle")
+        trail.append(place := inner)
+    return tuple(trail)
+
+
+def _inner(folder: Location) -> Location | None:
+    if commits := Run(folder).commits():
+        return commits[-1].folder
+    names = folder.names()
+    if (folder / "latest").is_file():
+        tag = limits.read_small(folder / "latest").decode("utf-8-sig", "replace").strip()
+        if not (folder / tag).is_folder():
+            raise DamageError(f"{folder / 'latest'} names {tag[:200]!r}, which is not there")
+        return folder / tag
+    if _TRAINERS_FSDP in names:
+        return folder / _TRAINERS_FSDP
+    if any(format.recognises(names) for format in _FOREIGN):
+        return None
+    numbered = [
+        m for name in names if (m := _NUMBERED.fullmatch(name)) and (folder / name).is_folder()
+    ]
+    if len({match[1] for match in numbered}) > 1:
+        raise CheckpointError(
+            f"{folder} holds several series; name one of {name_some(m[0] for m in numbered)}"
+        )
+    if not numbered:
+        raise _nothing_found(folder)
+    return folder / max(numbered, key=lambda match: int(match[2]))[0]
+
+
+def _read_foreign(place: Location) -> Source:
+    if place.is_folder():
+        names = place.names()
+        source: Source = next(f for f in _FOREIGN if f.recognises(names)).read(place)
+        return source
+    if place.name.endswith((".safetensors", ".safetensors.index.json")) and not is_ours(
+        place.parent
+    ):
+        return safetensors.read_file(place)
+    if xla_fsdp.recognises([place.name]):
+        return xla_fsdp.read(place.parent, like=place.name)
+    raise _nothing_found(place)
+
+
+def _nothing_found(folder: Location) -> CheckpointError:
     if Run(folder).exists():
         return CheckpointError(f"the run {folder} has no committed checkpoint yet")
+    names = folder.names()
     if folder.is_file():
         problem = "is a file"
     elif not folder.is_folder():
         problem = "does not exist"
+    elif any(format.recognises(names) for format in _FOREIGN):
+        return CheckpointError(f"{folder} is another tool's checkpoint; try `orchestrator inspect`")
     else:
-        problem = "holds no checkpoint" if folder.names() else "is empty"
+        problem = "holds no checkpoint" if names else "is empty"
     return CheckpointError(f"{folder} {problem}; name a run's folder or one of its checkpoints")

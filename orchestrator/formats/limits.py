@@ -13,6 +13,7 @@ METADATA_BYTES = 256 << 20
 TENSORS = 2_000_000
 DIMENSIONS = 16
 ELEMENTS = 1 << 48
+EXPANDED_ELEMENTS = 1 << 28
 NESTING = 100
 
 
@@ -51,3 +52,9 @@ def shape(values: Iterable[Any]) -> Shape:
     if len(sizes) > DIMENSIONS or prod(size or 1 for size in sizes) > ELEMENTS:
         raise ValueError(f"a shape is past the limit of {DIMENSIONS} dimensions or 2^48 elements")
     return sizes
+
+
+def check_expansion(elements: int, stored_bytes: int) -> None:
+    """Strides of zero let a few bytes stand for a tensor of any size."""
+    if elements > max(stored_bytes, EXPANDED_ELEMENTS):
+        raise ValueError(f"a tensor repeats {stored_bytes} bytes into {elements:,} elements")

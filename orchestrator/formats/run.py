@@ -25,6 +25,12 @@ class Attempt:
     step: int
     run: Location = field(compare=False)
 
+    @classmethod
+    def named(cls, name: str, run: Location) -> "Attempt | None":
+        match = _ATTEMPT.fullmatch(name)
+        attempt = cls(int(match[2]), int(match[3]), int(match[1]), run) if match else None
+        return attempt if attempt and attempt.name == name else None
+
     @property
     def name(self) -> str:
         return f"step-{self.step:08}_e{self.epoch}_s{self.sequence}"
@@ -83,13 +89,7 @@ class Run:
         return (self.folder / CONTROL).is_folder() or bool(self.attempts())
 
     def attempts(self) -> list[Attempt]:
-        found = []
-        for name in self.folder.names():
-            if match := _ATTEMPT.fullmatch(name):
-                attempt = Attempt(int(match[2]), int(match[3]), int(match[1]), self.folder)
-                if attempt.name == name:
-                    found.append(attempt)
-        return sorted(found)
+        return sorted(filter(None, (Attempt.named(n, self.folder) for n in self.folder.names())))
 
     def commits(self) -> list[Attempt]:
         return [attempt for attempt in self.attempts() if attempt.is_committed()]

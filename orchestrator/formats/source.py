@@ -1,12 +1,18 @@
 """What a checkpoint offers, whichever tool wrote it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from math import prod
+from typing import Any
 
+from orchestrator.errors import parsing
+from orchestrator.formats import limits
 from orchestrator.pieces import Readable
 from orchestrator.storage import Location
 
 CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 RECIPE = "export_recipe.json"
@@ -21,8 +27,17 @@ class Model:
     files: Mapping[str, Callable[[], bytes]] = field(default_factory=dict)  # config, tokenizer
 
     @property
-    def has_ready_adapter(self) -> bool:
-        return any(name.rpartition("/")[2] == ADAPTER_WEIGHTS for name in self.files)
+    def parameters(self) -> int:
+        return count_elements(t for name, t in self.tensors.items() if name not in self.buffers)
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        with parsing(name):
+            return dict(limits.parse_json(self.files[name]()))
+
+
+def count_elements(tensors: Iterable[Readable]) -> int:
+    """A tie counts once."""
+    return sum(prod(tensor.shape) for tensor in {id(t): t for t in tensors}.values())
 
 
 @dataclass(frozen=True)
@@ -34,4 +49,5 @@ class Source:
     step: int | None = None
     ranks: int | None = None
     unchecked: tuple[str, ...] = ()  # faults of which this format would hold no evidence
+    settle: Callable[[], None] = lambda: None  # what was read is verified only after this
     verify_rest: Callable[[], None] = lambda: None  # checks what reading `tensors` does not

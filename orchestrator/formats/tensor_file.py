@@ -80,6 +80,10 @@ def _parse(file: str, size: int, read: Callable[[int, int], bytes]) -> Header:
     return header
 
 
+def piece_in(file: Location, slot: Slot) -> Piece:
+    return Piece(lambda offset, out: file.read_into(slot.start + offset, out))
+
+
 def tensors_in(name: str, data: bytes) -> dict[str, Stored]:
     """The tensors of a small file that is already in memory."""
 

@@ -1,0 +1,107 @@
+"""Reads pickles without running them.
+
+`pickletools` splits the stream into opcodes, and this file builds plain data from those. Nothing
+is imported or called: a short allowlist of containers becomes dicts and lists, and every other
+object an inert `StandIn`. Tuples and sets become lists, so nothing nested is ever hashed.
+"""
+
+import pickletools
+from dataclasses import dataclass, field
+from typing import Any
+
+_DICTS = {"collections.OrderedDict", "collections.defaultdict", "builtins.dict"}
+_LISTS = {"torch.Size"}
+_CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
+_LITERALS = {
+    opcode.name
+    for opcode in pickletools.opcodes
+    if opcode.arg and opcode.stack_after and not opcode.stack_before
+} - {"GET", "BINGET", "LONG_BINGET", "GLOBAL", "PERSID", "EXT1", "EXT2", "EXT4"}
+
+PERSISTENT = "persistent id"
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class StandIn:
+    """A class or function by name or, with `arguments`, a call of one."""
+
+    name: str
+    arguments: list[Any] = field(default_factory=list)
+    state: Any = None
+
+
+def parse(data: bytes) -> Any:
+    """Malformed input raises ValueError, LookupError or TypeError."""
+    stack: list[Any] = []
+    outer: list[list[Any]] = []  # the stacks that each MARK has set aside
+    memo: dict[int, Any] = {}
+    for opcode, argument, _ in pickletools.genops(data):
+        name: str = opcode.name
+        if name in _LITERALS:
+            stack.append(argument)
+            continue
+        marked: list[Any] = []
+        if pickletools.markobject in opcode.stack_before:
+            marked, stack = stack, outer.pop()
+        match name:
+            case "MEMOIZE":
+                memo[len(memo)] = stack[-1]
+            case "BINPUT" | "LONG_BINPUT" | "PUT":
+                memo[argument] = stack[-1]  # type: ignore[index]
+            case "BINGET" | "LONG_BINGET" | "GET":
+                stack.append(memo[argument])  # type: ignore[index]
+            case "MARK":
+                outer.append(stack)
+                stack = []
+            case "TUPLE" | "LIST" | "FROZENSET" | "EMPTY_TUPLE" | "EMPTY_LIST" | "EMPTY_SET":
+                stack.append(marked)
+            case "TUPLE1" | "TUPLE2" | "TUPLE3":
+                stack.append([stack.pop() for _ in range(int(name[-1]))][::-1])
+            case "EMPTY_DICT" | "DICT":
+                stack.append(_set_items({}, marked))
+            case "SETITEM" | "SETITEMS":
+                items = marked if name == "SETITEMS" else [stack.pop(-2), stack.pop()]
+                _set_items(stack[-1], items)
+            case "APPEND" | "APPENDS" | "ADDITEMS":
+                items = [stack.pop()] if name == "APPEND" else marked
+                if isinstance(stack[-1], list):
+                    stack[-1].extend(items)
+            case "NONE" | "NEWTRUE" | "NEWFALSE":
+                stack.append(_CONSTANTS[name])
+            case "GLOBAL":
+                stack.append(StandIn(str(argument).replace(" ", ".")))
+            case "STACK_GLOBAL":
+                stack.append(StandIn(".".join([stack.pop(-2), stack.pop()])))
+            case "REDUCE" | "NEWOBJ" | "NEWOBJ_EX":
+                if name == "NEWOBJ_EX":
+                    stack.pop()
+                stack.append(_call(stack.pop(-2), stack.pop()))
+            case "BUILD":
+                state = stack.pop()
+                if isinstance(stack[-1], StandIn):
+                    stack[-1].state = state
+            case "BINPERSID":
+                stack.append(StandIn(PERSISTENT, stack.pop()))
+            case "POP":
+                stack.pop()
+            case "DUP":
+                stack.append(stack[-1])
+            case "PROTO" | "FRAME" | "POP_MARK" | "STOP":
+                pass
+            case _:
+                raise ValueError(f"the pickle opcode {name} is not supported")
+    return stack.pop()
+
+
+def _call(function: Any, arguments: list[Any]) -> Any:
+    name = function.name if isinstance(function, StandIn) else ""
+    if name in _DICTS:
+        return {}
+    return arguments[0] if name in _LISTS else StandIn(name, arguments)
+
+
+def _set_items(target: Any, items: list[Any]) -> Any:
+    if isinstance(target, dict):
+        for key, value in zip(items[::2], items[1::2], strict=True):
+            target[StandIn("key", [key]) if isinstance(key, list | dict) else key] = value
+    return target

@@ -1,34 +1,148 @@
 """`orchestrator consolidate`."""
 
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
 import click
 
-from orchestrator.cli.output import say
+from orchestrator.cli.output import say, say_table, say_unchecked
+from orchestrator.errors import CheckpointError, name_some
+from orchestrator.sizes import format_size, parse_size
+from orchestrator.threads import default_workers
+
+if TYPE_CHECKING:
+    from orchestrator.export.consolidation import Consolidation
+
+
+def _parsed(parse: Callable[[str], Any]) -> Callable[..., Any]:
+    def callback(context: click.Context, parameter: click.Parameter, value: str | None) -> Any:
+        try:
+            return None if value is None else parse(value)
+        except CheckpointError as error:
+            raise click.BadParameter(str(error)) from None
+
+    return callback
+
+
+def _parse_dtype(text: str) -> str:
+    from orchestrator.dtypes import parse_float_type
+
+    return parse_float_type(text)
 
 
 @click.command()
 @click.argument("src")
 @click.argument("dst")
-def consolidate(src: str, dst: str) -> None:
+@click.option("--dtype", callback=_parsed(_parse_dtype), help="Cast floats, for example to bf16.")
+@click.option(
+    "--max-shard-size",
+    metavar="SIZE",
+    default="5GB",
+    show_default=True,
+    callback=_parsed(parse_size),
+    help="Split the weights into files of at most this size.",
+)
+@click.option("--select", metavar="PREFIX", help="Take this model, or the tensors under this name.")
+@click.option(
+    "--config",
+    metavar="DIR",
+    help="Take the config and tokenizer from here, and check shapes against the model.",
+)
+@click.option("--merge-adapter", is_flag=True, help="Fold LoRA into the base model.")
+@click.option("--dry-run", is_flag=True, help="List the files, and write nothing.")
+@click.option(
+    "--workers", type=click.IntRange(1, 64), help="Threads that read.  [default: up to 4]"
+)
+@click.option("--address", help="Spread the files over the Ray cluster at this address.")
+def consolidate(
+    src: str,
+    dst: str,
+    dtype: str | None,
+    max_shard_size: int,
+    select: str | None,
+    config: str | None,
+    merge_adapter: bool,
+    dry_run: bool,
+    workers: int | None,
+    address: str | None,
+) -> None:
     """Turn the checkpoint SRC into a Hugging Face folder DST.
+
+    SRC is a run or one checkpoint, from this tool, DCP, DeepSpeed, XLA FSDP or transformers.
 
     \b
     Example:
-      orchestrator consolidate /mnt/runs/demo /mnt/models/demo
+      orchestrator consolidate /mnt/runs/demo /mnt/models/demo --dtype bf16
     """
-    from orchestrator.export.layout import Options, lay_out
-    from orchestrator.export.staging import Staging, new_token
-    from orchestrator.formats.detect import open_source
+    from orchestrator.export.consolidation import Consolidation, Order
+    from orchestrator.export.layout import Options
+    from orchestrator.export.staging import Staging
+    from orchestrator.formats.detect import descend
     from orchestrator.storage import locate, locate_for_writing
 
-    source = open_source(locate(src))
-    export = lay_out(next(iter(source.models.values())), Options())
-    staging = Staging(locate_for_writing(dst), new_token())
-    staging.begin()
-    try:
-        for name, chunks in export.share(0, 1, workers=2).items():
-            staging.write(name, chunks)
-        staging.delete_stale(export.names)
-        staging.publish(export.names)
-    finally:
-        staging.discard()
-    say(f"wrote {staging.destination}")
+    options = Options(dtype, merge=merge_adapter, max_shard_size=max_shard_size)
+    config_folder = None if config is None else locate(config)
+    work = Consolidation(
+        Order(descend(locate(src)), locate_for_writing(dst), options, select, config_folder)
+    )
+    source, export = work.source, work.export
+    step = "" if source.step is None else f", step {source.step}"
+    say(f"reading {source.folder} ({source.format}{step})")
+    if config is not None:
+        _check_config(work)
+    if dry_run:
+        rows = [[file.name, len(file.tensors), format_size(file.size)] for file in export.weights]
+        say_table(
+            ["WOULD WRITE", "TENSORS", "SIZE"], rows + [[n, "", ""] for n in export.small_files]
+        )
+    else:
+        with _progress(export.size) as advance:
+
+            def write(staging: Staging) -> None:
+                if address is None:
+                    work.write_share(staging, 0, 1, workers or default_workers(), advance)
+                else:
+                    from orchestrator.actors.consolidating import write_on_cluster
+
+                    write_on_cluster(address, work, staging, workers or default_workers(), advance)
+
+            deleted = work.run(write)
+        if deleted:
+            say(f"deleted stale {name_some(deleted)}")
+        tensors = sum(len(file.tensors) for file in export.weights)
+        say(f"wrote {tensors} tensors ({format_size(export.size)}) to {work.order.destination}")
+    say_unchecked(source.unchecked)
+
+
+def _check_config(work: "Consolidation") -> None:
+    from orchestrator.engines.config_check import check_against_config
+    from orchestrator.formats.source import CONFIG
+
+    if CONFIG not in work.export.small_files:
+        raise CheckpointError(
+            "--config describes a full model, but this is an adapter. Add --merge-adapter."
+        )
+    shapes = {name: t.shape for file in work.export.weights for name, t in file.tensors.items()}
+    if extra := check_against_config(work.export.small_files[CONFIG](), shapes):
+        say(f"note: the model of --config does not have {name_some(extra)}", error=True)
+
+
+@contextmanager
+def _progress(total: int) -> Iterator[Callable[[int], None]]:
+    if not sys.stderr.isatty():
+        yield lambda count: None
+        return
+    from rich import progress
+    from rich.console import Console
+
+    columns = (
+        progress.BarColumn(),
+        progress.DownloadColumn(True),
+        progress.TransferSpeedColumn(),
+        progress.TimeRemainingColumn(),
+    )
+    with progress.Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task("", total=total)
+        yield lambda count: bar.advance(task, count)

@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from orchestrator.cli.consolidate import consolidate
+from orchestrator.cli.examine import diff, inspect, verify
 from orchestrator.cli.output import say
 from orchestrator.cli.run import run
 from orchestrator.cli.runs import list_run
@@ -22,7 +23,7 @@ class _Commands(click.Group):
             ctx.exit(1)
 
 
-@click.group(cls=_Commands, commands=[run, consolidate, list_run])
+@click.group(cls=_Commands, commands=[run, consolidate, list_run, inspect, verify, diff])
 @click.version_option(package_name="ray-checkpoint-orchestrator")
 def main() -> None:
     """Distributed PyTorch checkpoints on Ray.

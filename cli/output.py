@@ -16,6 +16,14 @@ def say(text: object, *, error: bool = False) -> None:
     click.echo(inert(text), err=error)
 
 
+def say_unchecked(faults: Sequence[str]) -> None:
+    if faults:
+        say(
+            f"note: this format holds no evidence, so we could not check: {'; '.join(faults)}",
+            error=True,
+        )
+
+
 def say_json(document: Any) -> None:
     click.echo(json.dumps(_finite(document), indent=2, allow_nan=False))
 

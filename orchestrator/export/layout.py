@@ -4,23 +4,30 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from math import prod
 from typing import Any
 
 from orchestrator import dtypes
 from orchestrator.errors import CheckpointError, parsing
+from orchestrator.export.adapters import adapters_of, foreign_merge_recipe
 from orchestrator.export.derived import Part, cast
 from orchestrator.export.merge import merge_lora
 from orchestrator.formats import limits
-from orchestrator.formats.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, RECIPE, Model
-from orchestrator.formats.tensor_file import build_header, tensors_in
+from orchestrator.formats.source import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    CONFIG,
+    INDEX,
+    RECIPE,
+    WEIGHTS,
+    Model,
+    count_elements,
+)
+from orchestrator.formats.tensor_file import build_header
 from orchestrator.pieces import Readable, byte_size, bytes_of, chunk_boxes, read_raw
 from orchestrator.regions import Box
 from orchestrator.storage.base import Bytes
 from orchestrator.threads import map_ahead
 
-WEIGHTS = "model.safetensors"
-INDEX = "model.safetensors.index.json"
 METADATA = {"format": "pt", "writer": "orchestrator"}
 DEFAULT_SHARD_SIZE = 5 * 10**9
 
@@ -61,6 +68,10 @@ class Export:
     def names(self) -> list[str]:
         return [*(file.name for file in self.weights), *self.small_files]
 
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.weights)
+
     def share(self, index: int, writers: int, workers: int) -> dict[str, Iterable[Bytes]]:
         """The files of one writer. With more writers than files, some get none."""
         files: dict[str, Iterable[Bytes]] = {
@@ -72,16 +83,13 @@ class Export:
 
 
 def lay_out(model: Model, options: Options) -> Export:
-    if model.has_ready_adapter and not options.merge:
-        return _adapter_export(model, options)
-    recipe = read_json(model, RECIPE) or {}
-    tensors = dict(model.tensors)
+    if not options.merge and (adapters := adapters_of(model)):
+        return _adapter_export(model, adapters, options)
+    recipe = model.read_json(RECIPE) if RECIPE in model.files else {}
+    tensors, sources = dict(model.tensors), {name: name for name in model.tensors}
     if options.merge:
-        tensors, sources = merge_lora(model, recipe)
-    else:
-        sources = {name: name for name in tensors}
-    parameters = {id(t): t for name, t in tensors.items() if sources[name] not in model.buffers}
-    total = sum(prod(tensor.shape) for tensor in parameters.values())
+        tensors, sources = merge_lora(model, recipe or foreign_merge_recipe(model))
+    total = count_elements(t for name, t in tensors.items() if sources[name] not in model.buffers)
 
     with parsing(RECIPE):
         tied = {alias: owner for alias, owner in recipe.get("tied", {}).items() if alias in tensors}
@@ -109,25 +117,18 @@ def lay_out(model: Model, options: Options) -> Export:
     return Export(weights, files)
 
 
-def read_json(model: Model, name: str) -> Any:
-    if name not in model.files:
-        return None
-    with parsing(name):
-        return dict(limits.parse_json(model.files[name]().removeprefix(b"\xef\xbb\xbf")))
-
-
-def _adapter_export(model: Model, options: Options) -> Export:
-    """The base model's config stays out: beside an adapter it would pass for a full model."""
-    weights, files = [], {}
-    for name, read in model.files.items():
-        if name.rpartition("/")[2] == ADAPTER_WEIGHTS:
-            tensors = tensors_in(name, read())
-            weights.append(
-                WeightFile(name, {k: cast(t, options.dtype) for k, t in tensors.items()})
-            )
-        elif name not in (CONFIG, "generation_config.json", RECIPE):
-            files[name] = read
-    return Export(weights, files)
+def _adapter_export(
+    model: Model, adapters: Mapping[str, Mapping[str, Readable]], options: Options
+) -> Export:
+    weights = [
+        WeightFile(file, {name: cast(tensor, options.dtype) for name, tensor in tensors.items()})
+        for file, tensors in adapters.items()
+    ]
+    # The base model's config stays out: beside an adapter it would pass for a full model.
+    left_out = {*adapters, CONFIG, "generation_config.json", RECIPE}
+    return Export(
+        weights, {name: read for name, read in model.files.items() if name not in left_out}
+    )
 
 
 def _is_peft_or_recipe(name: str) -> bool:
@@ -149,7 +150,7 @@ def _under_disk_names(
 
 
 def _changed_config(model: Model, changes: dict[str, Any]) -> bytes:
-    config = read_json(model, CONFIG)
+    config = model.read_json(CONFIG)
     if "dtype" in changes and "torch_dtype" in config:  # the name before transformers 5
         config["torch_dtype"] = changes["dtype"]
     return _json_bytes(config | changes)

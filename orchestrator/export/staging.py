@@ -10,16 +10,16 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from orchestrator.errors import CheckpointError, DamageError
-from orchestrator.export.layout import INDEX, METADATA, WEIGHTS
+from orchestrator.export.layout import METADATA
 from orchestrator.formats import limits
-from orchestrator.formats.manifest import MANIFEST
+from orchestrator.formats.detect import is_ours
+from orchestrator.formats.safetensors import SHARD
 from orchestrator.formats.shard import checksum
-from orchestrator.formats.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from orchestrator.formats.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, INDEX, WEIGHTS
 from orchestrator.formats.tensor_file import read_header
 from orchestrator.storage import Location
 from orchestrator.storage.base import Bytes
 
-_SHARD = re.compile(r"model-[0-9]{5}-of-[0-9]{5}\.safetensors")
 _ENTRY_POINTS = (INDEX, WEIGHTS, ADAPTER_CONFIG)
 
 
@@ -44,9 +44,7 @@ class Staging:
     def begin(self) -> None:
         if self.destination.is_file():
             raise CheckpointError(f"{self.destination} is a file; export to a folder")
-        if (self.destination / MANIFEST).is_file() and any(
-            name.startswith("rank-") for name in self.destination.names()
-        ):
+        if is_ours(self.destination):
             raise CheckpointError(f"{self.destination} is a checkpoint; export to another folder")
         for name in self._home.names():  # left by exports that died
             if re.fullmatch(re.escape(self._prefix) + "[0-9a-f]{12}", name):
@@ -64,7 +62,7 @@ class Staging:
         present = self.destination.names()
         stale = [name for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS) if name in present]
         stale += [name for name in names if name.endswith(f"/{ADAPTER_CONFIG}")]
-        full = [name for name in present if name in (INDEX, WEIGHTS) or _SHARD.fullmatch(name)]
+        full = [name for name in present if name in (INDEX, WEIGHTS) or SHARD.fullmatch(name)]
         if full and (not _is_adapter(names) or self._replaces_full_model(full, names)):
             stale += full
         stale = [name for name in stale if (self.destination / name).is_file()]

@@ -1,0 +1,46 @@
+"""Spreads the files of a consolidation over a Ray cluster."""
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+
+from orchestrator.actors import cluster
+from orchestrator.errors import CheckpointError, describe
+from orchestrator.export.consolidation import Advance, Consolidation, Order
+from orchestrator.export.staging import Staging
+
+
+@ray.remote(num_cpus=1, max_retries=0, scheduling_strategy="SPREAD")
+def _write_file(order: Order, staging: Staging, index: int, files: int, workers: int) -> None:
+    if not staging.folder.is_folder():
+        raise CheckpointError(
+            f"a node cannot see {staging.destination}; use storage that all share"
+        )
+    Consolidation(order).write_share(staging, index, files, workers, lambda count: None)
+
+
+def write_on_cluster(
+    address: str, work: Consolidation, staging: Staging, workers: int, advance: Advance
+) -> None:
+    cluster.connect(address)
+    if not ray.cluster_resources().get("CPU"):
+        raise CheckpointError(f"the Ray cluster at {address} has no CPUs to run tasks on")
+    files = work.export.weights
+    pending = {
+        _write_file.options(name=f"consolidate/{file.name}").remote(
+            work.order, staging, index, len(files), workers
+        ): file
+        for index, file in enumerate(files)
+    }
+    try:
+        while pending:
+            (done,), _ = ray.wait(list(pending))
+            ray.get(done)
+            advance(pending.pop(done).size)
+    except RayError as error:
+        cause = error.cause if isinstance(error, RayTaskError) else error
+        raise CheckpointError(describe(cause)) from None
+    finally:
+        for task in pending:
+            ray.cancel(task, force=True)
+        if pending:  # or a late writer would bring the staging folder back
+            ray.wait(list(pending), num_returns=len(pending), timeout=30)

@@ -1,0 +1,134 @@
+"""Commands that look at a checkpoint of any format."""
+
+from typing import TYPE_CHECKING
+
+import click
+
+from orchestrator.cli.output import json_option, say, say_json, say_table, say_unchecked
+from orchestrator.errors import CheckpointError
+from orchestrator.sizes import format_size
+from orchestrator.threads import default_workers, map_ahead
+
+if TYPE_CHECKING:
+    from orchestrator.formats.source import Source
+
+
+def _open(address: str) -> "Source":
+    from orchestrator.formats.detect import open_source
+    from orchestrator.storage import locate
+
+    return open_source(locate(address))
+
+
+@click.command()
+@click.argument("src")
+@json_option
+def inspect(src: str, as_json: bool) -> None:
+    """Show the format, step, ranks, parameter count and tensors of SRC.
+
+    \b
+    Example:
+      orchestrator inspect /mnt/runs/demo
+    """
+    from orchestrator.dtypes import torch_name
+    from orchestrator.export.selection import usual_model
+    from orchestrator.pieces import byte_size
+
+    source = _open(src)
+    usual = usual_model(source)
+    models = {name: model.parameters for name, model in source.models.items()}
+    facts = {
+        "path": str(source.folder),
+        "format": source.format,
+        "step": source.step,
+        "ranks": source.ranks,
+        "parameters": usual.parameters if usual else sum(models.values()),
+    }
+    tensors = [
+        {"name": name, "dtype": torch_name(t.dtype), "shape": list(t.shape), "bytes": byte_size(t)}
+        for name, t in source.tensors.items()
+    ]
+    if as_json:
+        say_json(facts | {"models": models, "tensors": tensors, "unchecked": source.unchecked})
+        return
+    for name, value in facts.items():
+        shown = "unknown" if value is None else f"{value:,}" if name == "parameters" else value
+        say(f"{name + ':':12}{shown}")
+    if len(models) > 1:
+        say(f"{'models:':12}" + ", ".join(f"{name} ({count:,})" for name, count in models.items()))
+    say("")
+    rows = [
+        [name, torch_name(t.dtype), list(t.shape), format_size(byte_size(t))]
+        for name, t in source.tensors.items()
+    ]
+    say_table(["TENSOR", "DTYPE", "SHAPE", "SIZE"], rows)
+
+
+@click.command()
+@click.argument("src")
+@json_option
+def verify(src: str, as_json: bool) -> None:
+    """Read all of SRC, and check all that its format allows. Of a run, the newest checkpoint.
+
+    \b
+    Example:
+      orchestrator verify /mnt/runs/demo
+    """
+    from orchestrator.pieces import chunk_boxes, read_raw
+
+    try:
+        source = _open(src)
+        chunks = (
+            (tensor, box) for tensor in source.tensors.values() for box in chunk_boxes(tensor)
+        )
+        size = sum(map_ahead(lambda chunk: read_raw(*chunk).nbytes, chunks, default_workers()))
+        source.verify_rest()
+    except (CheckpointError, OSError) as error:
+        if as_json:
+            say_json({"ok": False, "error": str(error)})
+        raise
+    if as_json:
+        counts = {"tensors": len(source.tensors), "bytes": size}
+        say_json({"ok": True, "path": str(source.folder), **counts, "unchecked": source.unchecked})
+    else:
+        say(f"{source.folder} is whole: {len(source.tensors)} tensors, {format_size(size)}")
+        say_unchecked(source.unchecked)
+
+
+@click.command()
+@click.argument("a")
+@click.argument("b")
+@click.option(
+    "--select", metavar="PREFIX", help="Compare this model, or the tensors under this name."
+)
+@json_option
+def diff(a: str, b: str, select: str | None, as_json: bool) -> None:
+    """Compare the models in A and B, which may differ in format. Exits with 1 if they differ.
+
+    \b
+    Example:
+      orchestrator diff /mnt/runs/demo /mnt/models/demo
+    """
+    from orchestrator.export import comparing, selection
+
+    first, second = _open(a), _open(b)
+    found = comparing.compare(selection.select(first, select), selection.select(second, select))
+    first.settle()
+    second.settle()
+    largest = max(found.values.values(), default=0.0)
+    if as_json:
+        say_json({"equal": not found, "largest_difference": largest, **vars(found)})
+    elif found:
+        rows = [[name, "only in A"] for name in found.only_in_a]
+        rows += [[name, "only in B"] for name in found.only_in_b]
+        rows += [[name, f"shape {list(x)} and {list(y)}"] for name, (x, y) in found.shapes.items()]
+        rows += [[name, f"dtype {x} and {y}"] for name, (x, y) in found.dtypes.items()]
+        rows += [[name, f"values, by up to {gap:.6g}"] for name, gap in found.values.items()]
+        say_table(["TENSOR", "DIFFERENCE"], rows)
+        say(
+            f"{len({row[0] for row in rows})} tensors differ; the largest difference is {largest:.6g}"
+        )
+    else:
+        say(f"all {found.compared} tensors are equal")
+    if found:
+        raise SystemExit(1)

@@ -1,0 +1,44 @@
+"""Which part of a checkpoint is "the model"."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TypeVar
+
+from orchestrator.errors import CheckpointError, name_some
+from orchestrator.formats.naming import plain_model
+from orchestrator.formats.source import Model, Source
+
+Value = TypeVar("Value")
+
+
+def usual_model(source: Source) -> Model | None:
+    """The only model, or the only one that is called `model`."""
+    called = [name for name in source.models if name.rpartition(".")[2] == "model"]
+    names = list(source.models) if len(source.models) == 1 else called
+    return source.models[names[0]] if len(names) == 1 else None
+
+
+def select(source: Source, prefix: str | None) -> Model:
+    usual = usual_model(source)
+    if prefix is None:
+        if usual:
+            return usual
+        if not source.models:
+            raise CheckpointError(f"{source.folder} holds no model; choose tensors with --select")
+        raise CheckpointError(
+            f"{source.folder} holds several models; choose with --select: {name_some(source.models)}"
+        )
+    prefix = prefix.strip().removesuffix(".")
+    if prefix in source.models:
+        return source.models[prefix]
+    # A part of a model is not what the config and tokenizer describe, so they stay behind.
+    for whole in (Model(source.tensors), usual):
+        if whole and (part := _under(whole.tensors, f"{prefix}.")):
+            buffers = _under(dict.fromkeys(whole.buffers), f"{prefix}.")
+            return replace(plain_model(part, buffers), declares_ties=whole.declares_ties)
+    starts = {name.partition(".")[0] for name in source.tensors}
+    raise CheckpointError(f"no tensor's name starts with {prefix + '.'!r}; try {name_some(starts)}")
+
+
+def _under(named: Mapping[str, Value], prefix: str) -> dict[str, Value]:
+    return {name.removeprefix(prefix): v for name, v in named.items() if name.startswith(prefix)}

@@ -47,6 +47,7 @@ class Retention:
     last: int | None = None
     best: Best | None = None
     every: int | None = None
+    last_is_total: bool = False  # the best count towards `last`, as in the Trainer
 
     def __post_init__(self) -> None:
         _check_count("keep_last", self.last)
@@ -75,7 +76,10 @@ class Retention:
         if not sound:
             return []
         recent = list(sound)[-(self.last or 1) :]
-        kept = {*recent, *(self.best.pick(sound) if self.best else ())}
+        kept = {recent[-1], *(self.best.pick(sound) if self.best else ())}
+        for attempt in reversed(recent):
+            if not self.last_is_total or len(kept) < len(recent):
+                kept.add(attempt)
         if self.every:
             # After a rollback a step is saved twice; the later one stands for it.
             kept.update({a.step: a for a in sound if a.step % self.every == 0}.values())

@@ -36,7 +36,7 @@ class Adapters:
         self._placeholders = twin.state_dict(keep_vars=True)
         self.needed = self._find_needed()
 
-    @torch.no_grad()
+    @torch.enable_grad()  # as in PEFT: without it, an LSTM takes a kernel that rounds differently
     def run_prompt_encoders(
         self, gathered: Mapping[str, Tensor], device: torch.device
     ) -> dict[str, dict[str, Tensor]]:

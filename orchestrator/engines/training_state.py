@@ -26,6 +26,10 @@ class Stateful(Protocol):
     def load_state_dict(self, state: Any, /) -> Any: ...
 
 
+class MainRankState:
+    """Marks state whose differences between ranks do not matter, such as timings in a log."""
+
+
 class TrainingState:
     def __init__(self, model: Any, optimizer: Any, state: Mapping[str, Any]) -> None:
         if not isinstance(state, Mapping):

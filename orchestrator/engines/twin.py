@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from orchestrator.engines.devices import torch_dtype
 from orchestrator.engines.wrappers import unwrap
-from orchestrator.formats.catalog import BUFFER, Info
+from orchestrator.formats.catalog import BUFFER, TRAINABLE, Info
 
 _ENGINE_CODE = ("deepspeed.", "torch.distributed.", "accelerate.")
 
@@ -27,7 +27,7 @@ def make_twin(module: nn.Module, weights: Sequence[Info]) -> nn.Module:
 
 
 def put(twin: nn.Module, info: Info, values: Tensor) -> None:
-    tensor: Any = values if info.role == BUFFER else nn.Parameter(values, requires_grad=False)
+    tensor: Any = values if info.role == BUFFER else nn.Parameter(values, info.role == TRAINABLE)
     for name in (info.name, *info.aliases):
         *path, attribute = name.split(".")
         owner: Any = twin

@@ -11,7 +11,7 @@ from orchestrator.engines.companions import Companions
 from orchestrator.engines.devices import check_holds_values, fingerprints
 from orchestrator.engines.gathering import gather
 from orchestrator.engines.plain import Live, Pieces
-from orchestrator.engines.training_state import TrainingState, belongs_to_rank
+from orchestrator.engines.training_state import MainRankState, TrainingState, belongs_to_rank
 from orchestrator.formats.ours import STATE
 from orchestrator.jobs.assignment import Assignment, Offer
 from orchestrator.jobs.snapshot import FileImage, LivePiece, Snapshot, digest, state_image
@@ -38,7 +38,7 @@ class Capture:
         engines = workspace.state.engines
         self.engines = engines if only is None else {only: engines[only]}
         self._documents: dict[str, codec.Encoded] = {}
-        self._personal: set[str] = set()
+        self._shareable: dict[str, bool] = {}  # True if shared whatever the other ranks hold
         self._gathered: dict[str, Tensor] = {}
         self._prompts: dict[str, dict[str, dict[str, Tensor]]] = {}
 
@@ -103,8 +103,10 @@ class Capture:
         return self._workspace.snapshot.files | state
 
     def state_digests(self) -> dict[str, str]:
-        shareable = self._documents.keys() - self._personal
-        return {name: digest(self._documents[name]) for name in sorted(shareable)}
+        return {
+            name: "" if is_declared else digest(self._documents[name])
+            for name, is_declared in self._shareable.items()
+        }
 
     def companion_files(self, model: str) -> Iterator[tuple[str, bytes]]:
         companions = self._companions[model]
@@ -119,8 +121,8 @@ class Capture:
         for name, value in state.documents(optimizers).items():
             kind, _, key = name.partition("/")
             self._documents[name] = codec.encode(value.state_dict(), f"{kind}[{key!r}]")
-            if belongs_to_rank(value):
-                self._personal.add(name)
+            if not belongs_to_rank(value):
+                self._shareable[name] = isinstance(value, MainRankState)
 
     def _companions_of(self, model: str) -> Companions:
         known = self._workspace.companions

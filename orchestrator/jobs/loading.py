@@ -1,6 +1,6 @@
 """The work behind each step of loading one checkpoint."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -22,6 +22,7 @@ from orchestrator.engines.optimizer import OptimizerState
 from orchestrator.engines.plain import Pieces
 from orchestrator.engines.training_state import RNG, TrainingState, load_document
 from orchestrator.errors import CheckpointError, name_some, parsing
+from orchestrator.export.selection import usual_model
 from orchestrator.formats.catalog import shard_name
 from orchestrator.formats.detect import is_ours, open_source
 from orchestrator.formats.manifest import Metric
@@ -62,6 +63,7 @@ class Load(Job):
         self._findings = Findings(strict)
         self._loads: list[tuple[Pieces, Readable]] = []
         self._saved: dict[str, Any] = {}
+        self._settle: Callable[[], None] = lambda: None
         self.is_weights_only = weights_only
 
     def plan(self) -> Plan:
@@ -82,7 +84,13 @@ class Load(Job):
             self.restored = Restored(manifest.step, str(self._folder), manifest.metrics)
         else:
             source = open_source(self._folder)
-            models, self.is_weights_only = dict(source.models), True
+            usual = usual_model(source) if len(self._state.main_models) == 1 else None
+            models = dict(source.models) | (
+                {self._state.main_models[0]: usual}
+                if usual and self._state.main_models[0] not in source.models
+                else {}
+            )
+            self.is_weights_only, self._settle = True, source.settle
             self.restored = Restored(source.step, str(self._folder), {})
         for name in self._weights:
             is_only = len(models) == 1 and self._state.main_models == [name]
@@ -106,6 +114,7 @@ class Load(Job):
         chunks = map_ahead(_load_chunk, self._chunks(), self.session.cores)
         for _ in self.progressing(chunks):
             pass
+        self._settle()
 
     def apply(self) -> None:
         for engine in self._state.engines.values():

@@ -8,7 +8,7 @@ from orchestrator.control.plan import ARRIVE, Plan, Step
 from orchestrator.control.session import Job, Session
 from orchestrator.engines.training_state import TrainingState
 from orchestrator.errors import CheckpointError, CheckpointWarning, DamageError, abridge
-from orchestrator.formats.detect import single_checkpoint
+from orchestrator.formats.detect import descend
 from orchestrator.formats.run import Attempt, Run
 from orchestrator.jobs.loading import Load, Restored
 from orchestrator.jobs.plans import ARRIVAL, BACKGROUND, MAIN
@@ -93,7 +93,7 @@ class _Choose(Job):
             return _Choice(self._at_step(commits, source), is_warm_start=True)
         if self._request.step is not None:
             raise CheckpointError(f"step= picks among a run's checkpoints, but {source} is no run")
-        return _Choice([single_checkpoint(source)], is_warm_start=True)
+        return _Choice([descend(source)[-1]], is_warm_start=True)
 
     def _at_step(self, commits: list[Attempt], folder: Location) -> list[Attempt | Location]:
         step = self._request.step

@@ -1,0 +1,224 @@
+"""Managed saves for the Hugging Face `Trainer`.
+
+The Trainer has no public seam for saving, so this file overrides its private steps.
+"""
+
+import dataclasses
+import json
+import os
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from orchestrator.checkpointer import Checkpointer, Handle
+from orchestrator.engines.rng import RandomState
+from orchestrator.engines.training_state import MainRankState
+from orchestrator.errors import CheckpointError
+from orchestrator.formats.run import Attempt, Run
+from orchestrator.retention import Best, Retention
+from orchestrator.storage import locate
+from orchestrator.threads import in_background
+
+try:
+    from transformers import Trainer
+    from transformers.trainer_callback import ExportableState
+    from transformers.trainer_utils import get_last_checkpoint
+except ImportError as error:
+    raise CheckpointError(
+        'orchestrator.hf needs transformers. In your clone, run: pip install ".[hf]"'
+    ) from error
+
+__all__ = ["ManagedSaves"]
+
+_TRAINER_STATE = "trainer_state.json"
+
+
+class ManagedSaves(Trainer):
+    """Goes before the Trainer class: `class MyTrainer(ManagedSaves, Seq2SeqTrainer)`.
+
+    `args.output_dir` becomes a run. Every rank must call `train` and `save_model`.
+    """
+
+    checkpoint_timeout: float = 600
+    _checkpoints: Checkpointer | None = None
+
+    def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **keywords: Any) -> Any:
+        self._resume, stock = self._sort_out(resume_from_checkpoint)
+        self._latest: Any = None
+        try:
+            return super().train(stock, *arguments, **keywords)
+        finally:
+            self._close()
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        destination = output_dir or self.args.output_dir
+        if self._checkpoints:
+            self._checkpoints.export(destination).wait()
+        else:
+            with self._open(self.args.output_dir) as checkpoints:
+                checkpoints.export(destination).wait()
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def _sort_out(self, wanted: Any) -> tuple[dict[str, Any] | None, str | None]:
+        """The arguments for our `restore`, or else a folder that the stock Trainer wrote."""
+        output_dir = self.args.output_dir
+        run = Run(locate(output_dir))
+        is_restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
+        if (is_restart or wanted is True) and run.commits():
+            return {}, None
+        if wanted is True:
+            wanted = os.path.isdir(output_dir) and get_last_checkpoint(output_dir)
+            if not wanted:
+                return {}, None
+        if not wanted:
+            return None, None
+        folder = locate(wanted)
+        if (folder / _TRAINER_STATE).is_file():
+            return None, str(wanted)
+        own = [commit for commit in run.commits() if commit.folder == folder]
+        return ({"step": own[0].step} if own else {"source": wanted}), None
+
+    def _inner_training_loop(self, *arguments: Any, **keywords: Any) -> Any:
+        if self._resume is not None:  # any value makes the loop skip the batches it has seen
+            keywords["resume_from_checkpoint"] = self.args.output_dir
+        return super()._inner_training_loop(*arguments, **keywords)
+
+    def set_initial_training_values(self, args: Any, dataloader: Any, *others: Any) -> Any:
+        self._loader = dataloader
+        return super().set_initial_training_values(args, dataloader, *others)
+
+    def _init_training_state(
+        self, max_steps: int, steps_per_epoch: int, epochs: int, stock: str | None, trial: Any
+    ) -> Any:
+        """Prepares the model early: which step to resume at is known only after the restore."""
+        stock = stock if self._resume is None else None
+        initialise = super()._init_training_state
+        position = initialise(max_steps, steps_per_epoch, epochs, stock, trial)
+        self._prepared = super()._prepare_for_training(max_steps, self._loader, stock)
+        self._close()
+        self._progress = _Progress(self)
+        state = {"trainer": self._progress, "scheduler": self.lr_scheduler}
+        state |= {"scaler": self.accelerator.scaler} if self.accelerator.scaler else {}
+        self._run = self._get_output_dir(trial=trial)
+        self._checkpoints = checkpoints = self._open(self._run, self.optimizer, state)
+        limit = max(self.args.save_total_limit or 0, 0)
+        if limit:
+            checkpoints._writer.retention = Retention(limit, self._best_rule(), last_is_total=True)
+        if self._resume is not None:
+            checkpoints.restore(**self._resume)
+            self._rng = RandomState().state_dict()
+        if self._progress.restored:
+            with tempfile.TemporaryDirectory() as folder:
+                Path(folder, _TRAINER_STATE).write_text(self._progress.restored)
+                position = initialise(max_steps, steps_per_epoch, epochs, folder, trial)
+        return position
+
+    def _prepare_for_training(self, *arguments: Any) -> Any:
+        return vars(self).pop("_prepared")
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        """The Trainer calls this once it has skipped batches, which draws random numbers."""
+        if self._resume is None:
+            super()._load_rng_state(checkpoint)
+        elif self._progress.restored:
+            RandomState().load_state_dict(self._rng)
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        assert self._checkpoints
+        if self.hp_search_backend is None and trial is None:
+            self.store_flos()
+        self._settle()
+        step, metrics = self.state.global_step, {}
+        for entry in self.state.log_history:
+            if entry.get("step") == step:
+                metrics |= {name: v for name, v in entry.items() if isinstance(v, int | float)}
+        metrics.pop("step", None)
+        if (rule := self._best_rule()) and rule.metric in metrics:
+            self._progress.consider(step, metrics[rule.metric], rule.direction)
+        handle = self._checkpoints.save(step, metrics)
+        self._latest = in_background(lambda: self._link(handle, f"checkpoint-{step}"))
+
+    def _finalize_training(self, *arguments: Any) -> Any:
+        self._settle()
+        return super()._finalize_training(*arguments)
+
+    def _load_best_model(self) -> None:
+        assert self._checkpoints
+        self._checkpoints.restore(step=self._progress.best_step, weights_only=True)
+
+    def _settle(self) -> None:
+        """Wait for the save in flight, after which the best checkpoint has a path."""
+        assert self._checkpoints
+        self._checkpoints.wait()
+        if self._latest:
+            self._latest.exception()
+        if self._progress.best_step is not None:
+            commits = self._checkpoints._writer.run.commits()
+            best = [str(c.folder) for c in commits if c.step == self._progress.best_step]
+            self.state.best_model_checkpoint = best[-1] if best else None
+
+    def _link(self, handle: Handle, newest: str) -> None:
+        """Keep `checkpoint-N` links, by which many scripts look for something to resume."""
+        folder = Path(handle.wait())
+        if not self.args.should_save or not folder.is_dir():
+            return
+        run = locate(self._run)
+        with suppress(OSError):  # not every file system has links
+            for link in folder.parent.glob("checkpoint-*"):
+                is_ours = link.is_symlink() and Attempt.named(os.readlink(link), run)
+                if is_ours and (link.name == newest or not link.exists()):
+                    link.unlink()
+            (folder.parent / newest).symlink_to(folder.name)
+
+    def _best_rule(self) -> Best | None:
+        if not (metric := self.args.metric_for_best_model):
+            return None
+        name = metric if metric.startswith("eval_") else f"eval_{metric}"
+        return Best(name, "max" if self.args.greater_is_better else "min")
+
+    def _open(self, path: str, optimizer: Any = None, state: Any = None) -> Checkpointer:
+        return Checkpointer(
+            path,
+            self.model_wrapped,
+            optimizer,
+            state=state,
+            tokenizer=self.processing_class or getattr(self.data_collator, "tokenizer", None),
+            timeout=self.checkpoint_timeout,
+            shared_storage=not self.args.save_on_each_node,
+        )
+
+    def _close(self) -> None:
+        checkpoints, self._checkpoints = self._checkpoints, None
+        if checkpoints:
+            checkpoints.close()
+
+
+class _Progress(MainRankState):
+    """The Trainer's own state, and the best step among those that were saved."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self.restored: str | None = None
+        self.best_step: int | None = None
+        self._best_score = float("inf")
+
+    def consider(self, step: int, value: float, direction: str) -> None:
+        score = value if direction == "min" else -value
+        if score < self._best_score:
+            self.best_step, self._best_score = step, score
+
+    def state_dict(self) -> dict[str, Any]:
+        trainer = self._trainer
+        callbacks = [*trainer.callback_handler.callbacks, trainer.control]
+        exportable = [callback for callback in callbacks if isinstance(callback, ExportableState)]
+        state = dataclasses.replace(trainer.state, stateful_callbacks=exportable)
+        return {
+            "state": json.dumps(dataclasses.asdict(state)),
+            "best": (self.best_step, self._best_score),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.restored = state["state"]
+        self.best_step, self._best_score = state["best"]

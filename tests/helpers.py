@@ -1,0 +1,120 @@
+"""Small things that many tests need."""
+
+import json
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+from click.testing import CliRunner
+from safetensors.torch import load_file
+from torch import nn
+
+import orchestrator
+from orchestrator.cli.main import main
+from orchestrator.control.coordinator import Coordinator, LocalLink
+from orchestrator.control.linking import linked
+
+ROOT = Path(__file__).parent.parent
+
+
+def command(*arguments):
+    return CliRunner().invoke(
+        main, [str(argument) for argument in arguments], catch_exceptions=False
+    )
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def assert_refused(result, *words):
+    """Exit 1, and one line that says why."""
+    assert result.exit_code == 1, result.output
+    assert len(result.stderr.splitlines()) == 1, result.stderr
+    for word in words:
+        assert str(word) in result.stderr
+
+
+def listed(run):
+    return json.loads(command("list", run, "--json").stdout)
+
+
+def steps_of(run):
+    return [entry["step"] for entry in listed(run)]
+
+
+def assert_same(actual, expected):
+    """The same names, dtypes, shapes and values."""
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def exported(folder):
+    """An export's tensors as a loader would find them, read by the safetensors library."""
+    folder = Path(folder)
+    if (folder / "model.safetensors").exists():
+        return load_file(folder / "model.safetensors")
+    index = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
+    return {name: load_file(folder / file)[name] for name, file in index.items()}
+
+
+def contents(folder):
+    return {p.relative_to(folder): p.read_bytes() for p in Path(folder).rglob("*") if p.is_file()}
+
+
+def flip_byte(file, position):
+    data = bytearray(Path(file).read_bytes())
+    data[position] ^= 0x01
+    Path(file).write_bytes(data)
+
+
+def filled(value, layers=3):
+    """A small model whose every weight is `value`, so that a mix of two saves shows."""
+    return fill(nn.Sequential(*(nn.Linear(8, 8) for _ in range(layers))), value)
+
+
+@torch.no_grad()
+def fill(model, value):
+    for parameter in model.parameters():
+        parameter.fill_(value)
+    return model
+
+
+def value_of(tensors):
+    (value,) = torch.cat([tensor.flatten() for tensor in tensors]).unique().tolist()
+    return value
+
+
+def save_steps(run, steps, **options):
+    """Commit `filled(step)` for each step. Returns the folders."""
+    model = filled(0)
+    with orchestrator.Checkpointer(run, model, **options) as checkpoints:
+        return [Path(fill(model, step) and checkpoints.save(step).wait()) for step in steps]
+
+
+def restored_value(run, **options):
+    model = filled(-1)
+    with orchestrator.Checkpointer(run, model) as checkpoints:
+        step = checkpoints.restore(**options)
+    return step, value_of(model.parameters())
+
+
+def on_threads(size, function, nodes=None):
+    """Ranks as threads around the real coordinator, for plans that need no collective.
+
+    Returns what `function(rank)` returned or raised on each.
+    """
+    coordinator, changed = Coordinator(nodes or ("here",) * size), threading.Condition()
+
+    def as_rank(rank):
+        with linked(LocalLink(rank, coordinator, changed)):
+            try:
+                return function(rank)
+            except Exception as error:
+                return error
+
+    with ThreadPoolExecutor(size) as pool:
+        return list(pool.map(as_rank, range(size)))

@@ -1,0 +1,144 @@
+"""Format version 1, read by other means than our reader, and damaged in every file."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import xxhash
+from helpers import (
+    ROOT,
+    assert_refused,
+    assert_same,
+    command,
+    exported,
+    filled,
+    flip_byte,
+    save_steps,
+)
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import load_file
+from training import Setup, Training
+
+import orchestrator
+from orchestrator.errors import CheckpointError, DamageError
+from orchestrator.formats.ours import Checkpoint
+from orchestrator.formats.shard import BLOCK_BYTES
+from orchestrator.storage import locate
+
+FIXTURE = ROOT / "tests/fixtures/format-1"
+
+
+def test_checksums_are_as_the_format_page_says(run):
+    (folder,) = save_steps(run, [7])
+    text = (folder / "manifest.json").read_bytes()
+    manifest = json.loads(text)
+    assert manifest["checksum"] == xxhash.xxh3_64_hexdigest(text[32:])
+    for name, (size, checksum) in manifest["files"].items():
+        data = (folder / name).read_bytes()
+        assert (len(data), xxhash.xxh3_64_hexdigest(data)) == (size, checksum)
+    for name, (size, checksum) in manifest["shards"].items():
+        data = (folder / name).read_bytes()
+        table = load_file(folder / name)["__checksums__"].numpy().tobytes()
+        header = data[: 8 + int.from_bytes(data[:8], "little")]
+        assert (len(data), xxhash.xxh3_64_hexdigest(header + table)) == (size, checksum)
+    shard = load_file(folder / "rank-00000-model.safetensors")
+    first = xxhash.xxh3_64_digest(shard["model/0.weight"].numpy().tobytes())
+    assert shard["__checksums__"][0].numpy().tobytes() == first
+    assert set(os.listdir(folder)) == {
+        "manifest.json",
+        ".orchestrator-attempt",
+        *manifest["files"],
+        *manifest["shards"],
+    }
+
+
+def test_a_flip_of_any_byte_is_caught(run):
+    (folder,) = save_steps(run, [7])
+    for file in sorted(set(folder.iterdir()) - {folder / ".orchestrator-attempt"}):
+        size = file.stat().st_size
+        for position in {*range(0, size, 37), *range(max(size - 60, 0), size)}:
+            flip_byte(file, position)
+            with pytest.raises(CheckpointError, match=file.name):
+                source = Checkpoint(locate(folder)).as_source()
+                source.verify_rest()
+                for tensor in source.tensors.values():
+                    orchestrator.pieces.read_raw(
+                        tensor, orchestrator.regions.Box.whole(tensor.shape)
+                    )
+            flip_byte(file, position)
+
+
+@pytest.fixture(scope="module")
+def large_shard(tmp_path_factory):
+    model = torch.nn.Module()
+    model.register_buffer("x", torch.randint(256, (3 * BLOCK_BYTES + 5,), dtype=torch.uint8))
+    with orchestrator.Checkpointer(tmp_path_factory.mktemp("run"), model) as checkpoints:
+        folder = checkpoints.save(1).wait()
+    return Checkpoint(locate(folder)).shard(
+        "rank-00000-model.safetensors"
+    ), model.x.numpy().tobytes()
+
+
+near_block_edges = st.builds(
+    lambda n, d: n * BLOCK_BYTES + d, st.integers(0, 3), st.integers(-2, 5)
+)
+
+
+@given(near_block_edges, near_block_edges)
+def test_any_range_reads_across_blocks(large_shard, one, other):
+    reader, data = large_shard
+    start, stop = sorted((max(one, 0), max(other, 0)))
+    out = bytearray(stop - start)
+    reader.read("model/x", start, memoryview(out))
+    assert out == data[start:stop]
+
+
+def test_a_newer_format_is_refused_and_not_passed_over(run):
+    _, newest = save_steps(run, [1, 2])
+    manifest = json.loads((newest / "manifest.json").read_text())
+    (newest / "manifest.json").write_text(json.dumps(manifest | {"version": 2}))
+    with orchestrator.Checkpointer(run, filled(0)) as checkpoints:
+        with pytest.raises(CheckpointError, match="format version 2.*Upgrade"):
+            checkpoints.restore()
+
+
+@pytest.mark.parametrize("name", ["../x", "/etc/passwd", "a/../../x", "a\\b", "", "a\0"])
+def test_a_file_name_cannot_lead_out_of_its_folder(tmp_path, name):
+    with pytest.raises(DamageError, match="leads out"):
+        locate(tmp_path) / name
+
+
+@pytest.mark.filterwarnings("ignore:.*number of ranks has changed")
+@pytest.mark.parametrize("name", ["zero3", "fsdp2-tp"])
+def test_version_1_still_opens(tmp_path, name):
+    """Written by the first release. The expected tensors came from the live model."""
+    run = shutil.copytree(FIXTURE / name, tmp_path / "run")
+    expected = load_file(Path(run) / "expected.safetensors")
+    training = Training(Setup("plain", 1), seed=5)
+    with training.checkpointer(run) as checkpoints:
+        assert checkpoints.restore() == 2
+    state = training.full_state()
+    assert_same(state.weights | state.optimizer, expected)
+    assert training.scheduler.last_epoch == 2
+    assert command("consolidate", run, tmp_path / "out").exit_code == 0
+    assert_same(exported(tmp_path / "out"), state.weights)
+
+
+@pytest.mark.parametrize("name", ["list", "consolidate"])
+def test_a_missing_empty_or_foreign_path_gives_one_line(tmp_path, name):
+    rest = [tmp_path / "out"] if name == "consolidate" else []
+    source = tmp_path / "source"
+    assert_refused(command(name, source, *rest), source, "does not exist")
+    source.mkdir()
+    assert_refused(command(name, source, *rest), source, "is empty")
+    (source / "notes.txt").write_text("mine")
+    assert_refused(command(name, source, *rest), source, "holds no checkpoint")
+    assert_refused(command(name, source / "notes.txt", *rest), "notes.txt")
+    (source / "manifest.json").write_text('{"name": "a web app"}')
+    assert_refused(command(name, source, *rest), source)
+    assert_refused(command(name, "", *rest), "empty")
+    assert not (tmp_path / "out").exists()

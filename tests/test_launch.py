@@ -1,0 +1,51 @@
+"""`launch` and the ranks' surroundings."""
+
+import os
+import threading
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from helpers import filled
+
+import orchestrator
+from orchestrator.actors import cluster
+
+
+def surroundings():
+    total = torch.ones(())
+    dist.all_reduce(total)
+    names = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK")
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    return [os.environ[name] for name in names], total.item(), is_main_thread
+
+
+def test_ranks_get_torchruns_variables_and_a_ready_group(on_ranks):
+    assert on_ranks(2, surroundings) == [([rank, rank, "2", "2", "0"], 2, True) for rank in "01"]
+
+
+def test_a_cluster_without_room_says_what_it_lacks():
+    with pytest.raises(orchestrator.CheckpointError, match="2 ranks need 2 GPU, but the cluster has 0"):
+        orchestrator.launch(print, ranks=2, accelerator="gpu")
+    assert cluster.is_embedded()
+
+
+@pytest.mark.parametrize("options", [{"ranks": 0}, {"max_restarts": -1}, {"accelerator": "npu"}])
+def test_bad_arguments(options):
+    with pytest.raises(orchestrator.CheckpointError, match=next(iter(options))):
+        orchestrator.launch(print, **options)
+
+
+def test_the_first_cause_reaches_the_caller_while_another_rank_is_stuck(run):
+    def train():
+        with orchestrator.Checkpointer(run, filled(1)) as checkpoints:
+            checkpoints.save(1)
+            if dist.get_rank() == 1:
+                raise ValueError("bad batch")
+            time.sleep(600)
+
+    with pytest.raises(ValueError, match="bad batch") as raised:
+        orchestrator.launch(train, ranks=2)
+    assert "on rank 1" in str(raised.value.__cause__)
+    assert list(run.glob("*/manifest.json")), "the save in flight should have been drained"

@@ -1,0 +1,99 @@
+"""Adapters under sharding, against what PEFT itself saves from an unsharded twin."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import assert_same, command
+from peft import PeftModel
+from safetensors.torch import load_file
+from training import Setup, Training, adapted, restore_and_train, transformer
+from transformers import LlamaForCausalLM
+
+from orchestrator import Checkpointer
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+METHODS = [
+    "prompt",
+    "p-tuning",
+    "p-lstm",
+    "prefix",
+    "lora",
+    "lora+head",
+    "two-loras",
+    "dora",
+    "ia3",
+]
+
+
+def adapters_in(folder):
+    found = {}
+    for file in Path(folder).rglob("adapter_model.safetensors"):
+        config = json.loads(file.with_name("adapter_config.json").read_text())
+        config = {name: sorted(v) if isinstance(v, list) else v for name, v in config.items()}
+        found[file.relative_to(folder)] = (load_file(file), config)
+    return found
+
+
+def assert_same_adapters(actual, expected):
+    actual, expected = adapters_in(actual), adapters_in(expected)
+    assert actual.keys() == expected.keys() != set()
+    for name, (tensors, config) in expected.items():
+        assert_same(actual[name][0], tensors)
+        assert actual[name][1] == config
+
+
+def save_export_and_train_on(setup, run, out):
+    training = Training(setup, seed=1)
+    training.steps(1, 2)
+    with training.checkpointer(run) as checkpoints:
+        folder = checkpoints.save(2).wait()
+        checkpoints.export(out)
+        return folder, training.full_state().weights, training.steps(3, 4)
+
+
+@pytest.mark.parametrize("engine", ["zero3", "fsdp2", "fsdp1"])
+@pytest.mark.parametrize("method", METHODS)
+def test_the_adapter_is_what_peft_saves_and_the_run_resumes(
+    on_ranks, run, tmp_path, engine, method
+):
+    setup = Setup(engine, model="llama", peft=method)
+    (folder, weights, losses), _ = on_ranks(
+        2, save_export_and_train_on, setup, run, tmp_path / "live"
+    )
+    twin = setup.plain_model(seed=2).eval()
+    twin.load_state_dict(weights)
+    twin.save_pretrained(tmp_path / "stock")
+    assert command("consolidate", run, tmp_path / "offline").exit_code == 0
+    for ours in (folder, tmp_path / "live", tmp_path / "offline"):
+        assert_same_adapters(ours, tmp_path / "stock")
+    PeftModel.from_pretrained(transformer("llama"), folder)
+    assert on_ranks(2, restore_and_train, setup, run)[0][1] == losses
+
+
+@pytest.mark.parametrize("method", ["lora", "lora+embedding"])
+def test_changed_embeddings_go_into_the_adapter(run, tmp_path, method):
+    transformer("llama").save_pretrained(tmp_path / "base")
+    base = LlamaForCausalLM.from_pretrained(tmp_path / "base")
+    if method == "lora":
+        base.resize_token_embeddings(30)
+    model = adapted(base, method)
+    with Checkpointer(run, model) as checkpoints:
+        checkpoints.export(tmp_path / "out")
+    model.save_pretrained(tmp_path / "stock")
+    assert_same_adapters(tmp_path / "out", tmp_path / "stock")
+    assert any(
+        "embed_tokens" in name for name in load_file(tmp_path / "out/adapter_model.safetensors")
+    )
+
+
+def test_saving_leaves_modes_and_rng_as_they_were(run):
+    model = adapted(transformer("llama"), "p-lstm").train()
+    rng = torch.get_rng_state()
+    with Checkpointer(run, model) as checkpoints:
+        checkpoints.save(1)
+    assert all(module.training for module in model.modules())
+    assert not model.peft_config["default"].inference_mode
+    assert_same(torch.get_rng_state(), rng)

@@ -48,7 +48,7 @@ class Raised:
     def revive(self, where: str) -> BaseException:
         error: BaseException = RuntimeError(self.summary)
         with suppress(Exception):
-            error = cloudpickle.loads(self.error)
+            error = cloudpickle.loads(self.error or b"")
         if isinstance(error, SystemExit):  # raised in the driver, it would end the caller too
             error = RankExit(f"{where} exited with status {error.code}", error.code)
         error.__cause__ = RankTraceback(f"on {where}:\n{self.trace}")

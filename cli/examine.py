@@ -125,9 +125,8 @@ def diff(a: str, b: str, select: str | None, as_json: bool) -> None:
         rows += [[name, f"dtype {x} and {y}"] for name, (x, y) in found.dtypes.items()]
         rows += [[name, f"values, by up to {gap:.6g}"] for name, gap in found.values.items()]
         say_table(["TENSOR", "DIFFERENCE"], rows)
-        say(
-            f"{len({row[0] for row in rows})} tensors differ; the largest difference is {largest:.6g}"
-        )
+        count = len({row[0] for row in rows})
+        say(f"{count} tensors differ; the largest difference is {largest:.6g}")
     else:
         say(f"all {found.compared} tensors are equal")
     if found:

@@ -36,6 +36,8 @@ if __name__ == "__main__":
         TorchTrainer(
             train,
             train_loop_config=vars(options),
-            scaling_config=ScalingConfig(num_workers=options.workers, use_gpu=torch.cuda.is_available()),
+            scaling_config=ScalingConfig(
+                num_workers=options.workers, use_gpu=torch.cuda.is_available()
+            ),
             run_config=RunConfig(storage_path=scratch),  # Ray Train's own bookkeeping
         ).fit()

@@ -116,7 +116,8 @@ class ManagedSaves(Trainer):
         return position
 
     def _prepare_for_training(self, *arguments: Any) -> Any:
-        return vars(self).pop("_prepared")
+        prepared, self._prepared = self._prepared, None
+        return prepared
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
         """The Trainer calls this once it has skipped batches, which draws random numbers."""
@@ -130,7 +131,8 @@ class ManagedSaves(Trainer):
         if self.hp_search_backend is None and trial is None:
             self.store_flos()
         self._settle()
-        step, metrics = self.state.global_step, {}
+        step = self.state.global_step
+        metrics: dict[str, float] = {}
         for entry in self.state.log_history:
             if entry.get("step") == step:
                 metrics |= {name: v for name, v in entry.items() if isinstance(v, int | float)}

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -106,7 +106,8 @@ class Stored:
             strides = piece.strides or strides_of(held.size)
             within = common.slices_in(held)
             first = position + sum(s.start * n for s, n in zip(within, strides, strict=True))
-            _read_strided(piece.read, first, strides, out[(*common.slices_in(box), ...)])
+            place: Any = (*common.slices_in(box), ...)  # the dots keep a 0-d result an array
+            _read_strided(piece.read, first, strides, out[place])
 
 
 def _read_strided(read: ReadAt, first: int, strides: Shape, out: Array) -> None:

@@ -32,7 +32,8 @@ def write(tool, setup, folder, steps=1):
             dcp.save({"app": {"model": model, "optim": optimizer}, **extras}, checkpoint_id=folder)
         else:
             writer = dcp.HuggingFaceStorageWriter(str(folder), save_distributed=True)
-            dcp.save({"model": training.model.state_dict()}, storage_writer=writer)
+            untied = {name: t.clone() for name, t in training.model.state_dict().items()}
+            dcp.save({"model": untied}, storage_writer=writer)
     dist.barrier()
     return training.full_state().weights
 

@@ -285,7 +285,8 @@ def test_a_mismatch_lists_the_names_and_loads_nothing(run):
         checkpoints.save(1)
     model = layers(same=1, new=1, grown=2)
     before = model["same"].weight.item()
-    pattern = r"missing.*'new.weight'.*unexpected.*'gone.weight'.*'grown.weight' \(\[1, 1\] saved, \[1, 2\]"
+    pattern = r"missing.*'new.weight'.*unexpected.*'gone.weight'"
+    pattern += r".*'grown.weight' \(\[1, 1\] saved, \[1, 2\]"
     with Checkpointer(run, model) as checkpoints, pytest.raises(CheckpointError, match=pattern):
         checkpoints.restore()
     assert model["same"].weight.item() == before

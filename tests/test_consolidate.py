@@ -13,7 +13,17 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 import transformers
-from helpers import assert_refused, assert_same, command, contents, exported, filled, flip_byte, save_steps, value_of
+from helpers import (
+    assert_refused,
+    assert_same,
+    command,
+    contents,
+    exported,
+    filled,
+    flip_byte,
+    save_steps,
+    value_of,
+)
 from safetensors.torch import load_file, save_file
 from training import Setup, Training, transformer
 
@@ -49,7 +59,10 @@ def written(on_ranks, tmp_path_factory):
         if (source, steps) not in made:
             tool, setup = source
             folder = tmp_path_factory.mktemp("foreign") / "source"
-            made[source, steps] = folder, on_ranks(setup.ranks, foreign.write, tool, setup, folder, steps)[0]
+            made[source, steps] = (
+                folder,
+                on_ranks(setup.ranks, foreign.write, tool, setup, folder, steps)[0],
+            )
         return made[source, steps]
 
     return get
@@ -108,11 +121,17 @@ def flip_a_weight(file, weights):
     flip_byte(file, next(at for needle in needles if (at := data.find(needle)) >= 0))
 
 
-FAULTS = [(source, fault) for source in (ZERO2, ZERO3, DCP, DCP_HF) for fault in ("missing", "short", "stale")]
+FAULTS = [
+    (source, fault)
+    for source in (ZERO2, ZERO3, DCP, DCP_HF)
+    for fault in ("missing", "short", "stale")
+]
 FAULTS += [(source, fault) for source in (ZERO2, ZERO3, DCP) for fault in ("flipped", "other step")]
 
 
-@pytest.mark.parametrize(("source", "fault"), FAULTS, ids=lambda v: v if isinstance(v, str) else f"{v[0]}-{v[1]}")
+@pytest.mark.parametrize(
+    ("source", "fault"), FAULTS, ids=lambda v: v if isinstance(v, str) else f"{v[0]}-{v[1]}"
+)
 def test_a_bad_shard_is_named_and_the_destination_untouched(written, tmp_path, source, fault):
     original, weights = written(source)
     folder, out = shutil.copytree(original, tmp_path / "source"), tmp_path / "out"
@@ -142,12 +161,19 @@ def test_optimizer_moments_are_not_read(tmp_path):
     optimizer = torch.optim.Adam(model.parameters())
     model(torch.ones(1000)).sum().backward()
     optimizer.step()
-    dcp.save({"model": model.state_dict(), "optim": optimizer.state_dict()}, checkpoint_id=tmp_path / "dcp")
+    dcp.save(
+        {"model": model.state_dict(), "optim": optimizer.state_dict()},
+        checkpoint_id=tmp_path / "dcp",
+    )
     with Checkpointer(tmp_path / "ours", model, optimizer) as checkpoints:
         checkpoints.save(1)
     for name in ("dcp", "ours"):
         counts, read = [], LocalPath.read_into
-        with patch.object(LocalPath, "read_into", lambda *call, c=counts, r=read: c.append(len(call[2])) or r(*call)):
+        with patch.object(
+            LocalPath,
+            "read_into",
+            lambda *call, c=counts, r=read: c.append(len(call[2])) or r(*call),
+        ):
             assert_same(consolidated(tmp_path / name, tmp_path / "out"), dict(model.state_dict()))
         assert sum(counts) < 1.05 * model.weight.nbytes
 
@@ -165,40 +191,75 @@ def test_a_missing_last_shard_is_admitted_and_caught_by_a_config(on_ranks, tmp_p
     _, report = transformers.LlamaForCausalLM.from_pretrained(out, output_loading_info=True)
     assert not any(report.values())
     one_file(folder, 1).unlink()
-    assert "could not check: whether shards after number 1" in command("consolidate", folder, tmp_path / "half").stderr
-    assert_refused(command("consolidate", folder, out, "--config", tmp_path / "config"), "[12, 16] stored, [23, 16] expected")
+    assert (
+        "could not check: whether shards after number 1"
+        in command("consolidate", folder, tmp_path / "half").stderr
+    )
+    assert_refused(
+        command("consolidate", folder, out, "--config", tmp_path / "config"),
+        "[12, 16] stored, [23, 16] expected",
+    )
 
 
 def test_an_ambiguous_model_lists_the_choices(tmp_path):
     models = {"policy": filled(1), "critic": filled(2)}
-    dcp.save({name: model.state_dict() for name, model in models.items()}, checkpoint_id=tmp_path / "dcp")
+    dcp.save(
+        {name: model.state_dict() for name, model in models.items()}, checkpoint_id=tmp_path / "dcp"
+    )
     with Checkpointer(tmp_path / "ours", models) as checkpoints:
         checkpoints.save(1)
     for source in (tmp_path / "dcp", tmp_path / "ours"):
-        assert_refused(command("consolidate", source, tmp_path / "out"), "--select", "'critic', 'policy'")
-        assert_same(consolidated(source, tmp_path / "out", "--select", "critic"), dict(filled(2).state_dict()))
-        assert set(consolidated(source, tmp_path / "out", "--select", "policy.1.")) == {"weight", "bias"}
-        assert_refused(command("consolidate", source, tmp_path / "out", "--select", "pol"), "'pol.'")
+        assert_refused(
+            command("consolidate", source, tmp_path / "out"), "--select", "'critic', 'policy'"
+        )
+        assert_same(
+            consolidated(source, tmp_path / "out", "--select", "critic"),
+            dict(filled(2).state_dict()),
+        )
+        assert set(consolidated(source, tmp_path / "out", "--select", "policy.1.")) == {
+            "weight",
+            "bias",
+        }
+        assert_refused(
+            command("consolidate", source, tmp_path / "out", "--select", "pol"), "'pol.'"
+        )
 
 
 def test_wrapper_prefixes_go_and_real_names_stay(tmp_path):
     llama = transformer("llama").state_dict()
-    dcp.save({f"module._orig_mod.{name}": tensor for name, tensor in llama.items()}, checkpoint_id=tmp_path / "dcp")
+    dcp.save(
+        {f"module._orig_mod.{name}": tensor for name, tensor in llama.items()},
+        checkpoint_id=tmp_path / "dcp",
+    )
     assert_same(consolidated(tmp_path / "dcp", tmp_path / "out"), dict(llama))
 
 
 def test_resharding_and_casting_safetensors(tmp_path):
     model = transformer("gpt2")
     model.save_pretrained(tmp_path / "source", max_shard_size="5KB")
-    tensors = consolidated(tmp_path / "source", tmp_path / "out", "--dtype", "bf16", "--max-shard-size", "4 KiB", "--workers", 3)
+    tensors = consolidated(
+        tmp_path / "source",
+        tmp_path / "out",
+        "--dtype",
+        "bf16",
+        "--max-shard-size",
+        "4 KiB",
+        "--workers",
+        3,
+    )
     assert_same(tensors, {name: t.bfloat16() for name, t in exported(tmp_path / "source").items()})
-    assert all(sum(t.nbytes for t in load_file(file).values()) <= 4096 for file in (tmp_path / "out").glob("model-*"))
+    assert all(
+        sum(t.nbytes for t in load_file(file).values()) <= 4096
+        for file in (tmp_path / "out").glob("model-*")
+    )
     assert transformers.GPT2LMHeadModel.from_pretrained(tmp_path / "out").dtype == torch.bfloat16
 
 
 def test_a_cast_leaves_integers_alone(written, tmp_path):
     folder, weights = written(ZERO3)
-    assert_same(consolidated(folder, tmp_path / "out", "--dtype", "fp16")["count"], weights["count"])
+    assert_same(
+        consolidated(folder, tmp_path / "out", "--dtype", "fp16")["count"], weights["count"]
+    )
 
 
 def test_zero_lora_becomes_an_adapter_or_is_merged(on_ranks, tmp_path):
@@ -208,11 +269,22 @@ def test_zero_lora_becomes_an_adapter_or_is_merged(on_ranks, tmp_path):
     twin.load_state_dict(weights)
     twin.save_pretrained(tmp_path / "stock")
     assert command("consolidate", tmp_path / "source", tmp_path / "adapter").exit_code == 0
-    assert_same(*(load_file(tmp_path / f"{name}/adapter_model.safetensors") for name in ("adapter", "stock")))
+    assert_same(
+        *(
+            load_file(tmp_path / f"{name}/adapter_model.safetensors")
+            for name in ("adapter", "stock")
+        )
+    )
     consolidated(tmp_path / "source", tmp_path / "merged", "--merge-adapter")
-    merged, tokens = transformers.GPT2LMHeadModel.from_pretrained(tmp_path / "merged"), torch.arange(3, 9)[None]
+    merged, tokens = (
+        transformers.GPT2LMHeadModel.from_pretrained(tmp_path / "merged"),
+        torch.arange(3, 9)[None],
+    )
     torch.testing.assert_close(merged(tokens).logits, twin(tokens).logits)
-    assert_refused(command("consolidate", tmp_path / "adapter", tmp_path / "x", "--merge-adapter"), "without its base")
+    assert_refused(
+        command("consolidate", tmp_path / "adapter", tmp_path / "x", "--merge-adapter"),
+        "without its base",
+    )
 
 
 def test_a_destination_that_is_or_holds_the_source_never_loses_it(tmp_path):
@@ -233,7 +305,9 @@ def test_a_stale_single_file_beside_shards_is_not_guessed_at(tmp_path):
     transformer("gpt2").save_pretrained(tmp_path / "source", max_shard_size="5KB")
     save_file({"old": torch.ones(1)}, tmp_path / "source/model.safetensors")
     assert_refused(command("consolidate", tmp_path / "source", tmp_path / "out"), "one is stale")
-    assert "old" not in consolidated(tmp_path / "source/model.safetensors.index.json", tmp_path / "out")
+    assert "old" not in consolidated(
+        tmp_path / "source/model.safetensors.index.json", tmp_path / "out"
+    )
 
 
 def test_a_dry_run_writes_nothing(run, tmp_path):
@@ -243,7 +317,9 @@ def test_a_dry_run_writes_nothing(run, tmp_path):
     assert os.listdir(tmp_path) == ["run"]
 
 
-@pytest.mark.parametrize("option", [("--dtype", "int4"), ("--max-shard-size", "big"), ("--workers", 0)])
+@pytest.mark.parametrize(
+    "option", [("--dtype", "int4"), ("--max-shard-size", "big"), ("--workers", 0)]
+)
 def test_wrong_usage_exits_with_2(run, tmp_path, option):
     assert command("consolidate", run, tmp_path / "out", *option).exit_code == 2
 
@@ -264,7 +340,12 @@ def test_it_needs_neither_torch_nor_ray_and_shows_progress_only_on_a_terminal(wr
 def test_inspect(written):
     report = json.loads(command("inspect", written(ZERO3)[0], "--json").stdout)
     parameters = sum(p.numel() for p in Setup("plain").plain_model(0).parameters())
-    assert [report[key] for key in ("format", "step", "ranks", "parameters")] == ["DeepSpeed ZeRO-3", 1, 3, parameters]
+    assert [report[key] for key in ("format", "step", "ranks", "parameters")] == [
+        "DeepSpeed ZeRO-3",
+        1,
+        3,
+        parameters,
+    ]
     assert {"name": "six", "dtype": "float32", "shape": [2, 3], "bytes": 24} in report["tensors"]
 
 
@@ -272,13 +353,22 @@ def test_diff(run, tmp_path):
     with Checkpointer(run, transformer("mixtral")) as checkpoints:
         checkpoints.save(1, export=tmp_path / "out")
     assert command("diff", run, tmp_path / "out").exit_code == 0
-    a = {"same": torch.tensor([float("nan")]), "moved": torch.zeros(3), "grown": torch.zeros(1), "gone": torch.zeros(1)}
+    a = {
+        "same": torch.tensor([float("nan")]),
+        "moved": torch.zeros(3),
+        "grown": torch.zeros(1),
+        "gone": torch.zeros(1),
+    }
     b = {"same": a["same"], "moved": torch.tensor([0, -0.25, 0.125]), "grown": torch.zeros(2)}
     save_file(a, tmp_path / "a.safetensors")
     save_file(b, tmp_path / "b.safetensors")
     result = command("diff", tmp_path / "a.safetensors", tmp_path / "b.safetensors", "--json")
     report = json.loads(result.stdout)
-    assert (result.exit_code, report["only_in_a"], report["values"]) == (1, ["gone"], {"moved": 0.25})
+    assert (result.exit_code, report["only_in_a"], report["values"]) == (
+        1,
+        ["gone"],
+        {"moved": 0.25},
+    )
     assert report["shapes"] == {"grown": [[1], [2]]}
 
 

@@ -7,7 +7,7 @@ import random
 import shutil
 import zipfile
 import zlib
-from contextlib import suppress
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -41,7 +41,11 @@ def test_plain_data_parses_as_pickle_does(value, protocol):
     assert pickles.parse(pickle.dumps(value, protocol)) == value
 
 
-@given(st.binary(max_size=300), st.lists(st.tuples(st.integers(0, 300), st.integers(0, 99))), st.booleans())
+@given(
+    st.binary(max_size=300),
+    st.lists(st.tuples(st.integers(0, 300), st.integers(0, 99))),
+    st.booleans(),
+)
 def test_a_crc_is_checked_from_reads_in_any_order(tmp_path_factory, data, reads, damaged):
     file = tmp_path_factory.getbasetemp() / "record"
     file.write_bytes(b"pad" + data)
@@ -49,7 +53,7 @@ def test_a_crc_is_checked_from_reads_in_any_order(tmp_path_factory, data, reads,
     for start, length in reads:
         if start + length <= len(data):
             record.read(start, memoryview(bytearray(length)))
-    with pytest.raises(DamageError) if damaged else suppress():
+    with pytest.raises(DamageError) if damaged else nullcontext():
         record.settle()
 
 
@@ -58,7 +62,14 @@ def mutate(data, rng):
     for _ in range(rng.choice([1, 1, 2, 5])):
         at, other = rng.randrange(len(data)), rng.randrange(len(data))
         data[at : at + rng.choice([1, 1, 1, 0, 4])] = rng.choice(
-            [bytes([rng.randrange(256)]), bytes([data[at] ^ 1]), data[other : other + 3], b"\xff" * 4, b"9", b"0"]
+            [
+                bytes([rng.randrange(256)]),
+                bytes([data[at] ^ 1]),
+                data[other : other + 3],
+                b"\xff" * 4,
+                b"9",
+                b"0",
+            ]
         )
     return bytes(data)
 
@@ -96,14 +107,19 @@ def make_source(kind, folder):
         return folder
     if kind == "safetensors":
         folder.mkdir()
-        save_file({"a": torch.ones(2, 3), "b": torch.ones(())}, folder / "model-00001-of-00001.safetensors")
+        save_file(
+            {"a": torch.ones(2, 3), "b": torch.ones(())},
+            folder / "model-00001-of-00001.safetensors",
+        )
         index = {"weight_map": dict.fromkeys("ab", "model-00001-of-00001.safetensors")}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index))
         return folder
     return shutil.copytree(ROOT / "tests/fixtures/foreign" / kind, folder)
 
 
-@pytest.mark.parametrize("kind", ["ours", "dcp", "dcp-hf", "safetensors", "zero2", "zero3", "xla-fsdp"])
+@pytest.mark.parametrize(
+    "kind", ["ours", "dcp", "dcp-hf", "safetensors", "zero2", "zero3", "xla-fsdp"]
+)
 def test_fuzzed_files_are_read_or_refused(tmp_path, kind):
     folder = make_source(kind, tmp_path / "source")
     originals = {file: file.read_bytes() for file in sorted(folder.rglob("*")) if file.is_file()}
@@ -153,5 +169,7 @@ def test_file_names_cannot_lead_out_of_the_folder(tmp_path):
     (folder / "latest").write_text("../dcp")
     assert_refused(command("consolidate", folder, tmp_path / "out"), "leads out")
     index = make_source("safetensors", tmp_path / "hf") / "model.safetensors.index.json"
-    index.write_text(json.dumps({"weight_map": {"a": str(index.with_name("model-00001-of-00001.safetensors"))}}))
+    index.write_text(
+        json.dumps({"weight_map": {"a": str(index.with_name("model-00001-of-00001.safetensors"))}})
+    )
     assert_refused(command("consolidate", index.parent, tmp_path / "out"), "leads out")

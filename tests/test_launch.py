@@ -26,7 +26,9 @@ def test_ranks_get_torchruns_variables_and_a_ready_group(on_ranks):
 
 
 def test_a_cluster_without_room_says_what_it_lacks():
-    with pytest.raises(orchestrator.CheckpointError, match="2 ranks need 2 GPU, but the cluster has 0"):
+    with pytest.raises(
+        orchestrator.CheckpointError, match="2 ranks need 2 GPU, but the cluster has 0"
+    ):
         orchestrator.launch(print, ranks=2, accelerator="gpu")
     assert cluster.is_embedded()
 

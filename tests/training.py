@@ -221,10 +221,10 @@ class Training:
         slots = next(iter(self.optimizer.state.values()), {})
         moments = {}
         for name, parameter in self.module.named_parameters(remove_duplicate=False):
-            if parameter.requires_grad:
+            if parameter.requires_grad and self.setup.engine != "zero0":
                 weights[name] = utils.safe_get_full_fp32_param(parameter)
         for name, parameter in self.module.named_parameters():
-            if parameter.requires_grad:
+            if parameter.requires_grad and self.setup.engine != "zero0":
                 moments[name] = {
                     slot: value
                     if slot == "step"

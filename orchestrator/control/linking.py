@@ -33,8 +33,9 @@ def find_link(timeout: float) -> Link:
     size = _world_size()
     if size == 1:
         return LocalLink()
-    if "ray" in sys.modules and (link := orchestrator._join_ray_workers(timeout)):
-        return link
+    joined: Link | None = orchestrator._join_ray_workers(timeout) if "ray" in sys.modules else None
+    if joined:
+        return joined
     raise CheckpointError(
         f"this process is one of {size} ranks, but has no coordinator. Start the job with "
         "`orchestrator run --ranks N SCRIPT` in place of torchrun, with orchestrator.launch(), "

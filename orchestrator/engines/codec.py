@@ -149,6 +149,7 @@ def _member(kind: type[Enum], name: str) -> Enum:
 
 
 def _descendants(base: type) -> Iterator[type]:
-    for kind in type.__subclasses__(base):
+    children: list[type] = type.__subclasses__(base)
+    for kind in children:
         yield kind
         yield from _descendants(kind)

@@ -22,8 +22,8 @@ if TYPE_CHECKING:
 class Companions:
     """Holds for as long as `describes` says so. Plain modules have no companions."""
 
-    def __init__(self, module: nn.Module, weights: Sequence[Info]) -> None:
-        self._module: Any = module
+    def __init__(self, module: Any, weights: Sequence[Info]) -> None:
+        self._module = module
         self._signature = self._sign(weights)
         self._base = unwrap(self._module.get_base_model()) if is_peft(module) else module
         self._is_transformer = is_a(self._base, "transformers.modeling_utils", "PreTrainedModel")
@@ -36,7 +36,7 @@ class Companions:
             self.adapters = peft.Adapters(self._twin, weights)
 
     def describes(self, weights: Sequence[Info]) -> bool:
-        return self._signature == self._sign(weights)
+        return bool(self._signature == self._sign(weights))
 
     def check_mergeable(self) -> None:
         check_mergeable(self._recipe)

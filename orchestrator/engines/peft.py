@@ -111,15 +111,15 @@ class Adapters:
         }
 
     def _has_resized_vocabulary(self) -> bool:
-        config = getattr(self._twin, "config", None)
+        config: Any = getattr(self._twin, "config", None)
         base = next(iter(self._configs.values())).base_model_name_or_path
         if not base or not getattr(config, "vocab_size", None):
             return False
         try:
-            original = type(config).from_pretrained(base, local_files_only=True)  # type: ignore[attr-defined]
+            original = type(config).from_pretrained(base, local_files_only=True)
         except (OSError, ValueError):
             return False
-        return bool(original.vocab_size != config.vocab_size)  # type: ignore[union-attr]
+        return bool(original.vocab_size != config.vocab_size)
 
     def _config_file(self, adapter: str) -> bytes:
         config, base = self._configs[adapter], self._twin.get_base_model()

@@ -42,8 +42,8 @@ def _copy_structure(module: nn.Module, copies: dict[nn.Module, nn.Module]) -> nn
     if module not in copies:
         # FSDP2 swaps in a subclass.
         kind = next(k for k in type(module).__mro__ if not k.__module__.startswith(_ENGINE_CODE))
-        twin = copies[module] = object.__new__(kind)
-        state = vars(twin)
+        copies[module] = object.__new__(kind)
+        state = vars(copies[module])
         for name, value in vars(module).items():
             if name in ("_forward_hooks", "_forward_pre_hooks"):
                 state[name] = OrderedDict((k, h) for k, h in value.items() if _is_users(h))

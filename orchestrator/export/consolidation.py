@@ -73,5 +73,6 @@ class Consolidation:
         }
         if (touched | {str(destination)}) & homes:
             raise CheckpointError(
-                f"{destination} holds the source's own files, which could be lost. Name another folder."
+                f"{destination} holds the source's own files, which could be lost. "
+                "Name another folder."
             )

@@ -1,6 +1,7 @@
 """Tensors that are computed from stored ones while they are read."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -75,7 +76,7 @@ class PlusProduct:
     def fill(self, box: Box, out: Array) -> None:
         (row, column), (rows, columns) = box
         inner = self.left.shape[1]
-        wide = np.float64 if self.dtype == "F64" else np.float32
+        wide: Any = np.float64 if self.dtype == "F64" else np.float32
         left = read_numbers(self.left, Box((row, 0), (rows, inner))).astype(wide)
         right = read_numbers(self.right, Box((0, column), (inner, columns))).astype(wide)
         total = read_numbers(self.base, box) + (left @ right) * wide(self.scale)

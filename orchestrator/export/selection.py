@@ -25,8 +25,9 @@ def select(source: Source, prefix: str | None) -> Model:
             return usual
         if not source.models:
             raise CheckpointError(f"{source.folder} holds no model; choose tensors with --select")
+        choices = name_some(source.models)
         raise CheckpointError(
-            f"{source.folder} holds several models; choose with --select: {name_some(source.models)}"
+            f"{source.folder} holds several models; choose with --select: {choices}"
         )
     prefix = prefix.strip().removesuffix(".")
     if prefix in source.models:

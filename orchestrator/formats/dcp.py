@@ -166,6 +166,7 @@ def _check_one_step(places: dict[tuple[str, Shape], _Place], chunks: _Chunks) ->
     if len(set(dated.values())) > 1:
         old, new = min(dated, key=dated.__getitem__), max(dated, key=dated.__getitem__)
         raise DamageError(
-            f"{chunks.folder / old} is from step {dated[old]:g}, but {new} is from step {dated[new]:g}"
+            f"{chunks.folder / old} is from step {dated[old]:g}, "
+            f"but {new} is from step {dated[new]:g}"
         )
     return dated.keys() == {place.file for place in places.values()}

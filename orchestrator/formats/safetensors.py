@@ -58,14 +58,15 @@ def _indexed(index: Location) -> dict[str, Stored]:
         listed: dict[str, set[str]] = {}
         for name, file in homes.items():
             listed.setdefault(file, set()).add(name)
-        tensors = {}
+        tensors: dict[str, Stored] = {}
         for file, names in listed.items():
             if "/" in file:
                 raise DamageError(f"the file name {file!r} leads out of {index.parent}")
             found = _tensors(index.parent / file)
             if odd := names ^ found.keys():
                 raise DamageError(
-                    f"{index.parent / file} is stale: it and the index disagree about {name_some(odd)}"
+                    f"{index.parent / file} is stale: it and the index disagree about "
+                    f"{name_some(odd)}"
                 )
             tensors |= found
         return {name: tensors[name] for name in homes}

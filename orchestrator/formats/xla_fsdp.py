@@ -13,7 +13,7 @@ from orchestrator.formats.torch_zip import Archive, Archives, Concatenation
 from orchestrator.pieces import Stored
 from orchestrator.storage import Location
 
-# torch_xla's examples write `NAME_rank-00000000-of-00000004.pth`, the Trainer `rank0-of-4-NAME.bin`.
+# Its examples write `NAME_rank-00000000-of-00000004.pth`, the Trainer `rank0-of-4-NAME.bin`.
 _FILE = re.compile(r"(.*)rank-?([0-9]{1,8})-of-([0-9]{1,8})((?!.*optimizer).*\.(?:pth|pt|bin))")
 _COUNTERS = ("step", "global_step", "epoch")
 

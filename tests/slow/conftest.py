@@ -17,7 +17,9 @@ BIN = Path(sys.executable).parent
 def distilgpt2():
     from huggingface_hub import snapshot_download
 
-    return snapshot_download("distilbert/distilgpt2", allow_patterns=["*.json", "*.txt", "*.safetensors"])
+    return snapshot_download(
+        "distilbert/distilgpt2", allow_patterns=["*.json", "*.txt", "*.safetensors"]
+    )
 
 
 @pytest.fixture(scope="module")

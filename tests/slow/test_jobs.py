@@ -10,11 +10,29 @@ from helpers import ROOT, assert_same, exported, listed, save_steps, steps_of
 def call(head, *command, **variables):
     environment = head.environment | variables
     command = list(map(str, command))
-    return subprocess.run(command, env=environment, cwd=ROOT, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    return subprocess.run(
+        command,
+        env=environment,
+        cwd=ROOT,
+        text=True,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+    )
 
 
 def submit(head, *command):
-    return call(head, "ray", "job", "submit", "--address", head.url, "--working-dir", "examples", "--", *command)
+    return call(
+        head,
+        "ray",
+        "job",
+        "submit",
+        "--address",
+        head.url,
+        "--working-dir",
+        "examples",
+        "--",
+        *command,
+    )
 
 
 def losses(result):
@@ -40,14 +58,18 @@ def test_a_relative_run_path_is_refused_before_any_training(head):
 
 def test_ray_train(head, run):
     for steps, workers in ((3, 2), (5, 1)):
-        result = submit(head, "python", "ray_train.py", "--run", run, "--steps", steps, "--workers", workers)
+        result = submit(
+            head, "python", "ray_train.py", "--run", run, "--steps", steps, "--workers", workers
+        )
         assert result.returncode == 0, result.stdout
     assert [(entry["step"], entry["ranks"]) for entry in listed(run)] == [(4, 1), (5, 1)]
     assert "the number of ranks has changed" in result.stdout
 
 
 def test_the_trainer_under_orchestrator_run(head, distilgpt2, run):
-    result = submit(head, "orchestrator", "run", "--ranks", 2, "trainer.py", "--run", run, "--model", distilgpt2)
+    result = submit(
+        head, "orchestrator", "run", "--ranks", 2, "trainer.py", "--run", run, "--model", distilgpt2
+    )
     assert result.returncode == 0, result.stdout
     assert [(entry["step"], entry["ranks"]) for entry in listed(run)] == [(4, 2), (6, 2)]
     assert (run / "adapter/adapter_model.safetensors").exists()
@@ -68,13 +90,17 @@ def test_a_script_that_makes_its_own_process_group_and_exit_status(head, run, tm
             sys.exit(3)
         """)
     )
-    result = call(head, "orchestrator", "run", "--ranks", 2, script, "--ranks", run, RAY_ADDRESS=head.address)
+    result = call(
+        head, "orchestrator", "run", "--ranks", 2, script, "--ranks", run, RAY_ADDRESS=head.address
+    )
     assert result.returncode == 3, result.stdout
     assert [(entry["step"], entry["ranks"]) for entry in listed(run)] == [(7, 2)]
 
 
 def test_too_many_ranks_for_the_cluster(head):
-    result = call(head, "orchestrator", "run", "--ranks", 5, "examples/trainer.py", RAY_ADDRESS=head.address)
+    result = call(
+        head, "orchestrator", "run", "--ranks", 5, "examples/trainer.py", RAY_ADDRESS=head.address
+    )
     assert result.returncode == 1
     assert "5 ranks need 5 CPU, but the cluster has 2" in result.stdout
     assert "Traceback" not in result.stdout

@@ -2,10 +2,12 @@
 
 import logging
 import os
+import socket
 import sys
 from dataclasses import dataclass
 
 import ray
+from ray.exceptions import AuthenticationError
 
 from orchestrator.actors.rank import Surroundings
 from orchestrator.errors import CheckpointError
@@ -19,19 +21,33 @@ class _Embedded:
 _embedded = _Embedded()
 
 
-def connect(address: str | None = None) -> None:
+def connect(address: str | None = None, is_observer: bool = False) -> None:
     if ray.is_initialized():
         return
     address = address or os.environ.get("RAY_ADDRESS") or "local"
+    if address.startswith(("http://", "https://")):
+        raise CheckpointError(
+            f"{address} is a dashboard's address. Give the cluster's own (HOST:6379), or run "
+            "this command through `ray job submit`."
+        )
     if address == "local":
         os.environ.setdefault("RAY_worker_niceness", "0")  # or any busy process starves the ranks
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     try:
-        ray.init(address, logging_level=logging.WARNING)
-    except (ConnectionError, ValueError) as error:
-        raise CheckpointError(f"cannot join the Ray cluster at {address}: {error}") from None
+        _check_listening(address)
+        ray.init(address, logging_level=logging.WARNING, log_to_driver=not is_observer)
+    except (OSError, ValueError, AuthenticationError) as error:
+        reason = " ".join(str(error).split())
+        raise CheckpointError(f"cannot join the Ray cluster at {address}: {reason}") from None
     if address == "local":
         _embedded.node = ray.get_runtime_context().get_node_id()
+
+
+def _check_listening(address: str) -> None:
+    """Ray itself would try a mistyped address for many minutes."""
+    host, _, port = address.rpartition(":")
+    if port.isdecimal() and "://" not in host:
+        socket.create_connection((host.strip("[]"), int(port) % 65536), timeout=10).close()
 
 
 def is_embedded() -> bool:

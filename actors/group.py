@@ -1,49 +1,53 @@
 """The rank actors of one attempt at a job, and their coordinator."""
 
-import os
+import secrets
 import time
-from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any, Self
 
 import ray
 from ray import cloudpickle
 from ray.exceptions import RayActorError, RayError
-from ray.util.placement_group import remove_placement_group
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from ray.util.scheduling_strategies import (
+    NodeAffinitySchedulingStrategy,
+    PlacementGroupSchedulingStrategy,
+)
 
-from orchestrator.actors import cluster
-from orchestrator.actors.coordinator import CoordinatorActor
-from orchestrator.actors.link import node_name
-from orchestrator.actors.placement import Placement, place
+from orchestrator.actors import cluster, placement, tpu, variables
+from orchestrator.actors.coordinator import COORDINATOR, CoordinatorActor
+from orchestrator.actors.placement import Demand
 from orchestrator.actors.rank import Raised, RankActor
+from orchestrator.actors.remote_disk import node_name
 from orchestrator.control.plan import World
-from orchestrator.errors import CheckpointError
+from orchestrator.errors import CheckpointError, describe
+from orchestrator.sigterm import Sigterm
 
 # After one rank fails, how long the others get to end by themselves. They may be in a collective.
 _GRACE_SECONDS = 5.0
+_POLL_SECONDS = 0.25
 
 
 class RankGroup:
     """Started once, it can run one function after another."""
 
-    def __init__(
-        self,
-        run: str,
-        ranks: int,
-        accelerator: str = "cpu",
-        placement_timeout: float = 600,
-        variables: dict[str, str] | None = None,
-    ) -> None:
-        self._variables = variables or {}
-        self._placement = place(ranks, accelerator, placement_timeout)
+    def __init__(self, job: str, demand: Demand, restarts: int = 0, max_restarts: int = 0) -> None:
+        self.was_asked_to_stop = False
+        self._placement = (tpu if demand.accelerator == "tpu" else placement).place(demand)
         seats = self._placement.seats
         self._world = World(tuple(node_name(seat.node_id, seat.address) for seat in seats))
         self._actors: list[Any] = []
-        self._coordinator: Any = CoordinatorActor.remote(run, ranks)  # type: ignore[attr-defined]
+        self._name = f"{job}-{secrets.token_hex(2)}"
+        # Beside the driver, and so off the pools that may be taken away.
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
+        self._coordinator = CoordinatorActor.options(
+            name=f"{self._name}/{COORDINATOR}", scheduling_strategy=here
+        ).remote(job, len(seats), restarts)
+        elastic = {
+            "TORCHELASTIC_RESTART_COUNT": str(restarts),
+            "TORCHELASTIC_MAX_RESTARTS": str(max_restarts),
+        }
         try:
-            self._start(run, accelerator, placement_timeout)
+            self._start(job, elastic, max(demand.timeout, 600))
         except BaseException:
             self.close()
             raise
@@ -52,60 +56,84 @@ class RankGroup:
         """One return value for each rank, or the failure that caused the others."""
         call = ray.put(cloudpickle.dumps((function, arguments, keywords)))
         pending = {actor.run.remote(call): rank for rank, actor in enumerate(self._actors)}
+        sigterm = Sigterm()
+        try:
+            outcomes = self._supervise(pending, sigterm)
+        finally:
+            self.was_asked_to_stop = sigterm.is_received
+            sigterm.release()
+        self._raise_first_cause(outcomes)
+        return [outcomes[rank] for rank in sorted(outcomes)]
+
+    def close(self, failure: str | None = None) -> None:
+        for actor in self._actors:
+            ray.kill(actor)
+        self._placement.release()
+        ray.wait([retiring := self._coordinator.retire.remote(failure)], timeout=_GRACE_SECONDS)
+        try:
+            ray.get(retiring, timeout=0)
+        except RayError as error:
+            if not isinstance(error, RayActorError):  # which is how a gentle end shows
+                ray.kill(self._coordinator)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.close(describe(error) if error else None)
+
+    def _start(self, job: str, elastic: dict[str, str], timeout: float) -> None:
+        placed, surroundings = self._placement, cluster.surroundings()
+        others = dict(placed.resources)
+        cpus, gpus = others.pop("CPU"), others.pop("GPU", 0)
+        for rank, seat in enumerate(placed.seats):
+            options = RankActor.options(
+                name=f"{self._name}/rank-{rank}",
+                num_cpus=cpus,
+                num_gpus=gpus,
+                resources=others,
+                scheduling_strategy=PlacementGroupSchedulingStrategy(placed.group, seat.bundle),
+            )
+            self._actors.append(options.remote(job, rank, surroundings))
+
+        def on_all(calls: Any) -> Any:
+            try:
+                return ray.get(list(calls), timeout=timeout)
+            except RayError as error:
+                raise CheckpointError(f"the ranks could not start: {error}") from None
+
+        environments = variables.for_ranks(placed, on_all(a.gpus.remote() for a in self._actors))
+        port, *_ = on_all(
+            actor.prepare.remote(environments[rank] | elastic, variables.defaults_for(placed, rank))
+            for rank, actor in enumerate(self._actors)
+        )
+        nodes = self._world.nodes
+        on_all([self._coordinator.enrol.remote(dict(enumerate(nodes)))])
+        on_all(a.join.remote(port, bool(gpus), self._coordinator, nodes) for a in self._actors)
+
+    def _supervise(self, pending: dict[Any, int], sigterm: Sigterm) -> dict[int, Any]:
         outcomes: dict[int, Any] = {}
-        deadline, check = float("inf"), self._coordinator.deadlock.remote()
+        deadline, check = float("inf"), self._coordinator.check.remote(False)
         while pending and time.monotonic() < deadline:
-            for ended in ray.wait(list(pending), timeout=1)[0]:
+            for ended in ray.wait(list(pending), timeout=_POLL_SECONDS)[0]:
                 rank = pending.pop(ended)
                 try:
                     outcomes[rank] = ray.get(ended)
                 except RayError as error:
                     outcomes[rank] = error
                 if isinstance(outcomes[rank], Raised | RayError):
-                    deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
-            if deadline == float("inf") and ray.wait([check], timeout=0)[0]:
-                with suppress(RayError):  # the ranks report a lost coordinator when they need it
-                    if trouble := ray.get(check):
-                        raise CheckpointError(trouble)
-                    check = self._coordinator.deadlock.remote()
-        self._raise_first_cause(outcomes)
-        return [outcomes[rank] for rank in sorted(outcomes)]
-
-    def close(self) -> None:
-        for actor in (*self._actors, self._coordinator):
-            ray.kill(actor)
-        remove_placement_group(self._placement.group)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def _start(self, run: str, accelerator: str, timeout: float) -> None:
-        placement, surroundings = self._placement, cluster.surroundings()
-        for rank, seat in enumerate(placement.seats):
-            options = RankActor.options(  # type: ignore[attr-defined]
-                num_cpus=placement.resources["CPU"],
-                num_gpus=placement.resources.get("GPU", 0),
-                scheduling_strategy=PlacementGroupSchedulingStrategy(placement.group, seat.bundle),
-            )
-            self._actors.append(options.remote(run, rank, surroundings))
-
-        def on_all(calls: Any) -> Any:
-            try:
-                return ray.get(list(calls), timeout=max(timeout, 600))
-            except RayError as error:
-                raise CheckpointError(f"the ranks could not start: {error}") from None
-
-        gpus = on_all(actor.gpus.remote() for actor in self._actors)
-        environments = _environments(placement, gpus if accelerator == "gpu" else None)
-        prepared = zip(self._actors, environments, strict=True)
-        port = on_all(actor.prepare.remote(own | self._variables) for actor, own in prepared)[0]
-        nodes = self._world.nodes
-        on_all([self._coordinator.enrol.remote(dict(enumerate(nodes)))])
-        backend = "cpu:gloo,cuda:nccl" if accelerator == "gpu" else "gloo"
-        on_all(actor.join.remote(port, backend, self._coordinator, nodes) for actor in self._actors)
+                    # Without a dead rank, the others have no save left to finish.
+                    grace = _GRACE_SECONDS if isinstance(outcomes[rank], Raised) else 1
+                    deadline = min(deadline, time.monotonic() + grace)
+            if pending and deadline == float("inf") and ray.wait([check], timeout=0)[0]:
+                try:
+                    trouble, sigterm.is_heeded = ray.get(check)
+                except RayError as error:
+                    raise CheckpointError("the coordinator died") from error
+                if trouble:
+                    raise CheckpointError(trouble)
+                check = self._coordinator.check.remote(sigterm.is_received)
+        return outcomes
 
     def _raise_first_cause(self, outcomes: dict[int, Any]) -> None:
         """A death or an exception on one rank makes the others fail too; report where it began."""
@@ -119,33 +147,3 @@ class RankGroup:
         if raised:
             rank = min(raised, key=lambda rank: (raised[rank].is_echo, raised[rank].at))
             raise raised[rank].revive(self._world.name([rank]))
-
-
-def _environments(placement: Placement, gpus: list[list[str]] | None) -> list[dict[str, str]]:
-    """For each rank, the variables that torchrun would set."""
-    seats = placement.seats
-    sizes = Counter(seat.node_id for seat in seats)
-    environments = []
-    for rank, seat in enumerate(seats):
-        node = list(sizes).index(seat.node_id)
-        first = sum(list(sizes.values())[:node])
-        variables: dict[str, object] = {
-            "RANK": rank,
-            "ROLE_RANK": rank,
-            "LOCAL_RANK": rank - first,
-            "GROUP_RANK": node,
-            "WORLD_SIZE": len(seats),
-            "ROLE_WORLD_SIZE": len(seats),
-            "LOCAL_WORLD_SIZE": sizes[seat.node_id],
-            "GROUP_WORLD_SIZE": len(sizes),
-            "MASTER_ADDR": seats[0].address,
-            "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", 1),
-            "TORCHELASTIC_RUN_ID": placement.group.id.hex(),
-            "TORCHELASTIC_USE_AGENT_STORE": True,  # rank 0 already serves MASTER_PORT
-        }
-        if gpus:
-            # Each rank sees its node's GPUs in rank order, so LOCAL_RANK is its own device.
-            local = gpus[first : first + sizes[seat.node_id]]
-            variables["CUDA_VISIBLE_DEVICES"] = ",".join(gpu for own in local for gpu in own)
-        environments.append({name: str(value) for name, value in variables.items()})
-    return environments

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from orchestrator.actors import cluster
 from orchestrator.actors.group import RankGroup
-from orchestrator.actors.placement import NoRoom, choose_accelerator
+from orchestrator.actors.placement import Demand, NoRoom, choose_accelerator
 from orchestrator.errors import CheckpointError, describe
 
 Result = TypeVar("Result")
@@ -16,8 +16,9 @@ def launch(
     function: Callable[..., Result],
     /,
     *arguments: Any,
-    ranks: int = 1,
+    ranks: int | None = None,
     accelerator: str = "auto",
+    topology: str | None = None,
     max_restarts: int = 0,
     placement_timeout: float = 600,
     **keywords: Any,
@@ -28,28 +29,30 @@ def launch(
     variables and a ready process group. An exception on a rank ends all of them and is raised here.
 
     Args:
-        ranks: How many. Each takes one CPU and, on GPUs, one GPU.
-        accelerator: "cpu", "gpu", or "auto" for GPUs if the cluster has any.
+        ranks: How many, each with one CPU and, on GPUs, one GPU. By default 1, or on TPUs one for
+            each host of the slice.
+        accelerator: "cpu", "gpu", "tpu", or "auto" for what the cluster has, GPUs first.
+        topology: The TPU slice to reserve, such as "v6e:4x4". The version may be left out if such
+            a slice is already up.
         max_restarts: How often to place all ranks anew and call `function` again after a failure.
         placement_timeout: Seconds to wait for a busy or growing cluster to have room.
     """
-    for name, value, least in (("ranks", ranks, 1), ("max_restarts", max_restarts, 0)):
+    counts = (("ranks", 1 if ranks is None else ranks, 1), ("max_restarts", max_restarts, 0))
+    for name, value, least in counts:
         if type(value) is not int or value < least:
             raise CheckpointError(f"{name} must be a whole number from {least} up, not {value!r}")
     cluster.connect()
-    accelerator = choose_accelerator(accelerator)
-    run = getattr(function, "__name__", "job")
+    demand = Demand(ranks, choose_accelerator(accelerator, topology), topology, placement_timeout)
+    job = getattr(function, "__name__", "job")
     restarts = 0
     while True:
-        variables = {
-            "TORCHELASTIC_RESTART_COUNT": str(restarts),
-            "TORCHELASTIC_MAX_RESTARTS": str(max_restarts),
-        }
+        group = None
         try:
-            with RankGroup(run, ranks, accelerator, placement_timeout, variables) as group:
+            with RankGroup(job, demand, restarts, max_restarts) as group:
                 return group.run(function, *arguments, **keywords)
         except Exception as error:
-            if restarts == max_restarts or isinstance(error, NoRoom):
+            is_final = isinstance(error, NoRoom) or (group and group.was_asked_to_stop)
+            if restarts == max_restarts or is_final:
                 raise
             restarts += 1
             news = f"orchestrator: restart {restarts} of {max_restarts} after {describe(error)}"

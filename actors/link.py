@@ -1,8 +1,10 @@
 """A rank's link to the coordinator actor."""
 
+import logging
 import os
+import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
@@ -10,9 +12,11 @@ from typing import Any
 import ray
 from ray.exceptions import GetTimeoutError, RayError
 
-from orchestrator.actors.coordinator import CoordinatorActor
+from orchestrator.actors import remote_disk
+from orchestrator.actors.coordinator import COORDINATOR, CoordinatorActor
 from orchestrator.control.protocol import HOLD_SECONDS, Message
 from orchestrator.errors import CheckpointError, name_ranks
+from orchestrator.storage import Location
 
 
 @dataclass
@@ -31,6 +35,9 @@ class RayLink:
     def ask(self, message: Message, patience: float) -> Any:
         return _get(self.coordinator.handle.remote(message), patience)
 
+    def reach(self, folders: Mapping[str, str], elsewhere: str | None) -> list[Location]:
+        return remote_disk.reach(folders, elsewhere)
+
 
 def _get(answer: Any, patience: float) -> Any:
     try:
@@ -44,9 +51,13 @@ def _get(answer: Any, patience: float) -> Any:
         raise CheckpointError(f"the coordinator is gone ({type(error).__name__})") from None
 
 
-def node_name(node_id: str, address: str) -> str:
-    """Nodes may share an address, so Ray's id tells them apart."""
-    return f"{address}/{node_id[:8]}"
+def log_to_stdout() -> None:
+    """Each save's line then reaches the job's log, unless the user has set up the logger."""
+    log = logging.getLogger("orchestrator")
+    if not log.handlers:
+        log.addHandler(logging.StreamHandler(sys.stdout))
+        log.setLevel(logging.INFO)
+        log.propagate = False
 
 
 _joined: dict[str, RayLink] = {}
@@ -65,9 +76,10 @@ def _join_ray_workers(timeout: float) -> RayLink | None:
     group = f"{context.get_job_id()}-{os.getenv('MASTER_ADDR')}:{os.getenv('MASTER_PORT')}"
     if group not in _joined:
         rank, size = dist.get_rank(), dist.get_world_size()
-        named = CoordinatorActor.options(name=f"orchestrator-{group}", get_if_exists=True)  # type: ignore[attr-defined]
-        coordinator = named.remote("Ray Train", size)
-        here = {rank: node_name(context.get_node_id(), ray.util.get_node_ip_address())}
+        log_to_stdout()
+        named = CoordinatorActor.options(name=f"train-{group}/{COORDINATOR}", get_if_exists=True)
+        coordinator = named.remote("Ray Train", size, 0)
+        here = {rank: remote_disk.node_name(context.get_node_id(), ray.util.get_node_ip_address())}
         deadline = time.monotonic() + timeout
         while (
             len(nodes := _get(coordinator.enrol.remote(here), timeout + 15 * HOLD_SECONDS)) < size

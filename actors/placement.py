@@ -2,7 +2,9 @@
 
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import ray
@@ -19,6 +21,14 @@ class NoRoom(CheckpointError):
 
 
 @dataclass(frozen=True)
+class Demand:
+    ranks: int | None  # None for one rank, or for one on each host of a TPU slice
+    accelerator: str = "cpu"
+    topology: str | None = None
+    timeout: float = 600
+
+
+@dataclass(frozen=True)
 class Seat:
     """One rank's bundle."""
 
@@ -32,59 +42,86 @@ class Placement:
     group: Any
     resources: dict[str, float]  # of each rank
     seats: list[Seat]  # in rank order: the ranks of a node are neighbours
+    release: Callable[[], None]
 
 
-def choose_accelerator(accelerator: str) -> str:
-    if accelerator not in ("auto", "cpu", "gpu"):
-        raise CheckpointError(f"accelerator must be 'auto', 'cpu' or 'gpu', not {accelerator!r}")
-    if accelerator == "auto":
-        return "gpu" if ray.cluster_resources().get("GPU") or _ceiling().get("GPU") else "cpu"
-    return accelerator
+def choose_accelerator(accelerator: str, topology: str | None) -> str:
+    if accelerator not in ("auto", "cpu", "gpu", "tpu"):
+        raise CheckpointError(
+            f"accelerator must be 'auto', 'cpu', 'gpu' or 'tpu', not {accelerator!r}"
+        )
+    if topology and accelerator not in ("auto", "tpu"):
+        raise CheckpointError(f"topology is for TPUs; leave it out with {accelerator=}")
+    if accelerator != "auto":
+        return accelerator
+    present, possible = ray.cluster_resources(), supply()
+    if topology:
+        return "tpu"
+    found = (kind for have in (present, possible) for kind in ("GPU", "TPU") if have.get(kind))
+    return next(found, "cpu").lower()
 
 
-def place(ranks: int, accelerator: str, timeout: float) -> Placement:
-    resources = {"CPU": 1.0} | ({"GPU": 1.0} if accelerator == "gpu" else {})
+def place(demand: Demand) -> Placement:
+    """On CPUs or GPUs, on as few nodes as possible."""
+    ranks = demand.ranks or 1
+    resources = {"CPU": 1.0} | ({"GPU": 1.0} if demand.accelerator == "gpu" else {})
     if cluster.is_embedded():
         resources["CPU"] = 0.001  # like torchrun, allow more ranks than cores
-    if lack := _lack(ranks, resources, ray.cluster_resources() | _ceiling(), "the cluster has"):
-        raise NoRoom(f"{lack}. Add nodes, or ask for fewer ranks.")
+    check_supply(ranks, resources)
     group = placement_group([resources] * ranks, strategy="PACK")
+    release = partial(remove_placement_group, group)
     try:
-        _wait(group, ranks, resources, timeout)
+        wait_for_room(group.wait, partial(lack_now, ranks, resources), demand.timeout)
+        seats = sorted(seats_in(group), key=lambda seat: (seat.address, seat.node_id))
     except BaseException:
-        remove_placement_group(group)
+        release()
         raise
+    return Placement(group, resources, seats, release)
+
+
+def seats_in(group: Any) -> list[Seat]:
     addresses = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes()}
     nodes = placement_group_table(group)["bundles_to_node_id"]
-    seats = [Seat(bundle, node, addresses[node]) for bundle, node in nodes.items()]
-    seats.sort(key=lambda seat: (seat.address, seat.node_id, seat.bundle))
-    return Placement(group, resources, seats)
+    return [Seat(bundle, node, addresses[node]) for bundle, node in sorted(nodes.items())]
 
 
-def _wait(group: Any, ranks: int, resources: dict[str, float], timeout: float) -> None:
+def check_supply(ranks: int, resources: dict[str, float]) -> None:
+    # After a failure, a lost node's replacement may still be on its way.
+    has_lost_nodes = not all(node["Alive"] for node in ray.nodes())
+    if not has_lost_nodes and (lack := _lack(ranks, resources, supply(), "the cluster has")):
+        raise NoRoom(f"{lack}. Add nodes, or ask for fewer ranks.")
+
+
+def wait_for_room(
+    is_ready: Callable[[float], Any], lack: Callable[[], str], timeout: float
+) -> None:
+    """`is_ready` may wait for as many seconds as it is given."""
     deadline = time.monotonic() + timeout
-    while not group.wait(min(_REPORT_SECONDS, timeout)):
-        lack = _lack(ranks, resources, ray.available_resources(), "free are") or (
-            f"too few nodes have room for a whole rank ({resources})"
-        )
+    while not is_ready(min(_REPORT_SECONDS, timeout)):
         if time.monotonic() > deadline:
             raise NoRoom(
-                f"no room after {timeout:g} s: {lack}. Free some, add nodes, or raise "
-                "launch(placement_timeout=...)."
+                f"no room after {timeout:g} s: {lack()}. Free some, add nodes, or raise "
+                "placement_timeout (--placement-timeout)."
             )
-        print(f"orchestrator: waiting for room: {lack}", file=sys.stderr, flush=True)
+        print(f"orchestrator: waiting for room: {lack()}", file=sys.stderr, flush=True)
 
 
-def _lack(ranks: int, resources: dict[str, float], supply: dict[str, float], verb: str) -> str:
-    return "; ".join(
-        f"{ranks} ranks need {ranks * amount:g} {name}, but {verb} {supply.get(name, 0):g}"
-        for name, amount in resources.items()
-        if supply.get(name, 0) < ranks * amount
+def lack_now(ranks: int, resources: dict[str, float]) -> str:
+    return _lack(ranks, resources, ray.available_resources(), "free are") or (
+        f"too few nodes have room for a whole rank ({resources})"
     )
 
 
-def _ceiling() -> dict[str, float]:
-    """How far an autoscaler may grow the cluster. Ray has no public way to ask."""
+def supply() -> dict[str, float]:
+    """What the cluster has, or an autoscaler may grow it to. Ray has no public way to ask."""
     limits = ray._private.state.state.get_max_resources_from_cluster_config() or {}
-    present = ray.cluster_resources()
-    return {name: max(limit, present.get(name, 0)) for name, limit in limits.items()}
+    present: dict[str, float] = ray.cluster_resources()
+    return present | {name: max(limit, present.get(name, 0)) for name, limit in limits.items()}
+
+
+def _lack(ranks: int, resources: dict[str, float], have: dict[str, float], verb: str) -> str:
+    return "; ".join(
+        f"{ranks} ranks need {ranks * amount:g} {name}, but {verb} {have.get(name, 0):g}"
+        for name, amount in resources.items()
+        if have.get(name, 0) < ranks * amount
+    )

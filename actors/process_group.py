@@ -2,6 +2,7 @@
 
 import functools
 import os
+import warnings
 from typing import Any
 
 import torch
@@ -13,9 +14,13 @@ def host_store() -> dist.TCPStore:
     return dist.TCPStore(os.environ["MASTER_ADDR"], 0, is_master=True, wait_for_workers=False)
 
 
-def form(backend: str) -> None:
-    if backend != "gloo":
+def form(on_gpu: bool) -> None:
+    backend = "gloo"  # on TPUs too: XLA has collectives of its own
+    if on_gpu and torch.cuda.is_available():
+        backend = "cpu:gloo,cuda:nccl"
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    elif on_gpu:
+        warnings.warn("this rank was given a GPU, but its torch cannot use CUDA", stacklevel=1)
     store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
     dist.init_process_group(
         backend,

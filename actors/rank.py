@@ -1,6 +1,5 @@
 """The actor that wraps one training rank."""
 
-import logging
 import os
 import sys
 import time
@@ -12,7 +11,7 @@ from typing import Any
 import ray
 from ray import cloudpickle
 
-from orchestrator.actors.link import RayLink
+from orchestrator.actors.link import RayLink, log_to_stdout
 from orchestrator.control.linking import linked
 from orchestrator.errors import CheckpointError
 
@@ -65,8 +64,7 @@ class RankExit(CheckpointError):
         self.status = code if isinstance(code, int) else 1
 
 
-@ray.remote
-class RankActor:
+class Rank:
     """Trains on the main thread, as scripts that handle signals expect. While it does, the
     Checkpointer's own threads keep in touch with the coordinator."""
 
@@ -77,10 +75,7 @@ class RankActor:
         if surroundings.directory:
             os.chdir(surroundings.directory)
         sys.path[:0] = [entry for entry in surroundings.import_path if entry not in sys.path]
-        log = logging.getLogger("orchestrator")
-        log.addHandler(logging.StreamHandler(sys.stdout))
-        log.setLevel(logging.INFO)
-        log.propagate = False
+        log_to_stdout()
 
     def __repr__(self) -> str:
         return self._name
@@ -88,19 +83,19 @@ class RankActor:
     def gpus(self) -> list[str]:
         return [str(gpu) for gpu in ray.get_runtime_context().get_accelerator_ids()["GPU"]]
 
-    def prepare(self, environment: dict[str, str]) -> int | None:
+    def prepare(self, environment: dict[str, str], defaults: dict[str, str]) -> int | None:
         """Take torchrun's variables. Rank 0 returns the port of the group's store."""
-        os.environ.update(environment)
+        os.environ.update(defaults | dict(os.environ) | environment)
         from orchestrator.actors import process_group  # torch reads the variables on import
 
         self._store = process_group.host_store() if self._rank == 0 else None
         return self._store.port if self._store else None
 
-    def join(self, port: int, backend: str, coordinator: Any, nodes: tuple[str, ...]) -> None:
+    def join(self, port: int, on_gpu: bool, coordinator: Any, nodes: tuple[str, ...]) -> None:
         from orchestrator.actors import process_group
 
         os.environ["MASTER_PORT"] = str(port)
-        process_group.form(backend)
+        process_group.form(on_gpu)
         self._link = RayLink(coordinator, self._rank, nodes)
 
     def run(self, call: bytes) -> Any:
@@ -121,3 +116,6 @@ class RankActor:
         finally:
             sys.stdout.flush()
             sys.stderr.flush()
+
+
+RankActor: Any = ray.remote(Rank)

@@ -98,15 +98,16 @@ def consolidate(
             ["WOULD WRITE", "TENSORS", "SIZE"], rows + [[n, "", ""] for n in export.small_files]
         )
     else:
+        readers = workers or source.folder.readers(default_workers())
         with _progress(export.size) as advance:
 
             def write(staging: Staging) -> None:
                 if address is None:
-                    work.write_share(staging, 0, 1, workers or default_workers(), advance)
+                    work.write_share(staging, 0, 1, readers, advance)
                 else:
                     from orchestrator.actors.consolidating import write_on_cluster
 
-                    write_on_cluster(address, work, staging, workers or default_workers(), advance)
+                    write_on_cluster(address, work, staging, readers, advance)
 
             deleted = work.run(write)
         if deleted:

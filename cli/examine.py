@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 import click
 
 from orchestrator.cli.output import json_option, say, say_json, say_table, say_unchecked
+from orchestrator.cli.timeline import draw, spans_of
 from orchestrator.errors import CheckpointError
 from orchestrator.sizes import format_size
-from orchestrator.threads import default_workers, map_ahead
 
 if TYPE_CHECKING:
     from orchestrator.formats.source import Source
@@ -22,8 +22,9 @@ def _open(address: str) -> "Source":
 
 @click.command()
 @click.argument("src")
+@click.option("--timeline", is_flag=True, help="Draw how long each rank took over each DAG step.")
 @json_option
-def inspect(src: str, as_json: bool) -> None:
+def inspect(src: str, timeline: bool, as_json: bool) -> None:
     """Show the format, step, ranks, parameter count and tensors of SRC.
 
     \b
@@ -35,6 +36,9 @@ def inspect(src: str, as_json: bool) -> None:
     from orchestrator.pieces import byte_size
 
     source = _open(src)
+    if timeline:
+        _show_timeline(source, as_json)
+        return
     usual = usual_model(source)
     models = {name: model.parameters for name, model in source.models.items()}
     facts = {
@@ -64,6 +68,21 @@ def inspect(src: str, as_json: bool) -> None:
     say_table(["TENSOR", "DTYPE", "SHAPE", "SIZE"], rows)
 
 
+def _show_timeline(source: "Source", as_json: bool) -> None:
+    from orchestrator.formats.detect import is_ours
+    from orchestrator.formats.manifest import Manifest
+
+    manifest = Manifest.read(source.folder) if is_ours(source.folder) else None
+    if not manifest or not (spans := spans_of(manifest)):
+        raise CheckpointError(f"{source.folder} records no timeline; only our own saves do")
+    if as_json:
+        say_json({"path": str(source.folder), "step": source.step, "timeline": spans})
+        return
+    say(f"{source.folder}, from the call to the start of its commit")
+    for line in draw(spans, manifest.nodes):
+        say(line)
+
+
 @click.command()
 @click.argument("src")
 @json_option
@@ -74,15 +93,9 @@ def verify(src: str, as_json: bool) -> None:
     Example:
       orchestrator verify /mnt/runs/demo
     """
-    from orchestrator.pieces import chunk_boxes, read_raw
-
     try:
         source = _open(src)
-        chunks = (
-            (tensor, box) for tensor in source.tensors.values() for box in chunk_boxes(tensor)
-        )
-        size = sum(map_ahead(lambda chunk: read_raw(*chunk).nbytes, chunks, default_workers()))
-        source.verify_rest()
+        size = source.verify()
     except (CheckpointError, OSError) as error:
         if as_json:
             say_json({"ok": False, "error": str(error)})

@@ -8,7 +8,8 @@ from orchestrator.cli.consolidate import consolidate
 from orchestrator.cli.examine import diff, inspect, verify
 from orchestrator.cli.output import say
 from orchestrator.cli.run import run
-from orchestrator.cli.runs import list_run
+from orchestrator.cli.runs import list_run, prune
+from orchestrator.cli.status import status
 from orchestrator.errors import CheckpointError
 
 
@@ -23,7 +24,9 @@ class _Commands(click.Group):
             ctx.exit(1)
 
 
-@click.group(cls=_Commands, commands=[run, consolidate, list_run, inspect, verify, diff])
+@click.group(
+    cls=_Commands, commands=[run, consolidate, list_run, inspect, verify, diff, prune, status]
+)
 @click.version_option(package_name="ray-checkpoint-orchestrator")
 def main() -> None:
     """Distributed PyTorch checkpoints on Ray.

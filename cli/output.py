@@ -7,9 +7,7 @@ from typing import Any
 
 import click
 
-
-def inert(text: object) -> str:
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+from orchestrator.errors import inert
 
 
 def say(text: object, *, error: bool = False) -> None:
@@ -24,15 +22,18 @@ def say_unchecked(faults: Sequence[str]) -> None:
         )
 
 
-def say_json(document: Any) -> None:
-    click.echo(json.dumps(_finite(document), indent=2, allow_nan=False))
+def say_json(document: Any, indent: int | None = 2) -> None:
+    click.echo(json.dumps(_finite(document), indent=indent, allow_nan=False))
 
 
 def say_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    click.echo("\n".join(table(headings, rows)))
+
+
+def table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> list[str]:
     cells = [list(headings), *([inert(cell) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
 
 
 def _finite(value: Any) -> Any:

@@ -1,13 +1,24 @@
 """`orchestrator run`."""
 
+from typing import Any
+
 import click
 
 from orchestrator.cli.output import say
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
-@click.option("--ranks", type=click.IntRange(min=1), default=1, show_default=True)
-@click.option("--accelerator", type=click.Choice(["auto", "cpu", "gpu"]), default="auto")
+@click.option("--ranks", type=click.IntRange(min=1), help="[default: 1, or one per TPU host]")
+@click.option("--accelerator", type=click.Choice(["auto", "cpu", "gpu", "tpu"]), default="auto")
+@click.option("--topology", help="The TPU slice to reserve, such as v6e:4x4.")
+@click.option(
+    "--placement-timeout",
+    metavar="SECONDS",
+    type=click.FloatRange(min=0, min_open=True),
+    default=600,
+    show_default=True,
+    help="How long to wait for a busy or growing cluster.",
+)
 @click.option(
     "--max-restarts",
     type=click.IntRange(min=0),
@@ -16,9 +27,7 @@ from orchestrator.cli.output import say
 )
 @click.argument("script", type=click.Path(exists=True, dir_okay=False))
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
-def run(
-    ranks: int, accelerator: str, max_restarts: int, script: str, arguments: tuple[str, ...]
-) -> None:
+def run(script: str, arguments: tuple[str, ...], **options: Any) -> None:
     """Run a torchrun-style SCRIPT on rank actors.
 
     \b
@@ -31,12 +40,7 @@ def run(
     from orchestrator.errors import CheckpointError
 
     try:
-        launch(
-            Script(script, arguments),
-            ranks=ranks,
-            accelerator=accelerator,
-            max_restarts=max_restarts,
-        )
+        launch(Script(script, arguments), **options)
     except Exception as error:
         if isinstance(error, CheckpointError):
             report = f"error: {error}"

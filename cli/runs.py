@@ -1,5 +1,6 @@
 """Commands on a whole run."""
 
+import re
 from typing import Any
 
 import click
@@ -52,6 +53,65 @@ def list_run(run: str, as_json: bool) -> None:
         say(f"error: {fault}", error=True)
     if damage:
         raise SystemExit(1)
+
+
+def _parse_best(context: click.Context, parameter: click.Parameter, text: str | None) -> Any:
+    if text is None:
+        return None
+    match = re.fullmatch(r"(.+):(min|max)(?::([1-9][0-9]{0,8}))?", text.strip())
+    if not match:
+        raise click.BadParameter("write it like loss:min, or accuracy:max:3 for the best three")
+    return match[1], match[2], int(match[3] or 1)
+
+
+@click.command()
+@click.argument("run")
+@click.option("--keep-last", metavar="N", type=click.IntRange(min=1), help="Keep the newest N.")
+@click.option(
+    "--keep-best",
+    metavar="METRIC:min|max[:N]",
+    callback=_parse_best,
+    help="Keep the best by a recorded metric.",
+)
+@click.option(
+    "--keep-every", metavar="N", type=click.IntRange(min=1), help="Keep multiples of step N."
+)
+@click.option("--dry-run", is_flag=True, help="Say what would go, and delete nothing.")
+@json_option
+def prune(
+    run: str,
+    keep_last: int | None,
+    keep_best: tuple[str, str, int] | None,
+    keep_every: int | None,
+    dry_run: bool,
+    as_json: bool,
+) -> None:
+    """Delete the checkpoints of RUN that no rule keeps, and the debris of failed saves.
+
+    With no rule, only debris goes. The newest whole checkpoint always stays. It is safe to run
+    beside a live job.
+
+    \b
+    Example:
+      orchestrator prune /mnt/runs/demo --keep-last 1 --keep-best loss:min --dry-run
+    """
+    from orchestrator.formats.detect import run_at
+    from orchestrator.retention import Best, Retention, prunable
+    from orchestrator.storage import locate
+
+    retention = Retention(keep_last, Best(*keep_best) if keep_best else None, keep_every)
+    expired, debris = prunable(run_at(locate(run)), retention)
+    doomed = sorted([*expired, *debris])
+    for attempt in doomed:
+        if not dry_run:
+            attempt.delete()
+        if not as_json:
+            kind = " (debris)" if attempt in debris else ""
+            say(f"{'would delete' if dry_run else 'deleted'} {attempt.folder}{kind}")
+    if as_json:
+        say_json([{"step": a.step, "path": str(a.folder), "debris": a in debris} for a in doomed])
+    elif not doomed:
+        say("nothing to delete")
 
 
 def _row(entry: dict[str, Any]) -> list[object]:

@@ -2,12 +2,14 @@
 
 import atexit
 import numbers
+import os
 from collections.abc import Mapping
 from contextlib import suppress
 from types import TracebackType
 from typing import Any, Self
 
 from orchestrator.control.linking import find_link
+from orchestrator.control.plan import World
 from orchestrator.control.session import Flight, Session
 from orchestrator.dtypes import parse_float_type
 from orchestrator.errors import CheckpointError, describe, name_some
@@ -15,12 +17,15 @@ from orchestrator.export.layout import DEFAULT_SHARD_SIZE, Options
 from orchestrator.formats.manifest import Metric
 from orchestrator.formats.run import Run
 from orchestrator.jobs.capture import Workspace
+from orchestrator.jobs.exporting import ExportOrder
 from orchestrator.jobs.loading import Restored
-from orchestrator.jobs.opening import Open
+from orchestrator.jobs.opening import Open, Opened
 from orchestrator.jobs.restoring import Request, restore
 from orchestrator.jobs.run_writer import RunWriter
-from orchestrator.jobs.saving import ExportOrder, Save, SaveOrder
+from orchestrator.jobs.saving import Save, SaveOrder
+from orchestrator.jobs.stopping import ShouldStop
 from orchestrator.retention import Best, Retention
+from orchestrator.sigterm import Sigterm
 from orchestrator.sizes import parse_size
 from orchestrator.storage import Address, locate, locate_for_writing
 
@@ -35,7 +40,7 @@ class Handle:
 
     def wait(self) -> str:
         """Return the folder once it is committed, or raise CheckpointError."""
-        return str(self._flight.wait())
+        return str(self._flight.wait().path)
 
     def done(self) -> bool:
         """Whether `wait` would return or raise at once."""
@@ -56,7 +61,17 @@ class Checkpointer:
         keep_every: Keep the steps that are multiples of this. With no `keep_*`, all are kept.
         timeout: Seconds without progress after which any wait fails.
         shared_storage: False if each node has a disk of its own at `path`.
+        reuse: Link a file that is unchanged since the last save, in place of writing it again.
+        overlap: Return from `save` at once, and copy until the optimizer's next step.
+        memory_budget: The most that a rank's snapshot may take, such as `"8GiB"`. What does not
+            fit is written before `save` returns.
     """
+
+    _overlap: bool
+    _session: Session
+    _sigterm: Sigterm
+    _workspace: Workspace
+    _writer: RunWriter
 
     def __init__(
         self,
@@ -71,41 +86,67 @@ class Checkpointer:
         keep_every: int | None = None,
         timeout: float = 600,
         shared_storage: bool = True,
+        reuse: bool = True,
+        overlap: bool = False,
+        memory_budget: int | str | None = None,
     ) -> None:
         if not isinstance(timeout, numbers.Real) or not 0 < timeout < 1e9:
             raise CheckpointError(f"timeout must be a number of seconds above 0, not {timeout!r}")
         best = None if keep_best is None else Best.parse(keep_best)
         retention = Retention(keep_last, best, keep_every)
+        budget = None if memory_budget is None else parse_size(memory_budget)
+        self._overlap = _check_overlap(overlap, budget is not None)
         run = Run(locate_for_writing(path))
-        self._session = Session(find_link(timeout), timeout, shared_storage)
-        opening = Open(self._session, run, (model, optimizer, state or {}), tokenizer)
+        # Another node has another home folder, so there the path counts as it was typed.
+        typed = os.fspath(path) if os.fspath(path).startswith("~") else str(run.folder)
+        link = find_link(timeout)
+        world = World(link.nodes) if shared_storage else World.with_a_disk_per_node(link.nodes)
+        session = Session(link, world, str(run.folder), timeout)
+        opening = Open(session, run, typed, (model, optimizer, state or {}), tokenizer)
         try:
-            self._writer = RunWriter(run, retention, self._session.run(opening))
+            opened: Opened = session.run(opening)
         except BaseException as error:
-            self._session.leave(f"could not open the Checkpointer: {describe(error)}")
+            session.leave(f"could not open the Checkpointer: {describe(error)}")
             raise
-        self._workspace = Workspace(opening.state)
-        self._tokenizer_files = opening.tokenizer_files
+        if opened.mains != world.mains:
+            session.leave("has found that nodes share a disk")
+            session = Session(link, World(link.nodes, opened.mains), str(run.folder), timeout)
+
+        def pooled() -> Run:
+            return Run(session.pool(run.folder, opened.folders, typed))
+
+        self._session = session
+        self._writer = RunWriter(run, pooled, retention, reuse, opened.epoch, opened.token)
+        self._workspace = Workspace(opening.state, opening.tokenizer_files, budget)
+        self._sigterm = Sigterm()
         self._in_flight: Flight | None = None
         self.restored: Restored | None = None
         _still_open.append(self)
 
     def save(
-        self, step: int, metrics: Mapping[str, Any] | None = None, *, export: Address | None = None
+        self,
+        step: int,
+        metrics: Mapping[str, Any] | None = None,
+        *,
+        export: Address | None = None,
+        overlap: bool | None = None,
     ) -> Handle:
         """Copy the state, and write it in the background. Waits for the previous save first.
 
         The main rank's `metrics` are recorded. With `export`, the model is exported there too.
+        `overlap` overrides the Checkpointer's setting.
         """
+        self.wait()
         step = _check_step(step)
+        overlap = self._overlap if overlap is None else overlap
+        overlap = _check_overlap(overlap, self._workspace.has_budget)
         metrics = {str(name): _check_metric(name, value) for name, value in (metrics or {}).items()}
         call, order = f"save(step={step})", None
         if export is not None:
             order = self._export_order(export, None, Options(live_dtypes=True))
-            call = f"save(step={step}, export={str(order.destination)!r})"
-        self.wait()
+            call = f"save(step={step}, export={self._session.spell(order.destination)})"
         self._writer.sequence += 1
-        return self._start(call, SaveOrder(step, self._writer.sequence, metrics), order)
+        return self._start(call, SaveOrder(step, self._writer.sequence, metrics, overlap), order)
 
     def export(
         self,
@@ -120,15 +161,16 @@ class Checkpointer:
 
         `model` names one of several, `dtype` casts floats, and `merge` folds LoRA into the base.
         """
+        self.wait()
         cast = None if dtype is None else parse_float_type(dtype)
         options = Options(cast, True, merge, parse_size(max_shard_size))
         order = self._export_order(dst, model, options)
-        given = {"model": model, "dtype": cast, "merge": merge}
+        given: dict[str, Any] = {"model": model, "dtype": cast, "merge": merge}
         if options.max_shard_size != DEFAULT_SHARD_SIZE:
-            given["max_shard_size"] = max_shard_size  # type: ignore[assignment]
+            given["max_shard_size"] = max_shard_size
         arguments = "".join(f", {name}={value!r}" for name, value in given.items() if value)
-        self.wait()
-        return self._start(f"export({str(order.destination)!r}{arguments})", None, order)
+        call = f"export({self._session.spell(order.destination)}{arguments})"
+        return self._start(call, None, order)
 
     def restore(
         self,
@@ -150,16 +192,22 @@ class Checkpointer:
             bool(strict),
         )
         self.wait()
-        writer, state = self._writer, self._workspace.state
-        done, self.restored = restore(
-            self._session, state, writer.run, request, writer.damaged.append
-        )
+        self._workspace.gate.wait()
+        done, self.restored = restore(self._session, self._workspace.state, self._writer, request)
         return done
+
+    def should_stop(self) -> bool:
+        """Whether the job has been asked to end: by SIGTERM, `ray job stop` or a draining node.
+
+        Every rank must call it, and all get the same answer. It does not wait for a save.
+        """
+        self._check_open()
+        self._sigterm.is_heeded = True
+        return bool(self._session.run(ShouldStop(self._session, self._sigterm.is_received)))
 
     def wait(self) -> None:
         """Wait for the save or export in flight, and raise its failure if nothing has yet."""
-        if self not in _still_open:
-            raise CheckpointError("this Checkpointer is closed; open a new one")
+        self._check_open()
         if self._in_flight and not self._in_flight.has_raised:
             self._in_flight.wait()
 
@@ -184,6 +232,10 @@ class Checkpointer:
         except CheckpointError as failure:
             error.add_note(f"Also, {failure}")
 
+    def _check_open(self) -> None:
+        if self not in _still_open:
+            raise CheckpointError("this Checkpointer is closed; open a new one")
+
     def _close(self, reason: str) -> None:
         if self not in _still_open:
             return
@@ -192,17 +244,16 @@ class Checkpointer:
         finally:
             _still_open.remove(self)
             self._session.leave(reason)
+            self._workspace.gate.remove()
             del self._workspace
+            self._sigterm.release()
 
     def _start(self, call: str, save: SaveOrder | None, export: ExportOrder | None) -> Handle:
-        job = Save(
-            self._session, call, self._workspace, self._writer, self._tokenizer_files, save, export
-        )
+        job = Save(self._session, call, self._workspace, self._writer, save, export)
         self._in_flight = self._session.start(job)
         return Handle(self._in_flight)
 
     def _export_order(self, dst: Address, model: str | None, options: Options) -> ExportOrder:
-        self.wait()
         state = self._workspace.state
         if model is None and len(state.main_models) == 1:
             model = state.main_models[0]
@@ -215,7 +266,7 @@ class Checkpointer:
 @atexit.register
 def close_all() -> None:
     """A script that ends without `close` must still get its last save."""
-    for checkpointer in list(_still_open):
+    for checkpointer in reversed(list(_still_open)):
         checkpointer.close()
 
 
@@ -224,6 +275,12 @@ def _check_step(step: Any) -> int:
         if not isinstance(step, bool) and 0 <= step.__index__() < 1 << 63:
             return int(step)
     raise CheckpointError(f"step must be a whole number from 0 up, not {step!r}")
+
+
+def _check_overlap(overlap: bool, has_budget: bool) -> bool:
+    if overlap and has_budget:
+        raise CheckpointError("overlap=True needs a whole snapshot; leave out memory_budget")
+    return bool(overlap)
 
 
 def _check_metric(name: str, value: Any) -> Metric:

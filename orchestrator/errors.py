@@ -23,6 +23,11 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"
 
 
+def inert(text: object) -> str:
+    """Text that cannot act on a terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+
+
 def name_ranks(ranks: Iterable[int]) -> str:
     """`rank 3`, or `ranks 0-2, 7`."""
     ordered = sorted(ranks)

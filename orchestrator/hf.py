@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.checkpointer import Checkpointer, Handle
-from orchestrator.engines.rng import RandomState
 from orchestrator.engines.training_state import MainRankState
 from orchestrator.errors import CheckpointError
 from orchestrator.formats.run import Attempt, Run
@@ -46,6 +45,7 @@ class ManagedSaves(Trainer):
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **keywords: Any) -> Any:
         self._resume, stock = self._sort_out(resume_from_checkpoint)
         self._latest: Any = None
+        self._saved_step: int | None = None
         try:
             return super().train(stock, *arguments, **keywords)
         finally:
@@ -66,7 +66,7 @@ class ManagedSaves(Trainer):
         output_dir = self.args.output_dir
         run = Run(locate(output_dir))
         is_restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
-        if (is_restart or wanted is True) and run.commits():
+        if (is_restart and not wanted) or ((is_restart or wanted is True) and run.commits()):
             return {}, None
         if wanted is True:
             wanted = os.path.isdir(output_dir) and get_last_checkpoint(output_dir)
@@ -108,7 +108,7 @@ class ManagedSaves(Trainer):
             checkpoints._writer.retention = Retention(limit, self._best_rule(), last_is_total=True)
         if self._resume is not None:
             checkpoints.restore(**self._resume)
-            self._rng = RandomState().state_dict()
+            self._rng = checkpoints._workspace.state.rng.state_dict()
         if self._progress.restored:
             with tempfile.TemporaryDirectory() as folder:
                 Path(folder, _TRAINER_STATE).write_text(self._progress.restored)
@@ -123,8 +123,18 @@ class ManagedSaves(Trainer):
         """The Trainer calls this once it has skipped batches, which draws random numbers."""
         if self._resume is None:
             super()._load_rng_state(checkpoint)
-        elif self._progress.restored:
-            RandomState().load_state_dict(self._rng)
+        elif self._progress.restored and self._checkpoints:
+            self._checkpoints._workspace.state.rng.load_state_dict(self._rng)
+
+    def _maybe_log_save_evaluate(
+        self, loss: Any, grad_norm: Any, model: Any, trial: Any, *others: Any, **keywords: Any
+    ) -> None:
+        """Runs after every step."""
+        super()._maybe_log_save_evaluate(loss, grad_norm, model, trial, *others, **keywords)
+        if self._checkpoints and self._checkpoints.should_stop():
+            if self._saved_step != self.state.global_step:
+                self._save_checkpoint(model, trial)
+            self.control.should_training_stop = True
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         assert self._checkpoints
@@ -139,7 +149,7 @@ class ManagedSaves(Trainer):
         metrics.pop("step", None)
         if (rule := self._best_rule()) and rule.metric in metrics:
             self._progress.consider(step, metrics[rule.metric], rule.direction)
-        handle = self._checkpoints.save(step, metrics)
+        handle, self._saved_step = self._checkpoints.save(step, metrics), step
         self._latest = in_background(lambda: self._link(handle, f"checkpoint-{step}"))
 
     def _finalize_training(self, *arguments: Any) -> Any:
@@ -157,7 +167,7 @@ class ManagedSaves(Trainer):
         if self._latest:
             self._latest.exception()
         if self._progress.best_step is not None:
-            commits = self._checkpoints._writer.run.commits()
+            commits = self._checkpoints._writer.pooled().commits()
             best = [str(c.folder) for c in commits if c.step == self._progress.best_step]
             self.state.best_model_checkpoint = best[-1] if best else None
 

@@ -1,12 +1,13 @@
 """Which checkpoints of a run may be deleted."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from orchestrator.errors import CheckpointError, DamageError
 from orchestrator.formats.manifest import Manifest
+from orchestrator.formats.ours import Checkpoint
 from orchestrator.formats.run import Attempt, Run
 
 
@@ -56,23 +57,11 @@ class Retention:
     def __bool__(self) -> bool:
         return any((self.last, self.best, self.every))
 
-    def expired(
-        self, run: Run, read: Callable[[Attempt], Manifest] = lambda a: Manifest.read(a.folder)
-    ) -> list[Attempt]:
+    def expired(self, run: Run, unsound: Collection[Attempt] = ()) -> list[Attempt]:
+        """`unsound` are commits that the caller has found damaged."""
         if not self:
             return []
-        sound: dict[Attempt, Manifest] = {}
-        damaged = []
-        for commit in run.commits():
-            try:
-                if commit.is_marked_damaged():
-                    damaged.append(commit)
-                else:
-                    sound[commit] = read(commit)
-            except DamageError:
-                damaged.append(commit)
-            except (CheckpointError, FileNotFoundError):
-                continue  # of a newer format, or being deleted: not ours to judge
+        sound, damaged = _manifests(run, unsound)
         if not sound:
             return []
         recent = list(sound)[-(self.last or 1) :]
@@ -91,6 +80,50 @@ class Retention:
 def debris(attempts: Sequence[Attempt], before: Attempt) -> Iterator[Attempt]:
     """Attempts without a commit. One save is in flight at a time, so earlier ones have ended."""
     return (a for a in attempts if a < before and not a.is_committed() and _is_ours(a))
+
+
+def prunable(run: Run, retention: Retention) -> tuple[list[Attempt], list[Attempt]]:
+    """What anyone may delete beside a live job: expired commits, and debris.
+
+    No job vouches for the newest commit here, so it is read whole before older ones are given up.
+    """
+    attempts = run.attempts()
+    dead = list(debris(attempts, before=attempts[-1])) if attempts else []
+    unsound: list[Attempt] = []
+    commits = run.commits()
+    if retention.best and commits and not retention.best.pick(_manifests(run)[0]):
+        raise CheckpointError(
+            f"no checkpoint has a metric {retention.best.metric!r}; `orchestrator list` shows them"
+        )
+    for commit in reversed(commits) if retention.expired(run) else ():
+        try:
+            Checkpoint(commit.folder).as_source().verify()
+        except (DamageError, FileNotFoundError) as error:
+            unsound.append(commit)
+            if len(unsound) == len(commits) and commit.is_committed():
+                raise CheckpointError(f"no commit is whole, so all of them stay: {error}") from None
+            continue
+        if not commit.is_marked_damaged():
+            return [old for old in retention.expired(run, unsound) if old < commit], dead
+    return [], dead
+
+
+def _manifests(
+    run: Run, unsound: Collection[Attempt] = ()
+) -> tuple[dict[Attempt, Manifest], list[Attempt]]:
+    """The sound commits with their manifests, and the damaged ones."""
+    sound, damaged = {}, []
+    for commit in run.commits():
+        try:
+            if commit in unsound or commit.is_marked_damaged():
+                damaged.append(commit)
+            else:
+                sound[commit] = Manifest.read(commit.folder)
+        except DamageError:
+            damaged.append(commit)
+        except (CheckpointError, FileNotFoundError):
+            continue  # of a newer format, or being deleted: not ours to judge
+    return sound, damaged
 
 
 def _is_ours(attempt: Attempt) -> bool:

@@ -1,4 +1,4 @@
-"""Byte counts as people write and read them."""
+"""Byte counts and durations as people write and read them."""
 
 import re
 from decimal import Decimal
@@ -26,3 +26,11 @@ def format_size(count: float) -> str:
             return f"{count:.{0 if unit == 'B' else 1}f} {unit}"
         count /= 1024
     return f"{count:.1f} TiB"
+
+
+def format_seconds(seconds: float) -> str:
+    if seconds < 1:
+        return f"{1000 * seconds:.0f} ms"
+    if seconds < 120:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"

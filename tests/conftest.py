@@ -21,10 +21,11 @@ class SharedRanks:
     def __call__(self, size, function, *arguments, **keywords):
         from orchestrator.actors import cluster
         from orchestrator.actors.group import RankGroup
+        from orchestrator.actors.placement import Demand
 
         cluster.connect()
         if size not in self._groups:
-            self._groups[size] = RankGroup("tests", size)
+            self._groups[size] = RankGroup("tests", Demand(size))
         try:
             return self._groups[size].run(function, *arguments, **keywords)
         except BaseException:

@@ -128,6 +128,15 @@ def test_version_1_still_opens(tmp_path, name):
     assert_same(exported(tmp_path / "out"), state.weights)
 
 
+def test_version_1_with_weights_in_its_adapter_still_opens(tmp_path):
+    run = shutil.copytree(FIXTURE / "lora", tmp_path / "run")
+    training = Training(Setup("plain", 1, model="llama", peft="lora"), seed=5)
+    with training.checkpointer(run) as checkpoints:
+        assert checkpoints.restore() == 2
+    state = training.full_state()
+    assert_same(state.weights | state.optimizer, load_file(run / "expected.safetensors"))
+
+
 @pytest.mark.parametrize("name", ["list", "consolidate"])
 def test_a_missing_empty_or_foreign_path_gives_one_line(tmp_path, name):
     rest = [tmp_path / "out"] if name == "consolidate" else []

@@ -1,6 +1,7 @@
 """`ManagedSaves` on the real Trainer."""
 
 import os
+import signal
 import warnings
 from pathlib import Path
 from unittest.mock import patch
@@ -154,3 +155,17 @@ def test_it_takes_over_from_the_stock_trainer(run):
     assert train(Managed, LONE, run, seed=2, resume=str(run / "checkpoint-4")) == unbroken
     assert steps_of(run) == [6, 8]
     assert not (run / "checkpoint-8").is_symlink()
+
+
+def test_sigterm_makes_it_save_once_more_and_end(run):
+    class Preempt(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **others):
+            if state.global_step == 3:
+                signal.raise_signal(signal.SIGTERM)
+
+    unbroken = train(Managed, LONE, run / "unbroken")
+    trainer = make_trainer(Managed, LONE, run)
+    trainer.add_callback(Preempt())
+    trainer.train()
+    assert steps_of(run) == [2, 3]
+    assert train(Managed, LONE, run, seed=2, resume=True) == unbroken

@@ -142,6 +142,15 @@ class Training:
         self.is_deepspeed = setup.engine.startswith("zero")
         self.module = setup.plain_model(seed).train()
         self.model = self.module if self.is_deepspeed else _shard(self.module, setup.engine)
+        self.make_optimizer(OPTIMIZERS[setup.optimizer])
+        if self.is_deepspeed:
+            self.model = deepspeed_engine(self.module, self.optimizer, self.scheduler, setup.engine)
+        # Dropout differs by rank, except that tensor parallelism needs it to agree.
+        torch.manual_seed(
+            seed + (0 if "tp" in setup.engine or not dist.is_initialized() else dist.get_rank())
+        )
+
+    def make_optimizer(self, make):
         trained = {n: p for n, p in self.model.named_parameters() if p.requires_grad}
         groups = [
             {
@@ -150,14 +159,8 @@ class Training:
             },
             {"params": [p for name, p in trained.items() if "bias" in name], "weight_decay": 0.0},
         ]
-        self.optimizer = OPTIMIZERS[setup.optimizer]([g for g in groups if g["params"]])
+        self.optimizer = make([g for g in groups if g["params"]])
         self.scheduler = torch.optim.lr_scheduler.ExponentialLR(self.optimizer, 0.9)
-        if self.is_deepspeed:
-            self.model = deepspeed_engine(self.module, self.optimizer, self.scheduler, setup.engine)
-        # Dropout differs by rank, except that tensor parallelism needs it to agree.
-        torch.manual_seed(
-            seed + (0 if "tp" in setup.engine or not dist.is_initialized() else dist.get_rank())
-        )
 
     def checkpointer(self, path, **options):
         if self.is_deepspeed:
@@ -165,9 +168,12 @@ class Training:
         state = {"scheduler": self.scheduler}
         return orchestrator.Checkpointer(path, self.model, self.optimizer, state=state, **options)
 
-    def loss(self, step):
+    def batch(self, step):
         """Every rank takes the same batch, so losses compare across world sizes."""
-        tokens = torch.randint(3, VOCABULARY, (2, 6), generator=torch.Generator().manual_seed(step))
+        return torch.randint(3, VOCABULARY, (2, 6), generator=torch.Generator().manual_seed(step))
+
+    def loss(self, step):
+        tokens = self.batch(step)
         return self.model(input_ids=tokens, labels=tokens)["loss"]
 
     def step(self, step):

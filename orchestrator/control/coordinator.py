@@ -3,30 +3,47 @@
 import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
 from orchestrator.control.plan import World
 from orchestrator.control.protocol import HOLD_SECONDS, Await, Failure, Join, Message, Verdict
-from orchestrator.control.scheduler import Scheduler
+from orchestrator.control.scheduler import Scheduler, Watch
+from orchestrator.storage import Location, locate
+
+STOP = "stop"  # the key of the `Stop` in each scheduler's memory
+
+
+@dataclass
+class Stop:
+    """A request from outside the ranks that the job should end."""
+
+    is_requested: bool = False
+    is_heeded: bool = False  # whether the job ever asks
 
 
 class Coordinator:
-    def __init__(self, nodes: tuple[str, ...]) -> None:
+    def __init__(
+        self, nodes: tuple[str, ...], watch: Callable[[Join], Watch] | None = None
+    ) -> None:
         self.nodes = nodes
-        self._schedulers: dict[int, Scheduler] = {}
+        self.stop = Stop()
+        self.schedulers: dict[int, Scheduler] = {}  # by session
+        self._watch = watch
 
     def handle(self, message: Message) -> tuple[Any, bool]:
         """The answer (None for "not yet"), and whether waiting ranks should look again.
 
         A message that was answered with None can safely be handled again.
         """
-        if isinstance(message, Join) and message.session not in self._schedulers:
-            world = World(self.nodes, message.shared_storage)
-            self._schedulers[message.session] = Scheduler(world, message.timeout)
-        scheduler = self._schedulers.get(message.session)
+        if isinstance(message, Join) and message.session not in self.schedulers:
+            watch = self._watch(message) if self._watch else lambda call: None
+            opened = Scheduler(World(self.nodes, message.mains), message.timeout, watch)
+            opened.memory[STOP] = self.stop
+            self.schedulers[message.session] = opened
+        scheduler = self.schedulers.get(message.session)
         if scheduler is None:
             closed = Verdict({}, Failure("the Checkpointer is closed on every rank"))
             return closed if isinstance(message, Await) else False, False
@@ -34,12 +51,12 @@ class Coordinator:
         scheduler.receive(message, now)
         answer = scheduler.answer(message, now)
         if scheduler.is_deserted:
-            del self._schedulers[message.session]
+            del self.schedulers[message.session]
         return answer, scheduler.changes != before
 
     def deadlock(self) -> str | None:
         now = time.monotonic()
-        return next(filter(None, (s.deadlock(now) for s in self._schedulers.values())), None)
+        return next(filter(None, (s.deadlock(now) for s in self.schedulers.values())), None)
 
 
 @dataclass
@@ -68,6 +85,9 @@ class LocalLink:
             if answer is None:
                 self.changed.wait(HOLD_SECONDS)
             return answer
+
+    def reach(self, folders: Mapping[str, str], elsewhere: str | None) -> list[Location]:
+        return [locate(path) for path in (*folders.values(), elsewhere) if path]
 
     def _handle(self, message: Message) -> Any:
         answer, changed = self.coordinator.handle(message)

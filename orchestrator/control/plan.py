@@ -1,10 +1,10 @@
 """A plan is a DAG of steps, and each step says who runs it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from orchestrator.errors import CheckpointError, name_ranks
 
@@ -14,6 +14,7 @@ ARRIVE = "arrive"
 class Who(Enum):
     EVERY_RANK = "every rank"
     MAIN = "main rank"  # rank 0, or the first rank of each node when disks are not shared
+    FIRST = "rank 0"
 
 
 class Thread(Enum):
@@ -26,22 +27,32 @@ class World:
     """The ranks that take part, by the node that each runs on."""
 
     nodes: tuple[str, ...]
-    shared_storage: bool = True
+    mains: tuple[int, ...] = ()  # for each rank, the first that shares its disk; none if all do
 
-    @property
+    @classmethod
+    def with_a_disk_per_node(cls, nodes: tuple[str, ...]) -> "World":
+        firsts: dict[str, int] = {}
+        return cls(nodes, tuple(firsts.setdefault(node, rank) for rank, node in enumerate(nodes)))
+
+    @cached_property
     def size(self) -> int:
         return len(self.nodes)
 
     @cached_property
-    def disks(self) -> list[list[int]]:
-        """The ranks, grouped by the storage that they write to."""
-        groups: dict[str | None, list[int]] = {}
-        for rank, node in enumerate(self.nodes):
-            groups.setdefault(None if self.shared_storage else node, []).append(rank)
-        return list(groups.values())
+    def disks(self) -> dict[int, list[int]]:
+        """The ranks that write to the same storage, by the main rank among them."""
+        groups: dict[int, list[int]] = {}
+        for rank in range(self.size):
+            groups.setdefault(self.main_of(rank), []).append(rank)
+        return groups
 
-    def ranks(self, who: Who) -> Sequence[int]:
-        return range(self.size) if who is Who.EVERY_RANK else [group[0] for group in self.disks]
+    def main_of(self, rank: int) -> int:
+        return self.mains[rank] if self.mains else 0
+
+    def ranks(self, who: Who) -> Collection[int]:
+        if who is Who.MAIN:
+            return self.disks.keys()
+        return range(self.size if who is Who.EVERY_RANK else 1)
 
     def name(self, ranks: Sequence[int]) -> str:
         nodes = list(dict.fromkeys(self.nodes[rank] for rank in sorted(ranks)))
@@ -69,14 +80,18 @@ def first_report(reports: Reports, world: World, memory: dict[str, Any]) -> Deci
     return Decision(reports[min(reports)])
 
 
-@dataclass(frozen=True)
-class Step:
+def own_mains_report(reports: Reports, world: World, memory: dict[str, Any]) -> Decision:
+    return Decision(reports[0], {rank: reports[main] for rank, main in enumerate(world.mains)})
+
+
+class Step(NamedTuple):
     name: str
     who: Who
     thread: Thread
     after: tuple[str, ...] = ()
     collective: bool = False
     decide: Decide = first_report
+    wants_timeline: bool = False
 
 
 @dataclass(frozen=True)
@@ -86,6 +101,7 @@ class Plan:
     call: str  # as the user made it; all ranks must have made the same one
     steps: tuple[Step, ...]
     result: str = ARRIVE  # the step whose decision the call returns
+    label: str | None = None  # its name in the dashboard; without one it is not shown
 
     def __post_init__(self) -> None:
         ancestors: dict[str, set[str]] = {}
@@ -110,7 +126,11 @@ class Plan:
             raise CheckpointError(f"the plan for {self.call} has no step {self.result!r}")
 
     def __getitem__(self, name: str) -> Step:
-        return next(step for step in self.steps if step.name == name)
+        return self._by_name[name]
+
+    @cached_property
+    def _by_name(self) -> dict[str, Step]:
+        return {step.name: step for step in self.steps}
 
     def _refusal(self, step: Step, reason: str) -> CheckpointError:
         return CheckpointError(f"the plan for {self.call} is refused: {step.name!r} {reason}")

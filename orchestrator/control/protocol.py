@@ -1,12 +1,18 @@
 """The messages between a rank and its coordinator. None of them carries tensor bytes."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from orchestrator.control.plan import Plan
+from orchestrator.storage import Location
 
 # The longest that a coordinator holds a question before it answers "not yet".
 HOLD_SECONDS = 2.0
+PULSE_SECONDS = 5.0  # the longest between two signs of life
+
+# By step: when it was released, and each rank that finished it and when, in milliseconds.
+Timeline = dict[str, tuple[int, list[tuple[int, int]]]]
 
 
 @dataclass(frozen=True)
@@ -17,8 +23,9 @@ class Message:
 
 @dataclass(frozen=True)
 class Join(Message):
+    run: str
     timeout: float
-    shared_storage: bool
+    mains: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -77,6 +84,7 @@ class Failure:
 class Verdict:
     decisions: dict[str, Any]
     failure: Failure | None = None
+    timeline: Timeline | None = None
 
 
 class Link(Protocol):
@@ -96,3 +104,6 @@ class Link(Protocol):
 
     def ask(self, message: Message, patience: float) -> Any:
         """The answer, or None for "not yet". Raises CheckpointError if the coordinator is gone."""
+
+    def reach(self, folders: Mapping[str, str], elsewhere: str | None) -> list[Location]:
+        """A folder on each of the named nodes, and the folder `elsewhere` on every other node."""

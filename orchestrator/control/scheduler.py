@@ -1,10 +1,11 @@
 """The state machine that releases steps. It has no threads, no clock and no Ray."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
-from orchestrator.control.plan import ARRIVE, Decision, Plan, Step, Thread, World
+from orchestrator.control.call import Call
+from orchestrator.control.plan import ARRIVE, Plan, Thread, World
 from orchestrator.control.protocol import (
     Arrive,
     Await,
@@ -16,31 +17,9 @@ from orchestrator.control.protocol import (
     Pulse,
     Verdict,
 )
-from orchestrator.errors import describe, name_ranks
+from orchestrator.errors import describe
 
-
-@dataclass
-class _Call:
-    """One plan in flight. It ends once, the same way for every rank."""
-
-    plan: Plan
-    moved_at: float
-    reports: dict[str, dict[int, Any]] = field(default_factory=dict)
-    decisions: dict[str, Decision] = field(default_factory=dict)
-    failure: Failure | None = None
-    told: set[int] = field(default_factory=set)
-    # Ranks that went into a collective and have not come out.
-    in_collective: set[int] = field(default_factory=set)
-
-    @property
-    def ended(self) -> bool:
-        return self.failure is not None or len(self.decisions) == len(self.plan.steps)
-
-    def is_released(self, step: Step) -> bool:
-        return all(name in self.decisions for name in step.after)
-
-    def running(self) -> list[Step]:
-        return [s for s in self.plan.steps if s.name not in self.decisions and self.is_released(s)]
+Watch = Callable[[Call], None]  # told whenever a call begins, passes a step or fails
 
 
 @dataclass
@@ -53,12 +32,13 @@ class _Vitals:
 class Scheduler:
     """Runs the plans of one Checkpointer."""
 
-    def __init__(self, world: World, timeout: float) -> None:
+    def __init__(self, world: World, timeout: float, watch: Watch = lambda call: None) -> None:
         self.world = world
         self.timeout = timeout
         self.changes = 0  # grows whenever a waiting rank may have an answer
-        self._calls: dict[int, _Call] = {}
-        self._memory: dict[str, Any] = {}
+        self.memory: dict[str, Any] = {}  # for the steps' decisions
+        self._watch = watch
+        self._calls: dict[int, Call] = {}
         self._vitals: dict[int, _Vitals] = {}
         self._left: dict[int, str] = {}
 
@@ -68,26 +48,26 @@ class Scheduler:
 
     def receive(self, message: Message, now: float) -> None:
         rank = message.rank
-        vitals = self._vitals.setdefault(rank, _Vitals(now))
+        if rank not in self._vitals:
+            self._vitals[rank] = _Vitals(now)
+        vitals = self._vitals[rank]
         vitals.heard_at = now
         match message:
-            case Arrive(call=number, plan=plan, report=report, failure=failure):
-                call = self._calls.setdefault(number, _Call(plan, now))
-                if failure:
-                    self._blame(call, Failed(message.session, rank, number, ARRIVE, failure))
-                self._check_arrival(call, rank, plan)
-                self._record(call, ARRIVE, rank, report, now)
-            case Finished(call=number, step=step, report=report) if number in self._calls:
-                self._record(self._calls[number], step, rank, report, now)
-            case Failed(call=number) if number in self._calls:
-                self._blame(self._calls[number], message)
-            case Pulse(work=work, stacks=stacks):
-                if work != vitals.work:
-                    for call in self._awaiting(rank):
+            case Await():
+                pass
+            case Finished() if message.call in self._calls:
+                self._record(self._calls[message.call], message.step, rank, message.report, now)
+            case Arrive():
+                self._arrive(message, now)
+            case Failed() if message.call in self._calls:
+                self._blame(self._calls[message.call], message)
+            case Pulse():
+                for call in self._calls.values():
+                    if message.work != vitals.work and call.awaits(rank):
                         call.moved_at = now
-                vitals.work, vitals.stacks = work, stacks
-            case Leave(reason=reason):
-                self._left[rank] = reason
+                vitals.work, vitals.stacks = message.work, message.stacks
+            case Leave():
+                self._left[rank] = message.reason
                 for call in self._calls.values():
                     self._fail_if_abandoned(call)
 
@@ -95,12 +75,14 @@ class Scheduler:
         """The reply to a message that was received, or None while the rank has to wait."""
         for call in self._calls.values():
             if not call.ended and now - call.moved_at > self.timeout:
-                self._fail(call, self._explain_timeout(call, now))
-        match message:
-            case Await(call=number, step=step, rank=rank):
-                return self._verdict(number, step, rank) if number in self._calls else None
-            case Pulse(rank=rank):
-                return any(now - call.moved_at > self.timeout / 3 for call in self._awaiting(rank))
+                self._time_out(call, now)
+        if isinstance(message, Await):
+            return self._verdict(message) if message.call in self._calls else None
+        if isinstance(message, Pulse):
+            return any(
+                now - call.moved_at > self.timeout / 3 and call.awaits(message.rank)
+                for call in self._calls.values()
+            )
         return True
 
     def deadlock(self, now: float) -> str | None:
@@ -108,91 +90,89 @@ class Scheduler:
         for call in self._calls.values():
             if call.failure and call.in_collective and now - call.moved_at > self.timeout:
                 return call.failure.message
-        silent = [
-            rank
-            for rank, vitals in self._vitals.items()
-            if rank not in self._left and now - vitals.heard_at > 1.5 * self.timeout
-        ]
-        if silent:
+        if silent := self.silent_ranks(now, 1.5 * self.timeout):
             return (
                 f"{self.world.name(silent)} froze: no sign of life for over {self.timeout:g} s. "
                 "If such pauses are expected, raise Checkpointer(timeout=...)."
             )
         return None
 
-    def _check_arrival(self, call: _Call, rank: int, plan: Plan) -> None:
-        if plan != call.plan:
-            others = name_ranks(call.reports.get(ARRIVE, ()))
-            how = "with another kind of model" if plan.call == call.plan.call else "instead"
-            self._fail(
-                call,
-                f"was called by {others}, but {self.world.name([rank])} called {plan.call} {how}. "
-                "Every rank must make the same calls in the same order.",
-            )
-        self._fail_if_abandoned(call)
+    def silent_ranks(self, now: float, seconds: float) -> list[int]:
+        return [
+            rank
+            for rank, vitals in self._vitals.items()
+            if rank not in self._left and now - vitals.heard_at > seconds
+        ]
 
-    def _record(self, call: _Call, name: str, rank: int, report: Any, now: float) -> None:
+    def _arrive(self, message: Arrive, now: float) -> None:
+        rank, number = message.rank, message.call
+        if number not in self._calls:
+            self._calls[number] = Call(message.plan, self.world, now, now)
+            self._watch(self._calls[number])
+        call = self._calls[number]
+        if message.failure:
+            self._blame(call, Failed(message.session, rank, number, ARRIVE, message.failure))
+        if message.plan != call.plan:
+            self._refuse(call, rank, message.plan)
+        self._fail_if_abandoned(call)
+        self._record(call, ARRIVE, rank, message.report, now)
+
+    def _refuse(self, call: Call, rank: int, plan: Plan) -> None:
+        others = self.world.name(list(call.reports[ARRIVE]))
+        how = "with another model or settings" if plan.call == call.plan.call else "instead"
+        self._fail(
+            call,
+            f"was called by {others}, but {self.world.name([rank])} called {plan.call} {how}. "
+            f"Every rank must reach {ARRIVE!r} with the same calls in the same order.",
+        )
+
+    def _record(self, call: Call, name: str, rank: int, report: Any, now: float) -> None:
         call.in_collective.discard(rank)
         if call.ended:
             return
-        call.moved_at = now
-        step = call.plan[name]
-        reports = call.reports.setdefault(name, {})
+        call.moved_at = call.finished_at[name][rank] = now
+        step, reports = call.plan[name], call.reports[name]
         reports[rank] = report
         if len(reports) < len(self.world.ranks(step.who)):
             return
         try:
-            call.decisions[name] = step.decide(reports, self.world, self._memory)
+            call.decide(name, step.decide(reports, self.world, self.memory), now)
         except Exception as error:
             self._fail(call, f"failed at {name!r}: {describe(error)}")
-        self.changes += 1
+        else:
+            self.changes += 1
+            self._watch(call)
 
-    def _verdict(self, number: int, name: str | None, rank: int) -> Verdict | None:
-        call = self._calls[number]
-        if name is None:
-            if not call.ended:
-                return None
-            needed: Sequence[str] = [call.plan.result]
+    def _verdict(self, question: Await) -> Verdict | None:
+        call, rank = self._calls[question.call], question.rank
+        if question.step is None and call.ended:
             call.told.add(rank)
             if len(call.told) == self.world.size and not call.in_collective:
-                del self._calls[number]
-        elif not call.failure:
-            step = call.plan[name]
-            if not call.is_released(step):
-                return None
-            needed = step.after
-            if step.collective:
-                call.in_collective.add(rank)
+                del self._calls[question.call]
         if call.failure:
             return Verdict({}, call.failure)
-        return Verdict({name: call.decisions[name].for_rank(rank) for name in needed})
+        if question.step is None:
+            result = call.plan.result
+            return Verdict({result: call.decisions[result].for_rank(rank)}) if call.ended else None
+        if question.step not in call.released_at:
+            return None
+        step = call.plan[question.step]
+        if step.collective:
+            call.in_collective.add(rank)
+        decisions = {name: call.decisions[name].for_rank(rank) for name in step.after}
+        return Verdict(decisions, None, call.timeline() if step.wants_timeline else None)
 
-    def _owing(self, call: _Call, step: Step) -> list[int]:
-        done = call.reports.get(step.name, {})
-        return [rank for rank in self.world.ranks(step.who) if rank not in done]
-
-    def _awaiting(self, rank: int) -> list[_Call]:
-        return [
-            call
-            for call in self._calls.values()
-            if not call.ended
-            and any(
-                rank in self.world.ranks(step.who) and rank not in call.reports.get(step.name, {})
-                for step in call.running()
-            )
-        ]
-
-    def _fail_if_abandoned(self, call: _Call) -> None:
+    def _fail_if_abandoned(self, call: Call) -> None:
         if not self._left or call.ended:
             return
         for step in call.plan.steps:
-            for rank in self._left.keys() & self._owing(call, step):
+            for rank in self._left.keys() & call.owing(step):
                 who = self.world.name([rank])
                 self._fail(call, f"cannot pass {step.name!r}: {who} {self._left[rank]}")
 
-    def _explain_timeout(self, call: _Call, now: float) -> str:
+    def _time_out(self, call: Call, now: float) -> None:
         step = call.running()[0]
-        late = self._owing(call, step)
+        late = call.owing(step)
         hint = "Every rank must make this call. " if step.name == ARRIVE else ""
         text = (
             f"timed out at {step.name!r}: no progress for {self.timeout:g} s, waiting for "
@@ -206,16 +186,19 @@ class Scheduler:
                 text += f"\nRank {rank} has been silent for {now - vitals.heard_at:.0f} s."
             elif vitals.stacks:
                 text += f"\nRank {rank} is at:\n{vitals.stacks}"
-        return text
+        self._fail(call, text)
 
-    def _blame(self, call: _Call, failed: Failed) -> None:
+    def _blame(self, call: Call, failed: Failed) -> None:
         call.in_collective.discard(failed.rank)
         where = f"{failed.step!r} on {self.world.name([failed.rank])}"
         self._fail(call, f"failed at {where}: {failed.reason}", failed.is_damage)
 
-    def _fail(self, call: _Call, reason: str, is_damage: bool = False) -> None:
-        if not call.ended:
-            last = [step for step in call.plan.steps if step.thread is Thread.TRAINING][-1]
-            at_call = not (last.after and call.is_released(last))
-            call.failure = Failure(f"{call.plan.call} {reason}", is_damage, at_call)
-            self.changes += 1
+    def _fail(self, call: Call, reason: str, is_damage: bool = False) -> None:
+        if call.ended:
+            return
+        last = [each for each in call.plan.steps if each.thread is Thread.TRAINING][-1]
+        at_call = last.name == ARRIVE or last.name not in call.released_at
+        call.failure = Failure(f"{call.plan.call} {reason}", is_damage, at_call)
+        call.ended = True
+        self.changes += 1
+        self._watch(call)

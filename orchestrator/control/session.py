@@ -3,7 +3,7 @@
 import sys
 import threading
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from orchestrator.control.plan import Plan, Step, Thread, World
 from orchestrator.control.protocol import (
     HOLD_SECONDS,
+    PULSE_SECONDS,
     Arrive,
     Await,
     Failed,
@@ -20,9 +21,12 @@ from orchestrator.control.protocol import (
     Leave,
     Link,
     Pulse,
+    Timeline,
     Verdict,
 )
 from orchestrator.errors import CheckpointError, DamageError, describe
+from orchestrator.storage import Location
+from orchestrator.storage.pooled import Pooled
 from orchestrator.threads import in_background, usable_cores
 
 Item = TypeVar("Item")
@@ -37,6 +41,7 @@ class Job:
     def __init__(self, session: "Session") -> None:
         self.session = session
         self.told: dict[str, Any] = {}
+        self.timeline: Timeline | None = None  # so far, for a step that wants it
         self.abandoned = False
 
     def plan(self) -> Plan:
@@ -60,10 +65,10 @@ class Job:
 class Session:
     """One Checkpointer's conversation with the coordinator."""
 
-    def __init__(self, link: Link, timeout: float, shared_storage: bool) -> None:
+    def __init__(self, link: Link, world: World, run: str, timeout: float) -> None:
         self.link = link
         self.rank = link.rank
-        self.world = World(link.nodes, shared_storage)
+        self.world = world
         self.timeout = timeout
         # This rank's share of its machine, as far as it helps storage.
         self.cores = min(8, max(1, usable_cores() // link.nodes.count(link.nodes[link.rank])))
@@ -73,7 +78,7 @@ class Session:
         self.threads = {threading.get_ident(): "training thread"}
         self.stragglers: list[Future[None]] = []  # workers that outlived their failed plans
         self._closed = threading.Event()
-        self.ask(Join(*self.sender, timeout, shared_storage))
+        self.ask(Join(*self.sender, run, timeout, world.mains))
         in_background(self._pulse)
 
     def ask(self, message: Join | Await | Pulse | Leave) -> Any:
@@ -89,6 +94,18 @@ class Session:
     def run(self, job: Job) -> Any:
         return self.start(job).wait()
 
+    def pool(
+        self, here: Location, folders: Mapping[str, str], elsewhere: str | None = None
+    ) -> Location:
+        """For reading: `here` or, with node-local disks, all that the nodes have of it."""
+        if not self.world.mains or not here.is_on_node:
+            return here
+        return Pooled(tuple(self.link.reach(folders, elsewhere)))
+
+    def spell(self, location: Location) -> str:
+        """A path as it stands in a plan, which is the same on every rank."""
+        return "<node-local path>" if self.world.mains else repr(str(location))
+
     def leave(self, reason: str) -> None:
         self._closed.set()
         with suppress(CheckpointError):  # with the coordinator gone, nobody is left to tell
@@ -96,7 +113,7 @@ class Session:
 
     def _pulse(self) -> None:
         wants_stacks = False
-        while not self._closed.wait(min(self.timeout / 10, 5)):
+        while not self._closed.wait(min(self.timeout / 10, PULSE_SECONDS)):
             stacks = self._stacks() if wants_stacks else None
             with suppress(CheckpointError):  # the next step's own wait reports it
                 wants_stacks = self.ask(Pulse(*self.sender, self.work, stacks))
@@ -179,6 +196,7 @@ class Flight:
             if verdict.failure:
                 return False
             self.job.told.update(verdict.decisions)
+            self.job.timeline = verdict.timeline
             report = getattr(self.job, step.name)()
             self._session.link.tell(Finished(*self._sender, step.name, report))
         except BaseException as error:

@@ -19,6 +19,10 @@ def engine_for(model: nn.Module) -> Engine:
 
         return Fsdp1Engine(model)
     tensors = [*model.parameters(), *model.buffers()]
+    if any(tensor.device.type == "xla" for tensor in tensors):
+        from orchestrator.engines.xla import XlaEngine
+
+        return XlaEngine(model)
     if any(is_a(m, "torch.distributed.fsdp", "FSDPModule") for m in model.modules()) or any(
         is_a(tensor, "torch.distributed.tensor", "DTensor") for tensor in tensors
     ):

@@ -2,7 +2,8 @@
 
 import mmap
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from math import prod
 
@@ -76,22 +77,45 @@ class HostBuffer:
             unpin.atexit = False
 
 
-@torch.no_grad()
-def copy_to_host(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
-    """Copy (host, live) pairs. Copies from a GPU are queued together and awaited once."""
-    gpus = {live.device for _, live in pairs if live.is_cuda}
-    for host, live in pairs:
-        host.copy_(live, non_blocking=live.is_cuda)
-    for gpu in gpus:
-        torch.cuda.current_stream(gpu).synchronize()
+class Moment:
+    """A point in the training stream of each GPU. Make it on the training thread."""
+
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        self._streams = [_side_stream(gpu) for gpu in {t.device for t in tensors if t.is_cuda}]
+        for stream in self._streams:
+            stream.wait_stream(torch.cuda.current_stream(stream.device))
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """On any thread: what is queued inside follows the moment, and is done on leaving."""
+        with torch.no_grad(), ExitStack() as stack:
+            for stream in self._streams:
+                stack.callback(stream.synchronize)
+                # Or leaving the stream would create a context on this thread's default, GPU 0.
+                stack.enter_context(torch.cuda.device(stream.device))
+                stack.enter_context(torch.cuda.stream(stream))
+            yield
 
 
-def fingerprints(tensors: Sequence[Tensor]) -> bytes:
-    """Eight bytes for each tensor, to compare replicas without moving them."""
-    folded = [tensor if tensor.is_cpu else _fold(tensor) for tensor in tensors]
-    return b"".join(
-        xxhash.xxh3_64_digest(bytes_of(raw_array(tensor.cpu().contiguous()))) for tensor in folded
-    )
+@cache
+def _side_stream(gpu: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(gpu)
+
+
+def wait_for_gpus(tensors: Iterable[Tensor]) -> None:
+    for gpu in {tensor.device for tensor in tensors if tensor.is_cuda}:
+        torch.cuda.synchronize(gpu)
+
+
+def copy_to_host(host: Tensor, live: Tensor) -> None:
+    """From a GPU, the copy is only queued: call it inside `Moment.reading`."""
+    host.copy_(live, non_blocking=live.is_cuda)
+
+
+def fingerprint(tensor: Tensor) -> bytes:
+    """Eight bytes, to compare replicas without moving them."""
+    folded = tensor if tensor.is_cpu else _fold(tensor)
+    return xxhash.xxh3_64_digest(bytes_of(raw_array(folded.cpu().contiguous())))
 
 
 def _fold(tensor: Tensor, width: int = 1024) -> Tensor:

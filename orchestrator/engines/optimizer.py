@@ -1,7 +1,7 @@
 """Optimizer state, keyed by parameter name so that it crosses engines."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from orchestrator.engines.devices import dtype_name, load, torch_dtype
-from orchestrator.engines.plain import Engine, Live, Pieces, Weight, cut_whole
+from orchestrator.engines.plain import Engine, Live, Pieces, Weight
 from orchestrator.errors import CheckpointError, name_some
 from orchestrator.formats.catalog import MOMENT, NUMBER, STATISTIC, Info
 from orchestrator.pieces import Readable
@@ -33,7 +33,7 @@ class _Holder:
 
     @property
     def is_whole(self) -> bool:
-        return self.weights[0].holding.cut is cut_whole
+        return self.weights[0].holding.cut is self.weights[0].holding.cut_statistic
 
 
 class OptimizerState:
@@ -87,6 +87,9 @@ class OptimizerState:
         ]
         return {"family": self._family, "groups": groups, "objects": objects}
 
+    def trained_keys(self) -> set[str]:
+        return {key for keys in self._keys_by_group() for key in keys}
+
     def is_same_kind(self, saved: dict[str, Any]) -> bool:
         return bool(saved["family"] == self._family)
 
@@ -97,7 +100,7 @@ class OptimizerState:
             return
         settings = _settings_by_parameter(saved)
         groups = self._keys_by_group()
-        live = {key for keys in groups for key in keys}
+        live = self.trained_keys()
         if live - settings.keys():
             yield f"{self.name!r} did not train {name_some(live - settings.keys())}"
         if settings.keys() - live:
@@ -159,7 +162,8 @@ class OptimizerState:
                         yield holder, slot, value
 
     def _offer(self, holder: _Holder, weight: Weight, slot: str, value: Tensor | float) -> Live:
-        cut, role = cut_whole, STATISTIC
+        cut: Callable[[Tensor], Pieces] = weight.holding.cut_statistic
+        role = STATISTIC
         if not isinstance(value, Tensor):
             wide = torch.float64 if isinstance(value, float) else None
             value, role = torch.tensor(value, dtype=wide, device="cpu"), NUMBER
@@ -184,9 +188,9 @@ class OptimizerState:
             value = value if info.role == STATISTIC else value.float()
         elif info.role == NUMBER:
             return value.item()
-        on_host = slot in ("step", "mu_product") and not (
-            group.get("capturable") or group.get("fused")
-        )
+        is_sync_free = type(self._optimizer).__module__.startswith("torch_xla")
+        on_device = is_sync_free or group.get("capturable") or group.get("fused")
+        on_host = slot in ("step", "mu_product") and not on_device
         return value if on_host else value.to(holder.tensor.device)
 
     def _keys_by_group(self) -> list[list[str]]:

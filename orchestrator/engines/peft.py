@@ -15,7 +15,7 @@ from torch import Tensor
 
 from orchestrator.engines.devices import to_host
 from orchestrator.engines.twin import put
-from orchestrator.formats.catalog import Info
+from orchestrator.formats.catalog import TRAINABLE, Info
 from orchestrator.formats.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 
 
@@ -34,6 +34,7 @@ class Adapters:
                 vars(module)[attribute] = unnamed
         self.prompted = [name for name, config in unnamed.items() if config.is_prompt_learning]
         self._placeholders = twin.state_dict(keep_vars=True)
+        self.verbatim: dict[str, tuple[str, str]] = {}  # by key: a file, and the name in it
         self.needed = self._find_needed()
 
     @torch.enable_grad()  # as in PEFT: without it, an LSTM takes a kernel that rounds differently
@@ -52,9 +53,8 @@ class Adapters:
     ) -> Iterator[tuple[str, bytes]]:
         for name in self._configs:
             tensors = prompts.get(name) or self._tensors(name, gathered)
-            folder = "" if name == "default" else f"{name}/"
-            yield folder + ADAPTER_WEIGHTS, safetensors.torch.save(tensors, {"format": "pt"})
-            yield folder + ADAPTER_CONFIG, self._config_file(name)
+            yield _file(name, ADAPTER_WEIGHTS), safetensors.torch.save(tensors, {"format": "pt"})
+            yield _file(name, ADAPTER_CONFIG), self._config_file(name)
 
     def merge_recipe(self) -> dict[str, Any]:
         """What `export.merge` needs in order to fold the active adapters in."""
@@ -93,7 +93,7 @@ class Adapters:
 
     def _find_needed(self) -> set[str]:
         """The keys of the weights that go into, or lead to, an adapter's file."""
-        used = set()
+        used = {}
         for adapter, config in self._twin.peft_config.items():
             mode, config.inference_mode = config.inference_mode, True  # no forward yet
             # Some methods compute on their weights, which placeholders cannot follow.
@@ -101,8 +101,14 @@ class Adapters:
                 warnings.catch_warnings(action="ignore"),
                 suppress(NotImplementedError, RuntimeError),
             ):
-                used |= set(map(id, self._ask_peft(adapter, dict(self._placeholders)).values()))
+                for name, tensor in self._ask_peft(adapter, dict(self._placeholders)).items():
+                    used[id(tensor)] = (tensor, _file(adapter, ADAPTER_WEIGHTS), name)
             config.inference_mode = mode
+        for info in self._weights:
+            place = used.get(id(self._placeholders[info.name]))
+            is_as_stored = info.role == TRAINABLE and info.dtype == info.live_dtype
+            if place and is_as_stored and not self.prompted:
+                self.verbatim[info.key] = place[1:]
         return {
             info.key
             for info in self._weights
@@ -133,3 +139,7 @@ class Adapters:
                 "parent_library": kind.__module__,
             }
         return json.dumps(fields, indent=2, sort_keys=True, default=sorted).encode()
+
+
+def _file(adapter: str, name: str) -> str:
+    return name if adapter == "default" else f"{adapter}/{name}"

@@ -1,6 +1,6 @@
 """Plain modules and DDP, and the interface that the other engines refine."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,10 @@ from orchestrator.regions import Box, Region, Shape, Span
 Pieces = list[tuple[Region, Tensor]]  # views of live memory; a span's view is one-dimensional
 
 
+def cut_whole(tensor: Tensor) -> Pieces:
+    return [(Box.whole(tuple(tensor.shape)), tensor)]
+
+
 @dataclass
 class Holding:
     """How this rank holds a weight.
@@ -30,6 +34,7 @@ class Holding:
     cut: Callable[[Tensor], Pieces]
     live_dtype: torch.dtype
     values: Tensor | None = None  # where the values are, if not in `holder`
+    cut_statistic: Callable[[Tensor], Pieces] = cut_whole  # for optimizer state of another shape
 
 
 @dataclass
@@ -45,10 +50,6 @@ class Weight(Live):
     holding: Holding
 
 
-def cut_whole(tensor: Tensor) -> Pieces:
-    return [(Box.whole(tuple(tensor.shape)), tensor)]
-
-
 def cut_span(start: int, length: int, offset: int) -> Callable[[Tensor], Pieces]:
     """`length` elements of a weight from `start` on, lying at `offset` in a flat buffer."""
     if length <= 0:
@@ -59,6 +60,7 @@ def cut_span(start: int, length: int, offset: int) -> Callable[[Tensor], Pieces]
 
 class Engine:
     is_sharded = False  # whether a rank may lack part of a weight; the same on every rank
+    is_lazy = False  # whether all ranks must `fetch` before any has pieces
 
     def __init__(self, model: nn.Module) -> None:
         self.module = unwrap(model)
@@ -114,6 +116,12 @@ class Engine:
 
     def holders_by_group(self, optimizer: Optimizer) -> list[list[Tensor]]:
         return [group["params"] for group in optimizer.param_groups]
+
+    def fetch(self, optimizers: Iterable[Optimizer]) -> None:
+        """Bring the weights, and their state in `optimizers`, within reach."""
+
+    def let_go(self) -> None:
+        """Forget what was fetched."""
 
     def after_load(self) -> None:
         """Bring whatever derives from the loaded pieces up to date. May use collectives."""

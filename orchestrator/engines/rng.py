@@ -1,6 +1,7 @@
 """This rank's random number generators."""
 
 import random
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,10 @@ import torch
 
 
 class RandomState:
+    def __init__(self, on_xla: bool) -> None:
+        # Merely asking torch_xla would start its runtime, and claim the chips.
+        self._xla = import_module("torch_xla.core.xla_model") if on_xla else None
+
     def state_dict(self) -> dict[str, Any]:
         version, words, gauss = random.getstate()
         state = {
@@ -17,6 +22,8 @@ class RandomState:
         }
         if torch.cuda.is_initialized():
             state["cuda"] = torch.cuda.get_rng_state()
+        if self._xla:
+            state["xla"] = self._xla.get_rng_state()
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -26,3 +33,5 @@ class RandomState:
         torch.set_rng_state(state["torch"])
         if "cuda" in state and torch.cuda.is_initialized():
             torch.cuda.set_rng_state(state["cuda"])
+        if "xla" in state and self._xla:
+            self._xla.set_rng_state(state["xla"])

@@ -64,6 +64,25 @@ class TrainingState:
         if clash := self.engines.keys() & self._optimizers.keys():
             raise CheckpointError(f"a model cannot be called {name_some(clash)}")
         self._adopt_schedulers()
+        self.rng = RandomState(on_xla=self.is_lazy)
+
+    @property
+    def torch_optimizers(self) -> list[Optimizer]:
+        return [optimizer for optimizer, _ in self._optimizers.values()]
+
+    @property
+    def is_lazy(self) -> bool:
+        return any(engine.is_lazy for engine in self.engines.values())
+
+    def fetch(self, only: str | None = None) -> None:
+        """Collective. With `only`, for that model's weights alone."""
+        for name, engine in self.engines.items():
+            if only in (None, name):
+                engine.fetch([] if only else self.torch_optimizers)
+
+    def let_go(self) -> None:
+        for engine in self.engines.values():
+            engine.let_go()
 
     def weights(self) -> Weights:
         return {name: engine.weights(name) for name, engine in self.engines.items()}
@@ -86,7 +105,7 @@ class TrainingState:
             **{f"engine/{name}": engine for name, engine in self.engines.items()},
             **{f"optimizer/{optimizer.name}": optimizer for optimizer in optimizers},
             **{f"state/{name}": value for name, value in self.extras.items()},
-            RNG: RandomState(),
+            RNG: self.rng,
         }
 
     def _pair_with_engines(self, given: dict[str, Any]) -> dict[str, tuple[Optimizer, Engine]]:

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from functools import cache
+from typing import cast
 
 from torch import nn
 
@@ -17,6 +18,15 @@ _WRAPPERS = {
         "ActivationWrapper",
     ): "_checkpoint_wrapped_module",
     ("deepspeed", "DeepSpeedEngine"): "module",
+    ("torch_xla.distributed.fsdp", "XlaFullyShardedDataParallel"): "_fsdp_wrapped_module",
+    (
+        "torch_xla.distributed.fsdp.xla_flatten_params_wrapper",
+        "XlaFlattenParamsWrapper",
+    ): "_fpw_module",
+    (
+        "torch_xla.experimental.spmd_fully_sharded_data_parallel",
+        "SpmdFullyShardedDataParallel",
+    ): "_orig_module",
 }
 
 
@@ -26,7 +36,7 @@ def is_a(value: object, module: str, name: str) -> bool:
 
 
 def unwrap(module: nn.Module) -> nn.Module:
-    while attribute := _wrapped_attribute(type(module)):
+    while attribute := _wrapped_attribute(cast(type, type(module))):
         module = getattr(module, attribute)
     return module
 

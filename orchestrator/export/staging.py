@@ -36,20 +36,19 @@ class Staging:
     def folder(self) -> Location:
         return self._home / f"{self._prefix}{self.token}"
 
-    @property
-    def scratch(self) -> Location:
-        """Room for the shards of an export that is not part of a save."""
-        return self.folder / "checkpoint"
-
-    def begin(self) -> None:
+    def begin(self) -> bool:
+        """Several nodes may begin the same export. For each destination, one gets True."""
         if self.destination.is_file():
             raise CheckpointError(f"{self.destination} is a file; export to a folder")
         if is_ours(self.destination):
             raise CheckpointError(f"{self.destination} is a checkpoint; export to another folder")
         for name in self._home.names():  # left by exports that died
-            if re.fullmatch(re.escape(self._prefix) + "[0-9a-f]{12}", name):
+            if (
+                re.fullmatch(re.escape(self._prefix) + "[0-9a-f]{12}", name)
+                and self.token not in name
+            ):
                 (self._home / name).remove()
-        self._output.make_folder()
+        return (self.folder / "publisher").claim()
 
     def write(self, name: str, chunks: Iterable[Bytes]) -> None:
         (self._output / name).write(chunks)

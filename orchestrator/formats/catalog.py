@@ -38,6 +38,8 @@ class Info(NamedTuple):
     shape: Shape
     live_dtype: str  # differs from `dtype` where fp32 masters stand behind half-precision weights
     aliases: tuple[str, ...] = ()
+    # The file and the name under which an adapter holds these very bytes, in place of the shards.
+    in_adapter: tuple[str, ...] = ()
 
     @property
     def component(self) -> str:
@@ -49,11 +51,13 @@ class Info(NamedTuple):
 
     @classmethod
     def from_row(cls, row: list[Any]) -> "Info":
-        key, role, dtype, shape, live_dtype, aliases = row
+        key, role, dtype, shape, live_dtype, aliases, in_adapter = row
         dtypes.size_of(dtype), dtypes.size_of(live_dtype), FILE_KINDS[role]  # each must be known
-        if not all(isinstance(name, str) for name in (key, *aliases)):
+        if not all(isinstance(name, str) for name in (key, *aliases, *in_adapter)):
             raise TypeError("a tensor's name is not text")
-        return cls(key, role, dtype, limits.shape(shape), live_dtype, tuple(aliases))
+        return cls(
+            key, role, dtype, limits.shape(shape), live_dtype, tuple(aliases), tuple(in_adapter)
+        )
 
 
 class ParameterCount(NamedTuple):

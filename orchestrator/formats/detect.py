@@ -42,6 +42,14 @@ def checkpoints_of(folder: Location) -> list[Location]:
     raise _nothing_found(folder)
 
 
+def run_at(folder: Location) -> Run:
+    if is_ours(folder):
+        raise CheckpointError(f"{folder} is one checkpoint; name its run, {folder.parent}")
+    if not Run(folder).exists():
+        raise _nothing_found(folder)
+    return Run(folder)
+
+
 def open_source(place: Location) -> Source:
     """Open a checkpoint of any format. Of several in a run, the newest."""
     return open_trail(descend(place))

@@ -35,6 +35,8 @@ class Manifest:
     shared_state: list[str]  # the entries of the state files that are the same on every rank
     shards: dict[str, Seal]
     files: dict[str, Seal]
+    # By DAG step: when it began, and each rank that finished it and when, in milliseconds.
+    timeline: dict[str, tuple[int, list[tuple[int, int]]]]
 
     @property
     def size(self) -> int:
@@ -83,6 +85,10 @@ class Manifest:
                 shared_state=list(document["shared_state"]),
                 shards={name: Seal(*seal) for name, seal in document["shards"].items()},
                 files={name: Seal(*seal) for name, seal in document["files"].items()},
+                timeline={
+                    name: (int(start), [(int(rank), int(end)) for rank, end in ends])
+                    for name, (start, ends) in document.get("timeline", {}).items()
+                },
             )
 
 

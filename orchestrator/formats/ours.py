@@ -20,6 +20,7 @@ from orchestrator.formats.catalog import (
 from orchestrator.formats.manifest import MANIFEST, Manifest
 from orchestrator.formats.shard import Seal, ShardReader, checksum
 from orchestrator.formats.source import Model, Source
+from orchestrator.formats.tensor_file import tensors_in
 from orchestrator.pieces import CHUNK_BYTES, Piece, Stored, Tiling
 from orchestrator.regions import Shape
 from orchestrator.storage import Location
@@ -34,6 +35,7 @@ class Checkpoint:
         self.folder = folder
         self._just_written = just_written
         self._readers: dict[str, ShardReader] = {}
+        self._adapters: dict[str, dict[str, Stored]] = {}
         with self._expecting(MANIFEST):
             self.manifest = Manifest.read(folder)
 
@@ -45,6 +47,9 @@ class Checkpoint:
             tilings: dict[tuple[Shape, int], Tiling] = {}
             entries = {}
             for info, index in catalog.tensors:
+                if info.in_adapter:
+                    entries[info.key] = (info, self._in_adapter(info))
+                    continue
                 layout = catalog.layouts[index]
                 if (info.shape, index) not in tilings:
                     regions = [region for _, region in layout]
@@ -107,6 +112,16 @@ class Checkpoint:
                     for offset in range(0, size, CHUNK_BYTES):
                         scratch = bytearray(min(CHUNK_BYTES, size - offset))
                         reader.read(key, offset, memoryview(scratch))
+
+    def _in_adapter(self, info: Info) -> Stored:
+        file, name = info.in_adapter
+        path = self.manifest.models[info.component][file]
+        if path not in self._adapters:
+            self._adapters[path] = tensors_in(str(self.folder / path), self.read_file(path))
+        stored = self._adapters[path][name]
+        if (stored.dtype, stored.shape) != (info.dtype, info.shape):
+            raise DamageError(f"{self.folder / path} and the catalog disagree about {name!r}")
+        return stored
 
     def _piece(self, info: Info, layout: Layout, index: int) -> Piece:
         rank, region = layout[index]

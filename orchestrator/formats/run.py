@@ -94,6 +94,12 @@ class Run:
     def commits(self) -> list[Attempt]:
         return [attempt for attempt in self.attempts() if attempt.is_committed()]
 
+    def newest_sound_commit(self) -> Attempt | None:
+        newest_first = reversed(self.attempts())
+        return next(
+            (a for a in newest_first if a.is_committed() and not a.is_marked_damaged()), None
+        )
+
     def latest_epoch(self) -> int:
         claims = map(_EPOCH.fullmatch, (self.folder / CONTROL).names())
         # A run that was copied without its hidden files still has epochs in its folders' names.

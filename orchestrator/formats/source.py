@@ -7,8 +7,9 @@ from typing import Any
 
 from orchestrator.errors import parsing
 from orchestrator.formats import limits
-from orchestrator.pieces import Readable
+from orchestrator.pieces import Readable, chunk_boxes, read_raw
 from orchestrator.storage import Location
+from orchestrator.threads import default_workers, map_ahead
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
@@ -51,3 +52,10 @@ class Source:
     unchecked: tuple[str, ...] = ()  # faults of which this format would hold no evidence
     settle: Callable[[], None] = lambda: None  # what was read is verified only after this
     verify_rest: Callable[[], None] = lambda: None  # checks what reading `tensors` does not
+
+    def verify(self) -> int:
+        """Read everything, and check all that the format allows. Returns the tensors' bytes."""
+        chunks = ((tensor, box) for tensor in self.tensors.values() for box in chunk_boxes(tensor))
+        size = sum(map_ahead(lambda chunk: read_raw(*chunk).nbytes, chunks, default_workers()))
+        self.verify_rest()
+        return size

@@ -20,6 +20,7 @@ from orchestrator.formats.catalog import (
     count,
 )
 from orchestrator.formats.shard import Seal
+from orchestrator.jobs.reuse import Tally
 from orchestrator.regions import Region, tiling_fault
 
 FINGERPRINT_BYTES = 8
@@ -61,6 +62,7 @@ class Written:
     shards: dict[str, Seal]
     fingerprints: dict[int, bytes]
     state_digests: dict[str, str]
+    tally: Tally
 
 
 @dataclass
@@ -173,7 +175,9 @@ def collect(reports: Reports, world: World, memory: dict[str, Any]) -> Decision:
         prints = {rank: reports[rank].fingerprints[group] for rank in ranks}
         if len(set(prints.values())) > 1:
             raise _disagreement(pieces, prints)
-    shards = {name: seal for rank in sorted(reports) for name, seal in reports[rank].shards.items()}
+    shards: dict[str, Seal] = {}
+    for rank in range(world.size):
+        shards |= reports[rank].shards
     shared = [
         name
         for name, digest in reports[0].state_digests.items()

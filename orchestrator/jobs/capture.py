@@ -1,31 +1,41 @@
 """The part of a save that blocks training: taking the state exactly as it is at the call."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from orchestrator.engines import codec
 from orchestrator.engines.companions import Companions
-from orchestrator.engines.devices import check_holds_values, fingerprints
+from orchestrator.engines.devices import Moment, check_holds_values, copy_to_host, fingerprint
 from orchestrator.engines.gathering import gather
+from orchestrator.engines.optimizer import OptimizerState
 from orchestrator.engines.plain import Live, Pieces
 from orchestrator.engines.training_state import MainRankState, TrainingState, belongs_to_rank
 from orchestrator.formats.ours import STATE
-from orchestrator.jobs.assignment import Assignment, Offer
-from orchestrator.jobs.snapshot import FileImage, LivePiece, Snapshot, digest, state_image
+from orchestrator.jobs.assignment import Assignment, Offer, PieceId
+from orchestrator.jobs.images import Image, digest, state_image
+from orchestrator.jobs.overlap import Gate, guarded_keys
+from orchestrator.jobs.snapshot import LivePiece, Snapshot
 
 
-@dataclass
 class Workspace:
     """What a rank reuses from one capture to the next."""
 
-    state: TrainingState
-    snapshot: Snapshot = field(default_factory=Snapshot)
-    companions: dict[str, Companions] = field(default_factory=dict)
-    # By purpose: what this rank last offered, and what it was assigned for that.
-    agreed: dict[str, tuple[Any, Assignment]] = field(default_factory=dict)
+    def __init__(
+        self, state: TrainingState, tokenizer_files: dict[str, bytes], budget: int | None
+    ) -> None:
+        self.state = state
+        self.tokenizer_files = tokenizer_files
+        self.has_budget = budget is not None
+        self.snapshot = Snapshot(budget)
+        self.gate = Gate(state.torch_optimizers)
+        self.companions: dict[str, Companions] = {}
+        # By purpose: what this rank last offered, and what it was assigned for that.
+        self.agreed: dict[str, tuple[Any, Assignment]] = {}
 
 
 class Capture:
@@ -37,10 +47,17 @@ class Capture:
         self._purpose = "save" if only is None else "export"
         engines = workspace.state.engines
         self.engines = engines if only is None else {only: engines[only]}
+        self._optimizers: list[OptimizerState] = []
         self._documents: dict[str, codec.Encoded] = {}
         self._shareable: dict[str, bool] = {}  # True if shared whatever the other ranks hold
         self._gathered: dict[str, Tensor] = {}
         self._prompts: dict[str, dict[str, dict[str, Tensor]]] = {}
+        self._earlier: Assignment | None = None
+        self._prints: dict[PieceId, bytes] = {}
+        self._copying: Future[None] | None = None
+
+    def fetch(self) -> None:
+        self._workspace.state.fetch(self._only)
 
     def offer(self, merged: str | None) -> tuple[str, Offer | None]:
         """List this rank's pieces. Whatever is wrong with the state should surface here, before
@@ -49,7 +66,16 @@ class Capture:
         self._companions = {name: self._companions_of(name) for name in self.engines}
         if merged:
             self._companions[merged].check_mergeable()
-        self._tensors: list[Live] = [w for weights in self._weights.values() for w in weights]
+        self._tensors: list[Live] = []
+        for name, weights in self._weights.items():
+            adapters = self._companions[name].adapters
+            verbatim = adapters.verbatim if adapters else {}
+            self._tensors += [
+                Live(w.info._replace(in_adapter=verbatim[w.info.key]), w.pieces)
+                if w.info.key in verbatim
+                else w
+                for w in weights
+            ]
         if self._only is None:
             self._add_training_state()
         elif not merged and (adapters := self._companions[self._only].adapters):
@@ -59,7 +85,9 @@ class Capture:
                 check_holds_values(live.info.key, view)
         self._held = [(t.info, tuple(region for region, _ in t.pieces)) for t in self._tensors]
         # Forgotten until the coordinator answers: after a failure, the offer is made anew.
-        offered, self._earlier = self._workspace.agreed.pop(self._purpose, (None, None))
+        offered = None
+        if self._purpose in self._workspace.agreed:
+            offered, self._earlier = self._workspace.agreed.pop(self._purpose)
         return self._purpose, None if offered == self._held else Offer.of(self._held)
 
     def accept(self, assignment: Assignment | None) -> None:
@@ -82,25 +110,58 @@ class Capture:
     def run_prompt_encoders(self) -> None:
         for name, companions in self._companions.items():
             if adapters := companions.adapters:
-                device = next(self.engines[name].module.parameters()).device
+                engine = self.engines[name]
+                # On a lazy device, the forward would cost a compilation.
+                device = torch.device("cpu") if engine.is_lazy else _device_of(engine.module)
                 self._prompts[name] = adapters.run_prompt_encoders(self._gathered, device)
 
-    def take_snapshot(self) -> None:
-        self._workspace.snapshot.take(
-            [LivePiece(t.info, *piece) for t in self._tensors for piece in self._assigned(t)]
-        )
+    def take_snapshot(self, overlap: bool) -> None:
+        workspace = self._workspace
+        workspace.gate.wait()  # a save that failed may still be copying
+        self._pieces = [
+            LivePiece(live.info, *piece)
+            for live in self._tensors
+            if not live.info.in_adapter
+            for piece in self._assigned(live)
+        ]
+        copies = workspace.snapshot.make_room(self._pieces)
+        checked = {piece for pieces in self.assignment.checks.values() for piece in pieces}
         views = {(t.info.key, region): view for t in self._tensors for region, view in t.pieces}
-        self.fingerprints = {
-            group: fingerprints([views[piece] for piece in pieces])
-            for group, pieces in self.assignment.checks.items()
-        }
+        later = guarded_keys(self._tensors, self._optimizers) if overlap else set()
+        moment = Moment(views.values())
+
+        def copy(is_later: bool) -> None:
+            with moment.reading():
+                for target, piece in copies:
+                    if (piece.info.key in later) == is_later:
+                        copy_to_host(target, piece.view)
+                for key, region in checked:
+                    if (key in later) == is_later:
+                        self._prints[key, region] = fingerprint(views[key, region])
+
         self._configs = {name: each.freeze_configs() for name, each in self._companions.items()}
+        copy(is_later=False)
+        if later:
+            watched = [(key, view) for (key, _), view in views.items() if key in later]
+            self._copying = workspace.gate.hold(partial(copy, is_later=True), watched)
+
+    def streamed_images(self) -> dict[str, Image]:
+        """The files that did not fit the budget. Training must wait while they are written."""
+        return self._workspace.snapshot.streamed(self._pieces)
 
     # From here on, nothing reads the live state.
 
-    def shard_images(self) -> dict[str, FileImage]:
+    def held_images(self) -> dict[str, Image]:
+        if self._copying:
+            self._copying.result()
         state = {STATE: state_image(self._documents)} if self._documents else {}
-        return self._workspace.snapshot.files | state
+        return self._workspace.snapshot.held() | state
+
+    def fingerprints(self) -> dict[int, bytes]:
+        return {
+            group: b"".join(self._prints[piece] for piece in pieces)
+            for group, pieces in self.assignment.checks.items()
+        }
 
     def state_digests(self) -> dict[str, str]:
         return {
@@ -116,7 +177,7 @@ class Capture:
 
     def _add_training_state(self) -> None:
         state = self._workspace.state
-        optimizers = state.optimizers(self._weights)
+        self._optimizers = optimizers = state.optimizers(self._weights)
         self._tensors += [live for optimizer in optimizers for live in optimizer.tensors()]
         for name, value in state.documents(optimizers).items():
             kind, _, key = name.partition("/")
@@ -133,3 +194,7 @@ class Capture:
 
     def _assigned(self, live: Live) -> Pieces:
         return [piece for piece in live.pieces if self.assignment.includes(live.info.key, piece[0])]
+
+
+def _device_of(module: torch.nn.Module) -> torch.device:
+    return next(module.parameters()).device

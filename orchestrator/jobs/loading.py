@@ -17,6 +17,7 @@ from orchestrator.engines.devices import (
     load_into,
     raw_array,
     torch_dtype,
+    wait_for_gpus,
 )
 from orchestrator.engines.optimizer import OptimizerState
 from orchestrator.engines.plain import Pieces
@@ -67,14 +68,15 @@ class Load(Job):
         self.is_weights_only = weights_only
 
     def plan(self) -> Plan:
-        return load_plan(self._call)
+        return load_plan(self._call, self._state.is_lazy)
 
     def arrive(self) -> None:
-        self._weights = self._state.weights()
-        for weight in (weight for weights in self._weights.values() for weight in weights):
-            for _, view in weight.pieces:
-                check_holds_values(weight.info.key, view)
-        self._documents = self._state.documents(self._state.optimizers(self._weights))
+        if not self._state.is_lazy:
+            self._survey()
+
+    def transfer(self) -> None:
+        self._state.fetch()
+        self._survey()
 
     def match(self) -> Findings:
         if is_ours(self._folder):
@@ -111,16 +113,30 @@ class Load(Job):
         for name in self._saved:
             if isinstance(optimizer := self._documents[name], OptimizerState):
                 self._loads += optimizer.prepare(self._checkpoint.entries)
-        chunks = map_ahead(_load_chunk, self._chunks(), self.session.cores)
+        chunks = map_ahead(_load_chunk, self._chunks(), self._folder.readers(self.session.cores))
         for _ in self.progressing(chunks):
             pass
         self._settle()
 
     def apply(self) -> None:
+        wait_for_gpus(self._views)
         for engine in self._state.engines.values():
             engine.after_load()
         for name, saved in self._saved.items():
             load_document(self._documents[name], saved)
+
+    def wind_up(self, failed: bool) -> None:
+        self._state.let_go()
+
+    def _survey(self) -> None:
+        self._weights = self._state.weights()
+        self._views = []
+        for weight in (weight for weights in self._weights.values() for weight in weights):
+            for _, view in weight.pieces:
+                check_holds_values(weight.info.key, view)
+                self._views.append(view)
+        wait_for_gpus(self._views)  # loading runs on other threads, and so on other streams
+        self._documents = self._state.documents(self._state.optimizers(self._weights))
 
     def _match_weights(self, component: str, model: Model) -> None:
         findings = self._findings

@@ -1,6 +1,7 @@
-"""The plan that opens a Checkpointer: do all ranks really see the same storage?"""
+"""The plan that opens a Checkpointer: which ranks really see the same storage?"""
 
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 from orchestrator.control.plan import ARRIVE, Decision, Plan, Reports, Step, World
@@ -10,60 +11,82 @@ from orchestrator.engines.training_state import TrainingState
 from orchestrator.errors import CheckpointError
 from orchestrator.export.staging import new_token
 from orchestrator.formats.run import CONTROL, Run
-from orchestrator.jobs.plans import ARRIVAL, BACKGROUND, EVERY, MAIN
+from orchestrator.jobs.plans import ARRIVAL, BACKGROUND, EVERY, FIRST, MAIN
 from orchestrator.storage import Location
 
 
-class Open(Job):
-    """Its result is the latest epoch that any node knows of."""
+@dataclass(frozen=True)
+class Opened:
+    mains: tuple[int, ...]  # as in `World`. Nodes may turn out to share a disk after all.
+    folders: dict[str, str]  # the run's path, by node
+    token: str
+    epoch: int  # the latest that any node knows of
 
-    def __init__(self, session: Session, run: Run, given: tuple[Any, ...], tokenizer: Any) -> None:
+
+class Open(Job):
+    def __init__(
+        self, session: Session, run: Run, typed: str, given: tuple[Any, ...], tokenizer: Any
+    ) -> None:
         super().__init__(session)
         self._run = run
+        self._typed = typed
         self._given = given
         self._tokenizer = tokenizer
         self._probe: Location | None = None
         self.tokenizer_files: dict[str, bytes] = {}
 
     def plan(self) -> Plan:
-        shared = "" if self.session.world.shared_storage else ", shared_storage=False"
         steps = (
             ARRIVAL,
-            Step("place_probe", MAIN, BACKGROUND, (ARRIVE,), decide=_probes),
-            Step("find_probe", EVERY, BACKGROUND, ("place_probe",)),
+            Step("place_probe", MAIN, BACKGROUND, (ARRIVE,), decide=_all_reports),
+            Step("find_probe", EVERY, BACKGROUND, ("place_probe",), decide=_all_reports),
+            Step("read_epoch", FIRST, BACKGROUND, ("find_probe",)),
         )
-        return Plan(f"Checkpointer({str(self._run.folder)!r}{shared})", steps, "find_probe")
+        return Plan(f"Checkpointer({self.session.spell(self._run.folder)})", steps, "read_epoch")
 
     def arrive(self) -> None:
         self.state = TrainingState(*self._given)
         self.state.optimizers(self.state.weights())  # refuses what a save would refuse
 
-    def place_probe(self) -> tuple[str, int]:
-        if self._run.folder.is_file():
-            raise CheckpointError(f"{self._run.folder} is a file; a run needs a folder")
+    def place_probe(self) -> tuple[str, str]:
+        folder = self._run.folder
+        # Listing comes first, because some object stores create a missing bucket on a write.
+        if not folder.names() and folder.is_file():
+            raise CheckpointError(f"{folder} is a file; a run needs a folder")
         if self._tokenizer is not None:
             self.tokenizer_files = tokenizer_files(self._tokenizer)
-        self._probe = self._run.folder / CONTROL / f"probe-{new_token()}"
+        token = new_token()
+        self._probe = self._probe_of(token)
         self._probe.write([])
-        return self._probe.name, self._run.latest_epoch()
+        return token, str(folder)
 
     def find_probe(self) -> int:
-        name, epoch = self.told["place_probe"]
-        if not (self._run.folder / CONTROL / name).appears(self.session.timeout / 2):
+        """The first main rank whose probe this rank sees."""
+        tokens = {main: token for main, (token, _) in sorted(self.told["place_probe"].items())}
+        own = self.session.world.main_of(self.session.rank)
+        if not self._probe_of(tokens[own]).appears(self.session.timeout / 2):
             raise CheckpointError(
                 f"{self._run.folder} is not the folder that the main rank sees under that path. "
                 "Use storage that every node mounts, or pass shared_storage=False."
             )
-        return int(epoch)
+        seen = set((self._run.folder / CONTROL).names())
+        return int(min([own, *(m for m, t in tokens.items() if self._probe_of(t).name in seen)]))
+
+    def read_epoch(self) -> Opened:
+        world, probes = self.session.world, self.told["place_probe"]
+        mains = tuple(self.told["find_probe"][main] for main in world.mains)
+        folders = {world.nodes[main]: path for main, (_, path) in probes.items()}
+        pooled = Run(self.session.pool(self._run.folder, folders, self._typed))
+        return Opened(mains, folders, probes[0][0], pooled.latest_epoch())
 
     def wind_up(self, failed: bool) -> None:
         if self._probe:
             with suppress(OSError):
                 self._probe.remove()
 
+    def _probe_of(self, token: str) -> Location:
+        return self._run.folder / CONTROL / f"probe-{token}"
 
-def _probes(reports: Reports, world: World, memory: dict[str, Any]) -> Decision:
-    epoch = max(epoch for _, epoch in reports.values())
-    return Decision(
-        by_rank={rank: (reports[disk[0]][0], epoch) for disk in world.disks for rank in disk}
-    )
+
+def _all_reports(reports: Reports, world: World, memory: dict[str, Any]) -> Decision:
+    return Decision(dict(reports))

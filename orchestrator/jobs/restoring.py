@@ -1,7 +1,6 @@
 """A restore: choose once, then load together. Damage moves every rank back one checkpoint."""
 
 import warnings
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from orchestrator.control.plan import ARRIVE, Plan, Step
@@ -11,7 +10,8 @@ from orchestrator.errors import CheckpointError, CheckpointWarning, DamageError,
 from orchestrator.formats.detect import descend
 from orchestrator.formats.run import Attempt, Run
 from orchestrator.jobs.loading import Load, Restored
-from orchestrator.jobs.plans import ARRIVAL, BACKGROUND, MAIN
+from orchestrator.jobs.plans import ARRIVAL, BACKGROUND, FIRST
+from orchestrator.jobs.run_writer import RunWriter
 from orchestrator.storage import Location
 
 
@@ -22,12 +22,15 @@ class Request:
     weights_only: bool
     strict: bool
 
-    def __str__(self) -> str:
-        defaults = {"source": None, "step": None, "weights_only": False, "strict": True}
-        given = (
-            f"{name}={value}" for name, value in vars(self).items() if value is not defaults[name]
-        )
-        return f"restore({', '.join(given)})"
+    def spelled(self, session: Session) -> str:
+        given = {
+            "source": self.source and session.spell(self.source),
+            "step": self.step,
+            "weights_only": self.weights_only or None,
+            "strict": None if self.strict else False,
+        }
+        shown = (f"{name}={value}" for name, value in given.items() if value is not None)
+        return f"restore({', '.join(shown)})"
 
 
 @dataclass(frozen=True)
@@ -37,14 +40,11 @@ class _Choice:
 
 
 def restore(
-    session: Session,
-    state: TrainingState,
-    run: Run,
-    request: Request,
-    on_damage: Callable[[Attempt], None],
+    session: Session, state: TrainingState, writer: RunWriter, request: Request
 ) -> tuple[int, Restored | None]:
     """The step that training has behind it, and what was loaded."""
-    choice = session.run(_Choose(session, run, request))
+    call = request.spelled(session)
+    choice = session.run(_Choose(session, writer, request))
     # The arguments describe the warm start. Once the run has saves of its own, it just resumes.
     how = (
         Request(None, None, False, True) if request.source and not choice.is_warm_start else request
@@ -52,13 +52,13 @@ def restore(
     faults = []
     for candidate in choice.candidates:
         folder = candidate.folder if isinstance(candidate, Attempt) else candidate
-        load = Load(session, str(request), state, folder, how.weights_only, how.strict)
+        load = Load(session, call, state, folder, how.weights_only, how.strict)
         try:
             notes = session.run(load)
         except DamageError as damage:
-            faults.append(str(damage).removeprefix(f"{request} failed "))
+            faults.append(str(damage).removeprefix(f"{call} failed "))
             if isinstance(candidate, Attempt) and not choice.is_warm_start:
-                on_damage(candidate)
+                writer.damaged.append(candidate)
             continue
         notes = [f"passed over a damaged checkpoint {fault}" for fault in faults] + notes
         for note in notes if session.rank == 0 else ():
@@ -67,28 +67,31 @@ def restore(
         return 0 if starts_over else load.restored.step or 0, load.restored
     if faults:
         raise CheckpointError(
-            f"{request} found no checkpoint that loads: {'; '.join(faults[:3])}. Bring the files "
+            f"{call} found no checkpoint that loads: {'; '.join(faults[:3])}. Bring the files "
             "back, or name a new run folder to start over."
         )
     return 0, None
 
 
 class _Choose(Job):
-    def __init__(self, session: Session, run: Run, request: Request) -> None:
+    def __init__(self, session: Session, writer: RunWriter, request: Request) -> None:
         super().__init__(session)
-        self._run = run
+        self._writer = writer
         self._request = request
 
     def plan(self) -> Plan:
-        steps = (ARRIVAL, Step("choose", MAIN, BACKGROUND, (ARRIVE,)))
-        return Plan(str(self._request), steps, result="choose")
+        steps = (ARRIVAL, Step("choose", FIRST, BACKGROUND, (ARRIVE,)))
+        return Plan(self._request.spelled(self.session), steps, result="choose")
 
     def choose(self) -> _Choice:
-        source, commits = self._request.source, self._run.commits()
+        source, run = self._request.source, self._writer.pooled()
+        attempts = self.progressing(run.attempts())
+        commits = [attempt for attempt in attempts if attempt.is_committed()]
         if source is None:
-            return _Choice(self._at_step(commits, self._run.folder), is_warm_start=False)
-        if commits or source == self._run.folder:
+            return _Choice(self._at_step(commits, run.folder), is_warm_start=False)
+        if commits or source == self._writer.run.folder:
             return _Choice(list(reversed(commits)), is_warm_start=False)
+        source = self.session.pool(source, {}, str(source))
         if commits := Run(source).commits():
             return _Choice(self._at_step(commits, source), is_warm_start=True)
         if self._request.step is not None:

@@ -1,38 +1,17 @@
-"""A rank's pieces, copied into reused memory that is laid out as the files to be written."""
+"""Reused memory for a rank's pieces, laid out as the files to be written."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from orchestrator.engines.codec import Encoded
-from orchestrator.engines.devices import (
-    HostBuffer,
-    copy_to_host,
-    dtype_name,
-    raw_array,
-    torch_dtype,
-)
+from orchestrator.engines.devices import HostBuffer, torch_dtype
 from orchestrator.formats.catalog import FILE_KINDS, Info, slot_name
-from orchestrator.formats.shard import (
-    PAGE_BYTES,
-    TABLE,
-    Seal,
-    block_sums,
-    checksum,
-    seal_of,
-    shard_header,
-)
+from orchestrator.formats.shard import PAGE_BYTES, TABLE, shard_header
 from orchestrator.formats.tensor_file import Header
-from orchestrator.pieces import bytes_of
+from orchestrator.jobs.images import HeldImage, Image, StreamedImage
 from orchestrator.regions import Region
-from orchestrator.storage.base import Bytes
-from orchestrator.threads import in_background
-
-_WRITE_BYTES = 32 << 20
 
 
 class LivePiece(NamedTuple):
@@ -41,86 +20,66 @@ class LivePiece(NamedTuple):
     view: Tensor
 
 
-@dataclass
-class FileImage:
-    """A shard file in memory, but for its checksum table."""
-
-    header: Header
-    parts: Sequence[memoryview]  # the file's bytes in order
-    tensors: Sequence[memoryview]  # each tensor's bytes, in the same order
-    _table: bytes = b""
-
-    def chunks(self) -> Iterator[Bytes]:
-        """The whole file. The table comes last, so it is computed while the rest is written."""
-        table = in_background(lambda: b"".join(s for t in self.tensors for s in block_sums(t)))
-        for part in self.parts:
-            for start in range(0, len(part), _WRITE_BYTES):
-                yield part[start : start + _WRITE_BYTES]
-        self._table = table.result()
-        yield self._table
-
-    def seal(self) -> Seal:
-        return seal_of(self.header, self._table)
-
-
 class Snapshot:
-    def __init__(self) -> None:
-        self.files: dict[str, FileImage] = {}  # by kind
+    """Files are by kind. Those that do not fit the budget get no memory, and are streamed."""
+
+    def __init__(self, budget: int | None) -> None:
+        self._budget = budget
         self._buffer: HostBuffer | None = None
         self._layout: list[tuple[Info, Region]] = []
-        self._targets: list[Tensor] = []
+        self._places: list[tuple[str, str]] = []  # of each piece: its file, and its name there
+        self._headers: dict[str, Header] = {}
+        self._memory: dict[str, memoryview] = {}
+        self._targets: list[Tensor | None] = []
 
-    def take(self, pieces: Sequence[LivePiece]) -> None:
+    def make_room(self, pieces: Sequence[LivePiece]) -> list[tuple[Tensor, LivePiece]]:
+        """Where to copy each piece that is held."""
         layout = [(info, region) for info, region, _ in pieces]
         if layout != self._layout:
             self._lay_out(layout)
-        copy_to_host([(target, p.view) for target, p in zip(self._targets, pieces, strict=True)])
+        pairs = zip(self._targets, pieces, strict=True)
+        return [(target, piece) for target, piece in pairs if target is not None]
+
+    def held(self) -> dict[str, Image]:
+        return {kind: HeldImage(self._headers[kind], data) for kind, data in self._memory.items()}
+
+    def streamed(self, pieces: Sequence[LivePiece]) -> dict[str, Image]:
+        views = {name: piece.view for (_, name), piece in zip(self._places, pieces, strict=True)}
+        return {
+            kind: StreamedImage(header, views)
+            for kind, header in self._headers.items()
+            if kind not in self._memory
+        }
 
     def _lay_out(self, layout: list[tuple[Info, Region]]) -> None:
-        self.files, self._targets, self._layout = {}, [], []
-        places = [(FILE_KINDS[i.role], slot_name(i.key, region, i.shape)) for i, region in layout]
+        self._memory, self._targets, self._layout = {}, [], []
+        self._places = [(FILE_KINDS[i.role], slot_name(i.key, r, i.shape)) for i, r in layout]
         contents = defaultdict(list)
-        for (kind, name), (info, region) in zip(places, layout, strict=True):
+        for (kind, name), (info, region) in zip(self._places, layout, strict=True):
             contents[kind].append((name, info.dtype, region.size))
-        headers = {kind: shard_header(tensors) for kind, tensors in contents.items()}
+        self._headers = {kind: shard_header(tensors) for kind, tensors in contents.items()}
         starts, size = {}, 0
-        for kind, header in headers.items():
-            starts[kind] = size
-            size += header.file_size + -header.file_size % PAGE_BYTES
+        # Frozen weights come last: streaming them costs only a comparison with the last save.
+        for kind in sorted(
+            self._headers, key=lambda k: (k == "frozen", -self._headers[k].file_size)
+        ):
+            length = self._headers[kind].file_size
+            length += -length % PAGE_BYTES
+            if self._budget is None or size + length <= self._budget:
+                starts[kind] = size
+                size += length
         if self._buffer is None or self._buffer.size < size:
             self._buffer = None  # let go first, so that there are never two
             self._buffer = HostBuffer(size)
 
-        for kind, header in headers.items():
-            memory = self._buffer.view[starts[kind] :][: header.slots[TABLE].start]
-            memory[: len(header.raw)] = header.raw
-            tensors = [
-                memory[s.start : s.stop] for name, s in header.slots.items() if name != TABLE
-            ]
-            self.files[kind] = FileImage(header, [memory], tensors)
-        for kind, name in places:
-            slot = headers[kind].slots[name]
-            raw = self._buffer.bytes[starts[kind] + slot.start : starts[kind] + slot.stop]
-            self._targets.append(raw.view(torch_dtype(slot.dtype)).view(slot.shape))
+        for kind, start in starts.items():
+            header = self._headers[kind]
+            self._memory[kind] = self._buffer.view[start:][: header.slots[TABLE].start]
+            self._memory[kind][: len(header.raw)] = header.raw
+        for kind, name in self._places:
+            slot, target = self._headers[kind].slots[name], None
+            if kind in starts:
+                raw = self._buffer.bytes[starts[kind] + slot.start : starts[kind] + slot.stop]
+                target = raw.view(torch_dtype(slot.dtype)).view(slot.shape)
+            self._targets.append(target)
         self._layout = layout
-
-
-def state_image(documents: Mapping[str, Encoded]) -> FileImage:
-    """The state file: each document as bytes, and its tensors as `0:name`, `1:name` and so on."""
-    tensors = {}
-    for name, encoded in documents.items():
-        tensors[name] = torch.frombuffer(bytearray(encoded.document), dtype=torch.uint8)
-        tensors |= {f"{index}:{name}": tensor for index, tensor in enumerate(encoded.tensors)}
-    header = shard_header(
-        (name, dtype_name(t.dtype), tuple(t.shape)) for name, t in tensors.items()
-    )
-    data = list(_bytes(tensors[name] for name in header.slots if name != TABLE))
-    return FileImage(header, [memoryview(header.raw), *data], data)
-
-
-def digest(encoded: Encoded) -> str:
-    return checksum(encoded.document, *_bytes(encoded.tensors))
-
-
-def _bytes(tensors: Iterable[Tensor]) -> Iterator[memoryview]:
-    return (bytes_of(raw_array(tensor)) for tensor in tensors)

@@ -1,15 +1,19 @@
 """Where bytes are kept."""
 
 import os
+import re
 from pathlib import Path
 
 from orchestrator.errors import CheckpointError
 from orchestrator.storage.base import Location
 from orchestrator.storage.local import LocalPath
+from orchestrator.storage.objects import ObjectPath
 
 __all__ = ["Address", "Location", "locate", "locate_for_writing"]
 
 Address = str | os.PathLike[str]
+
+_RAYS_OWN = re.compile(r"/runtime_resources/working_dir_files/|/session_[0-9_-]+/(artifacts)/")
 
 
 def locate(address: Address) -> Location:
@@ -17,16 +21,22 @@ def locate(address: Address) -> Location:
     text = os.fspath(address).removeprefix("file://")
     if not text.strip():
         raise CheckpointError("the path is empty; name a folder")
-    if "://" in text:
-        raise CheckpointError(f"{text} is not on a file system; name a local or mounted folder")
+    protocol, is_uri, key = text.partition("://")
+    if is_uri:
+        key = "/".join(filter(None, key.split("/")))
+        # The clients would read a query or a fragment as an object's version.
+        if not key or not protocol.isalnum() or "::" in key or "?" in key or "#" in key:
+            raise CheckpointError(f"{text!r} is not understood; write it like s3://bucket/folder")
+        return ObjectPath(protocol.lower(), key)
     return LocalPath(Path(os.path.realpath(os.path.expanduser(text))))
 
 
 def locate_for_writing(address: Address) -> Location:
     location = locate(address)
-    if "/runtime_resources/working_dir_files/" in str(location):
+    if match := _RAYS_OWN.search(str(location)):
+        place = "Ray Train's working folder" if match[1] else "the job's --working-dir"
         raise CheckpointError(
-            f"{os.fspath(address)!r} lies inside the job's --working-dir ({location}), a per-node "
-            "cache that Ray deletes when the job ends. Give an absolute path on durable storage."
+            f"{os.fspath(address)!r} lies inside {place} ({location}), a per-node cache that does "
+            "not outlast the job. Give an absolute path on durable storage."
         )
     return location

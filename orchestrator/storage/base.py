@@ -1,10 +1,11 @@
 """What the rest of the code may ask of storage: no seeks in a write, and no overwriting."""
 
+import errno
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from pathlib import PurePosixPath
-from typing import Self
+from typing import Any, Self
 
 from orchestrator.errors import DamageError
 
@@ -16,6 +17,17 @@ LATE_SECONDS = 65.0
 
 class Location(ABC):
     """A file or folder. A missing one raises FileNotFoundError, other trouble OSError."""
+
+    is_on_node = False  # whether another node may see other files under the same path
+
+    @property
+    def is_near(self) -> bool:
+        """False if each read crosses the network."""
+        return True
+
+    def readers(self, cores: int) -> int:
+        """How many reads should be under way at once."""
+        return cores if self.is_near else max(cores, 8)
 
     def __truediv__(self, name: str) -> Self:
         """A place inside this folder. Names come from checkpoints, so none may lead out."""
@@ -100,6 +112,10 @@ class Location(ABC):
         """Move this file, replacing `target`."""
 
     @abstractmethod
+    def share_as(self, target: Self) -> None:
+        """Make `target` a file of the same bytes, without writing them again."""
+
+    @abstractmethod
     def sync(self) -> None:
         """Make this folder's entries durable."""
 
@@ -110,3 +126,11 @@ class Location(ABC):
     @abstractmethod
     def can_stage_beside(self) -> bool:
         """Whether files can be made next to this folder and then moved into it."""
+
+
+class ReadOnlyLocation(Location):
+    def _refuse(self, *arguments: Any, **keywords: Any) -> Any:
+        raise OSError(errno.EROFS, "Only a node's own ranks write to its disk", str(self))
+
+    make_folder = write = write_whole = claim = move_to = share_as = _refuse
+    sync = remove = can_stage_beside = _refuse

@@ -27,6 +27,8 @@ _UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EPERM, errno.EX
 class LocalPath(Location):
     path: Path
 
+    is_on_node = True
+
     def __str__(self) -> str:
         return str(self.path)
 
@@ -102,6 +104,10 @@ class LocalPath(Location):
             with self.path.open("rb") as source:
                 target.write(iter(lambda: source.read(8 << 20), b""))
             self.remove()
+
+    def share_as(self, target: Self) -> None:
+        target.parent.make_folder()
+        os.link(self.path, target.path)
 
     def sync(self) -> None:
         try:

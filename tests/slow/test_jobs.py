@@ -50,10 +50,11 @@ def test_prompt_tuning_resumes_and_ends_with_an_adapter(head, distilgpt2, run):
     assert listed(run)[0]["parameters"] == {"total": 81_912_576 + 16 * 768, "trainable": 16 * 768}
 
 
-def test_a_relative_run_path_is_refused_before_any_training(head):
-    result = submit(head, "python", "ray_train.py", "--run", "runs/lost")
+def test_a_relative_run_path_is_refused_before_any_training(head, distilgpt2):
+    result = submit(head, "python", "prompt_tuning.py", "--model", distilgpt2, "--run", "runs/lost")
     assert result.returncode == 1
     assert "'runs/lost' lies inside the job's --working-dir" in result.stdout
+    assert "loss" not in result.stdout
 
 
 def test_ray_train(head, run):

@@ -1,0 +1,60 @@
+"""Shows each DAG step as a named task. The ranks do the work; the task only lasts as long."""
+
+import asyncio
+from contextlib import suppress
+from itertools import count
+
+import ray
+
+from orchestrator.actors.metrics import Metrics
+from orchestrator.control.call import Call
+from orchestrator.errors import CheckpointError
+
+
+class StepTasks:
+    """Lives in the coordinator actor, whose method `dag_step` is the task."""
+
+    def __init__(self, metrics: Metrics) -> None:
+        self._metrics = metrics
+        self._keys = count()
+        self._running: dict[tuple[Call, str], asyncio.Future[str | None]] = {}
+        self._outcomes: dict[int, asyncio.Future[str | None]] = {}
+        self._shown: set[asyncio.Task[None]] = set()
+
+    def follow(self, run: str, call: Call) -> None:
+        if not call.plan.label:
+            return
+        for step in call.plan.steps:
+            place = (call, step.name)
+            is_done = step.name in call.decisions
+            if place in self._running and (is_done or call.failure):
+                failure = None if is_done or not call.failure else call.failure.message
+                self._running.pop(place).set_result(failure)
+                if is_done and call.plan.result == "commit":
+                    self._metrics.time_step(run, step.name, call.duration(step.name))
+        for step in () if call.ended else call.running():
+            if (call, step.name) not in self._running:
+                self._running[call, step.name] = self._show(f"{call.plan.label}/{step.name}")
+
+    async def last(self, key: int) -> None:
+        if failure := await self._outcomes.pop(key):
+            raise CheckpointError(failure)
+
+    async def finish(self, failure: str) -> None:
+        while self._running:
+            self._running.popitem()[1].set_result(failure)
+        await asyncio.gather(*self._shown)
+
+    def _show(self, name: str) -> asyncio.Future[str | None]:
+        key = next(self._keys)
+        outcome = self._outcomes[key] = asyncio.get_running_loop().create_future()
+        shown = asyncio.create_task(_submit(name, key))
+        self._shown.add(shown)
+        shown.add_done_callback(self._shown.discard)
+        return outcome
+
+
+async def _submit(name: str, key: int) -> None:
+    await asyncio.sleep(0)  # the ranks that wait for this step get their answers first
+    with suppress(Exception):  # the ranks raise it; unread, Ray would log it once more
+        await ray.get_runtime_context().current_actor.dag_step.options(name=name).remote(key)

@@ -1,0 +1,87 @@
+"""A node's own disk, read from other nodes through Ray tasks."""
+
+import errno
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from orchestrator.storage import Location, locate
+from orchestrator.storage.base import ReadOnlyLocation
+
+
+def node_name(node_id: str, address: str) -> str:
+    """Nodes may share an address, so Ray's id tells them apart."""
+    return f"{address}/{node_id[:8]}"
+
+
+def reach(folders: Mapping[str, str], elsewhere: str | None) -> list[Location]:
+    """Nodes without ranks count too: an earlier attempt may have run there."""
+    found: list[Location] = []
+    for node in ray.nodes():
+        name = node_name(node["NodeID"], node["NodeManagerAddress"])
+        if node["Alive"] and (path := folders.get(name, elsewhere)):
+            found.append(RemotePath(node["NodeID"], name, path))
+    return found
+
+
+@dataclass(frozen=True, repr=False)
+class RemotePath(ReadOnlyLocation):
+    node_id: str
+    node: str
+    path: str
+
+    def __str__(self) -> str:
+        return str(locate(self.path)) if self.is_near else f"{self.node}:{self.path}"
+
+    def _child(self, name: str) -> Self:
+        return replace(self, path=f"{self.path}/{name}")
+
+    @property
+    def parent(self) -> Self:
+        return replace(self, path=self.path.rpartition("/")[0] or "/")
+
+    @property
+    def is_near(self) -> bool:
+        return bool(ray.get_runtime_context().get_node_id() == self.node_id)
+
+    def names(self) -> list[str]:
+        return list(self._ask("names"))
+
+    def is_folder(self) -> bool:
+        return bool(self._ask("is_folder"))
+
+    def size(self) -> int:
+        return int(self._ask("size"))
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        if self.is_near:
+            locate(self.path).read_into(offset, out)
+        else:
+            out[:] = self._ask("read", offset, len(out))
+
+    def _ask(self, method: str, *arguments: int) -> Any:
+        """The plan's own deadline bounds the wait."""
+        if self.is_near:
+            return _read_disk(self.path, method, *arguments)
+        there = NodeAffinitySchedulingStrategy(self.node_id, soft=False)
+        task = _read_remote_disk.options(scheduling_strategy=there)
+        try:
+            return ray.get(task.remote(self.path, method, *arguments))
+        except RayTaskError as error:
+            raise error.cause from None
+        except RayError as error:
+            reason = f"The node {self.node} is lost ({type(error).__name__})"
+            raise OSError(errno.EIO, reason, self.path) from None
+
+
+def _read_disk(path: str, method: str, *arguments: int) -> Any:
+    return getattr(locate(path), method)(*arguments)
+
+
+# A missing file is an ordinary answer, and should not show as a failed task in the dashboard.
+_options: Any = {"num_cpus": 0, "enable_task_events": False}
+_read_remote_disk: Any = ray.remote(**_options)(_read_disk)

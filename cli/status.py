@@ -1,0 +1,96 @@
+"""`orchestrator status`."""
+
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import click
+
+from orchestrator.cli.output import json_option, say, say_json, table
+from orchestrator.control.plan import World
+from orchestrator.errors import name_ranks
+from orchestrator.sizes import format_seconds
+
+_WATCH_SECONDS = 1.0
+Report = dict[str, Any]
+
+
+@click.command()
+@click.option("--address", help="As HOST:6379.  [default: RAY_ADDRESS, or this node's cluster]")
+@click.option("--watch", is_flag=True, help="Refresh every second, until Ctrl-C.")
+@json_option
+def status(address: str | None, watch: bool, as_json: bool) -> None:
+    """Show the live runs of a cluster: the save in flight, and whom it waits for.
+
+    With --watch and --json, each refresh is one line.
+
+    \b
+    Example:
+      orchestrator status --watch
+    """
+    from orchestrator.actors import cluster
+    from orchestrator.actors.status import live_runs
+
+    cluster.connect(address or os.environ.get("RAY_ADDRESS") or "auto", is_observer=True)
+    with suppress(KeyboardInterrupt):
+        while True:
+            runs, silent = live_runs()
+            if as_json:
+                say_json(runs, indent=None if watch else 2)
+            else:
+                if watch and sys.stdout.isatty():
+                    click.clear()
+                lines = [line for run in runs for line in (*_describe(run), "")]
+                for line in lines or ["no live runs"]:
+                    say(line)
+            for name in silent:
+                say(f"warning: {name} does not answer", error=True)
+            if not watch:
+                return
+            time.sleep(_WATCH_SECONDS)
+
+
+def _describe(run: Report) -> Iterator[str]:
+    nodes = run["nodes"]
+    yield run["run"]
+    yield (
+        f"  job:          {run['job']}, {len(nodes)} ranks on {len(set(nodes))} node(s), "
+        f"{run['restarts']} restart(s)"
+    )
+    if commit := run["last_commit"]:
+        yield (
+            f"  last commit:  step {commit['step']}, {format_seconds(commit['age_seconds'])} ago; "
+            f"stall {format_seconds(commit['stall_seconds'])}, "
+            f"took {format_seconds(commit['commit_seconds'])}, "
+            f"slowest was rank {commit['slowest_rank']}"
+        )
+    else:
+        yield "  last commit:  none by this job yet"
+    if failure := run["last_failure"]:
+        age, reason = format_seconds(failure["age_seconds"]), failure["message"].partition("\n")[0]
+        yield f"  failures:     {run['failures']}; {age} ago: {reason}"
+    if run["silent_ranks"]:
+        yield f"  SILENT:       {_where(run['silent_ranks'], nodes)}"
+    for call in run["in_flight"]:
+        yield f"  in flight:    {call['call']}"
+        rows = [_row(step, nodes) for step in call["steps"]]
+        for line in table(["STEP", "AFTER", "STATE", "TIME", "FINISHED", "WAITING FOR"], rows):
+            yield f"    {line}"
+
+
+def _row(step: Report, nodes: list[str]) -> list[str]:
+    return [
+        step["name"],
+        ", ".join(step["after"]),
+        step["state"],
+        "" if step["seconds"] is None else format_seconds(step["seconds"]),
+        name_ranks(step["finished"]) if step["finished"] else "",
+        _where(step["waiting_for"], nodes),
+    ]
+
+
+def _where(ranks: list[int], nodes: list[str]) -> str:
+    return World(tuple(nodes)).name(ranks) if ranks else ""

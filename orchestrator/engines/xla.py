@@ -1,0 +1,112 @@
+"""torch_xla: plain models, SPMD, and XLA's FSDP. The pieces are views of a `Mirror`.
+
+Which rank holds what comes from the tensors alone, never from XLA's ordinals or its "master".
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from math import prod
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch_xla import runtime
+
+from orchestrator.engines.plain import Engine, Holding, Pieces, cut_span, cut_whole
+from orchestrator.engines.wrappers import is_a, unwrap, walk
+from orchestrator.engines.xla_mirror import Mirror
+from orchestrator.formats.catalog import FROZEN, TRAINABLE
+from orchestrator.regions import Shape
+
+
+@dataclass
+class _Member:
+    """A weight under FSDP. The ranks' equal shards, end to end, hold it from `offset` on."""
+
+    shard: nn.Parameter
+    rank: int
+    shape: Shape
+    offset: int
+
+
+class XlaEngine(Engine):
+    is_lazy = True
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__(model)
+        fsdp = ("torch_xla.distributed.fsdp", "XlaFullyShardedDataParallel")
+        self._units: list[Any] = [module for module in model.modules() if is_a(module, *fsdp)]
+        self._members: dict[nn.Module, dict[str, _Member]] = defaultdict(dict)
+        self._mirror: Mirror | None = None
+        for unit in self._units:
+            self._add_members(unit)
+        self.is_sharded = dist.is_initialized() and bool(self._units or runtime.is_spmd())
+
+    def members(self, module: nn.Module) -> Iterator[tuple[str, Any, str]]:
+        sharded = self._members.get(module, {})
+        for name, member in sharded.items():
+            yield name, member, TRAINABLE if member.shard.requires_grad else FROZEN
+        yield from (found for found in super().members(module) if found[0] not in sharded)
+
+    def hold(self, tensor: Any) -> Holding:
+        holder = _holder(tensor)
+        if holder.device.type != "xla":
+            return super().hold(tensor)
+        cut = partial(self._cut, holder)
+        if not isinstance(tensor, _Member):
+            return Holding(tuple(tensor.shape), holder, cut, holder.dtype, cut_statistic=cut)
+        first = tensor.rank * holder.numel() - tensor.offset  # of the shard, counted in the weight
+        start, stop = max(first, 0), min(first + holder.numel(), prod(tensor.shape))
+        span = cut_span(start, stop - start, start - first)
+
+        def cut_member(shard: Tensor) -> Pieces:
+            return [piece for _, host in cut(shard) for piece in span(host)]
+
+        return Holding(tensor.shape, holder, cut_member, holder.dtype, cut_statistic=cut)
+
+    def fetch(self, optimizers: Iterable[Optimizer]) -> None:
+        found = (member for _, module in walk(self.module) for member in self.members(module))
+        holders = [_holder(tensor) for _, tensor, _ in found]
+        state = [v for o in optimizers for h in holders for v in o.state.get(h, {}).values()]
+        tensors = {id(t): t for t in (*holders, *state) if isinstance(t, Tensor)}
+        self._mirror = Mirror([t for t in tensors.values() if t.device.type == "xla"])
+
+    def let_go(self) -> None:
+        self._mirror = None
+
+    def after_load(self) -> None:
+        assert self._mirror
+        self._mirror.write_back()
+        for unit in self._units:  # after a forward with no backward, it would reuse old weights
+            for gathered in unit.full_params:
+                gathered._has_full_param = False
+
+    def _cut(self, weight: Tensor, tensor: Tensor) -> Pieces:
+        if tensor.device.type != "xla":
+            return cut_whole(tensor)
+        return self._mirror.pieces(tensor, like=weight) if self._mirror else []
+
+    def _add_members(self, unit: Any) -> None:
+        """FSDP's public metadata has names that wrappers have changed, so read its own tables."""
+        ties = list(unit.shared_full_param_infos)
+        for (_, owner, name), shard in zip(unit.full_param_infos, unit.sharded_params, strict=True):
+            places = [(owner, name, shard._orig_size)]
+            if owner is unit.module:  # one flat parameter stands for many
+                flat = owner.flat_params[owner.flat_param_names.index(name)]
+                infos = zip(flat._param_infos, flat._param_shapes, strict=True)
+                places = [(module, member, shape) for (_, module, member), shape in infos]
+                ties += flat._shared_param_infos
+            offset = 0
+            for module, member, shape in places:
+                self._members[unwrap(module)][member] = _Member(shard, unit.rank, (*shape,), offset)
+                offset += prod(shape)
+        for *_, module, name, owner, owner_name in ties:
+            self._members[unwrap(module)][name] = self._members[unwrap(owner)][owner_name]
+
+
+def _holder(member: Any) -> Tensor:
+    holder: Tensor = member.shard if isinstance(member, _Member) else member
+    return holder

@@ -1,0 +1,158 @@
+"""Object stores, through fsspec. The clients do the retrying, with back-off and a bound."""
+
+import errno
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Self
+
+from orchestrator.errors import CheckpointError, describe
+from orchestrator.storage.base import Bytes, Location
+
+_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
+# S3 takes 10,000 parts of at least 5 MiB, so parts grow as a file does.
+PART_BYTES = 16 << 20
+_PARTS_IN_A_FILE = 1000
+
+
+@cache
+def _client(protocol: str) -> Any:
+    import fsspec
+
+    try:
+        # Other ranks and jobs write here too, so a cached listing is a wrong one.
+        return fsspec.filesystem(protocol, use_listings_cache=False, skip_instance_cache=True)
+    except (ImportError, ValueError) as error:
+        if protocol not in _EXTRAS:
+            raise CheckpointError(f"{protocol}:// cannot be used ({error})") from None
+        advice = f'In your clone, run: pip install ".[{_EXTRAS[protocol]}]"'
+        raise CheckpointError(f"{protocol}:// needs an extra. {advice}") from None
+
+
+@dataclass(frozen=True, repr=False)
+class ObjectPath(Location):
+    protocol: str
+    key: str  # with its bucket
+
+    def __str__(self) -> str:
+        return f"{self.protocol}://{self.key}"
+
+    def _child(self, name: str) -> Self:
+        return type(self)(self.protocol, f"{self.key}/{name}")
+
+    @property
+    def parent(self) -> Self:
+        return type(self)(self.protocol, self.key.rpartition("/")[0] or self.key)
+
+    @property
+    def is_near(self) -> bool:
+        return False
+
+    def names(self) -> list[str]:
+        with suppress(FileNotFoundError, NotADirectoryError), self._store() as store:
+            prefix = f"{self.key}/"
+            listed = (path.strip("/") for path in store.ls(self.key, detail=False))
+            return sorted({path[len(prefix) :] for path in listed if path.startswith(prefix)})
+        return []
+
+    def is_folder(self) -> bool:
+        return bool(self.names())
+
+    def size(self) -> int:
+        with self._store() as store:
+            info = store.info(self.key)
+        if info["type"] != "file":
+            raise IsADirectoryError(errno.EISDIR, "Not a file", str(self))
+        return int(info["size"])
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        if not out:
+            return
+        data, stop = b"", offset + len(out)
+        try:
+            with self._store() as store:
+                data = store.cat_file(self.key, start=offset, end=stop)
+        except OSError:
+            if offset < self.size():  # a range that starts past the end is refused, not cut
+                raise
+        if len(data) < len(out):
+            raise self._cut_short(stop)
+        out[:] = data
+
+    def make_folder(self) -> None:
+        """A folder is only a prefix. The clients would create a missing bucket."""
+
+    def write(self, chunks: Iterable[Bytes]) -> None:
+        with self._store(is_writing=True) as store:
+            file = store.open(self.key, "wb", block_size=PART_BYTES)
+        try:
+            for chunk in chunks:
+                with self._store(is_writing=True):
+                    for start in range(0, len(chunk), PART_BYTES):
+                        file.write(chunk[start : start + PART_BYTES])
+                        file.blocksize = max(PART_BYTES, file.tell() // _PARTS_IN_A_FILE)
+            with self._store(is_writing=True):
+                file.close()
+        except BaseException:
+            # Closing, even by the garbage collector, would publish the part that was written.
+            with suppress(Exception):
+                file.discard()
+            with suppress(AttributeError):
+                file.closed = True
+            raise
+
+    def write_whole(self, data: bytes) -> None:
+        with self._store(is_writing=True) as store:
+            store.pipe_file(self.key, data)
+
+    def claim(self) -> bool:
+        with suppress(FileExistsError), self._store(is_writing=True) as store:
+            store.pipe_file(self.key, b"", mode="create")
+            return True
+        return False
+
+    def move_to(self, target: Self) -> None:
+        self.share_as(target)
+        with self._store() as store:
+            store.rm_file(self.key)
+
+    def share_as(self, target: Self) -> None:
+        with self._store() as store:
+            store.cp_file(self.key, target.key)
+
+    def sync(self) -> None:
+        """An object is durable once its upload returns."""
+
+    def remove(self) -> None:
+        # One by one, because the clients' own `rm` takes brackets and stars for patterns.
+        for name in self.names():
+            self._child(name).remove()
+        with suppress(FileNotFoundError), self._store() as store:
+            store.rm_file(self.key)
+
+    def can_stage_beside(self) -> bool:
+        return False  # credentials are often good for one prefix only
+
+    @contextmanager
+    def _store(self, is_writing: bool = False) -> Iterator[Any]:
+        """The client, with its many kinds of error told as ours."""
+        client = _client(self.protocol)
+        try:
+            yield client
+        except FileExistsError:
+            raise
+        except FileNotFoundError as error:
+            if is_writing or "NoSuchBucket" in str(error.__cause__):
+                raise CheckpointError(
+                    f"the bucket of {self} does not exist. Create it, or correct its name."
+                ) from error
+            raise FileNotFoundError(errno.ENOENT, "No such object", str(self)) from error
+        except Exception as error:
+            reason = " ".join(describe(error).split())
+            if isinstance(error, PermissionError) or "credential" in reason.lower():
+                raise CheckpointError(
+                    f"no access to {self} ({reason}). Give every node credentials for this "
+                    "bucket, such as AWS_ACCESS_KEY_ID or GOOGLE_APPLICATION_CREDENTIALS."
+                ) from error
+            raise OSError(errno.EIO, f"The object store failed ({reason})", str(self)) from error

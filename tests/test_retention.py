@@ -1,0 +1,108 @@
+"""Which checkpoints stay: under a job, and under `orchestrator prune`."""
+
+import json
+import math
+import shutil
+import threading
+
+import pytest
+from helpers import (
+    assert_refused,
+    command,
+    contents,
+    filled,
+    flip_byte,
+    restored_value,
+    save_steps,
+    steps_of,
+)
+
+from orchestrator import Checkpointer
+
+LOSSES = {1: 5, 2: 1, 3: math.nan, 4: 4, 5: 2, 6: 6, 7: 7, 8: 8}
+
+
+def save_with_losses(run, steps, **rules):
+    with Checkpointer(run, filled(0), **rules) as checkpoints:
+        for step in steps:
+            checkpoints.save(step, {"loss": LOSSES[step]})
+
+
+@pytest.mark.parametrize(
+    ("rules", "flags", "kept"),
+    [
+        ({"keep_last": 2}, "--keep-last 2", [7, 8]),
+        ({"keep_best": ("loss", "min", 2)}, "--keep-best loss:min:2", [2, 5, 8]),
+        ({"keep_best": ("loss", "max")}, "--keep-best loss:max", [8]),
+        ({"keep_every": 3}, "--keep-every 3", [3, 6, 8]),
+        (
+            {"keep_last": 2, "keep_best": "loss", "keep_every": 4},
+            "--keep-last 2 --keep-best loss:min --keep-every 4",
+            [2, 4, 7, 8],
+        ),
+        ({}, "", list(LOSSES)),
+    ],
+)
+def test_rules_combine_survive_restarts_and_keep_the_newest(tmp_path, rules, flags, kept):
+    for steps in ([1, 2, 3], [4], [5, 6, 7, 8]):
+        save_with_losses(tmp_path / "live", steps, **rules)
+    save_with_losses(tmp_path / "later", LOSSES)
+    assert command("prune", tmp_path / "later", *flags.split()).exit_code == 0
+    assert steps_of(tmp_path / "live") == steps_of(tmp_path / "later") == kept
+
+
+def test_what_is_not_ours_stays(run):
+    first, second, _ = save_steps(run, [1, 2, 3])
+    for name in ("notes", "step-00000001_e0_s9"):
+        (run / name).mkdir()
+        (run / name / "mine.txt").write_text("mine")
+    shutil.copytree(first, run / "step-00000001_e1_s1 copy")
+    (second / ".orchestrator-attempt").write_text(
+        '{"format": "ray-checkpoint-orchestrator", "version": 2}'
+    )
+    save_steps(run, [4], keep_last=1)
+    command("prune", run, "--keep-last", 1)
+    assert {path.name for path in run.iterdir()} == {
+        *(".orchestrator", "notes", "step-00000001_e0_s9", "step-00000001_e1_s1 copy"),
+        *(second.name, "step-00000004_e2_s1"),
+    }
+
+
+def test_a_dry_run_names_what_would_go_and_spares_a_save_in_flight(run):
+    folders = save_steps(run, [1, 2, 3, 4])
+    for unfinished in folders[1::2]:
+        (unfinished / "manifest.json").unlink()
+    before = contents(run)
+    planned = json.loads(command("prune", run, "--keep-last", 1, "--dry-run", "--json").stdout)
+    assert [(entry["step"], entry["debris"]) for entry in planned] == [(1, False), (2, True)]
+    assert contents(run) == before
+    command("prune", run, "--keep-last", 1)
+    assert sorted(run.glob("step-*")) == folders[2:]
+
+
+def test_prune_never_trades_a_whole_checkpoint_for_a_damaged_one(run):
+    *_, third = save_steps(run, [1, 2, 3])
+    flip_byte(third / "rank-00000-model.safetensors", 4100)
+    assert command("prune", run, "--keep-last", 1).exit_code == 0
+    assert steps_of(run) == [2, 3]
+    flip_byte(next(run.glob("step-00000002*/rank-00000-model.safetensors")), 4100)
+    assert_refused(command("prune", run, "--keep-last", 1), "no commit is whole")
+
+
+def test_prune_refuses_what_it_cannot_mean(run, tmp_path):
+    first, _ = save_steps(run, [1, 2])
+    assert_refused(command("prune", run, "--keep-best", "los:min"), "'los'")
+    assert_refused(command("prune", first, "--keep-last", 1), "name its run")
+    assert_refused(command("prune", tmp_path / "typo"), "does not exist")
+    assert command("prune", run, "--keep-best", "loss").exit_code == 2
+    assert steps_of(run) == [1, 2]
+
+
+def test_prune_is_safe_beside_a_live_job(run):
+    save_steps(run, [0])
+    job = threading.Thread(target=save_steps, args=(run, range(1, 61)), kwargs={"keep_last": 3})
+    job.start()
+    while job.is_alive():
+        result = command("prune", run, "--keep-last", 1)
+        assert result.exit_code == 0, result.output
+    assert restored_value(run) == (60, 60)

@@ -1,10 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 LOCAL := $(BIN)/python tools/loopback.py
+CONDA_ENV := micromamba create --quiet --yes --override-channels --channel conda-forge --prefix
 DEMO ?= $(CURDIR)/runs/demo
 DEMO_STEPS ?= 6
+CHAOS_STRIKES ?= 100
 
-.PHONY: setup demo test test-slow lint bench
+.PHONY: setup demo test test-slow test-s3 test-xla test-gpu chaos lint bench
 
 setup: .venv/.ready
 
@@ -13,6 +15,18 @@ setup: .venv/.ready
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet "$$(grep '^torch==' constraints.txt)"
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[deepspeed,hf,s3,gcs,dev]'
+	touch $@
+
+.venv-s3/.ready:
+	$(CONDA_ENV) "$(CURDIR)/.venv-s3" 'seaweedfs=4.18'
+	touch $@
+
+# torch_xla works only with its own torch. That of conda-forge is a fifth the size of PyPI's.
+.venv-xla/.ready: pyproject.toml constraints.txt
+	test -e .venv-xla/bin/python || \
+		$(CONDA_ENV) "$(CURDIR)/.venv-xla" python=3.11 'pytorch=2.9.1=cpu_generic*' pip numpy
+	grep -E '^(accelerate|hypothesis|peft|pytest|ray|torchdata|transformers)' constraints.txt \
+		| xargs .venv-xla/bin/python -m pip install --quiet torch_xla==2.9.0 --editable .
 	touch $@
 
 demo: setup
@@ -26,11 +40,29 @@ test: setup
 test-slow: setup
 	$(BIN)/python -m pytest tests/slow
 
+test-s3: setup .venv-s3/.ready
+	$(BIN)/python -m pytest tests/s3
+
+# The core's own tests run here too, since this is the oldest torch that the package accepts.
+test-xla: setup .venv-xla/.ready
+	.venv-xla/bin/python -m pytest tests/xla
+	.venv-xla/bin/python -m pytest tests/test_checkpointer.py tests/test_format.py \
+		tests/test_fast_paths.py -k 'not zero'
+
+test-gpu: setup
+	$(BIN)/python -m pytest tests/gpu
+	$(BIN)/python benchmarks/gpu.py
+
+chaos: setup
+	CHAOS_STRIKES=$(CHAOS_STRIKES) $(BIN)/python -m pytest -rP --show-capture=stdout tests/slow/test_chaos.py
+
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	tools/check_types $(BIN)
 
 bench: setup
-	$(LOCAL) $(BIN)/python benchmarks/saving.py
-	$(LOCAL) $(BIN)/python benchmarks/consolidating.py
+	for name in saving scaling coordinating consolidating; do \
+		$(LOCAL) $(BIN)/python benchmarks/$$name.py || exit; \
+	done
+	$(BIN)/python benchmarks/plot.py build/bench/ratios.png

@@ -4,17 +4,20 @@ import asyncio
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import ray
 
 from orchestrator.actors.dashboard import StepTasks
 from orchestrator.actors.metrics import Metrics
+from orchestrator.actors.remote_disk import is_name_of
 from orchestrator.control.call import Call
 from orchestrator.control.coordinator import Coordinator as Sessions
 from orchestrator.control.health import Health
 from orchestrator.control.protocol import HOLD_SECONDS, PULSE_SECONDS, Join, Message
 from orchestrator.control.scheduler import Watch
+from orchestrator.threads import in_background
 
 COORDINATOR = "coordinator"  # how its name ends, by which `status` finds it
 _ROUND_SECONDS = 1.0
@@ -32,7 +35,6 @@ class Coordinator:
         self._restarts = restarts
         self._nodes: dict[int, str] = {}
         self._sessions: Sessions | None = None
-        self._rounds: asyncio.Task[None] | None = None
         self._changed = asyncio.Event()
         self._health: dict[int, Health] = {}  # by session
         self._metrics = Metrics(restarts)
@@ -50,7 +52,8 @@ class Coordinator:
         elif not self._sessions:
             in_order = tuple(self._nodes[rank] for rank in range(self._size))
             self._sessions = Sessions(in_order, self._watch)
-            self._rounds = asyncio.create_task(self._make_rounds(self._sessions))
+            self._looking = in_background(partial(_stop_if_draining, self._sessions))
+            self._make_round()
             self._announce()
         return self._nodes
 
@@ -70,7 +73,8 @@ class Coordinator:
     async def check(self, should_stop: bool) -> tuple[str | None, bool]:
         """For the driver: any deadlock, and whether the job heeds a request to stop."""
         assert self._sessions
-        self._sessions.stop.is_requested |= should_stop
+        if should_stop:
+            self._sessions.stop.is_requested = True
         return self._sessions.deadlock(), self._sessions.stop.is_heeded
 
     @_unlisted
@@ -94,10 +98,8 @@ class Coordinator:
     @_unlisted
     async def retire(self, failure: str | None) -> None:
         """End gently, because only then does Ray send the last task states and metrics."""
-        if self._rounds:
-            self._rounds.cancel()
-            await asyncio.wait([self._rounds])
-        for health in self._health.values():
+        while self._health:
+            _, health = self._health.popitem()
             health.abort(failure)
             self._metrics.publish(health, is_open=False)
         await self._tasks.finish(failure or "the job has ended")
@@ -112,18 +114,17 @@ class Coordinator:
 
         return watch
 
-    async def _make_rounds(self, sessions: Sessions) -> None:
-        ids = {node.rpartition("/")[2] for node in sessions.nodes}
-        while True:
-            for session, health in list(self._health.items()):
-                is_open = session in sessions.schedulers
-                self._metrics.publish(health, is_open)
-                if not is_open:
-                    del self._health[session]
-            with suppress(Exception):  # the next round asks again
-                draining = await asyncio.to_thread(draining_nodes)
-                sessions.stop.is_requested |= any(node[:8] in ids for node in draining)
-            await asyncio.sleep(_ROUND_SECONDS)
+    def _make_round(self) -> None:
+        """A callback and not a task, which would complain when Ray ends the actor."""
+        assert self._sessions
+        for session, health in list(self._health.items()):
+            is_open = session in self._sessions.schedulers
+            self._metrics.publish(health, is_open)
+            if not is_open:
+                del self._health[session]
+        if self._sessions.stop.is_heeded and self._looking.done():
+            self._looking = in_background(partial(_stop_if_draining, self._sessions))
+        asyncio.get_running_loop().call_later(_ROUND_SECONDS, self._make_round)
 
     def _announce(self) -> None:
         self._changed.set()
@@ -136,9 +137,10 @@ class Coordinator:
                 await changed.wait()
 
 
-def draining_nodes() -> list[str]:
-    """Ray has no public way to ask."""
-    return list(ray._private.state.state.get_draining_nodes())
+def _stop_if_draining(sessions: Sessions) -> None:
+    draining = ray._private.state.state.get_draining_nodes()  # Ray has no public way to ask
+    if any(is_name_of(node, node_id) for node_id in draining for node in sessions.nodes):
+        sessions.stop.is_requested = True
 
 
 _options: Any = {"num_cpus": 0, "max_concurrency": 100_000}

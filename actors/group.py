@@ -47,7 +47,7 @@ class RankGroup:
             "TORCHELASTIC_MAX_RESTARTS": str(max_restarts),
         }
         try:
-            self._start(job, elastic, max(demand.timeout, 600))
+            self._start(job, elastic, max(demand.timeout or 0, 600))
         except BaseException:
             self.close()
             raise

@@ -20,7 +20,7 @@ def launch(
     accelerator: str = "auto",
     topology: str | None = None,
     max_restarts: int = 0,
-    placement_timeout: float = 600,
+    placement_timeout: float | None = None,
     **keywords: Any,
 ) -> list[Result]:
     """Call `function(*arguments, **keywords)` on each rank, and return the results in rank order.
@@ -35,7 +35,8 @@ def launch(
         topology: The TPU slice to reserve, such as "v6e:4x4". The version may be left out if such
             a slice is already up.
         max_restarts: How often to place all ranks anew and call `function` again after a failure.
-        placement_timeout: Seconds to wait for a busy or growing cluster to have room.
+        placement_timeout: Seconds to wait for a busy or growing cluster to have room. By
+            default 600, or 30 if the cluster is too small and has no autoscaler that could help.
     """
     counts = (("ranks", 1 if ranks is None else ranks, 1), ("max_restarts", max_restarts, 0))
     for name, value, least in counts:

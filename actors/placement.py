@@ -14,6 +14,9 @@ from orchestrator.actors import cluster
 from orchestrator.errors import CheckpointError
 
 _REPORT_SECONDS = 10
+_USUAL_PATIENCE = 600
+# For a cluster that shows no sign of being able to grow. Its nodes may still be starting.
+_SHORT_PATIENCE = 30
 
 
 class NoRoom(CheckpointError):
@@ -25,7 +28,7 @@ class Demand:
     ranks: int | None  # None for one rank, or for one on each host of a TPU slice
     accelerator: str = "cpu"
     topology: str | None = None
-    timeout: float = 600
+    timeout: float | None = None
 
 
 @dataclass(frozen=True)
@@ -67,11 +70,11 @@ def place(demand: Demand) -> Placement:
     resources = {"CPU": 1.0} | ({"GPU": 1.0} if demand.accelerator == "gpu" else {})
     if cluster.is_embedded():
         resources["CPU"] = 0.001  # like torchrun, allow more ranks than cores
-    check_supply(ranks, resources)
+    timeout = patience(demand, ranks, resources)
     group = placement_group([resources] * ranks, strategy="PACK")
     release = partial(remove_placement_group, group)
     try:
-        wait_for_room(group.wait, partial(lack_now, ranks, resources), demand.timeout)
+        wait_for_room(group.wait, partial(lack_now, ranks, resources), timeout)
         seats = sorted(seats_in(group), key=lambda seat: (seat.address, seat.node_id))
     except BaseException:
         release()
@@ -85,19 +88,22 @@ def seats_in(group: Any) -> list[Seat]:
     return [Seat(bundle, node, addresses[node]) for bundle, node in sorted(nodes.items())]
 
 
-def check_supply(ranks: int, resources: dict[str, float]) -> None:
-    # After a failure, a lost node's replacement may still be on its way.
-    has_lost_nodes = not all(node["Alive"] for node in ray.nodes())
-    if not has_lost_nodes and (lack := _lack(ranks, resources, supply(), "the cluster has")):
-        raise NoRoom(f"{lack}. Add nodes, or ask for fewer ranks.")
+def patience(demand: Demand, ranks: int, resources: dict[str, float]) -> float:
+    lack = _lack(ranks, resources, supply(), "the cluster has")
+    if lack and cluster.is_embedded():
+        raise NoRoom(f"{lack}. Join a larger cluster, or ask for fewer ranks.")
+    awaits_replacements = not all(node["Alive"] for node in ray.nodes())
+    may_fit = not lack or awaits_replacements
+    return demand.timeout or (_USUAL_PATIENCE if may_fit else _SHORT_PATIENCE)
 
 
 def wait_for_room(
     is_ready: Callable[[float], Any], lack: Callable[[], str], timeout: float
 ) -> None:
     """`is_ready` may wait for as many seconds as it is given."""
-    deadline = time.monotonic() + timeout
-    while not is_ready(min(_REPORT_SECONDS, timeout)):
+    deadline, seconds = time.monotonic() + timeout, 2
+    while not is_ready(min(seconds, timeout)):
+        seconds = _REPORT_SECONDS
         if time.monotonic() > deadline:
             raise NoRoom(
                 f"no room after {timeout:g} s: {lack()}. Free some, add nodes, or raise "
@@ -107,8 +113,10 @@ def wait_for_room(
 
 
 def lack_now(ranks: int, resources: dict[str, float]) -> str:
-    return _lack(ranks, resources, ray.available_resources(), "free are") or (
-        f"too few nodes have room for a whole rank ({resources})"
+    return (
+        _lack(ranks, resources, ray.cluster_resources(), "the cluster has")
+        or _lack(ranks, resources, ray.available_resources(), "free are")
+        or f"too few nodes have room for a whole rank ({resources})"
     )
 
 

@@ -18,6 +18,10 @@ def node_name(node_id: str, address: str) -> str:
     return f"{address}/{node_id[:8]}"
 
 
+def is_name_of(name: str, node_id: str) -> bool:
+    return name.endswith(node_name(node_id, ""))
+
+
 def reach(folders: Mapping[str, str], elsewhere: str | None) -> list[Location]:
     """Nodes without ranks count too: an earlier attempt may have run there."""
     found: list[Location] = []

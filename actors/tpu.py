@@ -27,13 +27,13 @@ def place(demand: Demand) -> Placement:
             f"a {version}:{topology} slice has {hosts} hosts and takes one rank on each, not "
             f"{demand.ranks} in all. Leave out the number of ranks."
         )
-    placement.check_supply(hosts, resources)
+    timeout = placement.patience(demand, hosts, resources)
 
     def lack() -> str:
         return f"a whole {version}:{topology} slice: {placement.lack_now(hosts, resources)}"
 
     # Ray's call blocks in silence until it has a slice's first host.
-    reserve = partial(SlicePlacementGroup, head_reservation_timeout_s=demand.timeout)
+    reserve = partial(SlicePlacementGroup, head_reservation_timeout_s=timeout)
     reserving: Future[Any] = in_background(partial(reserve, topology, version))
 
     def is_ready(seconds: float) -> bool:
@@ -42,7 +42,7 @@ def place(demand: Demand) -> Placement:
         return bool(reserving.result().placement_group.wait(seconds))
 
     try:
-        placement.wait_for_room(is_ready, lack, demand.timeout)
+        placement.wait_for_room(is_ready, lack, timeout)
     except BaseException as error:
         reserving.add_done_callback(lambda done: done.exception() or done.result().shutdown())
         if isinstance(error, ValueError):

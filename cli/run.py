@@ -15,9 +15,7 @@ from orchestrator.cli.output import say
     "--placement-timeout",
     metavar="SECONDS",
     type=click.FloatRange(min=0, min_open=True),
-    default=600,
-    show_default=True,
-    help="How long to wait for a busy or growing cluster.",
+    help="How long to wait for room.  [default: 600, or 30 if the cluster cannot grow enough]",
 )
 @click.option(
     "--max-restarts",

@@ -207,8 +207,9 @@ def test_a_predecessor_that_is_overtaken_while_it_writes_does_not_commit(run):
         writing.wait(60)
         save_steps(run, [2])
         overtaken.set()
-        with pytest.raises(CheckpointError):
+        with pytest.raises(CheckpointError, match="superseded"):
             handle.wait()
+    assert len(list(run.glob("step-*"))) == 1
     assert steps_of(run) == [2] and restored_value(run) == (2, 2)
 
 

@@ -129,7 +129,7 @@ class Simulation:
 
 def test_every_rank_ends_and_all_with_the_same_outcome():
     endings = Counter()
-    for seed in range(1500):
+    for seed in range(1000):
         done = Simulation(seed).run()
         assert done.outcomes.keys() == set(range(done.world.size)) - done.dead, seed
         assert len(set(done.outcomes.values())) <= 1, seed

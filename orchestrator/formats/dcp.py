@@ -6,7 +6,7 @@ from functools import cache
 from math import prod
 from typing import Any, NamedTuple
 
-from orchestrator.errors import DamageError, parsing
+from orchestrator.errors import DamageError, name_some, parsing
 from orchestrator.formats import limits, pickles
 from orchestrator.formats.naming import models_in
 from orchestrator.formats.source import Source
@@ -46,6 +46,9 @@ def read(folder: Location) -> Source:
             if entry.name.endswith(".TensorStorageMetadata"):
                 tensors[key] = _stored(key, _fields(entry), places, chunks)
         paths = {key: _path(path) for key, path in (metadata.get("planner_data") or {}).items()}
+        # torch_xla's planner drops a tensor that is replicated across only some of a host's chips.
+        if lost := paths.keys() - metadata["state_dict_metadata"].keys():
+            raise DamageError(f"{file} lists {name_some(lost)}, which the save never wrote")
         models = models_in(tensors, paths)
         counted = _check_one_step(places, chunks)
         ranks = {

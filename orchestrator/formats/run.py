@@ -42,6 +42,7 @@ class Attempt:
     def begin(self) -> None:
         self.folder.make_folder()
         (self.folder / MARK).write([self._mark])
+        self.folder.sync()  # or a power cut could keep the other files and lose the mark
 
     def is_committed(self) -> bool:
         return (self.folder / MANIFEST).is_file()
@@ -62,14 +63,11 @@ class Attempt:
         if self.is_ours():
             (self.folder / _DAMAGED).claim()
 
-    def withdraw(self) -> None:
-        (self.folder / MANIFEST).remove()
-        self.folder.sync()
-
     def delete(self) -> None:
         """Manifest first and mark last, so that a crash leaves debris that we still recognise."""
         with suppress(FileNotFoundError):  # someone else is deleting it too
-            self.withdraw()
+            (self.folder / MANIFEST).remove()
+            self.folder.sync()
             for name in self.folder.names():
                 if name != MARK:
                     (self.folder / name).remove()

@@ -91,6 +91,9 @@ def _share_beginnings(reports: Reports, world: World, memory: dict[str, Any]) ->
     if len({beginning.epoch for beginning in reports.values()}) > 1:
         raise CheckpointError("the nodes claimed different epochs: another job is using this run")
     folders = {node: path for own in reports.values() for node, path in own.exported_from.items()}
+    # A request that is sent twice can lose the claim to itself.
+    if folders and not any(own.publishes for own in reports.values()):
+        raise CheckpointError("no node could claim the export's staging folder; export again")
     shared = {main: replace(own, exported_from=folders) for main, own in reports.items()}
     return own_mains_report(shared, world, memory)
 

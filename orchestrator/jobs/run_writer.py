@@ -52,14 +52,18 @@ class RunWriter:
         commit = self.run.newest_sound_commit() if self.reuses else None
         return commit.name if commit else None
 
-    def commit(self, attempt: Attempt, manifest: Manifest) -> None:
-        self.run.check_not_superseded(attempt.epoch)
-        (attempt.folder / MANIFEST).write_whole(manifest.encode())
+    def check_current(self, attempt: Attempt) -> None:
+        """The newer job takes this attempt for debris, and may have deleted part of it."""
         try:
             self.run.check_not_superseded(attempt.epoch)
         except CheckpointError:
-            attempt.withdraw()  # the newer job may have begun to clear it away as debris
+            attempt.delete()
             raise
+
+    def commit(self, attempt: Attempt, manifest: Manifest) -> None:
+        self.check_current(attempt)
+        (attempt.folder / MANIFEST).write_whole(manifest.encode())
+        self.check_current(attempt)
 
     def prune(self, attempt: Attempt, progressing: Progress) -> None:
         self.run.check_not_superseded(attempt.epoch)

@@ -144,6 +144,8 @@ class Save(Job):
 
     def commit(self) -> Committed:
         shards, shared_state = self.told["write_shards"]
+        if self._save:
+            self._writer.check_current(self._attempt(self._beginning.epoch))
         self._check_and_sync(shards)
         save = self._save or SaveOrder(0, 0, {})
         manifest = Manifest(

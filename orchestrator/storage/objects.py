@@ -107,10 +107,14 @@ class ObjectPath(Location):
             store.pipe_file(self.key, data)
 
     def claim(self) -> bool:
-        with suppress(FileExistsError), self._store(is_writing=True) as store:
-            store.pipe_file(self.key, b"", mode="create")
-            return True
-        return False
+        try:
+            with self._store(is_writing=True) as store:
+                store.pipe_file(self.key, b"", mode="create")
+        except OSError:  # servers word a failed precondition in several ways
+            if not self.is_file():
+                raise
+            return False
+        return True
 
     def move_to(self, target: Self) -> None:
         self.share_as(target)
@@ -140,8 +144,6 @@ class ObjectPath(Location):
         client = _client(self.protocol)
         try:
             yield client
-        except FileExistsError:
-            raise
         except FileNotFoundError as error:
             if is_writing or "NoSuchBucket" in str(error.__cause__):
                 raise CheckpointError(

@@ -1,5 +1,4 @@
 import os
-import secrets
 import socket
 import subprocess
 import sys
@@ -8,7 +7,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from helpers import free_port
+from helpers import ROOT, free_port
 
 BIN = Path(sys.executable).parent
 
@@ -22,22 +21,36 @@ def distilgpt2():
     )
 
 
-@pytest.fixture(scope="module")
+class Head(SimpleNamespace):
+    def call(self, *command, **variables):
+        return subprocess.run(
+            list(map(str, command)),
+            env=self.environment | variables,
+            cwd=ROOT,
+            text=True,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+        )
+
+    def submit(self, *command, options=("--working-dir", "examples")):
+        return self.call("ray", "job", "submit", "--address", self.url, *options, "--", *command)
+
+
+@pytest.fixture(scope="session")
 def head(tmp_path_factory):
     """A head with token authentication, started as the README says."""
     token = tmp_path_factory.mktemp("head") / "token"
-    token.write_text(secrets.token_hex(32))
     port, dashboard, agent, metrics = (free_port() for _ in range(4))
     environment = os.environ | {
         "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN_PATH": str(token),
-        "RAY_JOB_STOP_WAIT_TIME_S": "60",
+        "RAY_metrics_report_interval_ms": "1000",
     }
     environment.pop("RAY_AUTH_TOKEN", None)
     process = subprocess.Popen(
         [
-            *(BIN / "ray", "start", "--head", "--block", "--num-cpus=2", f"--port={port}"),
+            *(ROOT / "clusters/local-head.sh", "--num-cpus=2", f"--port={port}"),
             *(f"--dashboard-port={dashboard}", f"--dashboard-agent-listen-port={agent}"),
             f"--metrics-export-port={metrics}",
         ],
@@ -53,9 +66,10 @@ def head(tmp_path_factory):
                         break
                 assert process.poll() is None and time.monotonic() < deadline
                 time.sleep(0.5)
-        yield SimpleNamespace(
+        yield Head(
             url=f"http://127.0.0.1:{dashboard}",
             address=f"127.0.0.1:{port}",
+            pid=process.pid,
             metrics_port=metrics,
             token=token.read_text(),
             environment=environment,

@@ -1,57 +1,18 @@
 """The examples and commands as users run them, on a head started with `ray start`."""
 
-import re
+import signal
 import subprocess
+import sys
 import textwrap
+from contextlib import suppress
+from pathlib import Path
 
-from helpers import ROOT, assert_same, exported, listed, save_steps, steps_of
-
-
-def call(head, *command, **variables):
-    environment = head.environment | variables
-    command = list(map(str, command))
-    return subprocess.run(
-        command,
-        env=environment,
-        cwd=ROOT,
-        text=True,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-    )
-
-
-def submit(head, *command):
-    return call(
-        head,
-        "ray",
-        "job",
-        "submit",
-        "--address",
-        head.url,
-        "--working-dir",
-        "examples",
-        "--",
-        *command,
-    )
-
-
-def losses(result):
-    assert result.returncode == 0, result.stdout
-    return dict(re.findall(r"step (\d+): loss ([\d.]+)", result.stdout))
-
-
-def test_prompt_tuning_resumes_and_ends_with_an_adapter(head, distilgpt2, run):
-    job = ("python", "prompt_tuning.py", "--model", distilgpt2, "--save-every", 2, "--run", run)
-    assert list(losses(submit(head, *job, "--steps", 2))) == ["1", "2"]
-    again = submit(head, *job, "--steps", 4)
-    assert list(losses(again)) == ["3", "4"]
-    assert "PeftModel.from_pretrained loaded" in again.stdout
-    assert steps_of(run) == [2, 4]
-    assert listed(run)[0]["parameters"] == {"total": 81_912_576 + 16 * 768, "trainable": 16 * 768}
+import psutil
+from helpers import assert_same, eventually, exported, listed, save_steps
 
 
 def test_a_relative_run_path_is_refused_before_any_training(head, distilgpt2):
-    result = submit(head, "python", "prompt_tuning.py", "--model", distilgpt2, "--run", "runs/lost")
+    result = head.submit("python", "prompt_tuning.py", "--model", distilgpt2, "--run", "runs/lost")
     assert result.returncode == 1
     assert "'runs/lost' lies inside the job's --working-dir" in result.stdout
     assert "loss" not in result.stdout
@@ -59,8 +20,8 @@ def test_a_relative_run_path_is_refused_before_any_training(head, distilgpt2):
 
 def test_ray_train(head, run):
     for steps, workers in ((3, 2), (5, 1)):
-        result = submit(
-            head, "python", "ray_train.py", "--run", run, "--steps", steps, "--workers", workers
+        result = head.submit(
+            "python", "ray_train.py", "--run", run, "--steps", steps, "--workers", workers
         )
         assert result.returncode == 0, result.stdout
     assert [(entry["step"], entry["ranks"]) for entry in listed(run)] == [(4, 1), (5, 1)]
@@ -68,8 +29,8 @@ def test_ray_train(head, run):
 
 
 def test_the_trainer_under_orchestrator_run(head, distilgpt2, run):
-    result = submit(
-        head, "orchestrator", "run", "--ranks", 2, "trainer.py", "--run", run, "--model", distilgpt2
+    result = head.submit(
+        "orchestrator", "run", "--ranks", 2, "trainer.py", "--run", run, "--model", distilgpt2
     )
     assert result.returncode == 0, result.stdout
     assert [(entry["step"], entry["ranks"]) for entry in listed(run)] == [(4, 2), (6, 2)]
@@ -91,16 +52,17 @@ def test_a_script_that_makes_its_own_process_group_and_exit_status(head, run, tm
             sys.exit(3)
         """)
     )
-    result = call(
-        head, "orchestrator", "run", "--ranks", 2, script, "--ranks", run, RAY_ADDRESS=head.address
+    result = head.call(
+        "orchestrator", "run", "--ranks", 2, script, "--ranks", run, RAY_ADDRESS=head.address
     )
     assert result.returncode == 3, result.stdout
     assert [(entry["step"], entry["ranks"]) for entry in listed(run)] == [(7, 2)]
 
 
 def test_too_many_ranks_for_the_cluster(head):
-    result = call(
-        head, "orchestrator", "run", "--ranks", 5, "examples/trainer.py", RAY_ADDRESS=head.address
+    options = ("--ranks", 5, "--placement-timeout", 1)
+    result = head.call(
+        "orchestrator", "run", *options, "examples/trainer.py", RAY_ADDRESS=head.address
     )
     assert result.returncode == 1
     assert "5 ranks need 5 CPU, but the cluster has 2" in result.stdout
@@ -110,12 +72,39 @@ def test_too_many_ranks_for_the_cluster(head):
 def test_consolidate_spreads_files_over_the_cluster(head, run, tmp_path):
     (folder,) = save_steps(run, [3])
     command = ("orchestrator", "consolidate", run, "--max-shard-size", 300)
-    result = call(head, *command, tmp_path / "ray", "--address", head.address)
+    result = head.call(*command, tmp_path / "ray", "--address", head.address)
     assert result.returncode == 0, result.stdout
-    call(head, *command, tmp_path / "local")
+    head.call(*command, tmp_path / "local")
     assert_same(exported(tmp_path / "ray"), exported(tmp_path / "local"))
 
     (folder / "rank-00000-model.safetensors").unlink()
-    result = call(head, *command, tmp_path / "ray", "--address", head.address)
+    result = head.call(*command, tmp_path / "ray", "--address", head.address)
     assert result.returncode == 1 and "rank-00000-model.safetensors is missing" in result.stdout
     assert_same(exported(tmp_path / "ray"), exported(tmp_path / "local"))
+
+
+def test_a_dead_driver_leaves_no_actors_behind(head, run, tmp_path):
+    script = tmp_path / "forever.py"
+    script.write_text(
+        textwrap.dedent("""
+            import sys, time, torch, orchestrator
+            with orchestrator.Checkpointer(sys.argv[1], torch.nn.Linear(1, 1)) as checkpoints:
+                checkpoints.save(1)
+                time.sleep(600)
+        """)
+    )
+
+    def actors():
+        titles = []
+        for process in psutil.Process(head.pid).children(recursive=True):
+            with suppress(psutil.Error):
+                titles += process.cmdline()[:1]
+        return [title for title in titles if title.startswith(("ray::Rank", "ray::Coordinator"))]
+
+    command = [Path(sys.executable).with_name("orchestrator"), "run", script, run]
+    driver = subprocess.Popen(command, env=head.environment | {"RAY_ADDRESS": head.address})
+    eventually(lambda: list(run.glob("*/manifest.json")))
+    assert len(actors()) == 2
+    driver.send_signal(signal.SIGKILL)
+    driver.wait()
+    eventually(lambda: not actors())

@@ -47,7 +47,7 @@ def shard(model, engine):
         )
 
         return SpmdFullyShardedDataParallel(
-            model, mesh((4, 1)), shard_output=lambda output, mesh: None
+            model, mesh=mesh((4, 1)), shard_output=lambda output, mesh: None
         )
     return model
 

@@ -1,5 +1,6 @@
-"""Real torch_xla on its CPU runtime, with four virtual devices."""
+"""Real torch_xla on its CPU runtime, with four virtual devices for SPMD."""
 
+import os
 import pickle
 import subprocess
 import warnings
@@ -9,7 +10,7 @@ from unittest.mock import patch
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import ROOT, assert_same, command, exported, listed, steps_of
+from helpers import ROOT, assert_refused, assert_same, command, exported, listed, steps_of
 from safetensors.torch import load_file
 from training import Setup
 
@@ -23,7 +24,9 @@ from orchestrator.storage.local import LocalPath
 @pytest.fixture(scope="module")
 def on_spmd():
     cluster.connect()
-    with RankGroup("spmd", Demand(1)) as group:
+    with patch.dict(os.environ, CPU_NUM_DEVICES="4"):
+        group = RankGroup("spmd", Demand(1))
+    with group:
         yield lambda *call: group.run(*call)[0]
 
 
@@ -217,9 +220,14 @@ def write_spmd_dcp(setup, folder):
 
 
 def test_spmds_own_dcp_checkpoint_consolidates(on_xla, tmp_path):
-    weights = on_xla(write_spmd_dcp, Setup("spmd", 1), tmp_path / "dcp")
+    weights = on_xla(write_spmd_dcp, Setup("spmd-fsdp", 1), tmp_path / "dcp")
     assert command("consolidate", tmp_path / "dcp", tmp_path / "out").exit_code == 0
     assert_same(exported(tmp_path / "out"), weights)
+
+
+def test_tensors_that_spmds_own_planner_loses_are_named(on_xla, tmp_path):
+    on_xla(write_spmd_dcp, Setup("spmd", 1), tmp_path / "dcp")
+    assert_refused(command("consolidate", tmp_path / "dcp", tmp_path / "out"), "blocks.0.up.weight")
 
 
 def cross(setup, source, run):

@@ -1,0 +1,109 @@
+"""The real scheduler, catalog and manifest, driven by 1,024 simulated ranks with 1,000 tensors."""
+
+import pickle
+import statistics
+import time
+from dataclasses import dataclass
+
+from measuring import MIB, Report
+
+from orchestrator.control.coordinator import Coordinator
+from orchestrator.control.health import Health
+from orchestrator.control.protocol import Arrive, Await, Finished, Join
+from orchestrator.formats.catalog import TRAINABLE, Info, shard_name
+from orchestrator.formats.manifest import Manifest
+from orchestrator.formats.shard import Seal
+from orchestrator.jobs.assignment import Offer, Written
+from orchestrator.jobs.plans import Beginning, Committed, save_plan
+from orchestrator.jobs.reuse import Tally
+from orchestrator.regions import Box
+
+TENSORS = 1000
+SHAPES = [(8192, 8192), (28672, 8192), (8192, 28672), (1024, 8192), (8192,)]
+
+
+@dataclass
+class Cost:
+    seconds: float = 0
+    bytes: int = 0
+    largest_answer: int = 0  # to a rank that is not the main one
+
+
+class Ranks:
+    def __init__(self, size):
+        self.size = size
+        nodes = tuple(f"10.0.{rank // 2048}.{rank // 8}/0123abcd" for rank in range(size))
+        self._coordinator = Coordinator(nodes, lambda join: Health(join.run).watch)
+        self._cost = Cost()
+        self._send(Join(0, rank, "/run", 600, ()) for rank in range(size))
+
+    def save(self, call):
+        self._cost, plan, everyone = Cost(), save_plan(f"save(step={call})"), range(self.size)
+        offers = (self._offer(rank) if call == 1 else None for rank in everyone)
+        self._send(Arrive(0, r, call, plan, ("save", offer)) for r, offer in enumerate(offers))
+        reports = {
+            "snapshot": lambda rank: 0.1,
+            "begin": lambda rank: Beginning(1, "now", None, False, {}),
+            "write_shards": self._written,
+            "write_main": lambda rank: Tally(),
+            "commit": lambda rank: Committed("/run/step", call),
+        }
+        for step in plan.steps[1:]:
+            ranks = self._coordinator.schedulers[0].world.ranks(step.who)
+            main, *_ = self._send(Await(0, rank, call, step.name) for rank in ranks)
+            self.assignment = main.decisions.get("arrive") or self.assignment
+            if step.name == "commit":
+                self.manifest = self._manifest(main)
+            self._send(
+                Finished(0, rank, call, step.name, reports[step.name](rank)) for rank in ranks
+            )
+        assert not any(end.failure for end in self._send(Await(0, r, call, None) for r in everyone))
+        return self._cost
+
+    def _send(self, messages):
+        """Through pickle, as over the network. Only the coordinator's own work is timed."""
+        sent = [pickle.dumps(message) for message in messages]
+        received = list(map(pickle.loads, sent))
+        started = time.perf_counter()
+        answers = [self._coordinator.handle(message)[0] for message in received]
+        self._cost.seconds += time.perf_counter() - started
+        sizes = [len(pickle.dumps(answer)) for answer in answers]
+        self._cost.bytes += sum(map(len, sent)) + sum(sizes)
+        self._cost.largest_answer = max(self._cost.largest_answer, *sizes[1:], 0)
+        return answers
+
+    def _offer(self, rank):
+        tensors = []
+        for index in range(TENSORS):
+            shape = SHAPES[index % len(SHAPES)]
+            rows = shape[0] // self.size
+            info = Info(f"model/layers.{index}.weight", TRAINABLE, "F32", shape, "F32")
+            tensors.append((info, (Box.whole(shape).narrow(0, rank * rows, rows),)))
+        return Offer.of(tensors)
+
+    def _written(self, rank):
+        kinds = ("model", "optimizer", "state")
+        shards = {shard_name(rank, kind): Seal(10**9, "0123456789abcdef") for kind in kinds}
+        return Written(shards, {}, {"state/scheduler": "0123456789abcdef"}, Tally())
+
+    def _manifest(self, verdict):
+        shards, shared = verdict.decisions["write_shards"]
+        nodes, count = list(self._coordinator.nodes), self.assignment.parameters
+        return Manifest(1, 1, 1, "now", {}, nodes, count, {}, shared, shards, {}, verdict.timeline)
+
+
+if __name__ == "__main__":
+    report, traffic = Report("coordinating"), {}
+    for size in (128, 1024):
+        ranks = Ranks(size)
+        first, *later = (ranks.save(call) for call in range(1, 7))
+        traffic[size] = later[-1].bytes / MIB
+    seconds = statistics.median(cost.seconds for cost in later)
+    report.ratio("First plan, 1,024 ranks", first.seconds, "the limit", 10, 1)
+    report.ratio("Later save, coordinator's time", seconds, "the limit", 0.1, 1)
+    report.ratio(
+        "Later save, traffic", traffic[1024], "8 x that of 128 ranks", 8 * traffic[128], 1.05, "MiB"
+    )
+    report.figure("Largest answer to a rank but the main", f"{first.largest_answer:9} bytes")
+    report.figure("manifest.json", f"{len(ranks.manifest.encode()) / 1024:9.0f} KiB")
+    report.figure("tensors.json", f"{len(ranks.assignment.catalog) / 1024:9.0f} KiB")

@@ -1,0 +1,142 @@
+"""What the benchmarks share: the workload, timing across ranks, and the report."""
+
+import json
+import os
+import statistics
+import tempfile
+import time
+from collections import defaultdict
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+RESULTS = Path(__file__).parent.parent / "build/bench"
+ROUNDS = int(os.environ.get("ROUNDS", 5))
+MIB = 1 << 20
+
+
+@contextmanager
+def scratch():
+    """On the disk of the checkout, or under BENCH_DIR: a temporary folder may be in memory."""
+    home = Path(os.environ.get("BENCH_DIR", RESULTS))
+    home.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=home) as folder:
+        yield Path(folder)
+
+
+def llama(layers=8):
+    """113 million parameters: 1.27 GiB with Adam's moments."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 1024, "intermediate_size": 2816, "num_attention_heads": 8}
+    torch.manual_seed(0)
+    return LlamaForCausalLM(LlamaConfig(vocab_size=5000, num_hidden_layers=layers, **sizes))
+
+
+def sharded(model):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    for module in (*(m for m in model.modules() if type(m).__name__ == "LlamaDecoderLayer"), model):
+        fully_shard(module, mesh=mesh)
+    return model
+
+
+def train_step(model, optimizer, tokens=16):
+    batch = torch.randint(5000, (1, tokens), device=next(model.parameters()).device)
+    model(input_ids=batch, labels=batch).loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def local_tensors(model, optimizer):
+    moments = (t for state in optimizer.state.values() for t in state.values() if t.ndim)
+    return [getattr(t, "_local_tensor", t).detach() for t in (*model.parameters(), *moments)]
+
+
+def change(tensors):
+    for tensor in tensors:
+        tensor.view(-1)[0] += 1e-6
+
+
+def warm(folder):
+    """Put the files into the page cache."""
+    buffer = bytearray(8 * MIB)
+    for path in (path for path in Path(folder).rglob("*") if path.is_file()):
+        with path.open("rb", buffering=0) as file:
+            while file.readinto(buffer):
+                pass
+
+
+def memory(field="VmRSS"):
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
+
+
+class Stopwatch:
+    """All ranks start together, and a lap takes as long as its slowest rank."""
+
+    def __init__(self):
+        self._laps = defaultdict(list)
+
+    def start(self):
+        os.sync()  # no contender pays for another's writes
+        if dist.is_initialized():
+            dist.barrier()
+        self._started = time.perf_counter()
+
+    def lap(self, name):
+        self._laps[name].append(time.perf_counter() - self._started)
+
+    def rounds(self):
+        """Without the first, which warms everything up."""
+        laps = {name: torch.tensor(laps[1:]) for name, laps in self._laps.items()}
+        for times in laps.values() if dist.is_initialized() else ():
+            dist.all_reduce(times, dist.ReduceOp.MAX)
+        return {name: times.tolist() for name, times in laps.items()}
+
+    def medians(self):
+        return {name: statistics.median(times) for name, times in self.rounds().items()}
+
+
+class Report:
+    def __init__(self, name):
+        self._file = RESULTS / f"{name}.json"
+        self._rows = []
+
+    def ratio(self, measure, ours, peer, theirs, target=None, unit="s"):
+        verdict = (
+            ""
+            if target is None
+            else f"target {target:.2f}: " + ("met" if ours / theirs <= target else "MISSED")
+        )
+        line = f"{ours:9.3f} {unit:3} {ours / theirs:5.2f} x {peer} ({theirs:.3f} {unit})"
+        print(f"{measure:44}{line:70}{verdict}", flush=True)
+        self._rows.append(
+            {"measure": measure, "peer": peer, "ratio": ours / theirs, "target": target}
+        )
+        RESULTS.mkdir(parents=True, exist_ok=True)
+        self._file.write_text(json.dumps(self._rows, indent=1))
+
+    def figure(self, measure, text):
+        print(f"{measure:44}{text}", flush=True)
+
+
+def quietly(function, *arguments, **options):
+    """Run on rank actors, whose logs stay out of the report. Returns rank 0's result."""
+    import logging
+
+    import ray
+
+    import orchestrator
+
+    if not ray.is_initialized():
+        shared = {"env_vars": {"PYTHONPATH": str(Path(__file__).parent), "DS_ACCELERATOR": "cpu"}}
+        quiet = {"log_to_driver": False, "logging_level": logging.ERROR}
+        ray.init("local", num_cpus=8, runtime_env=shared, **quiet)
+    return orchestrator.launch(
+        function, *arguments, **{"ranks": 2, "accelerator": "cpu"} | options
+    )[0]

@@ -1,0 +1,24 @@
+"""Draws the last results, as ratios to their peers, into the PNG file that is named."""
+
+import json
+import sys
+
+import matplotlib.pyplot as plt
+from measuring import RESULTS
+
+files = [*sorted(RESULTS.glob("saving-*.json"), reverse=True), RESULTS / "consolidating.json"]
+rows = [row for file in files for row in json.loads(file.read_text()) if row["target"]][::-1]
+figure, axes = plt.subplots(figsize=(9.5, 0.32 * len(rows) + 1.1), layout="constrained")
+bars = axes.barh(
+    [f"{row['measure']} / {row['peer']}" for row in rows],
+    [row["ratio"] for row in rows],
+    color=["#2a7ab0" if row["ratio"] <= row["target"] else "#d9822b" for row in rows],
+)
+axes.bar_label(bars, fmt="%.2f", padding=4, fontsize=9)
+targets = [row["target"] for row in rows]
+axes.scatter(targets, range(len(rows)), marker="|", s=220, color="black", label="target", zorder=3)
+axes.set_xlabel("ours ÷ the peer in the same run (lower is better)")
+axes.spines[["top", "right"]].set_visible(False)
+axes.margins(x=0.08, y=0.02)
+axes.legend(frameon=False)
+figure.savefig(sys.argv[1], dpi=100)

@@ -1,0 +1,106 @@
+# One job on a cluster of its own, which is deleted afterwards. Only the pool that the entry point
+# asks for grows: for TPUs, put `--topology v6e:4x4` in place of `--accelerator gpu --ranks 8`.
+apiVersion: ray.io/v1
+kind: RayJob
+metadata:
+  name: orchestrator-job
+  namespace: default
+spec:
+  entrypoint: >-
+    orchestrator run --accelerator gpu --ranks 8 --max-restarts 3 --placement-timeout 1800
+    /opt/orchestrator/examples/trainer.py --run /mnt/runs/demo
+  backoffLimit: 2  # a lost head means a new cluster, which resumes from the volume
+  shutdownAfterJobFinishes: true
+  ttlSecondsAfterFinished: 300
+  rayClusterSpec:
+    rayVersion: "2.61.0"
+    authOptions: {mode: token, secretName: ray-token}
+    enableInTreeAutoscaling: true
+    autoscalerOptions: {version: v2, idleTimeoutSeconds: 600}
+    headGroupSpec:
+      rayStartParams: {num-cpus: "0"}  # the driver and the coordinator, but no ranks
+      template:
+        spec:
+          terminationGracePeriodSeconds: 180
+          restartPolicy: Never
+          containers:
+            - name: ray
+              image: REGISTRY/orchestrator-gpu
+              env:
+                # How long `ray job stop` waits for the last save. Ray's default is 3 s.
+                - {name: RAY_JOB_STOP_WAIT_TIME_S, value: "150"}
+              ports:
+                - {name: gcs-server, containerPort: 6379}
+                - {name: dashboard, containerPort: 8265}
+                - {name: metrics, containerPort: 8080}
+              resources:
+                requests: {cpu: "4", memory: 16Gi}
+                limits: {cpu: "4", memory: 16Gi}
+              volumeMounts:
+                - {name: runs, mountPath: /mnt/runs}
+          volumes:
+            - name: runs
+              persistentVolumeClaim: {claimName: runs}
+    workerGroupSpecs:
+      - groupName: gpu
+        replicas: 0
+        minReplicas: 0
+        maxReplicas: 4
+        rayStartParams: {}
+        template:
+          spec:
+            terminationGracePeriodSeconds: 180
+            restartPolicy: Never
+            nodeSelector:
+              cloud.google.com/gke-accelerator: nvidia-l4
+            containers:
+              - name: ray
+                image: REGISTRY/orchestrator-gpu
+                env:
+                  - {name: RAY_worker_niceness, value: "0"}
+                ports:
+                  - {name: metrics, containerPort: 8080}
+                resources:
+                  requests: {cpu: "40", memory: 160Gi, nvidia.com/gpu: "4"}
+                  limits: {cpu: "40", memory: 160Gi, nvidia.com/gpu: "4"}
+                # On SIGTERM, Ray would end its workers at once. Draining first reaches should_stop().
+                lifecycle:
+                  preStop:
+                    exec: {command: [python, /opt/orchestrator/clusters/images/drain.py, "150"]}
+                volumeMounts:
+                  - {name: runs, mountPath: /mnt/runs}
+            volumes:
+              - name: runs
+                persistentVolumeClaim: {claimName: runs}
+      - groupName: tpu
+        replicas: 0
+        minReplicas: 0
+        maxReplicas: 1
+        numOfHosts: 4  # the 16 chips of a 4x4 slice, 4 to a host
+        rayStartParams: {}
+        template:
+          spec:
+            terminationGracePeriodSeconds: 180
+            restartPolicy: Never
+            nodeSelector:
+              cloud.google.com/gke-tpu-accelerator: tpu-v6e-slice
+              cloud.google.com/gke-tpu-topology: 4x4
+            containers:
+              - name: ray
+                image: REGISTRY/orchestrator-tpu
+                env:
+                  - {name: RAY_worker_niceness, value: "0"}
+                ports:
+                  - {name: metrics, containerPort: 8080}
+                resources:
+                  requests: {cpu: "100", memory: 400Gi, google.com/tpu: "4"}
+                  limits: {cpu: "100", memory: 400Gi, google.com/tpu: "4"}
+                # On SIGTERM, Ray would end its workers at once. Draining first reaches should_stop().
+                lifecycle:
+                  preStop:
+                    exec: {command: [python, /opt/orchestrator/clusters/images/drain.py, "150"]}
+                volumeMounts:
+                  - {name: runs, mountPath: /mnt/runs}
+            volumes:
+              - name: runs
+                persistentVolumeClaim: {claimName: runs}

@@ -1,0 +1,13 @@
+#!/usr/bin/env bash
+# A Ray head on this machine, with token authentication. Ctrl-C ends it.
+# Further arguments go to `ray start`.
+set -euo pipefail
+export RAY_AUTH_MODE=token RAY_worker_niceness=0
+export RAY_JOB_STOP_WAIT_TIME_S=${RAY_JOB_STOP_WAIT_TIME_S:-150}  # time for a last save
+
+token=${RAY_AUTH_TOKEN_PATH:-$HOME/.ray/auth_token}
+if [[ ! -s $token ]]; then
+  mkdir -p "$(dirname "$token")"
+  (umask 077 && python -c 'import secrets; print(secrets.token_hex(32), end="")' >"$token")
+fi
+exec ray start --head --block --disable-usage-stats --metrics-export-port=8080 "$@"

@@ -1,0 +1,117 @@
+"""Saves from a real GPU, with no Ray. TEST_DEVICE=cpu checks the tests' own logic without one."""
+
+import os
+from contextlib import nullcontext
+
+import pytest
+import torch
+import torch.distributed as dist
+from helpers import assert_same, exported, on_threads, value_of
+from torch import nn
+
+from orchestrator import Checkpointer, CheckpointError
+
+DEVICE = os.environ.get("TEST_DEVICE", "cuda")
+ON_GPU = DEVICE == "cuda"
+pytestmark = pytest.mark.skipif(ON_GPU and not torch.cuda.is_available(), reason="no GPU")
+
+
+def build(seed, **options):
+    torch.manual_seed(seed)
+    layers = (nn.Linear(512, 512), nn.BatchNorm1d(512), nn.Dropout(), nn.Linear(512, 512))
+    model = nn.Sequential(*layers).to(DEVICE)
+    return model, torch.optim.AdamW(model.parameters(), **options)
+
+
+def steps(model, optimizer, count):
+    losses = []
+    for _ in range(count):
+        loss = model(torch.randn(8, 512, device=DEVICE)).square().mean()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+    return losses
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("options", [{}, {"overlap": True}, {"memory_budget": 1}], ids=str)
+def test_neither_saving_nor_resuming_changes_a_loss(run, options, fused):
+    unbroken = steps(*build(1, fused=fused), 6)
+    saving = build(1, fused=fused)
+    with Checkpointer(run, *saving, **options) as checkpoints:
+        before = steps(*saving, 3)
+        checkpoints.save(3)
+        assert before + steps(*saving, 3) == unbroken
+    resumed = build(2, fused=fused)
+    with Checkpointer(run, *resumed) as checkpoints:
+        checkpoints.restore()
+    assert steps(*resumed, 3) == unbroken[3:]
+
+
+@pytest.mark.parametrize("own_stream", [False, True])
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_snapshot_follows_queued_work_and_precedes_the_next_step(run, overlap, own_stream):
+    model = nn.ParameterList([torch.zeros(1 << 25, device=DEVICE)])
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    model[0].grad = torch.full_like(model[0], -1)
+    torch.get_device_module(DEVICE).synchronize()
+    stream = torch.cuda.stream(torch.cuda.Stream()) if ON_GPU and own_stream else nullcontext()
+    with stream, Checkpointer(run, model, optimizer, overlap=overlap) as checkpoints:
+        for step in (1, 2, 3):
+            if ON_GPU:
+                torch.cuda._sleep(10**9)  # the step below is still queued at the call
+            optimizer.step()
+            checkpoints.save(step)
+        optimizer.step()
+        for step in (1, 2, 3):
+            checkpoints.restore(step=step)
+            assert value_of(model.parameters()) == step
+
+
+def test_the_snapshot_is_pinned_and_reused(run):
+    with Checkpointer(run, *build(1)) as checkpoints:
+        buffers = []
+        for step in (1, 2):
+            checkpoints.save(step)
+            buffers.append(checkpoints._workspace.snapshot._buffer)
+    assert buffers[0] is buffers[1]
+    assert buffers[0].bytes.is_pinned() == ON_GPU
+
+
+def test_replicas_are_compared_on_the_device(run):
+    models = [build(1)[0], build(1)[0]]
+
+    def save(rank):
+        with Checkpointer(run, models[rank]) as checkpoints:
+            checkpoints.save(1)
+
+    assert on_threads(2, save) == [None, None]
+    models[1][0].weight.data[[0, 1]] = models[1][0].weight.data[[1, 0]]
+    for error in on_threads(2, save):
+        assert isinstance(error, CheckpointError) and "'model/0.weight'" in str(error)
+
+
+def test_fsdp2_over_nccl_resumes_on_the_cpu(run, tmp_path):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    backend = "cpu:gloo,cuda:nccl" if ON_GPU else "gloo"
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        model = fully_shard(build(1)[0], mesh=init_device_mesh(DEVICE, (1,)))
+        optimizer = torch.optim.AdamW(model.parameters())
+        with Checkpointer(run, model, optimizer) as checkpoints:
+            steps(model, optimizer, 2)
+            checkpoints.save(2, export=tmp_path / "out")
+        whole = {
+            n: t.full_tensor() if hasattr(t, "placements") else t
+            for n, t in model.state_dict().items()
+        }
+    finally:
+        dist.destroy_process_group()
+    weights, on_cpu = {name: tensor.cpu() for name, tensor in whole.items()}, build(2)[0].cpu()
+    with Checkpointer(run, on_cpu, torch.optim.AdamW(on_cpu.parameters())) as checkpoints:
+        assert checkpoints.restore() == 2
+    assert_same(dict(on_cpu.state_dict()), weights)
+    assert_same(exported(tmp_path / "out"), weights)

@@ -1,0 +1,194 @@
+"""Saves, restores, exports and every command, on a real S3 server."""
+
+import gc
+import itertools
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+from helpers import (
+    ROOT,
+    assert_refused,
+    assert_same,
+    command,
+    exported,
+    filled,
+    listed,
+    restored_value,
+    steps_of,
+    value_of,
+)
+from training import Setup, restore_and_train, train_and_save
+
+from orchestrator import Checkpointer, CheckpointError, CheckpointWarning
+from orchestrator.storage import locate
+from orchestrator.storage.objects import PART_BYTES
+
+
+def save(run, *steps, **options):
+    for step in steps:
+        with Checkpointer(run, filled(step), **options) as checkpoints:
+            checkpoints.save(step)
+
+
+def download(s3, uri):
+    return safetensors.torch.load(s3.client.cat_file(uri))
+
+
+def test_a_run_resumes_on_other_ranks_and_every_command_reads_it(s3, on_ranks, run, tmp_path):
+    (saved, losses), _ = on_ranks(2, train_and_save, Setup("fsdp2"), run)
+    with pytest.warns(CheckpointWarning):
+        restored, later = restore_and_train(Setup("plain", 1), run)
+    assert_same(restored.weights | restored.optimizer, saved.weights | saved.optimizer)
+    assert later == pytest.approx(losses, rel=1e-5)
+    assert steps_of(f"{run}/") == [2]
+    for arguments in (
+        ("inspect", run),
+        ("inspect", run, "--timeline"),
+        ("verify", run),
+        ("consolidate", run, f"{run}-model", "--max-shard-size", "2KB"),
+        ("consolidate", f"{run}-model", tmp_path / "out"),
+        ("diff", run, f"{run}-model"),
+    ):
+        assert (result := command(*arguments)).exit_code == 0, result.output
+    assert_same(exported(tmp_path / "out"), saved.weights)
+
+
+def test_another_tools_checkpoint_consolidates_from_the_store(s3, run, tmp_path):
+    local = ROOT / "tests/fixtures/foreign/zero3"
+    for file in (path for path in local.rglob("*") if path.is_file()):
+        s3.client.pipe_file(f"{run}/{file.relative_to(local)}", file.read_bytes())
+    assert command("consolidate", run, tmp_path / "out").exit_code == 0
+    assert command("diff", local, tmp_path / "out").exit_code == 0
+
+
+def test_retention_prune_and_exports_delete_only_what_is_theirs(s3, run):
+    s3.client.pipe_file(f"{run}/notes/mine.txt", b"mine")
+    s3.client.pipe_file(f"{run}/out/mine.txt", b"mine")
+    save(run, 1, 2, 3, keep_last=2)
+    assert steps_of(run) == [2, 3]
+    assert command("prune", run, "--keep-last", 1).exit_code == 0
+    for value, size in ((4, 300), (5, "1GB")):
+        with Checkpointer(run, filled(value)) as checkpoints:
+            checkpoints.export(f"{run}/out", max_shard_size=size)
+    names = [Path(path).name for folder in ("", "/out") for path in s3.client.ls(run + folder)]
+    assert sorted(names) == [
+        ".orchestrator",
+        "mine.txt",
+        "model.safetensors",
+        "notes",
+        "out",
+        "step-00000003_e3_s1",
+    ]
+    assert value_of(download(s3, f"{run}/out/model.safetensors").values()) == 5
+
+
+def test_large_files_go_in_parts_are_read_in_ranges_and_copied_on_the_server(s3, run):
+    def build():
+        return torch.nn.Linear(3200, 3200).requires_grad_(False)
+
+    saved, loaded = build(), build()
+    with Checkpointer(run, saved, keep_last=1) as checkpoints:
+        checkpoints.save(1).wait()
+        parts = [size for _, path, _, size in s3.seen if "partNumber" in path]
+        assert parts[:-1] == [PART_BYTES] * 2 and PART_BYTES >= 5 << 20
+        s3.seen.clear()
+        folder = checkpoints.save(2).wait()
+        assert sum(size for *_, size in s3.seen) < 100_000
+    s3.seen.clear()
+    with Checkpointer(run, loaded) as checkpoints:
+        checkpoints.restore()
+    reads = [
+        headers for method, path, headers, _ in s3.seen if method == "GET" and "frozen" in path
+    ]
+    assert len(reads) > 10 and all("Range" in headers for headers in reads)
+    assert_same(loaded.state_dict(), saved.state_dict())
+    assert_same(
+        download(s3, f"{folder}/rank-00000-frozen.safetensors")["model/weight"], saved.weight.data
+    )
+
+
+@pytest.mark.parametrize("size", [10, PART_BYTES + 10])
+def test_an_interrupted_upload_leaves_nothing(s3, run, size):
+    def chunks():
+        yield bytes(size)
+        raise CheckpointError("interrupted")
+
+    with pytest.raises(CheckpointError, match="interrupted"):
+        (locate(run) / "file").write(chunks())
+    gc.collect()
+    assert not s3.client.exists(f"{run}/file")
+    assert not s3.client.list_multipart_uploads("bucket")
+
+
+def test_one_of_many_claims_wins_and_fences_the_older_job(run):
+    with ThreadPoolExecutor(8) as pool:
+        assert sum(pool.map(lambda _: (locate(run) / "claim").claim(), range(8))) == 1
+    with Checkpointer(run, filled(1)) as old:
+        old.save(1).wait()
+        save(run, 2)
+        with pytest.raises(CheckpointError, match="superseded"):
+            old.save(3).wait()
+    assert steps_of(run) == [1, 2]
+
+
+def test_a_commit_past_the_first_page_of_a_listing_is_found(s3, run):
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda n: s3.client.pipe_file(f"{run}/log-{n}", b""), range(1100)))
+    save(run, 7)
+    assert restored_value(run) == (7, 7)
+    assert any("continuation-token" in path for _, path, *_ in s3.seen)
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda data: data[:-50], lambda data: data[:4100] + b"x" + data[4101:]]
+)
+def test_damage_is_passed_over(s3, run, damage):
+    save(run, 1, 2)
+    shard = f"{listed(run)[-1]['path']}/rank-00000-model.safetensors"
+    s3.client.pipe_file(shard, damage(s3.client.cat_file(shard)))
+    assert_refused(command("verify", run), "rank-00000-model.safetensors")
+    with pytest.warns(CheckpointWarning, match="damaged"):
+        assert restored_value(run) == (1, 1)
+
+
+def test_passing_failures_are_retried(s3, run):
+    statuses = itertools.cycle([None] * 5 + [503] + [None] * 7 + [500])
+    s3.fail = lambda request: next(statuses)
+    save(run, 1)
+    assert restored_value(run) == (1, 1)
+
+
+def test_a_lasting_failure_ends_the_save_and_loses_nothing(s3, run):
+    save(run, 1)
+    s3.seen.clear()
+    s3.fail = lambda request: request.command == "PUT" and "manifest" in request.path and 500
+    with pytest.raises(CheckpointError, match="'commit'.*object store failed.*manifest.json"):
+        save(run, 2, keep_last=1)
+    assert 2 <= sum(method == "PUT" and "manifest" in path for method, path, *_ in s3.seen) <= 30
+    assert restored_value(run) == (1, 1)
+
+
+def test_a_missing_bucket_is_named_and_not_created(s3, run):
+    save(run, 1)
+    with pytest.raises(CheckpointError, match="bucket of s3://typo/run does not exist"):
+        save("s3://typo/run", 1)
+    assert_refused(command("list", "s3://typo/run"), "bucket")
+    assert_refused(command("consolidate", run, "s3://typo/out"), "bucket")
+    assert_refused(command("list", "s3://bucket/typo"), "does not exist")
+    assert "typo" not in s3.client.ls("")
+
+
+@pytest.mark.parametrize("secret", ["wrong", None])
+def test_wrong_or_missing_credentials_give_one_line(run, secret):
+    environment = {n: v for n, v in os.environ.items() if secret or "ACCESS_KEY" not in n}
+    environment |= {"AWS_SECRET_ACCESS_KEY": secret} if secret else {}
+    call = [sys.executable, "-c", "from orchestrator.cli.main import main; main()", "list", run]
+    result = subprocess.run(call, env=environment, capture_output=True, text=True)
+    assert result.returncode == 1 and len(result.stderr.splitlines()) == 1
+    assert "credentials" in result.stderr

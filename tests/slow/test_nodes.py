@@ -1,0 +1,158 @@
+"""Several nodes: placement on declared GPUs and TPUs, node-local disks, and draining."""
+
+import os
+import threading
+import time
+import warnings
+from pathlib import Path
+
+import pytest
+import ray
+import torch.distributed as dist
+from helpers import assert_same, exported, filled, steps_of
+from nodes import cluster_in
+from training import Setup, Training
+
+from orchestrator import Checkpointer, CheckpointError, launch
+from orchestrator.threads import in_background
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    with cluster_in(tmp_path_factory.mktemp("nodes")) as nodes:
+        yield nodes
+
+
+@pytest.fixture
+def nodes(cluster):
+    yield cluster
+    cluster.remove(*cluster.cluster.worker_nodes)
+
+
+def surroundings(*names):
+    (name,) = (name for name in ray.util.list_named_actors() if name.endswith("/coordinator"))
+    ask = ray.get_actor(name).__ray_call__.remote
+    coordinators = ray.get(ask(lambda _: ray.get_runtime_context().get_accelerator_ids()))
+    assert not any(coordinators.values()), "the coordinator should take no accelerator"
+    return ray.get_runtime_context().get_node_id(), *(os.environ.get(name) for name in names)
+
+
+def test_a_cluster_that_lacks_a_slice_says_so(nodes):
+    with pytest.raises(CheckpointError, match="2 ranks need 8 TPU, but the cluster has 0"):
+        launch(print, topology="v4:2x2x2", placement_timeout=1)
+    with pytest.raises(CheckpointError, match="write it like"):
+        launch(print, topology="big")
+
+
+def test_gpu_ranks_are_packed_by_node_and_wait_for_a_pool_that_grows(nodes, capfd):
+    first = nodes.add({"CUDA_VISIBLE_DEVICES": "4,6"}, num_cpus=2, num_gpus=2)
+    with pytest.raises(CheckpointError, match="no room after 1 s: .*3 ranks need 3 GPU"):
+        launch(print, ranks=3, placement_timeout=1)
+    names = ("LOCAL_RANK", "LOCAL_WORLD_SIZE", "CUDA_VISIBLE_DEVICES")
+    waiting = in_background(lambda: launch(surroundings, *names, ranks=3))
+    time.sleep(4)
+    nodes.add(num_gpus=1)
+    ranks = waiting.result()
+    assert "waiting for room: 3 ranks need 3 CPU" in capfd.readouterr().err
+    on_first = [rank[1:] for rank in ranks if rank[0] == first.node_id]
+    assert [(local, size, sorted(gpus.split(","))) for local, size, gpus in on_first] == [
+        (local, "2", ["4", "6"]) for local in "01"
+    ]
+    assert on_first[0][2] == on_first[1][2] and ranks[1][0] == first.node_id
+    assert [rank[1:] for rank in ranks if rank[0] != first.node_id] == [("0", "1", "0")]
+
+
+def test_a_whole_tpu_slice_is_reserved_and_ranked_by_worker_id(nodes):
+    hosts = {}
+    for name, worker in (("b", 1), ("a", 1), ("a", 0)):  # slice b lacks its first host
+        described = {"TPU_ACCELERATOR_TYPE": "v4-16", "TPU_NAME": name, "TPU_TOPOLOGY": "2x2x2"}
+        node = nodes.add(described | {"TPU_WORKER_ID": str(worker)}, resources={"TPU": 4})
+        hosts[name, worker] = node.node_id
+    names = ("RANK", "TPU_WORKER_ID", "TPU_WORKER_HOSTNAMES", "PJRT_DEVICE")
+    assert launch(surroundings, *names, accelerator="tpu", topology="2x2x2") == [
+        (hosts["a", rank], str(rank), str(rank), "127.0.0.1,127.0.0.1", "TPU") for rank in (0, 1)
+    ]
+    with pytest.raises(CheckpointError, match="has 2 hosts and takes one rank on each"):
+        launch(print, ranks=8, accelerator="tpu")
+    deadline = time.monotonic() + 30
+    while ray.available_resources().get("TPU-v4-16-head") != 1:
+        assert time.monotonic() < deadline, "the slice should have been given back"
+        time.sleep(0.2)
+
+
+def train_on_local_disks(run, steps, exports=()):
+    training = Training(Setup("fsdp2"), seed=steps)
+    options = {"shared_storage": False, "keep_last": 1}
+    with (
+        warnings.catch_warnings(action="ignore"),
+        training.checkpointer(run, **options) as checkpoints,
+    ):
+        done = checkpoints.restore()
+        restored = training.full_state()
+        for step in range(done + 1, steps + 1):
+            training.step(step)
+            checkpoints.save(step)
+        for destination in exports:
+            checkpoints.export(destination, max_shard_size="2KB")
+    return done, restored, training.full_state(), sorted(p.name for p in run.glob("step-*/rank-*"))
+
+
+def open_as_shared(run):
+    Checkpointer(run, filled(0), timeout=4)
+
+
+def test_node_local_disks(nodes, tmp_path):
+    run, old = nodes.local / "run", [nodes.add(), nodes.add()]
+    with pytest.raises(CheckpointError, match="rank 1.*shared_storage=False"):
+        launch(open_as_shared, run, ranks=2)
+
+    exports = [nodes.local / "out", tmp_path / "out"]
+    results = launch(train_on_local_disks, run, 2, exports, ranks=2)
+    for rank, (*_, seen) in enumerate(results):
+        assert {name[:10] for name in seen} == {f"rank-0000{rank}"}
+    saved = results[0][2]
+    for out in (tmp_path / "out", *(node.disk / "out" for node in old)):
+        assert_same(exported(out), saved.weights)
+        assert not list(out.parent.glob(".orchestrator-export*"))
+    assert [steps_of(node.disk / "run") for node in old] == [[2], [2]]
+
+    # The next attempt lands on a node that has none of the files.
+    occupied = ray.util.placement_group([{"CPU": 1}] * 2)
+    assert occupied.wait(30)
+    new = nodes.add()
+    ((done, restored, *_),) = launch(train_on_local_disks, run, 3, ranks=1)
+    assert done == 2 and steps_of(new.disk / "run") == [3]
+    assert_same(restored.weights | restored.optimizer, saved.weights | saved.optimizer)
+
+    ray.util.remove_placement_group(occupied)
+    nodes.remove(new, old[0])
+    with pytest.raises(
+        CheckpointError, match=f"is missing .rank . wrote it on .*{old[0].node_id[:8]}"
+    ):
+        launch(train_on_local_disks, run, 4, ranks=1)
+
+
+def train_until_told(run):
+    with Checkpointer(run, filled(1)) as checkpoints:
+        step = 0
+        while not checkpoints.should_stop():
+            step += 1
+            if step == 5 and dist.get_rank() == 1:
+                Path(run, "node").write_text(ray.get_runtime_context().get_node_id())
+            time.sleep(0.05)
+        checkpoints.save(step)
+    return step
+
+
+def test_a_draining_node_makes_the_job_save_and_end(nodes, run):
+    def drain():
+        while not (run / "node").exists() or not (node := (run / "node").read_text()):
+            time.sleep(0.1)
+        reason = ray.core.generated.autoscaler_pb2.DRAIN_NODE_REASON_PREEMPTION
+        deadline = int(1000 * (time.time() + 100))
+        ray._raylet.GcsClient(nodes.cluster.gcs_address).drain_node(node, reason, "", deadline)
+
+    nodes.add(), nodes.add()
+    threading.Thread(target=drain, daemon=True).start()
+    first, second = launch(train_until_told, run, ranks=2)
+    assert first == second >= 5 and steps_of(run) == [first]

@@ -1,0 +1,76 @@
+"""The manual says what the code does. Its commands and snippets run in slow/test_snippets.py."""
+
+import inspect
+import re
+import subprocess
+import sys
+
+import pytest
+from helpers import ROOT, command
+
+import orchestrator
+from orchestrator.actors import metrics
+from orchestrator.cli.main import main
+from orchestrator.jobs.plans import save_plan
+
+
+def page(name):
+    return (ROOT / "docs" / f"{name}.md").read_text()
+
+
+def test_the_dag_is_drawn_from_the_real_plan():
+    plan = save_plan("save", adapter=True, sharded=True, prompts=True, export=True, prune=True)
+    lines = ["flowchart TD"]
+    for step in plan.steps:
+        kind = "collective" if step.collective else step.thread.value
+        lines.append(f'  {step.name}["{step.name}<br>{step.who.value}, {kind}"]')
+    lines += [f"  {before} --> {step.name}" for step in plan.steps for before in step.after]
+    assert "```mermaid\n{}\n```".format("\n".join(lines)) in page("architecture")
+
+
+def test_the_reference_has_the_whole_public_surface():
+    checkpointer, text = orchestrator.Checkpointer, page("reference")
+    methods = [name for name in vars(checkpointer) if not name.startswith("_")]
+    names = [f"orchestrator.{name}" for name in orchestrator.__all__] + [f"`{m}(" for m in methods]
+    for function in (
+        orchestrator.launch,
+        checkpointer,
+        *(getattr(checkpointer, m) for m in methods),
+    ):
+        names += set(inspect.signature(function).parameters) - {"self"}
+    assert [name for name in names if name not in text] == []
+    for name in (*metrics._GAUGES, *metrics._COUNTERS):
+        assert f"`{name}" in page("monitoring")
+
+
+@pytest.mark.parametrize("name", main.commands)
+def test_each_command_has_an_example_and_its_options_are_in_the_reference(name):
+    assert f"Example:\n    orchestrator {name} " in command(name, "--help").stdout
+    (row,) = re.findall(rf"^\| `orchestrator {name}\b.*", page("reference"), re.MULTILINE)
+    options = {flag for option in main.commands[name].params for flag in option.opts}
+    assert set(re.findall(r"--[a-z-]+", row)) == {flag for flag in options if flag[0] == "-"}
+
+
+def test_help_imports_nothing_heavy():
+    blocked = "sys.modules.update(torch=None, ray=None, numpy=None, rich=None, fsspec=None)"
+    code = f"import sys; {blocked}; from orchestrator.cli.main import main; main()"
+    assert b"consolidate" in subprocess.check_output([sys.executable, "-c", code, "--help"])
+
+
+def test_troubleshooting_quotes_real_messages():
+    folders = [*orchestrator.__path__, *orchestrator.actors.__path__, *orchestrator.cli.__path__]
+    source = "".join(file.read_text() for f in folders for file in (ROOT / f).rglob("*.py"))
+    source = re.sub(r'"\n *f?"', "", source)
+    cells = re.findall(r"^\| (`.+?`) \|", page("troubleshooting"), re.MULTILINE)
+    quotes = [quote for cell in cells for quote in cell.split("`")[1::2]]
+    assert len(quotes) > 20 and [quote for quote in quotes if quote not in source] == []
+
+
+def test_links_lead_somewhere():
+    for file in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", file.read_text()):
+            path = file.parent / target if target else file
+            assert path.exists(), (file.name, target)
+            if anchor:
+                headings = re.findall(r"^#+ (.+)", path.read_text().lower(), re.MULTILINE)
+                assert anchor in [heading.replace(" ", "-") for heading in headings], file.name

@@ -28,21 +28,31 @@ from measuring import (
     warm,
 )
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
-from torch.distributed.checkpoint.state_dict import get_state_dict
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 from orchestrator import Checkpointer
+
+
+class ForDcp:
+    """The wrapper that DCP's users write. Like us, it builds the state anew within each call."""
+
+    def __init__(self, *trained):
+        self._trained = trained
+
+    def state_dict(self):
+        return dict(zip(("model", "optim"), get_state_dict(*self._trained), strict=True))
+
+    def load_state_dict(self, state):
+        set_state_dict(
+            *self._trained, model_state_dict=state["model"], optim_state_dict=state["optim"]
+        )
 
 
 def build():
     model = sharded(llama())
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
     train_step(model, optimizer)
-    # DCP gets its state dict ready-made. We build ours within each call.
-    return (
-        model,
-        optimizer,
-        dict(zip(("model", "optim"), get_state_dict(model, optimizer), strict=True)),
-    )
+    return model, optimizer, {"app": ForDcp(model, optimizer)}
 
 
 def async_saver(state):
@@ -128,15 +138,26 @@ def time_restores(folder):
             watch.start()
             dcp.load(state, checkpoint_id=folder / "dcp")
             watch.lap("dcp")
+            ready_made = {"app": state["app"].state_dict()}
+            watch.start()
+            dcp.load(ready_made, checkpoint_id=folder / "dcp")
+            watch.lap("dcp alone")
+            tensors = local_tensors(model, optimizer)
+            watch.start()
+            with (folder / f"dcp/__{dist.get_rank() % 2}_0.distcp").open("rb", buffering=0) as file:
+                for tensor in tensors:
+                    file.readinto(tensor.numpy())
+            watch.lap("read")
     return watch.medians()
 
 
 def restores(report, folder):
     for ranks in (2, 3):
         took = quietly(time_restores, folder, ranks=ranks)
-        report.ratio(
-            f"Verified restore on {ranks} ranks", took["ours"], "dcp.load", took["dcp"], 0.4
-        )
+        title = f"Verified restore on {ranks} ranks"
+        report.ratio(title, took["ours"], "dcp.load", took["dcp"], 0.4)
+        report.ratio(title, took["ours"], "dcp.load into a ready dict", took["dcp alone"])
+        report.ratio(title, took["ours"], "a plain read", took["read"])
 
 
 def time_zero3(folder):

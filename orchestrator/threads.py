@@ -4,8 +4,8 @@
 process that has already failed from ending.
 """
 
+import _thread
 import os
-import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future
@@ -28,7 +28,8 @@ def default_workers() -> int:
 
 def in_background(work: Callable[[], Result]) -> Future[Result]:
     future: Future[Result] = Future()
-    threading.Thread(target=_settle, args=(future, work), name="orchestrator", daemon=True).start()
+    # `Thread.start` waits for the thread to run, which costs a save's stall milliseconds each time.
+    _thread.start_new_thread(_settle, (future, work))
     return future
 
 

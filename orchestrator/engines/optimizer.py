@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from orchestrator.regions import Box
 _ADAMS = {"Adam", "AdamW", "FusedAdam", "DeepSpeedCPUAdam"}
 # These say how this process computes, not what: the live optimizer keeps its own.
 _NOT_SETTINGS = {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}
+_NUMERIC = (Tensor, int, float)
 
 Entries = Mapping[str, tuple[Info, Readable]]
 
@@ -63,17 +65,19 @@ class OptimizerState:
                 )
 
     @torch.no_grad()
-    def tensors(self) -> Iterator[Live]:
-        for holder, slot, value in self._values():
-            if isinstance(value, Tensor | int | float):
-                for weight in holder.weights:
-                    yield self._offer(holder, weight, slot, value)
+    def tensors(self) -> list[Live]:
+        return [
+            self._offer(holder, weight, slot, value)
+            for holder, slot, value in self._values
+            if isinstance(value, _NUMERIC)
+            for weight in holder.weights
+        ]
 
     def state_dict(self) -> dict[str, Any]:
         """All that is not a tensor."""
         objects: dict[str, dict[str, Any]] = {}
-        for holder, slot, value in self._values():
-            if not isinstance(value, Tensor | int | float):
+        for holder, slot, value in self._values:
+            if not isinstance(value, _NUMERIC):
                 self._require_whole(holder, slot)
                 objects.setdefault(holder.weights[0].info.key, {})[slot] = value
         groups = [
@@ -153,13 +157,15 @@ class OptimizerState:
                 self._require_whole(holder, slot)
                 self._optimizer.state[holder.tensor][slot] = value
 
-    def _values(self) -> Iterator[tuple[_Holder, str, Any]]:
-        for holder in self._holders:
-            # FSDP1 never steps a parameter on a rank that has none of it.
-            if holder.tensor.numel():
-                for slot, value in self._optimizer.state.get(holder.tensor, {}).items():
-                    if value is not None:
-                        yield holder, slot, value
+    @cached_property
+    def _values(self) -> list[tuple[_Holder, str, Any]]:
+        return [
+            (holder, slot, value)
+            for holder in self._holders
+            if holder.tensor.numel()  # FSDP1 never steps a parameter on a rank that has none of it
+            for slot, value in self._optimizer.state.get(holder.tensor, {}).items()
+            if value is not None
+        ]
 
     def _offer(self, holder: _Holder, weight: Weight, slot: str, value: Tensor | float) -> Live:
         cut: Callable[[Tensor], Pieces] = weight.holding.cut_statistic

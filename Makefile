@@ -22,9 +22,10 @@ setup: .venv/.ready
 	touch $@
 
 # torch_xla works only with its own torch. That of conda-forge is a fifth the size of PyPI's.
-.venv-xla/.ready: pyproject.toml constraints.txt
-	test -e .venv-xla/bin/python || \
-		$(CONDA_ENV) "$(CURDIR)/.venv-xla" python=3.11 'pytorch=2.9.1=cpu_generic*' pip numpy
+.venv-xla/bin/python:
+	$(CONDA_ENV) "$(CURDIR)/.venv-xla" python=3.11 'pytorch=2.9.1=cpu_generic*' pip numpy
+
+.venv-xla/.ready: pyproject.toml constraints.txt | .venv-xla/bin/python
 	grep -E '^(accelerate|hypothesis|peft|pytest|ray|torchdata|transformers)' constraints.txt \
 		| xargs .venv-xla/bin/python -m pip install --quiet torch_xla==2.9.0 --editable .
 	touch $@

@@ -17,6 +17,7 @@ from orchestrator.control.coordinator import Coordinator as Sessions
 from orchestrator.control.health import Health
 from orchestrator.control.protocol import HOLD_SECONDS, PULSE_SECONDS, Join, Message
 from orchestrator.control.scheduler import Watch
+from orchestrator.errors import inert
 from orchestrator.threads import in_background
 
 COORDINATOR = "coordinator"  # how its name ends, by which `status` finds it
@@ -106,11 +107,11 @@ class Coordinator:
         ray.actor.exit_actor()
 
     def _watch(self, join: Join) -> Watch:
-        health = self._health[join.session] = Health(join.run)
+        health = self._health[join.session] = Health(inert(join.run))
 
         def watch(call: Call) -> None:
             health.watch(call)
-            self._tasks.follow(join.run, call)
+            self._tasks.follow(health.run, call)
 
         return watch
 

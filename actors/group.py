@@ -56,7 +56,7 @@ class RankGroup:
         """One return value for each rank, or the failure that caused the others."""
         call = ray.put(cloudpickle.dumps((function, arguments, keywords)))
         pending = {actor.run.remote(call): rank for rank, actor in enumerate(self._actors)}
-        sigterm = Sigterm()
+        sigterm = Sigterm.listen()
         try:
             outcomes = self._supervise(pending, sigterm)
         finally:
@@ -127,11 +127,12 @@ class RankGroup:
                     deadline = min(deadline, time.monotonic() + grace)
             if pending and deadline == float("inf") and ray.wait([check], timeout=0)[0]:
                 try:
-                    trouble, sigterm.is_heeded = ray.get(check)
+                    trouble, is_heeded = ray.get(check)
                 except RayError as error:
                     raise CheckpointError("the coordinator died") from error
                 if trouble:
                     raise CheckpointError(trouble)
+                sigterm.is_heeded |= is_heeded
                 check = self._coordinator.check.remote(sigterm.is_received)
         return outcomes
 

@@ -168,7 +168,7 @@ def time_zero3(folder):
     config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 3}}
     optimizer = torch.optim.AdamW(model.parameters())
     engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
-    with Checkpointer(folder / "ours", engine, keep_last=1) as checkpoints:
+    with Checkpointer(folder / "ours", engine) as checkpoints:
         for step in range(ROUNDS + 1):
             batch = torch.randint(5000, (1, 16))
             engine.backward(engine(input_ids=batch, labels=batch).loss)
@@ -181,7 +181,7 @@ def time_zero3(folder):
             watch.lap("returned")
             os.sync()  # DeepSpeed does not make its files durable
             watch.lap("durable")
-            clear(folder / "deepspeed")
+            clear(folder / "deepspeed", *folder.glob("ours/step-*"))
     return watch.medians()
 
 

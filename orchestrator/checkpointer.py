@@ -3,6 +3,7 @@
 import atexit
 import numbers
 import os
+import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from types import TracebackType
@@ -12,7 +13,7 @@ from orchestrator.control.linking import find_link
 from orchestrator.control.plan import World
 from orchestrator.control.session import Flight, Session
 from orchestrator.dtypes import parse_float_type
-from orchestrator.errors import CheckpointError, describe, name_some
+from orchestrator.errors import CheckpointError, CheckpointWarning, describe, name_some
 from orchestrator.export.layout import DEFAULT_SHARD_SIZE, Options
 from orchestrator.formats.manifest import Metric
 from orchestrator.formats.run import Run
@@ -118,7 +119,8 @@ class Checkpointer:
         self._session = session
         self._writer = RunWriter(run, pooled, retention, reuse, opened.epoch, opened.token)
         self._workspace = Workspace(opening.state, opening.tokenizer_files, budget)
-        self._sigterm = Sigterm()
+        self._sigterm = Sigterm.listen()
+        self._unseen_metric: str | None = best.metric if best else None
         self._in_flight: Flight | None = None
         self.restored: Restored | None = None
         _still_open.append(self)
@@ -141,6 +143,7 @@ class Checkpointer:
         overlap = self._overlap if overlap is None else overlap
         overlap = _check_overlap(overlap, self._workspace.has_budget)
         metrics = {str(name): _check_metric(name, value) for name, value in (metrics or {}).items()}
+        self._check_best_metric(metrics)
         call, order = f"save(step={step})", None
         if export is not None:
             order = self._export_order(export, None, Options(live_dtypes=True))
@@ -235,6 +238,14 @@ class Checkpointer:
     def _check_open(self) -> None:
         if self not in _still_open:
             raise CheckpointError("this Checkpointer is closed; open a new one")
+
+    def _check_best_metric(self, metrics: Mapping[str, Any]) -> None:
+        """A typo in `keep_best` would cost the best checkpoint, so look at the first metrics."""
+        if metrics and (wanted := self._unseen_metric):
+            self._unseen_metric = None
+            if wanted not in metrics and self._session.rank == 0:
+                note = f"keep_best goes by {wanted!r}, but this save has {name_some(metrics)}"
+                warnings.warn(note, CheckpointWarning, stacklevel=3)
 
     def _close(self, reason: str) -> None:
         if self not in _still_open:

@@ -13,37 +13,52 @@ _PATIENCE_SECONDS = 10.0
 class Sigterm:
     """Holds the signal back until `release`. If nobody heeds it, it has its usual effect."""
 
+    _of_process: "Sigterm | None" = None
+
+    @classmethod
+    def listen(cls) -> "Sigterm":
+        """All listeners of a process share one. Python gives signals to the main thread alone."""
+        if not _is_main_thread():
+            return cls()
+        if cls._of_process is None:
+            cls._of_process = new = cls()
+            new._previous = signal.signal(signal.SIGTERM, new._on_signal) or signal.SIG_DFL
+        cls._of_process._listeners += 1
+        return cls._of_process
+
     def __init__(self) -> None:
         self.is_received = False
         self.is_heeded = False
+        self._listeners = 0
         self._is_overdue = False
         self._timer = threading.Timer(_PATIENCE_SECONDS, self._send_again)
         self._timer.daemon = True
         self._process = os.getpid()
         self._previous: Any = None
-        if threading.current_thread() is threading.main_thread():
-            self._previous = signal.signal(signal.SIGTERM, self._on_signal) or signal.SIG_DFL
 
     def release(self) -> None:
+        self._listeners -= 1
+        if self._listeners or not _is_main_thread():
+            return
+        Sigterm._of_process = None
         self._timer.cancel()
-        is_main = threading.current_thread() is threading.main_thread()
-        if is_main and signal.getsignal(signal.SIGTERM) == self._on_signal:
+        if signal.getsignal(signal.SIGTERM) == self._on_signal:
             signal.signal(signal.SIGTERM, self._previous)
             if self.is_received and not self.is_heeded and self._previous_ends_the_process:
                 signal.raise_signal(signal.SIGTERM)
-        self._process = 0  # a later handler may still call ours
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         # A forked data loader worker inherits this handler, and must still be able to end.
-        if self._is_overdue or os.getpid() != self._process:
+        if self._is_overdue or not self._listeners or os.getpid() != self._process:
             signal.signal(signal.SIGTERM, self._previous)
             signal.raise_signal(signal.SIGTERM)
             return
         is_first, self.is_received = not self.is_received, True
-        if is_first and self._previous_ends_the_process:
+        if not self._previous_ends_the_process:
+            if callable(self._previous):
+                self._previous(number, frame)
+        elif is_first:
             self._timer.start()
-        if callable(self._previous) and not self._previous_ends_the_process:
-            self._previous(number, frame)
 
     def _send_again(self) -> None:
         if not self.is_heeded:
@@ -54,3 +69,7 @@ class Sigterm:
     def _previous_ends_the_process(self) -> bool:
         module = getattr(self._previous, "__module__", None) or ""
         return self._previous is signal.SIG_DFL or module.partition(".")[0] == "ray"
+
+
+def _is_main_thread() -> bool:
+    return threading.get_ident() == threading.main_thread().ident

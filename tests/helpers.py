@@ -32,10 +32,10 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def eventually(condition, seconds=90):
+def eventually(condition, seconds=90, what="it"):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
-        assert time.monotonic() < deadline, "it never came true"
+        assert time.monotonic() < deadline, f"{what} never came true"
         time.sleep(0.3)
     return result
 

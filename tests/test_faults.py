@@ -321,3 +321,11 @@ def test_the_users_own_sigterm_handler_still_runs_and_is_put_back(run):
         assert heard == [1] and signal.getsignal(signal.SIGTERM) is mine
     finally:
         signal.signal(signal.SIGTERM, previous)
+
+
+def test_a_signal_reaches_the_checkpointer_that_is_still_open(run):
+    first, second = (Checkpointer(run / name, filled(0)) for name in "ab")
+    first.close()
+    with second:
+        signal.raise_signal(signal.SIGTERM)
+        assert second.should_stop()

@@ -17,7 +17,7 @@ from helpers import (
     steps_of,
 )
 
-from orchestrator import Checkpointer
+from orchestrator import Checkpointer, CheckpointWarning
 
 LOSSES = {1: 5, 2: 1, 3: math.nan, 4: 4, 5: 2, 6: 6, 7: 7, 8: 8}
 
@@ -106,3 +106,8 @@ def test_prune_is_safe_beside_a_live_job(run):
         result = command("prune", run, "--keep-last", 1)
         assert result.exit_code == 0, result.output
     assert restored_value(run) == (60, 60)
+
+
+def test_a_mistyped_metric_is_pointed_out(run):
+    with pytest.warns(CheckpointWarning, match="goes by 'los', but this save has 'loss'"):
+        save_with_losses(run, [1], keep_best="los")

@@ -216,8 +216,11 @@ class Flight:
             self.job.abandoned = True
             if self._worker:
                 self._session.stragglers += wait([self._worker], HOLD_SECONDS).not_done
-        wait([in_background(lambda: self.job.wind_up(failed=bool(verdict.failure)))], HOLD_SECONDS)
-        self._outcome.set_result(verdict)
+        try:
+            winding = in_background(lambda: self.job.wind_up(failed=bool(verdict.failure)))
+            wait([winding], HOLD_SECONDS)
+        finally:
+            self._outcome.set_result(verdict)
 
     def _await(self, step: str | None) -> Verdict:
         verdict: Verdict | None = None

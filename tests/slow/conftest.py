@@ -3,9 +3,11 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
 from helpers import ROOT, free_port
 
@@ -75,5 +77,7 @@ def head(tmp_path_factory):
             environment=environment,
         )
     finally:
-        process.terminate()
-        process.wait(60)
+        for part in (*psutil.Process(process.pid).children(recursive=True), process):
+            with suppress(psutil.NoSuchProcess):
+                part.kill()  # a gentle end takes half a minute
+        process.wait()

@@ -8,23 +8,26 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import torch
 from helpers import assert_same, eventually, exported, listed, save_steps
 
+from orchestrator import Checkpointer
 
-def test_a_relative_run_path_is_refused_before_any_training(head, distilgpt2):
-    result = head.submit("python", "prompt_tuning.py", "--model", distilgpt2, "--run", "runs/lost")
+
+def test_a_relative_run_path_is_refused_before_any_training(head):
+    code = "import orchestrator as o; o.launch(lambda: o.Checkpointer('runs/lost', None))"
+    result = head.submit("python", "-c", code)
     assert result.returncode == 1
     assert "'runs/lost' lies inside the job's --working-dir" in result.stdout
-    assert "loss" not in result.stdout
 
 
 def test_ray_train(head, run):
-    for steps, workers in ((3, 2), (5, 1)):
-        result = head.submit(
-            "python", "ray_train.py", "--run", run, "--steps", steps, "--workers", workers
-        )
-        assert result.returncode == 0, result.stdout
-    assert [(entry["step"], entry["ranks"]) for entry in listed(run)] == [(4, 1), (5, 1)]
+    model = torch.nn.Linear(8, 1)
+    with Checkpointer(run, model, torch.optim.AdamW(model.parameters())) as checkpoints:
+        checkpoints.save(3)
+    result = head.submit("python", "ray_train.py", "--run", run, "--steps", 4, "--workers", 2)
+    assert result.returncode == 0, result.stdout
+    assert [(entry["step"], entry["ranks"]) for entry in listed(run)] == [(3, 1), (4, 2)]
     assert "the number of ranks has changed" in result.stdout
 
 

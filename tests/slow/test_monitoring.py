@@ -94,7 +94,7 @@ def test_every_query_of_the_dashboard_and_the_alerts_has_an_answer(prometheus, j
     queries = {panel["title"]: [target["expr"] for target in panel["targets"]] for panel in panels}
     eventually(lambda: values(*queries["Last committed step"]) == [500])
     for query in (query for own in queries.values() for query in own):
-        eventually(lambda query=query: any(values(query)), 30)
+        eventually(lambda query=query: any(values(query)), 15, query)
     for title in ("Failures in the last day", "Restarts", "Slowest rank of each save"):
         assert values(*queries[title]) == [1], title
 
@@ -127,6 +127,7 @@ def test_the_dashboard_in_a_browser(head, job):
         )
         page.route(lambda url: not url.startswith(head.url), lambda route: route.abort())
         page.goto(f"{head.url}/#/jobs/{job_id}")
+        page.get_by_text("Task Table").click(timeout=60_000)
         for name in ("step-600/write_shards", "step-300/write_shards"):
             expect(page.get_by_text(name).first).to_be_visible(timeout=60_000)
         if folder := os.environ.get("SCREENSHOTS"):

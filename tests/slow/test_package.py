@@ -1,5 +1,7 @@
 """The package as it installs: outside the checkout, with and without its extras."""
 
+import os
+import re
 import shutil
 import subprocess
 import sys
@@ -9,13 +11,15 @@ from importlib import metadata
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, contents, steps_of
+from helpers import ROOT, contents, listed
 from packaging.requirements import Requirement
+from test_snippets import blocks
 
 SITE = Path(sysconfig.get_path("purelib"))
 
 
 def call(*command, **options):
+    options["env"] = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     return subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
 
 
@@ -109,13 +113,26 @@ def test_with_no_extras(installed, run, tmp_path):
         assert f'pip install ".[{extra}]"' in call(*arguments, cwd=tmp_path).stderr.splitlines()[-1]
 
 
-def test_the_main_job_runs_beside_a_users_own_cli_and_actors(installed, distilgpt2, run, tmp_path):
+def test_the_main_job_as_the_readme_submits_it_and_then_from_the_package(
+    head, installed, distilgpt2, tmp_path
+):
+    (job,) = (code.strip() for _, code in blocks("README.md") if "ray job submit" in code)
+    job = job.replace("http://127.0.0.1:8265", head.url).replace("/tmp/demo", str(tmp_path))
+    submitted = head.call("bash", "-ec", f"{job} --model {distilgpt2} --steps 1")
+    assert submitted.returncode == 0, submitted.stdout
+
     installed[1].add_extras()
-    for name in ("cli.py", "actors.py"):
+    for name in ("cli.py", "actors.py"):  # the user's own
         (tmp_path / name).write_text("raise SystemExit('not this one')")
     shutil.copy(ROOT / "examples/prompt_tuning.py", tmp_path)
-    job = ("prompt_tuning.py", "--model", distilgpt2, "--run", run, "--steps", 1)
-    assert "PeftModel.from_pretrained loaded" in succeed(
-        installed[1].bin / "python", *job, cwd=tmp_path
-    )
-    assert steps_of(run) == [1]
+    again = ("prompt_tuning.py", "--model", distilgpt2, "--run", "run", "--steps", 2)
+    embedded = succeed(installed[1].bin / "python", *again, cwd=tmp_path)
+
+    for step, output in enumerate((submitted.stdout, embedded), 1):
+        assert re.findall(r"step (\d+): loss", output) == [str(step)]
+        assert "PeftModel.from_pretrained loaded" in output
+    counts = {"total": 81_912_576 + 16 * 768, "trainable": 16 * 768}
+    assert [(e["step"], e["parameters"]) for e in listed(tmp_path / "run")] == [
+        (1, counts),
+        (2, counts),
+    ]

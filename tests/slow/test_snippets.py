@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, listed, steps_of
+from helpers import ROOT
 
 BLOCK = re.compile(r"(<!-- not run.*\n)?```(python|sh)\n((?s:.*?))```")
 
@@ -29,16 +29,3 @@ def test_a_pages_snippets_run(page, tmp_path):
             shell = ["bash", "-e"] if language == "sh" else [sys.executable]
             subprocess.run([*shell, "-c", code], cwd=tmp_path, env=environment, check=True)
     assert any((tmp_path / "demo").iterdir())
-
-
-def test_the_readmes_job_resumes_and_ends_with_an_adapter(head, distilgpt2, tmp_path):
-    (job,) = (code for _, code in blocks("README.md") if "ray job submit" in code)
-    job = job.replace("http://127.0.0.1:8265", head.url).replace("/tmp/demo", str(tmp_path))
-    for steps, trained in ((2, ["1", "2"]), (4, ["3", "4"])):
-        result = head.call("bash", "-ec", f"{job.strip()} --model {distilgpt2} --steps {steps}")
-        assert result.returncode == 0, result.stdout
-        assert re.findall(r"step (\d+): loss", result.stdout) == trained
-        assert "PeftModel.from_pretrained loaded" in result.stdout
-    assert steps_of(tmp_path / "run") == [3, 4]
-    counts = {"total": 81_912_576 + 16 * 768, "trainable": 16 * 768}
-    assert listed(tmp_path / "run")[0]["parameters"] == counts

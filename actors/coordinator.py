@@ -2,14 +2,13 @@
 
 import asyncio
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import ray
 
-from orchestrator.actors.dashboard import StepTasks
+from orchestrator.actors.dashboard import StepTasks, unlisted
 from orchestrator.actors.metrics import Metrics
 from orchestrator.actors.remote_disk import is_name_of
 from orchestrator.control.call import Call
@@ -22,9 +21,6 @@ from orchestrator.threads import in_background
 
 COORDINATOR = "coordinator"  # how its name ends, by which `status` finds it
 _ROUND_SECONDS = 1.0
-
-# These calls are many, and would bury the DAG's steps in the dashboard.
-_unlisted: Callable[[Any], Any] = ray.method(enable_task_events=False)
 
 
 class Coordinator:
@@ -39,12 +35,12 @@ class Coordinator:
         self._changed = asyncio.Event()
         self._health: dict[int, Health] = {}  # by session
         self._metrics = Metrics(restarts)
-        self._tasks = StepTasks(self._metrics)
+        self._tasks = StepTasks()
 
     def __repr__(self) -> str:
         return f"{self._job} {COORDINATOR}"
 
-    @_unlisted
+    @unlisted
     async def enrol(self, nodes: dict[int, str]) -> dict[int, str]:
         """Learn where some ranks run. Returns all that is known, waiting a little for the rest."""
         self._nodes |= nodes
@@ -58,7 +54,7 @@ class Coordinator:
             self._announce()
         return self._nodes
 
-    @_unlisted
+    @unlisted
     async def handle(self, message: Message) -> Any:
         assert self._sessions
         deadline = time.monotonic() + HOLD_SECONDS
@@ -70,7 +66,7 @@ class Coordinator:
                 return answer
             await self._next_change(deadline - time.monotonic())
 
-    @_unlisted
+    @unlisted
     async def check(self, should_stop: bool) -> tuple[str | None, bool]:
         """For the driver: any deadlock, and whether the job heeds a request to stop."""
         assert self._sessions
@@ -78,7 +74,7 @@ class Coordinator:
             self._sessions.stop.is_requested = True
         return self._sessions.deadlock(), self._sessions.stop.is_heeded
 
-    @_unlisted
+    @unlisted
     async def status(self) -> list[dict[str, Any]]:
         if not self._sessions:
             return []
@@ -96,7 +92,7 @@ class Coordinator:
     async def dag_step(self, key: int) -> None:
         await self._tasks.last(key)
 
-    @_unlisted
+    @unlisted
     async def retire(self, failure: str | None) -> None:
         """End gently, because only then does Ray send the last task states and metrics."""
         while self._health:
@@ -111,7 +107,7 @@ class Coordinator:
 
         def watch(call: Call) -> None:
             health.watch(call)
-            self._tasks.follow(health.run, call)
+            self._tasks.follow(call)
 
         return watch
 

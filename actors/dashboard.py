@@ -1,27 +1,30 @@
 """Shows each DAG step as a named task. The ranks do the work; the task only lasts as long."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
+from typing import Any
 
 import ray
 
-from orchestrator.actors.metrics import Metrics
 from orchestrator.control.call import Call
 from orchestrator.errors import CheckpointError
+
+# For actors' methods whose calls would bury the DAG's steps.
+unlisted: Callable[[Any], Any] = ray.method(enable_task_events=False)
 
 
 class StepTasks:
     """Lives in the coordinator actor, whose method `dag_step` is the task."""
 
-    def __init__(self, metrics: Metrics) -> None:
-        self._metrics = metrics
+    def __init__(self) -> None:
         self._keys = count()
         self._running: dict[tuple[Call, str], asyncio.Future[str | None]] = {}
         self._outcomes: dict[int, asyncio.Future[str | None]] = {}
         self._shown: set[asyncio.Task[None]] = set()
 
-    def follow(self, run: str, call: Call) -> None:
+    def follow(self, call: Call) -> None:
         if not call.plan.label:
             return
         for step in call.plan.steps:
@@ -30,8 +33,6 @@ class StepTasks:
             if place in self._running and (is_done or call.failure):
                 failure = None if is_done or not call.failure else call.failure.message
                 self._running.pop(place).set_result(failure)
-                if is_done and call.plan.result == "commit":
-                    self._metrics.time_step(run, step.name, call.duration(step.name))
         for step in () if call.ended else call.running():
             if (call, step.name) not in self._running:
                 self._running[call, step.name] = self._show(f"{call.plan.label}/{step.name}")

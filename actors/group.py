@@ -16,7 +16,7 @@ from ray.util.scheduling_strategies import (
 from orchestrator.actors import cluster, placement, tpu, variables
 from orchestrator.actors.coordinator import COORDINATOR, CoordinatorActor
 from orchestrator.actors.placement import Demand
-from orchestrator.actors.rank import Raised, RankActor
+from orchestrator.actors.rank import Raised, RankActor, RankFailed
 from orchestrator.actors.remote_disk import node_name
 from orchestrator.control.plan import World
 from orchestrator.errors import CheckpointError, describe
@@ -120,7 +120,8 @@ class RankGroup:
                 try:
                     outcomes[rank] = ray.get(ended)
                 except RayError as error:
-                    outcomes[rank] = error
+                    cause = getattr(error, "cause", None)
+                    outcomes[rank] = cause.args[0] if isinstance(cause, RankFailed) else error
                 if isinstance(outcomes[rank], Raised | RayError):
                     # Without a dead rank, the others have no save left to finish.
                     grace = _GRACE_SECONDS if isinstance(outcomes[rank], Raised) else 1

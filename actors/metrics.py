@@ -40,6 +40,7 @@ class Metrics:
         )
 
     def publish(self, health: Health, is_open: bool) -> None:
+        """Call it again and again: Ray exports each value of a gauge only once."""
         since = health.committed_at or health.opened_at
         values = {
             "open": int(is_open),
@@ -56,6 +57,5 @@ class Metrics:
                 self._gauges[name].set(value, {"run": health.run})
         for name, count in health.take_counts().items():
             self._counters[name].inc(count, {"run": health.run})
-
-    def time_step(self, run: str, step: str, seconds: float) -> None:
-        self._durations.set(seconds, {"run": run, "dag_step": step})
+        for step, seconds in health.durations.items():
+            self._durations.set(seconds, {"run": health.run, "dag_step": step})

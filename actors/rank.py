@@ -11,6 +11,7 @@ from typing import Any
 import ray
 from ray import cloudpickle
 
+from orchestrator.actors.dashboard import unlisted
 from orchestrator.actors.link import RayLink, log_to_stdout
 from orchestrator.control.linking import linked
 from orchestrator.errors import CheckpointError
@@ -58,6 +59,13 @@ class RankTraceback(Exception):
     """Shows where a rank raised, as the cause of the exception that the caller gets."""
 
 
+class RankFailed(Exception):
+    """Carries a `Raised` out of a rank's task, which the dashboard then shows as failed."""
+
+    def __str__(self) -> str:
+        return str(self.args[0].trace)
+
+
 class RankExit(CheckpointError):
     def __init__(self, message: str, code: object = 1) -> None:
         super().__init__(message)
@@ -80,9 +88,11 @@ class Rank:
     def __repr__(self) -> str:
         return self._name
 
+    @unlisted
     def gpus(self) -> list[str]:
         return [str(gpu) for gpu in ray.get_runtime_context().get_accelerator_ids()["GPU"]]
 
+    @unlisted
     def prepare(self, environment: dict[str, str], defaults: dict[str, str]) -> int | None:
         """Take torchrun's variables. Rank 0 returns the port of the group's store."""
         os.environ.update(defaults | dict(os.environ) | environment)
@@ -91,6 +101,7 @@ class Rank:
         self._store = process_group.host_store() if self._rank == 0 else None
         return self._store.port if self._store else None
 
+    @unlisted
     def join(self, port: int, on_gpu: bool, coordinator: Any, nodes: tuple[str, ...]) -> None:
         from orchestrator.actors import process_group
 
@@ -112,7 +123,7 @@ class Rank:
                 finally:
                     close_all()
         except BaseException as error:
-            return Raised.of(error)
+            raise RankFailed(Raised.of(error)) from None
         finally:
             sys.stdout.flush()
             sys.stderr.flush()

@@ -21,6 +21,7 @@ class Health:
     failure: str | None = None
     failed_at: float | None = None
     failures: int = 0
+    durations: dict[str, float] = field(default_factory=dict)  # of each step of a save
     in_flight: list[Call] = field(default_factory=list)
     _counts: Counter[str] = field(default_factory=Counter)
 
@@ -31,8 +32,11 @@ class Health:
             self.in_flight.append(call)
         if call.failure:
             self._note_failure(call.failure.message)
-        elif next(reversed(call.decisions), None) == "commit":
-            self._note_commit(call)
+        elif call.plan.result == "commit" and call.decisions:
+            passed = next(reversed(call.decisions))
+            self.durations[passed] = call.duration(passed)
+            if passed == "commit":
+                self._note_commit(call)
 
     def abort(self, failure: str | None) -> None:
         """The job is over, and what is in flight will never end."""

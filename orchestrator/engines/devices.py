@@ -18,6 +18,7 @@ from orchestrator.errors import CheckpointError
 from orchestrator.pieces import CHUNK_BYTES, Readable, bytes_of
 from orchestrator.regions import Box, Region, Span, boxes_of, chunks_of
 
+_PORTABLE = 1  # cudaHostRegisterPortable: pinned for every GPU
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -72,7 +73,7 @@ class HostBuffer:
         if torch.cuda.is_initialized():
             runtime, address = torch.cuda.cudart(), self.bytes.data_ptr()
             # torch's own pinned allocator would round the size up to a power of two.
-            torch.cuda.check_error(runtime.cudaHostRegister(address, len(memory), 0))
+            torch.cuda.check_error(runtime.cudaHostRegister(address, len(memory), _PORTABLE))
             unpin = weakref.finalize(self, lambda held: runtime.cudaHostUnregister(address), memory)
             unpin.atexit = False
 

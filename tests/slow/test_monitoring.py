@@ -127,16 +127,16 @@ def test_the_dashboard_in_a_browser(head, job):
         )
         page.route(lambda url: not url.startswith(head.url), lambda route: route.abort())
         page.goto(f"{head.url}/#/jobs/{job_id}")
-        page.get_by_text("Task Table").click(timeout=60_000)
-        for name in ("step-600/write_shards", "step-300/write_shards"):
-            expect(page.get_by_text(name).first).to_be_visible(timeout=60_000)
-        if folder := os.environ.get("SCREENSHOTS"):
-            page.screenshot(path=f"{folder}/job.png", full_page=True)
-        page.goto(f"{head.url}/#/actors")
-        for name in ("watched_job rank 1", "watched_job coordinator"):
-            expect(page.get_by_text(name).first).to_be_visible(timeout=60_000)
-        if folder:
-            page.screenshot(path=f"{folder}/actors.png")
+        page.get_by_text("Hide finished").click(timeout=60_000)
+        page.locator("div:has(> div > [data-testid=progress-bar-segment]) > svg").first.click()
+        coordinators = page.get_by_role("row").filter(has_text="watched_job coordinator")
+        for row, icon in ((0, 0), (1, 0), (0, 1)):  # the group, and then each attempt's own
+            coordinators.nth(row).locator("svg").nth(icon).click()
+        for name in ("step-600/write_shards", "step-300/write_shards", "watched_job rank 1"):
+            expect(page.get_by_text(name).first).to_be_visible()
+        if file := os.environ.get("SCREENSHOT"):  # for docs/images/dashboard.png
+            top = page.get_by_text("Ray Core Overview").bounding_box()["y"] - 15
+            page.screenshot(path=file, clip={"x": 66, "y": top, "width": 1330, "height": 470})
 
 
 def test_ray_job_stop_makes_it_save_once_more(head, job):

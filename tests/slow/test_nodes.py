@@ -1,7 +1,8 @@
 """Several nodes: placement on declared GPUs and TPUs, node-local disks, and draining."""
 
 import os
-import threading
+import subprocess
+import sys
 import time
 import warnings
 from pathlib import Path
@@ -9,7 +10,7 @@ from pathlib import Path
 import pytest
 import ray
 import torch.distributed as dist
-from helpers import assert_same, exported, filled, steps_of
+from helpers import ROOT, assert_same, exported, filled, steps_of
 from nodes import cluster_in
 from training import Setup, Training
 
@@ -148,11 +149,11 @@ def test_a_draining_node_makes_the_job_save_and_end(nodes, run):
     def drain():
         while not (run / "node").exists() or not (node := (run / "node").read_text()):
             time.sleep(0.1)
-        reason = ray.core.generated.autoscaler_pb2.DRAIN_NODE_REASON_PREEMPTION
-        deadline = int(1000 * (time.time() + 100))
-        ray._raylet.GcsClient(nodes.cluster.gcs_address).drain_node(node, reason, "", deadline)
+        hook = [sys.executable, ROOT / "clusters/images/drain.py", "100", node]
+        subprocess.run(hook, check=True, env=os.environ | {"RAY_ADDRESS": nodes.cluster.address})
+        return steps_of(run)
 
     nodes.add(), nodes.add()
-    threading.Thread(target=drain, daemon=True).start()
+    saved_when_the_hook_ends = in_background(drain)
     first, second = launch(train_until_told, run, ranks=2)
-    assert first == second >= 5 and steps_of(run) == [first]
+    assert first == second >= 5 and saved_when_the_hook_ends.result(60) == [first]

@@ -61,6 +61,7 @@ class Environment:
             self.bin / "python",
             "install",
             "--no-deps",
+            "--no-build-isolation",
             "--no-compile",
             what,
         )
@@ -81,7 +82,7 @@ def installed(tmp_path_factory):
     git = ("git", "-C", clone, "-c", "user.name=tests", "-c", "user.email=tests@example.invalid")
     for arguments in (["init"], ["add", "."], ["commit", "-m", "A release"]):
         succeed(*git, *arguments)
-    succeed(sys.executable, "-m", "build", "--outdir", home, clone)
+    succeed(sys.executable, "-m", "build", "--no-isolation", "--outdir", home, clone)
     ways = [*home.glob("*.whl"), *home.glob("*.tar.gz"), f"git+file://{clone}"]
     return [Environment(home / f"env-{index}").install(way) for index, way in enumerate(ways)]
 

@@ -2,11 +2,9 @@
 
 import secrets
 import time
-from collections.abc import Callable
 from typing import Any, Self
 
 import ray
-from ray import cloudpickle
 from ray.exceptions import RayActorError, RayError
 from ray.util.scheduling_strategies import (
     NodeAffinitySchedulingStrategy,
@@ -52,9 +50,9 @@ class RankGroup:
             self.close()
             raise
 
-    def run(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> list[Any]:
+    def run(self, packed: bytes) -> list[Any]:
         """One return value for each rank, or the failure that caused the others."""
-        call = ray.put(cloudpickle.dumps((function, arguments, keywords)))
+        call = ray.put(packed)
         pending = {actor.run.remote(call): rank for rank, actor in enumerate(self._actors)}
         sigterm = Sigterm.listen()
         try:

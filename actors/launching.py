@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from orchestrator.actors import cluster
 from orchestrator.actors.group import RankGroup
+from orchestrator.actors.packing import pack
 from orchestrator.actors.placement import Demand, NoRoom, choose_accelerator
 from orchestrator.errors import CheckpointError, describe
 
@@ -42,6 +43,7 @@ def launch(
     for name, value, least in counts:
         if type(value) is not int or value < least:
             raise CheckpointError(f"{name} must be a whole number from {least} up, not {value!r}")
+    packed = pack(function, *arguments, **keywords)
     cluster.connect()
     demand = Demand(ranks, choose_accelerator(accelerator, topology), topology, placement_timeout)
     job = getattr(function, "__name__", "job")
@@ -50,7 +52,7 @@ def launch(
         group = None
         try:
             with RankGroup(job, demand, restarts, max_restarts) as group:
-                return group.run(function, *arguments, **keywords)
+                return group.run(packed)
         except Exception as error:
             is_final = isinstance(error, NoRoom) or (group and group.was_asked_to_stop)
             if restarts == max_restarts or is_final:

@@ -30,8 +30,8 @@ PEERS = {
     ),
     "zero_to_fp32": (
         "import os; os.environ['DS_ACCELERATOR'] = 'cpu'\n"
-        "from deepspeed.utils.zero_to_fp32 import convert_zero_checkpoint_to_fp32_state_dict as run\n"
-        "run(src, dst, safe_serialization=True)"
+        "from deepspeed.utils import zero_to_fp32\n"
+        "zero_to_fp32.convert_zero_checkpoint_to_fp32_state_dict(src, dst, safe_serialization=True)"
     ),
 }
 SOURCES = {

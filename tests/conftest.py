@@ -1,4 +1,5 @@
 import os
+import sys
 
 import loopback
 import pytest
@@ -6,6 +7,7 @@ from hypothesis import settings
 
 loopback.confine()
 os.environ.update(DS_ACCELERATOR="cpu", TOKENIZERS_PARALLELISM="false", RAY_DEDUP_LOGS="0")
+os.environ["PATH"] = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -21,13 +23,14 @@ class SharedRanks:
     def __call__(self, size, function, *arguments, **keywords):
         from orchestrator.actors import cluster
         from orchestrator.actors.group import RankGroup
+        from orchestrator.actors.packing import pack
         from orchestrator.actors.placement import Demand
 
         cluster.connect()
         if size not in self._groups:
             self._groups[size] = RankGroup("tests", Demand(size))
         try:
-            return self._groups[size].run(function, *arguments, **keywords)
+            return self._groups[size].run(pack(function, *arguments, **keywords))
         except BaseException:
             self._groups.pop(size).close()  # some rank may be stuck in a collective
             raise

@@ -51,3 +51,15 @@ def test_the_first_cause_reaches_the_caller_while_another_rank_is_stuck(run):
         orchestrator.launch(train, ranks=2)
     assert "on rank 1" in str(raised.value.__cause__)
     assert list(run.glob("*/manifest.json")), "the save in flight should have been drained"
+
+
+def test_a_function_may_name_torchs_odd_modules(on_ranks):
+    def uses_them():
+        return torch.backends.cudnn.benchmark, torch.ops.aten.neg(torch.ones(())).item()
+
+    assert on_ranks(2, uses_them) == [(False, -1)] * 2
+
+
+def test_what_cannot_be_sent_to_the_ranks_is_refused_before_they_start():
+    with pytest.raises(orchestrator.CheckpointError, match="cannot be sent.*lock"):
+        orchestrator.launch(print, threading.Lock(), max_restarts=3)

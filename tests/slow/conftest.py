@@ -1,17 +1,13 @@
 import os
 import socket
 import subprocess
-import sys
 import time
 from contextlib import suppress
-from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
 import pytest
 from helpers import ROOT, free_port
-
-BIN = Path(sys.executable).parent
 
 
 @pytest.fixture(scope="session")
@@ -44,7 +40,6 @@ def head(tmp_path_factory):
     token = tmp_path_factory.mktemp("head") / "token"
     port, dashboard, agent, metrics = (free_port() for _ in range(4))
     environment = os.environ | {
-        "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN_PATH": str(token),
         "RAY_metrics_report_interval_ms": "1000",

@@ -2,10 +2,8 @@
 
 import signal
 import subprocess
-import sys
 import textwrap
 from contextlib import suppress
-from pathlib import Path
 
 import psutil
 import torch
@@ -104,7 +102,7 @@ def test_a_dead_driver_leaves_no_actors_behind(head, run, tmp_path):
                 titles += process.cmdline()[:1]
         return [title for title in titles if title.startswith(("ray::Rank", "ray::Coordinator"))]
 
-    command = [Path(sys.executable).with_name("orchestrator"), "run", script, run]
+    command = ["orchestrator", "run", script, run]
     driver = subprocess.Popen(command, env=head.environment | {"RAY_ADDRESS": head.address})
     eventually(lambda: list(run.glob("*/manifest.json")))
     assert len(actors()) == 2

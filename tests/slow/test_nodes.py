@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import ray
 import torch.distributed as dist
-from helpers import ROOT, assert_same, exported, filled, steps_of
+from helpers import ROOT, assert_same, eventually, exported, filled, steps_of
 from nodes import cluster_in
 from training import Setup, Training
 
@@ -146,14 +146,10 @@ def train_until_told(run):
 
 
 def test_a_draining_node_makes_the_job_save_and_end(nodes, run):
-    def drain():
-        while not (run / "node").exists() or not (node := (run / "node").read_text()):
-            time.sleep(0.1)
-        hook = [sys.executable, ROOT / "clusters/images/drain.py", "100", node]
-        subprocess.run(hook, check=True, env=os.environ | {"RAY_ADDRESS": nodes.cluster.address})
-        return steps_of(run)
-
     nodes.add(), nodes.add()
-    saved_when_the_hook_ends = in_background(drain)
-    first, second = launch(train_until_told, run, ranks=2)
-    assert first == second >= 5 and saved_when_the_hook_ends.result(60) == [first]
+    job = in_background(lambda: launch(train_until_told, run, ranks=2))
+    node = eventually(lambda: (run / "node").exists() and (run / "node").read_text())
+    hook = [sys.executable, ROOT / "clusters/images/drain.py", "100", node]
+    subprocess.run(hook, check=True, env=os.environ | {"RAY_ADDRESS": nodes.cluster.address})
+    (saved,) = steps_of(run)  # by the time that the hook lets the pod go
+    assert job.result(60) == [saved, saved]

@@ -1,10 +1,8 @@
 """Runs the manual's code blocks, page by page. A block that starts with `# NAME.py` is a file."""
 
-import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from helpers import ROOT
@@ -20,12 +18,11 @@ def blocks(page):
 @pytest.mark.parametrize("page", [p.name for p in sorted(ROOT.glob("docs/*.md")) if blocks(p)])
 def test_a_pages_snippets_run(page, tmp_path):
     (tmp_path / "tests").symlink_to(ROOT / "tests")
-    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     for language, code in blocks(f"docs/{page}"):
         code = code.replace("/tmp/demo", str(tmp_path / "demo"))
         if name := re.match(r"# (\w+\.py)\n", code):
             (tmp_path / name[1]).write_text(code)
         else:
             shell = ["bash", "-e"] if language == "sh" else [sys.executable]
-            subprocess.run([*shell, "-c", code], cwd=tmp_path, env=environment, check=True)
+            subprocess.run([*shell, "-c", code], cwd=tmp_path, check=True)
     assert any((tmp_path / "demo").iterdir())

@@ -17,6 +17,7 @@ from training import Setup
 import orchestrator
 from orchestrator.actors import cluster
 from orchestrator.actors.group import RankGroup
+from orchestrator.actors.packing import pack
 from orchestrator.actors.placement import Demand
 from orchestrator.storage.local import LocalPath
 
@@ -27,7 +28,7 @@ def on_spmd():
     with patch.dict(os.environ, CPU_NUM_DEVICES="4"):
         group = RankGroup("spmd", Demand(1))
     with group:
-        yield lambda *call: group.run(*call)[0]
+        yield lambda *call: group.run(pack(*call))[0]
 
 
 @pytest.fixture

@@ -213,24 +213,28 @@ def lora(report, folder):
     report.figure("  linked, and not written", f"{linked:9.0f} MiB")
 
 
-def time_loops(folder, steps=4):
-    model, optimizer, state = build()
-    watch, save_async = Stopwatch(), async_saver(state)
-    with Checkpointer(folder / "ours", model, optimizer, keep_last=1) as checkpoints:
+def time_loops(folder, steps=8):
+    """Each rank trains half of the state on its own: gloo's jitter would drown what is measured."""
+    half = llama(layers=4)
+    model = torch.nn.ModuleDict({f"rank{dist.get_rank()}": half})
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
+    train_step(half, optimizer)
+    watch, save_async = Stopwatch(), async_saver({"app": ForDcp(model, optimizer)})
+    with Checkpointer(folder / "ours", model, optimizer) as checkpoints:
         savers = {
             "none": lambda: lambda: None,
             "ours": lambda: checkpoints.save(1).wait,
             "dcp": lambda: save_async(folder / "dcp").result,
         }
-        for _ in range(2 * ROUNDS):  # differences of large times need more rounds
+        for _ in range(ROUNDS + 1):
             for name, save in savers.items():
                 watch.start()
                 wait = save()
                 for _ in range(steps):
-                    train_step(model, optimizer)
+                    train_step(half, optimizer)
                 watch.lap(name)
                 wait()
-            clear(folder / "dcp")
+            clear(folder / "dcp", *folder.glob("ours/step-*"))
     laps = watch.rounds()
     lost = {n: [a - b for a, b in zip(laps[n], laps["none"], strict=True)] for n in ("ours", "dcp")}
     return {name: statistics.median(times) for name, times in lost.items()}

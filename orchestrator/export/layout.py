@@ -4,9 +4,13 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
+from itertools import cycle
 from typing import Any
 
+import numpy as np
+
 from orchestrator import dtypes
+from orchestrator.dtypes import Array
 from orchestrator.errors import CheckpointError, parsing
 from orchestrator.export.adapters import adapters_of, foreign_merge_recipe
 from orchestrator.export.derived import Part, cast
@@ -23,7 +27,7 @@ from orchestrator.formats.source import (
     count_elements,
 )
 from orchestrator.formats.tensor_file import build_header
-from orchestrator.pieces import Readable, byte_size, bytes_of, chunk_boxes, read_raw
+from orchestrator.pieces import CHUNK_BYTES, Readable, byte_size, bytes_of, chunk_boxes
 from orchestrator.regions import Box
 from orchestrator.storage.base import Bytes
 from orchestrator.threads import map_ahead
@@ -50,13 +54,21 @@ class WeightFile:
         return sum(map(byte_size, self.tensors.values()))
 
     def chunks(self, workers: int) -> Iterator[Bytes]:
-        """The file's bytes in order, a few chunks in memory at a time."""
+        """The file's bytes in order. A chunk is valid until the next one is asked for."""
         entries = ((name, tensor.dtype, tensor.shape) for name, tensor in self.tensors.items())
         header = build_header(entries, METADATA)
         yield header.raw
         tensors = (self.tensors[name] for name in header.slots)
-        wanted = ((tensor, box) for tensor in tensors for box in chunk_boxes(tensor))
-        yield from map_ahead(lambda job: bytes_of(read_raw(*job)), wanted, workers)
+        # Reused, because fresh memory costs a page fault for every 4 KiB.
+        rooms = cycle([np.empty(CHUNK_BYTES, np.uint8) for _ in range(workers + 2)])
+        wanted = ((tensor, box, next(rooms)) for tensor in tensors for box in chunk_boxes(tensor))
+        yield from map_ahead(lambda job: _read_into(*job), wanted, workers)
+
+
+def _read_into(tensor: Readable, box: Box, room: Array) -> memoryview:
+    out = np.ndarray(box.size, f"u{dtypes.size_of(tensor.dtype)}", room.data)
+    tensor.fill(box, out)
+    return bytes_of(out)
 
 
 @dataclass(frozen=True)

@@ -119,7 +119,7 @@ def consolidate(
 
 def _check_config(work: "Consolidation") -> None:
     from orchestrator.engines.config_check import check_against_config
-    from orchestrator.formats.source import CONFIG
+    from orchestrator.hf_names import CONFIG
 
     if CONFIG not in work.export.small_files:
         raise CheckpointError(

@@ -20,7 +20,8 @@ from orchestrator.formats.run import Run
 from orchestrator.jobs.capture import Workspace
 from orchestrator.jobs.exporting import ExportOrder
 from orchestrator.jobs.loading import Restored
-from orchestrator.jobs.opening import Open, Opened
+from orchestrator.jobs.opening import Open
+from orchestrator.jobs.reports import Opened
 from orchestrator.jobs.restoring import Request, restore
 from orchestrator.jobs.run_writer import RunWriter
 from orchestrator.jobs.saving import Save, SaveOrder

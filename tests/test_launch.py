@@ -1,10 +1,12 @@
 """`launch` and the ranks' surroundings."""
 
 import os
+import sys
 import threading
 import time
 
 import pytest
+import ray
 import torch
 import torch.distributed as dist
 from helpers import filled
@@ -63,3 +65,15 @@ def test_a_function_may_name_torchs_odd_modules(on_ranks):
 def test_what_cannot_be_sent_to_the_ranks_is_refused_before_they_start():
     with pytest.raises(orchestrator.CheckpointError, match="cannot be sent.*lock"):
         orchestrator.launch(print, threading.Lock(), max_restarts=3)
+
+
+def coordinator_has_torch(run):
+    with orchestrator.Checkpointer(run, filled(1), keep_last=1) as checkpoints:
+        checkpoints.save(1, export=run / "out")
+        checkpoints.restore(), checkpoints.should_stop()
+        ask = checkpoints._session.link.coordinator.__ray_call__.remote
+    return ray.get(ask(lambda _: "torch" in sys.modules))
+
+
+def test_the_coordinator_never_spends_seconds_importing_torch(on_ranks, run):
+    assert on_ranks(2, coordinator_has_torch, run) == [False, False]

@@ -80,6 +80,10 @@ def first_report(reports: Reports, world: World, memory: dict[str, Any]) -> Deci
     return Decision(reports[min(reports)])
 
 
+def all_reports(reports: Reports, world: World, memory: dict[str, Any]) -> Decision:
+    return Decision(dict(reports))
+
+
 def own_mains_report(reports: Reports, world: World, memory: dict[str, Any]) -> Decision:
     return Decision(reports[0], {rank: reports[main] for rank, main in enumerate(world.mains)})
 

@@ -17,9 +17,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from orchestrator import limits
 from orchestrator.engines.devices import check_holds_values, dtype_name, to_host, torch_dtype
 from orchestrator.errors import CheckpointError
-from orchestrator.formats import limits
 
 _MAPPINGS: dict[str, Any] = {"counter": Counter, "ordered_dict": OrderedDict, "dict": dict}
 _COLLECTIONS: dict[str, Any] = {

@@ -11,9 +11,8 @@ from torch import nn
 
 from orchestrator.engines.twin import make_twin
 from orchestrator.engines.wrappers import is_a, unwrap
-from orchestrator.formats.catalog import Info
-from orchestrator.formats.peft_names import base_names, check_mergeable
-from orchestrator.formats.source import RECIPE
+from orchestrator.hf_names import RECIPE, base_names, check_mergeable
+from orchestrator.tensor_info import Info
 
 if TYPE_CHECKING:
     from orchestrator.engines.peft import Adapters

@@ -3,7 +3,7 @@
 from torch import nn
 
 from orchestrator.engines.detect import engine_for
-from orchestrator.formats.catalog import ParameterCount, count
+from orchestrator.tensor_info import ParameterCount, count
 
 
 def count_parameters(model: nn.Module) -> ParameterCount:

@@ -15,7 +15,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from orchestrator.engines.plain import Engine, Holding, cut_span
 from orchestrator.engines.wrappers import unwrap
 from orchestrator.errors import CheckpointError
-from orchestrator.formats.catalog import FROZEN, TRAINABLE
+from orchestrator.tensor_info import FROZEN, TRAINABLE
 
 
 @dataclass

@@ -13,9 +13,9 @@ from torch.optim import Optimizer
 from orchestrator.engines.devices import dtype_name, load, torch_dtype
 from orchestrator.engines.plain import Engine, Live, Pieces, Weight
 from orchestrator.errors import CheckpointError, name_some
-from orchestrator.formats.catalog import MOMENT, NUMBER, STATISTIC, Info
 from orchestrator.pieces import Readable
 from orchestrator.regions import Box
+from orchestrator.tensor_info import MOMENT, NUMBER, STATISTIC, Info
 
 _ADAMS = {"Adam", "AdamW", "FusedAdam", "DeepSpeedCPUAdam"}
 # These say how this process computes, not what: the live optimizer keeps its own.

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from orchestrator.engines.devices import to_host
 from orchestrator.engines.twin import put
-from orchestrator.formats.catalog import TRAINABLE, Info
-from orchestrator.formats.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from orchestrator.hf_names import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from orchestrator.tensor_info import TRAINABLE, Info
 
 
 class Adapters:

@@ -11,8 +11,8 @@ from torch.optim import Optimizer
 from orchestrator.engines.devices import dtype_name
 from orchestrator.engines.wrappers import unwrap, walk
 from orchestrator.errors import CheckpointError
-from orchestrator.formats.catalog import BUFFER, FROZEN, TRAINABLE, Info
 from orchestrator.regions import Box, Region, Shape, Span
+from orchestrator.tensor_info import BUFFER, FROZEN, TRAINABLE, Info
 
 Pieces = list[tuple[Region, Tensor]]  # views of live memory; a span's view is one-dimensional
 

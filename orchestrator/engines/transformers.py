@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from transformers.core_model_loading import revert_weight_conversion
 
-from orchestrator.formats.source import CONFIG
+from orchestrator.hf_names import CONFIG
 from orchestrator.regions import strides_of
 
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from orchestrator.engines.devices import torch_dtype
 from orchestrator.engines.wrappers import unwrap
-from orchestrator.formats.catalog import BUFFER, TRAINABLE, Info
+from orchestrator.tensor_info import BUFFER, TRAINABLE, Info
 
 _ENGINE_CODE = ("deepspeed.", "torch.distributed.", "accelerate.")
 

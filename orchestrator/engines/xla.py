@@ -18,8 +18,8 @@ from torch_xla import runtime
 from orchestrator.engines.plain import Engine, Holding, Pieces, cut_span, cut_whole
 from orchestrator.engines.wrappers import is_a, unwrap, walk
 from orchestrator.engines.xla_mirror import Mirror
-from orchestrator.formats.catalog import FROZEN, TRAINABLE
 from orchestrator.regions import Shape
+from orchestrator.tensor_info import FROZEN, TRAINABLE
 
 
 @dataclass

@@ -71,7 +71,8 @@ class Mirror:
             is_marked = _XLAC._get_xla_sharding_type(copy.like) not in (None, ShardingType.UNKNOWN)
             sharding = _XLAC._get_xla_op_sharding(copy.like) if is_marked else None
             if not copy.devices:
-                copy.tensor.copy_(*copy.blocks.values())  # which drops any sharding
+                (whole,) = copy.blocks.values()
+                copy.tensor.copy_(whole)  # which drops any sharding
             if is_marked and (not copy.devices or copy.tensor is not copy.like):
                 _XLAC._xla_mark_sharding(copy.tensor, sharding)
             if copy.devices:

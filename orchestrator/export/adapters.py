@@ -6,8 +6,9 @@ from math import sqrt
 from typing import Any
 
 from orchestrator.errors import CheckpointError, DamageError, name_some, parsing
-from orchestrator.formats.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, RECIPE, Model
+from orchestrator.formats.source import Model
 from orchestrator.formats.tensor_file import tensors_in
+from orchestrator.hf_names import ADAPTER_CONFIG, ADAPTER_WEIGHTS, RECIPE
 from orchestrator.pieces import Readable
 
 # As a live model names them, with the adapter's name in the middle.

@@ -9,24 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from orchestrator import dtypes
+from orchestrator import dtypes, limits
 from orchestrator.dtypes import Array
 from orchestrator.errors import CheckpointError, parsing
 from orchestrator.export.adapters import adapters_of, foreign_merge_recipe
 from orchestrator.export.derived import Part, cast
 from orchestrator.export.merge import merge_lora
-from orchestrator.formats import limits
-from orchestrator.formats.source import (
-    ADAPTER_CONFIG,
-    ADAPTER_WEIGHTS,
-    CONFIG,
-    INDEX,
-    RECIPE,
-    WEIGHTS,
-    Model,
-    count_elements,
-)
+from orchestrator.formats.source import Model, count_elements
 from orchestrator.formats.tensor_file import build_header
+from orchestrator.hf_names import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, INDEX, RECIPE, WEIGHTS
 from orchestrator.pieces import CHUNK_BYTES, Readable, byte_size, bytes_of, chunk_boxes
 from orchestrator.regions import Box
 from orchestrator.storage.base import Bytes

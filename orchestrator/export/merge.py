@@ -6,8 +6,8 @@ from typing import Any
 from orchestrator import dtypes
 from orchestrator.errors import CheckpointError, parsing
 from orchestrator.export.derived import PlusProduct, transposed
-from orchestrator.formats.peft_names import PREFIX, base_names, check_mergeable
-from orchestrator.formats.source import RECIPE, Model
+from orchestrator.formats.source import Model
+from orchestrator.hf_names import PREFIX, RECIPE, base_names, check_mergeable
 from orchestrator.pieces import Readable
 
 

@@ -6,8 +6,9 @@ from functools import cache
 from math import prod
 from typing import Any, NamedTuple
 
+from orchestrator import limits
 from orchestrator.errors import DamageError, name_some, parsing
-from orchestrator.formats import limits, pickles
+from orchestrator.formats import pickles
 from orchestrator.formats.naming import models_in
 from orchestrator.formats.source import Source
 from orchestrator.formats.torch_zip import Archive, Archives, ZipTensor, dtype_of

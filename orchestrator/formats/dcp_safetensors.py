@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from math import prod
 
+from orchestrator import limits
 from orchestrator.errors import DamageError, abridge, parsing
-from orchestrator.formats import limits
 from orchestrator.formats.naming import models_in
 from orchestrator.formats.source import Source
 from orchestrator.formats.tensor_file import piece_in, read_header

@@ -5,13 +5,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
+from orchestrator import limits
 from orchestrator.errors import CheckpointError, DamageError, name_some
-from orchestrator.formats import dcp, dcp_safetensors, limits, safetensors, xla_fsdp, zero
+from orchestrator.formats import dcp, dcp_safetensors, safetensors, xla_fsdp, zero
 from orchestrator.formats.catalog import CATALOG
 from orchestrator.formats.manifest import MANIFEST
 from orchestrator.formats.ours import Checkpoint
 from orchestrator.formats.run import MARK, Run
-from orchestrator.formats.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Source
+from orchestrator.formats.source import Source
+from orchestrator.hf_names import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from orchestrator.storage import Location
 
 # Each has `recognises(names)` and `read(folder)`. Sharded formats come first, since a Trainer

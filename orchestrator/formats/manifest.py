@@ -6,11 +6,11 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from orchestrator import limits
 from orchestrator.errors import CheckpointError, DamageError, parsing
-from orchestrator.formats import limits
-from orchestrator.formats.catalog import ParameterCount
 from orchestrator.formats.shard import Seal, checksum
 from orchestrator.storage import Location
+from orchestrator.tensor_info import ParameterCount
 
 MANIFEST = "manifest.json"
 FORMAT = "ray-checkpoint-orchestrator"

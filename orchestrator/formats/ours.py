@@ -4,14 +4,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
 
+from orchestrator import limits
 from orchestrator.errors import DamageError, parsing
-from orchestrator.formats import limits
 from orchestrator.formats.catalog import (
-    BUFFER,
     CATALOG,
     FILE_KINDS,
     Catalog,
-    Info,
     Layout,
     shard_name,
     slot_name,
@@ -24,6 +22,7 @@ from orchestrator.formats.tensor_file import tensors_in
 from orchestrator.pieces import CHUNK_BYTES, Piece, Stored, Tiling
 from orchestrator.regions import Shape
 from orchestrator.storage import Location
+from orchestrator.tensor_info import BUFFER, Info
 
 STATE = "state"
 

@@ -3,11 +3,12 @@
 import re
 from collections.abc import Sequence
 
+from orchestrator import limits
 from orchestrator.errors import DamageError, name_some, parsing
-from orchestrator.formats import limits
 from orchestrator.formats.naming import plain_model
-from orchestrator.formats.source import ADAPTER_WEIGHTS, INDEX, WEIGHTS, Source
+from orchestrator.formats.source import Source
 from orchestrator.formats.tensor_file import piece_in, read_header
+from orchestrator.hf_names import ADAPTER_WEIGHTS, INDEX, WEIGHTS
 from orchestrator.pieces import Stored
 from orchestrator.storage import Location
 

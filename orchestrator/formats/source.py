@@ -5,18 +5,11 @@ from dataclasses import dataclass, field
 from math import prod
 from typing import Any
 
+from orchestrator import limits
 from orchestrator.errors import parsing
-from orchestrator.formats import limits
 from orchestrator.pieces import Readable, chunk_boxes, read_raw
 from orchestrator.storage import Location
 from orchestrator.threads import default_workers, map_ahead
-
-CONFIG = "config.json"
-WEIGHTS = "model.safetensors"
-INDEX = "model.safetensors.index.json"
-ADAPTER_CONFIG = "adapter_config.json"
-ADAPTER_WEIGHTS = "adapter_model.safetensors"
-RECIPE = "export_recipe.json"
 
 
 @dataclass(frozen=True)

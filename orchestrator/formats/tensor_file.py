@@ -11,9 +11,8 @@ from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
-from orchestrator import dtypes
+from orchestrator import dtypes, limits
 from orchestrator.errors import DamageError, parsing
-from orchestrator.formats import limits
 from orchestrator.pieces import Piece, Stored
 from orchestrator.regions import Shape
 from orchestrator.storage import Location

@@ -10,9 +10,9 @@ from itertools import accumulate
 from math import prod
 from typing import Any
 
-from orchestrator import dtypes
+from orchestrator import dtypes, limits
 from orchestrator.errors import CheckpointError, DamageError, parsing
-from orchestrator.formats import limits, pickles
+from orchestrator.formats import pickles
 from orchestrator.formats.crc import Record
 from orchestrator.formats.pickles import StandIn
 from orchestrator.pieces import Piece, Stored, read_numbers

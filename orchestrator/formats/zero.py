@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from math import prod
 from typing import Any
 
+from orchestrator import limits
 from orchestrator.errors import CheckpointError, DamageError, name_ranks, parsing
-from orchestrator.formats import limits
 from orchestrator.formats.naming import plain_model
 from orchestrator.formats.source import Source
 from orchestrator.formats.torch_zip import Archive, Archives, Concatenation

@@ -10,18 +10,11 @@ from typing import Any
 from orchestrator import dtypes
 from orchestrator.control.plan import Decision, Reports, Who, World
 from orchestrator.errors import CheckpointError, name_ranks
-from orchestrator.formats.catalog import (
-    BUFFER,
-    MOMENT,
-    Catalog,
-    Info,
-    Layout,
-    ParameterCount,
-    count,
-)
+from orchestrator.formats.catalog import Catalog, Layout
 from orchestrator.formats.shard import Seal
 from orchestrator.jobs.reuse import Tally
 from orchestrator.regions import Region, tiling_fault
+from orchestrator.tensor_info import BUFFER, MOMENT, Info, ParameterCount, count
 
 FINGERPRINT_BYTES = 8
 

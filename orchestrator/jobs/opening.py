@@ -1,10 +1,9 @@
 """The plan that opens a Checkpointer: which ranks really see the same storage?"""
 
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
-from orchestrator.control.plan import ARRIVE, Decision, Plan, Reports, Step, World
+from orchestrator.control.plan import ARRIVE, Plan, Step, all_reports
 from orchestrator.control.session import Job, Session
 from orchestrator.engines.companions import tokenizer_files
 from orchestrator.engines.training_state import TrainingState
@@ -12,15 +11,8 @@ from orchestrator.errors import CheckpointError
 from orchestrator.export.staging import new_token
 from orchestrator.formats.run import CONTROL, Run
 from orchestrator.jobs.plans import ARRIVAL, BACKGROUND, EVERY, FIRST, MAIN
+from orchestrator.jobs.reports import Opened
 from orchestrator.storage import Location
-
-
-@dataclass(frozen=True)
-class Opened:
-    mains: tuple[int, ...]  # as in `World`. Nodes may turn out to share a disk after all.
-    folders: dict[str, str]  # the run's path, by node
-    token: str
-    epoch: int  # the latest that any node knows of
 
 
 class Open(Job):
@@ -38,8 +30,8 @@ class Open(Job):
     def plan(self) -> Plan:
         steps = (
             ARRIVAL,
-            Step("place_probe", MAIN, BACKGROUND, (ARRIVE,), decide=_all_reports),
-            Step("find_probe", EVERY, BACKGROUND, ("place_probe",), decide=_all_reports),
+            Step("place_probe", MAIN, BACKGROUND, (ARRIVE,), decide=all_reports),
+            Step("find_probe", EVERY, BACKGROUND, ("place_probe",), decide=all_reports),
             Step("read_epoch", FIRST, BACKGROUND, ("find_probe",)),
         )
         return Plan(f"Checkpointer({self.session.spell(self._run.folder)})", steps, "read_epoch")
@@ -86,7 +78,3 @@ class Open(Job):
 
     def _probe_of(self, token: str) -> Location:
         return self._run.folder / CONTROL / f"probe-{token}"
-
-
-def _all_reports(reports: Reports, world: World, memory: dict[str, Any]) -> Decision:
-    return Decision(dict(reports))

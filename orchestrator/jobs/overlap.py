@@ -10,7 +10,7 @@ from torch.utils.hooks import RemovableHandle
 from orchestrator.engines.optimizer import OptimizerState
 from orchestrator.engines.plain import Live
 from orchestrator.errors import CheckpointError
-from orchestrator.formats.catalog import FROZEN, MOMENT
+from orchestrator.tensor_info import FROZEN, MOMENT
 from orchestrator.threads import in_background
 
 

@@ -1,6 +1,6 @@
 """The DAGs of a save and of a restore."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from orchestrator.control.plan import (
@@ -68,23 +68,6 @@ def save_plan(
     if prune:
         steps.then("prune", MAIN, BACKGROUND)
     return Plan(call, tuple(steps), "commit", label)
-
-
-@dataclass(frozen=True)
-class Beginning:
-    """What a main rank has prepared on its disk."""
-
-    epoch: int
-    created: str
-    earlier: str | None  # the name of the commit whose files may be reused
-    publishes: bool
-    exported_from: dict[str, str]  # for an export: the checkpoint's folder, by node
-
-
-@dataclass(frozen=True)
-class Committed:
-    path: str
-    step: int | None  # None for an export alone
 
 
 def _share_beginnings(reports: Reports, world: World, memory: dict[str, Any]) -> Decision:

@@ -11,6 +11,7 @@ from orchestrator.formats.detect import descend
 from orchestrator.formats.run import Attempt, Run
 from orchestrator.jobs.loading import Load, Restored
 from orchestrator.jobs.plans import ARRIVAL, BACKGROUND, FIRST
+from orchestrator.jobs.reports import Choice
 from orchestrator.jobs.run_writer import RunWriter
 from orchestrator.storage import Location
 
@@ -31,12 +32,6 @@ class Request:
         }
         shown = (f"{name}={value}" for name, value in given.items() if value is not None)
         return f"restore({', '.join(shown)})"
-
-
-@dataclass(frozen=True)
-class _Choice:
-    candidates: list[Attempt | Location]  # best first
-    is_warm_start: bool
 
 
 def restore(
@@ -83,20 +78,20 @@ class _Choose(Job):
         steps = (ARRIVAL, Step("choose", FIRST, BACKGROUND, (ARRIVE,)))
         return Plan(self._request.spelled(self.session), steps, result="choose")
 
-    def choose(self) -> _Choice:
+    def choose(self) -> Choice:
         source, run = self._request.source, self._writer.pooled()
         attempts = self.progressing(run.attempts())
         commits = [attempt for attempt in attempts if attempt.is_committed()]
         if source is None:
-            return _Choice(self._at_step(commits, run.folder), is_warm_start=False)
+            return Choice(self._at_step(commits, run.folder), is_warm_start=False)
         if commits or source == self._writer.run.folder:
-            return _Choice(list(reversed(commits)), is_warm_start=False)
+            return Choice(list(reversed(commits)), is_warm_start=False)
         source = self.session.pool(source, {}, str(source))
         if commits := Run(source).commits():
-            return _Choice(self._at_step(commits, source), is_warm_start=True)
+            return Choice(self._at_step(commits, source), is_warm_start=True)
         if self._request.step is not None:
             raise CheckpointError(f"step= picks among a run's checkpoints, but {source} is no run")
-        return _Choice([descend(source)[-1]], is_warm_start=True)
+        return Choice([descend(source)[-1]], is_warm_start=True)
 
     def _at_step(self, commits: list[Attempt], folder: Location) -> list[Attempt | Location]:
         step = self._request.step

@@ -20,7 +20,8 @@ from orchestrator.jobs.assignment import Offer, Written
 from orchestrator.jobs.capture import Capture, Workspace
 from orchestrator.jobs.exporting import Exporting, ExportOrder
 from orchestrator.jobs.images import Image
-from orchestrator.jobs.plans import TRANSFER, Beginning, Committed, save_plan
+from orchestrator.jobs.plans import TRANSFER, save_plan
+from orchestrator.jobs.reports import Beginning, Committed
 from orchestrator.jobs.reuse import Tally
 from orchestrator.jobs.run_writer import RunWriter
 from orchestrator.sizes import format_size

@@ -7,11 +7,12 @@ from typing import NamedTuple
 from torch import Tensor
 
 from orchestrator.engines.devices import HostBuffer, torch_dtype
-from orchestrator.formats.catalog import FILE_KINDS, Info, slot_name
+from orchestrator.formats.catalog import FILE_KINDS, slot_name
 from orchestrator.formats.shard import PAGE_BYTES, TABLE, shard_header
 from orchestrator.formats.tensor_file import Header
 from orchestrator.jobs.images import HeldImage, Image, StreamedImage
 from orchestrator.regions import Region
+from orchestrator.tensor_info import Info
 
 
 class LivePiece(NamedTuple):

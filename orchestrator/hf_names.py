@@ -1,10 +1,17 @@
-"""How PEFT renames the weights of the model that it wraps."""
+"""The files of a Hugging Face folder, and how PEFT renames the weights that it wraps."""
 
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from orchestrator.errors import CheckpointError
+
+CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+RECIPE = "export_recipe.json"
 
 PREFIX = "base_model.model."
 _ADAPTER_PART = re.compile(r"\.lora_\w+\.")

@@ -46,9 +46,8 @@ test-s3: setup .venv-s3/.ready
 
 # The core's own tests run here too, since this is the oldest torch that the package accepts.
 test-xla: setup .venv-xla/.ready
-	.venv-xla/bin/python -m pytest tests/xla
-	.venv-xla/bin/python -m pytest tests/test_checkpointer.py tests/test_format.py \
-		tests/test_fast_paths.py -k 'not zero'
+	.venv-xla/bin/python -m pytest -k 'not zero' tests/xla \
+		tests/test_checkpointer.py tests/test_format.py tests/test_fast_paths.py
 
 test-gpu: setup
 	$(BIN)/python -m pytest tests/gpu

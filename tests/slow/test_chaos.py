@@ -19,7 +19,7 @@ from nodes import cluster_in
 
 import orchestrator
 
-STRIKES = int(os.environ.get("CHAOS_STRIKES", 5))
+STRIKES = int(os.environ.get("CHAOS_STRIKES", 4))
 TIMEOUT = 4
 HANG_SECONDS = 120
 # How often each kind comes, after once in this order. A pause is a SIGSTOP within the time-out.

@@ -45,6 +45,8 @@ def connect(address: str | None = None, is_observer: bool = False) -> None:
 
 def _check_listening(address: str) -> None:
     """Ray itself would try a mistyped address for many minutes."""
+    if address == "auto":  # it may mean a cluster that has died; Ray has no public way to ask
+        address = str(ray._private.services.get_ray_address_from_environment(address, None))
     host, _, port = address.rpartition(":")
     if port.isdecimal() and "://" not in host:
         socket.create_connection((host.strip("[]"), int(port) % 65536), timeout=10).close()

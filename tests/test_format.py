@@ -151,3 +151,7 @@ def test_a_missing_empty_or_foreign_path_gives_one_line(tmp_path, name):
     assert_refused(command(name, source, *rest), source)
     assert_refused(command(name, "", *rest), "empty")
     assert not (tmp_path / "out").exists()
+
+
+def test_a_uri_that_went_through_pathlib_is_still_a_uri():
+    assert str(locate(Path("s3://bucket/run/") / "x")) == "s3://bucket/run/x"

@@ -21,7 +21,8 @@ def locate(address: Address) -> Location:
     text = os.fspath(address).removeprefix("file://")
     if not text.strip():
         raise CheckpointError("the path is empty; name a folder")
-    protocol, is_uri, key = text.partition("://")
+    # pathlib drops one slash of a URI, which must not become a local folder called "s3:".
+    protocol, is_uri, key = re.sub(r"^(s3|gs):/+", r"\1://", text).partition("://")
     if is_uri:
         key = "/".join(filter(None, key.split("/")))
         # The clients would read a query or a fragment as an object's version.

@@ -148,4 +148,4 @@ def test_ray_job_stop_makes_it_save_once_more(head, job):
         rf"step 400: 1.0 MiB, stall [\d.]+ s, committed after [\d.]+ s, {job.run}/", logs
     )
     assert "restart 1 of 1 after save(step=300) failed at 'write_shards' on rank 1" in logs
-    assert head.call("orchestrator", "status", "--address", head.address).stdout == "no live runs\n"
+    assert head.call("orchestrator", "status").stdout == "no live runs\n"

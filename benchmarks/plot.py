@@ -9,12 +9,13 @@ from measuring import RESULTS
 files = [*sorted(RESULTS.glob("saving-*.json"), reverse=True), RESULTS / "consolidating.json"]
 rows = [row for file in files for row in json.loads(file.read_text()) if row["target"]][::-1]
 figure, axes = plt.subplots(figsize=(9.5, 0.32 * len(rows) + 1.1), layout="constrained")
-bars = axes.barh(
+axes.barh(
     [f"{row['measure']} / {row['peer']}" for row in rows],
     [row["ratio"] for row in rows],
     color=["#2a7ab0" if row["ratio"] <= row["target"] else "#d9822b" for row in rows],
 )
-axes.bar_label(bars, fmt="%.2f", padding=4, fontsize=9)
+for place, row in enumerate(rows):
+    axes.text(max(row["ratio"], row["target"]) + 0.03, place, f"{row['ratio']:.2f}", va="center")
 targets = [row["target"] for row in rows]
 axes.scatter(targets, range(len(rows)), marker="|", s=220, color="black", label="target", zorder=3)
 axes.set_xlabel("ours ÷ the peer in the same run (lower is better)")

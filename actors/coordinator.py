@@ -13,11 +13,11 @@ from orchestrator.actors.metrics import Metrics
 from orchestrator.actors.remote_disk import is_name_of
 from orchestrator.control.call import Call
 from orchestrator.control.coordinator import Coordinator as Sessions
-from orchestrator.control.protocol import HOLD_SECONDS, PULSE_SECONDS, Join, Message
+from orchestrator.control.messages import HOLD_SECONDS, PULSE_SECONDS, Join, Message
 from orchestrator.control.scheduler import Watch
 from orchestrator.errors import inert
-from orchestrator.jobs.health import Health
-from orchestrator.threads import in_background
+from orchestrator.save.health import Health
+from orchestrator.util.threads import in_background
 
 COORDINATOR = "coordinator"  # how its name ends, by which `status` finds it
 _ROUND_SECONDS = 1.0

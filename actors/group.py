@@ -18,7 +18,7 @@ from orchestrator.actors.rank import Raised, RankActor, RankFailed
 from orchestrator.actors.remote_disk import node_name
 from orchestrator.control.plan import World
 from orchestrator.errors import CheckpointError, describe
-from orchestrator.sigterm import Sigterm
+from orchestrator.run.sigterm import Sigterm
 
 # After one rank fails, how long the others get to end by themselves. They may be in a collective.
 _GRACE_SECONDS = 5.0

@@ -14,7 +14,7 @@ from ray.exceptions import GetTimeoutError, RayError
 
 from orchestrator.actors import remote_disk
 from orchestrator.actors.coordinator import COORDINATOR, CoordinatorActor
-from orchestrator.control.protocol import HOLD_SECONDS, Message
+from orchestrator.control.messages import HOLD_SECONDS, Message
 from orchestrator.errors import CheckpointError, name_ranks
 from orchestrator.storage import Location
 

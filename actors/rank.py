@@ -13,7 +13,7 @@ from ray import cloudpickle
 
 from orchestrator.actors.dashboard import unlisted
 from orchestrator.actors.link import RayLink, log_to_stdout
-from orchestrator.control.linking import linked
+from orchestrator.control.context import linked
 from orchestrator.errors import CheckpointError
 
 

@@ -11,7 +11,7 @@ from ray.util.tpu import SlicePlacementGroup, get_tpu_worker_resources
 from orchestrator.actors import placement
 from orchestrator.actors.placement import Demand, NoRoom, Placement
 from orchestrator.errors import CheckpointError, name_some
-from orchestrator.threads import in_background
+from orchestrator.util.threads import in_background
 
 _TOPOLOGY = re.compile(r"(?:(v\w+)[:/ ])?([1-9][0-9]*(?:x[1-9][0-9]*){1,2})")
 

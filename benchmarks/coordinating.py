@@ -8,17 +8,17 @@ from dataclasses import dataclass
 from measuring import MIB, Report
 
 from orchestrator.control.coordinator import Coordinator
-from orchestrator.control.protocol import Arrive, Await, Finished, Join
-from orchestrator.formats.catalog import shard_name
-from orchestrator.formats.manifest import Manifest
-from orchestrator.formats.shard import Seal
-from orchestrator.jobs.assignment import Offer, Written
-from orchestrator.jobs.health import Health
-from orchestrator.jobs.plans import save_plan
-from orchestrator.jobs.reports import Beginning, Committed
-from orchestrator.jobs.reuse import Tally
-from orchestrator.regions import Box
-from orchestrator.tensor_info import TRAINABLE, Info
+from orchestrator.control.messages import Arrive, Await, Finished, Join
+from orchestrator.formats.ours.catalog import shard_name
+from orchestrator.formats.ours.manifest import Manifest
+from orchestrator.formats.ours.shard import Seal
+from orchestrator.save.assignment import Offer, Written
+from orchestrator.save.health import Health
+from orchestrator.save.plan import save_plan
+from orchestrator.save.reports import Beginning, Committed
+from orchestrator.save.reuse import Tally
+from orchestrator.tensors.info import TRAINABLE, Info
+from orchestrator.tensors.regions import Box
 
 TENSORS = 1000
 SHAPES = [(8192, 8192), (28672, 8192), (8192, 28672), (1024, 8192), (8192,)]

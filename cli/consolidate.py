@@ -9,8 +9,8 @@ import click
 
 from orchestrator.cli.output import say, say_table, say_unchecked
 from orchestrator.errors import CheckpointError, name_some
-from orchestrator.sizes import format_size, parse_size
-from orchestrator.threads import default_workers
+from orchestrator.util.threads import default_workers
+from orchestrator.util.units import format_size, parse_size
 
 if TYPE_CHECKING:
     from orchestrator.export.consolidation import Consolidation
@@ -27,7 +27,7 @@ def _parsed(parse: Callable[[str], Any]) -> Callable[..., Any]:
 
 
 def _parse_dtype(text: str) -> str:
-    from orchestrator.dtypes import parse_float_type
+    from orchestrator.tensors.dtypes import parse_float_type
 
     return parse_float_type(text)
 
@@ -118,8 +118,8 @@ def consolidate(
 
 
 def _check_config(work: "Consolidation") -> None:
-    from orchestrator.engines.config_check import check_against_config
-    from orchestrator.hf_names import CONFIG
+    from orchestrator.libraries.config_check import check_against_config
+    from orchestrator.libraries.hf_names import CONFIG
 
     if CONFIG not in work.export.small_files:
         raise CheckpointError(

@@ -7,7 +7,7 @@ import click
 from orchestrator.cli.output import json_option, say, say_json, say_table, say_unchecked
 from orchestrator.cli.timeline import draw, spans_of
 from orchestrator.errors import CheckpointError
-from orchestrator.sizes import format_size
+from orchestrator.util.units import format_size
 
 if TYPE_CHECKING:
     from orchestrator.formats.source import Source
@@ -31,9 +31,9 @@ def inspect(src: str, timeline: bool, as_json: bool) -> None:
     Example:
       orchestrator inspect /mnt/runs/demo
     """
-    from orchestrator.dtypes import torch_name
     from orchestrator.export.selection import usual_model
-    from orchestrator.pieces import byte_size
+    from orchestrator.tensors.dtypes import torch_name
+    from orchestrator.tensors.pieces import byte_size
 
     source = _open(src)
     if timeline:
@@ -70,7 +70,7 @@ def inspect(src: str, timeline: bool, as_json: bool) -> None:
 
 def _show_timeline(source: "Source", as_json: bool) -> None:
     from orchestrator.formats.detect import is_ours
-    from orchestrator.formats.manifest import Manifest
+    from orchestrator.formats.ours.manifest import Manifest
 
     manifest = Manifest.read(source.folder) if is_ours(source.folder) else None
     if not manifest or not (spans := spans_of(manifest)):

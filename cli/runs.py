@@ -7,7 +7,7 @@ import click
 
 from orchestrator.cli.output import json_option, say, say_json, say_table
 from orchestrator.errors import DamageError
-from orchestrator.sizes import format_size
+from orchestrator.util.units import format_size
 
 
 @click.command("list")
@@ -21,7 +21,7 @@ def list_run(run: str, as_json: bool) -> None:
       orchestrator list /mnt/runs/demo --json
     """
     from orchestrator.formats.detect import checkpoints_of
-    from orchestrator.formats.manifest import Manifest
+    from orchestrator.formats.ours.manifest import Manifest
     from orchestrator.storage import locate
 
     listed: list[dict[str, Any]] = []
@@ -96,7 +96,7 @@ def prune(
       orchestrator prune /mnt/runs/demo --keep-last 1 --keep-best loss:min --dry-run
     """
     from orchestrator.formats.detect import run_at
-    from orchestrator.retention import Best, Retention, prunable
+    from orchestrator.run.retention import Best, Retention, prunable
     from orchestrator.storage import locate
 
     retention = Retention(keep_last, Best(*keep_best) if keep_best else None, keep_every)

@@ -12,7 +12,7 @@ import click
 from orchestrator.cli.output import json_option, say, say_json, table
 from orchestrator.control.plan import World
 from orchestrator.errors import name_ranks
-from orchestrator.sizes import format_seconds
+from orchestrator.util.units import format_seconds
 
 _WATCH_SECONDS = 1.0
 Report = dict[str, Any]

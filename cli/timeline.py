@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.cli.output import table
-from orchestrator.sizes import format_seconds
+from orchestrator.util.units import format_seconds
 
 if TYPE_CHECKING:
-    from orchestrator.formats.manifest import Manifest
+    from orchestrator.formats.ours.manifest import Manifest
 
 _WIDTH = 40
 _MOST_RANKS = 8

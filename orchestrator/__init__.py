@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from orchestrator.actors.launching import launch
     from orchestrator.checkpointer import Checkpointer
-    from orchestrator.engines.counting import count_parameters
     from orchestrator.errors import CheckpointError, CheckpointWarning
+    from orchestrator.state.counting import count_parameters
 
 __all__ = ["CheckpointError", "CheckpointWarning", "Checkpointer", "count_parameters", "launch"]
 
@@ -16,7 +16,7 @@ _HOMES = {
     "CheckpointError": "errors",
     "CheckpointWarning": "errors",
     "Checkpointer": "checkpointer",
-    "count_parameters": "engines.counting",
+    "count_parameters": "state.counting",
     "launch": "actors.launching",
     "_join_ray_workers": "actors.link",
 }

@@ -9,27 +9,27 @@ from contextlib import suppress
 from types import TracebackType
 from typing import Any, Self
 
-from orchestrator.control.linking import find_link
+from orchestrator.control.context import find_link
 from orchestrator.control.plan import World
 from orchestrator.control.session import Flight, Session
-from orchestrator.dtypes import parse_float_type
 from orchestrator.errors import CheckpointError, CheckpointWarning, describe, name_some
 from orchestrator.export.layout import DEFAULT_SHARD_SIZE, Options
-from orchestrator.formats.manifest import Metric
-from orchestrator.formats.run import Run
-from orchestrator.jobs.capture import Workspace
-from orchestrator.jobs.exporting import ExportOrder
-from orchestrator.jobs.loading import Restored
-from orchestrator.jobs.opening import Open
-from orchestrator.jobs.reports import Opened
-from orchestrator.jobs.restoring import Request, restore
-from orchestrator.jobs.run_writer import RunWriter
-from orchestrator.jobs.saving import Save, SaveOrder
-from orchestrator.jobs.stopping import ShouldStop
-from orchestrator.retention import Best, Retention
-from orchestrator.sigterm import Sigterm
-from orchestrator.sizes import parse_size
+from orchestrator.export.steps import ExportOrder
+from orchestrator.formats.ours.manifest import Metric
+from orchestrator.formats.ours.run import Run
+from orchestrator.restore.loading import Restored
+from orchestrator.restore.plan import Request, restore
+from orchestrator.run.opening import Open
+from orchestrator.run.retention import Best, Retention
+from orchestrator.run.sigterm import Sigterm
+from orchestrator.run.stopping import ShouldStop
+from orchestrator.run.writer import RunWriter
+from orchestrator.save.capture import Workspace
+from orchestrator.save.reports import Opened
+from orchestrator.save.steps import Save, SaveOrder
 from orchestrator.storage import Address, locate, locate_for_writing
+from orchestrator.tensors.dtypes import parse_float_type
+from orchestrator.util.units import parse_size
 
 _still_open: list["Checkpointer"] = []
 

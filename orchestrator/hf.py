@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.checkpointer import Checkpointer, Handle
-from orchestrator.engines.training_state import MainRankState
 from orchestrator.errors import CheckpointError
-from orchestrator.formats.run import Attempt, Run
-from orchestrator.retention import Best, Retention
+from orchestrator.formats.ours.run import Attempt, Run
+from orchestrator.run.retention import Best, Retention
+from orchestrator.state.training_state import MainRankState
 from orchestrator.storage import locate
-from orchestrator.threads import in_background
+from orchestrator.util.threads import in_background
 
 try:
     from transformers import Trainer

@@ -14,8 +14,8 @@ from torch import nn
 
 import orchestrator
 from orchestrator.cli.main import main
+from orchestrator.control.context import linked
 from orchestrator.control.coordinator import Coordinator, LocalLink
-from orchestrator.control.linking import linked
 
 ROOT = Path(__file__).parent.parent
 

@@ -5,10 +5,10 @@ import pytest
 import torch
 from helpers import assert_same
 
-from orchestrator import dtypes
-from orchestrator.engines.devices import raw_array, torch_dtype
 from orchestrator.errors import CheckpointError
-from orchestrator.sizes import parse_size
+from orchestrator.tensors import dtypes
+from orchestrator.tensors.devices import raw_array, torch_dtype
+from orchestrator.util.units import parse_size
 
 
 def some_of(dtype):

@@ -17,8 +17,8 @@ from torch import nn
 from training import Setup, Training, restore_and_train
 
 from orchestrator import Checkpointer, CheckpointError, CheckpointWarning
-from orchestrator.engines.devices import HostBuffer
-from orchestrator.jobs import capture
+from orchestrator.save import capture
+from orchestrator.tensors.devices import HostBuffer
 
 FROZEN = "rank-00000-frozen.safetensors"
 

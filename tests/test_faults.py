@@ -301,8 +301,8 @@ def test_sigterm_on_one_rank_stops_all_at_the_same_step(run):
 
 def test_sigterm_still_ends_a_job_that_never_asks(run):
     code = (
-        "import os, signal, sys, time, torch, orchestrator, orchestrator.sigterm\n"
-        "orchestrator.sigterm._PATIENCE_SECONDS = 0.2\n"
+        "import os, signal, sys, time, torch, orchestrator, orchestrator.run.sigterm\n"
+        "orchestrator.run.sigterm._PATIENCE_SECONDS = 0.2\n"
         "checkpoints = orchestrator.Checkpointer(sys.argv[1], torch.nn.Linear(1, 1))\n"
         "os.kill(os.getpid(), signal.SIGTERM)\n"
         "time.sleep(200)"

@@ -25,8 +25,8 @@ from training import Setup, Training
 
 import orchestrator
 from orchestrator.errors import CheckpointError, DamageError
-from orchestrator.formats.ours import Checkpoint
-from orchestrator.formats.shard import BLOCK_BYTES
+from orchestrator.formats.ours.checkpoint import Checkpoint
+from orchestrator.formats.ours.shard import BLOCK_BYTES
 from orchestrator.storage import locate
 
 FIXTURE = ROOT / "tests/fixtures/format-1"
@@ -66,8 +66,8 @@ def test_a_flip_of_any_byte_is_caught(run):
                 source = Checkpoint(locate(folder)).as_source()
                 source.verify_rest()
                 for tensor in source.tensors.values():
-                    orchestrator.pieces.read_raw(
-                        tensor, orchestrator.regions.Box.whole(tensor.shape)
+                    orchestrator.tensors.pieces.read_raw(
+                        tensor, orchestrator.tensors.regions.Box.whole(tensor.shape)
                     )
             flip_byte(file, position)
 

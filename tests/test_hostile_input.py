@@ -19,10 +19,10 @@ from safetensors.torch import save_file
 
 from orchestrator.errors import CheckpointError, DamageError
 from orchestrator.export.layout import Options, lay_out
-from orchestrator.formats import pickles
-from orchestrator.formats.crc import Record
+from orchestrator.formats.containers import pickles
+from orchestrator.formats.containers.crc import Record
 from orchestrator.formats.detect import open_source
-from orchestrator.formats.shard import checksum
+from orchestrator.formats.ours.shard import checksum
 from orchestrator.storage import locate
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")

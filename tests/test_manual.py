@@ -11,7 +11,7 @@ from helpers import ROOT, command
 import orchestrator
 from orchestrator.actors import metrics
 from orchestrator.cli.main import main
-from orchestrator.jobs.plans import save_plan
+from orchestrator.save.plan import save_plan
 
 
 def page(name):

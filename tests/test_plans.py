@@ -8,10 +8,10 @@ from collections import Counter
 import pytest
 
 from orchestrator import CheckpointError
-from orchestrator.control import protocol
+from orchestrator.control import messages
 from orchestrator.control.plan import Plan, Step, World, first_report
 from orchestrator.control.scheduler import Scheduler
-from orchestrator.jobs.plans import ARRIVAL, BACKGROUND, EVERY, MAIN, TRAINING, load_plan, save_plan
+from orchestrator.save.plan import ARRIVAL, BACKGROUND, EVERY, MAIN, TRAINING, load_plan, save_plan
 
 TIMEOUT = 10
 
@@ -67,7 +67,7 @@ class Simulation:
         return self.scheduler.answer(message, self.now)
 
     def wait(self, rank, step):
-        while (verdict := self.send(protocol.Await, rank, 1, step)) is None:
+        while (verdict := self.send(messages.Await, rank, 1, step)) is None:
             yield self.rng.uniform(0.1, 1)
         return verdict
 
@@ -82,7 +82,7 @@ class Simulation:
         fault = self.fault(rank, "die", "leave", "late", "other call", "raise")
         if fault in ("die", "leave"):
             self.dead.add(rank)
-            fault == "leave" and self.send(protocol.Leave, rank, "left")
+            fault == "leave" and self.send(messages.Leave, rank, "left")
             return
         yield 3 * TIMEOUT * (fault == "late")
         plan = (
@@ -90,7 +90,7 @@ class Simulation:
             if fault == "other call"
             else self.plan
         )
-        self.send(protocol.Arrive, rank, 1, plan, None, "raised" if fault == "raise" else None)
+        self.send(messages.Arrive, rank, 1, plan, None, "raised" if fault == "raise" else None)
         for step in self.plan.steps[1:]:
             if rank not in self.world.ranks(step.who):
                 continue
@@ -103,17 +103,17 @@ class Simulation:
                 )
             for _ in range(self.rng.choice([1, 1, 1, 12])):  # slow, but moving
                 yield self.rng.uniform(0, TIMEOUT / 3)
-                self.send(protocol.Pulse, rank, self.rng.getrandbits(60), None)
+                self.send(messages.Pulse, rank, self.rng.getrandbits(60), None)
             fault = self.fault(rank, "die", "freeze", "raise")
             if fault == "die":
                 self.dead.add(rank)
                 return
             yield 10 * TIMEOUT * (fault == "freeze")
             if fault == "raise":
-                self.send(protocol.Failed, rank, 1, step.name, "raised")
+                self.send(messages.Failed, rank, 1, step.name, "raised")
                 break
             self.finished[step.name] += 1
-            self.send(protocol.Finished, rank, 1, step.name, None)
+            self.send(messages.Finished, rank, 1, step.name, None)
         self.outcomes[rank] = (yield from self.wait(rank, None)).failure
 
     def run(self):

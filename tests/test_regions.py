@@ -8,10 +8,10 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator import pieces
 from orchestrator.export.derived import Part
-from orchestrator.pieces import Piece, Stored, read_raw
-from orchestrator.regions import Box, Span, boxes_of, chunks_of, overlap, tiling_fault
+from orchestrator.tensors import pieces
+from orchestrator.tensors.pieces import Piece, Stored, read_raw
+from orchestrator.tensors.regions import Box, Span, boxes_of, chunks_of, overlap, tiling_fault
 
 shapes = st.lists(st.integers(0, 5), max_size=4).map(tuple)
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from orchestrator.control.messages import Failure, Timeline
 from orchestrator.control.plan import ARRIVE, Decision, Plan, Step, World
-from orchestrator.control.protocol import Failure, Timeline
 
 
 @dataclass(eq=False)

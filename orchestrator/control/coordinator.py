@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
+from orchestrator.control.messages import HOLD_SECONDS, Await, Failure, Join, Message, Verdict
 from orchestrator.control.plan import World
-from orchestrator.control.protocol import HOLD_SECONDS, Await, Failure, Join, Message, Verdict
 from orchestrator.control.scheduler import Scheduler, Watch
 from orchestrator.storage import Location, locate
 

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from orchestrator.control.call import Call
-from orchestrator.control.plan import ARRIVE, Plan, Thread, World
-from orchestrator.control.protocol import (
+from orchestrator.control.messages import (
     Arrive,
     Await,
     Failed,
@@ -17,6 +16,7 @@ from orchestrator.control.protocol import (
     Pulse,
     Verdict,
 )
+from orchestrator.control.plan import ARRIVE, Plan, Thread, World
 from orchestrator.errors import describe
 
 Watch = Callable[[Call], None]  # told whenever a call begins, passes a step or fails

@@ -8,8 +8,7 @@ from concurrent.futures import Future, wait
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from orchestrator.control.plan import Plan, Step, Thread, World
-from orchestrator.control.protocol import (
+from orchestrator.control.messages import (
     HOLD_SECONDS,
     PULSE_SECONDS,
     Arrive,
@@ -24,10 +23,11 @@ from orchestrator.control.protocol import (
     Timeline,
     Verdict,
 )
+from orchestrator.control.plan import Plan, Step, Thread, World
 from orchestrator.errors import CheckpointError, DamageError, describe
 from orchestrator.storage import Location
-from orchestrator.storage.pooled import Pooled
-from orchestrator.threads import in_background, usable_cores
+from orchestrator.storage.nodes import Pooled
+from orchestrator.util.threads import in_background, usable_cores
 
 Item = TypeVar("Item")
 

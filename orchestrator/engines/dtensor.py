@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Placement
 
-from orchestrator.dtypes import Array
-from orchestrator.engines.plain import Engine, Holding, Pieces
+from orchestrator.engines.plain import Engine, Holding
 from orchestrator.errors import CheckpointError
-from orchestrator.regions import Box, Shape
+from orchestrator.tensors.dtypes import Array
+from orchestrator.tensors.live import Pieces
+from orchestrator.tensors.regions import Box, Shape
 
 
 class DTensorEngine(Engine):

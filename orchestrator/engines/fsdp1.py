@@ -13,9 +13,9 @@ from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 
 from orchestrator.engines.plain import Engine, Holding, cut_span
-from orchestrator.engines.wrappers import unwrap
 from orchestrator.errors import CheckpointError
-from orchestrator.tensor_info import FROZEN, TRAINABLE
+from orchestrator.libraries.wrappers import unwrap
+from orchestrator.tensors.info import FROZEN, TRAINABLE
 
 
 @dataclass

@@ -8,13 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from orchestrator.engines.devices import dtype_name
-from orchestrator.engines.wrappers import unwrap, walk
 from orchestrator.errors import CheckpointError
-from orchestrator.regions import Box, Region, Shape, Span
-from orchestrator.tensor_info import BUFFER, FROZEN, TRAINABLE, Info
-
-Pieces = list[tuple[Region, Tensor]]  # views of live memory; a span's view is one-dimensional
+from orchestrator.libraries.wrappers import unwrap, walk
+from orchestrator.tensors.devices import dtype_name
+from orchestrator.tensors.info import BUFFER, FROZEN, TRAINABLE, Info
+from orchestrator.tensors.live import Live, Pieces
+from orchestrator.tensors.regions import Box, Shape, Span
 
 
 def cut_whole(tensor: Tensor) -> Pieces:
@@ -35,14 +34,6 @@ class Holding:
     live_dtype: torch.dtype
     values: Tensor | None = None  # where the values are, if not in `holder`
     cut_statistic: Callable[[Tensor], Pieces] = cut_whole  # for optimizer state of another shape
-
-
-@dataclass
-class Live:
-    """A tensor of the training state, and this rank's pieces of it."""
-
-    info: Info
-    pieces: Pieces
 
 
 @dataclass

@@ -15,11 +15,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch_xla import runtime
 
-from orchestrator.engines.plain import Engine, Holding, Pieces, cut_span, cut_whole
-from orchestrator.engines.wrappers import is_a, unwrap, walk
-from orchestrator.engines.xla_mirror import Mirror
-from orchestrator.regions import Shape
-from orchestrator.tensor_info import FROZEN, TRAINABLE
+from orchestrator.engines.plain import Engine, Holding, cut_span, cut_whole
+from orchestrator.libraries.wrappers import is_a, unwrap, walk
+from orchestrator.tensors.info import FROZEN, TRAINABLE
+from orchestrator.tensors.live import Pieces
+from orchestrator.tensors.regions import Shape
+from orchestrator.tensors.xla_mirror import Mirror
 
 
 @dataclass

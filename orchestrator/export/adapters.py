@@ -6,10 +6,10 @@ from math import sqrt
 from typing import Any
 
 from orchestrator.errors import CheckpointError, DamageError, name_some, parsing
+from orchestrator.formats.containers.safetensors import tensors_in
 from orchestrator.formats.source import Model
-from orchestrator.formats.tensor_file import tensors_in
-from orchestrator.hf_names import ADAPTER_CONFIG, ADAPTER_WEIGHTS, RECIPE
-from orchestrator.pieces import Readable
+from orchestrator.libraries.hf_names import ADAPTER_CONFIG, ADAPTER_WEIGHTS, RECIPE
+from orchestrator.tensors.pieces import Readable
 
 # As a live model names them, with the adapter's name in the middle.
 _FACTOR = re.compile(

@@ -7,8 +7,8 @@ import numpy as np
 
 from orchestrator.export.layout import Options, lay_out
 from orchestrator.formats.source import Model
-from orchestrator.pieces import Readable, chunk_boxes, read_numbers
-from orchestrator.regions import Shape
+from orchestrator.tensors.pieces import Readable, chunk_boxes, read_numbers
+from orchestrator.tensors.regions import Shape
 
 
 @dataclass

@@ -8,7 +8,7 @@ from orchestrator.export.layout import Options, lay_out
 from orchestrator.export.selection import select
 from orchestrator.export.staging import Staging, new_token
 from orchestrator.formats.detect import describing_files, open_trail
-from orchestrator.hf_names import CONFIG
+from orchestrator.libraries.hf_names import CONFIG
 from orchestrator.storage import Location, locate
 from orchestrator.storage.base import Bytes
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from orchestrator import dtypes
-from orchestrator.dtypes import Array
-from orchestrator.pieces import Readable, read_numbers
-from orchestrator.regions import Box, Shape
+from orchestrator.tensors import dtypes
+from orchestrator.tensors.dtypes import Array
+from orchestrator.tensors.pieces import Readable, read_numbers
+from orchestrator.tensors.regions import Box, Shape
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,19 +9,27 @@ from typing import Any
 
 import numpy as np
 
-from orchestrator import dtypes, limits
-from orchestrator.dtypes import Array
 from orchestrator.errors import CheckpointError, parsing
 from orchestrator.export.adapters import adapters_of, foreign_merge_recipe
 from orchestrator.export.derived import Part, cast
 from orchestrator.export.merge import merge_lora
+from orchestrator.formats import limits
+from orchestrator.formats.containers.safetensors import build_header
 from orchestrator.formats.source import Model, count_elements
-from orchestrator.formats.tensor_file import build_header
-from orchestrator.hf_names import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, INDEX, RECIPE, WEIGHTS
-from orchestrator.pieces import CHUNK_BYTES, Readable, byte_size, bytes_of, chunk_boxes
-from orchestrator.regions import Box
+from orchestrator.libraries.hf_names import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    CONFIG,
+    INDEX,
+    RECIPE,
+    WEIGHTS,
+)
 from orchestrator.storage.base import Bytes
-from orchestrator.threads import map_ahead
+from orchestrator.tensors import dtypes
+from orchestrator.tensors.dtypes import Array
+from orchestrator.tensors.pieces import CHUNK_BYTES, Readable, byte_size, bytes_of, chunk_boxes
+from orchestrator.tensors.regions import Box
+from orchestrator.util.threads import map_ahead
 
 METADATA = {"format": "pt", "writer": "orchestrator"}
 DEFAULT_SHARD_SIZE = 5 * 10**9

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from orchestrator import dtypes
 from orchestrator.errors import CheckpointError, parsing
 from orchestrator.export.derived import PlusProduct, transposed
 from orchestrator.formats.source import Model
-from orchestrator.hf_names import PREFIX, RECIPE, base_names, check_mergeable
-from orchestrator.pieces import Readable
+from orchestrator.libraries.hf_names import PREFIX, RECIPE, base_names, check_mergeable
+from orchestrator.tensors import dtypes
+from orchestrator.tensors.pieces import Readable
 
 
 def merge_lora(

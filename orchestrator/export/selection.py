@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from orchestrator.errors import CheckpointError, name_some
-from orchestrator.formats.naming import plain_model
+from orchestrator.formats.foreign.naming import plain_model
 from orchestrator.formats.source import Model, Source
 
 Value = TypeVar("Value")

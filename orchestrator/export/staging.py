@@ -9,14 +9,14 @@ import secrets
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from orchestrator import limits
 from orchestrator.errors import CheckpointError, DamageError
 from orchestrator.export.layout import METADATA
+from orchestrator.formats import limits
+from orchestrator.formats.containers.safetensors import read_header
 from orchestrator.formats.detect import is_ours
-from orchestrator.formats.safetensors import SHARD
-from orchestrator.formats.shard import checksum
-from orchestrator.formats.tensor_file import read_header
-from orchestrator.hf_names import ADAPTER_CONFIG, ADAPTER_WEIGHTS, INDEX, WEIGHTS
+from orchestrator.formats.foreign.huggingface import SHARD
+from orchestrator.formats.ours.shard import checksum
+from orchestrator.libraries.hf_names import ADAPTER_CONFIG, ADAPTER_WEIGHTS, INDEX, WEIGHTS
 from orchestrator.storage import Location
 from orchestrator.storage.base import Bytes
 

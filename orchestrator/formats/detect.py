@@ -5,20 +5,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from orchestrator import limits
 from orchestrator.errors import CheckpointError, DamageError, name_some
-from orchestrator.formats import dcp, dcp_safetensors, safetensors, xla_fsdp, zero
-from orchestrator.formats.catalog import CATALOG
-from orchestrator.formats.manifest import MANIFEST
-from orchestrator.formats.ours import Checkpoint
-from orchestrator.formats.run import MARK, Run
+from orchestrator.formats import limits
+from orchestrator.formats.foreign import dcp, dcp_safetensors, huggingface, xla_fsdp, zero
+from orchestrator.formats.ours.catalog import CATALOG
+from orchestrator.formats.ours.checkpoint import Checkpoint
+from orchestrator.formats.ours.manifest import MANIFEST
+from orchestrator.formats.ours.run import MARK, Run
 from orchestrator.formats.source import Source
-from orchestrator.hf_names import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from orchestrator.libraries.hf_names import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from orchestrator.storage import Location
 
 # Each has `recognises(names)` and `read(folder)`. Sharded formats come first, since a Trainer
 # leaves a rounded or stale copy of the weights beside them.
-_FOREIGN = (zero, dcp_safetensors, dcp, xla_fsdp, safetensors)
+_FOREIGN = (zero, dcp_safetensors, dcp, xla_fsdp, huggingface)
 _TRAINERS_FSDP = "pytorch_model_fsdp_0"
 _NUMBERED = re.compile(r"(checkpoint|global_step|step|iter|epoch|)[-_]?([0-9]+)")
 _DESCRIBES_A_MODEL = re.compile(
@@ -126,7 +126,7 @@ def _read_foreign(place: Location) -> Source:
     if place.name.endswith((".safetensors", ".safetensors.index.json")) and not is_ours(
         place.parent
     ):
-        return safetensors.read_file(place)
+        return huggingface.read_file(place)
     if xla_fsdp.recognises([place.name]):
         return xla_fsdp.read(place.parent, like=place.name)
     raise _nothing_found(place)

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from math import prod
 from typing import Any
 
-from orchestrator import limits
 from orchestrator.errors import parsing
-from orchestrator.pieces import Readable, chunk_boxes, read_raw
+from orchestrator.formats import limits
 from orchestrator.storage import Location
-from orchestrator.threads import default_workers, map_ahead
+from orchestrator.tensors.pieces import Readable, chunk_boxes, read_raw
+from orchestrator.util.threads import default_workers, map_ahead
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from nodes import cluster_in
 from training import Setup, Training
 
 from orchestrator import Checkpointer, CheckpointError, launch
-from orchestrator.threads import in_background
+from orchestrator.util.threads import in_background
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,1 @@
+"""The file types under both our format and the others."""

@@ -1,0 +1,65 @@
+"""Checks a zip record's CRC-32 from reads that come in any order, so that it is read only once."""
+
+import zlib
+from functools import lru_cache
+
+from orchestrator.errors import DamageError
+from orchestrator.storage import Location
+from orchestrator.tensors.pieces import CHUNK_BYTES
+
+_POLYNOMIAL = 0xEDB88320
+_ONE = 1 << 31  # polynomials are stored with their bits reversed
+
+
+class Record:
+    """A stretch of a file with a known CRC. Nothing read from it counts until `settle` passes."""
+
+    def __init__(self, file: Location, name: str, start: int, size: int, crc: int) -> None:
+        self.size = size
+        self.is_touched = False
+        self._file = file
+        self._name = name
+        self._start = start
+        self._crc = crc
+        self._seen: dict[int, tuple[int, int]] = {}  # by offset: length and CRC
+
+    def read(self, offset: int, out: memoryview) -> None:
+        if offset + len(out) > self.size:
+            raise DamageError(f"{self._file} is malformed: a tensor overruns {self._name!r}")
+        self._file.read_into(self._start + offset, out)
+        self.is_touched = True
+        if out:
+            self._seen[offset] = (len(out), zlib.crc32(out))
+
+    def settle(self) -> None:
+        if not self._crc:
+            return  # torch.serialization.set_crc32_options(False) leaves it out
+        position = crc = 0
+        for stop in (*sorted(self._seen), self.size):
+            while position < stop or position in self._seen:
+                if position not in self._seen:
+                    self.read(position, memoryview(bytearray(min(stop - position, CHUNK_BYTES))))
+                length, part = self._seen[position]
+                crc = _multiply(crc, _shift(length)) ^ part
+                position += length
+        if crc != self._crc:
+            raise DamageError(f"{self._file} is damaged: its record {self._name!r} fails its CRC")
+
+
+@lru_cache(maxsize=4096)
+def _shift(length: int) -> int:
+    """x to the power of 8 * length: what appending that many bytes multiplies a CRC by."""
+    if length <= 1:
+        return _ONE >> 8 * length
+    half = _shift(length // 2)
+    return _multiply(_multiply(half, half), _shift(length % 2))
+
+
+def _multiply(first: int, second: int) -> int:
+    product = 0
+    while first:
+        if first & _ONE:
+            product ^= second
+        first = (first << 1) & 0xFFFFFFFF
+        second = (second >> 1) ^ (_POLYNOMIAL if second & 1 else 0)
+    return product

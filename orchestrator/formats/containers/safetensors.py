@@ -1,0 +1,111 @@
+"""Headers of safetensors files.
+
+The safetensors library reads and writes whole tensors through a framework. We stream byte ranges,
+so we handle the header ourselves; the tests open our files with the library.
+"""
+
+import json
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from math import prod
+from typing import Any, NamedTuple
+
+from orchestrator.errors import DamageError, parsing
+from orchestrator.formats import limits
+from orchestrator.storage import Location
+from orchestrator.tensors import dtypes
+from orchestrator.tensors.pieces import Piece, Stored
+from orchestrator.tensors.regions import Shape
+
+_LENGTH_BYTES = 8
+
+
+class Slot(NamedTuple):
+    dtype: str
+    shape: Shape
+    start: int  # bytes from the beginning of the file
+    stop: int
+
+
+@dataclass(frozen=True)
+class Header:
+    raw: bytes
+    slots: dict[str, Slot]  # in the order of their data
+    metadata: Mapping[str, str]
+
+    @property
+    def file_size(self) -> int:
+        return max((slot.stop for slot in self.slots.values()), default=len(self.raw))
+
+
+def build_header(
+    tensors: Iterable[tuple[str, str, Shape]], metadata: Mapping[str, str], alignment: int = 8
+) -> Header:
+    """Lay out (name, dtype, shape) triples, widest elements first so that all are aligned."""
+    entries: dict[str, Any] = {"__metadata__": dict(metadata)}
+    position = 0
+    for name, dtype, shape in sorted(tensors, key=lambda tensor: -dtypes.size_of(tensor[1])):
+        stop = position + prod(shape) * dtypes.size_of(dtype)
+        entries[name] = {"dtype": dtype, "shape": shape, "data_offsets": (position, stop)}
+        position = stop
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-(_LENGTH_BYTES + len(text)) % alignment)
+    return _header(len(text).to_bytes(_LENGTH_BYTES, "little") + text, entries)
+
+
+def read_header(file: Location) -> Header:
+    return _parse(str(file), file.size(), file.read)
+
+
+def _parse(file: str, size: int, read: Callable[[int, int], bytes]) -> Header:
+    prefix = read(0, _LENGTH_BYTES)
+    length = int.from_bytes(prefix, "little")
+    if length > min(size - _LENGTH_BYTES, limits.METADATA_BYTES):
+        raise DamageError(
+            f"{file} is cut short or not a safetensors file: its header claims {length:,} bytes"
+        )
+    text = read(_LENGTH_BYTES, length)
+    with parsing(f"the header of {file}"):
+        header = _header(prefix + text, limits.parse_json(text))
+        position = len(header.raw)
+        for name, slot in header.slots.items():
+            length = prod(slot.shape) * dtypes.size_of(slot.dtype)
+            if (slot.start, slot.stop) != (position, position + length):
+                raise ValueError(f"the bytes of {name!r} do not fit its shape and place")
+            position = slot.stop
+    if size != position:
+        fault = "is cut short" if size < position else "has extra bytes"
+        raise DamageError(f"{file} {fault}: it holds {size:,} bytes instead of {position:,}")
+    return header
+
+
+def piece_in(file: Location, slot: Slot) -> Piece:
+    return Piece(lambda offset, out: file.read_into(slot.start + offset, out))
+
+
+def tensors_in(name: str, data: bytes) -> dict[str, Stored]:
+    """The tensors of a small file that is already in memory."""
+
+    def read(start: int, offset: int, out: memoryview) -> None:
+        out[:] = memoryview(data)[start + offset : start + offset + len(out)]
+
+    header = _parse(name, len(data), lambda offset, length: data[offset : offset + length])
+    return {
+        key: Stored.whole(key, slot.dtype, slot.shape, Piece(partial(read, slot.start)))
+        for key, slot in header.slots.items()
+    }
+
+
+def _header(raw: bytes, entries: dict[str, Any]) -> Header:
+    metadata = dict(entries.pop("__metadata__", None) or {})
+    limits.check_count(len(entries))
+    slots = {
+        name: Slot(
+            entry["dtype"],
+            limits.shape(entry["shape"]),
+            *(len(raw) + offset for offset in limits.integers(entry["data_offsets"])),
+        )
+        for name, entry in entries.items()
+    }
+    return Header(raw, dict(sorted(slots.items(), key=lambda item: item[1][2:])), metadata)

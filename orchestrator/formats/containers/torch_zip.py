@@ -1,0 +1,219 @@
+"""Files written by `torch.save`: a zip of one pickle and a record for each storage."""
+
+import io
+import struct
+import zipfile
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from math import prod
+from typing import Any
+
+from orchestrator.errors import CheckpointError, DamageError, parsing
+from orchestrator.formats import limits
+from orchestrator.formats.containers import pickles
+from orchestrator.formats.containers.crc import Record
+from orchestrator.formats.containers.pickles import StandIn
+from orchestrator.storage import Location
+from orchestrator.tensors import dtypes
+from orchestrator.tensors.pieces import Piece, Stored, read_numbers
+from orchestrator.tensors.regions import Box, Region, Shape, Span, strides_of
+
+_STORAGE_TYPES = {
+    "Bool": "BOOL",
+    "Byte": "U8",
+    "Char": "I8",
+    "Short": "I16",
+    "Int": "I32",
+    "Long": "I64",
+    "BFloat16": "BF16",
+    "Half": "F16",
+    "Float": "F32",
+    "Double": "F64",
+    "ComplexFloat": "C64",
+}
+_WRAP_A_TENSOR = {
+    "_rebuild_parameter",
+    "_rebuild_parameter_with_state",
+    "_rebuild_device_tensor_from_cpu_tensor",
+}
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
+
+
+@dataclass(frozen=True)
+class ZipTensor:
+    record: Record
+    dtype: str
+    offset: int  # in elements, like the strides
+    shape: Shape
+    strides: Shape
+
+    def piece(self, skip: int = 0) -> Piece:
+        start = (self.offset + skip) * dtypes.size_of(self.dtype)
+        return Piece(lambda offset, out: self.record.read(start + offset, out), self.strides)
+
+    def stored(self, name: str) -> Stored:
+        return Stored.whole(name, self.dtype, self.shape, self.piece())
+
+    def item(self) -> float:
+        return float(read_numbers(self.stored("a scalar"), Box.whole(self.shape)).item())
+
+
+class Concatenation:
+    """Tensors seen as one flat sequence, such as the ranks' partitions of a buffer."""
+
+    def __init__(self, parts: Sequence[ZipTensor]) -> None:
+        for part in parts:
+            dims = zip(part.shape, part.strides, strides_of(part.shape), strict=True)
+            if part.dtype != parts[0].dtype or any(n > 1 and a != b for n, a, b in dims):
+                raise ValueError("partitions differ in dtype or are not contiguous")
+        self.dtype = parts[0].dtype
+        self._parts = parts
+        self._starts = [0, *accumulate(prod(part.shape) for part in parts)]
+        self.size = self._starts[-1]
+
+    def pieces(self, start: int, length: int, at: int = 0) -> list[tuple[Region, Piece]]:
+        """As far as they exist, `length` elements from `start`, as spans that begin with `at`."""
+        pieces: list[tuple[Region, Piece]] = []
+        for index in range(bisect_right(self._starts, start) - 1, len(self._parts)):
+            low = max(start, self._starts[index])
+            high = min(start + length, self._starts[index + 1])
+            if low >= start + length:
+                break
+            read = self._parts[index].piece(low - self._starts[index]).read
+            pieces.append((Span(at + low - start, at + high - start), Piece(read)))
+        return pieces
+
+    def stored(self, name: str, shape: Shape, start: int = 0) -> Stored:
+        return Stored.of(name, self.dtype, shape, self.pieces(start, prod(shape)))
+
+
+class Archive:
+    """A whole file, or the stretch of one that DCP gives to a chunk."""
+
+    def __init__(self, file: Location, start: int = 0, size: int | None = None) -> None:
+        self.file = file
+        self._start = start
+        self._size = file.size() if size is None else size
+        self._records: dict[str, Record] = {}
+        with parsing(file):
+            try:
+                entries = zipfile.ZipFile(_Window(file, start, self._size)).infolist()
+            except (zipfile.BadZipFile, NotImplementedError) as error:
+                raise DamageError(
+                    f"{file} is cut short, damaged or not from torch.save ({error})"
+                ) from None
+            self._entries = {entry.filename.partition("/")[2]: entry for entry in entries}
+            if "byteorder" in self._entries and self._read("byteorder") != b"little":
+                raise CheckpointError(f"{file} is big-endian, which is not supported")
+            self.root = pickles.parse(self._read("data.pkl"))
+
+    def tensor(self, node: Any) -> ZipTensor | None:
+        """The tensor that a part of `root` describes, if it is one."""
+        if not isinstance(node, StandIn) or not node.name.startswith("torch._"):
+            return None
+        builder, arguments = node.name.rpartition(".")[2], node.arguments
+        if builder in _WRAP_A_TENSOR:
+            return self.tensor(arguments[0])
+        if builder == "_rebuild_from_type_v2":
+            return self.tensor(StandIn(arguments[0].name, arguments[2]))
+        if builder not in ("_rebuild_tensor_v2", "_rebuild_tensor_v3"):
+            raise CheckpointError(
+                f"{self.file} holds a kind of tensor that we cannot read: {builder}"
+            )
+        storage, offset, shape, strides = arguments[:4]
+        _, kind, key, *_ = storage.arguments
+        if builder.endswith("v3"):
+            dtype = dtype_of(arguments[6])
+        else:
+            dtype = _STORAGE_TYPES[kind.name.rpartition(".")[2].removesuffix("Storage")]
+        (offset,), shape, strides = (
+            limits.integers([offset]),
+            limits.shape(shape),
+            limits.integers(strides),
+        )
+        record = self._record("data/" + key)
+        last = offset + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
+        if prod(shape) and (last + 1) * dtypes.size_of(dtype) > record.size:
+            raise ValueError(f"a tensor of shape {list(shape)} overruns its storage")
+        limits.check_expansion(prod(shape), record.size)
+        return ZipTensor(record, dtype, offset, shape, strides)
+
+    def require(self, node: Any) -> ZipTensor:
+        if tensor := self.tensor(node):
+            return tensor
+        raise ValueError("expected a tensor")
+
+    def settle(self) -> None:
+        for record in list(self._records.values()):
+            if record.is_touched:
+                record.settle()
+
+    def verify(self) -> None:
+        with parsing(self.file):
+            for name in self._entries:
+                self._record(name).settle()
+
+    def _read(self, name: str) -> bytes:
+        record = self._record(name)
+        if record.size > limits.METADATA_BYTES:
+            raise ValueError(f"{name} is past the limit of {limits.METADATA_BYTES >> 20} MiB")
+        data = bytearray(record.size)
+        record.read(0, memoryview(data))
+        record.settle()
+        return bytes(data)
+
+    def _record(self, name: str) -> Record:
+        if name not in self._records:
+            entry = self._entries[name]
+            if entry.compress_type != zipfile.ZIP_STORED:
+                raise ValueError(f"{name!r} is compressed, which torch.save never does")
+            if not 0 <= entry.header_offset <= self._size - _LOCAL_HEADER.size:
+                raise ValueError(f"the record {name!r} lies outside the file")
+            header = self.file.read(self._start + entry.header_offset, _LOCAL_HEADER.size)
+            magic, *lengths = _LOCAL_HEADER.unpack(header)
+            start = entry.header_offset + len(header) + sum(lengths)
+            if magic != b"PK\x03\x04" or start + entry.file_size > self._size:
+                raise ValueError(f"the record {name!r} is not where the directory says")
+            record = Record(self.file, name, self._start + start, entry.file_size, entry.CRC)
+            self._records.setdefault(name, record)
+        return self._records[name]
+
+
+class Archives(list[Archive]):
+    """All that a source has opened."""
+
+    def settle(self) -> None:
+        for archive in self:
+            archive.settle()
+
+    def verify(self) -> None:
+        for archive in self:
+            archive.verify()
+
+
+def dtype_of(node: StandIn) -> str:
+    if dtype := dtypes.BY_TORCH_NAME.get(node.name.removeprefix("torch.")):
+        return dtype
+    raise ValueError(f"safetensors cannot hold {node.name}")
+
+
+class _Window(io.RawIOBase):
+    def __init__(self, file: Location, start: int, size: int) -> None:
+        self._file, self._start, self._size, self._position = file, start, size, 0
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        origin = (0, self._position, self._size)[whence]
+        self._position = min(max(origin + offset, 0), self._size)
+        return self._position
+
+    def read(self, size: int | None = -1) -> bytes:
+        left = self._size - self._position
+        size = left if size is None or size < 0 else min(size, left)
+        if size > limits.METADATA_BYTES:
+            raise ValueError(
+                f"its directory is past the limit of {limits.METADATA_BYTES >> 20} MiB"
+            )
+        self._position += size
+        return self._file.read(self._start + self._position - size, size)

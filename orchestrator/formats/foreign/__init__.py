@@ -1,0 +1,1 @@
+"""Other tools' checkpoints, one file for each tool."""

@@ -1,0 +1,1 @@
+"""Our own format, as docs/format.md describes it."""

@@ -1,0 +1,89 @@
+"""The catalog of a checkpoint: every tensor, and which rank wrote which region of it."""
+
+import json
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from orchestrator.formats import limits
+from orchestrator.tensors import dtypes
+from orchestrator.tensors.info import (
+    BUFFER,
+    FROZEN,
+    MOMENT,
+    NUMBER,
+    ROLES,
+    STATISTIC,
+    TRAINABLE,
+    Info,
+)
+from orchestrator.tensors.regions import Box, Region, Shape, Span
+
+CATALOG = "tensors.json"
+
+# Roles change at different rates and are read apart, so each kind has a file of its own.
+FILE_KINDS = {
+    TRAINABLE: "model",
+    BUFFER: "model",
+    FROZEN: "frozen",
+    MOMENT: "optimizer",
+    STATISTIC: "optimizer",
+    NUMBER: "optimizer",
+}
+
+
+Layout = tuple[tuple[int, Region], ...]  # each region, after the rank that wrote it
+
+
+@dataclass(frozen=True)
+class Catalog:
+    tensors: list[tuple[Info, int]]  # each with the index of its layout
+    layouts: list[Layout]  # shared, so that the size grows with ranks plus tensors
+
+    def encode(self) -> bytes:
+        document = {
+            "tensors": [[*info, layout] for info, layout in self.tensors],
+            "layouts": [[[rank, *region] for rank, region in layout] for layout in self.layouts],
+        }
+        return json.dumps(document, separators=(",", ":")).encode()
+
+    @classmethod
+    def decode(cls, text: bytes) -> "Catalog":
+        document = limits.parse_json(text)
+        limits.check_count(len(document["tensors"]))
+        return cls(
+            [(parse_info(row[:-1]), row[-1]) for row in document["tensors"]],
+            [tuple((row[0], _region(*row[1:])) for row in rows) for rows in document["layouts"]],
+        )
+
+
+def parse_info(row: list[Any]) -> Info:
+    key, role, dtype, shape, live_dtype, aliases, in_adapter = row
+    dtypes.size_of(dtype), dtypes.size_of(live_dtype), ROLES.index(role)  # each must be known
+    if not all(isinstance(name, str) for name in (key, *aliases, *in_adapter)):
+        raise TypeError("a tensor's name is not text")
+    return Info(
+        key, role, dtype, limits.shape(shape), live_dtype, tuple(aliases), tuple(in_adapter)
+    )
+
+
+def _region(first: Any, second: Any) -> Region:
+    if isinstance(first, list):
+        return Box(limits.integers(first), limits.integers(second))
+    return Span(*limits.integers((first, second)))
+
+
+def shard_name(rank: int, kind: str) -> str:
+    return f"rank-{rank:05}-{kind}.safetensors"
+
+
+def writer_of(shard: str) -> int | None:
+    match = re.match(r"rank-([0-9]+)-", shard)
+    return int(match[1]) if match else None
+
+
+def slot_name(key: str, region: Region, shape: Shape) -> str:
+    """A piece's name in its shard file: `key`, `key@128` for a span or `key@0,64` for a box."""
+    if region == Box.whole(shape):
+        return key
+    return f"{key}@{region.start if isinstance(region, Span) else ','.join(map(str, region.start))}"

@@ -1,0 +1,147 @@
+"""Reads our own checkpoints, as docs/format.md describes them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property, partial
+
+from orchestrator.errors import DamageError, parsing
+from orchestrator.formats import limits
+from orchestrator.formats.containers.safetensors import tensors_in
+from orchestrator.formats.ours.catalog import (
+    CATALOG,
+    FILE_KINDS,
+    Catalog,
+    Layout,
+    shard_name,
+    slot_name,
+    writer_of,
+)
+from orchestrator.formats.ours.manifest import MANIFEST, Manifest
+from orchestrator.formats.ours.shard import Seal, ShardReader, checksum
+from orchestrator.formats.source import Model, Source
+from orchestrator.storage import Location
+from orchestrator.tensors.info import BUFFER, Info
+from orchestrator.tensors.pieces import CHUNK_BYTES, Piece, Stored, Tiling
+from orchestrator.tensors.regions import Shape
+
+STATE = "state"
+
+
+class Checkpoint:
+    """One commit. A shard's header is read only when one of its pieces is wanted."""
+
+    def __init__(self, folder: Location, just_written: bool = False) -> None:
+        self.folder = folder
+        self._just_written = just_written
+        self._readers: dict[str, ShardReader] = {}
+        self._adapters: dict[str, dict[str, Stored]] = {}
+        with self._expecting(MANIFEST):
+            self.manifest = Manifest.read(folder)
+
+    @cached_property
+    def entries(self) -> dict[str, tuple[Info, Stored]]:
+        """Each tensor by its key."""
+        with parsing(self.folder / CATALOG):
+            catalog = Catalog.decode(self.read_file(CATALOG))
+            tilings: dict[tuple[Shape, int], Tiling] = {}
+            entries = {}
+            for info, index in catalog.tensors:
+                if info.in_adapter:
+                    entries[info.key] = (info, self._in_adapter(info))
+                    continue
+                layout = catalog.layouts[index]
+                if (info.shape, index) not in tilings:
+                    regions = [region for _, region in layout]
+                    tilings[info.shape, index] = Tiling(info.key, info.shape, regions)
+                piece = partial(self._piece, info, layout)
+                entries[info.key] = (info, Stored(info.dtype, tilings[info.shape, index], piece))
+            return entries
+
+    def read_file(self, name: str) -> bytes:
+        file = self.folder / name
+        with self._expecting(name):
+            data = limits.read_small(file) if name == CATALOG else file.read()
+        if Seal(len(data), checksum(data)) != self.manifest.files.get(name):
+            raise DamageError(f"{file} is damaged: it fails its checksum")
+        return data
+
+    def shard(self, name: str) -> ShardReader:
+        if name not in self._readers:
+            if name not in self.manifest.shards:
+                raise DamageError(f"the manifest of {self.folder} does not list {name!r}")
+            with self._expecting(name):
+                self._readers[name] = ShardReader(self.folder / name, self.manifest.shards[name])
+        return self._readers[name]
+
+    def model(self, component: str) -> Model:
+        named = {
+            name: (info, stored)
+            for info, stored in self.entries.values()
+            if info.component == component
+            for name in (info.name, *info.aliases)
+        }
+        paths = self.manifest.models[component]
+        return Model(
+            tensors={name: stored for name, (_, stored) in named.items()},
+            buffers=frozenset(name for name, (info, _) in named.items() if info.role == BUFFER),
+            declares_ties=True,
+            live_dtypes={name: info.live_dtype for name, (info, _) in named.items()},
+            files={name: partial(self.read_file, path) for name, path in paths.items()},
+        )
+
+    def as_source(self) -> Source:
+        return Source(
+            format="orchestrator",
+            folder=self.folder,
+            tensors={key.replace("/", "."): stored for key, (_, stored) in self.entries.items()},
+            models={component: self.model(component) for component in self.manifest.models},
+            step=self.manifest.step,
+            ranks=len(self.manifest.nodes),
+            verify_rest=self._verify_rest,
+        )
+
+    def _verify_rest(self) -> None:
+        for name in self.manifest.files:
+            self.read_file(name)
+        for name in self.manifest.shards:
+            reader = self.shard(name)
+            if name.endswith(f"-{STATE}.safetensors"):
+                for key, slot in reader.slots.items():
+                    size = slot.stop - slot.start
+                    for offset in range(0, size, CHUNK_BYTES):
+                        scratch = bytearray(min(CHUNK_BYTES, size - offset))
+                        reader.read(key, offset, memoryview(scratch))
+
+    def _in_adapter(self, info: Info) -> Stored:
+        file, name = info.in_adapter
+        path = self.manifest.models[info.component][file]
+        if path not in self._adapters:
+            self._adapters[path] = tensors_in(str(self.folder / path), self.read_file(path))
+        stored = self._adapters[path][name]
+        if (stored.dtype, stored.shape) != (info.dtype, info.shape):
+            raise DamageError(f"{self.folder / path} and the catalog disagree about {name!r}")
+        return stored
+
+    def _piece(self, info: Info, layout: Layout, index: int) -> Piece:
+        rank, region = layout[index]
+        with parsing(self.folder / CATALOG):
+            reader = self.shard(shard_name(rank, FILE_KINDS[info.role]))
+        name = slot_name(info.key, region, info.shape)
+        if reader.slot(name)[:2] != (info.dtype, region.size):
+            raise DamageError(f"{reader.file} and the catalog disagree about {name!r}")
+        return Piece(partial(reader.read, name))
+
+    @contextmanager
+    def _expecting(self, name: str) -> Iterator[None]:
+        try:
+            if self._just_written:
+                (self.folder / name).appears()
+            yield
+        except (FileNotFoundError, IsADirectoryError) as error:
+            raise DamageError(f"{self.folder / name} is missing{self._origin(name)}") from error
+
+    def _origin(self, name: str) -> str:
+        rank = writer_of(name)
+        if rank is None or rank >= len(self.manifest.nodes):
+            return ""
+        return f" (rank {rank} wrote it on {self.manifest.nodes[rank]})"

@@ -1,0 +1,101 @@
+"""`manifest.json`: written last, so that it is the commit."""
+
+import json
+import math
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from orchestrator.errors import CheckpointError, DamageError, parsing
+from orchestrator.formats import limits
+from orchestrator.formats.ours.shard import Seal, checksum
+from orchestrator.storage import Location
+from orchestrator.tensors.info import ParameterCount
+
+MANIFEST = "manifest.json"
+FORMAT = "ray-checkpoint-orchestrator"
+VERSION = 1
+
+Metric = bool | int | float | str | None
+
+# The manifest's own checksum is its first field, and covers every byte after that field.
+_OPENING = re.compile(rb'\{"checksum": "([0-9a-f]{16})",')
+
+
+@dataclass(frozen=True)
+class Manifest:
+    step: int
+    epoch: int
+    sequence: int
+    created: str
+    metrics: dict[str, Metric]
+    nodes: list[str]  # of each rank
+    parameters: ParameterCount
+    models: dict[str, dict[str, str]]  # for each model, the files of its export and their paths
+    shared_state: list[str]  # the entries of the state files that are the same on every rank
+    shards: dict[str, Seal]
+    files: dict[str, Seal]
+    # By DAG step: when it began, and each rank that finished it and when, in milliseconds.
+    timeline: dict[str, tuple[int, list[tuple[int, int]]]]
+
+    @property
+    def size(self) -> int:
+        return sum(seal.size for seal in (*self.shards.values(), *self.files.values()))
+
+    def encode(self) -> bytes:
+        document = {
+            "format": FORMAT,
+            "version": VERSION,
+            **vars(self),
+            "metrics": {name: _encode_metric(value) for name, value in self.metrics.items()},
+            "parameters": self.parameters._asdict(),
+        }
+        fields = (f"\n {json.dumps(name)}: {json.dumps(value)}" for name, value in document.items())
+        body = (",".join(fields) + "\n}\n").encode()
+        return f'{{"checksum": "{checksum(body)}",'.encode() + body
+
+    @classmethod
+    def read(cls, folder: Location) -> "Manifest":
+        file = folder / MANIFEST
+        text = limits.read_small(file)
+        with parsing(file):
+            document = limits.parse_json(text)
+            if document["format"] != FORMAT:
+                raise ValueError("it names another format")
+            if document["version"] > VERSION:
+                raise CheckpointError(
+                    f"{folder} has format version {document['version']}, newer than version "
+                    f"{VERSION} that this release reads. Upgrade ray-checkpoint-orchestrator."
+                )
+            opening = _OPENING.match(text)
+            if not opening or opening[1].decode() != checksum(text[opening.end() :]):
+                raise DamageError(f"{file} is damaged: it fails its checksum")
+            step, epoch, sequence = limits.integers(
+                document[name] for name in ("step", "epoch", "sequence")
+            )
+            return cls(
+                step=step,
+                epoch=epoch,
+                sequence=sequence,
+                created=str(document["created"]),
+                metrics={name: _decode_metric(v) for name, v in document["metrics"].items()},
+                nodes=[str(node) for node in document["nodes"]],
+                parameters=ParameterCount(**document["parameters"]),
+                models={name: dict(files) for name, files in document["models"].items()},
+                shared_state=list(document["shared_state"]),
+                shards={name: Seal(*seal) for name, seal in document["shards"].items()},
+                files={name: Seal(*seal) for name, seal in document["files"].items()},
+                timeline={
+                    name: (int(start), [(int(rank), int(end)) for rank, end in ends])
+                    for name, (start, ends) in document.get("timeline", {}).items()
+                },
+            )
+
+
+def _encode_metric(value: Metric) -> Any:
+    """JSON has no NaN or infinity, and a diverged loss is worth recording."""
+    return {"float": str(value)} if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _decode_metric(value: Any) -> Metric:
+    return float(value["float"]) if isinstance(value, dict) else value

@@ -1,0 +1,108 @@
+"""Our shard files: safetensors whose last tensor holds a checksum for each block of the others."""
+
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from math import prod
+from typing import NamedTuple
+
+import xxhash
+
+from orchestrator.errors import DamageError
+from orchestrator.formats.containers.safetensors import Header, Slot, build_header, read_header
+from orchestrator.storage import Location
+from orchestrator.storage.base import Bytes
+from orchestrator.tensors import dtypes
+from orchestrator.tensors.regions import Shape
+
+BLOCK_BYTES = 256 << 10
+PAGE_BYTES = 4096
+TABLE = "__checksums__"
+_SUM_BYTES = 8
+
+
+class Seal(NamedTuple):
+    """What the manifest records of a file."""
+
+    size: int
+    checksum: str
+
+
+def checksum(*parts: Bytes) -> str:
+    state = xxhash.xxh3_64()
+    for part in parts:
+        state.update(part)
+    return state.hexdigest()
+
+
+def shard_header(tensors: Iterable[tuple[str, str, Shape]]) -> Header:
+    tensors = list(tensors)
+    blocks = sum(_blocks(prod(shape) * dtypes.size_of(dtype)) for _, dtype, shape in tensors)
+    table = (TABLE, "U8", (blocks, _SUM_BYTES))
+    return build_header([*tensors, table], {"format": "pt"}, PAGE_BYTES)
+
+
+def block_sums(data: memoryview) -> Iterator[bytes]:
+    """The table's rows for one tensor."""
+    for start in range(0, len(data), BLOCK_BYTES):
+        yield xxhash.xxh3_64_digest(data[start : start + BLOCK_BYTES])
+
+
+def seal_of(header: Header, table: bytes) -> Seal:
+    return Seal(header.file_size, checksum(header.raw, table))
+
+
+def _blocks(size: int) -> int:
+    return -(-size // BLOCK_BYTES)
+
+
+class ShardReader:
+    """Reads any range of any tensor, and returns no byte unverified."""
+
+    def __init__(self, file: Location, seal: Seal) -> None:
+        self.file = file
+        self._header = read_header(file)
+        table = self._header.slots.get(TABLE)
+        self._table = file.read(table.start, table.stop - table.start) if table else b""
+        if seal_of(self._header, self._table) != seal:
+            raise DamageError(
+                f"{file} is not the file that was committed: its header or checksum table differs"
+            )
+        self.slots = {name: slot for name, slot in self._header.slots.items() if name != TABLE}
+
+    @cached_property
+    def _first_rows(self) -> dict[str, int]:
+        rows, row = {}, 0
+        for name, slot in self.slots.items():
+            rows[name] = row
+            row += _blocks(slot.stop - slot.start)
+        return rows
+
+    def slot(self, name: str) -> Slot:
+        if name not in self.slots:
+            raise DamageError(f"{self.file} lacks the tensor {name!r}")
+        return self.slots[name]
+
+    def read(self, name: str, offset: int, out: memoryview) -> None:
+        slot = self.slots[name]
+        size, stop = slot.stop - slot.start, offset + len(out)
+        inner_start = min(_blocks(offset) * BLOCK_BYTES, size)
+        inner_stop = size if stop == size else stop - stop % BLOCK_BYTES
+        # Whole blocks go straight to `out`; one that sticks out at either end takes a detour.
+        if inner_start < inner_stop:
+            self._read_blocks(name, inner_start, out[inner_start - offset : inner_stop - offset])
+            ends = [(offset, inner_start), (inner_stop, stop)]
+        else:
+            ends = [(offset, stop)]
+        for start, end in ends:
+            if start < end:
+                first = start - start % BLOCK_BYTES
+                scratch = memoryview(bytearray(min(_blocks(end) * BLOCK_BYTES, size) - first))
+                self._read_blocks(name, first, scratch)
+                out[start - offset : end - offset] = scratch[start - first : end - first]
+
+    def _read_blocks(self, name: str, offset: int, out: memoryview) -> None:
+        self.file.read_into(self.slots[name].start + offset, out)
+        first = (self._first_rows[name] + offset // BLOCK_BYTES) * _SUM_BYTES
+        sums = b"".join(block_sums(out))
+        if sums != self._table[first : first + len(sums)]:
+            raise DamageError(f"{self.file} is damaged: tensor {name!r} fails its checksum")

@@ -1,0 +1,1 @@
+"""What transformers, PEFT and other libraries say about a model."""

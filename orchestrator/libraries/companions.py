@@ -1,0 +1,98 @@
+"""The files that accompany a model's weights: its configs, its adapters and its export recipe."""
+
+import json
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from orchestrator.libraries.hf_names import RECIPE, base_names, check_mergeable
+from orchestrator.libraries.twin import make_twin
+from orchestrator.libraries.wrappers import is_a, unwrap
+from orchestrator.tensors.info import Info
+
+if TYPE_CHECKING:
+    from orchestrator.libraries.peft import Adapters
+
+
+class Companions:
+    """Holds for as long as `describes` says so. Plain modules have no companions."""
+
+    def __init__(self, module: Any, weights: Sequence[Info]) -> None:
+        self._module = module
+        self._signature = self._sign(weights)
+        self._base = unwrap(self._module.get_base_model()) if is_peft(module) else module
+        self._is_transformer = is_a(self._base, "transformers.modeling_utils", "PreTrainedModel")
+        self.adapters: Adapters | None = None
+        if is_peft(module) or self._is_transformer:
+            self._twin: Any = make_twin(module, weights)
+        if is_peft(module):
+            from orchestrator.libraries import peft
+
+            self.adapters = peft.Adapters(self._twin, weights)
+
+    def describes(self, weights: Sequence[Info]) -> bool:
+        return bool(self._signature == self._sign(weights))
+
+    def check_mergeable(self) -> None:
+        check_mergeable(self._recipe)
+
+    def freeze_configs(self) -> dict[str, Any]:
+        if not self._is_transformer:
+            return {}
+        from orchestrator.libraries.transformers import freeze_configs
+
+        return freeze_configs(self._base)
+
+    def files(self, configs: Mapping[str, Any]) -> Iterator[tuple[str, bytes]]:
+        if self._is_transformer:
+            from orchestrator.libraries.transformers import config_files
+
+            yield from config_files(self._base_twin, configs)
+        if self._recipe:
+            yield RECIPE, json.dumps(self._recipe).encode()
+
+    @property
+    def _base_twin(self) -> Any:
+        return self._twin.get_base_model() if self.adapters else self._twin
+
+    @cached_property
+    def _recipe(self) -> dict[str, Any]:
+        recipe = self.adapters.merge_recipe() if self.adapters else {}
+        if self._is_transformer and "unmergeable" not in recipe:
+            from orchestrator.libraries.transformers import naming_recipe
+
+            tensors = self._twin.state_dict()
+            if self.adapters:
+                names = base_names(tensors, recipe["active_adapters"])
+                tensors = {name: tensors[source] for name, source in names.items()}
+            recipe |= naming_recipe(self._base_twin, tensors)
+        return recipe
+
+    def _sign(self, weights: Sequence[Info]) -> Any:
+        if not is_peft(self._module):
+            return list(weights)
+        lora_settings = [
+            (dict(layer.scaling), list(layer.merged_adapters))
+            for layer in self._module.modules()
+            if is_a(layer, "peft.tuners.lora", "LoraLayer")
+        ]
+        return list(weights), list(self._module.active_adapters), lora_settings
+
+
+def tokenizer_files(tokenizer: Any) -> dict[str, bytes]:
+    with tempfile.TemporaryDirectory() as scratch:
+        tokenizer.save_pretrained(scratch)
+        files = sorted(path for path in Path(scratch).rglob("*") if path.is_file())
+        return {path.relative_to(scratch).as_posix(): path.read_bytes() for path in files}
+
+
+def is_peft(module: nn.Module) -> bool:
+    return is_a(module, "peft.peft_model", "PeftModel")
+
+
+def learns_prompts(peft_model: Any) -> bool:
+    return any(config.is_prompt_learning for config in peft_model.peft_config.values())

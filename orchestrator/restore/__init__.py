@@ -1,0 +1,1 @@
+"""From a checkpoint to the live state. Start at `plan.py`."""

@@ -1,0 +1,138 @@
+"""Which checkpoints of a run may be deleted."""
+
+import math
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from orchestrator.errors import CheckpointError, DamageError
+from orchestrator.formats.ours.checkpoint import Checkpoint
+from orchestrator.formats.ours.manifest import Manifest
+from orchestrator.formats.ours.run import Attempt, Run
+
+
+@dataclass(frozen=True)
+class Best:
+    metric: str
+    direction: str = "min"
+    count: int = 1
+
+    @classmethod
+    def parse(cls, value: Any) -> "Best":
+        parts = (value,) if isinstance(value, str) else value
+        if isinstance(parts, tuple | list) and 1 <= len(parts) <= 3:
+            best = cls(*parts)
+            if isinstance(best.metric, str) and best.direction in ("min", "max"):
+                _check_count("the count of keep_best", best.count)
+                return best
+        raise CheckpointError(
+            f"keep_best={value!r} is not understood; write it like ('loss', 'min') or "
+            "('accuracy', 'max', 3)"
+        )
+
+    def pick(self, manifests: dict[Attempt, Manifest]) -> list[Attempt]:
+        sign = 1 if self.direction == "min" else -1
+        scored = [
+            (sign * score, attempt)
+            for attempt, manifest in manifests.items()
+            if isinstance(score := manifest.metrics.get(self.metric), int | float)
+            and not math.isnan(score)
+        ]
+        return [attempt for _, attempt in sorted(scored)[: self.count]]
+
+
+@dataclass(frozen=True)
+class Retention:
+    """A checkpoint stays if any rule keeps it. With no rules, all stay."""
+
+    last: int | None = None
+    best: Best | None = None
+    every: int | None = None
+    last_is_total: bool = False  # the best count towards `last`, as in the Trainer
+
+    def __post_init__(self) -> None:
+        _check_count("keep_last", self.last)
+        _check_count("keep_every", self.every)
+
+    def __bool__(self) -> bool:
+        return any((self.last, self.best, self.every))
+
+    def expired(self, run: Run, unsound: Collection[Attempt] = ()) -> list[Attempt]:
+        """`unsound` are commits that the caller has found damaged."""
+        if not self:
+            return []
+        sound, damaged = _manifests(run, unsound)
+        if not sound:
+            return []
+        recent = list(sound)[-(self.last or 1) :]
+        kept = {recent[-1], *(self.best.pick(sound) if self.best else ())}
+        for attempt in reversed(recent):
+            if not self.last_is_total or len(kept) < len(recent):
+                kept.add(attempt)
+        if self.every:
+            # After a rollback a step is saved twice; the later one stands for it.
+            kept.update({a.step: a for a in sound if a.step % self.every == 0}.values())
+        # A damaged one takes no place. It stays as evidence until it would have aged out.
+        doomed = [a for a in sound if a not in kept] + [a for a in damaged if a < recent[0]]
+        return [attempt for attempt in sorted(doomed) if _is_ours(attempt)]
+
+
+def debris(attempts: Sequence[Attempt], before: Attempt) -> Iterator[Attempt]:
+    """Attempts without a commit. One save is in flight at a time, so earlier ones have ended."""
+    return (a for a in attempts if a < before and not a.is_committed() and _is_ours(a))
+
+
+def prunable(run: Run, retention: Retention) -> tuple[list[Attempt], list[Attempt]]:
+    """What anyone may delete beside a live job: expired commits, and debris.
+
+    No job vouches for the newest commit here, so it is read whole before older ones are given up.
+    """
+    attempts = run.attempts()
+    dead = list(debris(attempts, before=attempts[-1])) if attempts else []
+    unsound: list[Attempt] = []
+    commits = run.commits()
+    if retention.best and commits and not retention.best.pick(_manifests(run)[0]):
+        raise CheckpointError(
+            f"no checkpoint has a metric {retention.best.metric!r}; `orchestrator list` shows them"
+        )
+    for commit in reversed(commits) if retention.expired(run) else ():
+        try:
+            Checkpoint(commit.folder).as_source().verify()
+        except (DamageError, FileNotFoundError) as error:
+            unsound.append(commit)
+            if len(unsound) == len(commits) and commit.is_committed():
+                raise CheckpointError(f"no commit is whole, so all of them stay: {error}") from None
+            continue
+        if not commit.is_marked_damaged():
+            return [old for old in retention.expired(run, unsound) if old < commit], dead
+    return [], dead
+
+
+def _manifests(
+    run: Run, unsound: Collection[Attempt] = ()
+) -> tuple[dict[Attempt, Manifest], list[Attempt]]:
+    """The sound commits with their manifests, and the damaged ones."""
+    sound, damaged = {}, []
+    for commit in run.commits():
+        try:
+            if commit in unsound or commit.is_marked_damaged():
+                damaged.append(commit)
+            else:
+                sound[commit] = Manifest.read(commit.folder)
+        except DamageError:
+            damaged.append(commit)
+        except (CheckpointError, FileNotFoundError):
+            continue  # of a newer format, or being deleted: not ours to judge
+    return sound, damaged
+
+
+def _is_ours(attempt: Attempt) -> bool:
+    try:
+        return attempt.is_ours()
+    except FileNotFoundError:
+        return False
+
+
+def _check_count(name: str, value: Any) -> None:
+    if value is not None and (type(value) is not int or value < 1):
+        raise CheckpointError(f"{name} must be a whole number from 1 up, not {value!r}")

@@ -1,0 +1,1 @@
+"""From the live state to a commit. Start at `plan.py`."""

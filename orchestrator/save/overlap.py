@@ -1,0 +1,63 @@
+"""Copies while training goes on. The optimizers' next step waits until the copy is done."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
+
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+from orchestrator.errors import CheckpointError
+from orchestrator.state.optimizer import OptimizerState
+from orchestrator.tensors.info import FROZEN, MOMENT
+from orchestrator.tensors.live import Live
+from orchestrator.util.threads import in_background
+
+
+def guarded_keys(tensors: Sequence[Live], optimizers: Sequence[OptimizerState]) -> set[str]:
+    """The tensors that stay as they are until a step of one of these optimizers.
+
+    A model that none of them trains, such as an EMA, could change at any time.
+    """
+    trained = set().union(*(optimizer.trained_keys() for optimizer in optimizers))
+    models = {key.partition("/")[0] for key in trained}
+    return trained | {
+        info.key
+        for info in (live.info for live in tensors)
+        if info.role == MOMENT or (info.role == FROZEN and info.component in models)
+    }
+
+
+class Gate:
+    def __init__(self, optimizers: Sequence[Optimizer]) -> None:
+        self._optimizers = optimizers
+        self._hooks: list[RemovableHandle] = []
+        self._copying: list[Future[None]] = []
+
+    def hold(self, copy: Callable[[], None], views: Sequence[tuple[str, Tensor]]) -> Future[None]:
+        """Run `copy` in the background. It fails if one of `views` is seen to change meanwhile."""
+        if not self._hooks:
+            self._hooks = [
+                o.register_step_pre_hook(lambda *_: self.wait()) for o in self._optimizers
+            ]
+        versions = [view._version for _, view in views]
+
+        def copy_and_check() -> None:
+            copy()
+            for (key, view), version in zip(views, versions, strict=True):
+                if view._version != version:
+                    raise CheckpointError(
+                        f"{key!r} changed before the optimizer's next step. With overlap=True, "
+                        "change weights only after that step, or save with overlap=False."
+                    )
+
+        self._copying = [in_background(copy_and_check)]
+        return self._copying[0]
+
+    def wait(self) -> None:
+        wait(self._copying)
+
+    def remove(self) -> None:
+        self.wait()
+        for hook in self._hooks:
+            hook.remove()

@@ -1,0 +1,57 @@
+"""Stores a file, or shares the last checkpoint's if that has the very same bytes."""
+
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+
+from orchestrator.errors import DamageError
+from orchestrator.storage import Location
+from orchestrator.storage.base import Bytes
+from orchestrator.tensors.pieces import CHUNK_BYTES
+
+# Damage to a shared file hits every checkpoint that has it, which is not worth a small saving.
+_SMALLEST_SHARED = 256 << 10
+
+
+@dataclass
+class Tally:
+    """In bytes."""
+
+    written: int = 0
+    reused: int = 0
+
+    def store(
+        self,
+        file: Location,
+        earlier: Location | None,
+        size: int,
+        chunks: Callable[[], Iterable[Bytes]],
+    ) -> None:
+        # The earlier file may be pruned just now, and not all storage can share.
+        with suppress(OSError, DamageError):
+            is_worth_it = earlier and size >= _SMALLEST_SHARED and earlier.size() == size
+            if earlier and is_worth_it and _holds(earlier, chunks()):
+                earlier.share_as(file)
+                self.reused += size
+                return
+        file.write(chunks())
+        self.written += size
+
+
+def _holds(file: Location, chunks: Iterable[Bytes]) -> bool:
+    """By its bytes and not by its checksums, so that a file that has rotted is not passed on."""
+    scratch = np.empty(CHUNK_BYTES, np.uint8)
+    offset, length = 0, _SMALLEST_SHARED  # a changed file usually shows it in its first bytes
+    for chunk in chunks:
+        left = np.frombuffer(chunk, np.uint8)
+        while len(left):
+            part, left = left[:length], left[length:]
+            stored = scratch[: len(part)]
+            file.read_into(offset, stored.data)
+            if not np.array_equal(part, stored):
+                return False
+            offset += len(part)
+            length = min(2 * length, CHUNK_BYTES)
+    return True

@@ -1,0 +1,89 @@
+"""Shard files on their way to storage."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from orchestrator.formats.containers.safetensors import Header
+from orchestrator.formats.ours.shard import TABLE, Seal, block_sums, checksum, seal_of, shard_header
+from orchestrator.state.codec import Encoded
+from orchestrator.storage.base import Bytes
+from orchestrator.tensors.devices import dtype_name, raw_array
+from orchestrator.tensors.pieces import bytes_of
+from orchestrator.util.threads import in_background
+
+# Both are multiples of the checksums' block size.
+_WRITE_BYTES = 32 << 20
+_STREAM_BYTES = 8 << 20
+
+
+class Image:
+    """`seal` is known once `chunks` has run to its end."""
+
+    def __init__(self, header: Header) -> None:
+        self.header = header
+        self._table = b""
+
+    def chunks(self) -> Iterator[Bytes]:
+        raise NotImplementedError
+
+    def seal(self) -> Seal:
+        return seal_of(self.header, self._table)
+
+
+class HeldImage(Image):
+    """The file lies in memory, but for its checksum table."""
+
+    def __init__(self, header: Header, memory: memoryview) -> None:
+        super().__init__(header)
+        self._memory = memory
+
+    def chunks(self) -> Iterator[Bytes]:
+        hashing = self._hashing  # the table comes last, so it is computed while the rest is written
+        for start in range(0, len(self._memory), _WRITE_BYTES):
+            yield self._memory[start : start + _WRITE_BYTES]
+        self._table = hashing.result()
+        yield self._table
+
+    @cached_property
+    def _hashing(self) -> Future[bytes]:
+        slots = [slot for name, slot in self.header.slots.items() if name != TABLE]
+        tensors = [self._memory[slot.start : slot.stop] for slot in slots]
+        return in_background(lambda: b"".join(row for t in tensors for row in block_sums(t)))
+
+
+class StreamedImage(Image):
+    """The file is made from the tensors as it is written, a few megabytes at a time."""
+
+    def __init__(self, header: Header, tensors: Mapping[str, Tensor]) -> None:
+        super().__init__(header)
+        self._tensors = [tensors[name].detach() for name in header.slots if name != TABLE]
+
+    def chunks(self) -> Iterator[Bytes]:
+        rows: list[bytes] = []
+        yield self.header.raw
+        for tensor in self._tensors:
+            for part in tensor.reshape(-1).split(_STREAM_BYTES // tensor.element_size()):
+                data = bytes_of(raw_array(part.contiguous().cpu()))
+                rows += block_sums(data)
+                yield data
+        self._table = b"".join(rows)
+        yield self._table
+
+
+def state_image(documents: Mapping[str, Encoded]) -> Image:
+    """The state file: each document as bytes, and its tensors as `0:name`, `1:name` and so on."""
+    tensors = {}
+    for name, encoded in documents.items():
+        tensors[name] = torch.frombuffer(bytearray(encoded.document), dtype=torch.uint8)
+        tensors |= {f"{index}:{name}": tensor for index, tensor in enumerate(encoded.tensors)}
+    entries = ((name, dtype_name(t.dtype), tuple(t.shape)) for name, t in tensors.items())
+    return StreamedImage(shard_header(entries), tensors)
+
+
+def digest(encoded: Encoded) -> str:
+    tensors: Sequence[Bytes] = [bytes_of(raw_array(tensor)) for tensor in encoded.tensors]
+    return checksum(encoded.document, *tensors)

@@ -1,0 +1,86 @@
+"""Reused memory for a rank's pieces, laid out as the files to be written."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from orchestrator.formats.containers.safetensors import Header
+from orchestrator.formats.ours.catalog import FILE_KINDS, slot_name
+from orchestrator.formats.ours.shard import PAGE_BYTES, TABLE, shard_header
+from orchestrator.save.shard_files import HeldImage, Image, StreamedImage
+from orchestrator.tensors.devices import HostBuffer, torch_dtype
+from orchestrator.tensors.info import Info
+from orchestrator.tensors.regions import Region
+
+
+class LivePiece(NamedTuple):
+    info: Info
+    region: Region
+    view: Tensor
+
+
+class Snapshot:
+    """Files are by kind. Those that do not fit the budget get no memory, and are streamed."""
+
+    def __init__(self, budget: int | None) -> None:
+        self._budget = budget
+        self._buffer: HostBuffer | None = None
+        self._layout: list[tuple[Info, Region]] = []
+        self._places: list[tuple[str, str]] = []  # of each piece: its file, and its name there
+        self._headers: dict[str, Header] = {}
+        self._memory: dict[str, memoryview] = {}
+        self._targets: list[Tensor | None] = []
+
+    def make_room(self, pieces: Sequence[LivePiece]) -> list[tuple[Tensor, LivePiece]]:
+        """Where to copy each piece that is held."""
+        layout = [(info, region) for info, region, _ in pieces]
+        if layout != self._layout:
+            self._lay_out(layout)
+        pairs = zip(self._targets, pieces, strict=True)
+        return [(target, piece) for target, piece in pairs if target is not None]
+
+    def held(self) -> dict[str, Image]:
+        return {kind: HeldImage(self._headers[kind], data) for kind, data in self._memory.items()}
+
+    def streamed(self, pieces: Sequence[LivePiece]) -> dict[str, Image]:
+        views = {name: piece.view for (_, name), piece in zip(self._places, pieces, strict=True)}
+        return {
+            kind: StreamedImage(header, views)
+            for kind, header in self._headers.items()
+            if kind not in self._memory
+        }
+
+    def _lay_out(self, layout: list[tuple[Info, Region]]) -> None:
+        self._memory, self._targets, self._layout = {}, [], []
+        self._places = [(FILE_KINDS[i.role], slot_name(i.key, r, i.shape)) for i, r in layout]
+        contents = defaultdict(list)
+        for (kind, name), (info, region) in zip(self._places, layout, strict=True):
+            contents[kind].append((name, info.dtype, region.size))
+        self._headers = {kind: shard_header(tensors) for kind, tensors in contents.items()}
+        starts, size = {}, 0
+        # Frozen weights come last: streaming them costs only a comparison with the last save.
+        for kind in sorted(
+            self._headers, key=lambda k: (k == "frozen", -self._headers[k].file_size)
+        ):
+            length = self._headers[kind].file_size
+            length += -length % PAGE_BYTES
+            if self._budget is None or size + length <= self._budget:
+                starts[kind] = size
+                size += length
+        if self._buffer is None or self._buffer.size < size:
+            self._buffer = None  # let go first, so that there are never two
+            self._buffer = HostBuffer(size)
+
+        for kind, start in starts.items():
+            header = self._headers[kind]
+            self._memory[kind] = self._buffer.view[start:][: header.slots[TABLE].start]
+            self._memory[kind][: len(header.raw)] = header.raw
+        for kind, name in self._places:
+            slot, target = self._headers[kind].slots[name], None
+            if kind in starts:
+                raw = self._buffer.bytes[starts[kind] + slot.start : starts[kind] + slot.stop]
+                target = raw.view(torch_dtype(slot.dtype)).view(slot.shape)
+            self._targets.append(target)
+        self._layout = layout

@@ -1,0 +1,1 @@
+"""What is saved: modules, optimizers, RNG, and the codec for the rest."""

@@ -1,0 +1,1 @@
+"""Regions, pieces and dtypes, and moving tensors between devices."""

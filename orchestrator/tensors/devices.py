@@ -1,0 +1,150 @@
+"""Moves tensors between their device and host memory. Nothing else knows about devices."""
+
+import mmap
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from math import prod
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor, nn
+
+from orchestrator.errors import CheckpointError
+from orchestrator.tensors import dtypes
+from orchestrator.tensors.dtypes import Array
+from orchestrator.tensors.pieces import CHUNK_BYTES, Readable, bytes_of
+from orchestrator.tensors.regions import Box, Region, Span, boxes_of, chunks_of
+
+_PORTABLE = 1  # cudaHostRegisterPortable: pinned for every GPU
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+@cache
+def dtype_name(dtype: torch.dtype) -> str:
+    if name := dtypes.BY_TORCH_NAME.get(str(dtype).removeprefix("torch.")):
+        return name
+    raise CheckpointError(f"safetensors cannot hold {dtype}")
+
+
+def torch_dtype(name: str) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, dtypes.torch_name(name))
+    return dtype
+
+
+def check_holds_values(name: str, tensor: Tensor) -> None:
+    if tensor.is_meta:
+        raise CheckpointError(f"{name} is a placeholder on the meta device, with no values")
+    is_subclass = type(tensor) not in (Tensor, nn.Parameter) and (
+        type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    )
+    if is_subclass or tensor.layout is not torch.strided:
+        kind = type(tensor).__name__ if is_subclass else tensor.layout
+        raise CheckpointError(f"{name} is a {kind}; only dense tensors can be saved")
+
+
+def raw_array(tensor: Tensor) -> Array:
+    """A NumPy view of a host tensor's raw elements."""
+    size = tensor.element_size()
+    return tensor.detach().view(_INTEGERS[size]).numpy().view(f"u{size}")
+
+
+def to_host(tensor: Tensor) -> Tensor:
+    """A private, contiguous copy."""
+    return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+
+
+class HostBuffer:
+    """Page-aligned memory, which direct I/O can write and a GPU can copy into without staging."""
+
+    def __init__(self, size: int) -> None:
+        memory = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        # Data loader workers fork. Without DONTFORK each save would then fault in a second copy.
+        for advice in ("MADV_HUGEPAGE", "MADV_DONTFORK"):
+            try:
+                memory.madvise(getattr(mmap, advice))
+            except (AttributeError, OSError):
+                continue
+        self.size = size
+        self.view = memoryview(memory)
+        self.bytes = torch.from_numpy(np.frombuffer(memory, np.uint8))
+        if torch.cuda.is_initialized():
+            runtime, address = torch.cuda.cudart(), self.bytes.data_ptr()
+            # torch's own pinned allocator would round the size up to a power of two.
+            torch.cuda.check_error(runtime.cudaHostRegister(address, len(memory), _PORTABLE))
+            unpin = weakref.finalize(self, lambda held: runtime.cudaHostUnregister(address), memory)
+            unpin.atexit = False
+
+
+class Moment:
+    """A point in the training stream of each GPU. Make it on the training thread."""
+
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        self._streams = [_side_stream(gpu) for gpu in {t.device for t in tensors if t.is_cuda}]
+        for stream in self._streams:
+            stream.wait_stream(torch.cuda.current_stream(stream.device))
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """On any thread: what is queued inside follows the moment, and is done on leaving."""
+        with torch.no_grad(), ExitStack() as stack:
+            for stream in self._streams:
+                stack.callback(stream.synchronize)
+                # Or leaving the stream would create a context on this thread's default, GPU 0.
+                stack.enter_context(torch.cuda.device(stream.device))
+                stack.enter_context(torch.cuda.stream(stream))
+            yield
+
+
+@cache
+def _side_stream(gpu: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(gpu)
+
+
+def wait_for_gpus(tensors: Iterable[Tensor]) -> None:
+    for gpu in {tensor.device for tensor in tensors if tensor.is_cuda}:
+        torch.cuda.synchronize(gpu)
+
+
+def copy_to_host(host: Tensor, live: Tensor) -> None:
+    """From a GPU, the copy is only queued: call it inside `Moment.reading`."""
+    host.copy_(live, non_blocking=live.is_cuda)
+
+
+def fingerprint(tensor: Tensor) -> bytes:
+    """Eight bytes, to compare replicas without moving them."""
+    folded = tensor if tensor.is_cpu else _fold(tensor)
+    return xxhash.xxh3_64_digest(bytes_of(raw_array(folded.cpu().contiguous())))
+
+
+def _fold(tensor: Tensor, width: int = 1024) -> Tensor:
+    """Sums of the bits along rows and along columns, so that moved values show too."""
+    bits = tensor.detach().reshape(-1).view(_INTEGERS[tensor.element_size()])
+    whole = len(bits) - len(bits) % width
+    grid = bits[:whole].view(-1, width)
+    return torch.cat([grid.sum(0, dtype=bits.dtype), grid.sum(1, dtype=bits.dtype), bits[whole:]])
+
+
+def boxed(region: Region, tensor: Tensor, shape: tuple[int, ...]) -> Iterator[tuple[Box, Tensor]]:
+    """A live piece as boxes small enough to load one at a time, each with its view."""
+    for box, position in boxes_of(region, shape):
+        view = tensor.detach()
+        if isinstance(region, Span):
+            view = view[position : position + prod(box.size)].view(box.size)
+        for chunk in chunks_of(box, CHUNK_BYTES // tensor.element_size()):
+            yield chunk, view if chunk == box else view[chunk.slices_in(box)]
+
+
+def load_into(target: Tensor, stored: Readable, box: Box) -> None:
+    if target.is_cpu and target.dtype == torch_dtype(stored.dtype):
+        stored.fill(box, raw_array(target))
+    else:
+        target.copy_(load(stored, box))
+
+
+def load(stored: Readable, box: Box) -> Tensor:
+    tensor = torch.empty(box.size, dtype=torch_dtype(stored.dtype), device="cpu")
+    stored.fill(box, raw_array(tensor))
+    return tensor

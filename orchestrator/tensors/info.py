@@ -1,0 +1,47 @@
+"""What engines and formats both say of a tensor."""
+
+from collections import Counter
+from collections.abc import Iterable
+from math import prod
+from typing import NamedTuple
+
+from orchestrator.tensors.regions import Shape
+
+# What a tensor is.
+TRAINABLE, FROZEN, BUFFER = "trainable", "frozen", "buffer"
+MOMENT = "moment"  # optimizer state with one value for each element of its parameter
+STATISTIC = "statistic"  # any other optimizer tensor, such as Adam's step
+NUMBER = "number"  # optimizer state that was a Python number
+ROLES = (TRAINABLE, FROZEN, BUFFER, MOMENT, STATISTIC, NUMBER)
+
+
+class Info(NamedTuple):
+    key: str  # `model/layer.weight`, or `optimizer/model/layer.weight/exp_avg`
+    role: str
+    dtype: str
+    shape: Shape
+    live_dtype: str  # differs from `dtype` where fp32 masters stand behind half-precision weights
+    aliases: tuple[str, ...] = ()
+    # The file and the name under which an adapter holds these very bytes, in place of the shards.
+    in_adapter: tuple[str, ...] = ()
+
+    @property
+    def component(self) -> str:
+        return self.key.partition("/")[0]
+
+    @property
+    def name(self) -> str:
+        return self.key.partition("/")[2]
+
+
+class ParameterCount(NamedTuple):
+    total: int
+    trainable: int
+
+
+def count(tensors: Iterable[tuple[str, Shape]]) -> ParameterCount:
+    """Count the parameters among (role, shape) pairs."""
+    sizes: Counter[str] = Counter()
+    for role, shape in tensors:
+        sizes[role] += prod(shape)
+    return ParameterCount(sizes[TRAINABLE] + sizes[FROZEN], sizes[TRAINABLE])

@@ -1,0 +1,154 @@
+"""Stored tensors, and the one way to read them: fill a box from the pieces that overlap it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from orchestrator.errors import DamageError
+from orchestrator.tensors import dtypes
+from orchestrator.tensors.dtypes import Array
+from orchestrator.tensors.regions import (
+    Box,
+    Region,
+    Shape,
+    boxes_of,
+    chunks_of,
+    overlap,
+    strides_of,
+    tiling_fault,
+)
+
+# How much of a tensor is handled at a time, which bounds the memory of every reader.
+CHUNK_BYTES = 4 << 20
+
+ReadAt = Callable[[int, memoryview], None]
+
+
+class Piece(NamedTuple):
+    """The bytes of one region. `read(offset, out)` fills `out` from `offset` bytes into them."""
+
+    read: ReadAt
+    strides: Shape | None = None  # in elements, for a box that is not stored in row order
+
+
+class Readable(Protocol):
+    """A tensor that is stored, or computed from stored ones."""
+
+    @property
+    def dtype(self) -> str: ...
+
+    @property
+    def shape(self) -> Shape: ...
+
+    def fill(self, box: Box, out: Array) -> None:
+        """Put the raw elements of `box` into `out`, which has its size."""
+
+
+class Tiling:
+    """Regions that cover a shape exactly. Tensors that are sharded alike share one."""
+
+    def __init__(self, name: str, shape: Shape, regions: Sequence[Region]) -> None:
+        if fault := tiling_fault(shape, regions):
+            raise DamageError(f"tensor {name!r} is not whole: {fault}")
+        self.shape = shape
+        self.regions = regions
+        self._last_search: tuple[Box | None, list[tuple[int, Box, int, Box]]] = (None, [])
+
+    @cached_property
+    def _boxes(self) -> list[tuple[int, Box, int]]:
+        return [
+            (index, box, position)
+            for index, region in enumerate(self.regions)
+            for box, position in boxes_of(region, self.shape)
+        ]
+
+    def search(self, wanted: Box) -> list[tuple[int, Box, int, Box]]:
+        """Each overlap as: the piece's index, its box, that box's position in it, the overlap."""
+        searched, found = self._last_search
+        if searched != wanted:  # a rank wants the same box of every tensor that is sharded alike
+            found = [
+                (index, box, position, common)
+                for index, box, position in self._boxes
+                if (common := overlap(box, wanted)) is not None
+            ]
+            self._last_search = (wanted, found)
+        return found
+
+
+@dataclass(frozen=True, eq=False)
+class Stored:
+    dtype: str
+    tiling: Tiling
+    piece: Callable[[int], Piece]  # by index, on demand: opening one may cost a read
+
+    @classmethod
+    def of(
+        cls, name: str, dtype: str, shape: Shape, pieces: Sequence[tuple[Region, Piece]]
+    ) -> "Stored":
+        tiling = Tiling(name, shape, [region for region, _ in pieces])
+        return cls(dtype, tiling, lambda index: pieces[index][1])
+
+    @classmethod
+    def whole(cls, name: str, dtype: str, shape: Shape, piece: Piece) -> "Stored":
+        return cls.of(name, dtype, shape, [(Box.whole(shape), piece)])
+
+    @property
+    def shape(self) -> Shape:
+        return self.tiling.shape
+
+    def fill(self, box: Box, out: Array) -> None:
+        for index, held, position, common in self.tiling.search(box):
+            piece = self.piece(index)
+            strides = piece.strides or strides_of(held.size)
+            within = common.slices_in(held)
+            first = position + sum(s.start * n for s, n in zip(within, strides, strict=True))
+            place: Any = (*common.slices_in(box), ...)  # the dots keep a 0-d result an array
+            _read_strided(piece.read, first, strides, out[place])
+
+
+def _read_strided(read: ReadAt, first: int, strides: Shape, out: Array) -> None:
+    """Fill `out` with the elements at `first + index * strides` of a piece."""
+    dims = [dim for dim, size in enumerate(out.shape) if size > 1]
+    in_order = strides_of(out.shape)
+    if out.flags.c_contiguous and all(strides[dim] == in_order[dim] for dim in dims):
+        read(first * out.itemsize, bytes_of(out))
+        return
+    reach = 1 + sum((out.shape[dim] - 1) * strides[dim] for dim in dims)
+    if reach * out.itemsize > CHUNK_BYTES:
+        widest = max(dims, key=strides.__getitem__)
+        half = out.shape[widest] // 2
+        head, tail = np.split(out, [half], axis=widest)
+        _read_strided(read, first, strides, head)
+        _read_strided(read, first + half * strides[widest], strides, tail)
+        return
+    scratch = np.empty(reach, out.dtype)
+    read(first * out.itemsize, bytes_of(scratch))
+    steps = [stride * out.itemsize if dim in dims else 0 for dim, stride in enumerate(strides)]
+    out[...] = np.ndarray(out.shape, out.dtype, scratch.data, strides=steps)
+
+
+def bytes_of(array: Array) -> memoryview:
+    return array.reshape(-1).view(np.uint8).data
+
+
+def byte_size(tensor: Readable) -> int:
+    return prod(tensor.shape) * dtypes.size_of(tensor.dtype)
+
+
+def chunk_boxes(tensor: Readable) -> Iterator[Box]:
+    return chunks_of(Box.whole(tensor.shape), CHUNK_BYTES // dtypes.size_of(tensor.dtype))
+
+
+def read_raw(tensor: Readable, box: Box) -> Array:
+    out = dtypes.empty(box.size, tensor.dtype)
+    tensor.fill(box, out)
+    return out
+
+
+def read_numbers(tensor: Readable, box: Box) -> Array:
+    flat = read_raw(tensor, box).reshape(-1)  # NumPy turns 0-d results into scalars
+    return dtypes.to_numbers(flat, tensor.dtype).reshape(box.size)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import ray
 from ray.exceptions import AuthenticationError
 
-from orchestrator.actors.rank import Surroundings
+from orchestrator.actors.rank import DriverContext
 from orchestrator.errors import CheckpointError
 
 
@@ -56,14 +56,14 @@ def is_embedded() -> bool:
     return _embedded.node == ray.get_runtime_context().get_node_id()
 
 
-def surroundings() -> Surroundings:
+def driver_context() -> DriverContext:
     """On a cluster, the job's runtime environment decides. Embedded ranks act as child processes,
     so they see what the driver has changed since Ray started."""
     if not is_embedded():
-        return Surroundings({}, None, [])
+        return DriverContext({}, None, [])
     environment = {
         name: value
         for name, value in os.environ.items()
         if not name.startswith("RAY_") and name != "CUDA_VISIBLE_DEVICES"
     }
-    return Surroundings(environment, os.getcwd(), [os.path.abspath(entry) for entry in sys.path])
+    return DriverContext(environment, os.getcwd(), [os.path.abspath(entry) for entry in sys.path])

@@ -5,17 +5,19 @@ from ray.exceptions import RayError, RayTaskError
 
 from orchestrator.actors import cluster
 from orchestrator.errors import CheckpointError, describe
-from orchestrator.export.consolidation import Advance, Consolidation, Order
+from orchestrator.export.consolidation import Advance, Consolidation, ConsolidationRequest
 from orchestrator.export.staging import Staging
 
 
 @ray.remote(num_cpus=1, max_retries=0, scheduling_strategy="SPREAD")
-def _write_file(order: Order, staging: Staging, index: int, files: int, workers: int) -> None:
+def _write_file(
+    request: ConsolidationRequest, staging: Staging, index: int, files: int, workers: int
+) -> None:
     if not staging.folder.is_folder():
         raise CheckpointError(
             f"a node cannot see {staging.destination}; use storage that all share"
         )
-    Consolidation(order).write_share(staging, index, files, workers, lambda count: None)
+    Consolidation(request).write_share(staging, index, files, workers, lambda count: None)
 
 
 def write_on_cluster(
@@ -27,7 +29,7 @@ def write_on_cluster(
     files = work.export.weights
     pending = {
         _write_file.options(name=f"consolidate/{file.name}").remote(
-            work.order, staging, index, len(files), workers
+            work.request, staging, index, len(files), workers
         ): file
         for index, file in enumerate(files)
     }

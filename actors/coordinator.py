@@ -8,19 +8,19 @@ from typing import Any
 
 import ray
 
-from orchestrator.actors.dashboard import StepTasks, unlisted
+from orchestrator.actors.dashboard import StepTasks, hidden_task
 from orchestrator.actors.metrics import Metrics
 from orchestrator.actors.remote_disk import is_name_of
 from orchestrator.control.call import Call
 from orchestrator.control.coordinator import Coordinator as Sessions
-from orchestrator.control.messages import HOLD_SECONDS, PULSE_SECONDS, Join, Message
+from orchestrator.control.messages import HEARTBEAT_SECONDS, POLL_SECONDS, Join, Message
 from orchestrator.control.scheduler import Watch
-from orchestrator.errors import inert
+from orchestrator.errors import printable
 from orchestrator.save.health import Health
-from orchestrator.util.threads import in_background
+from orchestrator.util.threads import spawn
 
 COORDINATOR = "coordinator"  # how its name ends, by which `status` finds it
-_ROUND_SECONDS = 1.0
+_TICK_SECONDS = 1.0
 
 
 class Coordinator:
@@ -40,41 +40,41 @@ class Coordinator:
     def __repr__(self) -> str:
         return f"{self._job} {COORDINATOR}"
 
-    @unlisted
-    async def enrol(self, nodes: dict[int, str]) -> dict[int, str]:
+    @hidden_task
+    async def register(self, nodes: dict[int, str]) -> dict[int, str]:
         """Learn where some ranks run. Returns all that is known, waiting a little for the rest."""
         self._nodes |= nodes
         if len(self._nodes) < self._size:
-            await self._next_change(HOLD_SECONDS)
+            await self._next_change(POLL_SECONDS)
         elif not self._sessions:
             in_order = tuple(self._nodes[rank] for rank in range(self._size))
             self._sessions = Sessions(in_order, self._watch)
-            self._looking = in_background(partial(_stop_if_draining, self._sessions))
-            self._make_round()
-            self._announce()
+            self._drain_check = spawn(partial(_stop_if_draining, self._sessions))
+            self._tick()
+            self._notify()
         return self._nodes
 
-    @unlisted
+    @hidden_task
     async def handle(self, message: Message) -> Any:
         assert self._sessions
-        deadline = time.monotonic() + HOLD_SECONDS
+        deadline = time.monotonic() + POLL_SECONDS
         while True:
             answer, changed = self._sessions.handle(message)
             if changed:
-                self._announce()
+                self._notify()
             if answer is not None or time.monotonic() >= deadline:
                 return answer
             await self._next_change(deadline - time.monotonic())
 
-    @unlisted
+    @hidden_task
     async def check(self, should_stop: bool) -> tuple[str | None, bool]:
         """For the driver: any deadlock, and whether the job heeds a request to stop."""
         assert self._sessions
         if should_stop:
             self._sessions.stop.is_requested = True
-        return self._sessions.deadlock(), self._sessions.stop.is_heeded
+        return self._sessions.deadlock(), self._sessions.stop.is_polled
 
-    @unlisted
+    @hidden_task
     async def status(self) -> list[dict[str, Any]]:
         if not self._sessions:
             return []
@@ -84,7 +84,7 @@ class Coordinator:
                 "job": self._job,
                 "restarts": self._restarts,
                 "nodes": list(self._sessions.nodes),
-                "silent_ranks": scheduler.silent_ranks(time.monotonic(), 3 * PULSE_SECONDS),
+                "silent_ranks": scheduler.silent_ranks(time.monotonic(), 3 * HEARTBEAT_SECONDS),
             }
             for session, scheduler in self._sessions.schedulers.items()
         ]
@@ -92,8 +92,8 @@ class Coordinator:
     async def dag_step(self, key: int) -> None:
         await self._tasks.last(key)
 
-    @unlisted
-    async def retire(self, failure: str | None) -> None:
+    @hidden_task
+    async def shut_down(self, failure: str | None) -> None:
         """End gently, because only then does Ray send the last task states and metrics."""
         while self._health:
             _, health = self._health.popitem()
@@ -103,7 +103,7 @@ class Coordinator:
         ray.actor.exit_actor()
 
     def _watch(self, join: Join) -> Watch:
-        health = self._health[join.session] = Health(inert(join.run))
+        health = self._health[join.session] = Health(printable(join.run))
 
         def watch(call: Call) -> None:
             health.watch(call)
@@ -111,7 +111,7 @@ class Coordinator:
 
         return watch
 
-    def _make_round(self) -> None:
+    def _tick(self) -> None:
         """A callback and not a task, which would complain when Ray ends the actor."""
         assert self._sessions
         for session, health in list(self._health.items()):
@@ -119,11 +119,11 @@ class Coordinator:
             self._metrics.publish(health, is_open)
             if not is_open:
                 del self._health[session]
-        if self._sessions.stop.is_heeded and self._looking.done():
-            self._looking = in_background(partial(_stop_if_draining, self._sessions))
-        asyncio.get_running_loop().call_later(_ROUND_SECONDS, self._make_round)
+        if self._sessions.stop.is_polled and self._drain_check.done():
+            self._drain_check = spawn(partial(_stop_if_draining, self._sessions))
+        asyncio.get_running_loop().call_later(_TICK_SECONDS, self._tick)
 
-    def _announce(self) -> None:
+    def _notify(self) -> None:
         self._changed.set()
         self._changed = asyncio.Event()
 

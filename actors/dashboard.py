@@ -12,7 +12,7 @@ from orchestrator.control.call import Call
 from orchestrator.errors import CheckpointError
 
 # For actors' methods whose calls would bury the DAG's steps.
-unlisted: Callable[[Any], Any] = ray.method(enable_task_events=False)
+hidden_task: Callable[[Any], Any] = ray.method(enable_task_events=False)
 
 
 class StepTasks:

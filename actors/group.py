@@ -13,8 +13,8 @@ from ray.util.scheduling_strategies import (
 
 from orchestrator.actors import cluster, placement, tpu, variables
 from orchestrator.actors.coordinator import COORDINATOR, CoordinatorActor
-from orchestrator.actors.placement import Demand
-from orchestrator.actors.rank import Raised, RankActor, RankFailed
+from orchestrator.actors.placement import ResourceRequest
+from orchestrator.actors.rank import RankActor, RankFailed, RemoteError
 from orchestrator.actors.remote_disk import node_name
 from orchestrator.control.plan import World
 from orchestrator.errors import CheckpointError, describe
@@ -22,30 +22,32 @@ from orchestrator.run.sigterm import Sigterm
 
 # After one rank fails, how long the others get to end by themselves. They may be in a collective.
 _GRACE_SECONDS = 5.0
-_POLL_SECONDS = 0.25
+_SUPERVISE_SECONDS = 0.25
 
 
 class RankGroup:
     """Started once, it can run one function after another."""
 
-    def __init__(self, job: str, demand: Demand, restarts: int = 0, max_restarts: int = 0) -> None:
+    def __init__(
+        self, job: str, request: ResourceRequest, restarts: int = 0, max_restarts: int = 0
+    ) -> None:
         self.was_asked_to_stop = False
-        self._placement = (tpu if demand.accelerator == "tpu" else placement).place(demand)
-        seats = self._placement.seats
-        self._world = World(tuple(node_name(seat.node_id, seat.address) for seat in seats))
+        self._placement = (tpu if request.accelerator == "tpu" else placement).place(request)
+        bundles = self._placement.bundles
+        self._world = World(tuple(node_name(bundle.node_id, bundle.address) for bundle in bundles))
         self._actors: list[Any] = []
         self._name = f"{job}-{secrets.token_hex(2)}"
         # Beside the driver, and so off the pools that may be taken away.
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
         self._coordinator = CoordinatorActor.options(
             name=f"{self._name}/{COORDINATOR}", scheduling_strategy=here
-        ).remote(job, len(seats), restarts)
+        ).remote(job, len(bundles), restarts)
         elastic = {
             "TORCHELASTIC_RESTART_COUNT": str(restarts),
             "TORCHELASTIC_MAX_RESTARTS": str(max_restarts),
         }
         try:
-            self._start(job, elastic, max(demand.timeout or 0, 600))
+            self._start(job, elastic, max(request.timeout or 0, 600))
         except BaseException:
             self.close()
             raise
@@ -67,9 +69,9 @@ class RankGroup:
         for actor in self._actors:
             ray.kill(actor)
         self._placement.release()
-        ray.wait([retiring := self._coordinator.retire.remote(failure)], timeout=_GRACE_SECONDS)
+        ray.wait([stopping := self._coordinator.shut_down.remote(failure)], timeout=_GRACE_SECONDS)
         try:
-            ray.get(retiring, timeout=0)
+            ray.get(stopping, timeout=0)
         except RayError as error:
             if not isinstance(error, RayActorError):  # which is how a gentle end shows
                 ray.kill(self._coordinator)
@@ -81,18 +83,18 @@ class RankGroup:
         self.close(describe(error) if error else None)
 
     def _start(self, job: str, elastic: dict[str, str], timeout: float) -> None:
-        placed, surroundings = self._placement, cluster.surroundings()
+        placed, driver_context = self._placement, cluster.driver_context()
         others = dict(placed.resources)
         cpus, gpus = others.pop("CPU"), others.pop("GPU", 0)
-        for rank, seat in enumerate(placed.seats):
+        for rank, bundle in enumerate(placed.bundles):
             options = RankActor.options(
                 name=f"{self._name}/rank-{rank}",
                 num_cpus=cpus,
                 num_gpus=gpus,
                 resources=others,
-                scheduling_strategy=PlacementGroupSchedulingStrategy(placed.group, seat.bundle),
+                scheduling_strategy=PlacementGroupSchedulingStrategy(placed.group, bundle.index),
             )
-            self._actors.append(options.remote(job, rank, surroundings))
+            self._actors.append(options.remote(job, rank, driver_context))
 
         def on_all(calls: Any) -> Any:
             try:
@@ -106,32 +108,32 @@ class RankGroup:
             for rank, actor in enumerate(self._actors)
         )
         nodes = self._world.nodes
-        on_all([self._coordinator.enrol.remote(dict(enumerate(nodes)))])
+        on_all([self._coordinator.register.remote(dict(enumerate(nodes)))])
         on_all(a.join.remote(port, bool(gpus), self._coordinator, nodes) for a in self._actors)
 
     def _supervise(self, pending: dict[Any, int], sigterm: Sigterm) -> dict[int, Any]:
         outcomes: dict[int, Any] = {}
         deadline, check = float("inf"), self._coordinator.check.remote(False)
         while pending and time.monotonic() < deadline:
-            for ended in ray.wait(list(pending), timeout=_POLL_SECONDS)[0]:
+            for ended in ray.wait(list(pending), timeout=_SUPERVISE_SECONDS)[0]:
                 rank = pending.pop(ended)
                 try:
                     outcomes[rank] = ray.get(ended)
                 except RayError as error:
                     cause = getattr(error, "cause", None)
                     outcomes[rank] = cause.args[0] if isinstance(cause, RankFailed) else error
-                if isinstance(outcomes[rank], Raised | RayError):
+                if isinstance(outcomes[rank], RemoteError | RayError):
                     # Without a dead rank, the others have no save left to finish.
-                    grace = _GRACE_SECONDS if isinstance(outcomes[rank], Raised) else 1
+                    grace = _GRACE_SECONDS if isinstance(outcomes[rank], RemoteError) else 1
                     deadline = min(deadline, time.monotonic() + grace)
             if pending and deadline == float("inf") and ray.wait([check], timeout=0)[0]:
                 try:
-                    trouble, is_heeded = ray.get(check)
+                    trouble, is_polled = ray.get(check)
                 except RayError as error:
                     raise CheckpointError("the coordinator died") from error
                 if trouble:
                     raise CheckpointError(trouble)
-                sigterm.is_heeded |= is_heeded
+                sigterm.is_polled |= is_polled
                 check = self._coordinator.check.remote(sigterm.is_received)
         return outcomes
 
@@ -143,7 +145,9 @@ class RankGroup:
         for result in outcomes.values():
             if isinstance(result, RayError):
                 raise result
-        raised = {rank: result for rank, result in outcomes.items() if isinstance(result, Raised)}
+        raised = {
+            rank: result for rank, result in outcomes.items() if isinstance(result, RemoteError)
+        }
         if raised:
-            rank = min(raised, key=lambda rank: (raised[rank].is_echo, raised[rank].at))
-            raise raised[rank].revive(self._world.name([rank]))
+            rank = min(raised, key=lambda rank: (raised[rank].is_secondary, raised[rank].at))
+            raise raised[rank].rebuild(self._world.name([rank]))

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from orchestrator.actors import cluster
 from orchestrator.actors.group import RankGroup
 from orchestrator.actors.packing import pack
-from orchestrator.actors.placement import Demand, NoRoom, choose_accelerator
+from orchestrator.actors.placement import NoRoom, ResourceRequest, choose_accelerator
 from orchestrator.errors import CheckpointError, describe
 
 Result = TypeVar("Result")
@@ -45,13 +45,15 @@ def launch(
             raise CheckpointError(f"{name} must be a whole number from {least} up, not {value!r}")
     packed = pack(function, *arguments, **keywords)
     cluster.connect()
-    demand = Demand(ranks, choose_accelerator(accelerator, topology), topology, placement_timeout)
+    request = ResourceRequest(
+        ranks, choose_accelerator(accelerator, topology), topology, placement_timeout
+    )
     job = getattr(function, "__name__", "job")
     restarts = 0
     while True:
         group = None
         try:
-            with RankGroup(job, demand, restarts, max_restarts) as group:
+            with RankGroup(job, request, restarts, max_restarts) as group:
                 return group.run(packed)
         except Exception as error:
             is_final = isinstance(error, NoRoom) or (group and group.was_asked_to_stop)

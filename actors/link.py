@@ -14,8 +14,8 @@ from ray.exceptions import GetTimeoutError, RayError
 
 from orchestrator.actors import remote_disk
 from orchestrator.actors.coordinator import COORDINATOR, CoordinatorActor
-from orchestrator.control.messages import HOLD_SECONDS, Message
-from orchestrator.errors import CheckpointError, name_ranks
+from orchestrator.control.messages import POLL_SECONDS, Message
+from orchestrator.errors import CheckpointError, format_ranks
 from orchestrator.storage import Location
 
 
@@ -29,22 +29,22 @@ class RayLink:
     def next_session(self) -> int:
         return next(self._sessions)
 
-    def tell(self, message: Message) -> None:
+    def send(self, message: Message) -> None:
         self.coordinator.handle.remote(message)
 
-    def ask(self, message: Message, patience: float) -> Any:
-        return _get(self.coordinator.handle.remote(message), patience)
+    def request(self, message: Message, timeout: float) -> Any:
+        return _get(self.coordinator.handle.remote(message), timeout)
 
     def reach(self, folders: Mapping[str, str], elsewhere: str | None) -> list[Location]:
         return remote_disk.reach(folders, elsewhere)
 
 
-def _get(answer: Any, patience: float) -> Any:
+def _get(answer: Any, timeout: float) -> Any:
     try:
-        return ray.get(answer, timeout=patience)
+        return ray.get(answer, timeout=timeout)
     except GetTimeoutError:
         raise CheckpointError(
-            f"the coordinator has not answered for {patience:g} s. To wait longer, raise "
+            f"the coordinator has not answered for {timeout:g} s. To wait longer, raise "
             "Checkpointer(timeout=...)."
         ) from None
     except RayError as error:
@@ -82,10 +82,11 @@ def _join_ray_workers(timeout: float) -> RayLink | None:
         here = {rank: remote_disk.node_name(context.get_node_id(), ray.util.get_node_ip_address())}
         deadline = time.monotonic() + timeout
         while (
-            len(nodes := _get(coordinator.enrol.remote(here), timeout + 15 * HOLD_SECONDS)) < size
+            len(nodes := _get(coordinator.register.remote(here), timeout + 15 * POLL_SECONDS))
+            < size
         ):
             if time.monotonic() > deadline:
-                absent = name_ranks(set(range(size)) - nodes.keys())
+                absent = format_ranks(set(range(size)) - nodes.keys())
                 raise CheckpointError(
                     f"{absent} did not open a Checkpointer within {timeout:g} s. Every rank must; "
                     "to wait longer, raise Checkpointer(timeout=...)."

@@ -28,10 +28,10 @@ def form(on_gpu: bool) -> None:
         rank=int(os.environ["RANK"]),
         world_size=int(os.environ["WORLD_SIZE"]),
     )
-    _yield_to_script()
+    _allow_second_init()
 
 
-def _yield_to_script() -> None:
+def _allow_second_init() -> None:
     """torch refuses a second `init_process_group`. A script's own call replaces our group."""
     original = dist.init_process_group
     ours = [dist.group.WORLD]

@@ -11,14 +11,14 @@ from typing import Any
 import ray
 from ray import cloudpickle
 
-from orchestrator.actors.dashboard import unlisted
+from orchestrator.actors.dashboard import hidden_task
 from orchestrator.actors.link import RayLink, log_to_stdout
 from orchestrator.control.context import linked
 from orchestrator.errors import CheckpointError
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class DriverContext:
     """What a rank takes over from the driver, as a child process would."""
 
     environment: dict[str, str]
@@ -27,17 +27,17 @@ class Surroundings:
 
 
 @dataclass(frozen=True)
-class Raised:
+class RemoteError:
     """An exception that ended a rank's function."""
 
     error: bytes | None  # pickled apart, as not every exception can be
     summary: str
     trace: str
     at: float
-    is_echo: bool  # a CheckpointError may only report what another rank did
+    is_secondary: bool  # a CheckpointError may only report what another rank did
 
     @classmethod
-    def of(cls, error: BaseException) -> "Raised":
+    def of(cls, error: BaseException) -> "RemoteError":
         pickled = None
         with suppress(Exception):
             pickled = cloudpickle.dumps(error)
@@ -45,7 +45,7 @@ class Raised:
         trace = "".join(traceback.format_exception(error))
         return cls(pickled, summary, trace, time.time(), isinstance(error, CheckpointError))
 
-    def revive(self, where: str) -> BaseException:
+    def rebuild(self, where: str) -> BaseException:
         error: BaseException = RuntimeError(self.summary)
         with suppress(Exception):
             error = cloudpickle.loads(self.error or b"")
@@ -60,7 +60,7 @@ class RankTraceback(Exception):
 
 
 class RankFailed(Exception):
-    """Carries a `Raised` out of a rank's task, which the dashboard then shows as failed."""
+    """Carries a `RemoteError` out of a rank's task, which the dashboard then shows as failed."""
 
     def __str__(self) -> str:
         return str(self.args[0].trace)
@@ -76,23 +76,23 @@ class Rank:
     """Trains on the main thread, as scripts that handle signals expect. While it does, the
     Checkpointer's own threads keep in touch with the coordinator."""
 
-    def __init__(self, run: str, rank: int, surroundings: Surroundings) -> None:
+    def __init__(self, run: str, rank: int, driver_context: DriverContext) -> None:
         self._name = f"{run} rank {rank}"
         self._rank = rank
-        os.environ.update(surroundings.environment)
-        if surroundings.directory:
-            os.chdir(surroundings.directory)
-        sys.path[:0] = [entry for entry in surroundings.import_path if entry not in sys.path]
+        os.environ.update(driver_context.environment)
+        if driver_context.directory:
+            os.chdir(driver_context.directory)
+        sys.path[:0] = [entry for entry in driver_context.import_path if entry not in sys.path]
         log_to_stdout()
 
     def __repr__(self) -> str:
         return self._name
 
-    @unlisted
+    @hidden_task
     def gpus(self) -> list[str]:
         return [str(gpu) for gpu in ray.get_runtime_context().get_accelerator_ids()["GPU"]]
 
-    @unlisted
+    @hidden_task
     def prepare(self, environment: dict[str, str], defaults: dict[str, str]) -> int | None:
         """Take torchrun's variables. Rank 0 returns the port of the group's store."""
         os.environ.update(defaults | dict(os.environ) | environment)
@@ -101,7 +101,7 @@ class Rank:
         self._store = process_group.host_store() if self._rank == 0 else None
         return self._store.port if self._store else None
 
-    @unlisted
+    @hidden_task
     def join(self, port: int, on_gpu: bool, coordinator: Any, nodes: tuple[str, ...]) -> None:
         from orchestrator.actors import process_group
 
@@ -123,7 +123,7 @@ class Rank:
                 finally:
                     close_all()
         except BaseException as error:
-            raise RankFailed(Raised.of(error)) from None
+            raise RankFailed(RemoteError.of(error)) from None
         finally:
             sys.stdout.flush()
             sys.stderr.flush()

@@ -39,7 +39,7 @@ class RemotePath(ReadOnlyLocation):
     path: str
 
     def __str__(self) -> str:
-        return str(locate(self.path)) if self.is_near else f"{self.node}:{self.path}"
+        return str(locate(self.path)) if self.is_local else f"{self.node}:{self.path}"
 
     def _child(self, name: str) -> Self:
         return replace(self, path=f"{self.path}/{name}")
@@ -49,7 +49,7 @@ class RemotePath(ReadOnlyLocation):
         return replace(self, path=self.path.rpartition("/")[0] or "/")
 
     @property
-    def is_near(self) -> bool:
+    def is_local(self) -> bool:
         return bool(ray.get_runtime_context().get_node_id() == self.node_id)
 
     def names(self) -> list[str]:
@@ -62,14 +62,14 @@ class RemotePath(ReadOnlyLocation):
         return int(self._ask("size"))
 
     def read_into(self, offset: int, out: memoryview) -> None:
-        if self.is_near:
+        if self.is_local:
             locate(self.path).read_into(offset, out)
         else:
             out[:] = self._ask("read", offset, len(out))
 
     def _ask(self, method: str, *arguments: int) -> Any:
         """The plan's own deadline bounds the wait."""
-        if self.is_near:
+        if self.is_local:
             return _read_disk(self.path, method, *arguments)
         there = NodeAffinitySchedulingStrategy(self.node_id, soft=False)
         task = _read_remote_disk.options(scheduling_strategy=there)

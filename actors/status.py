@@ -8,7 +8,7 @@ from ray.exceptions import GetTimeoutError, RayError
 
 from orchestrator.actors.coordinator import COORDINATOR
 
-_PATIENCE_SECONDS = 5
+_TIMEOUT_SECONDS = 5
 
 
 def live_runs() -> tuple[list[dict[str, Any]], list[str]]:
@@ -19,7 +19,7 @@ def live_runs() -> tuple[list[dict[str, Any]], list[str]]:
             with suppress(ValueError, AttributeError):  # gone just now, or someone else's
                 asked[actor["name"]] = ray.get_actor(**actor).status.remote()
     if asked:
-        ray.wait(list(asked.values()), num_returns=len(asked), timeout=_PATIENCE_SECONDS)
+        ray.wait(list(asked.values()), num_returns=len(asked), timeout=_TIMEOUT_SECONDS)
     runs, silent = [], []
     for name, answer in sorted(asked.items()):
         try:

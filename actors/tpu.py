@@ -9,32 +9,32 @@ import ray
 from ray.util.tpu import SlicePlacementGroup, get_tpu_worker_resources
 
 from orchestrator.actors import placement
-from orchestrator.actors.placement import Demand, NoRoom, Placement
-from orchestrator.errors import CheckpointError, name_some
-from orchestrator.util.threads import in_background
+from orchestrator.actors.placement import NoRoom, Placement, ResourceRequest
+from orchestrator.errors import CheckpointError, format_names
+from orchestrator.util.threads import spawn
 
 _TOPOLOGY = re.compile(r"(?:(v\w+)[:/ ])?([1-9][0-9]*(?:x[1-9][0-9]*){1,2})")
 
 
-def place(demand: Demand) -> Placement:
-    version, topology = _choose_slice(demand.topology)
+def place(request: ResourceRequest) -> Placement:
+    version, topology = _choose_slice(request.topology)
     try:
         hosts, resources = get_tpu_worker_resources(topology, version)
     except ValueError as error:
         raise CheckpointError(f"{version}:{topology} is no TPU slice: {error}") from None
-    if demand.ranks not in (None, hosts):
+    if request.ranks not in (None, hosts):
         raise NoRoom(
             f"a {version}:{topology} slice has {hosts} hosts and takes one rank on each, not "
-            f"{demand.ranks} in all. Leave out the number of ranks."
+            f"{request.ranks} in all. Leave out the number of ranks."
         )
-    timeout = placement.patience(demand, hosts, resources)
+    timeout = placement.choose_timeout(request, hosts, resources)
 
-    def lack() -> str:
-        return f"a whole {version}:{topology} slice: {placement.lack_now(hosts, resources)}"
+    def shortage() -> str:
+        return f"a whole {version}:{topology} slice: {placement.current_shortage(hosts, resources)}"
 
     # Ray's call blocks in silence until it has a slice's first host.
     reserve = partial(SlicePlacementGroup, head_reservation_timeout_s=timeout)
-    reserving: Future[Any] = in_background(partial(reserve, topology, version))
+    reserving: Future[Any] = spawn(partial(reserve, topology, version))
 
     def is_ready(seconds: float) -> bool:
         if wait([reserving], seconds).not_done or isinstance(reserving.exception(), TimeoutError):
@@ -42,7 +42,7 @@ def place(demand: Demand) -> Placement:
         return bool(reserving.result().placement_group.wait(seconds))
 
     try:
-        placement.wait_for_room(is_ready, lack, timeout)
+        placement.wait_for_room(is_ready, shortage, timeout)
     except BaseException as error:
         reserving.add_done_callback(lambda done: done.exception() or done.result().shutdown())
         if isinstance(error, ValueError):
@@ -50,7 +50,7 @@ def place(demand: Demand) -> Placement:
         raise
     reserved = reserving.result()
     group = reserved.placement_group  # Ray ties its bundles to the hosts in order of worker id
-    return Placement(group, resources, placement.seats_in(group), reserved.shutdown)
+    return Placement(group, resources, placement.bundles_in(group), reserved.shutdown)
 
 
 def _choose_slice(typed: str | None) -> tuple[str, str]:
@@ -68,7 +68,7 @@ def _choose_slice(typed: str | None) -> tuple[str, str]:
     }
     fitting = [found for found in present if topology in (None, found[1])]
     if len(fitting) != 1:
-        have = name_some(":".join(found) for found in present) or "no TPU node yet"
+        have = format_names(":".join(found) for found in present) or "no TPU node yet"
         raise NoRoom(
             f"name the slice's version and topology, like 'v6e:4x4'; the cluster has {have}"
         )

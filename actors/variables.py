@@ -8,8 +8,10 @@ from orchestrator.actors.placement import Placement
 
 def for_ranks(placement: Placement, gpus: list[list[str]]) -> list[dict[str, str]]:
     """`gpus` are the ids that Ray gave each rank."""
-    seats = placement.seats
-    nodes = [list(own) for _, own in groupby(range(len(seats)), lambda rank: seats[rank].node_id)]
+    bundles = placement.bundles
+    nodes = [
+        list(own) for _, own in groupby(range(len(bundles)), lambda rank: bundles[rank].node_id)
+    ]
     environments = []
     for node, ranks in enumerate(nodes):
         for local_rank, rank in enumerate(ranks):
@@ -18,11 +20,11 @@ def for_ranks(placement: Placement, gpus: list[list[str]]) -> list[dict[str, str
                 "ROLE_RANK": rank,
                 "LOCAL_RANK": local_rank,
                 "GROUP_RANK": node,
-                "WORLD_SIZE": len(seats),
-                "ROLE_WORLD_SIZE": len(seats),
+                "WORLD_SIZE": len(bundles),
+                "ROLE_WORLD_SIZE": len(bundles),
                 "LOCAL_WORLD_SIZE": len(ranks),
                 "GROUP_WORLD_SIZE": len(nodes),
-                "MASTER_ADDR": seats[0].address,
+                "MASTER_ADDR": bundles[0].address,
                 "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", 1),
                 "TORCHELASTIC_RUN_ID": placement.group.id.hex(),
                 "TORCHELASTIC_USE_AGENT_STORE": True,  # rank 0 already serves MASTER_PORT
@@ -41,5 +43,5 @@ def defaults_for(placement: Placement, rank: int) -> dict[str, str]:
     return {
         "PJRT_DEVICE": "TPU",
         "TPU_WORKER_ID": str(rank),
-        "TPU_WORKER_HOSTNAMES": ",".join(seat.address for seat in placement.seats),
+        "TPU_WORKER_HOSTNAMES": ",".join(bundle.address for bundle in placement.bundles),
     }

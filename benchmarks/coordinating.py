@@ -8,16 +8,16 @@ from dataclasses import dataclass
 from measuring import MIB, Report
 
 from orchestrator.control.coordinator import Coordinator
-from orchestrator.control.messages import Arrive, Await, Finished, Join
+from orchestrator.control.messages import Arrive, Finished, Join, Poll
 from orchestrator.formats.ours.catalog import shard_name
 from orchestrator.formats.ours.manifest import Manifest
-from orchestrator.formats.ours.shard import Seal
+from orchestrator.formats.ours.shard import FileDigest
 from orchestrator.save.assignment import Offer, Written
 from orchestrator.save.health import Health
 from orchestrator.save.plan import save_plan
 from orchestrator.save.reports import Beginning, Committed
-from orchestrator.save.reuse import Tally
-from orchestrator.tensors.info import TRAINABLE, Info
+from orchestrator.save.reuse import ByteCounts
+from orchestrator.tensors.info import TRAINABLE, TensorInfo
 from orchestrator.tensors.regions import Box
 
 TENSORS = 1000
@@ -47,19 +47,19 @@ class Ranks:
             "snapshot": lambda rank: 0.1,
             "begin": lambda rank: Beginning(1, "now", None, False, {}),
             "write_shards": self._written,
-            "write_main": lambda rank: Tally(),
+            "write_main": lambda rank: ByteCounts(),
             "commit": lambda rank: Committed("/run/step", call),
         }
         for step in plan.steps[1:]:
             ranks = self._coordinator.schedulers[0].world.ranks(step.who)
-            main, *_ = self._send(Await(0, rank, call, step.name) for rank in ranks)
+            main, *_ = self._send(Poll(0, rank, call, step.name) for rank in ranks)
             self.assignment = main.decisions.get("arrive") or self.assignment
             if step.name == "commit":
                 self.manifest = self._manifest(main)
             self._send(
                 Finished(0, rank, call, step.name, reports[step.name](rank)) for rank in ranks
             )
-        assert not any(end.failure for end in self._send(Await(0, r, call, None) for r in everyone))
+        assert not any(end.failure for end in self._send(Poll(0, r, call, None) for r in everyone))
         return self._cost
 
     def _send(self, messages):
@@ -79,14 +79,14 @@ class Ranks:
         for index in range(TENSORS):
             shape = SHAPES[index % len(SHAPES)]
             rows = shape[0] // self.size
-            info = Info(f"model/layers.{index}.weight", TRAINABLE, "F32", shape, "F32")
+            info = TensorInfo(f"model/layers.{index}.weight", TRAINABLE, "F32", shape, "F32")
             tensors.append((info, (Box.whole(shape).narrow(0, rank * rows, rows),)))
         return Offer.of(tensors)
 
     def _written(self, rank):
         kinds = ("model", "optimizer", "state")
-        shards = {shard_name(rank, kind): Seal(10**9, "0123456789abcdef") for kind in kinds}
-        return Written(shards, {}, {"state/scheduler": "0123456789abcdef"}, Tally())
+        shards = {shard_name(rank, kind): FileDigest(10**9, "0123456789abcdef") for kind in kinds}
+        return Written(shards, {}, {"state/scheduler": "0123456789abcdef"}, ByteCounts())
 
     def _manifest(self, verdict):
         shards, shared = verdict.decisions["write_shards"]

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from orchestrator.cli.output import say, say_table, say_unchecked
-from orchestrator.errors import CheckpointError, name_some
+from orchestrator.cli.output import echo, echo_table, echo_unchecked
+from orchestrator.errors import CheckpointError, format_names
 from orchestrator.util.threads import default_workers
 from orchestrator.util.units import format_size, parse_size
 
@@ -76,25 +76,27 @@ def consolidate(
     Example:
       orchestrator consolidate /mnt/runs/demo /mnt/models/demo --dtype bf16
     """
-    from orchestrator.export.consolidation import Consolidation, Order
-    from orchestrator.export.layout import Options
+    from orchestrator.export.consolidation import Consolidation, ConsolidationRequest
+    from orchestrator.export.layout import ExportOptions
     from orchestrator.export.staging import Staging
-    from orchestrator.formats.detect import descend
+    from orchestrator.formats.detect import resolve_source
     from orchestrator.storage import locate, locate_for_writing
 
-    options = Options(dtype, merge=merge_adapter, max_shard_size=max_shard_size)
+    options = ExportOptions(dtype, merge=merge_adapter, max_shard_size=max_shard_size)
     config_folder = None if config is None else locate(config)
     work = Consolidation(
-        Order(descend(locate(src)), locate_for_writing(dst), options, select, config_folder)
+        ConsolidationRequest(
+            resolve_source(locate(src)), locate_for_writing(dst), options, select, config_folder
+        )
     )
     source, export = work.source, work.export
     step = "" if source.step is None else f", step {source.step}"
-    say(f"reading {source.folder} ({source.format}{step})")
+    echo(f"reading {source.folder} ({source.format}{step})")
     if config is not None:
         _check_config(work)
     if dry_run:
         rows = [[file.name, len(file.tensors), format_size(file.size)] for file in export.weights]
-        say_table(
+        echo_table(
             ["WOULD WRITE", "TENSORS", "SIZE"], rows + [[n, "", ""] for n in export.small_files]
         )
     else:
@@ -111,10 +113,10 @@ def consolidate(
 
             deleted = work.run(write)
         if deleted:
-            say(f"deleted stale {name_some(deleted)}")
+            echo(f"deleted stale {format_names(deleted)}")
         tensors = sum(len(file.tensors) for file in export.weights)
-        say(f"wrote {tensors} tensors ({format_size(export.size)}) to {work.order.destination}")
-    say_unchecked(source.unchecked)
+        echo(f"wrote {tensors} tensors ({format_size(export.size)}) to {work.request.destination}")
+    echo_unchecked(source.unchecked)
 
 
 def _check_config(work: "Consolidation") -> None:
@@ -127,7 +129,7 @@ def _check_config(work: "Consolidation") -> None:
         )
     shapes = {name: t.shape for file in work.export.weights for name, t in file.tensors.items()}
     if extra := check_against_config(work.export.small_files[CONFIG](), shapes):
-        say(f"note: the model of --config does not have {name_some(extra)}", error=True)
+        echo(f"note: the model of --config does not have {format_names(extra)}", error=True)
 
 
 @contextmanager

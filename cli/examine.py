@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from orchestrator.cli.output import json_option, say, say_json, say_table, say_unchecked
+from orchestrator.cli.output import echo, echo_json, echo_table, echo_unchecked, json_option
 from orchestrator.cli.timeline import draw, spans_of
 from orchestrator.errors import CheckpointError
 from orchestrator.util.units import format_size
@@ -53,19 +53,19 @@ def inspect(src: str, timeline: bool, as_json: bool) -> None:
         for name, t in source.tensors.items()
     ]
     if as_json:
-        say_json(facts | {"models": models, "tensors": tensors, "unchecked": source.unchecked})
+        echo_json(facts | {"models": models, "tensors": tensors, "unchecked": source.unchecked})
         return
     for name, value in facts.items():
         shown = "unknown" if value is None else f"{value:,}" if name == "parameters" else value
-        say(f"{name + ':':12}{shown}")
+        echo(f"{name + ':':12}{shown}")
     if len(models) > 1:
-        say(f"{'models:':12}" + ", ".join(f"{name} ({count:,})" for name, count in models.items()))
-    say("")
+        echo(f"{'models:':12}" + ", ".join(f"{name} ({count:,})" for name, count in models.items()))
+    echo("")
     rows = [
         [name, torch_name(t.dtype), list(t.shape), format_size(byte_size(t))]
         for name, t in source.tensors.items()
     ]
-    say_table(["TENSOR", "DTYPE", "SHAPE", "SIZE"], rows)
+    echo_table(["TENSOR", "DTYPE", "SHAPE", "SIZE"], rows)
 
 
 def _show_timeline(source: "Source", as_json: bool) -> None:
@@ -76,11 +76,11 @@ def _show_timeline(source: "Source", as_json: bool) -> None:
     if not manifest or not (spans := spans_of(manifest)):
         raise CheckpointError(f"{source.folder} records no timeline; only our own saves do")
     if as_json:
-        say_json({"path": str(source.folder), "step": source.step, "timeline": spans})
+        echo_json({"path": str(source.folder), "step": source.step, "timeline": spans})
         return
-    say(f"{source.folder}, from the call to the start of its commit")
+    echo(f"{source.folder}, from the call to the start of its commit")
     for line in draw(spans, manifest.nodes):
-        say(line)
+        echo(line)
 
 
 @click.command()
@@ -98,14 +98,14 @@ def verify(src: str, as_json: bool) -> None:
         size = source.verify()
     except (CheckpointError, OSError) as error:
         if as_json:
-            say_json({"ok": False, "error": str(error)})
+            echo_json({"ok": False, "error": str(error)})
         raise
     if as_json:
         counts = {"tensors": len(source.tensors), "bytes": size}
-        say_json({"ok": True, "path": str(source.folder), **counts, "unchecked": source.unchecked})
+        echo_json({"ok": True, "path": str(source.folder), **counts, "unchecked": source.unchecked})
     else:
-        say(f"{source.folder} is whole: {len(source.tensors)} tensors, {format_size(size)}")
-        say_unchecked(source.unchecked)
+        echo(f"{source.folder} is whole: {len(source.tensors)} tensors, {format_size(size)}")
+        echo_unchecked(source.unchecked)
 
 
 @click.command()
@@ -126,21 +126,21 @@ def diff(a: str, b: str, select: str | None, as_json: bool) -> None:
 
     first, second = _open(a), _open(b)
     found = comparing.compare(selection.select(first, select), selection.select(second, select))
-    first.settle()
-    second.settle()
+    first.verify_reads()
+    second.verify_reads()
     largest = max(found.values.values(), default=0.0)
     if as_json:
-        say_json({"equal": not found, "largest_difference": largest, **vars(found)})
+        echo_json({"equal": not found, "largest_difference": largest, **vars(found)})
     elif found:
         rows = [[name, "only in A"] for name in found.only_in_a]
         rows += [[name, "only in B"] for name in found.only_in_b]
         rows += [[name, f"shape {list(x)} and {list(y)}"] for name, (x, y) in found.shapes.items()]
         rows += [[name, f"dtype {x} and {y}"] for name, (x, y) in found.dtypes.items()]
         rows += [[name, f"values, by up to {gap:.6g}"] for name, gap in found.values.items()]
-        say_table(["TENSOR", "DIFFERENCE"], rows)
+        echo_table(["TENSOR", "DIFFERENCE"], rows)
         count = len({row[0] for row in rows})
-        say(f"{count} tensors differ; the largest difference is {largest:.6g}")
+        echo(f"{count} tensors differ; the largest difference is {largest:.6g}")
     else:
-        say(f"all {found.compared} tensors are equal")
+        echo(f"all {found.compared} tensors are equal")
     if found:
         raise SystemExit(1)

@@ -6,7 +6,7 @@ import click
 
 from orchestrator.cli.consolidate import consolidate
 from orchestrator.cli.examine import diff, inspect, verify
-from orchestrator.cli.output import say
+from orchestrator.cli.output import echo
 from orchestrator.cli.run import run
 from orchestrator.cli.runs import list_run, prune
 from orchestrator.cli.status import status
@@ -20,7 +20,7 @@ class _Commands(click.Group):
         except BrokenPipeError:
             raise  # click ends quietly
         except (CheckpointError, OSError) as error:
-            say(f"error: {error}", error=True)
+            echo(f"error: {error}", error=True)
             ctx.exit(1)
 
 

@@ -7,31 +7,31 @@ from typing import Any
 
 import click
 
-from orchestrator.errors import inert
+from orchestrator.errors import printable
 
 
-def say(text: object, *, error: bool = False) -> None:
-    click.echo(inert(text), err=error)
+def echo(text: object, *, error: bool = False) -> None:
+    click.echo(printable(text), err=error)
 
 
-def say_unchecked(faults: Sequence[str]) -> None:
+def echo_unchecked(faults: Sequence[str]) -> None:
     if faults:
-        say(
+        echo(
             f"note: this format holds no evidence, so we could not check: {'; '.join(faults)}",
             error=True,
         )
 
 
-def say_json(document: Any, indent: int | None = 2) -> None:
+def echo_json(document: Any, indent: int | None = 2) -> None:
     click.echo(json.dumps(_finite(document), indent=indent, allow_nan=False))
 
 
-def say_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+def echo_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     click.echo("\n".join(table(headings, rows)))
 
 
 def table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> list[str]:
-    cells = [list(headings), *([inert(cell) for cell in row] for row in rows)]
+    cells = [list(headings), *([printable(cell) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from orchestrator.cli.output import say
+from orchestrator.cli.output import echo
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -47,5 +47,5 @@ def run(script: str, arguments: tuple[str, ...], **options: Any) -> None:
         else:
             raise
         for line in report.splitlines():
-            say(line, error=True)
+            echo(line, error=True)
         raise SystemExit(error.status if isinstance(error, RankExit) else 1) from None

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from orchestrator.cli.output import json_option, say, say_json, say_table
+from orchestrator.cli.output import echo, echo_json, echo_table, json_option
 from orchestrator.errors import DamageError
 from orchestrator.util.units import format_size
 
@@ -46,11 +46,11 @@ def list_run(run: str, as_json: bool) -> None:
             }
         )
     if as_json:
-        say_json(listed)
+        echo_json(listed)
     elif listed:
-        say_table(["STEP", "CREATED", "RANKS", "SIZE", "METRICS", "PATH"], list(map(_row, listed)))
+        echo_table(["STEP", "CREATED", "RANKS", "SIZE", "METRICS", "PATH"], list(map(_row, listed)))
     for fault in damage:
-        say(f"error: {fault}", error=True)
+        echo(f"error: {fault}", error=True)
     if damage:
         raise SystemExit(1)
 
@@ -107,11 +107,11 @@ def prune(
             attempt.delete()
         if not as_json:
             kind = " (debris)" if attempt in debris else ""
-            say(f"{'would delete' if dry_run else 'deleted'} {attempt.folder}{kind}")
+            echo(f"{'would delete' if dry_run else 'deleted'} {attempt.folder}{kind}")
     if as_json:
-        say_json([{"step": a.step, "path": str(a.folder), "debris": a in debris} for a in doomed])
+        echo_json([{"step": a.step, "path": str(a.folder), "debris": a in debris} for a in doomed])
     elif not doomed:
-        say("nothing to delete")
+        echo("nothing to delete")
 
 
 def _row(entry: dict[str, Any]) -> list[object]:

@@ -9,9 +9,9 @@ from typing import Any
 
 import click
 
-from orchestrator.cli.output import json_option, say, say_json, table
+from orchestrator.cli.output import echo, echo_json, json_option, table
 from orchestrator.control.plan import World
-from orchestrator.errors import name_ranks
+from orchestrator.errors import format_ranks
 from orchestrator.util.units import format_seconds
 
 _WATCH_SECONDS = 1.0
@@ -39,15 +39,15 @@ def status(address: str | None, watch: bool, as_json: bool) -> None:
         while True:
             runs, silent = live_runs()
             if as_json:
-                say_json(runs, indent=None if watch else 2)
+                echo_json(runs, indent=None if watch else 2)
             else:
                 if watch and sys.stdout.isatty():
                     click.clear()
                 lines = [line for run in runs for line in (*_describe(run), "")]
                 for line in lines or ["no live runs"]:
-                    say(line)
+                    echo(line)
             for name in silent:
-                say(f"warning: {name} does not answer", error=True)
+                echo(f"warning: {name} does not answer", error=True)
             if not watch:
                 return
             time.sleep(_WATCH_SECONDS)
@@ -87,7 +87,7 @@ def _row(step: Report, nodes: list[str]) -> list[str]:
         ", ".join(step["after"]),
         step["state"],
         "" if step["seconds"] is None else format_seconds(step["seconds"]),
-        name_ranks(step["finished"]) if step["finished"] else "",
+        format_ranks(step["finished"]) if step["finished"] else "",
         _where(step["waiting_for"], nodes),
     ]
 

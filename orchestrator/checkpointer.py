@@ -11,10 +11,10 @@ from typing import Any, Self
 
 from orchestrator.control.context import find_link
 from orchestrator.control.plan import World
-from orchestrator.control.session import Flight, Session
-from orchestrator.errors import CheckpointError, CheckpointWarning, describe, name_some
-from orchestrator.export.layout import DEFAULT_SHARD_SIZE, Options
-from orchestrator.export.steps import ExportOrder
+from orchestrator.control.session import CallFuture, Session
+from orchestrator.errors import CheckpointError, CheckpointWarning, describe, format_names
+from orchestrator.export.layout import DEFAULT_SHARD_SIZE, ExportOptions
+from orchestrator.export.steps import ExportRequest
 from orchestrator.formats.ours.manifest import Metric
 from orchestrator.formats.ours.run import Run
 from orchestrator.restore.loading import Restored
@@ -26,7 +26,7 @@ from orchestrator.run.stopping import ShouldStop
 from orchestrator.run.writer import RunWriter
 from orchestrator.save.capture import Workspace
 from orchestrator.save.reports import Opened
-from orchestrator.save.steps import Save, SaveOrder
+from orchestrator.save.steps import Save, SaveRequest
 from orchestrator.storage import Address, locate, locate_for_writing
 from orchestrator.tensors.dtypes import parse_float_type
 from orchestrator.util.units import parse_size
@@ -37,7 +37,7 @@ _still_open: list["Checkpointer"] = []
 class Handle:
     """A save or an export that is being written."""
 
-    def __init__(self, flight: Flight) -> None:
+    def __init__(self, flight: CallFuture) -> None:
         self._flight = flight
 
     def wait(self) -> str:
@@ -122,7 +122,7 @@ class Checkpointer:
         self._workspace = Workspace(opening.state, opening.tokenizer_files, budget)
         self._sigterm = Sigterm.listen()
         self._unseen_metric: str | None = best.metric if best else None
-        self._in_flight: Flight | None = None
+        self._in_flight: CallFuture | None = None
         self.restored: Restored | None = None
         _still_open.append(self)
 
@@ -145,12 +145,14 @@ class Checkpointer:
         overlap = _check_overlap(overlap, self._workspace.has_budget)
         metrics = {str(name): _check_metric(name, value) for name, value in (metrics or {}).items()}
         self._check_best_metric(metrics)
-        call, order = f"save(step={step})", None
+        call, request = f"save(step={step})", None
         if export is not None:
-            order = self._export_order(export, None, Options(live_dtypes=True))
-            call = f"save(step={step}, export={self._session.spell(order.destination)})"
+            request = self._export_order(export, None, ExportOptions(live_dtypes=True))
+            call = f"save(step={step}, export={self._session.format_path(request.destination)})"
         self._writer.sequence += 1
-        return self._start(call, SaveOrder(step, self._writer.sequence, metrics, overlap), order)
+        return self._start(
+            call, SaveRequest(step, self._writer.sequence, metrics, overlap), request
+        )
 
     def export(
         self,
@@ -167,14 +169,14 @@ class Checkpointer:
         """
         self.wait()
         cast = None if dtype is None else parse_float_type(dtype)
-        options = Options(cast, True, merge, parse_size(max_shard_size))
-        order = self._export_order(dst, model, options)
+        options = ExportOptions(cast, True, merge, parse_size(max_shard_size))
+        request = self._export_order(dst, model, options)
         given: dict[str, Any] = {"model": model, "dtype": cast, "merge": merge}
         if options.max_shard_size != DEFAULT_SHARD_SIZE:
             given["max_shard_size"] = max_shard_size
         arguments = "".join(f", {name}={value!r}" for name, value in given.items() if value)
-        call = f"export({self._session.spell(order.destination)}{arguments})"
-        return self._start(call, None, order)
+        call = f"export({self._session.format_path(request.destination)}{arguments})"
+        return self._start(call, None, request)
 
     def restore(
         self,
@@ -196,7 +198,7 @@ class Checkpointer:
             bool(strict),
         )
         self.wait()
-        self._workspace.gate.wait()
+        self._workspace.step_guard.wait()
         done, self.restored = restore(self._session, self._workspace.state, self._writer, request)
         return done
 
@@ -206,7 +208,7 @@ class Checkpointer:
         Every rank must call it, and all get the same answer. It does not wait for a save.
         """
         self._check_open()
-        self._sigterm.is_heeded = True
+        self._sigterm.is_polled = True
         return bool(self._session.run(ShouldStop(self._session, self._sigterm.is_received)))
 
     def wait(self) -> None:
@@ -245,7 +247,7 @@ class Checkpointer:
         if metrics and (wanted := self._unseen_metric):
             self._unseen_metric = None
             if wanted not in metrics and self._session.rank == 0:
-                note = f"keep_best goes by {wanted!r}, but this save has {name_some(metrics)}"
+                note = f"keep_best goes by {wanted!r}, but this save has {format_names(metrics)}"
                 warnings.warn(note, CheckpointWarning, stacklevel=3)
 
     def _close(self, reason: str) -> None:
@@ -256,23 +258,25 @@ class Checkpointer:
         finally:
             _still_open.remove(self)
             self._session.leave(reason)
-            self._workspace.gate.remove()
+            self._workspace.step_guard.remove()
             del self._workspace
             self._sigterm.release()
 
-    def _start(self, call: str, save: SaveOrder | None, export: ExportOrder | None) -> Handle:
+    def _start(self, call: str, save: SaveRequest | None, export: ExportRequest | None) -> Handle:
         job = Save(self._session, call, self._workspace, self._writer, save, export)
         self._in_flight = self._session.start(job)
         return Handle(self._in_flight)
 
-    def _export_order(self, dst: Address, model: str | None, options: Options) -> ExportOrder:
+    def _export_order(
+        self, dst: Address, model: str | None, options: ExportOptions
+    ) -> ExportRequest:
         state = self._workspace.state
         if model is None and len(state.main_models) == 1:
             model = state.main_models[0]
         if model is None or model not in state.engines:
-            choices = name_some(state.engines)
+            choices = format_names(state.engines)
             raise CheckpointError(f"say which model to export with export(model=...): {choices}")
-        return ExportOrder(locate_for_writing(dst), model, options)
+        return ExportRequest(locate_for_writing(dst), model, options)
 
 
 @atexit.register

@@ -23,12 +23,12 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"
 
 
-def inert(text: object) -> str:
+def printable(text: object) -> str:
     """Text that cannot act on a terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 
-def name_ranks(ranks: Iterable[int]) -> str:
+def format_ranks(ranks: Iterable[int]) -> str:
     """`rank 3`, or `ranks 0-2, 7`."""
     ordered = sorted(ranks)
     runs = [
@@ -36,14 +36,14 @@ def name_ranks(ranks: Iterable[int]) -> str:
         for _, run in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0])
     ]
     spans = [f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs]
-    return f"{'rank' if len(ordered) == 1 else 'ranks'} {abridge(spans)}"
+    return f"{'rank' if len(ordered) == 1 else 'ranks'} {format_list(spans)}"
 
 
-def name_some(names: Iterable[str]) -> str:
-    return abridge([repr(name) for name in sorted(names)])
+def format_names(names: Iterable[str]) -> str:
+    return format_list([repr(name) for name in sorted(names)])
 
 
-def abridge(items: Collection[str], limit: int = 12) -> str:
+def format_list(items: Collection[str], limit: int = 12) -> str:
     shown = ", ".join(list(items)[:limit])
     return shown if len(items) <= limit else f"{shown} and {len(items) - limit} more"
 

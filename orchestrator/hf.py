@@ -17,7 +17,7 @@ from orchestrator.formats.ours.run import Attempt, Run
 from orchestrator.run.retention import Best, Retention
 from orchestrator.state.training_state import MainRankState
 from orchestrator.storage import locate
-from orchestrator.util.threads import in_background
+from orchestrator.util.threads import spawn
 
 try:
     from transformers import Trainer
@@ -43,7 +43,7 @@ class ManagedSaves(Trainer):
     _checkpoints: Checkpointer | None = None
 
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **keywords: Any) -> Any:
-        self._resume, stock = self._sort_out(resume_from_checkpoint)
+        self._resume, stock = self._resolve_resume(resume_from_checkpoint)
         self._latest: Any = None
         self._saved_step: int | None = None
         try:
@@ -61,7 +61,7 @@ class ManagedSaves(Trainer):
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
-    def _sort_out(self, wanted: Any) -> tuple[dict[str, Any] | None, str | None]:
+    def _resolve_resume(self, wanted: Any) -> tuple[dict[str, Any] | None, str | None]:
         """The arguments for our `restore`, or else a folder that the stock Trainer wrote."""
         output_dir = self.args.output_dir
         run = Run(locate(output_dir))
@@ -140,7 +140,7 @@ class ManagedSaves(Trainer):
         assert self._checkpoints
         if self.hp_search_backend is None and trial is None:
             self.store_flos()
-        self._settle()
+        self._wait_for_save()
         step = self.state.global_step
         metrics: dict[str, float] = {}
         for entry in self.state.log_history:
@@ -150,17 +150,17 @@ class ManagedSaves(Trainer):
         if (rule := self._best_rule()) and rule.metric in metrics:
             self._progress.consider(step, metrics[rule.metric], rule.direction)
         handle, self._saved_step = self._checkpoints.save(step, metrics), step
-        self._latest = in_background(lambda: self._link(handle, f"checkpoint-{step}"))
+        self._latest = spawn(lambda: self._link(handle, f"checkpoint-{step}"))
 
     def _finalize_training(self, *arguments: Any) -> Any:
-        self._settle()
+        self._wait_for_save()
         return super()._finalize_training(*arguments)
 
     def _load_best_model(self) -> None:
         assert self._checkpoints
         self._checkpoints.restore(step=self._progress.best_step, weights_only=True)
 
-    def _settle(self) -> None:
+    def _wait_for_save(self) -> None:
         """Wait for the save in flight, after which the best checkpoint has a path."""
         assert self._checkpoints
         self._checkpoints.wait()

@@ -24,11 +24,11 @@ class SharedRanks:
         from orchestrator.actors import cluster
         from orchestrator.actors.group import RankGroup
         from orchestrator.actors.packing import pack
-        from orchestrator.actors.placement import Demand
+        from orchestrator.actors.placement import ResourceRequest
 
         cluster.connect()
         if size not in self._groups:
-            self._groups[size] = RankGroup("tests", Demand(size))
+            self._groups[size] = RankGroup("tests", ResourceRequest(size))
         try:
             return self._groups[size].run(pack(function, *arguments, **keywords))
         except BaseException:

@@ -244,7 +244,7 @@ def test_a_mount_that_shows_files_late_and_can_neither_seek_rename_nor_link(run,
 
 
 def test_ranks_that_see_different_folders_are_told_on_opening(run):
-    with patch.object(LocalPath, "appears", return_value=False):
+    with patch.object(LocalPath, "wait_until_visible", return_value=False):
         errors = on_threads(2, lambda rank: Checkpointer(run, filled(0)))
     assert all("shared_storage=False" in str(error) for error in errors)
 
@@ -302,7 +302,7 @@ def test_sigterm_on_one_rank_stops_all_at_the_same_step(run):
 def test_sigterm_still_ends_a_job_that_never_asks(run):
     code = (
         "import os, signal, sys, time, torch, orchestrator, orchestrator.run.sigterm\n"
-        "orchestrator.run.sigterm._PATIENCE_SECONDS = 0.2\n"
+        "orchestrator.run.sigterm._TIMEOUT_SECONDS = 0.2\n"
         "checkpoints = orchestrator.Checkpointer(sys.argv[1], torch.nn.Linear(1, 1))\n"
         "os.kill(os.getpid(), signal.SIGTERM)\n"
         "time.sleep(200)"

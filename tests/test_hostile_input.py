@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 
 from orchestrator.errors import CheckpointError, DamageError
-from orchestrator.export.layout import Options, lay_out
+from orchestrator.export.layout import ExportOptions, lay_out
 from orchestrator.formats.containers import pickles
 from orchestrator.formats.containers.crc import Record
 from orchestrator.formats.detect import open_source
@@ -54,7 +54,7 @@ def test_a_crc_is_checked_from_reads_in_any_order(tmp_path_factory, data, reads,
         if start + length <= len(data):
             record.read(start, memoryview(bytearray(length)))
     with pytest.raises(DamageError) if damaged else nullcontext():
-        record.settle()
+        record.verify_reads()
 
 
 def mutate(data, rng):
@@ -130,7 +130,7 @@ def test_fuzzed_files_are_read_or_refused(tmp_path, kind):
         try:
             source = open_source(locate(folder))
             for model in source.models.values():
-                for chunks in lay_out(model, Options()).share(0, 1, workers=1).values():
+                for chunks in lay_out(model, ExportOptions()).share(0, 1, workers=1).values():
                     sum(map(len, chunks))
             source.verify_rest()
         except CheckpointError:

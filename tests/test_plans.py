@@ -67,9 +67,9 @@ class Simulation:
         return self.scheduler.answer(message, self.now)
 
     def wait(self, rank, step):
-        while (verdict := self.send(messages.Await, rank, 1, step)) is None:
+        while (reply := self.send(messages.Poll, rank, 1, step)) is None:
             yield self.rng.uniform(0.1, 1)
-        return verdict
+        return reply
 
     def fault(self, rank, *kinds):
         if self.rng.random() < self.fault_rate:
@@ -103,7 +103,7 @@ class Simulation:
                 )
             for _ in range(self.rng.choice([1, 1, 1, 12])):  # slow, but moving
                 yield self.rng.uniform(0, TIMEOUT / 3)
-                self.send(messages.Pulse, rank, self.rng.getrandbits(60), None)
+                self.send(messages.Heartbeat, rank, self.rng.getrandbits(60), None)
             fault = self.fault(rank, "die", "freeze", "raise")
             if fault == "die":
                 self.dead.add(rank)

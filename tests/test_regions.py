@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from orchestrator.export.derived import Part
 from orchestrator.tensors import pieces
-from orchestrator.tensors.pieces import Piece, Stored, read_raw
-from orchestrator.tensors.regions import Box, Span, boxes_of, chunks_of, overlap, tiling_fault
+from orchestrator.tensors.pieces import Piece, StoredTensor, read_raw
+from orchestrator.tensors.regions import Box, Span, boxes_of, chunks_of, overlap, tiling_error
 
 shapes = st.lists(st.integers(0, 5), max_size=4).map(tuple)
 
@@ -97,13 +97,13 @@ def test_a_tiling_passes_exactly_when_each_element_is_covered_once(shape, data):
     cover = np.zeros(shape, int)
     for region in regions:
         take(cover, region)[...] += 1
-    assert (tiling_fault(shape, regions) is None) == bool((cover == 1).all())
+    assert (tiling_error(shape, regions) is None) == bool((cover == 1).all())
 
 
 def test_a_gap_is_not_hidden_by_an_overlap_of_the_same_size():
-    assert "overlap at element [2]" in tiling_fault((6,), [Span(0, 3), Span(2, 5)])
-    assert "no piece covers element [0, 2]" in tiling_fault((2, 3), [Box((0, 0), (2, 2))])
-    assert "outside" in tiling_fault((2, 3), [Box((1, 0), (2, 3))])
+    assert "overlap at element [2]" in tiling_error((6,), [Span(0, 3), Span(2, 5)])
+    assert "no piece covers element [0, 2]" in tiling_error((2, 3), [Box((0, 0), (2, 2))])
+    assert "outside" in tiling_error((2, 3), [Box((1, 0), (2, 3))])
 
 
 @given(shapes, st.sampled_from([4, 24, 1 << 20]), st.booleans(), st.data())
@@ -114,7 +114,7 @@ def test_any_box_reads_back_from_any_tiling(shape, chunk_bytes, column_major, da
         for region in data.draw(tilings(shape))
     ]
     with patch.object(pieces, "CHUNK_BYTES", chunk_bytes):
-        actual = read_raw(Stored.of("x", "U32", shape, held), wanted)
+        actual = read_raw(StoredTensor.of("x", "U32", shape, held), wanted)
     np.testing.assert_array_equal(actual, take(array, wanted), strict=True)
 
 
@@ -122,7 +122,7 @@ def test_any_box_reads_back_from_any_tiling(shape, chunk_bytes, column_major, da
 def test_a_part_is_a_slice_then_a_transpose(dims, data):
     array = numbered((3, 4, 2, 5))
     part = Part(
-        Stored.whole("x", "U32", array.shape, piece_of(array)),
+        StoredTensor.whole("x", "U32", array.shape, piece_of(array)),
         Box((1, 2, 0, 1), (2, 1, 2, 4)),
         tuple(dims),
     )

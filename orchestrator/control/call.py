@@ -14,14 +14,14 @@ class Call:
     plan: Plan
     world: World
     began_at: float
-    moved_at: float
+    progressed_at: float
     reports: dict[str, dict[int, Any]] = field(default_factory=dict)
     finished_at: dict[str, dict[int, float]] = field(default_factory=dict)
     released_at: dict[str, float] = field(default_factory=dict)
     decisions: dict[str, Decision] = field(default_factory=dict)
     failure: Failure | None = None
     ended: bool = False
-    told: set[int] = field(default_factory=set)
+    notified: set[int] = field(default_factory=set)
     # Ranks that went into a collective and have not come out.
     in_collective: set[int] = field(default_factory=set)
 
@@ -40,7 +40,7 @@ class Call:
     def running(self) -> list[Step]:
         return [self.plan[name] for name in self.released_at if name not in self.decisions]
 
-    def owing(self, step: Step) -> list[int]:
+    def pending_ranks(self, step: Step) -> list[int]:
         done = self.reports[step.name]
         return [rank for rank in self.world.ranks(step.who) if rank not in done]
 

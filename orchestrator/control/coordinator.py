@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
-from orchestrator.control.messages import HOLD_SECONDS, Await, Failure, Join, Message, Verdict
+from orchestrator.control.messages import POLL_SECONDS, Failure, Join, Message, Poll, Reply
 from orchestrator.control.plan import World
 from orchestrator.control.scheduler import Scheduler, Watch
 from orchestrator.storage import Location, locate
@@ -21,7 +21,7 @@ class Stop:
     """A request from outside the ranks that the job should end."""
 
     is_requested: bool = False
-    is_heeded: bool = False  # whether the job ever asks
+    is_polled: bool = False  # whether the job ever asks
 
 
 class Coordinator:
@@ -45,12 +45,12 @@ class Coordinator:
             self.schedulers[message.session] = opened
         scheduler = self.schedulers.get(message.session)
         if scheduler is None:
-            closed = Verdict({}, Failure("the Checkpointer is closed on every rank"))
-            return closed if isinstance(message, Await) else False, False
+            closed = Reply({}, Failure("the Checkpointer is closed on every rank"))
+            return closed if isinstance(message, Poll) else False, False
         before, now = scheduler.changes, time.monotonic()
         scheduler.receive(message, now)
         answer = scheduler.answer(message, now)
-        if scheduler.is_deserted:
+        if scheduler.is_closed:
             del self.schedulers[message.session]
         return answer, scheduler.changes != before
 
@@ -75,15 +75,15 @@ class LocalLink:
     def next_session(self) -> int:
         return next(self._sessions)
 
-    def tell(self, message: Message) -> None:
+    def send(self, message: Message) -> None:
         with self.changed:
             self._handle(message)
 
-    def ask(self, message: Message, patience: float) -> Any:
+    def request(self, message: Message, timeout: float) -> Any:
         with self.changed:
             answer = self._handle(message)
             if answer is None:
-                self.changed.wait(HOLD_SECONDS)
+                self.changed.wait(POLL_SECONDS)
             return answer
 
     def reach(self, folders: Mapping[str, str], elsewhere: str | None) -> list[Location]:

@@ -8,8 +8,8 @@ from orchestrator.control.plan import Plan
 from orchestrator.storage import Location
 
 # The longest that a coordinator holds a question before it answers "not yet".
-HOLD_SECONDS = 2.0
-PULSE_SECONDS = 5.0  # the longest between two signs of life
+POLL_SECONDS = 2.0
+HEARTBEAT_SECONDS = 5.0  # the longest between two signs of life
 
 # By step: when it was released, and each rank that finished it and when, in milliseconds.
 Timeline = dict[str, tuple[int, list[tuple[int, int]]]]
@@ -52,15 +52,15 @@ class Failed(Message):
 
 
 @dataclass(frozen=True)
-class Await(Message):
-    """Asks for a step's release or, with no step, the plan's end. Answered by a `Verdict`."""
+class Poll(Message):
+    """Asks for a step's release or, with no step, the plan's end. Answered by a `Reply`."""
 
     call: int
     step: str | None
 
 
 @dataclass(frozen=True)
-class Pulse(Message):
+class Heartbeat(Message):
     """A sign of life. Answered by whether the next one should bring the rank's stacks."""
 
     work: int  # grows while the rank moves bytes
@@ -81,7 +81,7 @@ class Failure:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Reply:
     decisions: dict[str, Any]
     failure: Failure | None = None
     timeline: Timeline | None = None
@@ -99,10 +99,10 @@ class Link(Protocol):
 
     def next_session(self) -> int: ...
 
-    def tell(self, message: Message) -> None:
+    def send(self, message: Message) -> None:
         """Send without waiting."""
 
-    def ask(self, message: Message, patience: float) -> Any:
+    def request(self, message: Message, timeout: float) -> Any:
         """The answer, or None for "not yet". Raises CheckpointError if the coordinator is gone."""
 
     def reach(self, folders: Mapping[str, str], elsewhere: str | None) -> list[Location]:

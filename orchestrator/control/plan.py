@@ -6,12 +6,12 @@ from enum import Enum
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from orchestrator.errors import CheckpointError, name_ranks
+from orchestrator.errors import CheckpointError, format_ranks
 
 ARRIVE = "arrive"
 
 
-class Who(Enum):
+class Role(Enum):
     EVERY_RANK = "every rank"
     MAIN = "main rank"  # rank 0, or the first rank of each node when disks are not shared
     FIRST = "rank 0"
@@ -49,15 +49,15 @@ class World:
     def main_of(self, rank: int) -> int:
         return self.mains[rank] if self.mains else 0
 
-    def ranks(self, who: Who) -> Collection[int]:
-        if who is Who.MAIN:
+    def ranks(self, who: Role) -> Collection[int]:
+        if who is Role.MAIN:
             return self.disks.keys()
-        return range(self.size if who is Who.EVERY_RANK else 1)
+        return range(self.size if who is Role.EVERY_RANK else 1)
 
     def name(self, ranks: Sequence[int]) -> str:
         nodes = list(dict.fromkeys(self.nodes[rank] for rank in sorted(ranks)))
         where = ", ".join(nodes) if len(nodes) <= 4 else f"{len(nodes)} nodes"
-        return f"{name_ranks(ranks)} (on {where})"
+        return f"{format_ranks(ranks)} (on {where})"
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ def own_mains_report(reports: Reports, world: World, memory: dict[str, Any]) -> 
 
 class Step(NamedTuple):
     name: str
-    who: Who
+    who: Role
     thread: Thread
     after: tuple[str, ...] = ()
     collective: bool = False
@@ -119,7 +119,7 @@ class Plan:
             if step.name != ARRIVE and ARRIVE not in ancestors[step.name]:
                 raise self._refusal(step, f"could run before every rank has reached {ARRIVE!r}")
             if (step.collective or step.name == ARRIVE) and (
-                step.who is not Who.EVERY_RANK or step.thread is not Thread.TRAINING
+                step.who is not Role.EVERY_RANK or step.thread is not Thread.TRAINING
             ):
                 raise self._refusal(step, "must run on the training thread of every rank")
             if step.collective:

@@ -7,14 +7,14 @@ from typing import Any
 from orchestrator.control.call import Call
 from orchestrator.control.messages import (
     Arrive,
-    Await,
     Failed,
     Failure,
     Finished,
+    Heartbeat,
     Leave,
     Message,
-    Pulse,
-    Verdict,
+    Poll,
+    Reply,
 )
 from orchestrator.control.plan import ARRIVE, Plan, Thread, World
 from orchestrator.errors import describe
@@ -23,7 +23,7 @@ Watch = Callable[[Call], None]  # told whenever a call begins, passes a step or 
 
 
 @dataclass
-class _Vitals:
+class _Liveness:
     heard_at: float
     work: int = 0
     stacks: str | None = None
@@ -39,21 +39,21 @@ class Scheduler:
         self.memory: dict[str, Any] = {}  # for the steps' decisions
         self._watch = watch
         self._calls: dict[int, Call] = {}
-        self._vitals: dict[int, _Vitals] = {}
+        self._liveness: dict[int, _Liveness] = {}
         self._left: dict[int, str] = {}
 
     @property
-    def is_deserted(self) -> bool:
+    def is_closed(self) -> bool:
         return len(self._left) == self.world.size
 
     def receive(self, message: Message, now: float) -> None:
         rank = message.rank
-        if rank not in self._vitals:
-            self._vitals[rank] = _Vitals(now)
-        vitals = self._vitals[rank]
-        vitals.heard_at = now
+        if rank not in self._liveness:
+            self._liveness[rank] = _Liveness(now)
+        liveness = self._liveness[rank]
+        liveness.heard_at = now
         match message:
-            case Await():
+            case Poll():
                 pass
             case Finished() if message.call in self._calls:
                 self._record(self._calls[message.call], message.step, rank, message.report, now)
@@ -61,11 +61,11 @@ class Scheduler:
                 self._arrive(message, now)
             case Failed() if message.call in self._calls:
                 self._blame(self._calls[message.call], message)
-            case Pulse():
+            case Heartbeat():
                 for call in self._calls.values():
-                    if message.work != vitals.work and call.awaits(rank):
-                        call.moved_at = now
-                vitals.work, vitals.stacks = message.work, message.stacks
+                    if message.work != liveness.work and call.awaits(rank):
+                        call.progressed_at = now
+                liveness.work, liveness.stacks = message.work, message.stacks
             case Leave():
                 self._left[rank] = message.reason
                 for call in self._calls.values():
@@ -74,13 +74,13 @@ class Scheduler:
     def answer(self, message: Message, now: float) -> Any:
         """The reply to a message that was received, or None while the rank has to wait."""
         for call in self._calls.values():
-            if not call.ended and now - call.moved_at > self.timeout:
+            if not call.ended and now - call.progressed_at > self.timeout:
                 self._time_out(call, now)
-        if isinstance(message, Await):
-            return self._verdict(message) if message.call in self._calls else None
-        if isinstance(message, Pulse):
+        if isinstance(message, Poll):
+            return self._reply_to(message) if message.call in self._calls else None
+        if isinstance(message, Heartbeat):
             return any(
-                now - call.moved_at > self.timeout / 3 and call.awaits(message.rank)
+                now - call.progressed_at > self.timeout / 3 and call.awaits(message.rank)
                 for call in self._calls.values()
             )
         return True
@@ -88,7 +88,7 @@ class Scheduler:
     def deadlock(self, now: float) -> str | None:
         """Trouble that no rank can raise, because it holds the ranks inside a collective."""
         for call in self._calls.values():
-            if call.failure and call.in_collective and now - call.moved_at > self.timeout:
+            if call.failure and call.in_collective and now - call.progressed_at > self.timeout:
                 return call.failure.message
         if silent := self.silent_ranks(now, 1.5 * self.timeout):
             return (
@@ -100,8 +100,8 @@ class Scheduler:
     def silent_ranks(self, now: float, seconds: float) -> list[int]:
         return [
             rank
-            for rank, vitals in self._vitals.items()
-            if rank not in self._left and now - vitals.heard_at > seconds
+            for rank, liveness in self._liveness.items()
+            if rank not in self._left and now - liveness.heard_at > seconds
         ]
 
     def _arrive(self, message: Arrive, now: float) -> None:
@@ -130,7 +130,7 @@ class Scheduler:
         call.in_collective.discard(rank)
         if call.ended:
             return
-        call.moved_at = call.finished_at[name][rank] = now
+        call.progressed_at = call.finished_at[name][rank] = now
         step, reports = call.plan[name], call.reports[name]
         reports[rank] = report
         if len(reports) < len(self.world.ranks(step.who)):
@@ -143,49 +143,49 @@ class Scheduler:
             self.changes += 1
             self._watch(call)
 
-    def _verdict(self, question: Await) -> Verdict | None:
+    def _reply_to(self, question: Poll) -> Reply | None:
         call, rank = self._calls[question.call], question.rank
         if question.step is None and call.ended:
-            call.told.add(rank)
-            if len(call.told) == self.world.size and not call.in_collective:
+            call.notified.add(rank)
+            if len(call.notified) == self.world.size and not call.in_collective:
                 del self._calls[question.call]
         if call.failure:
-            return Verdict({}, call.failure)
+            return Reply({}, call.failure)
         if question.step is None:
             result = call.plan.result
-            return Verdict({result: call.decisions[result].for_rank(rank)}) if call.ended else None
+            return Reply({result: call.decisions[result].for_rank(rank)}) if call.ended else None
         if question.step not in call.released_at:
             return None
         step = call.plan[question.step]
         if step.collective:
             call.in_collective.add(rank)
         decisions = {name: call.decisions[name].for_rank(rank) for name in step.after}
-        return Verdict(decisions, None, call.timeline() if step.wants_timeline else None)
+        return Reply(decisions, None, call.timeline() if step.wants_timeline else None)
 
     def _fail_if_abandoned(self, call: Call) -> None:
         if not self._left or call.ended:
             return
         for step in call.plan.steps:
-            for rank in self._left.keys() & call.owing(step):
+            for rank in self._left.keys() & call.pending_ranks(step):
                 who = self.world.name([rank])
                 self._fail(call, f"cannot pass {step.name!r}: {who} {self._left[rank]}")
 
     def _time_out(self, call: Call, now: float) -> None:
         step = call.running()[0]
-        late = call.owing(step)
+        late = call.pending_ranks(step)
         hint = "Every rank must make this call. " if step.name == ARRIVE else ""
         text = (
             f"timed out at {step.name!r}: no progress for {self.timeout:g} s, waiting for "
             f"{self.world.name(late)}. {hint}To wait longer, raise Checkpointer(timeout=...)."
         )
         for rank in late[:3]:
-            vitals = self._vitals.get(rank)
-            if vitals is None:
+            liveness = self._liveness.get(rank)
+            if liveness is None:
                 text += f"\nRank {rank} has not opened this Checkpointer."
-            elif now - vitals.heard_at > self.timeout / 2:
-                text += f"\nRank {rank} has been silent for {now - vitals.heard_at:.0f} s."
-            elif vitals.stacks:
-                text += f"\nRank {rank} is at:\n{vitals.stacks}"
+            elif now - liveness.heard_at > self.timeout / 2:
+                text += f"\nRank {rank} has been silent for {now - liveness.heard_at:.0f} s."
+            elif liveness.stacks:
+                text += f"\nRank {rank} is at:\n{liveness.stacks}"
         self._fail(call, text)
 
     def _blame(self, call: Call, failed: Failed) -> None:

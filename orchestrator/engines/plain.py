@@ -11,8 +11,8 @@ from torch.optim import Optimizer
 from orchestrator.errors import CheckpointError
 from orchestrator.libraries.wrappers import unwrap, walk
 from orchestrator.tensors.devices import dtype_name
-from orchestrator.tensors.info import BUFFER, FROZEN, TRAINABLE, Info
-from orchestrator.tensors.live import Live, Pieces
+from orchestrator.tensors.info import BUFFER, FROZEN, TRAINABLE, TensorInfo
+from orchestrator.tensors.live import LiveTensor, Pieces
 from orchestrator.tensors.regions import Box, Shape, Span
 
 
@@ -37,7 +37,7 @@ class Holding:
 
 
 @dataclass
-class Weight(Live):
+class Weight(LiveTensor):
     holding: Holding
 
 
@@ -70,7 +70,7 @@ class Engine:
                 values = holding.holder if holding.values is None else holding.values
                 dtype, live_dtype = dtype_name(values.dtype), dtype_name(holding.live_dtype)
                 key = f"{component}/{name}"
-                info = Info(key, role, dtype, holding.shape, live_dtype, tuple(aliases))
+                info = TensorInfo(key, role, dtype, holding.shape, live_dtype, tuple(aliases))
                 weights.append(Weight(info, holding.cut(values), holding))
             except CheckpointError as error:
                 raise CheckpointError(f"cannot checkpoint {name!r}: {error}") from None
@@ -111,7 +111,7 @@ class Engine:
     def fetch(self, optimizers: Iterable[Optimizer]) -> None:
         """Bring the weights, and their state in `optimizers`, within reach."""
 
-    def let_go(self) -> None:
+    def drop_host_copies(self) -> None:
         """Forget what was fetched."""
 
     def after_load(self) -> None:

@@ -75,7 +75,7 @@ class XlaEngine(Engine):
         tensors = {id(t): t for t in (*holders, *state) if isinstance(t, Tensor)}
         self._mirror = Mirror([t for t in tensors.values() if t.device.type == "xla"])
 
-    def let_go(self) -> None:
+    def drop_host_copies(self) -> None:
         self._mirror = None
 
     def after_load(self) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from math import sqrt
 from typing import Any
 
-from orchestrator.errors import CheckpointError, DamageError, name_some, parsing
+from orchestrator.errors import CheckpointError, DamageError, format_names, parsing
 from orchestrator.formats.containers.safetensors import tensors_in
 from orchestrator.formats.source import Model
 from orchestrator.libraries.hf_names import ADAPTER_CONFIG, ADAPTER_WEIGHTS, RECIPE
@@ -46,7 +46,7 @@ def adapters_of(model: Model) -> dict[str, Mapping[str, Readable]]:
     }
     for file, tensors in ready.items():
         if empty := [name for name, tensor in tensors.items() if tensor.shape == (0,)]:
-            raise DamageError(f"{file} holds only placeholders for {name_some(empty)}")
+            raise DamageError(f"{file} holds only placeholders for {format_names(empty)}")
     return ready
 
 
@@ -62,7 +62,7 @@ def foreign_merge_recipe(model: Model) -> dict[str, Any]:
         }
     config = model.read_json(ADAPTER_CONFIG)
     if options := [option for option in _NOT_PLAIN_LORA if config.get(option)]:
-        return {"unmergeable": f"LoRA with {name_some(options)} is not supported"}
+        return {"unmergeable": f"LoRA with {format_names(options)} is not supported"}
     folds = {}
     with parsing(ADAPTER_CONFIG):
         for name, tensor in model.tensors.items():
@@ -80,7 +80,7 @@ def _lora_names(model: Model) -> list[str]:
     names = {match[1] for name in model.tensors if (match := _NAMED_FACTOR.fullmatch(name))}
     if len(names) > 1 and ADAPTER_CONFIG in model.files:
         raise CheckpointError(
-            f"one {ADAPTER_CONFIG} cannot describe the adapters {name_some(names)}"
+            f"one {ADAPTER_CONFIG} cannot describe the adapters {format_names(names)}"
         )
     return sorted(names)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from orchestrator.export.layout import Options, lay_out
+from orchestrator.export.layout import ExportOptions, lay_out
 from orchestrator.formats.source import Model
 from orchestrator.tensors.pieces import Readable, chunk_boxes, read_numbers
 from orchestrator.tensors.regions import Shape
@@ -43,7 +43,7 @@ def compare(first: Model, second: Model) -> Differences:
 
 
 def _as_exported(model: Model) -> Mapping[str, Readable]:
-    export = lay_out(model, Options())
+    export = lay_out(model, ExportOptions())
     return {
         name if "/" not in file.name else f"{file.name.rpartition('/')[0]}/{name}": tensor
         for file in export.weights

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from orchestrator.errors import CheckpointError
-from orchestrator.export.layout import Options, lay_out
+from orchestrator.export.layout import ExportOptions, lay_out
 from orchestrator.export.selection import select
 from orchestrator.export.staging import Staging, new_token
-from orchestrator.formats.detect import describing_files, open_trail
+from orchestrator.formats.detect import describing_files, open_resolved
 from orchestrator.libraries.hf_names import CONFIG
 from orchestrator.storage import Location, locate
 from orchestrator.storage.base import Bytes
@@ -16,31 +16,31 @@ Advance = Callable[[int], None]  # told of each so many bytes written
 
 
 @dataclass(frozen=True)
-class Order:
+class ConsolidationRequest:
     """Small and picklable, so that other machines can work on the same consolidation."""
 
-    trail: tuple[Location, ...]  # to one checkpoint, which a newer save does not change
+    path_chain: tuple[Location, ...]  # to one checkpoint, which a newer save does not change
     destination: Location
-    options: Options
+    options: ExportOptions
     prefix: str | None = None
     config: Location | None = None
 
 
 class Consolidation:
-    def __init__(self, order: Order) -> None:
-        self.order = order
-        self.source = open_trail(order.trail)
-        model = select(self.source, order.prefix)
-        if order.config:
-            if CONFIG not in (given := describing_files(order.config)):
-                raise CheckpointError(f"{order.config / CONFIG} does not exist")
+    def __init__(self, request: ConsolidationRequest) -> None:
+        self.request = request
+        self.source = open_resolved(request.path_chain)
+        model = select(self.source, request.prefix)
+        if request.config:
+            if CONFIG not in (given := describing_files(request.config)):
+                raise CheckpointError(f"{request.config / CONFIG} does not exist")
             model = replace(model, files={**model.files, **given})
-        self.export = lay_out(model, order.options)
+        self.export = lay_out(model, request.options)
         self._protect_source()
 
     def run(self, write: Callable[[Staging], None]) -> list[str]:
         """`write` stages every file. Returns the names of the stale files that were deleted."""
-        staging = Staging(self.order.destination, new_token())
+        staging = Staging(self.request.destination, new_token())
         try:
             staging.begin()
             write(staging)
@@ -60,10 +60,10 @@ class Consolidation:
 
         for name, chunks in self.export.share(index, writers, workers).items():
             staging.write(name, counted(chunks))
-        self.source.settle()
+        self.source.verify_reads()
 
     def _protect_source(self) -> None:
-        folder, destination = self.source.folder, self.order.destination
+        folder, destination = self.source.folder, self.request.destination
         touched = {str((destination / name).parent) for name in self.export.names}
         # `locate` follows links, through which the source may keep its files in the destination.
         homes = {

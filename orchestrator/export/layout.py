@@ -29,14 +29,14 @@ from orchestrator.tensors import dtypes
 from orchestrator.tensors.dtypes import Array
 from orchestrator.tensors.pieces import CHUNK_BYTES, Readable, byte_size, bytes_of, chunk_boxes
 from orchestrator.tensors.regions import Box
-from orchestrator.util.threads import map_ahead
+from orchestrator.util.threads import prefetch_map
 
 METADATA = {"format": "pt", "writer": "orchestrator"}
 DEFAULT_SHARD_SIZE = 5 * 10**9
 
 
 @dataclass(frozen=True)
-class Options:
+class ExportOptions:
     dtype: str | None = None
     live_dtypes: bool = False  # without a dtype: as the model ran, not as its masters are stored
     merge: bool = False
@@ -61,7 +61,7 @@ class WeightFile:
         # Reused, because fresh memory costs a page fault for every 4 KiB.
         rooms = cycle([np.empty(CHUNK_BYTES, np.uint8) for _ in range(workers + 2)])
         wanted = ((tensor, box, next(rooms)) for tensor in tensors for box in chunk_boxes(tensor))
-        yield from map_ahead(lambda job: _read_into(*job), wanted, workers)
+        yield from prefetch_map(lambda job: _read_into(*job), wanted, workers)
 
 
 def _read_into(tensor: Readable, box: Box, room: Array) -> memoryview:
@@ -93,7 +93,7 @@ class Export:
         return files
 
 
-def lay_out(model: Model, options: Options) -> Export:
+def lay_out(model: Model, options: ExportOptions) -> Export:
     if not options.merge and (adapters := adapters_of(model)):
         return _adapter_export(model, adapters, options)
     recipe = model.read_json(RECIPE) if RECIPE in model.files else {}
@@ -129,7 +129,7 @@ def lay_out(model: Model, options: Options) -> Export:
 
 
 def _adapter_export(
-    model: Model, adapters: Mapping[str, Mapping[str, Readable]], options: Options
+    model: Model, adapters: Mapping[str, Mapping[str, Readable]], options: ExportOptions
 ) -> Export:
     weights = [
         WeightFile(file, {name: cast(tensor, options.dtype) for name, tensor in tensors.items()})

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TypeVar
 
-from orchestrator.errors import CheckpointError, name_some
+from orchestrator.errors import CheckpointError, format_names
 from orchestrator.formats.foreign.naming import plain_model
 from orchestrator.formats.source import Model, Source
 
@@ -25,7 +25,7 @@ def select(source: Source, prefix: str | None) -> Model:
             return usual
         if not source.models:
             raise CheckpointError(f"{source.folder} holds no model; choose tensors with --select")
-        choices = name_some(source.models)
+        choices = format_names(source.models)
         raise CheckpointError(
             f"{source.folder} holds several models; choose with --select: {choices}"
         )
@@ -38,7 +38,9 @@ def select(source: Source, prefix: str | None) -> Model:
             buffers = _under(dict.fromkeys(whole.buffers), f"{prefix}.")
             return replace(plain_model(part, buffers), declares_ties=whole.declares_ties)
     starts = {name.partition(".")[0] for name in source.tensors}
-    raise CheckpointError(f"no tensor's name starts with {prefix + '.'!r}; try {name_some(starts)}")
+    raise CheckpointError(
+        f"no tensor's name starts with {prefix + '.'!r}; try {format_names(starts)}"
+    )
 
 
 def _under(named: Mapping[str, Value], prefix: str) -> dict[str, Value]:

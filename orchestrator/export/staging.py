@@ -56,7 +56,7 @@ class Staging:
     def delete_stale(self, names: Sequence[str]) -> list[str]:
         """Delete the weight files that `names` replace. All of those must be staged by now."""
         for name in names:
-            if not (self._output / name).appears():
+            if not (self._output / name).wait_until_visible():
                 raise CheckpointError(f"{self._output / name} was not written; nothing is replaced")
         present = self.destination.names()
         stale = [name for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS) if name in present]

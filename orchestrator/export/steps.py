@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from orchestrator.export.layout import Export, Options, lay_out
+from orchestrator.export.layout import Export, ExportOptions, lay_out
 from orchestrator.export.staging import Staging
 from orchestrator.formats.ours.checkpoint import Checkpoint
 from orchestrator.storage import Location
@@ -13,18 +13,18 @@ Progress = Callable[[Iterable[Any]], Iterator[Any]]
 
 
 @dataclass(frozen=True)
-class ExportOrder:
+class ExportRequest:
     destination: Location
     model: str
-    options: Options
+    options: ExportOptions
 
 
 class Exporting:
     """Where nodes share a destination, the ranks of one consolidate and the others stand by."""
 
-    def __init__(self, order: ExportOrder, token: str) -> None:
-        self.order = order
-        self._staging = Staging(order.destination, token)
+    def __init__(self, request: ExportRequest, token: str) -> None:
+        self.request = request
+        self._staging = Staging(request.destination, token)
         self._is_publisher = False
         self._layout: Export | None = None
 
@@ -37,8 +37,8 @@ class Exporting:
         return self._is_publisher
 
     def consolidate(self, folder: Location, index: int, writers: int, progress: Progress) -> None:
-        model = Checkpoint(folder, just_written=True).model(self.order.model)
-        self._layout = lay_out(model, self.order.options)
+        model = Checkpoint(folder, just_written=True).model(self.request.model)
+        self._layout = lay_out(model, self.request.options)
         for name, chunks in self._layout.share(index, writers, folder.readers(1)).items():
             self._staging.write(name, progress(chunks))
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from orchestrator.errors import CheckpointError, DamageError, name_some
+from orchestrator.errors import CheckpointError, DamageError, format_names
 from orchestrator.formats import limits
 from orchestrator.formats.foreign import dcp, dcp_safetensors, huggingface, xla_fsdp, zero
 from orchestrator.formats.ours.catalog import CATALOG
@@ -54,16 +54,18 @@ def run_at(folder: Location) -> Run:
 
 def open_source(place: Location) -> Source:
     """Open a checkpoint of any format. Of several in a run, the newest."""
-    return open_trail(descend(place))
+    return open_resolved(resolve_source(place))
 
 
-def open_trail(trail: Sequence[Location]) -> Source:
-    place = trail[0]
-    if is_ours(trail[-1]):
-        return Checkpoint(checkpoints_of(trail[-1])[0]).as_source()
-    source = _read_foreign(trail[-1])
-    folders = [source.folder, *reversed(trail[:-1])]
-    if len(trail) == 1 and (source.format.startswith("DeepSpeed") or place.name == _TRAINERS_FSDP):
+def open_resolved(path_chain: Sequence[Location]) -> Source:
+    place = path_chain[0]
+    if is_ours(path_chain[-1]):
+        return Checkpoint(checkpoints_of(path_chain[-1])[0]).as_source()
+    source = _read_foreign(path_chain[-1])
+    folders = [source.folder, *reversed(path_chain[:-1])]
+    if len(path_chain) == 1 and (
+        source.format.startswith("DeepSpeed") or place.name == _TRAINERS_FSDP
+    ):
         folders.append(place.parent)
     files: dict[str, Callable[[], bytes]] = {}
     for folder in reversed(folders):
@@ -83,14 +85,14 @@ def describing_files(folder: Location) -> dict[str, Callable[[], bytes]]:
     return {file.name: partial(limits.read_small, file) for file in files if file.is_file()}
 
 
-def descend(place: Location) -> tuple[Location, ...]:
+def resolve_source(place: Location) -> tuple[Location, ...]:
     """The way from what the user named down to one checkpoint."""
-    trail = [place]
+    path_chain = [place]
     while not place.is_file() and not is_ours(place) and (inner := _inner(place)):
-        if len(trail) > 8:
-            raise CheckpointError(f"{trail[0]} leads round in a circle")
-        trail.append(place := inner)
-    return tuple(trail)
+        if len(path_chain) > 8:
+            raise CheckpointError(f"{path_chain[0]} leads round in a circle")
+        path_chain.append(place := inner)
+    return tuple(path_chain)
 
 
 def _inner(folder: Location) -> Location | None:
@@ -111,7 +113,7 @@ def _inner(folder: Location) -> Location | None:
     ]
     if len({match[1] for match in numbered}) > 1:
         raise CheckpointError(
-            f"{folder} holds several series; name one of {name_some(m[0] for m in numbered)}"
+            f"{folder} holds several series; name one of {format_names(m[0] for m in numbered)}"
         )
     if not numbered:
         raise _nothing_found(folder)

@@ -9,7 +9,7 @@ from orchestrator.errors import parsing
 from orchestrator.formats import limits
 from orchestrator.storage import Location
 from orchestrator.tensors.pieces import Readable, chunk_boxes, read_raw
-from orchestrator.util.threads import default_workers, map_ahead
+from orchestrator.util.threads import default_workers, prefetch_map
 
 
 @dataclass(frozen=True)
@@ -43,12 +43,12 @@ class Source:
     step: int | None = None
     ranks: int | None = None
     unchecked: tuple[str, ...] = ()  # faults of which this format would hold no evidence
-    settle: Callable[[], None] = lambda: None  # what was read is verified only after this
+    verify_reads: Callable[[], None] = lambda: None  # what was read is verified only after this
     verify_rest: Callable[[], None] = lambda: None  # checks what reading `tensors` does not
 
     def verify(self) -> int:
         """Read everything, and check all that the format allows. Returns the tensors' bytes."""
         chunks = ((tensor, box) for tensor in self.tensors.values() for box in chunk_boxes(tensor))
-        size = sum(map_ahead(lambda chunk: read_raw(*chunk).nbytes, chunks, default_workers()))
+        size = sum(prefetch_map(lambda chunk: read_raw(*chunk).nbytes, chunks, default_workers()))
         self.verify_rest()
         return size

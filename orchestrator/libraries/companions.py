@@ -10,31 +10,31 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from orchestrator.libraries.hf_names import RECIPE, base_names, check_mergeable
-from orchestrator.libraries.twin import make_twin
+from orchestrator.libraries.twin import make_meta_twin
 from orchestrator.libraries.wrappers import is_a, unwrap
-from orchestrator.tensors.info import Info
+from orchestrator.tensors.info import TensorInfo
 
 if TYPE_CHECKING:
     from orchestrator.libraries.peft import Adapters
 
 
-class Companions:
+class ModelFiles:
     """Holds for as long as `describes` says so. Plain modules have no companions."""
 
-    def __init__(self, module: Any, weights: Sequence[Info]) -> None:
+    def __init__(self, module: Any, weights: Sequence[TensorInfo]) -> None:
         self._module = module
         self._signature = self._sign(weights)
         self._base = unwrap(self._module.get_base_model()) if is_peft(module) else module
         self._is_transformer = is_a(self._base, "transformers.modeling_utils", "PreTrainedModel")
         self.adapters: Adapters | None = None
         if is_peft(module) or self._is_transformer:
-            self._twin: Any = make_twin(module, weights)
+            self._twin: Any = make_meta_twin(module, weights)
         if is_peft(module):
             from orchestrator.libraries import peft
 
             self.adapters = peft.Adapters(self._twin, weights)
 
-    def describes(self, weights: Sequence[Info]) -> bool:
+    def describes(self, weights: Sequence[TensorInfo]) -> bool:
         return bool(self._signature == self._sign(weights))
 
     def check_mergeable(self) -> None:
@@ -72,7 +72,7 @@ class Companions:
             recipe |= naming_recipe(self._base_twin, tensors)
         return recipe
 
-    def _sign(self, weights: Sequence[Info]) -> Any:
+    def _sign(self, weights: Sequence[TensorInfo]) -> Any:
         if not is_peft(self._module):
             return list(weights)
         lora_settings = [

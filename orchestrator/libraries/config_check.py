@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 
-from orchestrator.errors import CheckpointError, abridge, describe, name_some
+from orchestrator.errors import CheckpointError, describe, format_list, format_names
 from orchestrator.tensors.regions import Shape
 
 
@@ -49,13 +49,13 @@ def check_against_config(config_json: bytes, shapes: Mapping[str, Shape]) -> lis
     optional = {*tied, *(name.removeprefix(prefix) for name in tied)}
     faults = []
     if missing := wanted.keys() - shapes.keys() - optional:
-        faults.append(f"missing: {name_some(missing)}")
-    if misshapen := [
+        faults.append(f"missing: {format_names(missing)}")
+    if wrong_shape := [
         f"{name!r} ({list(shapes[name])} stored, {list(tensor.shape)} expected)"
         for name, tensor in wanted.items()
         if name in shapes and shapes[name] != tensor.shape
     ]:
-        faults.append(f"of another shape: {abridge(misshapen, 4)}")
+        faults.append(f"of another shape: {format_list(wrong_shape, 4)}")
     if faults:
         raise CheckpointError(
             f"the tensors do not fit {type(model).__name__}; {'; '.join(faults)}. A shard may be "

@@ -16,11 +16,11 @@ from torch import Tensor
 from orchestrator.libraries.hf_names import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from orchestrator.libraries.twin import put
 from orchestrator.tensors.devices import to_host
-from orchestrator.tensors.info import TRAINABLE, Info
+from orchestrator.tensors.info import TRAINABLE, TensorInfo
 
 
 class Adapters:
-    def __init__(self, twin: Any, weights: Sequence[Info]) -> None:
+    def __init__(self, twin: Any, weights: Sequence[TensorInfo]) -> None:
         self._twin = twin
         self._weights = weights
         self._configs = {name: copy.deepcopy(config) for name, config in twin.peft_config.items()}

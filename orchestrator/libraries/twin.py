@@ -14,19 +14,19 @@ from torch import Tensor, nn
 
 from orchestrator.libraries.wrappers import unwrap
 from orchestrator.tensors.devices import torch_dtype
-from orchestrator.tensors.info import BUFFER, TRAINABLE, Info
+from orchestrator.tensors.info import BUFFER, TRAINABLE, TensorInfo
 
 _ENGINE_CODE = ("deepspeed.", "torch.distributed.", "accelerate.")
 
 
-def make_twin(module: nn.Module, weights: Sequence[Info]) -> nn.Module:
+def make_meta_twin(module: nn.Module, weights: Sequence[TensorInfo]) -> nn.Module:
     twin = _copy_structure(module, {})
     for info in weights:
         put(twin, info, torch.empty(info.shape, dtype=torch_dtype(info.live_dtype), device="meta"))
     return twin
 
 
-def put(twin: nn.Module, info: Info, values: Tensor) -> None:
+def put(twin: nn.Module, info: TensorInfo, values: Tensor) -> None:
     tensor: Any = values if info.role == BUFFER else nn.Parameter(values, info.role == TRAINABLE)
     for name in (info.name, *info.aliases):
         *path, attribute = name.split(".")

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from orchestrator.control.plan import Plan
 from orchestrator.control.session import Job, Session
-from orchestrator.errors import CheckpointError, name_some, parsing
+from orchestrator.errors import CheckpointError, format_names, parsing
 from orchestrator.export.selection import usual_model
 from orchestrator.formats.detect import is_ours, open_source
 from orchestrator.formats.ours.catalog import shard_name
@@ -18,7 +18,7 @@ from orchestrator.formats.ours.checkpoint import STATE, Checkpoint
 from orchestrator.formats.ours.manifest import Metric
 from orchestrator.formats.ours.shard import ShardReader
 from orchestrator.formats.source import Model
-from orchestrator.restore.matching import Findings
+from orchestrator.restore.matching import Mismatches
 from orchestrator.save.plan import load_plan
 from orchestrator.state import codec
 from orchestrator.state.optimizer import OptimizerState
@@ -35,7 +35,7 @@ from orchestrator.tensors.devices import (
 from orchestrator.tensors.live import Pieces
 from orchestrator.tensors.pieces import Readable, bytes_of
 from orchestrator.tensors.regions import Box
-from orchestrator.util.threads import map_ahead
+from orchestrator.util.threads import prefetch_map
 
 
 @dataclass(frozen=True)
@@ -61,10 +61,10 @@ class Load(Job):
         self._call = call
         self._state = state
         self._folder = folder
-        self._findings = Findings(strict)
+        self._mismatches = Mismatches(strict)
         self._loads: list[tuple[Pieces, Readable]] = []
         self._saved: dict[str, Any] = {}
-        self._settle: Callable[[], None] = lambda: None
+        self._verify_reads: Callable[[], None] = lambda: None
         self.is_weights_only = weights_only
 
     def plan(self) -> Plan:
@@ -78,7 +78,7 @@ class Load(Job):
         self._state.fetch()
         self._survey()
 
-    def match(self) -> Findings:
+    def match(self) -> Mismatches:
         if is_ours(self._folder):
             self._checkpoint = Checkpoint(self._folder)
             manifest = self._checkpoint.manifest
@@ -92,7 +92,7 @@ class Load(Job):
                 if usual and self._state.main_models[0] not in source.models
                 else {}
             )
-            self.is_weights_only, self._settle = True, source.settle
+            self.is_weights_only, self._verify_reads = True, source.verify_reads
             self.restored = Restored(source.step, str(self._folder), {})
         for name in self._weights:
             is_only = len(models) == 1 and self._state.main_models == [name]
@@ -101,22 +101,22 @@ class Load(Job):
             elif self.is_weights_only and name in self._state.main_models:
                 raise CheckpointError(
                     f"{self._folder} has no model {name!r}. Name one of its models, as in "
-                    f"Checkpointer(run, {{NAME: model}}): {name_some(models)}"
+                    f"Checkpointer(run, {{NAME: model}}): {format_names(models)}"
                 )
             elif not self.is_weights_only:
-                self._findings.missing.add(name)
+                self._mismatches.missing.add(name)
         if not self.is_weights_only:
             self._match_documents()
-        return self._findings
+        return self._mismatches
 
     def load(self) -> None:
         for name in self._saved:
             if isinstance(optimizer := self._documents[name], OptimizerState):
                 self._loads += optimizer.prepare(self._checkpoint.entries)
-        chunks = map_ahead(_load_chunk, self._chunks(), self._folder.readers(self.session.cores))
+        chunks = prefetch_map(_load_chunk, self._chunks(), self._folder.readers(self.session.cores))
         for _ in self.progressing(chunks):
             pass
-        self._settle()
+        self._verify_reads()
 
     def apply(self) -> None:
         wait_for_gpus(self._views)
@@ -125,8 +125,8 @@ class Load(Job):
         for name, saved in self._saved.items():
             load_document(self._documents[name], saved)
 
-    def wind_up(self, failed: bool) -> None:
-        self._state.let_go()
+    def clean_up(self, failed: bool) -> None:
+        self._state.drop_host_copies()
 
     def _survey(self) -> None:
         self._weights = self._state.weights()
@@ -139,14 +139,14 @@ class Load(Job):
         self._documents = self._state.documents(self._state.optimizers(self._weights))
 
     def _match_weights(self, component: str, model: Model) -> None:
-        findings = self._findings
+        mismatches = self._mismatches
         prefix = f"{component}/" if len(self._weights) > 1 else ""
         unclaimed = {id(tensor): name for name, tensor in reversed(list(model.tensors.items()))}
         for weight in self._weights[component]:
             info = weight.info
             saved = [model.tensors[n] for n in (info.name, *info.aliases) if n in model.tensors]
             if not saved:
-                findings.missing.add(prefix + info.name)
+                mismatches.missing.add(prefix + info.name)
                 continue
             # Other formats store a tie twice. In ours, a second tensor is one that would be lost.
             for tensor in saved[: 1 if model.declares_ties else None]:
@@ -155,25 +155,25 @@ class Load(Job):
                 self._loads.append((weight.pieces, saved[0]))
             else:
                 shapes = f"{list(saved[0].shape)} saved, {list(info.shape)} here"
-                findings.misshapen.add(f"{prefix + info.name!r} ({shapes})")
-        findings.unexpected |= {prefix + name for name in unclaimed.values()}
+                mismatches.wrong_shape.add(f"{prefix + info.name!r} ({shapes})")
+        mismatches.unexpected |= {prefix + name for name in unclaimed.values()}
 
     def _match_documents(self) -> None:
-        manifest, findings = self._checkpoint.manifest, self._findings
+        manifest, mismatches = self._checkpoint.manifest, self._mismatches
         same_ranks = len(manifest.nodes) == self.session.world.size
         reader = self._checkpoint.shard(shard_name(self.session.rank if same_ranks else 0, STATE))
         for name, value in self._documents.items():
             kind, _, key = name.partition("/")
             if name not in reader.slots:
-                findings.missing |= {key} if kind != "engine" else set()
+                mismatches.missing |= {key} if kind != "engine" else set()
             elif not same_ranks and kind in ("state", RNG) and name not in manifest.shared_state:
-                findings.left_behind.add(key or "RNG")
+                mismatches.dropped_rank_state.add(key or "RNG")
             else:
                 with parsing(reader.file):
                     document = bytes_of(raw_array(_read(reader, name))).tobytes()
                     saved = codec.decode(document, partial(_read_indexed, reader, name))
                     if isinstance(value, OptimizerState):
-                        findings.conflicts.update(value.conflicts(saved))
+                        mismatches.conflicts.update(value.conflicts(saved))
                         if not value.is_same_kind(saved):
                             continue
                 self._saved[name] = saved

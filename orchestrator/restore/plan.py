@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from orchestrator.control.plan import ARRIVE, Plan, Step
 from orchestrator.control.session import Job, Session
-from orchestrator.errors import CheckpointError, CheckpointWarning, DamageError, abridge
-from orchestrator.formats.detect import descend
+from orchestrator.errors import CheckpointError, CheckpointWarning, DamageError, format_list
+from orchestrator.formats.detect import resolve_source
 from orchestrator.formats.ours.run import Attempt, Run
 from orchestrator.restore.loading import Load, Restored
 from orchestrator.run.writer import RunWriter
@@ -23,9 +23,9 @@ class Request:
     weights_only: bool
     strict: bool
 
-    def spelled(self, session: Session) -> str:
+    def format_call(self, session: Session) -> str:
         given = {
-            "source": self.source and session.spell(self.source),
+            "source": self.source and session.format_path(self.source),
             "step": self.step,
             "weights_only": self.weights_only or None,
             "strict": None if self.strict else False,
@@ -38,7 +38,7 @@ def restore(
     session: Session, state: TrainingState, writer: RunWriter, request: Request
 ) -> tuple[int, Restored | None]:
     """The step that training has behind it, and what was loaded."""
-    call = request.spelled(session)
+    call = request.format_call(session)
     choice = session.run(_Choose(session, writer, request))
     # The arguments describe the warm start. Once the run has saves of its own, it just resumes.
     how = (
@@ -76,7 +76,7 @@ class _Choose(Job):
 
     def plan(self) -> Plan:
         steps = (ARRIVAL, Step("choose", FIRST, BACKGROUND, (ARRIVE,)))
-        return Plan(self._request.spelled(self.session), steps, result="choose")
+        return Plan(self._request.format_call(self.session), steps, result="choose")
 
     def choose(self) -> Choice:
         source, run = self._request.source, self._writer.pooled()
@@ -91,11 +91,11 @@ class _Choose(Job):
             return Choice(self._at_step(commits, source), is_warm_start=True)
         if self._request.step is not None:
             raise CheckpointError(f"step= picks among a run's checkpoints, but {source} is no run")
-        return Choice([descend(source)[-1]], is_warm_start=True)
+        return Choice([resolve_source(source)[-1]], is_warm_start=True)
 
     def _at_step(self, commits: list[Attempt], folder: Location) -> list[Attempt | Location]:
         step = self._request.step
         if step is not None and all(commit.step != step for commit in commits):
-            steps = abridge([str(commit.step) for commit in reversed(commits)]) or "none"
+            steps = format_list([str(commit.step) for commit in reversed(commits)]) or "none"
             raise CheckpointError(f"{folder} has no checkpoint of step {step}; it has: {steps}")
         return [commit for commit in reversed(commits) if step in (None, commit.step)]

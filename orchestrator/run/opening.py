@@ -34,7 +34,9 @@ class Open(Job):
             Step("find_probe", EVERY, BACKGROUND, ("place_probe",), decide=all_reports),
             Step("read_epoch", FIRST, BACKGROUND, ("find_probe",)),
         )
-        return Plan(f"Checkpointer({self.session.spell(self._run.folder)})", steps, "read_epoch")
+        return Plan(
+            f"Checkpointer({self.session.format_path(self._run.folder)})", steps, "read_epoch"
+        )
 
     def arrive(self) -> None:
         self.state = TrainingState(*self._given)
@@ -54,9 +56,9 @@ class Open(Job):
 
     def find_probe(self) -> int:
         """The first main rank whose probe this rank sees."""
-        tokens = {main: token for main, (token, _) in sorted(self.told["place_probe"].items())}
+        tokens = {main: token for main, (token, _) in sorted(self.results["place_probe"].items())}
         own = self.session.world.main_of(self.session.rank)
-        if not self._probe_of(tokens[own]).appears(self.session.timeout / 2):
+        if not self._probe_of(tokens[own]).wait_until_visible(self.session.timeout / 2):
             raise CheckpointError(
                 f"{self._run.folder} is not the folder that the main rank sees under that path. "
                 "Use storage that every node mounts, or pass shared_storage=False."
@@ -65,13 +67,13 @@ class Open(Job):
         return int(min([own, *(m for m, t in tokens.items() if self._probe_of(t).name in seen)]))
 
     def read_epoch(self) -> Opened:
-        world, probes = self.session.world, self.told["place_probe"]
-        mains = tuple(self.told["find_probe"][main] for main in world.mains)
+        world, probes = self.session.world, self.results["place_probe"]
+        mains = tuple(self.results["find_probe"][main] for main in world.mains)
         folders = {world.nodes[main]: path for main, (_, path) in probes.items()}
         pooled = Run(self.session.pool(self._run.folder, folders, self._typed))
         return Opened(mains, folders, probes[0][0], pooled.latest_epoch())
 
-    def wind_up(self, failed: bool) -> None:
+    def clean_up(self, failed: bool) -> None:
         if self._probe:
             with suppress(OSError):
                 self._probe.remove()

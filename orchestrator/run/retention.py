@@ -57,23 +57,23 @@ class Retention:
     def __bool__(self) -> bool:
         return any((self.last, self.best, self.every))
 
-    def expired(self, run: Run, unsound: Collection[Attempt] = ()) -> list[Attempt]:
-        """`unsound` are commits that the caller has found damaged."""
+    def expired(self, run: Run, corrupt: Collection[Attempt] = ()) -> list[Attempt]:
+        """`corrupt` are commits that the caller has found damaged."""
         if not self:
             return []
-        sound, damaged = _manifests(run, unsound)
-        if not sound:
+        intact, damaged = _manifests(run, corrupt)
+        if not intact:
             return []
-        recent = list(sound)[-(self.last or 1) :]
-        kept = {recent[-1], *(self.best.pick(sound) if self.best else ())}
+        recent = list(intact)[-(self.last or 1) :]
+        kept = {recent[-1], *(self.best.pick(intact) if self.best else ())}
         for attempt in reversed(recent):
             if not self.last_is_total or len(kept) < len(recent):
                 kept.add(attempt)
         if self.every:
             # After a rollback a step is saved twice; the later one stands for it.
-            kept.update({a.step: a for a in sound if a.step % self.every == 0}.values())
+            kept.update({a.step: a for a in intact if a.step % self.every == 0}.values())
         # A damaged one takes no place. It stays as evidence until it would have aged out.
-        doomed = [a for a in sound if a not in kept] + [a for a in damaged if a < recent[0]]
+        doomed = [a for a in intact if a not in kept] + [a for a in damaged if a < recent[0]]
         return [attempt for attempt in sorted(doomed) if _is_ours(attempt)]
 
 
@@ -89,7 +89,7 @@ def prunable(run: Run, retention: Retention) -> tuple[list[Attempt], list[Attemp
     """
     attempts = run.attempts()
     dead = list(debris(attempts, before=attempts[-1])) if attempts else []
-    unsound: list[Attempt] = []
+    corrupt: list[Attempt] = []
     commits = run.commits()
     if retention.best and commits and not retention.best.pick(_manifests(run)[0]):
         raise CheckpointError(
@@ -99,31 +99,31 @@ def prunable(run: Run, retention: Retention) -> tuple[list[Attempt], list[Attemp
         try:
             Checkpoint(commit.folder).as_source().verify()
         except (DamageError, FileNotFoundError) as error:
-            unsound.append(commit)
-            if len(unsound) == len(commits) and commit.is_committed():
+            corrupt.append(commit)
+            if len(corrupt) == len(commits) and commit.is_committed():
                 raise CheckpointError(f"no commit is whole, so all of them stay: {error}") from None
             continue
         if not commit.is_marked_damaged():
-            return [old for old in retention.expired(run, unsound) if old < commit], dead
+            return [old for old in retention.expired(run, corrupt) if old < commit], dead
     return [], dead
 
 
 def _manifests(
-    run: Run, unsound: Collection[Attempt] = ()
+    run: Run, corrupt: Collection[Attempt] = ()
 ) -> tuple[dict[Attempt, Manifest], list[Attempt]]:
     """The sound commits with their manifests, and the damaged ones."""
-    sound, damaged = {}, []
+    intact, damaged = {}, []
     for commit in run.commits():
         try:
-            if commit in unsound or commit.is_marked_damaged():
+            if commit in corrupt or commit.is_marked_damaged():
                 damaged.append(commit)
             else:
-                sound[commit] = Manifest.read(commit.folder)
+                intact[commit] = Manifest.read(commit.folder)
         except DamageError:
             damaged.append(commit)
         except (CheckpointError, FileNotFoundError):
             continue  # of a newer format, or being deleted: not ours to judge
-    return sound, damaged
+    return intact, damaged
 
 
 def _is_ours(attempt: Attempt) -> bool:

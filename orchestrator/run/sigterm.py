@@ -7,7 +7,7 @@ from types import FrameType
 from typing import Any
 
 # How long a signal waits for a job that has never called `should_stop`.
-_PATIENCE_SECONDS = 10.0
+_TIMEOUT_SECONDS = 10.0
 
 
 class Sigterm:
@@ -28,10 +28,10 @@ class Sigterm:
 
     def __init__(self) -> None:
         self.is_received = False
-        self.is_heeded = False
+        self.is_polled = False
         self._listeners = 0
         self._is_overdue = False
-        self._timer = threading.Timer(_PATIENCE_SECONDS, self._send_again)
+        self._timer = threading.Timer(_TIMEOUT_SECONDS, self._send_again)
         self._timer.daemon = True
         self._process = os.getpid()
         self._previous: Any = None
@@ -44,7 +44,7 @@ class Sigterm:
         self._timer.cancel()
         if signal.getsignal(signal.SIGTERM) == self._on_signal:
             signal.signal(signal.SIGTERM, self._previous)
-            if self.is_received and not self.is_heeded and self._previous_ends_the_process:
+            if self.is_received and not self.is_polled and self._previous_ends_the_process:
                 signal.raise_signal(signal.SIGTERM)
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
@@ -61,7 +61,7 @@ class Sigterm:
             self._timer.start()
 
     def _send_again(self) -> None:
-        if not self.is_heeded:
+        if not self.is_polled:
             self._is_overdue = True
             os.kill(os.getpid(), signal.SIGTERM)
 

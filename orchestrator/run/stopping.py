@@ -22,7 +22,7 @@ class ShouldStop(Job):
 
 def _anyone(reports: Reports, world: World, memory: dict[str, Any]) -> Decision:
     stop = memory[STOP]
-    stop.is_heeded = True
+    stop.is_polled = True
     if any(reports.values()):
         stop.is_requested = True
     return Decision(stop.is_requested)

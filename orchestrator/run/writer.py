@@ -49,7 +49,7 @@ class RunWriter:
         return attempt
 
     def reusable(self) -> str | None:
-        commit = self.run.newest_sound_commit() if self.reuses else None
+        commit = self.run.newest_intact_commit() if self.reuses else None
         return commit.name if commit else None
 
     def check_current(self, attempt: Attempt) -> None:
@@ -62,7 +62,7 @@ class RunWriter:
 
     def commit(self, attempt: Attempt, manifest: Manifest) -> None:
         self.check_current(attempt)
-        (attempt.folder / MANIFEST).write_whole(manifest.encode())
+        (attempt.folder / MANIFEST).write_atomic(manifest.encode())
         self.check_current(attempt)
 
     def prune(self, attempt: Attempt, progressing: Progress) -> None:

@@ -7,14 +7,14 @@ from dataclasses import dataclass, field, replace
 from math import prod
 from typing import Any
 
-from orchestrator.control.plan import Decision, Reports, Who, World
-from orchestrator.errors import CheckpointError, name_ranks
+from orchestrator.control.plan import Decision, Reports, Role, World
+from orchestrator.errors import CheckpointError, format_ranks
 from orchestrator.formats.ours.catalog import Catalog, Layout, parse_info
-from orchestrator.formats.ours.shard import Seal
-from orchestrator.save.reuse import Tally
+from orchestrator.formats.ours.shard import FileDigest
+from orchestrator.save.reuse import ByteCounts
 from orchestrator.tensors import dtypes
-from orchestrator.tensors.info import BUFFER, MOMENT, Info, ParameterCount, count
-from orchestrator.tensors.regions import Region, tiling_fault
+from orchestrator.tensors.info import BUFFER, MOMENT, ParameterCount, TensorInfo, count
+from orchestrator.tensors.regions import Region, tiling_error
 
 FINGERPRINT_BYTES = 8
 
@@ -30,7 +30,7 @@ class Offer:
     regions: tuple[tuple[Region, ...], ...]
 
     @classmethod
-    def of(cls, tensors: Sequence[tuple[Info, tuple[Region, ...]]]) -> "Offer":
+    def of(cls, tensors: Sequence[tuple[TensorInfo, tuple[Region, ...]]]) -> "Offer":
         shared: dict[tuple[Region, ...], tuple[Region, ...]] = {}
         return cls(
             json.dumps([info for info, _ in tensors]).encode(),
@@ -52,10 +52,10 @@ class Assignment:
 
 @dataclass(frozen=True)
 class Written:
-    shards: dict[str, Seal]
+    shards: dict[str, FileDigest]
     fingerprints: dict[int, bytes]
     state_digests: dict[str, str]
-    tally: Tally
+    tally: ByteCounts
 
 
 @dataclass
@@ -74,7 +74,7 @@ def assign(reports: Reports, world: World, memory: dict[str, Any]) -> Decision:
 
     loads = [0] * world.size
     layouts: dict[Layout, int] = {}
-    tensors: list[tuple[Info, int]] = []
+    tensors: list[tuple[TensorInfo, int]] = []
     unreplicated: dict[int, int] = {}
     replicated: set[str] = set()
     chosen: list[list[PieceId]] = [[] for _ in loads]
@@ -110,18 +110,18 @@ def assign(reports: Reports, world: World, memory: dict[str, Any]) -> Decision:
     }
     catalog = Catalog(tensors, list(layouts)).encode()
     parameters = count((info.role, info.shape) for info, _ in tensors)
-    for rank in world.ranks(Who.MAIN):
+    for rank in world.ranks(Role.MAIN):
         assignments[rank] = replace(assignments[rank], catalog=catalog, parameters=parameters)
     return Decision(by_rank=assignments)
 
 
-def _holdings(offers: dict[int, Offer]) -> list[tuple[Info, Holders, bool]]:
+def _holdings(offers: dict[int, Offer]) -> list[tuple[TensorInfo, Holders, bool]]:
     """For each tensor: who holds each region, and whether any has replicas."""
     alike: dict[bytes, list[int]] = defaultdict(list)
     for rank in sorted(offers):
         alike[offers[rank].infos].append(rank)
     groups = list(alike.values())
-    infos: dict[str, tuple[Info, int]] = {}
+    infos: dict[str, tuple[TensorInfo, int]] = {}
     columns: dict[str, list[tuple[int, Any]]] = defaultdict(list)
     for group, (text, ranks) in enumerate(alike.items()):
         regions = zip(*(offers[rank].regions for rank in ranks), strict=True)
@@ -147,18 +147,20 @@ def _holdings(offers: dict[int, Offer]) -> list[tuple[Info, Holders, bool]]:
     return holdings
 
 
-def _holders(info: Info, held: Iterable[tuple[int, tuple[Region, ...]]]) -> tuple[Holders, bool]:
+def _holders(
+    info: TensorInfo, held: Iterable[tuple[int, tuple[Region, ...]]]
+) -> tuple[Holders, bool]:
     ranks_of: dict[Region, list[int]] = defaultdict(list)
     for rank, regions in held:
         for region in regions:
             ranks_of[region].append(rank)
-    if fault := tiling_fault(info.shape, list(ranks_of)):
+    if fault := tiling_error(info.shape, list(ranks_of)):
         raise CheckpointError(f"the ranks' pieces of {info.key!r} are not whole: {fault}")
     holders = {region: tuple(sorted(ranks)) for region, ranks in ranks_of.items()}
     return holders, any(len(ranks) > 1 for ranks in holders.values())
 
 
-def _sketch(info: Info) -> str:
+def _sketch(info: TensorInfo) -> str:
     return f"a {info.role} {info.dtype} tensor of shape {list(info.shape)}"
 
 
@@ -168,7 +170,7 @@ def collect(reports: Reports, world: World, memory: dict[str, Any]) -> Decision:
         prints = {rank: reports[rank].fingerprints[group] for rank in ranks}
         if len(set(prints.values())) > 1:
             raise _disagreement(pieces, prints)
-    shards: dict[str, Seal] = {}
+    shards: dict[str, FileDigest] = {}
     for rank in range(world.size):
         shards |= reports[rank].shards
     shared = [
@@ -176,7 +178,7 @@ def collect(reports: Reports, world: World, memory: dict[str, Any]) -> Decision:
         for name, digest in reports[0].state_digests.items()
         if all(written.state_digests.get(name) == digest for written in reports.values())
     ]
-    return Decision(by_rank=dict.fromkeys(world.ranks(Who.MAIN), (shards, shared)))
+    return Decision(by_rank=dict.fromkeys(world.ranks(Role.MAIN), (shards, shared)))
 
 
 def _disagreement(pieces: Sequence[PieceId], prints: dict[int, bytes]) -> CheckpointError:
@@ -190,6 +192,6 @@ def _disagreement(pieces: Sequence[PieceId], prints: dict[int, bytes]) -> Checkp
     key, others = pieces[index][0], dissenters(index)
     return CheckpointError(
         f"{key!r} should be the same on every rank that holds it, but rank {first} differs from "
-        f"{name_ranks(others)}. Keep replicas in step, or give each rank's own weights a name of "
+        f"{format_ranks(others)}. Keep replicas in step, or give each rank's own weights a name of "
         "their own or make them a DTensor."
     )

@@ -9,17 +9,17 @@ import torch
 from torch import Tensor
 
 from orchestrator.formats.ours.checkpoint import STATE
-from orchestrator.libraries.companions import Companions
+from orchestrator.libraries.companions import ModelFiles
 from orchestrator.save.assignment import Assignment, Offer, PieceId
 from orchestrator.save.gathering import gather
-from orchestrator.save.overlap import Gate, guarded_keys
-from orchestrator.save.shard_files import Image, digest, state_image
+from orchestrator.save.overlap import StepGuard, guarded_keys
+from orchestrator.save.shard_files import ShardFile, state_digest, state_shard
 from orchestrator.save.snapshot import LivePiece, Snapshot
 from orchestrator.state import codec
 from orchestrator.state.optimizer import OptimizerState
 from orchestrator.state.training_state import MainRankState, TrainingState, belongs_to_rank
-from orchestrator.tensors.devices import Moment, check_holds_values, copy_to_host, fingerprint
-from orchestrator.tensors.live import Live, Pieces
+from orchestrator.tensors.devices import StreamFence, check_holds_values, copy_to_host, fingerprint
+from orchestrator.tensors.live import LiveTensor, Pieces
 
 
 class Workspace:
@@ -32,8 +32,8 @@ class Workspace:
         self.tokenizer_files = tokenizer_files
         self.has_budget = budget is not None
         self.snapshot = Snapshot(budget)
-        self.gate = Gate(state.torch_optimizers)
-        self.companions: dict[str, Companions] = {}
+        self.step_guard = StepGuard(state.torch_optimizers)
+        self.companions: dict[str, ModelFiles] = {}
         # By purpose: what this rank last offered, and what it was assigned for that.
         self.agreed: dict[str, tuple[Any, Assignment]] = {}
 
@@ -66,12 +66,12 @@ class Capture:
         self._companions = {name: self._companions_of(name) for name in self.engines}
         if merged:
             self._companions[merged].check_mergeable()
-        self._tensors: list[Live] = []
+        self._tensors: list[LiveTensor] = []
         for name, weights in self._weights.items():
             adapters = self._companions[name].adapters
             verbatim = adapters.verbatim if adapters else {}
             self._tensors += [
-                Live(w.info._replace(in_adapter=verbatim[w.info.key]), w.pieces)
+                LiveTensor(w.info._replace(in_adapter=verbatim[w.info.key]), w.pieces)
                 if w.info.key in verbatim
                 else w
                 for w in weights
@@ -101,7 +101,7 @@ class Capture:
             if adapters := companions.adapters:
                 sharded = self.engines[name].is_sharded
                 offered = [
-                    Live(weight.info, self._assigned(weight) if sharded else weight.pieces)
+                    LiveTensor(weight.info, self._assigned(weight) if sharded else weight.pieces)
                     for weight in self._weights[name]
                     if weight.info.key in adapters.needed
                 ]
@@ -117,7 +117,7 @@ class Capture:
 
     def take_snapshot(self, overlap: bool) -> None:
         workspace = self._workspace
-        workspace.gate.wait()  # a save that failed may still be copying
+        workspace.step_guard.wait()  # a save that failed may still be copying
         self._pieces = [
             LivePiece(live.info, *piece)
             for live in self._tensors
@@ -128,10 +128,10 @@ class Capture:
         checked = {piece for pieces in self.assignment.checks.values() for piece in pieces}
         views = {(t.info.key, region): view for t in self._tensors for region, view in t.pieces}
         later = guarded_keys(self._tensors, self._optimizers) if overlap else set()
-        moment = Moment(views.values())
+        fence = StreamFence(views.values())
 
         def copy(is_later: bool) -> None:
-            with moment.reading():
+            with fence.reading():
                 for target, piece in copies:
                     if (piece.info.key in later) == is_later:
                         copy_to_host(target, piece.view)
@@ -143,18 +143,18 @@ class Capture:
         copy(is_later=False)
         if later:
             watched = [(key, view) for (key, _), view in views.items() if key in later]
-            self._copying = workspace.gate.hold(partial(copy, is_later=True), watched)
+            self._copying = workspace.step_guard.hold(partial(copy, is_later=True), watched)
 
-    def streamed_images(self) -> dict[str, Image]:
+    def streamed_images(self) -> dict[str, ShardFile]:
         """The files that did not fit the budget. Training must wait while they are written."""
         return self._workspace.snapshot.streamed(self._pieces)
 
     # From here on, nothing reads the live state.
 
-    def held_images(self) -> dict[str, Image]:
+    def held_images(self) -> dict[str, ShardFile]:
         if self._copying:
             self._copying.result()
-        state = {STATE: state_image(self._documents)} if self._documents else {}
+        state = {STATE: state_shard(self._documents)} if self._documents else {}
         return self._workspace.snapshot.held() | state
 
     def fingerprints(self) -> dict[int, bytes]:
@@ -165,7 +165,7 @@ class Capture:
 
     def state_digests(self) -> dict[str, str]:
         return {
-            name: "" if is_declared else digest(self._documents[name])
+            name: "" if is_declared else state_digest(self._documents[name])
             for name, is_declared in self._shareable.items()
         }
 
@@ -185,14 +185,14 @@ class Capture:
             if not belongs_to_rank(value):
                 self._shareable[name] = isinstance(value, MainRankState)
 
-    def _companions_of(self, model: str) -> Companions:
+    def _companions_of(self, model: str) -> ModelFiles:
         known = self._workspace.companions
         infos = [weight.info for weight in self._weights[model]]
         if model not in known or not known[model].describes(infos):
-            known[model] = Companions(self.engines[model].module, infos)
+            known[model] = ModelFiles(self.engines[model].module, infos)
         return known[model]
 
-    def _assigned(self, live: Live) -> Pieces:
+    def _assigned(self, live: LiveTensor) -> Pieces:
         return [piece for piece in live.pieces if self.assignment.includes(live.info.key, piece[0])]
 
 

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from orchestrator.errors import CheckpointError
 from orchestrator.tensors.devices import to_host, torch_dtype
-from orchestrator.tensors.live import Live
-from orchestrator.tensors.regions import Box, Span, tiling_fault
+from orchestrator.tensors.live import LiveTensor
+from orchestrator.tensors.regions import Box, Span, tiling_error
 
 
-def gather(tensors: Sequence[Live], collective: bool) -> dict[str, Tensor]:
+def gather(tensors: Sequence[LiveTensor], collective: bool) -> dict[str, Tensor]:
     """Whole host copies in the dtype that the model runs in. Each piece must be offered once.
 
     This works on pieces, so the engine's own gathering and its bookkeeping are never involved.
@@ -31,7 +31,7 @@ def gather(tensors: Sequence[Live], collective: bool) -> dict[str, Tensor]:
     gathered = {}
     for live, *offered in zip(tensors, *offers, strict=True):
         info, pieces = live.info, [piece for pieces in offered for piece in pieces]
-        if fault := tiling_fault(info.shape, [region for region, _ in pieces]):
+        if fault := tiling_error(info.shape, [region for region, _ in pieces]):
             raise CheckpointError(f"the adapter's {info.name!r} is not whole: {fault}")
         whole = torch.empty(info.shape, dtype=torch_dtype(info.live_dtype), device="cpu")
         for region, values in pieces:

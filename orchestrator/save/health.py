@@ -79,7 +79,7 @@ class Health:
             return
         self.step, self.committed_at = step, time.time()
         self.stall = max(call.reports.get("carry_on", call.reports["snapshot"]).values())
-        self.time_to_commit = call.moved_at - call.began_at
+        self.time_to_commit = call.progressed_at - call.began_at
         self.slowest_rank = next(reversed(call.finished_at["write_shards"]))
         tallies = [written.tally for written in call.reports["write_shards"].values()]
         tallies += call.reports["write_main"].values()
@@ -96,7 +96,7 @@ def _state(call: Call, step: Step) -> dict[str, Any]:
         state = "done"
         seconds = call.duration(step.name)
     elif step.name in call.released_at:
-        state, late = "running", call.owing(step)
+        state, late = "running", call.pending_ranks(step)
         seconds = time.monotonic() - call.released_at[step.name]
     return {
         "name": step.name,

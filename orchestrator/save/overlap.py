@@ -10,11 +10,11 @@ from torch.utils.hooks import RemovableHandle
 from orchestrator.errors import CheckpointError
 from orchestrator.state.optimizer import OptimizerState
 from orchestrator.tensors.info import FROZEN, MOMENT
-from orchestrator.tensors.live import Live
-from orchestrator.util.threads import in_background
+from orchestrator.tensors.live import LiveTensor
+from orchestrator.util.threads import spawn
 
 
-def guarded_keys(tensors: Sequence[Live], optimizers: Sequence[OptimizerState]) -> set[str]:
+def guarded_keys(tensors: Sequence[LiveTensor], optimizers: Sequence[OptimizerState]) -> set[str]:
     """The tensors that stay as they are until a step of one of these optimizers.
 
     A model that none of them trains, such as an EMA, could change at any time.
@@ -28,7 +28,7 @@ def guarded_keys(tensors: Sequence[Live], optimizers: Sequence[OptimizerState]) 
     }
 
 
-class Gate:
+class StepGuard:
     def __init__(self, optimizers: Sequence[Optimizer]) -> None:
         self._optimizers = optimizers
         self._hooks: list[RemovableHandle] = []
@@ -51,7 +51,7 @@ class Gate:
                         "change weights only after that step, or save with overlap=False."
                     )
 
-        self._copying = [in_background(copy_and_check)]
+        self._copying = [spawn(copy_and_check)]
         return self._copying[0]
 
     def wait(self) -> None:

@@ -8,24 +8,24 @@ from orchestrator.control.plan import (
     Decision,
     Plan,
     Reports,
+    Role,
     Step,
     Thread,
-    Who,
     World,
     own_mains_report,
 )
 from orchestrator.errors import CheckpointError
-from orchestrator.restore.matching import judge
+from orchestrator.restore.matching import check_match
 from orchestrator.save.assignment import assign, collect
 
-EVERY, MAIN, FIRST = Who.EVERY_RANK, Who.MAIN, Who.FIRST
+EVERY, MAIN, FIRST = Role.EVERY_RANK, Role.MAIN, Role.FIRST
 TRAINING, BACKGROUND = Thread.TRAINING, Thread.BACKGROUND
 ARRIVAL = Step(ARRIVE, EVERY, TRAINING)
 TRANSFER = "transfer"
 
 
 class _Chain(list[Step]):
-    def then(self, name: str, who: Who, thread: Thread, **options: Any) -> None:
+    def then(self, name: str, who: Role, thread: Thread, **options: Any) -> None:
         self.append(Step(name, who, thread, **{"after": (self[-1].name,), **options}))
 
 
@@ -85,7 +85,7 @@ def load_plan(call: str, lazy: bool) -> Plan:
     steps = _Chain([ARRIVAL])
     if lazy:
         steps.then(TRANSFER, EVERY, TRAINING, collective=True)
-    steps.then("match", EVERY, BACKGROUND, decide=judge)
+    steps.then("match", EVERY, BACKGROUND, decide=check_match)
     steps.then("load", EVERY, BACKGROUND)
     steps.then("apply", EVERY, TRAINING, collective=True)
     return Plan(call, tuple(steps), "match", "restore")

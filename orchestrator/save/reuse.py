@@ -12,11 +12,11 @@ from orchestrator.storage.base import Bytes
 from orchestrator.tensors.pieces import CHUNK_BYTES
 
 # Damage to a shared file hits every checkpoint that has it, which is not worth a small saving.
-_SMALLEST_SHARED = 256 << 10
+_MIN_LINK_BYTES = 256 << 10
 
 
 @dataclass
-class Tally:
+class ByteCounts:
     """In bytes."""
 
     written: int = 0
@@ -31,19 +31,19 @@ class Tally:
     ) -> None:
         # The earlier file may be pruned just now, and not all storage can share.
         with suppress(OSError, DamageError):
-            is_worth_it = earlier and size >= _SMALLEST_SHARED and earlier.size() == size
-            if earlier and is_worth_it and _holds(earlier, chunks()):
-                earlier.share_as(file)
+            is_worth_it = earlier and size >= _MIN_LINK_BYTES and earlier.size() == size
+            if earlier and is_worth_it and _has_same_bytes(earlier, chunks()):
+                earlier.link_to(file)
                 self.reused += size
                 return
         file.write(chunks())
         self.written += size
 
 
-def _holds(file: Location, chunks: Iterable[Bytes]) -> bool:
+def _has_same_bytes(file: Location, chunks: Iterable[Bytes]) -> bool:
     """By its bytes and not by its checksums, so that a file that has rotted is not passed on."""
     scratch = np.empty(CHUNK_BYTES, np.uint8)
-    offset, length = 0, _SMALLEST_SHARED  # a changed file usually shows it in its first bytes
+    offset, length = 0, _MIN_LINK_BYTES  # a changed file usually shows it in its first bytes
     for chunk in chunks:
         left = np.frombuffer(chunk, np.uint8)
         while len(left):

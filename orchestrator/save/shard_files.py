@@ -8,20 +8,27 @@ import torch
 from torch import Tensor
 
 from orchestrator.formats.containers.safetensors import Header
-from orchestrator.formats.ours.shard import TABLE, Seal, block_sums, checksum, seal_of, shard_header
+from orchestrator.formats.ours.shard import (
+    TABLE,
+    FileDigest,
+    block_sums,
+    checksum,
+    digest_of,
+    shard_header,
+)
 from orchestrator.state.codec import Encoded
 from orchestrator.storage.base import Bytes
 from orchestrator.tensors.devices import dtype_name, raw_array
 from orchestrator.tensors.pieces import bytes_of
-from orchestrator.util.threads import in_background
+from orchestrator.util.threads import spawn
 
 # Both are multiples of the checksums' block size.
 _WRITE_BYTES = 32 << 20
 _STREAM_BYTES = 8 << 20
 
 
-class Image:
-    """`seal` is known once `chunks` has run to its end."""
+class ShardFile:
+    """`digest` is known once `chunks` has run to its end."""
 
     def __init__(self, header: Header) -> None:
         self.header = header
@@ -30,11 +37,11 @@ class Image:
     def chunks(self) -> Iterator[Bytes]:
         raise NotImplementedError
 
-    def seal(self) -> Seal:
-        return seal_of(self.header, self._table)
+    def digest(self) -> FileDigest:
+        return digest_of(self.header, self._table)
 
 
-class HeldImage(Image):
+class BufferedShard(ShardFile):
     """The file lies in memory, but for its checksum table."""
 
     def __init__(self, header: Header, memory: memoryview) -> None:
@@ -52,10 +59,10 @@ class HeldImage(Image):
     def _hashing(self) -> Future[bytes]:
         slots = [slot for name, slot in self.header.slots.items() if name != TABLE]
         tensors = [self._memory[slot.start : slot.stop] for slot in slots]
-        return in_background(lambda: b"".join(row for t in tensors for row in block_sums(t)))
+        return spawn(lambda: b"".join(row for t in tensors for row in block_sums(t)))
 
 
-class StreamedImage(Image):
+class StreamedShard(ShardFile):
     """The file is made from the tensors as it is written, a few megabytes at a time."""
 
     def __init__(self, header: Header, tensors: Mapping[str, Tensor]) -> None:
@@ -74,16 +81,16 @@ class StreamedImage(Image):
         yield self._table
 
 
-def state_image(documents: Mapping[str, Encoded]) -> Image:
+def state_shard(documents: Mapping[str, Encoded]) -> ShardFile:
     """The state file: each document as bytes, and its tensors as `0:name`, `1:name` and so on."""
     tensors = {}
     for name, encoded in documents.items():
         tensors[name] = torch.frombuffer(bytearray(encoded.document), dtype=torch.uint8)
         tensors |= {f"{index}:{name}": tensor for index, tensor in enumerate(encoded.tensors)}
     entries = ((name, dtype_name(t.dtype), tuple(t.shape)) for name, t in tensors.items())
-    return StreamedImage(shard_header(entries), tensors)
+    return StreamedShard(shard_header(entries), tensors)
 
 
-def digest(encoded: Encoded) -> str:
+def state_digest(encoded: Encoded) -> str:
     tensors: Sequence[Bytes] = [bytes_of(raw_array(tensor)) for tensor in encoded.tensors]
     return checksum(encoded.document, *tensors)

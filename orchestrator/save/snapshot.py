@@ -9,14 +9,14 @@ from torch import Tensor
 from orchestrator.formats.containers.safetensors import Header
 from orchestrator.formats.ours.catalog import FILE_KINDS, slot_name
 from orchestrator.formats.ours.shard import PAGE_BYTES, TABLE, shard_header
-from orchestrator.save.shard_files import HeldImage, Image, StreamedImage
+from orchestrator.save.shard_files import BufferedShard, ShardFile, StreamedShard
 from orchestrator.tensors.devices import HostBuffer, torch_dtype
-from orchestrator.tensors.info import Info
+from orchestrator.tensors.info import TensorInfo
 from orchestrator.tensors.regions import Region
 
 
 class LivePiece(NamedTuple):
-    info: Info
+    info: TensorInfo
     region: Region
     view: Tensor
 
@@ -27,7 +27,7 @@ class Snapshot:
     def __init__(self, budget: int | None) -> None:
         self._budget = budget
         self._buffer: HostBuffer | None = None
-        self._layout: list[tuple[Info, Region]] = []
+        self._layout: list[tuple[TensorInfo, Region]] = []
         self._places: list[tuple[str, str]] = []  # of each piece: its file, and its name there
         self._headers: dict[str, Header] = {}
         self._memory: dict[str, memoryview] = {}
@@ -41,18 +41,20 @@ class Snapshot:
         pairs = zip(self._targets, pieces, strict=True)
         return [(target, piece) for target, piece in pairs if target is not None]
 
-    def held(self) -> dict[str, Image]:
-        return {kind: HeldImage(self._headers[kind], data) for kind, data in self._memory.items()}
+    def held(self) -> dict[str, ShardFile]:
+        return {
+            kind: BufferedShard(self._headers[kind], data) for kind, data in self._memory.items()
+        }
 
-    def streamed(self, pieces: Sequence[LivePiece]) -> dict[str, Image]:
+    def streamed(self, pieces: Sequence[LivePiece]) -> dict[str, ShardFile]:
         views = {name: piece.view for (_, name), piece in zip(self._places, pieces, strict=True)}
         return {
-            kind: StreamedImage(header, views)
+            kind: StreamedShard(header, views)
             for kind, header in self._headers.items()
             if kind not in self._memory
         }
 
-    def _lay_out(self, layout: list[tuple[Info, Region]]) -> None:
+    def _lay_out(self, layout: list[tuple[TensorInfo, Region]]) -> None:
         self._memory, self._targets, self._layout = {}, [], []
         self._places = [(FILE_KINDS[i.role], slot_name(i.key, r, i.shape)) for i, r in layout]
         contents = defaultdict(list)

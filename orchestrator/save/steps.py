@@ -10,30 +10,30 @@ from urllib.parse import quote
 
 from orchestrator.control.plan import ARRIVE, Plan
 from orchestrator.control.session import Job, Session
-from orchestrator.errors import CheckpointError, inert
-from orchestrator.export.steps import Exporting, ExportOrder
+from orchestrator.errors import CheckpointError, printable
+from orchestrator.export.steps import Exporting, ExportRequest
 from orchestrator.formats.ours.catalog import CATALOG, shard_name, writer_of
 from orchestrator.formats.ours.manifest import MANIFEST, Manifest, Metric
 from orchestrator.formats.ours.run import Attempt
-from orchestrator.formats.ours.shard import Seal, checksum
+from orchestrator.formats.ours.shard import FileDigest, checksum
 from orchestrator.libraries.companions import is_peft, learns_prompts
 from orchestrator.run.writer import RunWriter
 from orchestrator.save.assignment import Offer, Written
 from orchestrator.save.capture import Capture, Workspace
 from orchestrator.save.plan import TRANSFER, save_plan
 from orchestrator.save.reports import Beginning, Committed
-from orchestrator.save.reuse import Tally
-from orchestrator.save.shard_files import Image
+from orchestrator.save.reuse import ByteCounts
+from orchestrator.save.shard_files import ShardFile
 from orchestrator.storage import Location
 from orchestrator.storage.base import Bytes
-from orchestrator.util.threads import map_ahead
+from orchestrator.util.threads import prefetch_map
 from orchestrator.util.units import format_size
 
 log = logging.getLogger("orchestrator")
 
 
 @dataclass(frozen=True)
-class SaveOrder:
+class SaveRequest:
     step: int
     sequence: int
     metrics: dict[str, Metric]
@@ -49,8 +49,8 @@ class Save(Job):
         call: str,
         workspace: Workspace,
         writer: RunWriter,
-        save: SaveOrder | None,
-        export: ExportOrder | None,
+        save: SaveRequest | None,
+        export: ExportRequest | None,
     ) -> None:
         super().__init__(session)
         self._called_at = time.monotonic()
@@ -61,9 +61,9 @@ class Save(Job):
         self._export = Exporting(export, writer.next_token()) if export else None
         self._capture = Capture(workspace, only=export.model if export and not save else None)
         self._is_lazy = any(engine.is_lazy for engine in self._capture.engines.values())
-        self._tally = Tally()
-        self._shards: dict[str, Seal] = {}
-        self._files: dict[str, Seal] = {}
+        self._tally = ByteCounts()
+        self._shards: dict[str, FileDigest] = {}
+        self._files: dict[str, FileDigest] = {}
         self._models: dict[str, dict[str, str]] = {}
 
     def plan(self) -> Plan:
@@ -88,7 +88,7 @@ class Save(Job):
         try:
             return self._offer()
         finally:
-            self._workspace.state.let_go()
+            self._workspace.state.drop_host_copies()
 
     def gather(self) -> None:
         self._accept()
@@ -125,10 +125,10 @@ class Save(Job):
     def write_shards(self) -> Written:
         capture = self._capture
         self._write_images(capture.held_images())
-        tally, self._tally = self._tally, Tally()
+        tally, self._tally = self._tally, ByteCounts()
         return Written(self._shards, capture.fingerprints(), capture.state_digests(), tally)
 
-    def write_main(self) -> Tally:
+    def write_main(self) -> ByteCounts:
         tokenizer_files = self._workspace.tokenizer_files
         files = {CATALOG: self._capture.assignment.catalog, **tokenizer_files}
         for index, model in enumerate(self._capture.engines):
@@ -140,15 +140,15 @@ class Save(Job):
                 self._models[model][name] = prefix + name
         for name, data in files.items():
             self._store(name, len(data), partial(iter, [data]))
-            self._files[name] = Seal(len(data), checksum(data))
+            self._files[name] = FileDigest(len(data), checksum(data))
         return self._tally
 
     def commit(self) -> Committed:
-        shards, shared_state = self.told["write_shards"]
+        shards, shared_state = self.results["write_shards"]
         if self._save:
             self._writer.check_current(self._attempt(self._beginning.epoch))
         self._check_and_sync(shards)
-        save = self._save or SaveOrder(0, 0, {})
+        save = self._save or SaveRequest(0, 0, {})
         manifest = Manifest(
             step=save.step,
             epoch=self._beginning.epoch,
@@ -164,12 +164,12 @@ class Save(Job):
             timeline=self.timeline or {},
         )
         if self._export and not self._save:
-            (self._folder / MANIFEST).write_whole(manifest.encode())
-            return Committed(str(self._export.order.destination), None)
+            (self._folder / MANIFEST).write_atomic(manifest.encode())
+            return Committed(str(self._export.request.destination), None)
         self._writer.commit(self._attempt(self._beginning.epoch), manifest)
         size, took = format_size(manifest.size), time.monotonic() - self._called_at
         message = "step %d: %s, stall %.3f s, committed after %.2f s, %s"
-        log.info(message, save.step, size, self._stall, took, inert(self._folder))
+        log.info(message, save.step, size, self._stall, took, printable(self._folder))
         return Committed(str(self._folder), save.step)
 
     def consolidate(self) -> None:
@@ -186,44 +186,46 @@ class Save(Job):
     def publish(self) -> None:
         assert self._export
         self._export.publish(self.progressing)
-        log.info("exported %s", inert(self._export.order.destination))
+        log.info("exported %s", printable(self._export.request.destination))
 
     def prune(self) -> None:
         self._writer.prune(self._attempt(self._beginning.epoch), self.progressing)
 
-    def wind_up(self, failed: bool) -> None:
+    def clean_up(self, failed: bool) -> None:
         del self._capture, self._workspace  # a handle may be kept, and must not keep tensors alive
         if failed and self._export:
             self._export.discard()
 
     def _offer(self) -> tuple[str, Offer | None]:
-        order = self._export.order if self._export else None
-        return self._capture.offer(merged=order.model if order and order.options.merge else None)
+        request = self._export.request if self._export else None
+        return self._capture.offer(
+            merged=request.model if request and request.options.merge else None
+        )
 
     def _accept(self) -> None:
-        self._capture.accept(self.told[TRANSFER if self._is_lazy else ARRIVE])
+        self._capture.accept(self.results[TRANSFER if self._is_lazy else ARRIVE])
 
-    def _write_images(self, images: Mapping[str, Image]) -> None:
+    def _write_images(self, images: Mapping[str, ShardFile]) -> None:
         for kind, image in images.items():
             name = shard_name(self.session.rank, kind)
             self._store(name, image.header.file_size, image.chunks)
-            self._shards[name] = image.seal()
+            self._shards[name] = image.digest()
 
     def _store(self, name: str, size: int, chunks: Callable[[], Iterable[Bytes]]) -> None:
         commit = self._beginning.earlier
         earlier = self._writer.run.folder / commit / name if commit else None
         self._tally.store(self._folder / name, earlier, size, lambda: self.progressing(chunks()))
 
-    def _check_and_sync(self, shards: Mapping[str, Seal]) -> None:
+    def _check_and_sync(self, shards: Mapping[str, FileDigest]) -> None:
         on_this_disk = set(self._disk)
 
         def check(name: str) -> None:
             file = self._folder / name
-            if not (file.appears() and file.size() == shards[name].size):
+            if not (file.wait_until_visible() and file.size() == shards[name].size):
                 raise CheckpointError(f"{file} was written, but is missing or cut short")
 
         names = (name for name in shards if writer_of(name) in on_this_disk)
-        for _ in self.progressing(map_ahead(check, names, self._folder.readers(1))):
+        for _ in self.progressing(prefetch_map(check, names, self._folder.readers(1))):
             pass
         for folder in {(self._folder / name).parent for name in self._files}:
             folder.sync()
@@ -239,7 +241,7 @@ class Save(Job):
 
     @property
     def _beginning(self) -> Beginning:
-        beginning: Beginning = self.told["begin"]
+        beginning: Beginning = self.results["begin"]
         return beginning
 
     @cached_property

@@ -99,7 +99,7 @@ class _Encoder:
 
 
 def decode(document: bytes, tensor: Callable[[int], Tensor]) -> Any:
-    def revive(node: dict[str, Any]) -> Any:
+    def rebuild(node: dict[str, Any]) -> Any:
         ((tag, body),) = node.items()
         if tag in _MAPPINGS:
             return _MAPPINGS[tag](dict(zip(*body, strict=True)))
@@ -130,7 +130,7 @@ def decode(document: bytes, tensor: Callable[[int], Tensor]) -> Any:
                 return tuple.__new__(_known_class(tuple, *body[:2]), body[2])
         raise ValueError(f"unknown tag {tag!r}")
 
-    return json.loads(document, object_hook=revive)
+    return json.loads(document, object_hook=rebuild)
 
 
 def _known_class(base: type, module: str, name: str) -> Any:

@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from orchestrator.engines.plain import Engine, Weight
-from orchestrator.errors import CheckpointError, name_some
+from orchestrator.errors import CheckpointError, format_names
 from orchestrator.tensors.devices import dtype_name, load, torch_dtype
-from orchestrator.tensors.info import MOMENT, NUMBER, STATISTIC, Info
-from orchestrator.tensors.live import Live, Pieces
+from orchestrator.tensors.info import MOMENT, NUMBER, STATISTIC, TensorInfo
+from orchestrator.tensors.live import LiveTensor, Pieces
 from orchestrator.tensors.pieces import Readable
 from orchestrator.tensors.regions import Box
 
@@ -23,7 +23,7 @@ _ADAMS = {"Adam", "AdamW", "FusedAdam", "DeepSpeedCPUAdam"}
 _NOT_SETTINGS = {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}
 _NUMERIC = (Tensor, int, float)
 
-Entries = Mapping[str, tuple[Info, Readable]]
+Entries = Mapping[str, tuple[TensorInfo, Readable]]
 
 
 @dataclass
@@ -66,7 +66,7 @@ class OptimizerState:
                 )
 
     @torch.no_grad()
-    def tensors(self) -> list[Live]:
+    def tensors(self) -> list[LiveTensor]:
         return [
             self._offer(holder, weight, slot, value)
             for holder, slot, value in self._values
@@ -107,9 +107,9 @@ class OptimizerState:
         groups = self._keys_by_group()
         live = self.trained_keys()
         if live - settings.keys():
-            yield f"{self.name!r} did not train {name_some(live - settings.keys())}"
+            yield f"{self.name!r} did not train {format_names(live - settings.keys())}"
         if settings.keys() - live:
-            yield f"{self.name!r} no longer trains {name_some(settings.keys() - live)}"
+            yield f"{self.name!r} no longer trains {format_names(settings.keys() - live)}"
         for index, keys in enumerate(groups):
             if len({repr(settings[key]) for key in keys if key in settings}) > 1:
                 yield f"group {index} of {self.name!r} joins groups that had different settings"
@@ -120,7 +120,7 @@ class OptimizerState:
 
         Creating it directly, and not by a dummy step, leaves weights and gradients alone.
         """
-        saved: dict[str, dict[str, tuple[Info, Readable]]] = defaultdict(dict)
+        saved: dict[str, dict[str, tuple[TensorInfo, Readable]]] = defaultdict(dict)
         for info, stored in entries.values():
             if info.component == self.name:
                 parameter, _, slot = info.name.rpartition("/")
@@ -168,7 +168,9 @@ class OptimizerState:
             if value is not None
         ]
 
-    def _offer(self, holder: _Holder, weight: Weight, slot: str, value: Tensor | float) -> Live:
+    def _offer(
+        self, holder: _Holder, weight: Weight, slot: str, value: Tensor | float
+    ) -> LiveTensor:
         cut: Callable[[Tensor], Pieces] = weight.holding.cut_statistic
         role = STATISTIC
         if not isinstance(value, Tensor):
@@ -181,9 +183,9 @@ class OptimizerState:
         shape = weight.info.shape if role == MOMENT else tuple(value.shape)
         dtype = dtype_name(value.dtype)
         key = f"{self.name}/{weight.info.key}/{slot}"
-        return Live(Info(key, role, dtype, shape, dtype), cut(value))
+        return LiveTensor(TensorInfo(key, role, dtype, shape, dtype), cut(value))
 
-    def _statistic(self, holder: _Holder, slot: str, info: Info, stored: Readable) -> Any:
+    def _statistic(self, holder: _Holder, slot: str, info: TensorInfo, stored: Readable) -> Any:
         if info.shape:
             self._require_whole(holder, slot)
         value = load(stored, Box.whole(info.shape))

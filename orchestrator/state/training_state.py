@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 from orchestrator.engines import engine_for
 from orchestrator.engines.plain import Engine, Weight
-from orchestrator.errors import CheckpointError, name_some
+from orchestrator.errors import CheckpointError, format_names
 from orchestrator.libraries.wrappers import is_a
 from orchestrator.state.optimizer import OptimizerState
 from orchestrator.state.rng import RandomState
@@ -62,7 +62,7 @@ class TrainingState:
             engine.check_supported()
         self._optimizers = self._pair_with_engines(optimizers)
         if clash := self.engines.keys() & self._optimizers.keys():
-            raise CheckpointError(f"a model cannot be called {name_some(clash)}")
+            raise CheckpointError(f"a model cannot be called {format_names(clash)}")
         self._adopt_schedulers()
         self.rng = RandomState(on_xla=self.is_lazy)
 
@@ -80,9 +80,9 @@ class TrainingState:
             if only in (None, name):
                 engine.fetch([] if only else self.torch_optimizers)
 
-    def let_go(self) -> None:
+    def drop_host_copies(self) -> None:
         for engine in self.engines.values():
-            engine.let_go()
+            engine.drop_host_copies()
 
     def weights(self) -> Weights:
         return {name: engine.weights(name) for name, engine in self.engines.items()}

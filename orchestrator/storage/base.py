@@ -18,16 +18,16 @@ LATE_SECONDS = 65.0
 class Location(ABC):
     """A file or folder. A missing one raises FileNotFoundError, other trouble OSError."""
 
-    is_on_node = False  # whether another node may see other files under the same path
+    is_node_local = False  # whether another node may see other files under the same path
 
     @property
-    def is_near(self) -> bool:
+    def is_local(self) -> bool:
         """False if each read crosses the network."""
         return True
 
     def readers(self, cores: int) -> int:
         """How many reads should be under way at once."""
-        return cores if self.is_near else max(cores, 8)
+        return cores if self.is_local else max(cores, 8)
 
     def __truediv__(self, name: str) -> Self:
         """A place inside this folder. Names come from checkpoints, so none may lead out."""
@@ -54,9 +54,9 @@ class Location(ABC):
             return False
         return True
 
-    def appears(self, patience: float = LATE_SECONDS) -> bool:
+    def wait_until_visible(self, timeout: float = LATE_SECONDS) -> bool:
         """Whether a file that another rank has just written is here, given time to show up."""
-        deadline, pause = time.monotonic() + min(patience, LATE_SECONDS), 0.01
+        deadline, pause = time.monotonic() + min(timeout, LATE_SECONDS), 0.01
         while not self.is_file():
             if time.monotonic() > deadline:
                 return False
@@ -100,7 +100,7 @@ class Location(ABC):
         """Write a new file front to back. Its contents are durable on return."""
 
     @abstractmethod
-    def write_whole(self, data: bytes) -> None:
+    def write_atomic(self, data: bytes) -> None:
         """Write a small file that is either absent or complete after a crash."""
 
     @abstractmethod
@@ -112,7 +112,7 @@ class Location(ABC):
         """Move this file, replacing `target`."""
 
     @abstractmethod
-    def share_as(self, target: Self) -> None:
+    def link_to(self, target: Self) -> None:
         """Make `target` a file of the same bytes, without writing them again."""
 
     @abstractmethod
@@ -132,5 +132,5 @@ class ReadOnlyLocation(Location):
     def _refuse(self, *arguments: Any, **keywords: Any) -> Any:
         raise OSError(errno.EROFS, "Only a node's own ranks write to its disk", str(self))
 
-    make_folder = write = write_whole = claim = move_to = share_as = _refuse
+    make_folder = write = write_atomic = claim = move_to = link_to = _refuse
     sync = remove = can_stage_beside = _refuse

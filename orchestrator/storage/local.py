@@ -27,7 +27,7 @@ _UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EPERM, errno.EX
 class LocalPath(Location):
     path: Path
 
-    is_on_node = True
+    is_node_local = True
 
     def __str__(self) -> str:
         return str(self.path)
@@ -77,7 +77,7 @@ class LocalPath(Location):
                 writer.write(memoryview(chunk))
             os.fsync(file)
 
-    def write_whole(self, data: bytes) -> None:
+    def write_atomic(self, data: bytes) -> None:
         partial = self.parent / f"{self.name}.partial"
         partial.remove()
         partial.write([data])
@@ -105,7 +105,7 @@ class LocalPath(Location):
                 target.write(iter(lambda: source.read(8 << 20), b""))
             self.remove()
 
-    def share_as(self, target: Self) -> None:
+    def link_to(self, target: Self) -> None:
         target.parent.make_folder()
         os.link(self.path, target.path)
 

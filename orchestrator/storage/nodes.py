@@ -7,7 +7,7 @@ from operator import methodcaller
 from typing import Any, Self
 
 from orchestrator.storage.base import Location, ReadOnlyLocation
-from orchestrator.util.threads import map_ahead
+from orchestrator.util.threads import prefetch_map
 
 _NODES_AT_ONCE = 16
 
@@ -19,7 +19,7 @@ class Pooled(ReadOnlyLocation):
     members: tuple[Location, ...]
 
     def __str__(self) -> str:
-        return str(next((member for member in self.members if member.is_near), self.members[0]))
+        return str(next((member for member in self.members if member.is_local), self.members[0]))
 
     def _child(self, name: str) -> Self:
         return type(self)(tuple(member / name for member in self.members))
@@ -29,8 +29,8 @@ class Pooled(ReadOnlyLocation):
         return type(self)(tuple(member.parent for member in self.members))
 
     @property
-    def is_near(self) -> bool:
-        return all(member.is_near for member in self.members)
+    def is_local(self) -> bool:
+        return all(member.is_local for member in self.members)
 
     def names(self) -> list[str]:
         return sorted(set().union(*self._ask_all("names")))
@@ -47,7 +47,7 @@ class Pooled(ReadOnlyLocation):
     @cached_property
     def _home(self) -> Location:
         for member in self.members:
-            if member.is_near and member.is_file():
+            if member.is_local and member.is_file():
                 return member
         for member, has_it in zip(self.members, self._ask_all("is_file"), strict=True):
             if has_it:
@@ -56,4 +56,4 @@ class Pooled(ReadOnlyLocation):
 
     def _ask_all(self, question: str) -> list[Any]:
         workers = min(len(self.members), _NODES_AT_ONCE)
-        return list(map_ahead(methodcaller(question), self.members, workers))
+        return list(prefetch_map(methodcaller(question), self.members, workers))

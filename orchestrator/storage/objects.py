@@ -46,7 +46,7 @@ class ObjectPath(Location):
         return type(self)(self.protocol, self.key.rpartition("/")[0] or self.key)
 
     @property
-    def is_near(self) -> bool:
+    def is_local(self) -> bool:
         return False
 
     def names(self) -> list[str]:
@@ -102,7 +102,7 @@ class ObjectPath(Location):
                 file.closed = True
             raise
 
-    def write_whole(self, data: bytes) -> None:
+    def write_atomic(self, data: bytes) -> None:
         with self._store(is_writing=True) as store:
             store.pipe_file(self.key, data)
 
@@ -117,11 +117,11 @@ class ObjectPath(Location):
         return True
 
     def move_to(self, target: Self) -> None:
-        self.share_as(target)
+        self.link_to(target)
         with self._store() as store:
             store.rm_file(self.key)
 
-    def share_as(self, target: Self) -> None:
+    def link_to(self, target: Self) -> None:
         with self._store() as store:
             store.cp_file(self.key, target.key)
 

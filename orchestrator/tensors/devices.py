@@ -78,7 +78,7 @@ class HostBuffer:
             unpin.atexit = False
 
 
-class Moment:
+class StreamFence:
     """A point in the training stream of each GPU. Make it on the training thread."""
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
@@ -109,7 +109,7 @@ def wait_for_gpus(tensors: Iterable[Tensor]) -> None:
 
 
 def copy_to_host(host: Tensor, live: Tensor) -> None:
-    """From a GPU, the copy is only queued: call it inside `Moment.reading`."""
+    """From a GPU, the copy is only queued: call it inside `StreamFence.reading`."""
     host.copy_(live, non_blocking=live.is_cuda)
 
 

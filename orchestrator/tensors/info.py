@@ -15,7 +15,7 @@ NUMBER = "number"  # optimizer state that was a Python number
 ROLES = (TRAINABLE, FROZEN, BUFFER, MOMENT, STATISTIC, NUMBER)
 
 
-class Info(NamedTuple):
+class TensorInfo(NamedTuple):
     key: str  # `model/layer.weight`, or `optimizer/model/layer.weight/exp_avg`
     role: str
     dtype: str

@@ -4,15 +4,15 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from orchestrator.tensors.info import Info
+from orchestrator.tensors.info import TensorInfo
 from orchestrator.tensors.regions import Region
 
 Pieces = list[tuple[Region, Tensor]]  # views of live memory; a span's view is one-dimensional
 
 
 @dataclass
-class Live:
+class LiveTensor:
     """A tensor of the training state, and this rank's pieces of it."""
 
-    info: Info
+    info: TensorInfo
     pieces: Pieces

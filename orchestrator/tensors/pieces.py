@@ -19,7 +19,7 @@ from orchestrator.tensors.regions import (
     chunks_of,
     overlap,
     strides_of,
-    tiling_fault,
+    tiling_error,
 )
 
 # How much of a tensor is handled at a time, which bounds the memory of every reader.
@@ -52,7 +52,7 @@ class Tiling:
     """Regions that cover a shape exactly. Tensors that are sharded alike share one."""
 
     def __init__(self, name: str, shape: Shape, regions: Sequence[Region]) -> None:
-        if fault := tiling_fault(shape, regions):
+        if fault := tiling_error(shape, regions):
             raise DamageError(f"tensor {name!r} is not whole: {fault}")
         self.shape = shape
         self.regions = regions
@@ -80,7 +80,7 @@ class Tiling:
 
 
 @dataclass(frozen=True, eq=False)
-class Stored:
+class StoredTensor:
     dtype: str
     tiling: Tiling
     piece: Callable[[int], Piece]  # by index, on demand: opening one may cost a read
@@ -88,12 +88,12 @@ class Stored:
     @classmethod
     def of(
         cls, name: str, dtype: str, shape: Shape, pieces: Sequence[tuple[Region, Piece]]
-    ) -> "Stored":
+    ) -> "StoredTensor":
         tiling = Tiling(name, shape, [region for region, _ in pieces])
         return cls(dtype, tiling, lambda index: pieces[index][1])
 
     @classmethod
-    def whole(cls, name: str, dtype: str, shape: Shape, piece: Piece) -> "Stored":
+    def whole(cls, name: str, dtype: str, shape: Shape, piece: Piece) -> "StoredTensor":
         return cls.of(name, dtype, shape, [(Box.whole(shape), piece)])
 
     @property

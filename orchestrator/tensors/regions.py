@@ -103,7 +103,7 @@ def chunks_of(box: Box, limit: int) -> Iterator[Box]:
         yield from chunks_of(box.narrow(dim, offset, min(rows, length - offset)), limit)
 
 
-def tiling_fault(shape: Shape, regions: Sequence[Region]) -> str | None:
+def tiling_error(shape: Shape, regions: Sequence[Region]) -> str | None:
     """Why `regions` do not cover each element of `shape` exactly once, or None if they do."""
     for region in regions:
         if not _fits(region, shape):

@@ -26,14 +26,14 @@ def default_workers() -> int:
     return min(4, usable_cores())
 
 
-def in_background(work: Callable[[], Result]) -> Future[Result]:
+def spawn(work: Callable[[], Result]) -> Future[Result]:
     future: Future[Result] = Future()
     # `Thread.start` waits for the thread to run, which costs a save's stall milliseconds each time.
-    _thread.start_new_thread(_settle, (future, work))
+    _thread.start_new_thread(_run_into, (future, work))
     return future
 
 
-def map_ahead(
+def prefetch_map(
     work: Callable[[Item], Result], items: Iterable[Item], workers: int
 ) -> Generator[Result, None, None]:
     """Like `map`, on `workers` threads that stay only a few items ahead of the consumer."""
@@ -45,9 +45,9 @@ def map_ahead(
     def serve() -> None:
         while job := queue.get():
             if job[0].set_running_or_notify_cancel():
-                _settle(job[0], work, job[1])
+                _run_into(job[0], work, job[1])
 
-    servers = [in_background(serve) for _ in range(workers)]
+    servers = [spawn(serve) for _ in range(workers)]
     pending: deque[Future[Result]] = deque()
     try:
         for item in items:
@@ -67,7 +67,7 @@ def map_ahead(
             server.result()
 
 
-def _settle(future: Future[Result], work: Callable[..., Result], *arguments: object) -> None:
+def _run_into(future: Future[Result], work: Callable[..., Result], *arguments: object) -> None:
     try:
         future.set_result(work(*arguments))
     except BaseException as error:

@@ -15,7 +15,7 @@ from nodes import cluster_in
 from training import Setup, Training
 
 from orchestrator import Checkpointer, CheckpointError, launch
-from orchestrator.util.threads import in_background
+from orchestrator.util.threads import spawn
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +50,7 @@ def test_gpu_ranks_are_packed_by_node_and_wait_for_a_pool_that_grows(nodes, capf
     with pytest.raises(CheckpointError, match="no room after 1 s: .*3 ranks need 3 GPU"):
         launch(print, ranks=3, placement_timeout=1)
     names = ("LOCAL_RANK", "LOCAL_WORLD_SIZE", "CUDA_VISIBLE_DEVICES")
-    waiting = in_background(lambda: launch(surroundings, *names, ranks=3))
+    waiting = spawn(lambda: launch(surroundings, *names, ranks=3))
     time.sleep(4)
     nodes.add(num_gpus=1)
     ranks = waiting.result()
@@ -147,7 +147,7 @@ def train_until_told(run):
 
 def test_a_draining_node_makes_the_job_save_and_end(nodes, run):
     nodes.add(), nodes.add()
-    job = in_background(lambda: launch(train_until_told, run, ranks=2))
+    job = spawn(lambda: launch(train_until_told, run, ranks=2))
     node = eventually(lambda: (run / "node").exists() and (run / "node").read_text())
     hook = [sys.executable, ROOT / "clusters/images/drain.py", "100", node]
     subprocess.run(hook, check=True, env=os.environ | {"RAY_ADDRESS": nodes.cluster.address})

@@ -18,7 +18,7 @@ import orchestrator
 from orchestrator.actors import cluster
 from orchestrator.actors.group import RankGroup
 from orchestrator.actors.packing import pack
-from orchestrator.actors.placement import Demand
+from orchestrator.actors.placement import ResourceRequest
 from orchestrator.storage.local import LocalPath
 
 
@@ -26,7 +26,7 @@ from orchestrator.storage.local import LocalPath
 def on_spmd():
     cluster.connect()
     with patch.dict(os.environ, CPU_NUM_DEVICES="4"):
-        group = RankGroup("spmd", Demand(1))
+        group = RankGroup("spmd", ResourceRequest(1))
     with group:
         yield lambda *call: group.run(pack(*call))[0]
 

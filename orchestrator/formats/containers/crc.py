@@ -12,7 +12,7 @@ _ONE = 1 << 31  # polynomials are stored with their bits reversed
 
 
 class Record:
-    """A stretch of a file with a known CRC. Nothing read from it counts until `settle` passes."""
+    """A stretch of a file with a known CRC. No read counts until `verify_reads` passes."""
 
     def __init__(self, file: Location, name: str, start: int, size: int, crc: int) -> None:
         self.size = size
@@ -31,7 +31,7 @@ class Record:
         if out:
             self._seen[offset] = (len(out), zlib.crc32(out))
 
-    def settle(self) -> None:
+    def verify_reads(self) -> None:
         if not self._crc:
             return  # torch.serialization.set_crc32_options(False) leaves it out
         position = crc = 0

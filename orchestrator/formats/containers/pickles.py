@@ -2,7 +2,7 @@
 
 `pickletools` splits the stream into opcodes, and this file builds plain data from those. Nothing
 is imported or called: a short allowlist of containers becomes dicts and lists, and every other
-object an inert `StandIn`. Tuples and sets become lists, so nothing nested is ever hashed.
+object an inert `Stub`. Tuples and sets become lists, so nothing nested is ever hashed.
 """
 
 import pickletools
@@ -22,7 +22,7 @@ PERSISTENT = "persistent id"
 
 
 @dataclass(eq=False, repr=False, slots=True)
-class StandIn:
+class Stub:
     """A class or function by name or, with `arguments`, a call of one."""
 
     name: str
@@ -69,19 +69,19 @@ def parse(data: bytes) -> Any:
             case "NONE" | "NEWTRUE" | "NEWFALSE":
                 stack.append(_CONSTANTS[name])
             case "GLOBAL":
-                stack.append(StandIn(str(argument).replace(" ", ".")))
+                stack.append(Stub(str(argument).replace(" ", ".")))
             case "STACK_GLOBAL":
-                stack.append(StandIn(".".join([stack.pop(-2), stack.pop()])))
+                stack.append(Stub(".".join([stack.pop(-2), stack.pop()])))
             case "REDUCE" | "NEWOBJ" | "NEWOBJ_EX":
                 if name == "NEWOBJ_EX":
                     stack.pop()
                 stack.append(_call(stack.pop(-2), stack.pop()))
             case "BUILD":
                 state = stack.pop()
-                if isinstance(stack[-1], StandIn):
+                if isinstance(stack[-1], Stub):
                     stack[-1].state = state
             case "BINPERSID":
-                stack.append(StandIn(PERSISTENT, stack.pop()))
+                stack.append(Stub(PERSISTENT, stack.pop()))
             case "POP":
                 stack.pop()
             case "DUP":
@@ -94,14 +94,14 @@ def parse(data: bytes) -> Any:
 
 
 def _call(function: Any, arguments: list[Any]) -> Any:
-    name = function.name if isinstance(function, StandIn) else ""
+    name = function.name if isinstance(function, Stub) else ""
     if name in _DICTS:
         return {}
-    return arguments[0] if name in _LISTS else StandIn(name, arguments)
+    return arguments[0] if name in _LISTS else Stub(name, arguments)
 
 
 def _set_items(target: Any, items: list[Any]) -> Any:
     if isinstance(target, dict):
         for key, value in zip(items[::2], items[1::2], strict=True):
-            target[StandIn("key", [key]) if isinstance(key, list | dict) else key] = value
+            target[Stub("key", [key]) if isinstance(key, list | dict) else key] = value
     return target

@@ -15,7 +15,7 @@ from orchestrator.errors import DamageError, parsing
 from orchestrator.formats import limits
 from orchestrator.storage import Location
 from orchestrator.tensors import dtypes
-from orchestrator.tensors.pieces import Piece, Stored
+from orchestrator.tensors.pieces import Piece, StoredTensor
 from orchestrator.tensors.regions import Shape
 
 _LENGTH_BYTES = 8
@@ -84,7 +84,7 @@ def piece_in(file: Location, slot: Slot) -> Piece:
     return Piece(lambda offset, out: file.read_into(slot.start + offset, out))
 
 
-def tensors_in(name: str, data: bytes) -> dict[str, Stored]:
+def tensors_in(name: str, data: bytes) -> dict[str, StoredTensor]:
     """The tensors of a small file that is already in memory."""
 
     def read(start: int, offset: int, out: memoryview) -> None:
@@ -92,7 +92,7 @@ def tensors_in(name: str, data: bytes) -> dict[str, Stored]:
 
     header = _parse(name, len(data), lambda offset, length: data[offset : offset + length])
     return {
-        key: Stored.whole(key, slot.dtype, slot.shape, Piece(partial(read, slot.start)))
+        key: StoredTensor.whole(key, slot.dtype, slot.shape, Piece(partial(read, slot.start)))
         for key, slot in header.slots.items()
     }
 

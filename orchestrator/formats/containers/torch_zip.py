@@ -14,10 +14,10 @@ from orchestrator.errors import CheckpointError, DamageError, parsing
 from orchestrator.formats import limits
 from orchestrator.formats.containers import pickles
 from orchestrator.formats.containers.crc import Record
-from orchestrator.formats.containers.pickles import StandIn
+from orchestrator.formats.containers.pickles import Stub
 from orchestrator.storage import Location
 from orchestrator.tensors import dtypes
-from orchestrator.tensors.pieces import Piece, Stored, read_numbers
+from orchestrator.tensors.pieces import Piece, StoredTensor, read_numbers
 from orchestrator.tensors.regions import Box, Region, Shape, Span, strides_of
 
 _STORAGE_TYPES = {
@@ -53,8 +53,8 @@ class ZipTensor:
         start = (self.offset + skip) * dtypes.size_of(self.dtype)
         return Piece(lambda offset, out: self.record.read(start + offset, out), self.strides)
 
-    def stored(self, name: str) -> Stored:
-        return Stored.whole(name, self.dtype, self.shape, self.piece())
+    def stored(self, name: str) -> StoredTensor:
+        return StoredTensor.whole(name, self.dtype, self.shape, self.piece())
 
     def item(self) -> float:
         return float(read_numbers(self.stored("a scalar"), Box.whole(self.shape)).item())
@@ -85,8 +85,8 @@ class Concatenation:
             pieces.append((Span(at + low - start, at + high - start), Piece(read)))
         return pieces
 
-    def stored(self, name: str, shape: Shape, start: int = 0) -> Stored:
-        return Stored.of(name, self.dtype, shape, self.pieces(start, prod(shape)))
+    def stored(self, name: str, shape: Shape, start: int = 0) -> StoredTensor:
+        return StoredTensor.of(name, self.dtype, shape, self.pieces(start, prod(shape)))
 
 
 class Archive:
@@ -111,13 +111,13 @@ class Archive:
 
     def tensor(self, node: Any) -> ZipTensor | None:
         """The tensor that a part of `root` describes, if it is one."""
-        if not isinstance(node, StandIn) or not node.name.startswith("torch._"):
+        if not isinstance(node, Stub) or not node.name.startswith("torch._"):
             return None
         builder, arguments = node.name.rpartition(".")[2], node.arguments
         if builder in _WRAP_A_TENSOR:
             return self.tensor(arguments[0])
         if builder == "_rebuild_from_type_v2":
-            return self.tensor(StandIn(arguments[0].name, arguments[2]))
+            return self.tensor(Stub(arguments[0].name, arguments[2]))
         if builder not in ("_rebuild_tensor_v2", "_rebuild_tensor_v3"):
             raise CheckpointError(
                 f"{self.file} holds a kind of tensor that we cannot read: {builder}"
@@ -145,15 +145,15 @@ class Archive:
             return tensor
         raise ValueError("expected a tensor")
 
-    def settle(self) -> None:
+    def verify_reads(self) -> None:
         for record in list(self._records.values()):
             if record.is_touched:
-                record.settle()
+                record.verify_reads()
 
     def verify(self) -> None:
         with parsing(self.file):
             for name in self._entries:
-                self._record(name).settle()
+                self._record(name).verify_reads()
 
     def _read(self, name: str) -> bytes:
         record = self._record(name)
@@ -161,7 +161,7 @@ class Archive:
             raise ValueError(f"{name} is past the limit of {limits.METADATA_BYTES >> 20} MiB")
         data = bytearray(record.size)
         record.read(0, memoryview(data))
-        record.settle()
+        record.verify_reads()
         return bytes(data)
 
     def _record(self, name: str) -> Record:
@@ -184,16 +184,16 @@ class Archive:
 class Archives(list[Archive]):
     """All that a source has opened."""
 
-    def settle(self) -> None:
+    def verify_reads(self) -> None:
         for archive in self:
-            archive.settle()
+            archive.verify_reads()
 
     def verify(self) -> None:
         for archive in self:
             archive.verify()
 
 
-def dtype_of(node: StandIn) -> str:
+def dtype_of(node: Stub) -> str:
     if dtype := dtypes.BY_TORCH_NAME.get(node.name.removeprefix("torch.")):
         return dtype
     raise ValueError(f"safetensors cannot hold {node.name}")

@@ -6,14 +6,14 @@ from functools import cache
 from math import prod
 from typing import Any, NamedTuple
 
-from orchestrator.errors import DamageError, name_some, parsing
+from orchestrator.errors import DamageError, format_names, parsing
 from orchestrator.formats import limits
 from orchestrator.formats.containers import pickles
 from orchestrator.formats.containers.torch_zip import Archive, Archives, ZipTensor, dtype_of
 from orchestrator.formats.foreign.naming import models_in
 from orchestrator.formats.source import Source
 from orchestrator.storage import Location
-from orchestrator.tensors.pieces import Piece, Stored, Tiling
+from orchestrator.tensors.pieces import Piece, StoredTensor, Tiling
 from orchestrator.tensors.regions import Box, Shape
 
 _METADATA = ".metadata"
@@ -49,7 +49,7 @@ def read(folder: Location) -> Source:
         paths = {key: _path(path) for key, path in (metadata.get("planner_data") or {}).items()}
         # torch_xla's planner drops a tensor that is replicated across only some of a host's chips.
         if lost := paths.keys() - metadata["state_dict_metadata"].keys():
-            raise DamageError(f"{file} lists {name_some(lost)}, which the save never wrote")
+            raise DamageError(f"{file} lists {format_names(lost)}, which the save never wrote")
         models = models_in(tensors, paths)
         counted = _check_one_step(places, chunks)
         ranks = {
@@ -69,7 +69,7 @@ def read(folder: Location) -> Source:
         unchecked=()
         if counted or len(ranks) < 2
         else ("whether all ranks' files are from the same step",),
-        settle=chunks.opened.settle,
+        verify_reads=chunks.opened.verify_reads,
         verify_rest=verify_rest,
     )
 
@@ -91,7 +91,7 @@ class _Chunks:
         return archive
 
 
-def _fields(node: pickles.StandIn) -> dict[str, Any]:
+def _fields(node: pickles.Stub) -> dict[str, Any]:
     """A dataclass's fields. With slots, its state is a pair of dicts."""
     return dict(node.state[1] if isinstance(node.state, list) else node.state)
 
@@ -127,7 +127,7 @@ def _check_sizes(folder: Location, places: Sequence[_Place]) -> None:
 
 def _stored(
     key: str, entry: dict[str, Any], places: dict[tuple[str, Shape], _Place], chunks: _Chunks
-) -> Stored:
+) -> StoredTensor:
     properties = entry["properties"].state
     dtype = dtype_of(properties["dtype"] if isinstance(properties, dict) else properties[0])
     listed = (
@@ -149,7 +149,7 @@ def _stored(
             )
         return tensor.piece()
 
-    return Stored(dtype, Tiling(key, limits.shape(entry["size"]), boxes), cache(piece))
+    return StoredTensor(dtype, Tiling(key, limits.shape(entry["size"]), boxes), cache(piece))
 
 
 def _check_one_step(places: dict[tuple[str, Shape], _Place], chunks: _Chunks) -> bool:

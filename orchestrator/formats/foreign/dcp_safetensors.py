@@ -5,13 +5,13 @@ from collections import defaultdict
 from collections.abc import Sequence
 from math import prod
 
-from orchestrator.errors import DamageError, abridge, parsing
+from orchestrator.errors import DamageError, format_list, parsing
 from orchestrator.formats import limits
 from orchestrator.formats.containers.safetensors import piece_in, read_header
 from orchestrator.formats.foreign.naming import models_in
 from orchestrator.formats.source import Source
 from orchestrator.storage import Location
-from orchestrator.tensors.pieces import Piece, Stored
+from orchestrator.tensors.pieces import Piece, StoredTensor
 from orchestrator.tensors.regions import Box
 
 _SHARD = re.compile(r"shard-([0-9]{5})-model-([0-9]{5})-of-([0-9]{5})\.safetensors")
@@ -59,15 +59,15 @@ def _check_numbering(folder: Location, files: Sequence[re.Match[str]]) -> int:
     return max(ranks)
 
 
-def _join(folder: Location, key: str, parts: list[tuple[str, str, Box, Piece]]) -> Stored:
-    files = abridge([name for name, *_ in parts], 6)
+def _join(folder: Location, key: str, parts: list[tuple[str, str, Box, Piece]]) -> StoredTensor:
+    files = format_list([name for name, *_ in parts], 6)
     parts = [part for part in parts if prod(part[2].size)] or parts[:1]
     try:
         with parsing(f"tensor {key!r}"):
             (dtype,) = {dtype for _, dtype, _, _ in parts}
             ends = [map(sum, zip(*box, strict=True)) for _, _, box, _ in parts]
             shape = limits.shape(map(max, zip(*ends, strict=True)))
-            return Stored.of(key, dtype, shape, [(box, piece) for _, _, box, piece in parts])
+            return StoredTensor.of(key, dtype, shape, [(box, piece) for _, _, box, piece in parts])
     except DamageError as error:
         raise DamageError(
             f"{error}. One of its shards in {folder} is missing or stale: {files}"

@@ -3,14 +3,14 @@
 import re
 from collections.abc import Sequence
 
-from orchestrator.errors import DamageError, name_some, parsing
+from orchestrator.errors import DamageError, format_names, parsing
 from orchestrator.formats import limits
 from orchestrator.formats.containers.safetensors import piece_in, read_header
 from orchestrator.formats.foreign.naming import plain_model
 from orchestrator.formats.source import Source
 from orchestrator.libraries.hf_names import ADAPTER_WEIGHTS, INDEX, WEIGHTS
 from orchestrator.storage import Location
-from orchestrator.tensors.pieces import Stored
+from orchestrator.tensors.pieces import StoredTensor
 
 SHARD = re.compile(r"model-[0-9]{5}-of-[0-9]{5}\.safetensors")
 
@@ -40,26 +40,26 @@ def read_file(file: Location) -> Source:
     return Source("safetensors", file.parent, model.tensors, {"": model}, unchecked=unchecked)
 
 
-def _tensors(file: Location) -> dict[str, Stored]:
+def _tensors(file: Location) -> dict[str, StoredTensor]:
     if not file.is_file():
         raise DamageError(f"{file} is missing")
     header = read_header(file)
     if "DCP_SHARDING_INFO" in header.metadata and file.name.startswith("shard-"):
         raise DamageError(f"{file} is one shard of several; name its folder")
     return {
-        name: Stored.whole(name, slot.dtype, slot.shape, piece_in(file, slot))
+        name: StoredTensor.whole(name, slot.dtype, slot.shape, piece_in(file, slot))
         for name, slot in header.slots.items()
     }
 
 
-def _indexed(index: Location) -> dict[str, Stored]:
+def _indexed(index: Location) -> dict[str, StoredTensor]:
     with parsing(index):
         homes = limits.parse_json(limits.read_small(index))["weight_map"]
         limits.check_count(len(homes))
         listed: dict[str, set[str]] = {}
         for name, file in homes.items():
             listed.setdefault(file, set()).add(name)
-        tensors: dict[str, Stored] = {}
+        tensors: dict[str, StoredTensor] = {}
         for file, names in listed.items():
             if "/" in file:
                 raise DamageError(f"the file name {file!r} leads out of {index.parent}")
@@ -67,7 +67,7 @@ def _indexed(index: Location) -> dict[str, Stored]:
             if odd := names ^ found.keys():
                 raise DamageError(
                     f"{index.parent / file} is stale: it and the index disagree about "
-                    f"{name_some(odd)}"
+                    f"{format_names(odd)}"
                 )
             tensors |= found
         return {name: tensors[name] for name in homes}

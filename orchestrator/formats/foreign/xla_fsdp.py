@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 from math import prod
 from typing import Any
 
-from orchestrator.errors import CheckpointError, DamageError, name_some, parsing
+from orchestrator.errors import CheckpointError, DamageError, format_names, parsing
 from orchestrator.formats import limits
 from orchestrator.formats.containers.torch_zip import Archive, Archives, Concatenation
 from orchestrator.formats.foreign.naming import plain_model
 from orchestrator.formats.source import Source
 from orchestrator.storage import Location
-from orchestrator.tensors.pieces import Stored
+from orchestrator.tensors.pieces import StoredTensor
 
 # Its examples write `NAME_rank-00000000-of-00000004.pth`, the Trainer `rank0-of-4-NAME.bin`.
 _FILE = re.compile(r"(.*)rank-?([0-9]{1,8})-of-([0-9]{1,8})((?!.*optimizer).*\.(?:pth|pt|bin))")
@@ -37,7 +37,7 @@ def read(folder: Location, like: str | None = None) -> Source:
                 raise DamageError(f"{archive.file} is from another step than {main.file.name}")
     with parsing(main.file):
         limits.check_count(len(main.root["model"]))
-        tensors: dict[str, Stored] = {}
+        tensors: dict[str, StoredTensor] = {}
         buffers = []
         for key, node in main.root["model"].items():
             if "_fsdp_shard" in key:
@@ -55,7 +55,7 @@ def read(folder: Location, like: str | None = None) -> Source:
         step=counters.get("step", counters.get("global_step")),
         ranks=len(archives),
         unchecked=() if counters else ("whether all ranks' files are from the same step",),
-        settle=archives.settle,
+        verify_reads=archives.verify_reads,
         verify_rest=archives.verify,
     )
 
@@ -67,7 +67,7 @@ def _files(folder: Location, like: str | None) -> list[Location]:
     saves = {match.group(1, 4): match[0] for match in reversed(found)}
     if len(saves) > 1:
         raise CheckpointError(
-            f"{folder} holds several saves; name a file of one: {name_some(saves.values())}"
+            f"{folder} holds several saves; name a file of one: {format_names(saves.values())}"
         )
     first = found[0]
     for match in found:
@@ -86,7 +86,7 @@ def _counters(archive: Archive) -> dict[str, int]:
     return {name: archive.root[name] for name in _COUNTERS if type(archive.root.get(name)) is int}
 
 
-def _unshard(key: str, archives: Sequence[Archive]) -> Iterator[tuple[str, Stored]]:
+def _unshard(key: str, archives: Sequence[Archive]) -> Iterator[tuple[str, StoredTensor]]:
     """Flat shards and shards of dimension 0 both join end to end, with padding at the very end."""
     metadata: dict[str, Any] = archives[0].root["shard_metadata"]
     prefix, marker, rest = key.partition("_fsdp_shard")

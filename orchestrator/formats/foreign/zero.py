@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 from math import prod
 from typing import Any
 
-from orchestrator.errors import CheckpointError, DamageError, name_ranks, parsing
+from orchestrator.errors import CheckpointError, DamageError, format_ranks, parsing
 from orchestrator.formats import limits
 from orchestrator.formats.containers.torch_zip import Archive, Archives, Concatenation
 from orchestrator.formats.foreign.naming import plain_model
 from orchestrator.formats.source import Source
 from orchestrator.storage import Location
-from orchestrator.tensors.pieces import Stored
+from orchestrator.tensors.pieces import StoredTensor
 from orchestrator.tensors.regions import Shape
 
 _OPTIMIZER = re.compile(r"(bf16_)?zero_pp_rank_([0-9]+)_mp_rank_00_optim_states\.pt")
@@ -72,7 +72,7 @@ def read(folder: Location) -> Source:
         step=step if type(step) is int else None,
         ranks=len(optimizers) or None,
         unchecked=() if counted else ("whether all ranks' files are from the same step",),
-        settle=archives.settle,
+        verify_reads=archives.verify_reads,
         verify_rest=archives.verify,
     )
 
@@ -121,7 +121,7 @@ def _check_one_step(archives: Sequence[Archive], marks: Sequence[Any]) -> None:
     usual = max(marks, key=marks.count)
     for archive, mark in zip(archives, marks, strict=True):
         if mark != usual:
-            others = name_ranks(rank for rank, other in enumerate(marks) if other == usual)
+            others = format_ranks(rank for rank, other in enumerate(marks) if other == usual)
             first = archives[marks.index(usual)].file.name
             raise DamageError(f"{archive.file} is from another step than {first} ({others})")
 
@@ -161,7 +161,9 @@ def _groups(main: dict[str, Any]) -> list[dict[str, Shape]]:
     return [{name: limits.shape(shape) for name, shape in group.items()} for group in groups]
 
 
-def _module_tensors(models: Sequence[Archive], is_stage_3: bool) -> Iterator[tuple[str, Stored]]:
+def _module_tensors(
+    models: Sequence[Archive], is_stage_3: bool
+) -> Iterator[tuple[str, StoredTensor]]:
     """Buffers and frozen weights."""
     main, buffers = models[0], set(models[0].root["buffer_names"])
     for name, node in main.root["module"].items():
@@ -179,7 +181,7 @@ def _module_tensors(models: Sequence[Archive], is_stage_3: bool) -> Iterator[tup
 
 def _stage_3_masters(
     groups: list[dict[str, Shape]], optimizers: Sequence[Archive]
-) -> dict[str, Stored]:
+) -> dict[str, StoredTensor]:
     """Each rank holds an equal part of each weight, one after another, across sub-groups."""
     shapes = {name: shape for group in groups for name, shape in group.items()}
     parts = {name: -(-prod(shape) // len(optimizers)) for name, shape in shapes.items()}
@@ -200,14 +202,14 @@ def _stage_3_masters(
                 offset, min(part, prod(shapes[name]) - rank * part), rank * part
             )
         ]
-        masters[name] = Stored.of(name, flats[0].dtype, shapes[name], pieces)
+        masters[name] = StoredTensor.of(name, flats[0].dtype, shapes[name], pieces)
         offset += part
     return masters
 
 
 def _flat_masters(
     groups: list[dict[str, Shape]], optimizers: Sequence[Archive]
-) -> dict[str, Stored]:
+) -> dict[str, StoredTensor]:
     """Stages 1 and 2: each group is one flat buffer, cut into a partition for each rank."""
     paddings = _zero_state(optimizers[0]).get("param_alignment_paddings")
     masters = {}

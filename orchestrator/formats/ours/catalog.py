@@ -15,7 +15,7 @@ from orchestrator.tensors.info import (
     ROLES,
     STATISTIC,
     TRAINABLE,
-    Info,
+    TensorInfo,
 )
 from orchestrator.tensors.regions import Box, Region, Shape, Span
 
@@ -37,7 +37,7 @@ Layout = tuple[tuple[int, Region], ...]  # each region, after the rank that wrot
 
 @dataclass(frozen=True)
 class Catalog:
-    tensors: list[tuple[Info, int]]  # each with the index of its layout
+    tensors: list[tuple[TensorInfo, int]]  # each with the index of its layout
     layouts: list[Layout]  # shared, so that the size grows with ranks plus tensors
 
     def encode(self) -> bytes:
@@ -57,12 +57,12 @@ class Catalog:
         )
 
 
-def parse_info(row: list[Any]) -> Info:
+def parse_info(row: list[Any]) -> TensorInfo:
     key, role, dtype, shape, live_dtype, aliases, in_adapter = row
     dtypes.size_of(dtype), dtypes.size_of(live_dtype), ROLES.index(role)  # each must be known
     if not all(isinstance(name, str) for name in (key, *aliases, *in_adapter)):
         raise TypeError("a tensor's name is not text")
-    return Info(
+    return TensorInfo(
         key, role, dtype, limits.shape(shape), live_dtype, tuple(aliases), tuple(in_adapter)
     )
 

@@ -17,11 +17,11 @@ from orchestrator.formats.ours.catalog import (
     writer_of,
 )
 from orchestrator.formats.ours.manifest import MANIFEST, Manifest
-from orchestrator.formats.ours.shard import Seal, ShardReader, checksum
+from orchestrator.formats.ours.shard import FileDigest, ShardReader, checksum
 from orchestrator.formats.source import Model, Source
 from orchestrator.storage import Location
-from orchestrator.tensors.info import BUFFER, Info
-from orchestrator.tensors.pieces import CHUNK_BYTES, Piece, Stored, Tiling
+from orchestrator.tensors.info import BUFFER, TensorInfo
+from orchestrator.tensors.pieces import CHUNK_BYTES, Piece, StoredTensor, Tiling
 from orchestrator.tensors.regions import Shape
 
 STATE = "state"
@@ -34,12 +34,12 @@ class Checkpoint:
         self.folder = folder
         self._just_written = just_written
         self._readers: dict[str, ShardReader] = {}
-        self._adapters: dict[str, dict[str, Stored]] = {}
+        self._adapters: dict[str, dict[str, StoredTensor]] = {}
         with self._expecting(MANIFEST):
             self.manifest = Manifest.read(folder)
 
     @cached_property
-    def entries(self) -> dict[str, tuple[Info, Stored]]:
+    def entries(self) -> dict[str, tuple[TensorInfo, StoredTensor]]:
         """Each tensor by its key."""
         with parsing(self.folder / CATALOG):
             catalog = Catalog.decode(self.read_file(CATALOG))
@@ -54,14 +54,17 @@ class Checkpoint:
                     regions = [region for _, region in layout]
                     tilings[info.shape, index] = Tiling(info.key, info.shape, regions)
                 piece = partial(self._piece, info, layout)
-                entries[info.key] = (info, Stored(info.dtype, tilings[info.shape, index], piece))
+                entries[info.key] = (
+                    info,
+                    StoredTensor(info.dtype, tilings[info.shape, index], piece),
+                )
             return entries
 
     def read_file(self, name: str) -> bytes:
         file = self.folder / name
         with self._expecting(name):
             data = limits.read_small(file) if name == CATALOG else file.read()
-        if Seal(len(data), checksum(data)) != self.manifest.files.get(name):
+        if FileDigest(len(data), checksum(data)) != self.manifest.files.get(name):
             raise DamageError(f"{file} is damaged: it fails its checksum")
         return data
 
@@ -112,7 +115,7 @@ class Checkpoint:
                         scratch = bytearray(min(CHUNK_BYTES, size - offset))
                         reader.read(key, offset, memoryview(scratch))
 
-    def _in_adapter(self, info: Info) -> Stored:
+    def _in_adapter(self, info: TensorInfo) -> StoredTensor:
         file, name = info.in_adapter
         path = self.manifest.models[info.component][file]
         if path not in self._adapters:
@@ -122,7 +125,7 @@ class Checkpoint:
             raise DamageError(f"{self.folder / path} and the catalog disagree about {name!r}")
         return stored
 
-    def _piece(self, info: Info, layout: Layout, index: int) -> Piece:
+    def _piece(self, info: TensorInfo, layout: Layout, index: int) -> Piece:
         rank, region = layout[index]
         with parsing(self.folder / CATALOG):
             reader = self.shard(shard_name(rank, FILE_KINDS[info.role]))
@@ -135,7 +138,7 @@ class Checkpoint:
     def _expecting(self, name: str) -> Iterator[None]:
         try:
             if self._just_written:
-                (self.folder / name).appears()
+                (self.folder / name).wait_until_visible()
             yield
         except (FileNotFoundError, IsADirectoryError) as error:
             raise DamageError(f"{self.folder / name} is missing{self._origin(name)}") from error

@@ -8,7 +8,7 @@ from typing import Any
 
 from orchestrator.errors import CheckpointError, DamageError, parsing
 from orchestrator.formats import limits
-from orchestrator.formats.ours.shard import Seal, checksum
+from orchestrator.formats.ours.shard import FileDigest, checksum
 from orchestrator.storage import Location
 from orchestrator.tensors.info import ParameterCount
 
@@ -33,14 +33,14 @@ class Manifest:
     parameters: ParameterCount
     models: dict[str, dict[str, str]]  # for each model, the files of its export and their paths
     shared_state: list[str]  # the entries of the state files that are the same on every rank
-    shards: dict[str, Seal]
-    files: dict[str, Seal]
+    shards: dict[str, FileDigest]
+    files: dict[str, FileDigest]
     # By DAG step: when it began, and each rank that finished it and when, in milliseconds.
     timeline: dict[str, tuple[int, list[tuple[int, int]]]]
 
     @property
     def size(self) -> int:
-        return sum(seal.size for seal in (*self.shards.values(), *self.files.values()))
+        return sum(digest.size for digest in (*self.shards.values(), *self.files.values()))
 
     def encode(self) -> bytes:
         document = {
@@ -83,8 +83,8 @@ class Manifest:
                 parameters=ParameterCount(**document["parameters"]),
                 models={name: dict(files) for name, files in document["models"].items()},
                 shared_state=list(document["shared_state"]),
-                shards={name: Seal(*seal) for name, seal in document["shards"].items()},
-                files={name: Seal(*seal) for name, seal in document["files"].items()},
+                shards={name: FileDigest(*digest) for name, digest in document["shards"].items()},
+                files={name: FileDigest(*digest) for name, digest in document["files"].items()},
                 timeline={
                     name: (int(start), [(int(rank), int(end)) for rank, end in ends])
                     for name, (start, ends) in document.get("timeline", {}).items()

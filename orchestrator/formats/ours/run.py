@@ -92,7 +92,7 @@ class Run:
     def commits(self) -> list[Attempt]:
         return [attempt for attempt in self.attempts() if attempt.is_committed()]
 
-    def newest_sound_commit(self) -> Attempt | None:
+    def newest_intact_commit(self) -> Attempt | None:
         newest_first = reversed(self.attempts())
         return next(
             (a for a in newest_first if a.is_committed() and not a.is_marked_damaged()), None

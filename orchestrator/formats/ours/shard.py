@@ -20,7 +20,7 @@ TABLE = "__checksums__"
 _SUM_BYTES = 8
 
 
-class Seal(NamedTuple):
+class FileDigest(NamedTuple):
     """What the manifest records of a file."""
 
     size: int
@@ -47,8 +47,8 @@ def block_sums(data: memoryview) -> Iterator[bytes]:
         yield xxhash.xxh3_64_digest(data[start : start + BLOCK_BYTES])
 
 
-def seal_of(header: Header, table: bytes) -> Seal:
-    return Seal(header.file_size, checksum(header.raw, table))
+def digest_of(header: Header, table: bytes) -> FileDigest:
+    return FileDigest(header.file_size, checksum(header.raw, table))
 
 
 def _blocks(size: int) -> int:
@@ -58,12 +58,12 @@ def _blocks(size: int) -> int:
 class ShardReader:
     """Reads any range of any tensor, and returns no byte unverified."""
 
-    def __init__(self, file: Location, seal: Seal) -> None:
+    def __init__(self, file: Location, digest: FileDigest) -> None:
         self.file = file
         self._header = read_header(file)
         table = self._header.slots.get(TABLE)
         self._table = file.read(table.start, table.stop - table.start) if table else b""
-        if seal_of(self._header, self._table) != seal:
+        if digest_of(self._header, self._table) != digest:
             raise DamageError(
                 f"{file} is not the file that was committed: its header or checksum table differs"
             )

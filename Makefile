@@ -39,22 +39,23 @@ test: setup
 	$(BIN)/python -m pytest
 
 test-slow: setup
-	$(BIN)/python -m pytest tests/slow
+	$(BIN)/python -m pytest -m slow
 
 test-s3: setup .venv-s3/.ready
-	$(BIN)/python -m pytest tests/s3
+	$(BIN)/python -m pytest tests/storage/s3
 
 # The core's own tests run here too, since this is the oldest torch that the package accepts.
 test-xla: setup .venv-xla/.ready
-	.venv-xla/bin/python -m pytest -k 'not zero' tests/xla \
-		tests/test_checkpointer.py tests/test_format.py tests/test_fast_paths.py
+	.venv-xla/bin/python -m pytest -k 'not zero' tests/engines/xla \
+		tests/test_checkpointer.py tests/state tests/restore/test_restore.py \
+		tests/formats/test_our_format.py tests/save/test_fast_paths.py
 
 test-gpu: setup
-	$(BIN)/python -m pytest tests/gpu
+	$(BIN)/python -m pytest tests/tensors/gpu
 	$(BIN)/python benchmarks/gpu.py
 
 chaos: setup
-	CHAOS_STRIKES=$(CHAOS_STRIKES) $(BIN)/python -m pytest -rP --show-capture=stdout tests/slow/test_chaos.py
+	CHAOS_STRIKES=$(CHAOS_STRIKES) $(BIN)/python -m pytest -rP --show-capture=stdout -m slow tests/actors/test_chaos.py
 
 lint: setup
 	$(BIN)/ruff check .

@@ -54,7 +54,11 @@ class Nodes:
 def cluster_in(home):
     """Starts with a head that takes no ranks."""
     nodes = Nodes(home)
-    paths = [str(ROOT / "tests"), str(ROOT / "tests/slow"), os.environ.get("PYTHONPATH", "")]
+    paths = [
+        str(ROOT / "tests/support"),
+        str(ROOT / "tests/actors"),
+        os.environ.get("PYTHONPATH", ""),
+    ]
     with patch.dict(os.environ, PYTHONPATH=os.pathsep.join(paths)):
         try:
             nodes.add(num_cpus=0, include_dashboard=False, _system_config=NOTICES_LOST_NODES_SOON)

@@ -19,6 +19,8 @@ from nodes import cluster_in
 
 import orchestrator
 
+pytestmark = pytest.mark.slow
+
 STRIKES = int(os.environ.get("CHAOS_STRIKES", 4))
 TIMEOUT = 4
 HANG_SECONDS = 120

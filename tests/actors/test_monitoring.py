@@ -13,6 +13,8 @@ import yaml
 from helpers import ROOT, command, eventually, free_port, steps_of
 from playwright.sync_api import expect, sync_playwright
 
+pytestmark = pytest.mark.slow
+
 MONITORING = ROOT / "clusters/monitoring"
 
 
@@ -45,7 +47,7 @@ def job(head, prometheus, tmp_path_factory):
     (folder / "hang").touch()
     run = ("orchestrator", "run", "--ranks", 2, "--max-restarts", 1)
     options = ("--no-wait", "--submission-id", "watched")
-    head.submit(*run, ROOT / "tests/slow/watched_job.py", folder, options=options)
+    head.submit(*run, ROOT / "tests/actors/watched_job.py", folder, options=options)
     eventually(lambda: list(folder.glob("run/step-00000600*/rank-00000-state*")), 150)
     yield SimpleNamespace(folder=folder, run=str(folder / "run"))
     (folder / "hang").unlink(missing_ok=True)

@@ -6,6 +6,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from click.testing import CliRunner
@@ -16,8 +17,9 @@ import orchestrator
 from orchestrator.cli.main import main
 from orchestrator.control.context import linked
 from orchestrator.control.coordinator import Coordinator, LocalLink
+from orchestrator.storage.local import LocalPath
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 
 
 def command(*arguments):
@@ -127,3 +129,27 @@ def on_threads(size, function, nodes=None):
 
     with ThreadPoolExecutor(size) as pool:
         return list(pool.map(as_rank, range(size)))
+
+
+NODES = ("alpha", "beta", "gamma")
+
+
+def on_write(name, effect):
+    """Pass the chunks of the files whose names start with `name` through `effect`."""
+    write = LocalPath.write
+    return patch.object(
+        LocalPath,
+        "write",
+        lambda file, chunks: write(file, effect(chunks) if file.name.startswith(name) else chunks),
+    )
+
+
+class Box:
+    def __init__(self, value=None):
+        self.value = value
+
+    def state_dict(self):
+        return self.value
+
+    def load_state_dict(self, value):
+        self.value = value

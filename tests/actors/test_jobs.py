@@ -6,10 +6,13 @@ import textwrap
 from contextlib import suppress
 
 import psutil
+import pytest
 import torch
 from helpers import assert_same, eventually, exported, listed, save_steps
 
 from orchestrator import Checkpointer
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_relative_run_path_is_refused_before_any_training(head):

@@ -1,11 +1,14 @@
 """Other tools' checkpoints from more ranks than `make test` keeps running."""
 
 import foreign
+import pytest
 import ray
 from helpers import assert_same, command, exported
 from training import Setup
 
 from orchestrator import launch
+
+pytestmark = pytest.mark.slow
 
 ENGINES = [("zero", "zero2"), ("zero", "zero3"), ("dcp", "fsdp2"), ("dcp-hf", "fsdp2")]
 

@@ -1,3 +1,5 @@
+"""Fixtures for tests that submit jobs as users do."""
+
 import os
 import socket
 import subprocess

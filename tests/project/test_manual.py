@@ -1,4 +1,4 @@
-"""The manual says what the code does. Its commands and snippets run in slow/test_snippets.py."""
+"""The manual says what the code does. Its commands and snippets run in test_snippets.py."""
 
 import inspect
 import re

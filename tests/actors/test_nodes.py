@@ -17,6 +17,8 @@ from training import Setup, Training
 from orchestrator import Checkpointer, CheckpointError, launch
 from orchestrator.util.threads import spawn
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):

@@ -15,6 +15,8 @@ from helpers import ROOT, contents, listed
 from packaging.requirements import Requirement
 from test_snippets import blocks
 
+pytestmark = pytest.mark.slow
+
 SITE = Path(sysconfig.get_path("purelib"))
 
 

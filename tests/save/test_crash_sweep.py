@@ -14,7 +14,7 @@ from helpers import command, exported, fill, filled, on_threads, value_of
 
 from orchestrator import Checkpointer, CheckpointError
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*number of ranks has changed")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*number of ranks has changed")]
 
 
 def model_of(value):

@@ -243,7 +243,7 @@ def cross(setup, source, run):
 
 def test_a_run_crosses_to_the_other_environment_and_back(on_xla, tmp_path):
     _, _, saved, later = on_xla(cross, Setup("spmd", 1), None, tmp_path / "spmd")
-    script = [ROOT / ".venv/bin/python", ROOT / "tests/xla/other_environment.py", tmp_path]
+    script = [ROOT / ".venv/bin/python", ROOT / "tests/engines/xla/other_environment.py", tmp_path]
     subprocess.run(script, check=True)
     for engine, results in pickle.loads((tmp_path / "results").read_bytes()).items():
         restored, losses, saved_there, later_there = results

@@ -6,7 +6,7 @@ DEMO ?= $(CURDIR)/runs/demo
 DEMO_STEPS ?= 6
 CHAOS_STRIKES ?= 100
 
-.PHONY: setup demo test test-slow test-s3 test-xla test-gpu chaos lint bench
+.PHONY: setup demo test test-slow test-release test-s3 test-xla test-gpu chaos lint bench
 
 setup: .venv/.ready
 
@@ -39,7 +39,13 @@ test: setup
 	$(BIN)/python -m pytest
 
 test-slow: setup
-	$(BIN)/python -m pytest -m slow
+	$(BIN)/python -m pytest -m 'slow and not release'
+
+# Apart, because the matrix needs an embedded Ray, and chaos a cluster of its own.
+test-release: setup
+	SIMULATIONS=2000 FUZZ_ROUNDS=2000 $(BIN)/python -m pytest -m '' tests/restore/test_resume_matrix.py \
+		tests/control/test_simulated.py tests/formats/test_malformed_input.py
+	$(BIN)/python -m pytest -m release tests/actors
 
 test-s3: setup .venv-s3/.ready
 	$(BIN)/python -m pytest tests/storage/s3
@@ -55,7 +61,7 @@ test-gpu: setup
 	$(BIN)/python benchmarks/gpu.py
 
 chaos: setup
-	CHAOS_STRIKES=$(CHAOS_STRIKES) $(BIN)/python -m pytest -rP --show-capture=stdout -m slow tests/actors/test_chaos.py
+	CHAOS_STRIKES=$(CHAOS_STRIKES) $(BIN)/python -m pytest -rP --show-capture=stdout -m release tests/actors/test_chaos.py
 
 lint: setup
 	$(BIN)/ruff check .

@@ -1,12 +1,15 @@
 """Spreads the files of a consolidation over a Ray cluster."""
 
+import math
+
 import ray
 from ray.exceptions import RayError, RayTaskError
 
 from orchestrator.actors import cluster
-from orchestrator.errors import CheckpointError, describe
+from orchestrator.errors import CheckpointError, describe, format_names
 from orchestrator.export.consolidation import Advance, Consolidation, ConsolidationRequest
 from orchestrator.export.staging import Staging
+from orchestrator.util.waiting import wait_with_notices
 
 
 @ray.remote(num_cpus=1, max_retries=0, scheduling_strategy="SPREAD")
@@ -33,8 +36,13 @@ def write_on_cluster(
         ): file
         for index, file in enumerate(files)
     }
+
+    def waiting() -> str:
+        return f"the cluster's tasks for {format_names(file.name for file in pending.values())}"
+
     try:
         while pending:
+            wait_with_notices(lambda s: ray.wait(list(pending), timeout=s)[0], waiting, math.inf)
             (done,), _ = ray.wait(list(pending))
             ray.get(done)
             advance(pending.pop(done).size)

@@ -105,8 +105,8 @@ class Coordinator:
     def _watch(self, join: Join) -> Watch:
         health = self._health[join.session] = Health(printable(join.run))
 
-        def watch(call: Call) -> None:
-            health.watch(call)
+        def watch(call: Call, passed: str | None) -> None:
+            health.watch(call, passed)
             self._tasks.follow(call)
 
         return watch

@@ -25,17 +25,15 @@ class StepTasks:
         self._shown: set[asyncio.Task[None]] = set()
 
     def follow(self, call: Call) -> None:
-        if not call.plan.label:
+        if not call.dag.label:
             return
-        for step in call.plan.steps:
-            place = (call, step.name)
-            is_done = step.name in call.decisions
-            if place in self._running and (is_done or call.failure):
-                failure = None if is_done or not call.failure else call.failure.message
-                self._running.pop(place).set_result(failure)
-        for step in () if call.ended else call.running():
-            if (call, step.name) not in self._running:
-                self._running[call, step.name] = self._show(f"{call.plan.label}/{step.name}")
+        running = [step.name for step in call.running()]
+        for name in call.steps:
+            if name in running and (call, name) not in self._running:
+                self._running[call, name] = self._show(f"{call.dag.label}/{name}")
+            elif name not in running and (call, name) in self._running:
+                failure = None if name in call.decisions else call.failure
+                self._running.pop((call, name)).set_result(failure.message if failure else None)
 
     async def last(self, key: int) -> None:
         if failure := await self._outcomes.pop(key):

@@ -2,10 +2,12 @@
 
 import secrets
 import time
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any, Self
 
 import ray
-from ray.exceptions import RayActorError, RayError
+from ray.exceptions import GetTimeoutError, RayActorError, RayError
 from ray.util.scheduling_strategies import (
     NodeAffinitySchedulingStrategy,
     PlacementGroupSchedulingStrategy,
@@ -16,9 +18,10 @@ from orchestrator.actors.coordinator import COORDINATOR, CoordinatorActor
 from orchestrator.actors.placement import ResourceRequest
 from orchestrator.actors.rank import RankActor, RankFailed, RemoteError
 from orchestrator.actors.remote_disk import node_name
-from orchestrator.control.plan import World
+from orchestrator.control.world import World
 from orchestrator.errors import CheckpointError, describe
 from orchestrator.run.sigterm import Sigterm
+from orchestrator.util.waiting import wait_with_notices
 
 # After one rank fails, how long the others get to end by themselves. They may be in a collective.
 _GRACE_SECONDS = 5.0
@@ -96,11 +99,8 @@ class RankGroup:
             )
             self._actors.append(options.remote(job, rank, driver_context))
 
-        def on_all(calls: Any) -> Any:
-            try:
-                return ray.get(list(calls), timeout=timeout)
-            except RayError as error:
-                raise CheckpointError(f"the ranks could not start: {error}") from None
+        def on_all(calls: Iterable[Any], who: str | None = None) -> Any:
+            return self._get_while_starting(list(calls), who, timeout)
 
         environments = variables.for_ranks(placed, on_all(a.gpus.remote() for a in self._actors))
         port, *_ = on_all(
@@ -108,8 +108,27 @@ class RankGroup:
             for rank, actor in enumerate(self._actors)
         )
         nodes = self._world.nodes
-        on_all([self._coordinator.register.remote(dict(enumerate(nodes)))])
+        on_all([self._coordinator.register.remote(dict(enumerate(nodes)))], "the coordinator")
         on_all(a.join.remote(port, bool(gpus), self._coordinator, nodes) for a in self._actors)
+
+    def _get_while_starting(self, calls: list[Any], who: str | None, timeout: float) -> Any:
+        """`calls` are one for each rank, unless `who` says otherwise."""
+
+        def is_done(seconds: float) -> bool:
+            with suppress(GetTimeoutError):
+                return bool(ray.get(calls, timeout=seconds))  # unlike `wait`, it ends at a failure
+            return False
+
+        def late() -> str:
+            _, pending = ray.wait(calls, num_returns=len(calls), timeout=0)
+            return who or self._world.name([calls.index(call) for call in pending])
+
+        try:
+            if wait_with_notices(is_done, lambda: f"{late()} to start", timeout):
+                return ray.get(calls)
+        except RayError as error:
+            raise CheckpointError(f"the ranks could not start: {error}") from None
+        raise CheckpointError(f"the ranks could not start: {late()} took over {timeout:g} s")
 
     def _supervise(self, pending: dict[Any, int], sigterm: Sigterm) -> dict[int, Any]:
         outcomes: dict[int, Any] = {}

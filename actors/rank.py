@@ -12,8 +12,7 @@ import ray
 from ray import cloudpickle
 
 from orchestrator.actors.dashboard import hidden_task
-from orchestrator.actors.link import RayLink, log_to_stdout
-from orchestrator.control.context import linked
+from orchestrator.actors.link import context_on_ray, log_to_stdout
 from orchestrator.errors import CheckpointError
 
 
@@ -107,21 +106,17 @@ class Rank:
 
         os.environ["MASTER_PORT"] = str(port)
         process_group.form(on_gpu)
-        self._link = RayLink(coordinator, self._rank, nodes)
+        self._context = context_on_ray(coordinator, self._rank, nodes)
 
     def run(self, call: bytes) -> Any:
-        from orchestrator.checkpointer import close_all
-
         try:
-            with linked(self._link):
+            with self._context.activate():
                 try:
                     function, arguments, keywords = cloudpickle.loads(call)
                     return function(*arguments, **keywords)
                 except SystemExit as exit:
                     if exit.code:
                         raise
-                finally:
-                    close_all()
         except BaseException as error:
             raise RankFailed(RemoteError.of(error)) from None
         finally:

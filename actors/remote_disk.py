@@ -1,9 +1,10 @@
 """A node's own disk, read from other nodes through Ray tasks."""
 
 import errno
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar, cast
 
 import ray
 from ray.exceptions import RayError, RayTaskError
@@ -11,6 +12,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from orchestrator.storage import Location, locate
 from orchestrator.storage.base import ReadOnlyLocation
+
+Answer = TypeVar("Answer")
 
 
 def node_name(node_id: str, address: str) -> str:
@@ -22,13 +25,13 @@ def is_name_of(name: str, node_id: str) -> bool:
     return name.endswith(node_name(node_id, ""))
 
 
-def reach(folders: Mapping[str, str], elsewhere: str | None) -> list[Location]:
+def mount_nodes(folders: Mapping[str, str], elsewhere: str | None) -> list[Location]:
     """Nodes without ranks count too: an earlier attempt may have run there."""
     found: list[Location] = []
     for node in ray.nodes():
         name = node_name(node["NodeID"], node["NodeManagerAddress"])
         if node["Alive"] and (path := folders.get(name, elsewhere)):
-            found.append(RemotePath(node["NodeID"], name, path))
+            found.append(RemotePath(path, node["NodeID"], name))
     return found
 
 
@@ -36,45 +39,37 @@ def reach(folders: Mapping[str, str], elsewhere: str | None) -> list[Location]:
 class RemotePath(ReadOnlyLocation):
     node_id: str
     node: str
-    path: str
 
     def __str__(self) -> str:
         return str(locate(self.path)) if self.is_local else f"{self.node}:{self.path}"
-
-    def _child(self, name: str) -> Self:
-        return replace(self, path=f"{self.path}/{name}")
-
-    @property
-    def parent(self) -> Self:
-        return replace(self, path=self.path.rpartition("/")[0] or "/")
 
     @property
     def is_local(self) -> bool:
         return bool(ray.get_runtime_context().get_node_id() == self.node_id)
 
     def names(self) -> list[str]:
-        return list(self._ask("names"))
+        return self._ask(lambda place: place.names())
 
     def is_folder(self) -> bool:
-        return bool(self._ask("is_folder"))
+        return self._ask(lambda place: place.is_folder())
 
     def size(self) -> int:
-        return int(self._ask("size"))
+        return self._ask(lambda place: place.size())
 
     def read_into(self, offset: int, out: memoryview) -> None:
         if self.is_local:
             locate(self.path).read_into(offset, out)
         else:
-            out[:] = self._ask("read", offset, len(out))
+            out[:] = self._ask(partial(Location.read, offset=offset, length=len(out)))
 
-    def _ask(self, method: str, *arguments: int) -> Any:
+    def _ask(self, question: Callable[[Location], Answer]) -> Answer:
         """The plan's own deadline bounds the wait."""
         if self.is_local:
-            return _read_disk(self.path, method, *arguments)
+            return _read_disk(self.path, question)
         there = NodeAffinitySchedulingStrategy(self.node_id, soft=False)
         task = _read_remote_disk.options(scheduling_strategy=there)
         try:
-            return ray.get(task.remote(self.path, method, *arguments))
+            return cast(Answer, ray.get(task.remote(self.path, question)))
         except RayTaskError as error:
             raise error.cause from None
         except RayError as error:
@@ -82,8 +77,8 @@ class RemotePath(ReadOnlyLocation):
             raise OSError(errno.EIO, reason, self.path) from None
 
 
-def _read_disk(path: str, method: str, *arguments: int) -> Any:
-    return getattr(locate(path), method)(*arguments)
+def _read_disk(path: str, question: Callable[[Location], Answer]) -> Answer:
+    return question(locate(path))
 
 
 # A missing file is an ordinary answer, and should not show as a failed task in the dashboard.

@@ -5,6 +5,7 @@ import statistics
 import time
 from dataclasses import dataclass
 
+import torch
 from measuring import MIB, Report
 
 from orchestrator.control.coordinator import Coordinator
@@ -12,11 +13,16 @@ from orchestrator.control.messages import Arrive, Finished, Join, Poll
 from orchestrator.formats.ours.catalog import shard_name
 from orchestrator.formats.ours.manifest import Manifest
 from orchestrator.formats.ours.shard import FileDigest
-from orchestrator.save.assignment import Offer, Written
+from orchestrator.run.retention import Retention
+from orchestrator.run.writer import Begun, RunWriter
+from orchestrator.save.assignment import Offer
+from orchestrator.save.capture import Scope
+from orchestrator.save.commit import SaveRequest
 from orchestrator.save.health import Health
 from orchestrator.save.plan import save_plan
-from orchestrator.save.reports import Beginning, Committed
-from orchestrator.save.reuse import ByteCounts
+from orchestrator.save.reports import Committed, StoredFiles, Written
+from orchestrator.save.workspace import Workspace
+from orchestrator.state.training_state import TrainingState
 from orchestrator.tensors.info import TRAINABLE, TensorInfo
 from orchestrator.tensors.regions import Box
 
@@ -31,6 +37,14 @@ class Cost:
     largest_answer: int = 0  # to a rank that is not the main one
 
 
+def dag_of_a_save(step):
+    """Its steps never run, so they need no rank and no storage."""
+    scope = Scope(Workspace(TrainingState(torch.nn.Module(), None, {}), {}, None))
+    writer = RunWriter(None, None, Retention(), True, 0, "")
+    request = SaveRequest(step, step, {})
+    return save_plan(f"save(step={step})", None, scope, writer, request, None).dag
+
+
 class Ranks:
     def __init__(self, size):
         self.size = size
@@ -40,25 +54,22 @@ class Ranks:
         self._send(Join(0, rank, "/run", 600, ()) for rank in range(size))
 
     def save(self, call):
-        self._cost, plan, everyone = Cost(), save_plan(f"save(step={call})"), range(self.size)
+        self._cost, dag, everyone = Cost(), dag_of_a_save(call), range(self.size)
         offers = (self._offer(rank) if call == 1 else None for rank in everyone)
-        self._send(Arrive(0, r, call, plan, ("save", offer)) for r, offer in enumerate(offers))
+        self._send(Arrive(0, r, call, dag, ("save", offer)) for r, offer in enumerate(offers))
         reports = {
-            "snapshot": lambda rank: 0.1,
-            "begin": lambda rank: Beginning(1, "now", None, False, {}),
+            "begin": lambda rank: Begun(1, call, call, "now", None),
             "write_shards": self._written,
-            "write_main": lambda rank: ByteCounts(),
-            "commit": lambda rank: Committed("/run/step", call),
+            "commit": lambda rank: Committed("/run/step", call, 0.1, 0, 0, 0),
         }
-        for step in plan.steps[1:]:
-            ranks = self._coordinator.schedulers[0].world.ranks(step.who)
+        for step in dag.steps[1:]:
+            ranks = self._coordinator.schedulers[0].world.ranks(step.on)
             main, *_ = self._send(Poll(0, rank, call, step.name) for rank in ranks)
             self.assignment = main.decisions.get("arrive") or self.assignment
             if step.name == "commit":
                 self.manifest = self._manifest(main)
-            self._send(
-                Finished(0, rank, call, step.name, reports[step.name](rank)) for rank in ranks
-            )
+            report = reports.get(step.name, lambda rank: None)
+            self._send(Finished(0, rank, call, step.name, report(rank)) for rank in ranks)
         assert not any(end.failure for end in self._send(Poll(0, r, call, None) for r in everyone))
         return self._cost
 
@@ -86,12 +97,12 @@ class Ranks:
     def _written(self, rank):
         kinds = ("model", "optimizer", "state")
         shards = {shard_name(rank, kind): FileDigest(10**9, "0123456789abcdef") for kind in kinds}
-        return Written(shards, {}, {"state/scheduler": "0123456789abcdef"}, ByteCounts())
+        return Written(StoredFiles(shards), {}, {"state/scheduler": "0123456789abcdef"}, 0.1)
 
-    def _manifest(self, verdict):
-        shards, shared = verdict.decisions["write_shards"]
+    def _manifest(self, reply):
+        shards, _, shared, *_ = reply.decisions["write_shards"]
         nodes, count = list(self._coordinator.nodes), self.assignment.parameters
-        return Manifest(1, 1, 1, "now", {}, nodes, count, {}, shared, shards, {}, verdict.timeline)
+        return Manifest(1, 1, 1, "now", {}, nodes, count, {}, shared, shards, {}, reply.timeline)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from orchestrator.cli.output import echo, echo_json, json_option, table
-from orchestrator.control.plan import World
+from orchestrator.control.world import World
 from orchestrator.errors import format_ranks
 from orchestrator.util.units import format_seconds
 

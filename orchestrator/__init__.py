@@ -7,18 +7,29 @@ if TYPE_CHECKING:
     from orchestrator.actors.launching import launch
     from orchestrator.checkpointer import Checkpointer
     from orchestrator.errors import CheckpointError, CheckpointWarning
+    from orchestrator.listing import list_checkpoints
     from orchestrator.state.counting import count_parameters
+    from orchestrator.state.training_state import MainRankState
 
-__all__ = ["CheckpointError", "CheckpointWarning", "Checkpointer", "count_parameters", "launch"]
+__all__ = [
+    "CheckpointError",
+    "CheckpointWarning",
+    "Checkpointer",
+    "MainRankState",
+    "count_parameters",
+    "launch",
+    "list_checkpoints",
+]
 
 # Imported on first use: torch and Ray take seconds, and most commands need neither.
 _HOMES = {
     "CheckpointError": "errors",
     "CheckpointWarning": "errors",
     "Checkpointer": "checkpointer",
+    "MainRankState": "state.training_state",
     "count_parameters": "state.counting",
     "launch": "actors.launching",
-    "_join_ray_workers": "actors.link",
+    "list_checkpoints": "listing",
 }
 
 

@@ -2,51 +2,56 @@
 
 import atexit
 import numbers
-import os
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from types import TracebackType
 from typing import Any, Self
 
-from orchestrator.control.context import find_link
-from orchestrator.control.plan import World
-from orchestrator.control.session import CallFuture, Session
+from orchestrator.control import runner
+from orchestrator.control.context import RankContext
+from orchestrator.control.plan import Plan
+from orchestrator.control.session import Session
+from orchestrator.control.world import World
 from orchestrator.errors import CheckpointError, CheckpointWarning, describe, format_names
 from orchestrator.export.layout import DEFAULT_SHARD_SIZE, ExportOptions
+from orchestrator.export.staging import Staging
 from orchestrator.export.steps import ExportRequest
 from orchestrator.formats.ours.manifest import Metric
 from orchestrator.formats.ours.run import Run
-from orchestrator.restore.loading import Restored
-from orchestrator.restore.plan import Request, restore
-from orchestrator.run.opening import Open
-from orchestrator.run.retention import Best, Retention
+from orchestrator.launchers import DEFAULT_TIMEOUT, find_context
+from orchestrator.libraries.model_files import tokenizer_files
+from orchestrator.restore.choosing import RestoreRequest
+from orchestrator.restore.matching import Restored
+from orchestrator.restore.plan import restore
+from orchestrator.run.opening import open_plan
+from orchestrator.run.retention import Retention
 from orchestrator.run.sigterm import Sigterm
-from orchestrator.run.stopping import ShouldStop
+from orchestrator.run.stopping import stop_plan
 from orchestrator.run.writer import RunWriter
-from orchestrator.save.capture import Workspace
-from orchestrator.save.reports import Opened
-from orchestrator.save.steps import Save, SaveRequest
-from orchestrator.storage import Address, locate, locate_for_writing
+from orchestrator.save.capture import Scope
+from orchestrator.save.commit import SaveRequest
+from orchestrator.save.plan import export_plan, save_plan
+from orchestrator.save.workspace import Workspace
+from orchestrator.state.training_state import TrainingState
+from orchestrator.storage import Address, locate, locate_for_writing, path_on_other_nodes
 from orchestrator.tensors.dtypes import parse_float_type
 from orchestrator.util.units import parse_size
-
-_still_open: list["Checkpointer"] = []
 
 
 class Handle:
     """A save or an export that is being written."""
 
-    def __init__(self, flight: CallFuture) -> None:
-        self._flight = flight
+    def __init__(self, future: runner.CallFuture[str]) -> None:
+        self._future = future
 
     def wait(self) -> str:
         """Return the folder once it is committed, or raise CheckpointError."""
-        return str(self._flight.wait().path)
+        return self._future.result()
 
     def done(self) -> bool:
         """Whether `wait` would return or raise at once."""
-        return self._flight.done()
+        return self._future.done()
 
 
 class Checkpointer:
@@ -61,6 +66,7 @@ class Checkpointer:
         keep_last: Keep this many of the newest checkpoints.
         keep_best: Keep the best by a metric: `("loss", "min")`, or `("accuracy", "max", 3)`.
         keep_every: Keep the steps that are multiples of this. With no `keep_*`, all are kept.
+        keep_total: Like `keep_last`, but the checkpoints of `keep_best` count towards it.
         timeout: Seconds without progress after which any wait fails.
         shared_storage: False if each node has a disk of its own at `path`.
         reuse: Link a file that is unchanged since the last save, in place of writing it again.
@@ -69,6 +75,8 @@ class Checkpointer:
             fit is written before `save` returns.
     """
 
+    _context: RankContext
+    _is_open: bool
     _overlap: bool
     _session: Session
     _sigterm: Sigterm
@@ -86,7 +94,8 @@ class Checkpointer:
         keep_last: int | None = None,
         keep_best: str | tuple[str, str] | tuple[str, str, int] | None = None,
         keep_every: int | None = None,
-        timeout: float = 600,
+        keep_total: int | None = None,
+        timeout: float = DEFAULT_TIMEOUT,
         shared_storage: bool = True,
         reuse: bool = True,
         overlap: bool = False,
@@ -94,37 +103,44 @@ class Checkpointer:
     ) -> None:
         if not isinstance(timeout, numbers.Real) or not 0 < timeout < 1e9:
             raise CheckpointError(f"timeout must be a number of seconds above 0, not {timeout!r}")
-        best = None if keep_best is None else Best.parse(keep_best)
-        retention = Retention(keep_last, best, keep_every)
+        retention = Retention.parse(keep_last, keep_total, keep_best, keep_every)
         budget = None if memory_budget is None else parse_size(memory_budget)
         self._overlap = _check_overlap(overlap, budget is not None)
-        run = Run(locate_for_writing(path))
-        # Another node has another home folder, so there the path counts as it was typed.
-        typed = os.fspath(path) if os.fspath(path).startswith("~") else str(run.folder)
-        link = find_link(timeout)
-        world = World(link.nodes) if shared_storage else World.with_a_disk_per_node(link.nodes)
-        session = Session(link, world, str(run.folder), timeout)
-        opening = Open(session, run, typed, (model, optimizer, state or {}), tokenizer)
+        run, elsewhere = locate_for_writing(path), path_on_other_nodes(path)
+        self._context = context = find_context(timeout)
+        nodes = context.nodes
+        world = World(nodes) if shared_storage else World.with_a_disk_per_node(nodes)
+        session = Session(context, world, str(run), timeout)
+
+        def prepare() -> Workspace:
+            given = TrainingState(model, optimizer, state or {})
+            given.optimizers(given.weights())  # refuses what a save would refuse
+            wants_files = tokenizer is not None and context.rank in world.disks
+            return Workspace(given, tokenizer_files(tokenizer) if wants_files else {}, budget)
+
         try:
-            opened: Opened = session.run(opening)
+            plan = open_plan(session.rank, run, elsewhere, timeout, prepare)
+            self._workspace, opened = runner.run(session, plan)
         except BaseException as error:
             session.leave(f"could not open the Checkpointer: {describe(error)}")
             raise
         if opened.mains != world.mains:
             session.leave("has found that nodes share a disk")
-            session = Session(link, World(link.nodes, opened.mains), str(run.folder), timeout)
+            session = Session(context, World(nodes, opened.mains), str(run), timeout)
 
         def pooled() -> Run:
-            return Run(session.pool(run.folder, opened.folders, typed))
+            return Run(session.rank.disks.pool(run, opened.folders, elsewhere))
 
         self._session = session
-        self._writer = RunWriter(run, pooled, retention, reuse, opened.epoch, opened.token)
-        self._workspace = Workspace(opening.state, opening.tokenizer_files, budget)
+        self._writer = RunWriter(Run(run), pooled, retention, reuse, opened.epoch, opened.token)
         self._sigterm = Sigterm.listen()
-        self._unseen_metric: str | None = best.metric if best else None
-        self._in_flight: CallFuture | None = None
+        self._unseen_metric: str | None = retention.best.metric if retention.best else None
+        self._in_flight: runner.CallFuture[str] | None = None
         self.restored: Restored | None = None
-        _still_open.append(self)
+        self._is_open = True
+        # A job that ends without `close` must still get its last save.
+        context.on_exit.append(self.close)
+        atexit.register(self.close)
 
     def save(
         self,
@@ -142,17 +158,17 @@ class Checkpointer:
         self.wait()
         step = _check_step(step)
         overlap = self._overlap if overlap is None else overlap
-        overlap = _check_overlap(overlap, self._workspace.has_budget)
+        overlap = _check_overlap(overlap, self._workspace.buffer.budget is not None)
         metrics = {str(name): _check_metric(name, value) for name, value in (metrics or {}).items()}
         self._check_best_metric(metrics)
-        call, request = f"save(step={step})", None
+        call, exporting = f"save(step={step})", None
         if export is not None:
-            request = self._export_order(export, None, ExportOptions(live_dtypes=True))
-            call = f"save(step={step}, export={self._session.format_path(request.destination)})"
-        self._writer.sequence += 1
-        return self._start(
-            call, SaveRequest(step, self._writer.sequence, metrics, overlap), request
-        )
+            exporting = self._export_request(export, None, ExportOptions(live_dtypes=True))
+            call = f"save(step={step}, export={self._format_destination(exporting)})"
+        scope = Scope(self._workspace, overlap=overlap)
+        request = SaveRequest(step, self._writer.next_sequence(), metrics)
+        rank = self._session.rank
+        return self._start(save_plan(call, rank, scope, self._writer, request, exporting))
 
     def export(
         self,
@@ -170,13 +186,14 @@ class Checkpointer:
         self.wait()
         cast = None if dtype is None else parse_float_type(dtype)
         options = ExportOptions(cast, True, merge, parse_size(max_shard_size))
-        request = self._export_order(dst, model, options)
+        request = self._export_request(dst, model, options)
         given: dict[str, Any] = {"model": model, "dtype": cast, "merge": merge}
         if options.max_shard_size != DEFAULT_SHARD_SIZE:
             given["max_shard_size"] = max_shard_size
         arguments = "".join(f", {name}={value!r}" for name, value in given.items() if value)
-        call = f"export({self._session.format_path(request.destination)}{arguments})"
-        return self._start(call, None, request)
+        call = f"export({self._format_destination(request)}{arguments})"
+        scope = Scope(self._workspace, only=request.model, merged=request.model if merge else None)
+        return self._start(export_plan(call, self._session.rank, scope, request))
 
     def restore(
         self,
@@ -191,7 +208,7 @@ class Checkpointer:
         `source` is a warm start, used only while this run is empty; the other arguments then
         apply to it. A warm start from weights alone returns 0.
         """
-        request = Request(
+        request = RestoreRequest(
             None if source is None else locate(source),
             None if step is None else _check_step(step),
             bool(weights_only),
@@ -209,13 +226,13 @@ class Checkpointer:
         """
         self._check_open()
         self._sigterm.is_polled = True
-        return bool(self._session.run(ShouldStop(self._session, self._sigterm.is_received)))
+        return runner.run(self._session, stop_plan(self._sigterm.is_received))
 
     def wait(self) -> None:
         """Wait for the save or export in flight, and raise its failure if nothing has yet."""
         self._check_open()
         if self._in_flight and not self._in_flight.has_raised:
-            self._in_flight.wait()
+            self._in_flight.result()
 
     def close(self) -> None:
         """Wait for everything in flight, and free the snapshot. Leaving `with` does this."""
@@ -239,35 +256,39 @@ class Checkpointer:
             error.add_note(f"Also, {failure}")
 
     def _check_open(self) -> None:
-        if self not in _still_open:
+        if not self._is_open:
             raise CheckpointError("this Checkpointer is closed; open a new one")
 
     def _check_best_metric(self, metrics: Mapping[str, Any]) -> None:
         """A typo in `keep_best` would cost the best checkpoint, so look at the first metrics."""
         if metrics and (wanted := self._unseen_metric):
             self._unseen_metric = None
-            if wanted not in metrics and self._session.rank == 0:
+            if wanted not in metrics and self._session.rank.index == 0:
                 note = f"keep_best goes by {wanted!r}, but this save has {format_names(metrics)}"
                 warnings.warn(note, CheckpointWarning, stacklevel=3)
 
     def _close(self, reason: str) -> None:
-        if self not in _still_open:
+        if not self._is_open:
             return
         try:
             self.wait()
         finally:
-            _still_open.remove(self)
+            self._is_open = False
+            self._context.on_exit.remove(self.close)
+            atexit.unregister(self.close)
             self._session.leave(reason)
             self._workspace.step_guard.remove()
             del self._workspace
             self._sigterm.release()
 
-    def _start(self, call: str, save: SaveRequest | None, export: ExportRequest | None) -> Handle:
-        job = Save(self._session, call, self._workspace, self._writer, save, export)
-        self._in_flight = self._session.start(job)
+    def _start(self, plan: Plan[str]) -> Handle:
+        self._in_flight = runner.start(self._session, plan)
         return Handle(self._in_flight)
 
-    def _export_order(
+    def _format_destination(self, request: ExportRequest) -> str:
+        return self._session.rank.disks.format_path(request.staging.destination)
+
+    def _export_request(
         self, dst: Address, model: str | None, options: ExportOptions
     ) -> ExportRequest:
         state = self._workspace.state
@@ -276,14 +297,9 @@ class Checkpointer:
         if model is None or model not in state.engines:
             choices = format_names(state.engines)
             raise CheckpointError(f"say which model to export with export(model=...): {choices}")
-        return ExportRequest(locate_for_writing(dst), model, options)
-
-
-@atexit.register
-def close_all() -> None:
-    """A script that ends without `close` must still get its last save."""
-    for checkpointer in reversed(list(_still_open)):
-        checkpointer.close()
+        return ExportRequest(
+            Staging(locate_for_writing(dst), self._writer.next_token()), model, options
+        )
 
 
 def _check_step(step: Any) -> int:

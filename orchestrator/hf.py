@@ -1,23 +1,28 @@
 """Managed saves for the Hugging Face `Trainer`.
 
-The Trainer has no public seam for saving, so this file overrides its private steps.
+The Trainer has no public seam for saving, so this file overrides its private steps. Of this
+package it uses the public names alone, as any other integration could.
 """
 
 import dataclasses
 import json
 import os
+import re
 import tempfile
+import threading
+import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from orchestrator.checkpointer import Checkpointer, Handle
-from orchestrator.errors import CheckpointError
-from orchestrator.formats.ours.run import Attempt, Run
-from orchestrator.run.retention import Best, Retention
-from orchestrator.state.training_state import MainRankState
-from orchestrator.storage import locate
-from orchestrator.util.threads import spawn
+from orchestrator import (
+    Checkpointer,
+    CheckpointError,
+    CheckpointWarning,
+    MainRankState,
+    list_checkpoints,
+)
 
 try:
     from transformers import Trainer
@@ -31,6 +36,7 @@ except ImportError as error:
 __all__ = ["ManagedSaves"]
 
 _TRAINER_STATE = "trainer_state.json"
+_CHECKPOINT = re.compile(r"step-[0-9]+_e[0-9]+_s[0-9]+")  # see docs/format.md
 
 
 class ManagedSaves(Trainer):
@@ -44,10 +50,14 @@ class ManagedSaves(Trainer):
 
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **keywords: Any) -> Any:
         self._resume, stock = self._resolve_resume(resume_from_checkpoint)
-        self._latest: Any = None
+        self._linking: threading.Thread | None = None
         self._saved_step: int | None = None
+        # The Trainer may well save more often than it evaluates.
+        warnings.filterwarnings("ignore", "keep_best goes by", CheckpointWarning, __name__)
         try:
-            return super().train(stock, *arguments, **keywords)
+            # What we restore reaches the Trainer through this folder, as its own files.
+            with tempfile.TemporaryDirectory() as self._handover:
+                return super().train(stock, *arguments, **keywords)
         finally:
             self._close()
 
@@ -64,9 +74,9 @@ class ManagedSaves(Trainer):
     def _resolve_resume(self, wanted: Any) -> tuple[dict[str, Any] | None, str | None]:
         """The arguments for our `restore`, or else a folder that the stock Trainer wrote."""
         output_dir = self.args.output_dir
-        run = Run(locate(output_dir))
+        commits = list_checkpoints(output_dir)
         is_restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
-        if (is_restart and not wanted) or ((is_restart or wanted is True) and run.commits()):
+        if (is_restart and not wanted) or ((is_restart or wanted is True) and commits):
             return {}, None
         if wanted is True:
             wanted = os.path.isdir(output_dir) and get_last_checkpoint(output_dir)
@@ -74,10 +84,10 @@ class ManagedSaves(Trainer):
                 return {}, None
         if not wanted:
             return None, None
-        folder = locate(wanted)
-        if (folder / _TRAINER_STATE).is_file():
+        folder = os.path.realpath(os.path.expanduser(wanted))
+        if os.path.isfile(os.path.join(folder, _TRAINER_STATE)):
             return None, str(wanted)
-        own = [commit for commit in run.commits() if commit.folder == folder]
+        own = [commit for commit in commits if commit.path in (folder, str(wanted).rstrip("/"))]
         return ({"step": own[0].step} if own else {"source": wanted}), None
 
     def _inner_training_loop(self, *arguments: Any, **keywords: Any) -> Any:
@@ -102,17 +112,16 @@ class ManagedSaves(Trainer):
         state = {"trainer": self._progress, "scheduler": self.lr_scheduler}
         state |= {"scaler": self.accelerator.scaler} if self.accelerator.scaler else {}
         self._run = self._get_output_dir(trial=trial)
-        self._checkpoints = checkpoints = self._open(self._run, self.optimizer, state)
-        limit = max(self.args.save_total_limit or 0, 0)
-        if limit:
-            checkpoints._writer.retention = Retention(limit, self._best_rule(), last_is_total=True)
+        options = {"optimizer": self.optimizer, "state": state}
+        if (limit := self.args.save_total_limit or 0) > 0:
+            options |= {"keep_total": limit, "keep_best": self._best_rule()}
+        self._checkpoints = self._open(self._run, **options)
         if self._resume is not None:
-            checkpoints.restore(**self._resume)
-            self._rng = checkpoints._workspace.state.rng.state_dict()
+            self._checkpoints.restore(**self._resume)
         if self._progress.restored:
-            with tempfile.TemporaryDirectory() as folder:
-                Path(folder, _TRAINER_STATE).write_text(self._progress.restored)
-                position = initialise(max_steps, steps_per_epoch, epochs, folder, trial)
+            self._save_rng_state(self._handover)
+            Path(self._handover, _TRAINER_STATE).write_text(self._progress.restored)
+            position = initialise(max_steps, steps_per_epoch, epochs, self._handover, trial)
         return position
 
     def _prepare_for_training(self, *arguments: Any) -> Any:
@@ -123,8 +132,8 @@ class ManagedSaves(Trainer):
         """The Trainer calls this once it has skipped batches, which draws random numbers."""
         if self._resume is None:
             super()._load_rng_state(checkpoint)
-        elif self._progress.restored and self._checkpoints:
-            self._checkpoints._workspace.state.rng.load_state_dict(self._rng)
+        elif self._progress.restored:
+            super()._load_rng_state(self._handover)
 
     def _maybe_log_save_evaluate(
         self, loss: Any, grad_norm: Any, model: Any, trial: Any, *others: Any, **keywords: Any
@@ -147,10 +156,12 @@ class ManagedSaves(Trainer):
             if entry.get("step") == step:
                 metrics |= {name: v for name, v in entry.items() if isinstance(v, int | float)}
         metrics.pop("step", None)
-        if (rule := self._best_rule()) and rule.metric in metrics:
-            self._progress.consider(step, metrics[rule.metric], rule.direction)
+        if (rule := self._best_rule()) and rule[0] in metrics:
+            self._progress.consider(step, metrics[rule[0]], rule[1])
         handle, self._saved_step = self._checkpoints.save(step, metrics), step
-        self._latest = spawn(lambda: self._link(handle, f"checkpoint-{step}"))
+        arguments = (handle.wait, f"checkpoint-{step}")
+        self._linking = threading.Thread(target=self._link, args=arguments, daemon=True)
+        self._linking.start()
 
     def _finalize_training(self, *arguments: Any) -> Any:
         self._wait_for_save()
@@ -164,41 +175,41 @@ class ManagedSaves(Trainer):
         """Wait for the save in flight, after which the best checkpoint has a path."""
         assert self._checkpoints
         self._checkpoints.wait()
-        if self._latest:
-            self._latest.exception()
+        if self._linking:
+            self._linking.join()
         if self._progress.best_step is not None:
-            commits = self._checkpoints._writer.pooled().commits()
-            best = [str(c.folder) for c in commits if c.step == self._progress.best_step]
+            commits = list_checkpoints(self._run, shared_storage=not self.args.save_on_each_node)
+            best = [c.path for c in commits if c.step == self._progress.best_step]
             self.state.best_model_checkpoint = best[-1] if best else None
 
-    def _link(self, handle: Handle, newest: str) -> None:
+    def _link(self, wait: Callable[[], str], newest: str) -> None:
         """Keep `checkpoint-N` links, by which many scripts look for something to resume."""
-        folder = Path(handle.wait())
-        if not self.args.should_save or not folder.is_dir():
-            return
-        run = locate(self._run)
-        with suppress(OSError):  # not every file system has links
+        # Training hears of a failed save by itself, and not every file system has links.
+        with suppress(CheckpointError, OSError):
+            folder = Path(wait())
+            if not self.args.should_save or not folder.is_dir():
+                return
             for link in folder.parent.glob("checkpoint-*"):
-                is_ours = link.is_symlink() and Attempt.named(os.readlink(link), run)
+                is_ours = link.is_symlink() and _CHECKPOINT.fullmatch(os.readlink(link))
                 if is_ours and (link.name == newest or not link.exists()):
                     link.unlink()
             (folder.parent / newest).symlink_to(folder.name)
 
-    def _best_rule(self) -> Best | None:
+    def _best_rule(self) -> tuple[str, str] | None:
+        """The metric, and whether "min" or "max" is best."""
         if not (metric := self.args.metric_for_best_model):
             return None
         name = metric if metric.startswith("eval_") else f"eval_{metric}"
-        return Best(name, "max" if self.args.greater_is_better else "min")
+        return name, "max" if self.args.greater_is_better else "min"
 
-    def _open(self, path: str, optimizer: Any = None, state: Any = None) -> Checkpointer:
+    def _open(self, path: str, **options: Any) -> Checkpointer:
         return Checkpointer(
             path,
             self.model_wrapped,
-            optimizer,
-            state=state,
             tokenizer=self.processing_class or getattr(self.data_collator, "tokenizer", None),
             timeout=self.checkpoint_timeout,
             shared_storage=not self.args.save_on_each_node,
+            **options,
         )
 
     def _close(self) -> None:

@@ -15,32 +15,12 @@ pytest.register_assert_rewrite("helpers")
 pytest_plugins = ["head"]
 
 
-class SharedRanks:
-    """Rank actors by world size. Starting one takes seconds, so tests take turns on them."""
-
-    def __init__(self):
-        self._groups = {}
-
-    def __call__(self, size, function, *arguments, **keywords):
-        from orchestrator.actors import cluster
-        from orchestrator.actors.group import RankGroup
-        from orchestrator.actors.packing import pack
-        from orchestrator.actors.placement import ResourceRequest
-
-        cluster.connect()
-        if size not in self._groups:
-            self._groups[size] = RankGroup("tests", ResourceRequest(size))
-        try:
-            return self._groups[size].run(pack(function, *arguments, **keywords))
-        except BaseException:
-            self._groups.pop(size).close()  # some rank may be stuck in a collective
-            raise
-
-
 @pytest.fixture(scope="session")
 def on_ranks():
     """`on_ranks(2, function, ...)` is `launch` on ranks that are already running."""
-    return SharedRanks()
+    from pool import RankPool  # the GPU tests run without Ray
+
+    return RankPool()
 
 
 @pytest.fixture

@@ -7,10 +7,10 @@ import sys
 
 import pytest
 import torch
-from helpers import Box, filled, listed
+from helpers import Box, filled, listed, on_threads, save_steps
 from torch import nn
 
-from orchestrator import Checkpointer, CheckpointError
+from orchestrator import Checkpointer, CheckpointError, MainRankState, list_checkpoints
 
 
 def python(code, **environment):
@@ -31,6 +31,32 @@ def test_a_new_run_starts_at_zero_and_then_resumes(run):
     assert [(e["step"], e["path"], e["metrics"]) for e in listed(run)] == [
         (3, path, {"loss": 0.5, "bad": "inf"})
     ]
+
+
+def test_list_checkpoints_has_the_commits_that_the_command_lists(run):
+    assert list_checkpoints(run) == []
+    *_, unfinished = save_steps(run, [5, 3, 4])
+    (unfinished / "manifest.json").unlink()
+    for shared in (True, False):
+        commits = list_checkpoints(run, shared_storage=shared)
+        assert [(c.step, c.path) for c in commits] == [(e["step"], e["path"]) for e in listed(run)]
+        assert [commit.step for commit in commits] == [5, 3]
+
+
+@pytest.mark.filterwarnings("ignore:.*number of ranks has changed")
+def test_the_main_ranks_state_carries_over_to_another_world_size(run):
+    class Log(Box, MainRankState):
+        pass
+
+    def save(rank):
+        with Checkpointer(run, filled(0), state={"log": Log(rank), "own": Box(rank)}) as saving:
+            saving.save(1)
+
+    assert on_threads(2, save) == [None, None]
+    state = {"log": Log(), "own": Box()}
+    with Checkpointer(run, filled(0), state=state) as checkpoints:
+        checkpoints.restore()
+    assert (state["log"].value, state["own"].value) == (0, None)
 
 
 def test_a_lone_process_never_imports_ray_and_commits_without_close(run):
@@ -58,6 +84,8 @@ def test_one_of_several_processes_never_acts_as_a_lone_rank(run, monkeypatch):
         ({"state": {"a/b": Box()}}, "without a slash"),
         ({"optimizer": torch.optim.SGD(filled(0).parameters())}, "belongs to none of the models"),
         ({"keep_last": 0}, "keep_last must be"),
+        ({"keep_total": 0}, "keep_total must be"),
+        ({"keep_total": 2, "keep_last": 2}, "give one of them"),
         ({"keep_best": ("loss", "lowest")}, "write it like"),
         ({"timeout": 0}, "timeout must be"),
         ({"path": __file__}, "is a file"),

@@ -1,57 +1,79 @@
-"""What the coordinator knows of one plan in flight."""
+"""The coordinator's record of one plan in flight."""
 
-from dataclasses import dataclass, field
+from dataclasses import replace
 from typing import Any
 
+from orchestrator.control.dag import ARRIVE, TRAINING, Dag, Decision, Step
 from orchestrator.control.messages import Failure, Timeline
-from orchestrator.control.plan import ARRIVE, Decision, Plan, Step, World
+from orchestrator.control.world import World
+from orchestrator.util.waiting import NOTICE_SECONDS
 
 
-@dataclass(eq=False)
 class Call:
-    """It ends once, the same way for every rank."""
+    """It ends once, the same way for every rank: when no step is left that could do any good."""
 
-    plan: Plan
-    world: World
-    began_at: float
-    progressed_at: float
-    reports: dict[str, dict[int, Any]] = field(default_factory=dict)
-    finished_at: dict[str, dict[int, float]] = field(default_factory=dict)
-    released_at: dict[str, float] = field(default_factory=dict)
-    decisions: dict[str, Decision] = field(default_factory=dict)
-    failure: Failure | None = None
-    ended: bool = False
-    notified: set[int] = field(default_factory=set)
-    # Ranks that went into a collective and have not come out.
-    in_collective: set[int] = field(default_factory=set)
+    def __init__(self, dag: Dag, world: World, now: float) -> None:
+        self.dag = dag
+        self.world = world
+        self.steps = {step.name: step for step in dag.steps}
+        self.began_at = self.progressed_at = now
+        self.notice_after = NOTICE_SECONDS
+        self.released_at = {ARRIVE: now}
+        self.reports: dict[str, dict[int, Any]] = {name: {} for name in self.steps}
+        self.finished_at: dict[str, dict[int, float]] = {name: {} for name in self.steps}
+        self.decisions: dict[str, Decision[Any]] = {}  # of the steps that have passed
+        self.failures: dict[str, Failure] = {}  # by step
+        self.remaining = set(self.steps)  # neither passed nor cancelled
+        self.notified: set[int] = set()  # the ranks that know of the end
+        self.in_collective: set[int] = set()  # the ranks that went in and have not come out
 
-    def __post_init__(self) -> None:
-        self.released_at[ARRIVE] = self.began_at
-        for step in self.plan.steps:
-            self.reports[step.name], self.finished_at[step.name] = {}, {}
+    @property
+    def ended(self) -> bool:
+        return not self.remaining
 
-    def decide(self, name: str, decision: Decision, now: float) -> None:
+    @property
+    def failure(self) -> Failure | None:
+        """All that has failed so far, as one."""
+        if not self.failures:
+            return None
+        first, *others = self.failures.values()
+        lines = [first.message, *(f"Also, {other.message}" for other in others)]
+        if self.dag.milestone and self.dag.milestone[0] in self.decisions:
+            lines.append(self.dag.milestone[1])
+        return replace(first, message="\n".join(lines))
+
+    def decide(self, name: str, decision: Decision[Any], now: float) -> None:
         self.decisions[name] = decision
-        self.ended = len(self.decisions) == len(self.plan.steps)
-        for step in self.plan.steps:
-            if all(needed in self.decisions for needed in step.after):
+        self.remaining.remove(name)
+        for step in self.dag.steps:
+            if step.name in self.remaining and all(each in self.decisions for each in step.after):
                 self.released_at.setdefault(step.name, now)
 
+    def fail(self, name: str, reason: str, is_damage: bool) -> None:
+        """Cancels the steps that were only needed for the outcomes behind this one."""
+        last = [step.name for step in self.dag.steps if step.thread is TRAINING][-1]
+        at_call = last == ARRIVE or last not in self.released_at
+        self.failures[name] = Failure(f"{self.dag.call} {reason}", is_damage, at_call)
+        self.remaining &= self.dag.still_wanted(self.failures)
+
     def running(self) -> list[Step]:
-        return [self.plan[name] for name in self.released_at if name not in self.decisions]
+        return [self.steps[name] for name in self.released_at if name in self.remaining]
 
     def pending_ranks(self, step: Step) -> list[int]:
         done = self.reports[step.name]
-        return [rank for rank in self.world.ranks(step.who) if rank not in done]
+        return [rank for rank in self.world.ranks(step.on) if rank not in done]
 
     def awaits(self, rank: int) -> bool:
-        return not self.ended and any(
-            rank in self.world.ranks(step.who) and rank not in self.reports[step.name]
+        return any(
+            rank in self.world.ranks(step.on) and rank not in self.reports[step.name]
             for step in self.running()
         )
 
+    def decisions_for(self, rank: int, names: tuple[str, ...]) -> dict[str, Any]:
+        return {name: self.decisions[name].for_rank(rank) for name in names}
+
     def duration(self, name: str) -> float:
-        """Of a step that is done."""
+        """Of a step that has passed."""
         return max(self.finished_at[name].values()) - self.released_at[name]
 
     def timeline(self) -> Timeline:

@@ -1,50 +1,51 @@
-"""Finds the coordinator of the process that opens a Checkpointer."""
+"""What a launcher gives each rank."""
 
-import os
-import sys
-from collections.abc import Iterator
+import socket
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass, field
+from itertools import count
 
-import orchestrator
-from orchestrator.control.coordinator import LocalLink
-from orchestrator.control.messages import Link
-from orchestrator.errors import CheckpointError
+from orchestrator.control.coordinator import Coordinator
+from orchestrator.control.link import Link, LocalLink
+from orchestrator.storage.nodes import MountNodes, mount_this_machine
+from orchestrator.util.threads import Runtime
 
-_of_thread: ContextVar[Link | None] = ContextVar("link", default=None)
-_of_process: list[Link] = []
-
-
-@contextmanager
-def linked(link: Link) -> Iterator[None]:
-    """Make this thread a rank. Threads with no link of their own use the process's latest."""
-    token = _of_thread.set(link)
-    _of_process.append(link)
-    try:
-        yield
-    finally:
-        _of_process.remove(link)
-        _of_thread.reset(token)
+_of_thread: ContextVar["RankContext | None"] = ContextVar("rank", default=None)
+_of_process: list["RankContext"] = []
 
 
-def find_link(timeout: float) -> Link:
-    if link := _of_thread.get() or next(reversed(_of_process), None):
-        return link
-    size = _world_size()
-    if size == 1:
-        return LocalLink()
-    joined: Link | None = orchestrator._join_ray_workers(timeout) if "ray" in sys.modules else None
-    if joined:
-        return joined
-    raise CheckpointError(
-        f"this process is one of {size} ranks, but has no coordinator. Start the job with "
-        "`orchestrator run --ranks N SCRIPT` in place of torchrun, with orchestrator.launch(), "
-        "or with Ray Train."
-    )
+@dataclass(eq=False)
+class RankContext:
+    rank: int
+    nodes: tuple[str, ...]  # of each rank
+    link: Link
+    mount_nodes: MountNodes = mount_this_machine
+    runtime: Runtime = field(default_factory=Runtime)
+    # A rank numbers its sessions as it opens them, which all ranks do in the same order.
+    session_numbers: Iterator[int] = field(default_factory=count)
+    on_exit: list[Callable[[], None]] = field(default_factory=list)  # closes what was left open
 
+    @classmethod
+    def alone(cls) -> "RankContext":
+        nodes = (socket.gethostname(),)
+        return cls(0, nodes, LocalLink(Coordinator(nodes)))
 
-def _world_size() -> int:
-    distributed = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_available() and distributed.is_initialized():
-        return int(distributed.get_world_size())
-    return int(os.environ.get("WORLD_SIZE") or 1)
+    @staticmethod
+    def active() -> "RankContext | None":
+        """That of this thread. A thread with none of its own uses the process's latest."""
+        return _of_thread.get() or next(reversed(_of_process), None)
+
+    @contextmanager
+    def activate(self) -> Iterator[None]:
+        """Make this thread the rank."""
+        token = _of_thread.set(self)
+        _of_process.append(self)
+        try:
+            yield
+        finally:
+            _of_process.remove(self)
+            _of_thread.reset(token)
+            for close in self.on_exit[::-1]:
+                close()

@@ -1,11 +1,9 @@
 """The messages between a rank and its coordinator. None of them carries tensor bytes."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
-from orchestrator.control.plan import Plan
-from orchestrator.storage import Location
+from orchestrator.control.dag import Dag
 
 # The longest that a coordinator holds a question before it answers "not yet".
 POLL_SECONDS = 2.0
@@ -31,7 +29,7 @@ class Join(Message):
 @dataclass(frozen=True)
 class Arrive(Message):
     call: int
-    plan: Plan
+    dag: Dag
     report: Any
     failure: str | None = None
 
@@ -53,7 +51,7 @@ class Failed(Message):
 
 @dataclass(frozen=True)
 class Poll(Message):
-    """Asks for a step's release or, with no step, the plan's end. Answered by a `Reply`."""
+    """Asks for a step's release or, with no step, the call's end. Answered by a `Reply`."""
 
     call: int
     step: str | None
@@ -61,9 +59,10 @@ class Poll(Message):
 
 @dataclass(frozen=True)
 class Heartbeat(Message):
-    """A sign of life. Answered by whether the next one should bring the rank's stacks."""
+    """A sign of life. Answered by a `HeartbeatReply`."""
 
-    work: int  # grows while the rank moves bytes
+    progress: int  # grows while the rank moves bytes
+    blocked_on: tuple[int, ...]  # the calls that training is waiting for
     stacks: str | None
 
 
@@ -87,23 +86,7 @@ class Reply:
     timeline: Timeline | None = None
 
 
-class Link(Protocol):
-    """A rank's way to its coordinator."""
-
-    @property
-    def rank(self) -> int: ...
-
-    @property
-    def nodes(self) -> tuple[str, ...]:
-        """The node of each rank."""
-
-    def next_session(self) -> int: ...
-
-    def send(self, message: Message) -> None:
-        """Send without waiting."""
-
-    def request(self, message: Message, timeout: float) -> Any:
-        """The answer, or None for "not yet". Raises CheckpointError if the coordinator is gone."""
-
-    def reach(self, folders: Mapping[str, str], elsewhere: str | None) -> list[Location]:
-        """A folder on each of the named nodes, and the folder `elsewhere` on every other node."""
+@dataclass(frozen=True)
+class HeartbeatReply:
+    wants_stacks: bool = False  # with the next heartbeat
+    notices: tuple[str, ...] = ()  # of long waits, for this rank to log

@@ -1,140 +1,227 @@
-"""A plan is a DAG of steps, and each step says who runs it."""
+"""Plans: typed functions as steps, whose inputs are their edges.
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+    plan = PlanBuilder("count()")
+    counts = plan.step(count_files, folder, on=MAIN)   # stays on the ranks that computed it
+    total = plan.decide(add_up, counts)                # at the coordinator, for every rank
+    return plan.build(total)
+
+Every rank builds the same plan. One that could hang is refused while it is built.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import Enum
-from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeAlias, TypedDict, TypeVar, Unpack, overload
 
-from orchestrator.errors import CheckpointError, format_ranks
+from orchestrator.control.dag import (
+    ARRIVE,
+    BACKGROUND,
+    TRAINING,
+    Context,
+    Dag,
+    Decision,
+    Step,
+    Thread,
+)
+from orchestrator.control.messages import Timeline
+from orchestrator.control.world import EVERY_RANK, Role
+from orchestrator.errors import CheckpointError
 
-ARRIVE = "arrive"
+A = TypeVar("A")
+B = TypeVar("B")
+C = TypeVar("C")
+D = TypeVar("D")
+E = TypeVar("E")
+F = TypeVar("F")
+R = TypeVar("R")
+T_co = TypeVar("T_co", covariant=True)
 
 
-class Role(Enum):
-    EVERY_RANK = "every rank"
-    MAIN = "main rank"  # rank 0, or the first rank of each node when disks are not shared
-    FIRST = "rank 0"
+@dataclass
+class Results:
+    """What one rank has learnt so far of one call, by step."""
 
-
-class Thread(Enum):
-    TRAINING = "training"
-    BACKGROUND = "background"
-
-
-@dataclass(frozen=True)
-class World:
-    """The ranks that take part, by the node that each runs on."""
-
-    nodes: tuple[str, ...]
-    mains: tuple[int, ...] = ()  # for each rank, the first that shares its disk; none if all do
-
-    @classmethod
-    def with_a_disk_per_node(cls, nodes: tuple[str, ...]) -> "World":
-        firsts: dict[str, int] = {}
-        return cls(nodes, tuple(firsts.setdefault(node, rank) for rank, node in enumerate(nodes)))
-
-    @cached_property
-    def size(self) -> int:
-        return len(self.nodes)
-
-    @cached_property
-    def disks(self) -> dict[int, list[int]]:
-        """The ranks that write to the same storage, by the main rank among them."""
-        groups: dict[int, list[int]] = {}
-        for rank in range(self.size):
-            groups.setdefault(self.main_of(rank), []).append(rank)
-        return groups
-
-    def main_of(self, rank: int) -> int:
-        return self.mains[rank] if self.mains else 0
-
-    def ranks(self, who: Role) -> Collection[int]:
-        if who is Role.MAIN:
-            return self.disks.keys()
-        return range(self.size if who is Role.EVERY_RANK else 1)
-
-    def name(self, ranks: Sequence[int]) -> str:
-        nodes = list(dict.fromkeys(self.nodes[rank] for rank in sorted(ranks)))
-        where = ", ".join(nodes) if len(nodes) <= 4 else f"{len(nodes)} nodes"
-        return f"{format_ranks(ranks)} (on {where})"
+    values: dict[str, Any] = field(default_factory=dict)
+    decisions: dict[str, Any] = field(default_factory=dict)
+    timeline: Timeline = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
-class Decision:
-    """What the steps that come after a step are told about it."""
+class Output(Generic[T_co]):
+    """A value that will exist once some steps are done. Giving it to a step makes an edge."""
 
-    shared: Any = None
-    by_rank: Mapping[int, Any] = field(default_factory=dict)
+    read: Callable[[Results], T_co]
+    values: frozenset[str] = frozenset()  # the steps whose return values it is made of
+    decisions: frozenset[str] = frozenset()  # and those whose decisions it is made of
 
-    def for_rank(self, rank: int) -> Any:
-        return self.by_rank.get(rank, self.shared)
-
-
-Reports = Mapping[int, Any]
-# Runs in the coordinator once all reports of a step are in. The dict outlives the plan.
-Decide = Callable[[Reports, World, dict[str, Any]], Decision]
+    def map(self, function: Callable[[T_co], R]) -> "Output[R]":
+        """`function` must be quick. It runs on the rank, whenever the value is used."""
+        return Output(lambda results: function(self.read(results)), self.values, self.decisions)
 
 
-def first_report(reports: Reports, world: World, memory: dict[str, Any]) -> Decision:
-    return Decision(reports[min(reports)])
+def combine(function: Callable[[A, B], R], first: Output[A], second: Output[B]) -> Output[R]:
+    return Output(
+        lambda results: function(first.read(results), second.read(results)),
+        first.values | second.values,
+        first.decisions | second.decisions,
+    )
 
 
-def all_reports(reports: Reports, world: World, memory: dict[str, Any]) -> Decision:
-    return Decision(dict(reports))
+# As an input: when each step so far began, and when each rank finished it.
+TIMELINE: Output[Timeline] = Output(lambda results: results.timeline)
+
+In: TypeAlias = Output[A] | A
 
 
-def own_mains_report(reports: Reports, world: World, memory: dict[str, Any]) -> Decision:
-    return Decision(reports[0], {rank: reports[main] for rank, main in enumerate(world.mains)})
+class Options(TypedDict, total=False):
+    on: Role  # by default, every rank
+    thread: Thread  # by default, a background thread
+    collective: bool
+    after: Sequence[Output[object]]  # to wait for, besides the inputs
+    name: str  # by default, the function's
 
 
-class Step(NamedTuple):
-    name: str
-    who: Role
-    thread: Thread
-    after: tuple[str, ...] = ()
-    collective: bool = False
-    decide: Decide = first_report
-    wants_timeline: bool = False
+class Task(NamedTuple):
+    """A rank's side of a step."""
+
+    step: Step
+    ancestors: frozenset[str]
+    run: Callable[[Results], Any]
+    report: Callable[[Results], Any] = lambda results: None
+
+
+class Cleanup(NamedTuple):
+    needs: frozenset[str]  # it runs on the ranks that have finished these steps
+    run: Callable[[Results], object]
+    only_on_failure: bool
 
 
 @dataclass(frozen=True)
-class Plan:
-    """Steps in an order that can run. A plan that could hang is refused here."""
+class Plan(Generic[R]):
+    dag: Dag
+    tasks: tuple[Task, ...]
+    cleanups: tuple[Cleanup, ...]
+    result: Output[R]
 
-    call: str  # as the user made it; all ranks must have made the same one
-    steps: tuple[Step, ...]
-    result: str = ARRIVE  # the step whose decision the call returns
-    label: str | None = None  # its name in the dashboard; without one it is not shown
 
-    def __post_init__(self) -> None:
-        ancestors: dict[str, set[str]] = {}
-        last_collective = None
-        for step in self.steps:
-            if step.name in ancestors:
-                raise self._refusal(step, "appears twice")
-            if unknown := set(step.after) - ancestors.keys():
-                raise self._refusal(step, f"needs {sorted(unknown)}, which must come before it")
-            ancestors[step.name] = set(step.after).union(*(ancestors[s] for s in step.after))
-            if step.name != ARRIVE and ARRIVE not in ancestors[step.name]:
-                raise self._refusal(step, f"could run before every rank has reached {ARRIVE!r}")
-            if (step.collective or step.name == ARRIVE) and (
-                step.who is not Role.EVERY_RANK or step.thread is not Thread.TRAINING
-            ):
-                raise self._refusal(step, "must run on the training thread of every rank")
-            if step.collective:
-                if last_collective and last_collective not in ancestors[step.name]:
-                    raise self._refusal(step, f"has no fixed order with {last_collective!r}")
-                last_collective = step.name
-        if self.result not in ancestors:
-            raise CheckpointError(f"the plan for {self.call} has no step {self.result!r}")
+class PlanBuilder:
+    def __init__(self, call: str, label: str | None = None) -> None:
+        self._call = call
+        self._label = label
+        self._tasks: dict[str, Task] = {}
+        self._cleanups: list[Cleanup] = []
+        self._milestone: tuple[str, str] | None = None
 
-    def __getitem__(self, name: str) -> Step:
-        return self._by_name[name]
+    # One overload for each number of inputs is how mypy gets to check them.
+    # fmt: off
+    @overload
+    def step(self, function: Callable[[], R], /, **options: Unpack[Options]) -> Output[R]: ...
+    @overload
+    def step(self, function: Callable[[A], R], a: In[A], /,
+             **options: Unpack[Options]) -> Output[R]: ...
+    @overload
+    def step(self, function: Callable[[A, B], R], a: In[A], b: In[B], /,
+             **options: Unpack[Options]) -> Output[R]: ...
+    @overload
+    def step(self, function: Callable[[A, B, C], R], a: In[A], b: In[B], c: In[C], /,
+             **options: Unpack[Options]) -> Output[R]: ...
+    @overload
+    def step(self, function: Callable[[A, B, C, D], R], a: In[A], b: In[B], c: In[C], d: In[D], /,
+             **options: Unpack[Options]) -> Output[R]: ...
+    @overload
+    def step(self, function: Callable[[A, B, C, D, E], R], a: In[A], b: In[B], c: In[C], d: In[D],
+             e: In[E], /, **options: Unpack[Options]) -> Output[R]: ...
+    @overload
+    def step(self, function: Callable[[A, B, C, D, E, F], R], a: In[A], b: In[B], c: In[C],
+             d: In[D], e: In[E], f: In[F], /, **options: Unpack[Options]) -> Output[R]: ...
+    # fmt: on
+    def step(
+        self, function: Callable[..., R], /, *inputs: object, **options: Unpack[Options]
+    ) -> Output[R]:
+        """Call `function(*inputs)` once the steps behind its inputs are done on all their ranks."""
+        name, on = options.get("name") or function.__name__, options.get("on", EVERY_RANK)
+        if not self._tasks and name != ARRIVE:
+            self.step(lambda: None, name=ARRIVE, thread=TRAINING)
+        outputs = [each for each in inputs if isinstance(each, Output)]
+        for output in outputs:
+            self._check_available(output, on, name)
+        edges = [*outputs, *options.get("after", ())]
+        awaited = {source for edge in edges for source in edge.values | edge.decisions}
+        awaited |= self._tasks.keys() & {ARRIVE}
+        implied = frozenset[str]().union(*(self._tasks[each].ancestors for each in awaited))
+        step = Step(
+            name,
+            on,
+            options.get("thread", BACKGROUND),
+            options.get("collective", False),
+            after=tuple(each for each in self._tasks if each in awaited - implied),
+            decisions=tuple(sorted({source for each in outputs for source in each.decisions})),
+            wants_timeline=any(output is TIMELINE for output in outputs),
+        )
+        task = Task(step, implied | awaited, _bind(function, inputs))
+        self._check_cannot_hang(task)
+        self._tasks[name] = task
+        return Output(lambda results: results.values[name], values=frozenset([name]))
 
-    @cached_property
-    def _by_name(self) -> dict[str, Step]:
-        return {step.name: step for step in self.steps}
+    def decide(
+        self, function: Callable[[Mapping[int, A], Context], Decision[R]], report: Output[A]
+    ) -> Output[R]:
+        """Send what one step gave on each rank to the coordinator, which answers by `function`.
 
-    def _refusal(self, step: Step, reason: str) -> CheckpointError:
-        return CheckpointError(f"the plan for {self.call} is refused: {step.name!r} {reason}")
+        The step passes only if `function` returns. The coordinator imports its module and those of
+        the reports, so they must not import torch.
+        """
+        (name,) = report.values
+        task = self._tasks[name]
+        if task.step.decide or report.decisions:
+            raise self._refusal(name, "can make one report, of its own value")
+        step = task.step._replace(decide=function)
+        self._tasks[name] = task._replace(step=step, report=report.read)
+        return Output(lambda results: results.decisions[name], decisions=frozenset([name]))
+
+    def on_end(self, function: Callable[[A], object], value: In[A]) -> None:
+        """Run once the plan has ended, wherever `value` exists. It cannot change the outcome."""
+        needs = value.values if isinstance(value, Output) else frozenset()
+        self._cleanups.append(Cleanup(needs, _bind(function, [value]), only_on_failure=False))
+
+    def on_failure(self, function: Callable[[A], object], value: Output[A]) -> None:
+        """Like `on_end`, but only if some step has failed."""
+        self._cleanups.append(Cleanup(value.values, _bind(function, [value]), only_on_failure=True))
+
+    def milestone(self, passed: Output[object], note: str) -> None:
+        """Have any failure after this step say what has been achieved all the same."""
+        (name,) = passed.values | passed.decisions
+        self._milestone = (name, note)
+
+    def build(self, result: Output[R]) -> Plan[R]:
+        """The call returns `result` once every step is done."""
+        self._check_available(result, EVERY_RANK, "the result")
+        tasks = tuple(self._tasks.values())
+        steps, decisions = tuple(task.step for task in tasks), tuple(sorted(result.decisions))
+        dag = Dag(self._call, steps, decisions, self._label, self._milestone)
+        return Plan(dag, tasks, tuple(self._cleanups), result)
+
+    def _check_available(self, output: Output[object], on: Role, user: str) -> None:
+        for source in output.values:
+            if not self._tasks[source].step.on.includes(on):
+                raise self._refusal(user, f"takes {source!r} on ranks that do not run it")
+
+    def _check_cannot_hang(self, task: Task) -> None:
+        step = task.step
+        if step.name in self._tasks:
+            raise self._refusal(step.name, "appears twice")
+        meets_the_others = step.collective or step.name == ARRIVE
+        if meets_the_others and (step.on is not EVERY_RANK or step.thread is not TRAINING):
+            raise self._refusal(step.name, "must run on the training thread of every rank")
+        # A step that failed beside a collective could turn one rank back while another is inside.
+        for name, other in self._tasks.items():
+            if (step.collective or other.step.collective) and name not in task.ancestors:
+                raise self._refusal(step.name, f"has no fixed order with {name!r}")
+
+    def _refusal(self, name: str, reason: str) -> CheckpointError:
+        return CheckpointError(f"the plan for {self._call} is refused: {name!r} {reason}")
+
+
+def _bind(function: Callable[..., R], inputs: Sequence[object]) -> Callable[[Results], R]:
+    return lambda results: function(
+        *(each.read(results) if isinstance(each, Output) else each for each in inputs)
+    )

@@ -5,38 +5,40 @@ from dataclasses import dataclass
 from typing import Any
 
 from orchestrator.control.call import Call
+from orchestrator.control.dag import ARRIVE, Context, Dag, Decision, Step
 from orchestrator.control.messages import (
     Arrive,
     Failed,
-    Failure,
     Finished,
     Heartbeat,
+    HeartbeatReply,
     Leave,
     Message,
     Poll,
     Reply,
 )
-from orchestrator.control.plan import ARRIVE, Plan, Thread, World
 from orchestrator.errors import describe
+from orchestrator.util.waiting import NOTICE_SECONDS
 
-Watch = Callable[[Call], None]  # told whenever a call begins, passes a step or fails
+# Told whenever a call begins, fails at a step, or passes one, which is then named.
+Watch = Callable[[Call, str | None], None]
 
 
 @dataclass
 class _Liveness:
     heard_at: float
-    work: int = 0
+    progress: int = 0
     stacks: str | None = None
 
 
 class Scheduler:
     """Runs the plans of one Checkpointer."""
 
-    def __init__(self, world: World, timeout: float, watch: Watch = lambda call: None) -> None:
-        self.world = world
+    def __init__(self, context: Context, timeout: float, watch: Watch) -> None:
+        self.world = context.world
         self.timeout = timeout
         self.changes = 0  # grows whenever a waiting rank may have an answer
-        self.memory: dict[str, Any] = {}  # for the steps' decisions
+        self._context = context
         self._watch = watch
         self._calls: dict[int, Call] = {}
         self._liveness: dict[int, _Liveness] = {}
@@ -63,9 +65,9 @@ class Scheduler:
                 self._blame(self._calls[message.call], message)
             case Heartbeat():
                 for call in self._calls.values():
-                    if message.work != liveness.work and call.awaits(rank):
+                    if message.progress != liveness.progress and call.awaits(rank):
                         call.progressed_at = now
-                liveness.work, liveness.stacks = message.work, message.stacks
+                liveness.progress, liveness.stacks = message.progress, message.stacks
             case Leave():
                 self._left[rank] = message.reason
                 for call in self._calls.values():
@@ -74,22 +76,20 @@ class Scheduler:
     def answer(self, message: Message, now: float) -> Any:
         """The reply to a message that was received, or None while the rank has to wait."""
         for call in self._calls.values():
-            if not call.ended and now - call.progressed_at > self.timeout:
-                self._time_out(call, now)
+            while not call.ended and now - call.progressed_at > self.timeout:
+                self._time_out(call, call.running()[0], now)
         if isinstance(message, Poll):
             return self._reply_to(message) if message.call in self._calls else None
         if isinstance(message, Heartbeat):
-            return any(
-                now - call.progressed_at > self.timeout / 3 and call.awaits(message.rank)
-                for call in self._calls.values()
-            )
+            return self._reply_to_heartbeat(message, now)
         return True
 
     def deadlock(self, now: float) -> str | None:
         """Trouble that no rank can raise, because it holds the ranks inside a collective."""
         for call in self._calls.values():
-            if call.failure and call.in_collective and now - call.progressed_at > self.timeout:
-                return call.failure.message
+            is_held = call.in_collective and now - call.progressed_at > self.timeout
+            if is_held and (failure := call.failure):
+                return failure.message
         if silent := self.silent_ranks(now, 1.5 * self.timeout):
             return (
                 f"{self.world.name(silent)} froze: no sign of life for over {self.timeout:g} s. "
@@ -107,71 +107,95 @@ class Scheduler:
     def _arrive(self, message: Arrive, now: float) -> None:
         rank, number = message.rank, message.call
         if number not in self._calls:
-            self._calls[number] = Call(message.plan, self.world, now, now)
-            self._watch(self._calls[number])
+            self._calls[number] = Call(message.dag, self.world, now)
+            self._watch(self._calls[number], None)
         call = self._calls[number]
         if message.failure:
             self._blame(call, Failed(message.session, rank, number, ARRIVE, message.failure))
-        if message.plan != call.plan:
-            self._refuse(call, rank, message.plan)
+        if message.dag != call.dag:
+            self._refuse(call, rank, message.dag)
         self._fail_if_abandoned(call)
         self._record(call, ARRIVE, rank, message.report, now)
 
-    def _refuse(self, call: Call, rank: int, plan: Plan) -> None:
+    def _refuse(self, call: Call, rank: int, dag: Dag) -> None:
         others = self.world.name(list(call.reports[ARRIVE]))
-        how = "with another model or settings" if plan.call == call.plan.call else "instead"
+        how = "with another model or settings" if dag.call == call.dag.call else "instead"
         self._fail(
             call,
-            f"was called by {others}, but {self.world.name([rank])} called {plan.call} {how}. "
+            ARRIVE,
+            f"was called by {others}, but {self.world.name([rank])} called {dag.call} {how}. "
             f"Every rank must reach {ARRIVE!r} with the same calls in the same order.",
         )
 
     def _record(self, call: Call, name: str, rank: int, report: Any, now: float) -> None:
         call.in_collective.discard(rank)
-        if call.ended:
+        if name not in call.remaining:
             return
         call.progressed_at = call.finished_at[name][rank] = now
-        step, reports = call.plan[name], call.reports[name]
+        step, reports = call.steps[name], call.reports[name]
         reports[rank] = report
-        if len(reports) < len(self.world.ranks(step.who)):
+        if len(reports) < len(self.world.ranks(step.on)):
             return
         try:
-            call.decide(name, step.decide(reports, self.world, self.memory), now)
+            decision = step.decide(reports, self._context) if step.decide else Decision()
         except Exception as error:
-            self._fail(call, f"failed at {name!r}: {describe(error)}")
+            self._fail(call, name, f"failed at {name!r}: {describe(error)}")
         else:
+            call.decide(name, decision, now)
             self.changes += 1
-            self._watch(call)
+            self._watch(call, name)
 
-    def _reply_to(self, question: Poll) -> Reply | None:
-        call, rank = self._calls[question.call], question.rank
-        if question.step is None and call.ended:
-            call.notified.add(rank)
-            if len(call.notified) == self.world.size and not call.in_collective:
-                del self._calls[question.call]
-        if call.failure:
+    def _reply_to(self, poll: Poll) -> Reply | None:
+        call, rank = self._calls[poll.call], poll.rank
+        if poll.step is None:
+            return self._end_of(call, poll) if call.ended else None
+        if poll.step not in call.remaining:
             return Reply({}, call.failure)
-        if question.step is None:
-            result = call.plan.result
-            return Reply({result: call.decisions[result].for_rank(rank)}) if call.ended else None
-        if question.step not in call.released_at:
+        if poll.step not in call.released_at:
             return None
-        step = call.plan[question.step]
+        step = call.steps[poll.step]
         if step.collective:
             call.in_collective.add(rank)
-        decisions = {name: call.decisions[name].for_rank(rank) for name in step.after}
-        return Reply(decisions, None, call.timeline() if step.wants_timeline else None)
+        timeline = call.timeline() if step.wants_timeline else None
+        return Reply(call.decisions_for(rank, step.decisions), None, timeline)
+
+    def _end_of(self, call: Call, poll: Poll) -> Reply:
+        call.notified.add(poll.rank)
+        if len(call.notified) == self.world.size and not call.in_collective:
+            del self._calls[poll.call]
+        if call.failures:
+            return Reply({}, call.failure)
+        return Reply(call.decisions_for(poll.rank, call.dag.decisions))
+
+    def _reply_to_heartbeat(self, heartbeat: Heartbeat, now: float) -> HeartbeatReply:
+        wants_stacks, notices = False, []
+        for number, call in self._calls.items():
+            idle, age = now - call.progressed_at, now - call.began_at
+            wants_stacks |= idle > self.timeout / 3 and call.awaits(heartbeat.rank)
+            # A long write in the background is nobody's wait, as long as it moves.
+            is_a_wait = number in heartbeat.blocked_on or idle >= NOTICE_SECONDS
+            if is_a_wait and age >= call.notice_after and not call.ended:
+                call.notice_after = 2 * age  # and only the first rank to ask gets to say it
+                notices.append(self._notice(call, age, idle))
+        return HeartbeatReply(wants_stacks, tuple(notices))
+
+    def _notice(self, call: Call, age: float, idle: float) -> str:
+        awaited = " and ".join(
+            f"{self.world.name(call.pending_ranks(step))} at {step.name!r}"
+            for step in call.running()
+        )
+        return (
+            f"{call.dag.call} is waiting for {awaited} ({age:.0f} s so far). The last progress "
+            f"was {idle:.0f} s ago; it fails after {self.timeout:g} s without any."
+        )
 
     def _fail_if_abandoned(self, call: Call) -> None:
-        if not self._left or call.ended:
-            return
-        for step in call.plan.steps:
+        for step in call.dag.steps if self._left and not call.ended else ():
             for rank in self._left.keys() & call.pending_ranks(step):
                 who = self.world.name([rank])
-                self._fail(call, f"cannot pass {step.name!r}: {who} {self._left[rank]}")
+                self._fail(call, step.name, f"cannot pass {step.name!r}: {who} {self._left[rank]}")
 
-    def _time_out(self, call: Call, now: float) -> None:
-        step = call.running()[0]
+    def _time_out(self, call: Call, step: Step, now: float) -> None:
         late = call.pending_ranks(step)
         hint = "Every rank must make this call. " if step.name == ARRIVE else ""
         text = (
@@ -186,19 +210,16 @@ class Scheduler:
                 text += f"\nRank {rank} has been silent for {now - liveness.heard_at:.0f} s."
             elif liveness.stacks:
                 text += f"\nRank {rank} is at:\n{liveness.stacks}"
-        self._fail(call, text)
+        self._fail(call, step.name, text)
 
     def _blame(self, call: Call, failed: Failed) -> None:
         call.in_collective.discard(failed.rank)
         where = f"{failed.step!r} on {self.world.name([failed.rank])}"
-        self._fail(call, f"failed at {where}: {failed.reason}", failed.is_damage)
+        self._fail(call, failed.step, f"failed at {where}: {failed.reason}", failed.is_damage)
 
-    def _fail(self, call: Call, reason: str, is_damage: bool = False) -> None:
-        if call.ended:
-            return
-        last = [each for each in call.plan.steps if each.thread is Thread.TRAINING][-1]
-        at_call = last.name == ARRIVE or last.name not in call.released_at
-        call.failure = Failure(f"{call.plan.call} {reason}", is_damage, at_call)
-        call.ended = True
-        self.changes += 1
-        self._watch(call)
+    def _fail(self, call: Call, step: str, reason: str, is_damage: bool = False) -> None:
+        """What goes wrong in a step that is already cancelled is only an echo."""
+        if not call.ended and (step in call.remaining or step in call.decisions):
+            call.fail(step, reason, is_damage)
+            self.changes += 1
+            self._watch(call, None)

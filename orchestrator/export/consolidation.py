@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from orchestrator.errors import CheckpointError
 from orchestrator.export.layout import ExportOptions, lay_out
 from orchestrator.export.selection import select
-from orchestrator.export.staging import Staging, new_token
+from orchestrator.export.staging import Staging
 from orchestrator.formats.detect import describing_files, open_resolved
 from orchestrator.libraries.hf_names import CONFIG
-from orchestrator.storage import Location, locate
+from orchestrator.storage import Location, locate, new_token
 from orchestrator.storage.base import Bytes
 
 Advance = Callable[[int], None]  # told of each so many bytes written

@@ -5,10 +5,10 @@ new, or refuses to load. It is never a mix.
 """
 
 import re
-import secrets
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from orchestrator.control.progress import track_progress
 from orchestrator.errors import CheckpointError, DamageError
 from orchestrator.export.layout import METADATA
 from orchestrator.formats import limits
@@ -21,10 +21,6 @@ from orchestrator.storage import Location
 from orchestrator.storage.base import Bytes
 
 _ENTRY_POINTS = (INDEX, WEIGHTS, ADAPTER_CONFIG)
-
-
-def new_token() -> str:
-    return secrets.token_hex(6)
 
 
 @dataclass(frozen=True)
@@ -71,11 +67,9 @@ class Staging:
             self._sync(group)
         return stale
 
-    def publish(
-        self, names: Sequence[str], progressing: Callable[[list[str]], Iterable[str]] = iter
-    ) -> None:
+    def publish(self, names: Sequence[str]) -> None:
         for group in reversed(_entry_points_apart(names)):
-            for name in progressing(group):
+            for name in track_progress(group):
                 (self._output / name).move_to(self.destination / name)
             self._sync(group)
         self.discard()

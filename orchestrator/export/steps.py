@@ -1,55 +1,75 @@
-"""A rank's part in turning a checkpoint that was just committed into an export."""
+"""A rank's part in turning a checkpoint that was just committed into an export.
 
-from collections.abc import Callable, Iterable, Iterator
+Where nodes share a destination, the ranks of one disk consolidate, and the others stand by.
+"""
+
+import logging
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
-from orchestrator.export.layout import Export, ExportOptions, lay_out
+from orchestrator.control.dag import Context, Decision, from_own_main
+from orchestrator.control.progress import track_progress
+from orchestrator.control.rank import Rank
+from orchestrator.errors import CheckpointError, printable
+from orchestrator.export.layout import ExportOptions, lay_out
 from orchestrator.export.staging import Staging
 from orchestrator.formats.ours.checkpoint import Checkpoint
 from orchestrator.storage import Location
 
-Progress = Callable[[Iterable[Any]], Iterator[Any]]
+log = logging.getLogger("orchestrator")
+
+
+@dataclass(frozen=True)
+class Claim:
+    is_publisher: bool  # whether the ranks of this disk write the export
+    checkpoints: dict[str, str]  # the folder that it is made from, by node
 
 
 @dataclass(frozen=True)
 class ExportRequest:
-    destination: Location
+    staging: Staging
     model: str
     options: ExportOptions
 
+    def discard(self, claim: Claim) -> None:
+        if claim.is_publisher:
+            self.staging.discard()
 
-class Exporting:
-    """Where nodes share a destination, the ranks of one consolidate and the others stand by."""
 
-    def __init__(self, request: ExportRequest, token: str) -> None:
-        self.request = request
-        self._staging = Staging(request.destination, token)
-        self._is_publisher = False
-        self._layout: Export | None = None
+def begin_export(rank: Rank, request: ExportRequest, checkpoint: Location) -> Claim:
+    return Claim(request.staging.begin(), {rank.node: str(checkpoint)})
 
-    def scratch(self, main_rank: int) -> Location:
-        """Room for the shards of an export that is not part of a save."""
-        return self._staging.folder / f"checkpoint-{main_rank}"
 
-    def begin(self) -> bool:
-        self._is_publisher = self._staging.begin()
-        return self._is_publisher
+def share_claims(claims: Mapping[int, Claim], context: Context) -> Decision[Claim]:
+    # A request that is sent twice can lose the claim to itself.
+    if not any(claim.is_publisher for claim in claims.values()):
+        raise CheckpointError("no node could claim the export's staging folder; export again")
+    folders = {node: path for own in claims.values() for node, path in own.checkpoints.items()}
+    shared = {main: Claim(own.is_publisher, folders) for main, own in claims.items()}
+    return from_own_main(shared, context)
 
-    def consolidate(self, folder: Location, index: int, writers: int, progress: Progress) -> None:
-        model = Checkpoint(folder, just_written=True).model(self.request.model)
-        self._layout = lay_out(model, self.request.options)
-        for name, chunks in self._layout.share(index, writers, folder.readers(1)).items():
-            self._staging.write(name, progress(chunks))
 
-    def delete_stale(self) -> None:
-        if self._layout:
-            self._staging.delete_stale(self._layout.names)
+def consolidate(
+    rank: Rank, request: ExportRequest, claim: Claim, checkpoint: Location
+) -> list[str]:
+    """Stages this rank's share. Returns the names of all the files, or none if it stands by."""
+    if not claim.is_publisher:
+        return []
+    folder, writers = rank.disks.pool(checkpoint, claim.checkpoints), rank.on_same_disk
+    export = lay_out(Checkpoint(folder, just_written=True).model(request.model), request.options)
+    share = export.share(writers.index(rank.index), len(writers), folder.readers(1))
+    for name, chunks in share.items():
+        request.staging.write(name, track_progress(chunks))
+    return export.names
 
-    def publish(self, progress: Progress) -> None:
-        if self._layout:
-            self._staging.publish(self._layout.names, progress)
 
-    def discard(self) -> None:
-        if self._is_publisher:
-            self._staging.discard()
+def delete_stale(request: ExportRequest, names: list[str]) -> None:
+    if names:
+        request.staging.delete_stale(names)
+
+
+def publish(request: ExportRequest, names: list[str]) -> str:
+    if names:
+        request.staging.publish(names)
+    log.info("exported %s", printable(request.staging.destination))
+    return str(request.staging.destination)

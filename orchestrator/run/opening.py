@@ -1,82 +1,81 @@
 """The plan that opens a Checkpointer: which ranks really see the same storage?"""
 
-from contextlib import suppress
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple, TypeVar
 
-from orchestrator.control.plan import ARRIVE, Plan, Step, all_reports
-from orchestrator.control.session import Job, Session
+from orchestrator.control.dag import ARRIVE, TRAINING, from_all_ranks, from_first_rank
+from orchestrator.control.plan import Plan, PlanBuilder, combine
+from orchestrator.control.rank import Rank
+from orchestrator.control.world import FIRST, MAIN
 from orchestrator.errors import CheckpointError
-from orchestrator.export.staging import new_token
 from orchestrator.formats.ours.run import CONTROL, Run
-from orchestrator.libraries.companions import tokenizer_files
-from orchestrator.save.plan import ARRIVAL, BACKGROUND, EVERY, FIRST, MAIN
-from orchestrator.save.reports import Opened
-from orchestrator.state.training_state import TrainingState
-from orchestrator.storage import Location
+from orchestrator.storage import Location, new_token
+
+T = TypeVar("T")
 
 
-class Open(Job):
-    def __init__(
-        self, session: Session, run: Run, typed: str, given: tuple[Any, ...], tokenizer: Any
-    ) -> None:
-        super().__init__(session)
-        self._run = run
-        self._typed = typed
-        self._given = given
-        self._tokenizer = tokenizer
-        self._probe: Location | None = None
-        self.tokenizer_files: dict[str, bytes] = {}
+class Probe(NamedTuple):
+    """An empty file that a main rank has put into the run, for the others to look for."""
 
-    def plan(self) -> Plan:
-        steps = (
-            ARRIVAL,
-            Step("place_probe", MAIN, BACKGROUND, (ARRIVE,), decide=all_reports),
-            Step("find_probe", EVERY, BACKGROUND, ("place_probe",), decide=all_reports),
-            Step("read_epoch", FIRST, BACKGROUND, ("find_probe",)),
+    token: str
+    run: str  # as that rank's node calls it
+
+    def file_in(self, run: Location) -> Location:
+        return run / CONTROL / f"probe-{self.token}"
+
+
+@dataclass(frozen=True)
+class Opened:
+    mains: tuple[int, ...]  # as in `World`. Nodes may turn out to share a disk after all.
+    folders: dict[str, str]  # the run's path, by node
+    token: str
+    epoch: int  # the latest that any node knows of
+
+
+def open_plan(
+    rank: Rank, run: Location, elsewhere: str, timeout: float, prepare: Callable[[], T]
+) -> Plan[tuple[T, Opened]]:
+    """If `prepare` fails on one rank, it does on all. `elsewhere` is the run on other nodes."""
+    plan = PlanBuilder(f"Checkpointer({rank.disks.format_path(run)})")
+    prepared = plan.step(prepare, name=ARRIVE, thread=TRAINING)
+    placed = plan.step(place_probe, run, on=MAIN)
+    plan.on_end(partial(remove_probe, run), placed)
+    probes = plan.decide(from_all_ranks, placed)
+    found = plan.decide(from_all_ranks, plan.step(find_probe, rank, run, probes, timeout))
+    opened = plan.step(read_epoch, rank, run, elsewhere, probes, found, on=FIRST)
+    return plan.build(combine(lambda a, b: (a, b), prepared, plan.decide(from_first_rank, opened)))
+
+
+def place_probe(run: Location) -> Probe:
+    # Listing comes first, because some object stores create a missing bucket on a write.
+    if not run.names() and run.is_file():
+        raise CheckpointError(f"{run} is a file; a run needs a folder")
+    probe = Probe(new_token(), str(run))
+    probe.file_in(run).write([])
+    return probe
+
+
+def remove_probe(run: Location, probe: Probe) -> None:
+    probe.file_in(run).remove()
+
+
+def find_probe(rank: Rank, run: Location, probes: Mapping[int, Probe], timeout: float) -> int:
+    """The first main rank whose probe this rank sees."""
+    if not probes[rank.main].file_in(run).wait_until_visible(timeout / 2):
+        raise CheckpointError(
+            f"{run} is not the folder that the main rank sees under that path. "
+            "Use storage that every node mounts, or pass shared_storage=False."
         )
-        return Plan(
-            f"Checkpointer({self.session.format_path(self._run.folder)})", steps, "read_epoch"
-        )
+    seen = set((run / CONTROL).names())
+    return min([rank.main, *(m for m, probe in probes.items() if probe.file_in(run).name in seen)])
 
-    def arrive(self) -> None:
-        self.state = TrainingState(*self._given)
-        self.state.optimizers(self.state.weights())  # refuses what a save would refuse
 
-    def place_probe(self) -> tuple[str, str]:
-        folder = self._run.folder
-        # Listing comes first, because some object stores create a missing bucket on a write.
-        if not folder.names() and folder.is_file():
-            raise CheckpointError(f"{folder} is a file; a run needs a folder")
-        if self._tokenizer is not None:
-            self.tokenizer_files = tokenizer_files(self._tokenizer)
-        token = new_token()
-        self._probe = self._probe_of(token)
-        self._probe.write([])
-        return token, str(folder)
-
-    def find_probe(self) -> int:
-        """The first main rank whose probe this rank sees."""
-        tokens = {main: token for main, (token, _) in sorted(self.results["place_probe"].items())}
-        own = self.session.world.main_of(self.session.rank)
-        if not self._probe_of(tokens[own]).wait_until_visible(self.session.timeout / 2):
-            raise CheckpointError(
-                f"{self._run.folder} is not the folder that the main rank sees under that path. "
-                "Use storage that every node mounts, or pass shared_storage=False."
-            )
-        seen = set((self._run.folder / CONTROL).names())
-        return int(min([own, *(m for m, t in tokens.items() if self._probe_of(t).name in seen)]))
-
-    def read_epoch(self) -> Opened:
-        world, probes = self.session.world, self.results["place_probe"]
-        mains = tuple(self.results["find_probe"][main] for main in world.mains)
-        folders = {world.nodes[main]: path for main, (_, path) in probes.items()}
-        pooled = Run(self.session.pool(self._run.folder, folders, self._typed))
-        return Opened(mains, folders, probes[0][0], pooled.latest_epoch())
-
-    def clean_up(self, failed: bool) -> None:
-        if self._probe:
-            with suppress(OSError):
-                self._probe.remove()
-
-    def _probe_of(self, token: str) -> Location:
-        return self._run.folder / CONTROL / f"probe-{token}"
+def read_epoch(
+    rank: Rank, run: Location, elsewhere: str, probes: Mapping[int, Probe], found: Mapping[int, int]
+) -> Opened:
+    mains = tuple(found[main] for main in rank.world.mains)
+    folders = {rank.world.nodes[main]: probe.run for main, probe in probes.items()}
+    pooled = Run(rank.disks.pool(run, folders, elsewhere))
+    return Opened(mains, folders, probes[0].token, pooled.latest_epoch())

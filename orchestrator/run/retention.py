@@ -51,8 +51,18 @@ class Retention:
     last_is_total: bool = False  # the best count towards `last`, as in the Trainer
 
     def __post_init__(self) -> None:
-        _check_count("keep_last", self.last)
+        _check_count("keep_total" if self.last_is_total else "keep_last", self.last)
         _check_count("keep_every", self.every)
+
+    @classmethod
+    def parse(
+        cls, last: int | None, total: int | None, best: Any, every: int | None
+    ) -> "Retention":
+        """From the `keep_*` arguments."""
+        if last is not None and total is not None:
+            raise CheckpointError("keep_total takes the place of keep_last; give one of them")
+        rule = None if best is None else Best.parse(best)
+        return cls(last if total is None else total, rule, every, last_is_total=total is not None)
 
     def __bool__(self) -> bool:
         return any((self.last, self.best, self.every))

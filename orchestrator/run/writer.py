@@ -1,15 +1,51 @@
 """Begins, commits and prunes the checkpoints of one job, behind its epoch."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+from typing import NamedTuple
 
+from orchestrator.control.dag import Context, Decision, from_own_main
+from orchestrator.control.progress import track_progress
 from orchestrator.errors import CheckpointError
 from orchestrator.formats.ours.manifest import MANIFEST, Manifest
 from orchestrator.formats.ours.run import Attempt, Run
 from orchestrator.formats.ours.shard import checksum
 from orchestrator.run.retention import Retention, debris
+from orchestrator.storage import Location
 
-Progress = Callable[[Iterable[Attempt]], Iterator[Attempt]]
+
+class Begun(NamedTuple):
+    """What a main rank has prepared. It holds no path, since those may differ by node."""
+
+    epoch: int
+    sequence: int
+    step: int
+    created: str
+    previous: str | None  # the name of the commit whose files may be reused
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where a rank writes a checkpoint's files."""
+
+    attempt: Attempt
+    created: str
+    previous: Location | None
+
+    @classmethod
+    def scratch(cls, folder: Location) -> "Target":
+        return cls(Attempt(0, 0, 0, folder), _now(), None)
+
+    @property
+    def folder(self) -> Location:
+        return self.attempt.folder
+
+
+def agree_on_epoch(reports: Mapping[int, Begun], context: Context) -> Decision[Begun]:
+    if len({begun.epoch for begun in reports.values()}) > 1:
+        raise CheckpointError("the nodes claimed different epochs: another job is using this run")
+    return from_own_main(reports, context)
 
 
 @dataclass
@@ -22,17 +58,22 @@ class RunWriter:
     reuses: bool
     epoch_at_opening: int
     token: str
-    sequence: int = 0  # counted by every rank
     damaged: list[Attempt] = field(default_factory=list)  # found by a restore, not yet marked
+    _sequence: int = 0
     _epoch: int | None = None
     _previous: Attempt | None = None
+
+    def next_sequence(self) -> int:
+        """Every rank counts, so all get the same."""
+        self._sequence += 1
+        return self._sequence
 
     def next_token(self) -> str:
         """A new name for an export, the same on every rank."""
         self.token = checksum(self.token.encode())[: len(self.token)]
         return self.token
 
-    def begin(self, step: int, sequence: int, progressing: Progress) -> Attempt:
+    def begin(self, step: int, sequence: int) -> Begun:
         self._epoch = self._epoch or self.run.claim_epoch(after=self.epoch_at_opening)
         self.run.check_not_superseded(self._epoch)
         attempt = Attempt(self._epoch, sequence, step, self.run.folder)
@@ -40,17 +81,19 @@ class RunWriter:
             replace(self.damaged.pop(), run=self.run.folder).mark_damaged()
         # Before writing, so that a save that filled the disk does not starve the next.
         unseen = [a for a in self.run.attempts() if not self._previous or a >= self._previous]
-        for dead in progressing(debris(unseen, before=attempt)):
+        for dead in track_progress(debris(unseen, before=attempt)):
             # With node-local disks, a manifest on any one node is a commit.
             if not replace(dead, run=self.pooled().folder).is_committed():
                 dead.delete()
         self._previous = attempt
         attempt.begin()
-        return attempt
+        reusable = self.run.newest_intact_commit() if self.reuses else None
+        return Begun(self._epoch, sequence, step, _now(), reusable.name if reusable else None)
 
-    def reusable(self) -> str | None:
-        commit = self.run.newest_intact_commit() if self.reuses else None
-        return commit.name if commit else None
+    def target(self, begun: Begun) -> Target:
+        folder = self.run.folder
+        attempt = Attempt(begun.epoch, begun.sequence, begun.step, folder)
+        return Target(attempt, begun.created, folder / begun.previous if begun.previous else None)
 
     def check_current(self, attempt: Attempt) -> None:
         """The newer job takes this attempt for debris, and may have deleted part of it."""
@@ -65,7 +108,11 @@ class RunWriter:
         (attempt.folder / MANIFEST).write_atomic(manifest.encode())
         self.check_current(attempt)
 
-    def prune(self, attempt: Attempt, progressing: Progress) -> None:
-        self.run.check_not_superseded(attempt.epoch)
-        for expired in progressing(self.retention.expired(self.run)):
+    def prune(self, committed: Target) -> None:
+        self.run.check_not_superseded(committed.attempt.epoch)
+        for expired in track_progress(self.retention.expired(self.run)):
             expired.delete()
+
+
+def _now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")

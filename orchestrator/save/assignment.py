@@ -1,24 +1,24 @@
-"""The coordinator's part in a save: who writes which piece, and whether replicas agree."""
+"""Who writes which piece. Ranks offer what they hold, and the coordinator deals out replicas."""
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from math import prod
-from typing import Any
+from typing import Any, TypeVar
 
-from orchestrator.control.plan import Decision, Reports, Role, World
-from orchestrator.errors import CheckpointError, format_ranks
+from orchestrator.control.dag import Context, Decision
+from orchestrator.control.world import MAIN
+from orchestrator.errors import CheckpointError
 from orchestrator.formats.ours.catalog import Catalog, Layout, parse_info
-from orchestrator.formats.ours.shard import FileDigest
-from orchestrator.save.reuse import ByteCounts
 from orchestrator.tensors import dtypes
 from orchestrator.tensors.info import BUFFER, MOMENT, ParameterCount, TensorInfo, count
 from orchestrator.tensors.regions import Region, tiling_error
 
-FINGERPRINT_BYTES = 8
+T = TypeVar("T")
 
 PieceId = tuple[str, Region]
+Held = Sequence[tuple[TensorInfo, tuple[Region, ...]]]
 Holders = dict[Region, tuple[int, ...]]
 
 
@@ -30,7 +30,7 @@ class Offer:
     regions: tuple[tuple[Region, ...], ...]
 
     @classmethod
-    def of(cls, tensors: Sequence[tuple[TensorInfo, tuple[Region, ...]]]) -> "Offer":
+    def of(cls, tensors: Held) -> "Offer":
         shared: dict[tuple[Region, ...], tuple[Region, ...]] = {}
         return cls(
             json.dumps([info for info, _ in tensors]).encode(),
@@ -46,16 +46,32 @@ class Assignment:
     catalog: bytes = b""  # for main ranks only
     parameters: ParameterCount = field(default=ParameterCount(0, 0))
 
-    def includes(self, key: str, region: Region) -> bool:
-        return key not in self.replicated or (key, region) in self.chosen
+    def select(self, key: str, pieces: list[tuple[Region, T]]) -> list[tuple[Region, T]]:
+        """Those of this rank's pieces of a tensor that it is to write."""
+        if key not in self.replicated:
+            return pieces
+        return [piece for piece in pieces if (key, piece[0]) in self.chosen]
 
 
-@dataclass(frozen=True)
-class Written:
-    shards: dict[str, FileDigest]
-    fingerprints: dict[int, bytes]
-    state_digests: dict[str, str]
-    tally: ByteCounts
+class Offers:
+    """A rank's side. While its pieces stay as they are, neither they nor the answer are sent."""
+
+    def __init__(self, purpose: str) -> None:
+        self._purpose = purpose
+        self._held: Held | None = None
+        self._assignment: Assignment | None = None
+        self._is_answered = False  # after a failure in between, the offer is made anew
+
+    def make(self, held: Held) -> tuple[str, Offer | None]:
+        is_known = self._is_answered and held == self._held
+        self._held, self._is_answered = held, False
+        return self._purpose, None if is_known else Offer.of(held)
+
+    def accept(self, answer: Assignment | None) -> Assignment:
+        self._assignment, self._is_answered = answer or self._assignment, True
+        if self._assignment is None:
+            raise CheckpointError("the coordinator has assigned nothing to this rank")
+        return self._assignment
 
 
 @dataclass
@@ -64,9 +80,20 @@ class _Remembered:
     checks: list[tuple[tuple[int, ...], tuple[PieceId, ...]]] = field(default_factory=list)
 
 
-def assign(reports: Reports, world: World, memory: dict[str, Any]) -> Decision:
-    """Reports are (purpose, offer). With no new offer, ranks keep their last assignments."""
-    remembered = memory["current"] = memory.setdefault(reports[0][0], _Remembered())
+class Assignments:
+    """The coordinator's side."""
+
+    def __init__(self) -> None:
+        self.by_purpose: dict[str, _Remembered] = defaultdict(_Remembered)
+        self.current = _Remembered()
+
+
+def assign(
+    reports: Mapping[int, tuple[str, Offer | None]], context: Context
+) -> Decision[Assignment | None]:
+    """With no new offer from any rank, all keep their last assignments."""
+    world, memory = context.world, context.memory(Assignments)
+    remembered = memory.current = memory.by_purpose[reports[0][0]]
     offers = {rank: offer for rank, (_, offer) in reports.items() if offer}
     if not offers:
         return Decision()
@@ -110,7 +137,7 @@ def assign(reports: Reports, world: World, memory: dict[str, Any]) -> Decision:
     }
     catalog = Catalog(tensors, list(layouts)).encode()
     parameters = count((info.role, info.shape) for info, _ in tensors)
-    for rank in world.ranks(Role.MAIN):
+    for rank in world.ranks(MAIN):
         assignments[rank] = replace(assignments[rank], catalog=catalog, parameters=parameters)
     return Decision(by_rank=assignments)
 
@@ -162,36 +189,3 @@ def _holders(
 
 def _sketch(info: TensorInfo) -> str:
     return f"a {info.role} {info.dtype} tensor of shape {list(info.shape)}"
-
-
-def collect(reports: Reports, world: World, memory: dict[str, Any]) -> Decision:
-    """Check that replicas agree, then tell the main ranks of the shards and the shared state."""
-    for group, (ranks, pieces) in enumerate(memory["current"].checks):
-        prints = {rank: reports[rank].fingerprints[group] for rank in ranks}
-        if len(set(prints.values())) > 1:
-            raise _disagreement(pieces, prints)
-    shards: dict[str, FileDigest] = {}
-    for rank in range(world.size):
-        shards |= reports[rank].shards
-    shared = [
-        name
-        for name, digest in reports[0].state_digests.items()
-        if all(written.state_digests.get(name) == digest for written in reports.values())
-    ]
-    return Decision(by_rank=dict.fromkeys(world.ranks(Role.MAIN), (shards, shared)))
-
-
-def _disagreement(pieces: Sequence[PieceId], prints: dict[int, bytes]) -> CheckpointError:
-    first = min(prints)
-
-    def dissenters(index: int) -> list[int]:
-        part = slice(index * FINGERPRINT_BYTES, (index + 1) * FINGERPRINT_BYTES)
-        return [rank for rank in prints if prints[rank][part] != prints[first][part]]
-
-    index = next(filter(dissenters, range(len(pieces))))
-    key, others = pieces[index][0], dissenters(index)
-    return CheckpointError(
-        f"{key!r} should be the same on every rank that holds it, but rank {first} differs from "
-        f"{format_ranks(others)}. Keep replicas in step, or give each rank's own weights a name of "
-        "their own or make them a DTensor."
-    )

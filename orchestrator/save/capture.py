@@ -1,200 +1,118 @@
-"""The part of a save that blocks training: taking the state exactly as it is at the call."""
+"""The first step of a save: list the live state, without copying its large tensors yet.
 
-from collections.abc import Iterator
-from concurrent.futures import Future
-from functools import partial
-from typing import Any
+Whatever is wrong with the state should surface here, before the ranks meet, so that the same call
+fails on all of them.
+"""
 
-import torch
-from torch import Tensor
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
 
-from orchestrator.formats.ours.checkpoint import STATE
-from orchestrator.libraries.companions import ModelFiles
-from orchestrator.save.assignment import Assignment, Offer, PieceId
-from orchestrator.save.gathering import gather
-from orchestrator.save.overlap import StepGuard, guarded_keys
-from orchestrator.save.shard_files import ShardFile, state_digest, state_shard
-from orchestrator.save.snapshot import LivePiece, Snapshot
+from orchestrator.engines.plain import Weight
+from orchestrator.libraries.model_files import ModelFiles, is_peft, learns_prompts
+from orchestrator.save.assignment import Held
+from orchestrator.save.workspace import Workspace
 from orchestrator.state import codec
 from orchestrator.state.optimizer import OptimizerState
-from orchestrator.state.training_state import MainRankState, TrainingState, belongs_to_rank
-from orchestrator.tensors.devices import StreamFence, check_holds_values, copy_to_host, fingerprint
-from orchestrator.tensors.live import LiveTensor, Pieces
+from orchestrator.state.training_state import MainRankState, belongs_to_rank
+from orchestrator.tensors.devices import check_holds_values
+from orchestrator.tensors.live import LiveTensor
 
 
-class Workspace:
-    """What a rank reuses from one capture to the next."""
+class Scope:
+    """What one call captures: the whole training state or, for an export alone, the model `only`.
+
+    `merged` names a model whose adapters the call will fold in.
+    """
 
     def __init__(
-        self, state: TrainingState, tokenizer_files: dict[str, bytes], budget: int | None
+        self,
+        workspace: Workspace,
+        only: str | None = None,
+        merged: str | None = None,
+        overlap: bool = False,
     ) -> None:
-        self.state = state
-        self.tokenizer_files = tokenizer_files
-        self.has_budget = budget is not None
-        self.snapshot = Snapshot(budget)
-        self.step_guard = StepGuard(state.torch_optimizers)
-        self.companions: dict[str, ModelFiles] = {}
-        # By purpose: what this rank last offered, and what it was assigned for that.
-        self.agreed: dict[str, tuple[Any, Assignment]] = {}
-
-
-class Capture:
-    """Of the whole training state or, for an export alone, of the model `only`."""
-
-    def __init__(self, workspace: Workspace, only: str | None) -> None:
-        self._workspace = workspace
-        self._only = only
-        self._purpose = "save" if only is None else "export"
+        self.called_at = time.monotonic()
+        self.workspace, self.only, self.merged, self.overlap = workspace, only, merged, overlap
         engines = workspace.state.engines
         self.engines = engines if only is None else {only: engines[only]}
-        self._optimizers: list[OptimizerState] = []
-        self._documents: dict[str, codec.Encoded] = {}
-        self._shareable: dict[str, bool] = {}  # True if shared whatever the other ranks hold
-        self._gathered: dict[str, Tensor] = {}
-        self._prompts: dict[str, dict[str, dict[str, Tensor]]] = {}
-        self._earlier: Assignment | None = None
-        self._prints: dict[PieceId, bytes] = {}
-        self._copying: Future[None] | None = None
+        self.offers = workspace.save_offers if only is None else workspace.export_offers
+        # These decide which steps the plan has.
+        adapted = [engine for engine in self.engines.values() if is_peft(engine.module)]
+        self.is_lazy = any(engine.is_lazy for engine in self.engines.values())
+        self.has_adapters = bool(adapted)
+        self.has_sharded_adapters = any(engine.is_sharded for engine in adapted)
+        self.has_prompts = any(learns_prompts(engine.module) for engine in adapted)
+        self.has_budget = workspace.buffer.budget is not None
 
-    def fetch(self) -> None:
-        self._workspace.state.fetch(self._only)
 
-    def offer(self, merged: str | None) -> tuple[str, Offer | None]:
-        """List this rank's pieces. Whatever is wrong with the state should surface here, before
-        the ranks meet, so that the same call fails on all of them."""
-        self._weights = {name: engine.weights(name) for name, engine in self.engines.items()}
-        self._companions = {name: self._companions_of(name) for name in self.engines}
-        if merged:
-            self._companions[merged].check_mergeable()
-        self._tensors: list[LiveTensor] = []
-        for name, weights in self._weights.items():
-            adapters = self._companions[name].adapters
-            verbatim = adapters.verbatim if adapters else {}
-            self._tensors += [
-                LiveTensor(w.info._replace(in_adapter=verbatim[w.info.key]), w.pieces)
-                if w.info.key in verbatim
-                else w
-                for w in weights
-            ]
-        if self._only is None:
-            self._add_training_state()
-        elif not merged and (adapters := self._companions[self._only].adapters):
-            self._tensors = [live for live in self._tensors if live.info.key in adapters.needed]
-        for live in self._tensors:
-            for _, view in live.pieces:
-                check_holds_values(live.info.key, view)
-        self._held = [(t.info, tuple(region for region, _ in t.pieces)) for t in self._tensors]
-        # Forgotten until the coordinator answers: after a failure, the offer is made anew.
-        offered = None
-        if self._purpose in self._workspace.agreed:
-            offered, self._earlier = self._workspace.agreed.pop(self._purpose)
-        return self._purpose, None if offered == self._held else Offer.of(self._held)
+@dataclass(frozen=True)
+class Document:
+    """State that each rank saves whole, such as a scheduler's."""
 
-    def accept(self, assignment: Assignment | None) -> None:
-        accepted = assignment or self._earlier
-        assert accepted
-        self.assignment = accepted
-        self._workspace.agreed[self._purpose] = (self._held, accepted)
+    encoded: codec.Encoded
+    belongs_to_rank: bool  # never restored at another world size
+    is_main_ranks: bool  # always restored there, whatever the other ranks held
 
-    def gather(self) -> None:
-        for name, companions in self._companions.items():
-            if adapters := companions.adapters:
-                sharded = self.engines[name].is_sharded
-                offered = [
-                    LiveTensor(weight.info, self._assigned(weight) if sharded else weight.pieces)
-                    for weight in self._weights[name]
-                    if weight.info.key in adapters.needed
-                ]
-                self._gathered |= gather(offered, collective=sharded)
 
-    def run_prompt_encoders(self) -> None:
-        for name, companions in self._companions.items():
-            if adapters := companions.adapters:
-                engine = self.engines[name]
-                # On a lazy device, the forward would cost a compilation.
-                device = torch.device("cpu") if engine.is_lazy else _device_of(engine.module)
-                self._prompts[name] = adapters.run_prompt_encoders(self._gathered, device)
+@dataclass(frozen=True)
+class Capture:
+    """Its tensors are views of live memory, so it holds only while training waits."""
 
-    def take_snapshot(self, overlap: bool) -> None:
-        workspace = self._workspace
-        workspace.step_guard.wait()  # a save that failed may still be copying
-        self._pieces = [
-            LivePiece(live.info, *piece)
-            for live in self._tensors
-            if not live.info.in_adapter
-            for piece in self._assigned(live)
-        ]
-        copies = workspace.snapshot.make_room(self._pieces)
-        checked = {piece for pieces in self.assignment.checks.values() for piece in pieces}
-        views = {(t.info.key, region): view for t in self._tensors for region, view in t.pieces}
-        later = guarded_keys(self._tensors, self._optimizers) if overlap else set()
-        fence = StreamFence(views.values())
+    scope: Scope
+    weights: Mapping[str, list[Weight]]  # by model, like the next
+    model_files: Mapping[str, ModelFiles]
+    optimizers: list[OptimizerState]
+    tensors: list[LiveTensor]  # all that are to be saved
+    documents: Mapping[str, Document]
 
-        def copy(is_later: bool) -> None:
-            with fence.reading():
-                for target, piece in copies:
-                    if (piece.info.key in later) == is_later:
-                        copy_to_host(target, piece.view)
-                for key, region in checked:
-                    if (key in later) == is_later:
-                        self._prints[key, region] = fingerprint(views[key, region])
+    @property
+    def held(self) -> Held:
+        return [(live.info, tuple(region for region, _ in live.pieces)) for live in self.tensors]
 
-        self._configs = {name: each.freeze_configs() for name, each in self._companions.items()}
-        copy(is_later=False)
-        if later:
-            watched = [(key, view) for (key, _), view in views.items() if key in later]
-            self._copying = workspace.step_guard.hold(partial(copy, is_later=True), watched)
 
-    def streamed_images(self) -> dict[str, ShardFile]:
-        """The files that did not fit the budget. Training must wait while they are written."""
-        return self._workspace.snapshot.streamed(self._pieces)
-
-    # From here on, nothing reads the live state.
-
-    def held_images(self) -> dict[str, ShardFile]:
-        if self._copying:
-            self._copying.result()
-        state = {STATE: state_shard(self._documents)} if self._documents else {}
-        return self._workspace.snapshot.held() | state
-
-    def fingerprints(self) -> dict[int, bytes]:
-        return {
-            group: b"".join(self._prints[piece] for piece in pieces)
-            for group, pieces in self.assignment.checks.items()
-        }
-
-    def state_digests(self) -> dict[str, str]:
-        return {
-            name: "" if is_declared else state_digest(self._documents[name])
-            for name, is_declared in self._shareable.items()
-        }
-
-    def companion_files(self, model: str) -> Iterator[tuple[str, bytes]]:
-        companions = self._companions[model]
-        yield from companions.files(self._configs[model])
-        if companions.adapters:
-            yield from companions.adapters.files(self._gathered, self._prompts.get(model, {}))
-
-    def _add_training_state(self) -> None:
-        state = self._workspace.state
-        self._optimizers = optimizers = state.optimizers(self._weights)
-        self._tensors += [live for optimizer in optimizers for live in optimizer.tensors()]
-        for name, value in state.documents(optimizers).items():
+def arrive(scope: Scope) -> Capture:
+    workspace = scope.workspace
+    weights = {name: engine.weights(name) for name, engine in scope.engines.items()}
+    files = {
+        name: workspace.model_files(name, [weight.info for weight in own])
+        for name, own in weights.items()
+    }
+    if scope.merged:
+        files[scope.merged].check_mergeable()
+    tensors = [
+        live for name in weights for live in _weights_to_save(scope, weights[name], files[name])
+    ]
+    optimizers, documents = [], {}
+    if scope.only is None:
+        optimizers = workspace.state.optimizers(weights)
+        tensors += [live for optimizer in optimizers for live in optimizer.tensors()]
+        for name, value in workspace.state.documents(optimizers).items():
             kind, _, key = name.partition("/")
-            self._documents[name] = codec.encode(value.state_dict(), f"{kind}[{key!r}]")
-            if not belongs_to_rank(value):
-                self._shareable[name] = isinstance(value, MainRankState)
-
-    def _companions_of(self, model: str) -> ModelFiles:
-        known = self._workspace.companions
-        infos = [weight.info for weight in self._weights[model]]
-        if model not in known or not known[model].describes(infos):
-            known[model] = ModelFiles(self.engines[model].module, infos)
-        return known[model]
-
-    def _assigned(self, live: LiveTensor) -> Pieces:
-        return [piece for piece in live.pieces if self.assignment.includes(live.info.key, piece[0])]
+            encoded = codec.encode(value.state_dict(), f"{kind}[{key!r}]")
+            is_main_ranks = isinstance(value, MainRankState)
+            documents[name] = Document(encoded, belongs_to_rank(value), is_main_ranks)
+    for live in tensors:
+        for _, view in live.pieces:
+            check_holds_values(live.info.key, view)
+    return Capture(scope, weights, files, optimizers, tensors, documents)
 
 
-def _device_of(module: torch.nn.Module) -> torch.device:
-    return next(module.parameters()).device
+def transfer(scope: Scope) -> Capture:
+    """For lazy devices, whose pieces are views of host copies."""
+    scope.workspace.state.fetch(scope.only)
+    try:
+        return arrive(scope)
+    finally:
+        scope.workspace.state.drop_host_copies()
+
+
+def _weights_to_save(scope: Scope, weights: list[Weight], files: ModelFiles) -> list[LiveTensor]:
+    if not (adapters := files.adapters):
+        return list(weights)
+    is_adapter_export = scope.only is not None and not scope.merged
+    return [
+        LiveTensor(w.info._replace(in_adapter=adapters.verbatim.get(w.info.key, ())), w.pieces)
+        for w in weights
+        if not is_adapter_export or w.info.key in adapters.needed
+    ]

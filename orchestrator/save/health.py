@@ -2,11 +2,13 @@
 
 import time
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
 from orchestrator.control.call import Call
-from orchestrator.control.plan import Step
+from orchestrator.control.dag import Step
+from orchestrator.save.reports import Committed
 
 
 @dataclass
@@ -25,18 +27,18 @@ class Health:
     in_flight: list[Call] = field(default_factory=list)
     _counts: Counter[str] = field(default_factory=Counter)
 
-    def watch(self, call: Call) -> None:
+    def watch(self, call: Call, passed: str | None) -> None:
         if call.ended and call in self.in_flight:
             self.in_flight.remove(call)
         elif not call.ended and call not in self.in_flight:
             self.in_flight.append(call)
-        if call.failure:
-            self._note_failure(call.failure.message)
-        elif call.plan.result == "commit" and call.decisions:
-            passed = next(reversed(call.decisions))
+        if call.ended and (failure := call.failure):
+            self._note_failure(failure.message)
+        if passed and "commit" in call.steps:  # a save or an export
             self.durations[passed] = call.duration(passed)
-            if passed == "commit":
-                self._note_commit(call)
+            reports = call.reports[passed]
+            if isinstance(reports[0], Committed):
+                self._note_commit(reports.values(), call.progressed_at - call.began_at)
 
     def abort(self, failure: str | None) -> None:
         """The job is over, and what is in flight will never end."""
@@ -64,7 +66,7 @@ class Health:
             "failures": self.failures,
             "last_failure": failure,
             "in_flight": [
-                {"call": call.plan.call, "steps": [_state(call, step) for step in call.plan.steps]}
+                {"call": call.dag.call, "steps": [_state(call, step) for step in call.dag.steps]}
                 for call in self.in_flight
             ],
         }
@@ -74,19 +76,14 @@ class Health:
         self.failures += 1
         self._counts["failures"] += 1
 
-    def _note_commit(self, call: Call) -> None:
-        if (step := call.reports["commit"][0].step) is None:
-            return
-        self.step, self.committed_at = step, time.time()
-        self.stall = max(call.reports.get("carry_on", call.reports["snapshot"]).values())
-        self.time_to_commit = call.progressed_at - call.began_at
-        self.slowest_rank = next(reversed(call.finished_at["write_shards"]))
-        tallies = [written.tally for written in call.reports["write_shards"].values()]
-        tallies += call.reports["write_main"].values()
+    def _note_commit(self, mains: Collection[Committed], seconds: float) -> None:
+        first, *_ = mains
+        self.step, self.committed_at, self.time_to_commit = first.step, time.time(), seconds
+        self.stall, self.slowest_rank = first.stall, first.slowest_rank
         self._counts.update(
             saves=1,
-            written_bytes=sum(tally.written for tally in tallies),
-            reused_bytes=sum(tally.reused for tally in tallies),
+            written_bytes=sum(main.written_bytes for main in mains),
+            reused_bytes=sum(main.reused_bytes for main in mains),
         )
 
 
@@ -95,12 +92,14 @@ def _state(call: Call, step: Step) -> dict[str, Any]:
     if step.name in call.decisions:
         state = "done"
         seconds = call.duration(step.name)
-    elif step.name in call.released_at:
+    elif step.name in call.failures:
+        state = "failed"
+    elif step in call.running():
         state, late = "running", call.pending_ranks(step)
         seconds = time.monotonic() - call.released_at[step.name]
     return {
         "name": step.name,
-        "who": step.who.value,
+        "who": step.on.value,
         "after": list(step.after),
         "state": state,
         "seconds": seconds,

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
+from typing import Any, TypeVar
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -12,6 +13,8 @@ from orchestrator.state.optimizer import OptimizerState
 from orchestrator.tensors.info import FROZEN, MOMENT
 from orchestrator.tensors.live import LiveTensor
 from orchestrator.util.threads import spawn
+
+T = TypeVar("T")
 
 
 def guarded_keys(tensors: Sequence[LiveTensor], optimizers: Sequence[OptimizerState]) -> set[str]:
@@ -32,9 +35,9 @@ class StepGuard:
     def __init__(self, optimizers: Sequence[Optimizer]) -> None:
         self._optimizers = optimizers
         self._hooks: list[RemovableHandle] = []
-        self._copying: list[Future[None]] = []
+        self._copying: list[Future[Any]] = []
 
-    def hold(self, copy: Callable[[], None], views: Sequence[tuple[str, Tensor]]) -> Future[None]:
+    def hold(self, copy: Callable[[], T], views: Sequence[tuple[str, Tensor]]) -> Future[T]:
         """Run `copy` in the background. It fails if one of `views` is seen to change meanwhile."""
         if not self._hooks:
             self._hooks = [
@@ -42,14 +45,15 @@ class StepGuard:
             ]
         versions = [view._version for _, view in views]
 
-        def copy_and_check() -> None:
-            copy()
+        def copy_and_check() -> T:
+            result = copy()
             for (key, view), version in zip(views, versions, strict=True):
                 if view._version != version:
                     raise CheckpointError(
                         f"{key!r} changed before the optimizer's next step. With overlap=True, "
                         "change weights only after that step, or save with overlap=False."
                     )
+            return result
 
         self._copying = [spawn(copy_and_check)]
         return self._copying[0]

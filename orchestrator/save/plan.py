@@ -1,91 +1,99 @@
-"""The DAGs of a save and of a restore."""
+"""The plans of a save and of an export. docs/architecture.md draws them."""
 
-from dataclasses import replace
-from typing import Any
-
-from orchestrator.control.plan import (
-    ARRIVE,
-    Decision,
-    Plan,
-    Reports,
-    Role,
-    Step,
-    Thread,
-    World,
-    own_mains_report,
+from orchestrator.control.dag import TRAINING, from_own_main
+from orchestrator.control.plan import TIMELINE, In, Output, Plan, PlanBuilder, combine
+from orchestrator.control.rank import Rank
+from orchestrator.control.world import MAIN
+from orchestrator.export.plan import add_export, claim_staging
+from orchestrator.export.steps import ExportRequest
+from orchestrator.run.writer import RunWriter, Target, agree_on_epoch
+from orchestrator.save.adapters import AdapterWeights, gather, prompt_forward
+from orchestrator.save.assignment import assign
+from orchestrator.save.capture import Scope, arrive, transfer
+from orchestrator.save.commit import Contents, SaveRequest, commit, commit_to_scratch
+from orchestrator.save.reports import collect, share_path
+from orchestrator.save.snapshot import LiveShards, Snapshot, take_snapshot
+from orchestrator.save.writing import (
+    Streamed,
+    resume_training,
+    write_live,
+    write_main,
+    write_shards,
 )
-from orchestrator.errors import CheckpointError
-from orchestrator.restore.matching import check_match
-from orchestrator.save.assignment import assign, collect
-
-EVERY, MAIN, FIRST = Role.EVERY_RANK, Role.MAIN, Role.FIRST
-TRAINING, BACKGROUND = Thread.TRAINING, Thread.BACKGROUND
-ARRIVAL = Step(ARRIVE, EVERY, TRAINING)
-TRANSFER = "transfer"
-
-
-class _Chain(list[Step]):
-    def then(self, name: str, who: Role, thread: Thread, **options: Any) -> None:
-        self.append(Step(name, who, thread, **{"after": (self[-1].name,), **options}))
+from orchestrator.util.lease import Leased
 
 
 def save_plan(
     call: str,
-    label: str | None = None,
-    *,
-    lazy: bool = False,
-    adapter: bool = False,
-    sharded: bool = False,
-    prompts: bool = False,
-    budget: bool = False,
-    export: bool = False,
-    prune: bool = False,
-) -> Plan:
-    """A save, an export, or both. An export alone commits to a scratch folder."""
-    steps = _Chain([ARRIVAL if lazy else ARRIVAL._replace(decide=assign)])
-    if lazy:  # the pieces are known only once the device has run
-        steps.then(TRANSFER, EVERY, TRAINING, collective=True, decide=assign)
-    if adapter:
-        steps.then("gather", EVERY, TRAINING, collective=sharded)
-    if prompts:
-        steps.then("prompt_forward", EVERY, TRAINING, collective=True)
-    steps.then("snapshot", EVERY, TRAINING)
-    steps.then("begin", MAIN, BACKGROUND, decide=_share_beginnings)
-    if budget:
-        steps.then("write_live", EVERY, BACKGROUND)
-        steps.then("carry_on", EVERY, TRAINING)
-    before = "write_live" if budget else "begin"
-    steps.then("write_shards", EVERY, BACKGROUND, after=(before,), decide=collect)
-    steps.then("write_main", MAIN, BACKGROUND, after=("begin",))
-    written = ("write_shards", "write_main")
-    steps.then(
-        "commit", MAIN, BACKGROUND, after=written, decide=own_mains_report, wants_timeline=True
-    )
+    rank: Rank,
+    scope: Scope,
+    writer: RunWriter,
+    request: SaveRequest,
+    export: ExportRequest | None,
+) -> Plan[str]:
+    """Returns the checkpoint's folder. Neither an export nor pruning can undo the commit."""
+    plan = PlanBuilder(call, label=f"step-{request.step}")
+    snapshot, unbuffered = _add_snapshot(plan, rank, scope)
+    begun = plan.step(writer.begin, request.step, request.sequence, on=MAIN, after=[snapshot])
+    target = plan.decide(agree_on_epoch, begun).map(writer.target)
+    contents = _add_writes(plan, snapshot, unbuffered, target)
+    committed = plan.step(commit, rank, writer, request, target, contents, TIMELINE, on=MAIN)
+    plan.milestone(committed, "The checkpoint itself is committed.")
     if export:
-        steps.then("consolidate", EVERY, BACKGROUND)
-        steps.then("delete_stale", MAIN, BACKGROUND)
-        steps.then("publish", MAIN, BACKGROUND)
-    if prune:
-        steps.then("prune", MAIN, BACKGROUND)
-    return Plan(call, tuple(steps), "commit", label)
+        folder = target.map(lambda target: target.folder)
+        claim = claim_staging(plan, rank, export, folder, name="begin_export", after=committed)
+        add_export(plan, rank, export, claim, folder, after=committed)
+    if writer.retention:
+        plan.step(writer.prune, target, on=MAIN, after=[committed])
+    return plan.build(plan.decide(share_path, committed))
 
 
-def _share_beginnings(reports: Reports, world: World, memory: dict[str, Any]) -> Decision:
-    if len({beginning.epoch for beginning in reports.values()}) > 1:
-        raise CheckpointError("the nodes claimed different epochs: another job is using this run")
-    folders = {node: path for own in reports.values() for node, path in own.exported_from.items()}
-    # A request that is sent twice can lose the claim to itself.
-    if folders and not any(own.publishes for own in reports.values()):
-        raise CheckpointError("no node could claim the export's staging folder; export again")
-    shared = {main: replace(own, exported_from=folders) for main, own in reports.items()}
-    return own_mains_report(shared, world, memory)
+def export_plan(call: str, rank: Rank, scope: Scope, export: ExportRequest) -> Plan[str]:
+    """Returns the export's folder. The ranks' pieces meet in a checkpoint in a scratch folder."""
+    plan = PlanBuilder(call, label="export")
+    snapshot, unbuffered = _add_snapshot(plan, rank, scope)
+    scratch = Target.scratch(export.staging.folder / f"checkpoint-{rank.main}")
+    claim = claim_staging(plan, rank, export, scratch.folder, name="begin", after=snapshot)
+    target = claim.map(lambda claim: scratch)  # it exists once the staging folder is claimed
+    contents = _add_writes(plan, snapshot, unbuffered, target)
+    committed = plan.step(commit_to_scratch, rank, target, contents, name="commit", on=MAIN)
+    published = add_export(plan, rank, export, claim, scratch.folder, after=committed)
+    return plan.build(plan.decide(from_own_main, published))
 
 
-def load_plan(call: str, lazy: bool) -> Plan:
-    steps = _Chain([ARRIVAL])
-    if lazy:
-        steps.then(TRANSFER, EVERY, TRAINING, collective=True)
-    steps.then("match", EVERY, BACKGROUND, decide=check_match)
-    steps.then("load", EVERY, BACKGROUND)
-    steps.then("apply", EVERY, TRAINING, collective=True)
-    return Plan(call, tuple(steps), "match", "restore")
+def _add_snapshot(
+    plan: PlanBuilder, rank: Rank, scope: Scope
+) -> tuple[Output[Leased[Snapshot]], Output[LiveShards] | None]:
+    """The steps that hold up training. Under a memory budget, some shards are left over."""
+    if scope.is_lazy:  # the pieces are known only once the device has run
+        capture = plan.step(transfer, scope, thread=TRAINING, collective=True)
+    else:
+        capture = plan.step(arrive, scope, thread=TRAINING)
+    offers = scope.offers
+    assignment = plan.decide(assign, capture.map(lambda c: offers.make(c.held))).map(offers.accept)
+    adapters: In[AdapterWeights] = AdapterWeights()
+    if scope.has_adapters:
+        is_sharded = scope.has_sharded_adapters
+        adapters = plan.step(gather, capture, assignment, thread=TRAINING, collective=is_sharded)
+    if scope.has_prompts:
+        adapters = plan.step(prompt_forward, capture, adapters, thread=TRAINING, collective=True)
+    taken = plan.step(
+        take_snapshot, rank, capture, assignment, adapters, name="snapshot", thread=TRAINING
+    )
+    unbuffered = taken.map(lambda taken: taken.unbuffered) if scope.has_budget else None
+    return taken.map(lambda taken: taken.snapshot), unbuffered
+
+
+def _add_writes(
+    plan: PlanBuilder,
+    snapshot: Output[Leased[Snapshot]],
+    unbuffered: Output[LiveShards] | None,
+    target: Output[Target],
+) -> Output[Contents]:
+    streamed: In[Streamed | None] = None
+    if unbuffered:
+        stored = plan.step(write_live, unbuffered, target)
+        streamed = plan.step(resume_training, unbuffered, stored, name="carry_on", thread=TRAINING)
+    shards = plan.decide(collect, plan.step(write_shards, snapshot, target, streamed))
+    small_files = plan.step(write_main, snapshot, target, on=MAIN)
+    return combine(Contents, shards, small_files)

@@ -1,43 +1,31 @@
-"""Stores a file, or shares the last checkpoint's if that has the very same bytes."""
+"""Stores a file, or links the last checkpoint's if that has the very same bytes."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
 
 import numpy as np
 
+from orchestrator.control.progress import track_progress
 from orchestrator.errors import DamageError
 from orchestrator.storage import Location
 from orchestrator.storage.base import Bytes
+from orchestrator.storage.memory import MemoryFile
 from orchestrator.tensors.pieces import CHUNK_BYTES
 
 # Damage to a shared file hits every checkpoint that has it, which is not worth a small saving.
 _MIN_LINK_BYTES = 256 << 10
 
 
-@dataclass
-class ByteCounts:
-    """In bytes."""
-
-    written: int = 0
-    reused: int = 0
-
-    def store(
-        self,
-        file: Location,
-        earlier: Location | None,
-        size: int,
-        chunks: Callable[[], Iterable[Bytes]],
-    ) -> None:
-        # The earlier file may be pruned just now, and not all storage can share.
-        with suppress(OSError, DamageError):
-            is_worth_it = earlier and size >= _MIN_LINK_BYTES and earlier.size() == size
-            if earlier and is_worth_it and _has_same_bytes(earlier, chunks()):
-                earlier.link_to(file)
-                self.reused += size
-                return
-        file.write(chunks())
-        self.written += size
+def store(source: MemoryFile, file: Location, earlier: Location | None) -> bool:
+    """Returns whether `earlier` was linked, in place of writing."""
+    # The earlier file may be pruned just now, and not all storage can link.
+    with suppress(OSError, DamageError):
+        is_worth_it = earlier and source.size >= _MIN_LINK_BYTES and earlier.size() == source.size
+        if earlier and is_worth_it and _has_same_bytes(earlier, track_progress(source.chunks())):
+            earlier.link_to(file)
+            return True
+    file.write(track_progress(source.chunks()))
+    return False
 
 
 def _has_same_bytes(file: Location, chunks: Iterable[Bytes]) -> bool:

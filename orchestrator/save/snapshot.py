@@ -1,88 +1,168 @@
-"""Reused memory for a rank's pieces, laid out as the files to be written."""
+"""The snapshot: one rank's files of a checkpoint, as they were at the call, in memory."""
 
-from collections import defaultdict
-from collections.abc import Sequence
-from typing import NamedTuple
+import time
+from collections.abc import Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+from urllib.parse import quote
 
 from torch import Tensor
 
-from orchestrator.formats.containers.safetensors import Header
-from orchestrator.formats.ours.catalog import FILE_KINDS, slot_name
-from orchestrator.formats.ours.shard import PAGE_BYTES, TABLE, shard_header
-from orchestrator.save.shard_files import BufferedShard, ShardFile, StreamedShard
-from orchestrator.tensors.devices import HostBuffer, torch_dtype
-from orchestrator.tensors.info import TensorInfo
-from orchestrator.tensors.regions import Region
+from orchestrator.control.rank import Rank
+from orchestrator.formats.ours.catalog import CATALOG, shard_name
+from orchestrator.formats.ours.checkpoint import STATE
+from orchestrator.libraries.model_files import ModelFiles
+from orchestrator.save.adapters import AdapterWeights
+from orchestrator.save.assignment import Assignment, PieceId
+from orchestrator.save.buffer import LivePiece
+from orchestrator.save.capture import Capture, Document
+from orchestrator.save.files import ShardFile, SmallFile, state_digest, state_shard
+from orchestrator.save.overlap import guarded_keys
+from orchestrator.storage import Location
+from orchestrator.storage.memory import MemoryFile, MemoryPath
+from orchestrator.tensors.devices import StreamFence, copy_to_host, fingerprint
+from orchestrator.util.lease import Leased
 
 
-class LivePiece(NamedTuple):
-    info: TensorInfo
-    region: Region
-    view: Tensor
-
-
+@dataclass(frozen=True)
 class Snapshot:
-    """Files are by kind. Those that do not fit the budget get no memory, and are streamed."""
+    """Nothing in it refers to the live state. With overlap, its shards wait for their copy."""
 
-    def __init__(self, budget: int | None) -> None:
-        self._budget = budget
-        self._buffer: HostBuffer | None = None
-        self._layout: list[tuple[TensorInfo, Region]] = []
-        self._places: list[tuple[str, str]] = []  # of each piece: its file, and its name there
-        self._headers: dict[str, Header] = {}
-        self._memory: dict[str, memoryview] = {}
-        self._targets: list[Tensor | None] = []
+    assignment: Assignment
+    stall: float  # seconds from the call until training could go on
+    _rank: int
+    _buffered: Mapping[str, ShardFile]  # by kind
+    _copied: Future[dict[PieceId, bytes]]  # gives the fingerprints of replicated pieces
+    _documents: Mapping[str, Document]
+    _tokenizer_files: Mapping[str, bytes]
+    _models: Mapping[str, tuple[ModelFiles, dict[str, Any]]]  # each with copies of its configs
+    _adapters: AdapterWeights
 
-    def make_room(self, pieces: Sequence[LivePiece]) -> list[tuple[Tensor, LivePiece]]:
-        """Where to copy each piece that is held."""
-        layout = [(info, region) for info, region, _ in pieces]
-        if layout != self._layout:
-            self._lay_out(layout)
-        pairs = zip(self._targets, pieces, strict=True)
-        return [(target, piece) for target, piece in pairs if target is not None]
+    @property
+    def folder(self) -> Location:
+        """What this rank adds to the checkpoint's folder, to be read in the same way."""
+        files: dict[str, MemoryFile] = {**self.shards}
+        if self.assignment.catalog:  # which only main ranks are sent
+            files |= self.small_files
+        return MemoryPath("snapshot", {f"snapshot/{name}": file for name, file in files.items()})
 
-    def held(self) -> dict[str, ShardFile]:
+    @property
+    def shards(self) -> dict[str, ShardFile]:
+        self._copied.result()
+        documents = {name: document.encoded for name, document in self._documents.items()}
+        by_kind = {**self._buffered, **({STATE: state_shard(documents)} if documents else {})}
+        return {shard_name(self._rank, kind): shard for kind, shard in by_kind.items()}
+
+    @property
+    def small_files(self) -> dict[str, SmallFile]:
+        """For main ranks: the catalog, configs, adapters and the tokenizer."""
+        files = {CATALOG: self.assignment.catalog, **self._tokenizer_files}
+        files |= {path: data for _, _, path, data in self._model_files}
+        return {path: SmallFile(data) for path, data in files.items()}
+
+    @property
+    def models(self) -> dict[str, dict[str, str]]:
+        """For each model: the small files of its export, and their paths in the checkpoint."""
+        models = {model: {name: name for name in self._tokenizer_files} for model in self._models}
+        for model, name, path, _ in self._model_files:
+            models[model][name] = path
+        return models
+
+    def fingerprints(self) -> dict[int, bytes]:
+        """By group of replicas."""
+        prints = self._copied.result()
         return {
-            kind: BufferedShard(self._headers[kind], data) for kind, data in self._memory.items()
+            group: b"".join(prints[piece] for piece in pieces)
+            for group, pieces in self.assignment.checks.items()
         }
 
-    def streamed(self, pieces: Sequence[LivePiece]) -> dict[str, ShardFile]:
-        views = {name: piece.view for (_, name), piece in zip(self._places, pieces, strict=True)}
+    def state_digests(self) -> dict[str, str]:
+        """A document whose digest is the same on all ranks can be restored at any world size."""
         return {
-            kind: StreamedShard(header, views)
-            for kind, header in self._headers.items()
-            if kind not in self._memory
+            name: "" if document.is_main_ranks else state_digest(document.encoded)
+            for name, document in self._documents.items()
+            if not document.belongs_to_rank
         }
 
-    def _lay_out(self, layout: list[tuple[TensorInfo, Region]]) -> None:
-        self._memory, self._targets, self._layout = {}, [], []
-        self._places = [(FILE_KINDS[i.role], slot_name(i.key, r, i.shape)) for i, r in layout]
-        contents = defaultdict(list)
-        for (kind, name), (info, region) in zip(self._places, layout, strict=True):
-            contents[kind].append((name, info.dtype, region.size))
-        self._headers = {kind: shard_header(tensors) for kind, tensors in contents.items()}
-        starts, size = {}, 0
-        # Frozen weights come last: streaming them costs only a comparison with the last save.
-        for kind in sorted(
-            self._headers, key=lambda k: (k == "frozen", -self._headers[k].file_size)
-        ):
-            length = self._headers[kind].file_size
-            length += -length % PAGE_BYTES
-            if self._budget is None or size + length <= self._budget:
-                starts[kind] = size
-                size += length
-        if self._buffer is None or self._buffer.size < size:
-            self._buffer = None  # let go first, so that there are never two
-            self._buffer = HostBuffer(size)
+    @cached_property
+    def _model_files(self) -> list[tuple[str, str, str, bytes]]:
+        """Each as: its model, name, path and bytes. Made on demand, to keep it out of the stall."""
+        found = []
+        for index, (model, (files, configs)) in enumerate(self._models.items()):
+            # The first model's files lie at the top, so the folder itself loads as its adapter.
+            prefix = f"model-{quote(model, safe='')}/" if index else ""
+            gathered, prompts = self._adapters.gathered, self._adapters.prompts.get(model, {})
+            for name, data in files.render(configs, gathered, prompts):
+                found.append((model, name, prefix + name, data))
+        return found
 
-        for kind, start in starts.items():
-            header = self._headers[kind]
-            self._memory[kind] = self._buffer.view[start:][: header.slots[TABLE].start]
-            self._memory[kind][: len(header.raw)] = header.raw
-        for kind, name in self._places:
-            slot, target = self._headers[kind].slots[name], None
-            if kind in starts:
-                raw = self._buffer.bytes[starts[kind] + slot.start : starts[kind] + slot.stop]
-                target = raw.view(torch_dtype(slot.dtype)).view(slot.shape)
-            self._targets.append(target)
-        self._layout = layout
+
+class LiveShards(NamedTuple):
+    """Those that a memory budget had no room for. Training must wait while they are read."""
+
+    files: Mapping[str, ShardFile]
+    called_at: float
+
+
+class Taken(NamedTuple):
+    snapshot: Leased[Snapshot]
+    unbuffered: LiveShards
+
+
+def take_snapshot(
+    rank: Rank, capture: Capture, assignment: Assignment, adapters: AdapterWeights
+) -> Taken:
+    scope, workspace = capture.scope, capture.scope.workspace
+    workspace.step_guard.wait()  # a save that failed may still be copying
+    pieces = [
+        LivePiece(live.info, *piece)
+        for live in capture.tensors
+        if not live.info.in_adapter
+        for piece in assignment.select(live.info.key, live.pieces)
+    ]
+    models = {name: (files, files.freeze_configs()) for name, files in capture.model_files.items()}
+    copied = _copy(capture, assignment, workspace.buffer.make_room(pieces))
+    snapshot = Snapshot(
+        assignment,
+        stall=time.monotonic() - scope.called_at,
+        _rank=rank.index,
+        _buffered=workspace.buffer.buffered(),
+        _copied=copied,
+        _documents=capture.documents,
+        _tokenizer_files=workspace.tokenizer_files,
+        _models=models,
+        _adapters=adapters,
+    )
+    streamed = workspace.buffer.streamed(pieces)
+    unbuffered = {shard_name(rank.index, kind): shard for kind, shard in streamed.items()}
+    return Taken(workspace.buffer.lend(snapshot), LiveShards(unbuffered, scope.called_at))
+
+
+def _copy(
+    capture: Capture, assignment: Assignment, copies: list[tuple[Tensor, LivePiece]]
+) -> Future[dict[PieceId, bytes]]:
+    """Fill the buffer, and fingerprint replicas. With overlap, most of that is left for later."""
+    checked = {piece for pieces in assignment.checks.values() for piece in pieces}
+    views = {(t.info.key, region): view for t in capture.tensors for region, view in t.pieces}
+    later = guarded_keys(capture.tensors, capture.optimizers) if capture.scope.overlap else set()
+    fence = StreamFence(views.values())
+    prints: dict[PieceId, bytes] = {}
+
+    def copy(is_later: bool) -> dict[PieceId, bytes]:
+        with fence.reading():
+            for target, piece in copies:
+                if (piece.info.key in later) == is_later:
+                    copy_to_host(target, piece.view)
+            for key, region in checked:
+                if (key in later) == is_later:
+                    prints[key, region] = fingerprint(views[key, region])
+        return prints
+
+    done: Future[dict[PieceId, bytes]] = Future()
+    done.set_result(copy(is_later=False))
+    if not later:
+        return done
+    watched = [(key, view) for (key, _), view in views.items() if key in later]
+    return capture.scope.workspace.step_guard.hold(partial(copy, is_later=True), watched)

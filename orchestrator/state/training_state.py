@@ -27,7 +27,10 @@ class Stateful(Protocol):
 
 
 class MainRankState:
-    """Marks state whose differences between ranks do not matter, such as timings in a log."""
+    """A base class for objects in `state=` whose differences between ranks do not matter.
+
+    At another world size, every rank then gets rank 0's, where it would otherwise start afresh.
+    """
 
 
 class TrainingState:

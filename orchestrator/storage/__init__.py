@@ -2,14 +2,21 @@
 
 import os
 import re
-from pathlib import Path
+import secrets
 
 from orchestrator.errors import CheckpointError
 from orchestrator.storage.base import Location
 from orchestrator.storage.local import LocalPath
 from orchestrator.storage.objects import ObjectPath
 
-__all__ = ["Address", "Location", "locate", "locate_for_writing"]
+__all__ = [
+    "Address",
+    "Location",
+    "locate",
+    "locate_for_writing",
+    "new_token",
+    "path_on_other_nodes",
+]
 
 Address = str | os.PathLike[str]
 
@@ -28,8 +35,18 @@ def locate(address: Address) -> Location:
         # The clients would read a query or a fragment as an object's version.
         if not key or not protocol.isalnum() or "::" in key or "?" in key or "#" in key:
             raise CheckpointError(f"{text!r} is not understood; write it like s3://bucket/folder")
-        return ObjectPath(protocol.lower(), key)
-    return LocalPath(Path(os.path.realpath(os.path.expanduser(text))))
+        return ObjectPath(key, protocol.lower())
+    return LocalPath(os.path.realpath(os.path.expanduser(text)))
+
+
+def path_on_other_nodes(address: Address) -> str:
+    """Another node has another home folder, so there `~` counts as it was typed."""
+    return os.fspath(address) if os.fspath(address).startswith("~") else str(locate(address))
+
+
+def new_token() -> str:
+    """For the name of a temporary file or folder."""
+    return secrets.token_hex(6)
 
 
 def locate_for_writing(address: Address) -> Location:

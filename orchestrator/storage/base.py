@@ -1,46 +1,113 @@
-"""What the rest of the code may ask of storage: no seeks in a write, and no overwriting."""
+"""The storage interface. It asks for no seeks in a write, and no overwriting."""
 
 import errno
+import posixpath
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from pathlib import PurePosixPath
-from typing import Any, Self
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import ClassVar, NoReturn, Self
 
 from orchestrator.errors import DamageError
 
 Bytes = bytes | memoryview
 
 # Network mounts cache the absence of a file, for up to a minute by default.
-LATE_SECONDS = 65.0
+_VISIBILITY_SECONDS = 65.0
+_COPY_BYTES = 8 << 20
 
 
+@dataclass(frozen=True, repr=False)
 class Location(ABC):
     """A file or folder. A missing one raises FileNotFoundError, other trouble OSError."""
 
-    is_node_local = False  # whether another node may see other files under the same path
+    path: str
+
+    is_node_local: ClassVar[bool] = False  # whether another node may see other files at this path
+
+    # What a back end supplies.
+
+    @abstractmethod
+    def names(self) -> list[str]:
+        """The sorted entries of this folder; none if it is not a folder."""
+
+    @abstractmethod
+    def size(self) -> int:
+        """Of a file."""
+
+    @abstractmethod
+    def read_into(self, offset: int, out: memoryview) -> None:
+        """Fill all of `out`, or raise DamageError if the file ends first."""
+
+    @abstractmethod
+    def write(self, chunks: Iterable[Bytes]) -> None:
+        """Write a new file, and any folders above it. Its contents are durable on return."""
+
+    @abstractmethod
+    def claim(self) -> bool:
+        """Create an empty file, unless it exists. Only one of several callers gets True."""
+
+    @abstractmethod
+    def remove(self) -> None:
+        """Delete this file, or this folder and all in it. It need not exist."""
+
+    # What a back end may refine. As they stand, these suit a store in which a folder is only a
+    # prefix, and a file shows only once it is whole.
 
     @property
     def is_local(self) -> bool:
         """False if each read crosses the network."""
-        return True
+        return False
 
-    def readers(self, cores: int) -> int:
-        """How many reads should be under way at once."""
-        return cores if self.is_local else max(cores, 8)
+    def is_folder(self) -> bool:
+        return bool(self.names())
+
+    def write_atomic(self, data: bytes) -> None:
+        """Write a small file that is either absent or complete after a crash."""
+        self.write([data])
+
+    def move_to(self, target: Self) -> None:
+        """Move this file, replacing `target`."""
+        target.remove()
+        target.write(self._chunks())
+        self.remove()
+
+    def link_to(self, target: Self) -> None:
+        """Make `target` a file of the same bytes, without writing them again."""
+        raise OSError(errno.ENOTSUP, "This storage cannot link files", str(self))
+
+    def sync(self) -> None:  # noqa: B027
+        """Make this folder's entries durable."""
+
+    def can_stage_beside(self) -> bool:
+        """Whether files can be made next to this folder and then moved into it."""
+        return False  # credentials are often good for one prefix only
+
+    # What follows from the above.
 
     def __truediv__(self, name: str) -> Self:
         """A place inside this folder. Names come from checkpoints, so none may lead out."""
         if not name or "\0" in name or "\\" in name or {"", ".", ".."} & set(name.split("/")):
             raise DamageError(f"the file name {name!r} leads out of {self}")
-        return self._child(name)
+        return replace(self, path=posixpath.join(self.path, name))
+
+    def __str__(self) -> str:
+        return self.path
 
     def __repr__(self) -> str:
         return str(self)
 
     @property
+    def parent(self) -> Self:
+        return replace(self, path=posixpath.dirname(self.path) or self.path)
+
+    @property
     def name(self) -> str:
-        return PurePosixPath(str(self)).name
+        return posixpath.basename(self.path)
+
+    def readers(self, cores: int) -> int:
+        """How many reads should be under way at once."""
+        return cores if self.is_local else max(cores, 8)
 
     def read(self, offset: int = 0, length: int | None = None) -> bytes:
         out = bytearray(self.size() - offset if length is None else length)
@@ -54,9 +121,9 @@ class Location(ABC):
             return False
         return True
 
-    def wait_until_visible(self, timeout: float = LATE_SECONDS) -> bool:
+    def wait_until_visible(self, timeout: float = _VISIBILITY_SECONDS) -> bool:
         """Whether a file that another rank has just written is here, given time to show up."""
-        deadline, pause = time.monotonic() + min(timeout, LATE_SECONDS), 0.01
+        deadline, pause = time.monotonic() + min(timeout, _VISIBILITY_SECONDS), 0.01
         while not self.is_file():
             if time.monotonic() > deadline:
                 return False
@@ -65,72 +132,17 @@ class Location(ABC):
             self.parent.names()  # makes NFS and FUSE clients look again
         return True
 
+    def _chunks(self) -> Iterator[bytes]:
+        size = self.size()
+        for offset in range(0, size, _COPY_BYTES):
+            yield self.read(offset, min(_COPY_BYTES, size - offset))
+
     def _cut_short(self, needed: int) -> DamageError:
         return DamageError(f"{self} is cut short: it should hold at least {needed:,} bytes")
 
-    @abstractmethod
-    def __str__(self) -> str: ...
-
-    @abstractmethod
-    def _child(self, name: str) -> Self: ...
-
-    @property
-    @abstractmethod
-    def parent(self) -> Self: ...
-
-    @abstractmethod
-    def names(self) -> list[str]:
-        """The sorted entries of this folder; none if it is not a folder."""
-
-    @abstractmethod
-    def is_folder(self) -> bool: ...
-
-    @abstractmethod
-    def size(self) -> int: ...
-
-    @abstractmethod
-    def read_into(self, offset: int, out: memoryview) -> None:
-        """Fill all of `out`, or raise DamageError if the file ends first."""
-
-    @abstractmethod
-    def make_folder(self) -> None: ...
-
-    @abstractmethod
-    def write(self, chunks: Iterable[Bytes]) -> None:
-        """Write a new file front to back. Its contents are durable on return."""
-
-    @abstractmethod
-    def write_atomic(self, data: bytes) -> None:
-        """Write a small file that is either absent or complete after a crash."""
-
-    @abstractmethod
-    def claim(self) -> bool:
-        """Create an empty file, unless it exists. Only one of several callers gets True."""
-
-    @abstractmethod
-    def move_to(self, target: Self) -> None:
-        """Move this file, replacing `target`."""
-
-    @abstractmethod
-    def link_to(self, target: Self) -> None:
-        """Make `target` a file of the same bytes, without writing them again."""
-
-    @abstractmethod
-    def sync(self) -> None:
-        """Make this folder's entries durable."""
-
-    @abstractmethod
-    def remove(self) -> None:
-        """Delete this file, or this folder and all in it. It need not exist."""
-
-    @abstractmethod
-    def can_stage_beside(self) -> bool:
-        """Whether files can be made next to this folder and then moved into it."""
-
 
 class ReadOnlyLocation(Location):
-    def _refuse(self, *arguments: Any, **keywords: Any) -> Any:
-        raise OSError(errno.EROFS, "Only a node's own ranks write to its disk", str(self))
+    def _refuse(self, *arguments: object, **keywords: object) -> NoReturn:
+        raise OSError(errno.EROFS, "This place can only be read", str(self))
 
-    make_folder = write = write_atomic = claim = move_to = link_to = _refuse
-    sync = remove = can_stage_beside = _refuse
+    write = claim = remove = _refuse

@@ -25,19 +25,7 @@ _UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EPERM, errno.EX
 
 @dataclass(frozen=True, repr=False)
 class LocalPath(Location):
-    path: Path
-
     is_node_local = True
-
-    def __str__(self) -> str:
-        return str(self.path)
-
-    def _child(self, name: str) -> Self:
-        return type(self)(self.path / name)
-
-    @property
-    def parent(self) -> Self:
-        return type(self)(self.path.parent)
 
     def names(self) -> list[str]:
         try:
@@ -45,8 +33,12 @@ class LocalPath(Location):
         except (FileNotFoundError, NotADirectoryError):
             return []
 
+    @property
+    def is_local(self) -> bool:
+        return True
+
     def is_folder(self) -> bool:
-        return self.path.is_dir()
+        return Path(self.path).is_dir()  # unlike os.path, it raises for a disk that fails
 
     def size(self) -> int:
         status = os.stat(self.path)
@@ -63,14 +55,8 @@ class LocalPath(Location):
                     raise self._cut_short(offset + len(out))
                 done += count
 
-    def make_folder(self) -> None:
-        if not self.is_folder():
-            self.parent.make_folder()
-            self.path.mkdir(exist_ok=True)
-            self.parent.sync()
-
     def write(self, chunks: Iterable[Bytes]) -> None:
-        self.parent.make_folder()
+        self.parent._make_folder()
         with self._open(os.O_WRONLY | os.O_CREAT | os.O_EXCL) as file:
             writer = _Writer(file)
             for chunk in chunks:
@@ -93,20 +79,17 @@ class LocalPath(Location):
         return True
 
     def move_to(self, target: Self) -> None:
-        target.parent.make_folder()
+        target.parent._make_folder()
         try:
             os.replace(self.path, target.path)
         except OSError as error:
             if error.errno not in _UNSUPPORTED:
                 raise
             # Mounts that cannot rename show a file only once it is closed, which serves as well.
-            target.remove()
-            with self.path.open("rb") as source:
-                target.write(iter(lambda: source.read(8 << 20), b""))
-            self.remove()
+            super().move_to(target)
 
     def link_to(self, target: Self) -> None:
-        target.parent.make_folder()
+        target.parent._make_folder()
         os.link(self.path, target.path)
 
     def sync(self) -> None:
@@ -119,15 +102,21 @@ class LocalPath(Location):
 
     def remove(self) -> None:
         with suppress(FileNotFoundError):
-            if self.path.is_dir() and not self.path.is_symlink():
+            if self.is_folder() and not Path(self.path).is_symlink():
                 shutil.rmtree(self.path)
             else:
-                self.path.unlink()
+                os.unlink(self.path)
 
     def can_stage_beside(self) -> bool:
         if not self.is_folder():
             return True
-        return not os.path.ismount(self.path) and os.access(self.path.parent, os.W_OK)
+        return not os.path.ismount(self.path) and os.access(self.parent.path, os.W_OK)
+
+    def _make_folder(self) -> None:
+        if not self.is_folder():
+            self.parent._make_folder()
+            Path(self.path).mkdir(exist_ok=True)
+            self.parent.sync()
 
     @contextmanager
     def _open(self, flags: int) -> Iterator[int]:

@@ -3,7 +3,7 @@
 import errno
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, Self
 
@@ -32,36 +32,23 @@ def _client(protocol: str) -> Any:
 
 @dataclass(frozen=True, repr=False)
 class ObjectPath(Location):
+    """`path` is the key, with its bucket."""
+
     protocol: str
-    key: str  # with its bucket
 
     def __str__(self) -> str:
-        return f"{self.protocol}://{self.key}"
-
-    def _child(self, name: str) -> Self:
-        return type(self)(self.protocol, f"{self.key}/{name}")
-
-    @property
-    def parent(self) -> Self:
-        return type(self)(self.protocol, self.key.rpartition("/")[0] or self.key)
-
-    @property
-    def is_local(self) -> bool:
-        return False
+        return f"{self.protocol}://{self.path}"
 
     def names(self) -> list[str]:
         with suppress(FileNotFoundError, NotADirectoryError), self._store() as store:
-            prefix = f"{self.key}/"
-            listed = (path.strip("/") for path in store.ls(self.key, detail=False))
+            prefix = f"{self.path}/"
+            listed = (path.strip("/") for path in store.ls(self.path, detail=False))
             return sorted({path[len(prefix) :] for path in listed if path.startswith(prefix)})
         return []
 
-    def is_folder(self) -> bool:
-        return bool(self.names())
-
     def size(self) -> int:
         with self._store() as store:
-            info = store.info(self.key)
+            info = store.info(self.path)
         if info["type"] != "file":
             raise IsADirectoryError(errno.EISDIR, "Not a file", str(self))
         return int(info["size"])
@@ -72,7 +59,7 @@ class ObjectPath(Location):
         data, stop = b"", offset + len(out)
         try:
             with self._store() as store:
-                data = store.cat_file(self.key, start=offset, end=stop)
+                data = store.cat_file(self.path, start=offset, end=stop)
         except OSError:
             if offset < self.size():  # a range that starts past the end is refused, not cut
                 raise
@@ -80,12 +67,9 @@ class ObjectPath(Location):
             raise self._cut_short(stop)
         out[:] = data
 
-    def make_folder(self) -> None:
-        """A folder is only a prefix. The clients would create a missing bucket."""
-
     def write(self, chunks: Iterable[Bytes]) -> None:
         with self._store(is_writing=True) as store:
-            file = store.open(self.key, "wb", block_size=PART_BYTES)
+            file = store.open(self.path, "wb", block_size=PART_BYTES)
         try:
             for chunk in chunks:
                 with self._store(is_writing=True):
@@ -104,12 +88,12 @@ class ObjectPath(Location):
 
     def write_atomic(self, data: bytes) -> None:
         with self._store(is_writing=True) as store:
-            store.pipe_file(self.key, data)
+            store.pipe_file(self.path, data)
 
     def claim(self) -> bool:
         try:
             with self._store(is_writing=True) as store:
-                store.pipe_file(self.key, b"", mode="create")
+                store.pipe_file(self.path, b"", mode="create")
         except OSError:  # servers word a failed precondition in several ways
             if not self.is_file():
                 raise
@@ -119,24 +103,18 @@ class ObjectPath(Location):
     def move_to(self, target: Self) -> None:
         self.link_to(target)
         with self._store() as store:
-            store.rm_file(self.key)
+            store.rm_file(self.path)
 
     def link_to(self, target: Self) -> None:
         with self._store() as store:
-            store.cp_file(self.key, target.key)
-
-    def sync(self) -> None:
-        """An object is durable once its upload returns."""
+            store.cp_file(self.path, target.path)
 
     def remove(self) -> None:
         # One by one, because the clients' own `rm` takes brackets and stars for patterns.
         for name in self.names():
-            self._child(name).remove()
+            replace(self, path=f"{self.path}/{name}").remove()
         with suppress(FileNotFoundError), self._store() as store:
-            store.rm_file(self.key)
-
-    def can_stage_beside(self) -> bool:
-        return False  # credentials are often good for one prefix only
+            store.rm_file(self.path)
 
     @contextmanager
     def _store(self, is_writing: bool = False) -> Iterator[Any]:

@@ -7,10 +7,10 @@ process that has already failed from ending.
 import _thread
 import os
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Future
+from collections.abc import Callable, Collection, Generator, Iterable
+from concurrent.futures import Future, wait
 from queue import SimpleQueue
-from typing import TypeVar
+from typing import Any, TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -31,6 +31,20 @@ def spawn(work: Callable[[], Result]) -> Future[Result]:
     # `Thread.start` waits for the thread to run, which costs a save's stall milliseconds each time.
     _thread.start_new_thread(_run_into, (future, work))
     return future
+
+
+class Runtime:
+    """Every way in which a rank's side of a call starts a thread, or waits for one.
+
+    Simulations put a fake clock behind it.
+    """
+
+    def spawn(self, work: Callable[[], Result]) -> Future[Result]:
+        return spawn(work)
+
+    def wait(self, futures: Collection[Future[Any]], timeout: float | None = None) -> bool:
+        """Whether all were done in time."""
+        return not wait(futures, timeout).not_done
 
 
 def prefetch_map(

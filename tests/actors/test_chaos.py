@@ -19,9 +19,9 @@ from nodes import cluster_in
 
 import orchestrator
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.release
 
-STRIKES = int(os.environ.get("CHAOS_STRIKES", 4))
+STRIKES = int(os.environ.get("CHAOS_STRIKES", 10))
 TIMEOUT = 4
 HANG_SECONDS = 120
 # How often each kind comes, after once in this order. A pause is a SIGSTOP within the time-out.

@@ -118,6 +118,7 @@ def test_each_dag_step_is_a_named_task_with_its_duration_and_failure(head, job):
     assert not [task for task in tasks if "handle" in task["name"]]
 
 
+@pytest.mark.release
 def test_the_dashboard_in_a_browser(head, job):
     job_id = get(head, "/api/jobs/watched")["job_id"]
     quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]

@@ -1,145 +1,106 @@
-"""Plans that could hang are refused, and the scheduler ends every rank the same way."""
+"""A step's inputs are its edges, mypy checks them, and a plan that could hang is refused."""
 
-import heapq
-import itertools
-import random
-from collections import Counter
+import re
+import subprocess
+import sys
+import threading
 
 import pytest
+from helpers import ROOT
 
 from orchestrator import CheckpointError
-from orchestrator.control import messages
-from orchestrator.control.plan import Plan, Step, World, first_report
-from orchestrator.control.scheduler import Scheduler
-from orchestrator.save.plan import ARRIVAL, BACKGROUND, EVERY, MAIN, TRAINING, load_plan, save_plan
+from orchestrator.control import runner
+from orchestrator.control.context import RankContext
+from orchestrator.control.dag import BACKGROUND, TRAINING, from_first_rank
+from orchestrator.control.plan import PlanBuilder
+from orchestrator.control.session import Session
+from orchestrator.control.world import FIRST, MAIN, World
 
-TIMEOUT = 10
 
-
-def collective(name="gather", who=EVERY, thread=TRAINING, after="arrive"):
-    return Step(name, who, thread, (after,), collective=True)
+def collective(plan, name="gather", **options):
+    return plan.step(int, name=name, **{"thread": TRAINING, "collective": True} | options)
 
 
 @pytest.mark.parametrize(
-    ("steps", "reason"),
+    ("build", "reason"),
     [
-        ([collective(who=MAIN)], "must run on the training thread of every rank"),
-        ([collective(thread=BACKGROUND)], "must run on the training thread of every rank"),
-        ([collective(), collective("forward")], "has no fixed order with 'gather'"),
-        ([collective(after="forward"), collective("forward", after="gather")], "must come before"),
-        ([collective(), collective()], "appears twice"),
-        ([Step("write", MAIN, BACKGROUND)], "could run before every rank"),
+        (lambda p: collective(p, on=MAIN), "must run on the training thread of every rank"),
+        (lambda p: collective(p, thread=BACKGROUND), "must run on the training thread of every"),
+        (lambda p: p.step(int, name="arrive"), "must run on the training thread of every rank"),
+        (lambda p: [collective(p), collective(p, "forward")], "has no fixed order with 'gather'"),
+        (lambda p: [collective(p), p.step(int)], "has no fixed order with 'gather'"),
+        (lambda p: [p.step(int), collective(p)], "has no fixed order with 'int'"),
+        (lambda p: p.step(int, p.step(int)), "appears twice"),
+        (lambda p: p.step(str, p.step(int, on=MAIN)), "takes 'int' on ranks that do not run it"),
+        (lambda p: p.step(str, p.step(int, on=FIRST), on=MAIN), "on ranks that do not run it"),
+        (lambda p: p.build(p.step(int, on=MAIN)), "on ranks that do not run it"),
+        (lambda p: [p.decide(from_first_rank, s) for s in [p.step(int)] * 2], "one report"),
     ],
 )
-def test_a_plan_that_could_hang_is_refused(steps, reason):
+def test_a_plan_that_could_hang_is_refused(build, reason):
     with pytest.raises(CheckpointError, match=reason):
-        Plan("save", (ARRIVAL, *steps))
+        build(PlanBuilder("save"))
 
 
-def random_plan(rng):
-    features = ("lazy", "adapter", "sharded", "prompts", "budget", "export", "prune")
-    plan = save_plan("call", **{feature: rng.random() < 0.5 for feature in features})
-    plan = load_plan("call", lazy=False) if rng.random() < 0.2 else plan
-    return Plan("call", tuple(s._replace(decide=first_report) for s in plan.steps), plan.result)
+@pytest.fixture
+def session():
+    context = RankContext.alone()
+    session = Session(context, World(context.nodes), "run", timeout=60)
+    yield session
+    session.leave("is done")
 
 
-class Simulation:
-    """Ranks are generators that yield how long they pause, on a clock of our own."""
-
-    def __init__(self, seed):
-        self.rng = rng = random.Random(seed)
-        nodes = tuple(sorted(rng.choices("abc", k=rng.randint(1, 7))))
-        self.world = World.with_a_disk_per_node(nodes) if rng.random() < 0.5 else World(nodes)
-        self.scheduler = Scheduler(self.world, TIMEOUT)
-        self.plan = random_plan(rng)
-        self.fault_rate = rng.choice([0, 0.02, 0.1])
-        self.now, self.faulty, self.dead, self.outcomes, self.finished = (
-            0,
-            set(),
-            set(),
-            {},
-            Counter(),
-        )
-
-    def send(self, kind, rank, *fields):
-        message = kind(0, rank, *fields)
-        self.scheduler.receive(message, self.now)
-        return self.scheduler.answer(message, self.now)
-
-    def wait(self, rank, step):
-        while (reply := self.send(messages.Poll, rank, 1, step)) is None:
-            yield self.rng.uniform(0.1, 1)
-        return reply
-
-    def fault(self, rank, *kinds):
-        if self.rng.random() < self.fault_rate:
-            self.faulty.add(rank)
-            return self.rng.choice(kinds)
-        return None
-
-    def rank(self, rank):
-        yield self.rng.uniform(0, TIMEOUT / 2)
-        fault = self.fault(rank, "die", "leave", "late", "other call", "raise")
-        if fault in ("die", "leave"):
-            self.dead.add(rank)
-            fault == "leave" and self.send(messages.Leave, rank, "left")
-            return
-        yield 3 * TIMEOUT * (fault == "late")
-        plan = (
-            Plan(f"call {rank}", self.plan.steps, self.plan.result)
-            if fault == "other call"
-            else self.plan
-        )
-        self.send(messages.Arrive, rank, 1, plan, None, "raised" if fault == "raise" else None)
-        for step in self.plan.steps[1:]:
-            if rank not in self.world.ranks(step.who):
-                continue
-            if (yield from self.wait(rank, step.name)).failure:
-                break
-            for needed in step.after:
-                assert (
-                    self.finished[needed] == len(self.world.ranks(self.plan[needed].who))
-                    or needed == "arrive"
-                )
-            for _ in range(self.rng.choice([1, 1, 1, 12])):  # slow, but moving
-                yield self.rng.uniform(0, TIMEOUT / 3)
-                self.send(messages.Heartbeat, rank, self.rng.getrandbits(60), None)
-            fault = self.fault(rank, "die", "freeze", "raise")
-            if fault == "die":
-                self.dead.add(rank)
-                return
-            yield 10 * TIMEOUT * (fault == "freeze")
-            if fault == "raise":
-                self.send(messages.Failed, rank, 1, step.name, "raised")
-                break
-            self.finished[step.name] += 1
-            self.send(messages.Finished, rank, 1, step.name, None)
-        self.outcomes[rank] = (yield from self.wait(rank, None)).failure
-
-    def run(self):
-        order = itertools.count()
-        queue = [(0, next(order), self.rank(rank)) for rank in range(self.world.size)]
-        while queue:
-            self.now, _, rank = heapq.heappop(queue)
-            assert self.now < 500 * TIMEOUT, "some rank never ends"
-            if (pause := next(rank, None)) is not None:
-                heapq.heappush(queue, (self.now + pause, next(order), rank))
-        return self
+def test_inputs_are_edges_and_carry_values(session):
+    plan = PlanBuilder("call")
+    number = plan.step(int, "-7", on=MAIN)
+    size = plan.step(abs, plan.decide(from_first_rank, number.map(lambda n: 2 * n)))
+    built = plan.build(plan.step(divmod, size, plan.step(len, "four")))
+    assert {step.name: step.after for step in built.dag.steps} == {
+        "arrive": (),
+        "int": ("arrive",),
+        "abs": ("int",),
+        "len": ("arrive",),
+        "divmod": ("abs", "len"),
+    }
+    assert runner.run(session, built) == (3, 2)
 
 
-def test_every_rank_ends_and_all_with_the_same_outcome():
-    endings = Counter()
-    for seed in range(1000):
-        done = Simulation(seed).run()
-        assert done.outcomes.keys() == set(range(done.world.size)) - done.dead, seed
-        assert len(set(done.outcomes.values())) <= 1, seed
-        failure = next(iter(done.outcomes.values()), None)
-        if not done.faulty:
-            assert failure is None, seed
-        if done.dead and done.outcomes:
-            assert failure, seed
-        if failure and len(done.faulty) == 1:
-            named = failure.message.replace(",", " ").split()
-            assert str(*done.faulty) in named or any("-" in word for word in named), seed
-        endings[failure and failure.message.split(" ", 1)[1][:9]] += 1
-    assert endings.keys() >= {None, "timed out", "failed at", "cannot pa", "was calle"}
+def test_steps_with_no_path_between_them_run_side_by_side(session):
+    plan, both = PlanBuilder("call"), threading.Barrier(2)
+    places = [plan.step(both.wait, 30, name=name) for name in ("left", "right")]
+    assert runner.run(session, plan.build(plan.step(lambda *ends: sorted(ends), *places))) == [0, 1]
+
+
+TYPED = """
+from collections.abc import Mapping
+from orchestrator.control.dag import Context, Decision
+from orchestrator.control.plan import Plan, PlanBuilder
+
+def count(text: str) -> int: return len(text)
+def repeat(text: str, times: int) -> str: return text * times
+def add_up(counts: Mapping[int, int], context: Context) -> Decision[int]: return Decision(0)
+
+plan = PlanBuilder("call")
+number = plan.step(count, "text")
+text = plan.step(repeat, "text", plan.decide(add_up, number))
+right: Plan[str] = plan.build(text)
+plan.step(count, number)  # wrong
+plan.step(count, 3)  # wrong
+plan.step(repeat, number, text)  # wrong
+plan.step(repeat, text)  # wrong
+plan.step(count, text.map(len))  # wrong
+plan.step(count, text, on="main")  # wrong
+plan.decide(add_up, text)  # wrong
+other: Plan[int] = plan.build(text)  # wrong
+"""
+
+
+def test_mypy_checks_the_edges(tmp_path):
+    (file := tmp_path / "typed.py").write_text(TYPED)
+    sources = [f"orchestrator/control/{name}.py" for name in ("plan", "dag", "world")]
+    options = ["--follow-imports=skip", f"--cache-dir={tmp_path}"]  # following torch takes a minute
+    command = [sys.executable, "-m", "mypy", *options, file, *sources]
+    report = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
+    faulted = set(map(int, re.findall(r"typed\.py:(\d+): error", report)))
+    wrong = {number for number, line in enumerate(TYPED.split("\n"), 1) if "# wrong" in line}
+    assert faulted == wrong, report

@@ -123,7 +123,7 @@ def watch_export(setup, run, out, shard_size):
         write(file, chunks)
 
     def spy_on_remove(file):
-        if file.path.parent == out:
+        if file.parent.path == str(out):
             assert list(out.parent.glob(".orchestrator-export-*/output/model*.safetensors"))
             deleted.append(file.name)
         remove(file)

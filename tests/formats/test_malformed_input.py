@@ -1,4 +1,4 @@
-"""Malformed checkpoints end in a CheckpointError, quickly. Fuzzed with fixed seeds."""
+"""A malformed checkpoint is refused quickly, or gives the right tensors. Seeds are fixed."""
 
 import json
 import os
@@ -8,22 +8,27 @@ import shutil
 import zipfile
 import zlib
 from contextlib import nullcontext
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from helpers import ROOT, assert_refused, command, filled, save_steps
+from helpers import ROOT, assert_refused, assert_same, command
 from hypothesis import given
 from hypothesis import strategies as st
-from safetensors.torch import save_file
+from safetensors.torch import load, load_file, save_file
 
-from orchestrator.errors import CheckpointError, DamageError
+from orchestrator import Checkpointer
+from orchestrator.errors import CheckpointError, DamageError, parsing
 from orchestrator.export.layout import ExportOptions, lay_out
 from orchestrator.formats.containers import pickles
 from orchestrator.formats.containers.crc import Record
+from orchestrator.formats.containers.torch_zip import Archive
 from orchestrator.formats.detect import open_source
 from orchestrator.formats.ours.shard import checksum
 from orchestrator.storage import locate
+from orchestrator.tensors import devices
+from orchestrator.tensors.regions import Box
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
 
@@ -74,41 +79,52 @@ def mutate(data, rng):
     return bytes(data)
 
 
-def mutate_file(file, rng):
+def damage(file, rng):
+    """As a disk would. Half of the time in the first bytes, where the headers are."""
+    data = file.read_bytes()
+    head = rng.choice([400, len(data)])
+    file.write_bytes(mutate(data[:head], rng) + data[head:])
+
+
+def forge(file, rng):
     """Checksums are made to fit again, or the parsers behind them would never be reached."""
-    if file.suffix in (".pt", ".pth") and rng.random() < 0.8:
+    if file.suffix in (".pt", ".pth"):
         with zipfile.ZipFile(file) as archive:
             records = {name: archive.read(name) for name in archive.namelist()}
         with zipfile.ZipFile(file, "w") as archive:
             for name, data in records.items():
                 archive.writestr(name, mutate(data, rng) if name.endswith("data.pkl") else data)
         return
-    data = file.read_bytes()
-    head = 400 if file.suffix == ".safetensors" else len(data)
-    file.write_bytes(data := mutate(data[:head], rng) + data[head:])
+    damage(file, rng)
     manifest = file.with_name("manifest.json")
     if manifest.exists():
-        text = manifest.read_bytes()
+        data, text = file.read_bytes(), manifest.read_bytes()
         if file.name == "tensors.json":
             old = json.dumps(json.loads(text)["files"][file.name])
             text = text.replace(old.encode(), json.dumps([len(data), checksum(data)]).encode())
         manifest.write_bytes(text[:14] + checksum(text[32:]).encode() + text[30:])
 
 
+def small_model():
+    torch.manual_seed(0)
+    return torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Linear(4, 2))
+
+
 def make_source(kind, folder):
     if kind == "ours":
-        return save_steps(folder, [1])[0]
+        with Checkpointer(folder, small_model()) as checkpoints:
+            return Path(checkpoints.save(1).wait())
     if kind == "dcp":
-        dcp.save({"model": filled(1, layers=1).state_dict(), "step": 3}, checkpoint_id=folder)
+        dcp.save({"model": small_model().state_dict(), "step": 3}, checkpoint_id=folder)
         return folder
     if kind == "dcp-hf":
         writer = dcp.HuggingFaceStorageWriter(str(folder), save_distributed=True)
-        dcp.save(filled(1).state_dict(), storage_writer=writer)
+        dcp.save(small_model().state_dict(), storage_writer=writer)
         return folder
     if kind == "safetensors":
         folder.mkdir()
         save_file(
-            {"a": torch.ones(2, 3), "b": torch.ones(())},
+            {"a": torch.arange(6.0).view(2, 3), "b": torch.tensor(7.0)},
             folder / "model-00001-of-00001.safetensors",
         )
         index = {"weight_map": dict.fromkeys("ab", "model-00001-of-00001.safetensors")}
@@ -117,27 +133,94 @@ def make_source(kind, folder):
     return shutil.copytree(ROOT / "tests/fixtures/foreign" / kind, folder)
 
 
-@pytest.mark.parametrize(
-    "kind", ["ours", "dcp", "dcp-hf", "safetensors", "zero2", "zero3", "xla-fsdp"]
-)
-def test_fuzzed_files_are_read_or_refused(tmp_path, kind):
-    folder = make_source(kind, tmp_path / "source")
+def consolidated(folder):
+    """The tensors that `consolidate` would write, as the safetensors library reads them."""
+    source, tensors = open_source(locate(folder)), {}
+    for model in source.models.values():
+        for name, chunks in lay_out(model, ExportOptions()).share(0, 1, workers=1).items():
+            data = b"".join(map(bytes, chunks))
+            tensors |= load(data) if name.endswith(".safetensors") else {}
+    source.verify_reads()
+    source.verify_rest()
+    return tensors
+
+
+def survivors(folder, change, read=consolidated):
+    """Changes one file in each round. Yields what is read in those that are not refused."""
     originals = {file: file.read_bytes() for file in sorted(folder.rglob("*")) if file.is_file()}
     refused = 0
     for seed in range(ROUNDS):
         rng = random.Random(seed)
-        mutate_file(rng.choice(list(originals)), rng)
+        change(file := rng.choice(list(originals)), rng)
         try:
-            source = open_source(locate(folder))
-            for model in source.models.values():
-                for chunks in lay_out(model, ExportOptions()).share(0, 1, workers=1).values():
-                    sum(map(len, chunks))
-            source.verify_rest()
+            tensors = read(folder)
         except CheckpointError:
             refused += 1
+        else:
+            print(f"seed {seed} changed {file.name}")
+            yield file, tensors
         for file, data in originals.items():
             file.write_bytes(data)
-    assert refused > ROUNDS / 4
+    assert ROUNDS / 4 < refused < ROUNDS, "the rounds should have both endings"
+
+
+@pytest.mark.parametrize(
+    ("kind", "change"),
+    [("ours", forge), *((kind, damage) for kind in ("ours", "dcp", "zero2", "zero3", "xla-fsdp"))],
+)
+def test_a_format_with_checksums_is_refused_or_gives_what_was_saved(tmp_path, kind, change):
+    folder = make_source(kind, tmp_path / "source")
+    saved = dict(small_model().state_dict()) if kind in ("ours", "dcp") else consolidated(folder)
+    for _, tensors in survivors(folder, change):
+        assert_same(tensors, saved)
+
+
+@pytest.mark.parametrize("kind", ["safetensors", "dcp-hf"])
+def test_a_format_without_them_is_refused_or_gives_what_its_library_reads(tmp_path, kind):
+    folder = make_source(kind, tmp_path / "source")
+    (file,) = folder.glob("*.safetensors")
+    for _, tensors in survivors(folder, damage):
+        assert_same(tensors, load_file(file))
+
+
+def read_archive(folder):
+    archive = Archive(locate(folder / "state.pt"))
+    with parsing("the file"):
+        found = {name: archive.tensor(node) for name, node in archive.root.items()}
+        stored = {name: tensor.stored(name) for name, tensor in found.items() if tensor}
+    return {name: devices.load(tensor, Box.whole(tensor.shape)) for name, tensor in stored.items()}
+
+
+def test_a_forged_pickle_is_refused_or_gives_what_torch_reads(tmp_path):
+    """With its CRC made to fit, it may well describe other tensors than were saved."""
+    grid, compared = torch.arange(24.0).view(4, 6), 0
+    views = {"whole": grid, "turned": grid.t(), "part": grid[1:, ::2], "count": torch.arange(5)}
+    torch.save(views, tmp_path / "state.pt")
+    for file, tensors in survivors(tmp_path, forge, read_archive):
+        try:
+            expected = torch.load(file, weights_only=True)
+        except Exception:
+            continue  # torch minds more than tensors, such as the names of devices
+        assert_same(tensors, {n: t for n, t in expected.items() if isinstance(t, torch.Tensor)})
+        compared += 1
+    assert compared
+
+
+@pytest.mark.parametrize("kind", ["zero2", "zero3", "xla-fsdp"])
+def test_forged_descriptions_of_shards_never_give_values_that_were_not_saved(tmp_path, kind):
+    folder = make_source(kind, tmp_path / "source")
+    stored = set()
+    for file in folder.rglob("*.pt*"):
+        with zipfile.ZipFile(file) as archive:
+            records = [archive.read(name) for name in archive.namelist() if "/data/" in name]
+        stored.update(*map(words_of, records))
+    for _, tensors in survivors(folder, forge):
+        for name, tensor in tensors.items():
+            assert words_of(tensor.numpy().tobytes()) <= stored, name
+
+
+def words_of(data):
+    return {data[at : at + 4] for at in range(0, len(data), 4)}
 
 
 def safetensors_with(folder, header):

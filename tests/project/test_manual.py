@@ -4,27 +4,38 @@ import inspect
 import re
 import subprocess
 import sys
+from unittest.mock import patch
 
 import pytest
 from helpers import ROOT, command
+from training import Setup, Training
 
 import orchestrator
 from orchestrator.actors import metrics
 from orchestrator.cli.main import main
-from orchestrator.save.plan import save_plan
+from orchestrator.control import runner
+from orchestrator.engines.plain import Engine
 
 
 def page(name):
     return (ROOT / "docs" / f"{name}.md").read_text()
 
 
-def test_the_dag_is_drawn_from_the_real_plan():
-    plan = save_plan("save", adapter=True, sharded=True, prompts=True, export=True, prune=True)
-    lines = ["flowchart TD"]
-    for step in plan.steps:
+def test_the_dag_is_drawn_from_the_real_plan(run):
+    training = Training(Setup("plain", 1, model="gpt2", peft="prompt"), seed=0)
+    with (
+        patch.object(Engine, "is_sharded", True),
+        patch.object(runner, "start", wraps=runner.start) as start,
+        patch("torch.distributed.get_world_size", return_value=1),
+        patch("torch.distributed.all_gather_object"),
+        training.checkpointer(run, keep_last=1) as checkpoints,
+    ):
+        checkpoints.save(1, export=run / "out")
+    steps, lines = start.call_args.args[1].dag.steps, ["flowchart TD"]
+    for step in steps:
         kind = "collective" if step.collective else step.thread.value
-        lines.append(f'  {step.name}["{step.name}<br>{step.who.value}, {kind}"]')
-    lines += [f"  {before} --> {step.name}" for step in plan.steps for before in step.after]
+        lines.append(f'  {step.name}["{step.name}<br>{step.on.value}, {kind}"]')
+    lines += [f"  {before} --> {step.name}" for step in steps for before in step.after]
     assert "```mermaid\n{}\n```".format("\n".join(lines)) in page("architecture")
 
 
@@ -34,6 +45,7 @@ def test_the_reference_has_the_whole_public_surface():
     names = [f"orchestrator.{name}" for name in orchestrator.__all__] + [f"`{m}(" for m in methods]
     for function in (
         orchestrator.launch,
+        orchestrator.list_checkpoints,
         checkpointer,
         *(getattr(checkpointer, m) for m in methods),
     ):

@@ -1,4 +1,4 @@
-"""Save under each engine, and restore under each other."""
+"""Save under each engine, and restore under each other. `make test` runs a covering subset."""
 
 import warnings
 
@@ -6,6 +6,7 @@ import pytest
 from helpers import assert_same
 from training import Setup, restore_and_train, train_and_save
 
+RELEASE = pytest.mark.release
 SETUPS = [
     Setup("plain", 1),
     Setup("ddp", 2),
@@ -25,6 +26,16 @@ BF16 = [
     Setup("zero3+bf16+offload", 2),
     Setup("zero3+bf16", 1),
 ]
+
+
+def crossings(setups):
+    """The subset has each set-up resume its own checkpoint, and that of one other."""
+    pairs = [
+        pytest.param(source, target, marks=() if (j - i) % len(setups) in (0, 3) else RELEASE)
+        for j, target in enumerate(setups)
+        for i, source in enumerate(setups)
+    ]
+    return pytest.mark.parametrize(("source", "target"), pairs, ids=str)
 
 
 @pytest.fixture(scope="module")
@@ -54,22 +65,30 @@ def check_crossing(on_ranks, saved, source, target, tolerance):
         assert later == pytest.approx(losses, rel=0 if source == target else tolerance, abs=0)
 
 
-@pytest.mark.parametrize("source", SETUPS, ids=str)
-@pytest.mark.parametrize("target", SETUPS, ids=str)
+@crossings(SETUPS)
 def test_fp32(on_ranks, saved, source, target):
     check_crossing(on_ranks, saved, source, target, tolerance=1e-5)
 
 
-@pytest.mark.parametrize("source", BF16, ids=str)
-@pytest.mark.parametrize("target", BF16, ids=str)
+@crossings(BF16)
 def test_bf16(on_ranks, saved, source, target):
     check_crossing(on_ranks, saved, source, target, tolerance=2e-2)
 
 
-@pytest.mark.parametrize("optimizer", ["adam", "sgd", "rmsprop"])
+OTHER_CROSSINGS = [
+    (("zero3", 2), ("fsdp2", 3)),
+    (("fsdp1", 3), ("zero2", 2)),
+    (("ddp", 2), ("zero3", 1)),
+]
+
+
 @pytest.mark.parametrize(
-    ("source", "target"),
-    [(("zero3", 2), ("fsdp2", 3)), (("fsdp1", 3), ("zero2", 2)), (("ddp", 2), ("zero3", 1))],
+    ("optimizer", "source", "target"),
+    [
+        pytest.param(optimizer, *crossing, marks=() if i == j else RELEASE)
+        for i, optimizer in enumerate(["adam", "sgd", "rmsprop"])
+        for j, crossing in enumerate(OTHER_CROSSINGS)
+    ],
     ids=str,
 )
 def test_other_optimizers(on_ranks, saved, optimizer, source, target):

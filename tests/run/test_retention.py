@@ -111,3 +111,9 @@ def test_prune_is_safe_beside_a_live_job(run):
 def test_a_mistyped_metric_is_pointed_out(run):
     with pytest.warns(CheckpointWarning, match="goes by 'los', but this save has 'loss'"):
         save_with_losses(run, [1], keep_best="los")
+
+
+@pytest.mark.parametrize(("total", "kept"), [(1, [2, 8]), (3, [2, 7, 8])])
+def test_the_best_counts_towards_keep_total(run, total, kept):
+    save_with_losses(run, LOSSES, keep_total=total, keep_best="loss")
+    assert steps_of(run) == kept

@@ -2,7 +2,6 @@
 
 import json
 import socket
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -15,8 +14,9 @@ from torch import nn
 
 import orchestrator
 from orchestrator.cli.main import main
-from orchestrator.control.context import linked
-from orchestrator.control.coordinator import Coordinator, LocalLink
+from orchestrator.control.context import RankContext
+from orchestrator.control.coordinator import Coordinator
+from orchestrator.control.link import LocalLink
 from orchestrator.storage.local import LocalPath
 
 ROOT = Path(__file__).parents[2]
@@ -118,10 +118,11 @@ def on_threads(size, function, nodes=None):
 
     Returns what `function(rank)` returned or raised on each.
     """
-    coordinator, changed = Coordinator(nodes or ("here",) * size), threading.Condition()
+    nodes = nodes or ("here",) * size
+    link = LocalLink(Coordinator(nodes))
 
     def as_rank(rank):
-        with linked(LocalLink(rank, coordinator, changed)):
+        with RankContext(rank, nodes, link).activate():
             try:
                 return function(rank)
             except Exception as error:

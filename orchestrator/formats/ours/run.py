@@ -40,7 +40,6 @@ class Attempt:
         return self.run / self.name
 
     def begin(self) -> None:
-        self.folder.make_folder()
         (self.folder / MARK).write([self._mark])
         self.folder.sync()  # or a power cut could keep the other files and lose the mark
 

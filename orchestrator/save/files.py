@@ -1,7 +1,10 @@
-"""Shard files on their way to storage."""
+"""The files of a checkpoint, on their way to storage."""
 
+from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass
 from functools import cached_property
 
 import torch
@@ -27,18 +30,34 @@ _WRITE_BYTES = 32 << 20
 _STREAM_BYTES = 8 << 20
 
 
-class ShardFile:
-    """`digest` is known once `chunks` has run to its end."""
+@dataclass(frozen=True)
+class SmallFile:
+    data: bytes
 
-    def __init__(self, header: Header) -> None:
-        self.header = header
-        self._table = b""
+    @property
+    def size(self) -> int:
+        return len(self.data)
 
     def chunks(self) -> Iterator[Bytes]:
-        raise NotImplementedError
+        yield self.data
 
     def digest(self) -> FileDigest:
-        return digest_of(self.header, self._table)
+        return FileDigest(self.size, checksum(self.data))
+
+
+class ShardFile(ABC):
+    def __init__(self, header: Header) -> None:
+        self.header = header
+
+    @property
+    def size(self) -> int:
+        return self.header.file_size
+
+    @abstractmethod
+    def chunks(self) -> Iterator[Bytes]: ...
+
+    @abstractmethod
+    def digest(self) -> FileDigest: ...
 
 
 class BufferedShard(ShardFile):
@@ -46,17 +65,19 @@ class BufferedShard(ShardFile):
 
     def __init__(self, header: Header, memory: memoryview) -> None:
         super().__init__(header)
-        self._memory = memory
+        self._memory = memory.toreadonly()
 
     def chunks(self) -> Iterator[Bytes]:
-        hashing = self._hashing  # the table comes last, so it is computed while the rest is written
+        table = self._table  # it comes last, so it is computed while the rest is written
         for start in range(0, len(self._memory), _WRITE_BYTES):
             yield self._memory[start : start + _WRITE_BYTES]
-        self._table = hashing.result()
-        yield self._table
+        yield table.result()
+
+    def digest(self) -> FileDigest:
+        return digest_of(self.header, self._table.result())
 
     @cached_property
-    def _hashing(self) -> Future[bytes]:
+    def _table(self) -> Future[bytes]:
         slots = [slot for name, slot in self.header.slots.items() if name != TABLE]
         tensors = [self._memory[slot.start : slot.stop] for slot in slots]
         return spawn(lambda: b"".join(row for t in tensors for row in block_sums(t)))
@@ -68,6 +89,7 @@ class StreamedShard(ShardFile):
     def __init__(self, header: Header, tensors: Mapping[str, Tensor]) -> None:
         super().__init__(header)
         self._tensors = [tensors[name].detach() for name in header.slots if name != TABLE]
+        self._table: bytes | None = None
 
     def chunks(self) -> Iterator[Bytes]:
         rows: list[bytes] = []
@@ -79,6 +101,11 @@ class StreamedShard(ShardFile):
                 yield data
         self._table = b"".join(rows)
         yield self._table
+
+    def digest(self) -> FileDigest:
+        if self._table is None:  # a pass of its own, unless the file has been written
+            self._table = bytes(deque(self.chunks(), maxlen=1)[0])
+        return digest_of(self.header, self._table)
 
 
 def state_shard(documents: Mapping[str, Encoded]) -> ShardFile:

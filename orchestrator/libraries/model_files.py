@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from orchestrator.libraries.hf_names import RECIPE, base_names, check_mergeable
 from orchestrator.libraries.twin import make_meta_twin
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class ModelFiles:
-    """Holds for as long as `describes` says so. Plain modules have no companions."""
+    """Holds for as long as `describes` says so. Plain modules have no such files."""
 
     def __init__(self, module: Any, weights: Sequence[TensorInfo]) -> None:
         self._module = module
@@ -47,13 +47,21 @@ class ModelFiles:
 
         return freeze_configs(self._base)
 
-    def files(self, configs: Mapping[str, Any]) -> Iterator[tuple[str, bytes]]:
+    def render(
+        self,
+        configs: Mapping[str, Any],
+        gathered: Mapping[str, Tensor],
+        prompts: Mapping[str, dict[str, Tensor]],
+    ) -> Iterator[tuple[str, bytes]]:
+        """Each file by its name. It reads nothing of the live model."""
         if self._is_transformer:
             from orchestrator.libraries.transformers import config_files
 
             yield from config_files(self._base_twin, configs)
         if self._recipe:
             yield RECIPE, json.dumps(self._recipe).encode()
+        if self.adapters:
+            yield from self.adapters.files(gathered, prompts)
 
     @property
     def _base_twin(self) -> Any:

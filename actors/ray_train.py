@@ -1,0 +1,62 @@
+"""Gives a coordinator to Ray workers that something else has started, such as Ray Train."""
+
+import os
+import time
+from typing import Any
+
+import ray
+import torch.distributed as dist
+
+from orchestrator.actors.coordinator import COORDINATOR, CoordinatorActor
+from orchestrator.actors.link import context_on_ray, get_answer, log_to_stdout
+from orchestrator.actors.remote_disk import node_name
+from orchestrator.control.context import RankContext
+from orchestrator.errors import CheckpointError, format_ranks
+from orchestrator.util.waiting import wait_with_notices
+
+_START_SECONDS = 30  # for the coordinator's process
+
+_joined: dict[str, RankContext] = {}
+
+
+def join_workers(timeout: float) -> RankContext | None:
+    """None if this process is no such worker."""
+    if not (ray.is_initialized() and dist.is_initialized()):
+        return None
+    runtime = ray.get_runtime_context()
+    if runtime.get_actor_id() is None:
+        return None
+    # A group's rendezvous is the one thing that its workers share and that others do not.
+    group = f"{runtime.get_job_id()}-{os.getenv('MASTER_ADDR')}:{os.getenv('MASTER_PORT')}"
+    if group not in _joined:
+        rank, size = dist.get_rank(), dist.get_world_size()
+        log_to_stdout()
+        named = CoordinatorActor.options(name=f"train-{group}/{COORDINATOR}", get_if_exists=True)
+        coordinator = named.remote("Ray Train", size, 0)
+        here = node_name(runtime.get_node_id(), ray.util.get_node_ip_address())
+        nodes = _wait_for_all(coordinator, {rank: here}, size, timeout)
+        _joined[group] = context_on_ray(coordinator, rank, nodes)
+    return _joined[group]
+
+
+def _wait_for_all(
+    coordinator: Any, own: dict[int, str], size: int, timeout: float
+) -> tuple[str, ...]:
+    nodes = dict(own)
+
+    def are_all_here(seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while True:
+            nodes.update(get_answer(coordinator.register.remote(own), timeout + _START_SECONDS))
+            if len(nodes) == size or time.monotonic() > deadline:
+                return len(nodes) == size
+
+    def absent() -> str:
+        return format_ranks(set(range(size)) - nodes.keys())
+
+    if not wait_with_notices(are_all_here, lambda: f"{absent()} to open a Checkpointer", timeout):
+        raise CheckpointError(
+            f"{absent()} did not open a Checkpointer within {timeout:g} s. Every rank must; "
+            "to wait longer, raise Checkpointer(timeout=...)."
+        )
+    return tuple(nodes[rank] for rank in range(size))

@@ -1,0 +1,42 @@
+"""A rank's way to its coordinator. It carries messages, and nothing else."""
+
+import threading
+from typing import Any, Protocol
+
+from orchestrator.control.coordinator import Coordinator
+from orchestrator.control.messages import POLL_SECONDS, Message
+
+
+class Link(Protocol):
+    """One rank's messages arrive in the order in which they were sent."""
+
+    def send(self, message: Message) -> None:
+        """Without waiting."""
+
+    def request(self, message: Message, timeout: float) -> Any:
+        """The answer, or None for "not yet". Raises CheckpointError if the coordinator is gone."""
+
+
+class LocalLink:
+    """To a coordinator in this process. Ranks that are threads may share one."""
+
+    def __init__(self, coordinator: Coordinator) -> None:
+        self._coordinator = coordinator
+        self._changed = threading.Condition()
+
+    def send(self, message: Message) -> None:
+        with self._changed:
+            self._handle(message)
+
+    def request(self, message: Message, timeout: float) -> Any:
+        with self._changed:
+            answer = self._handle(message)
+            if answer is None:
+                self._changed.wait(POLL_SECONDS)
+            return answer
+
+    def _handle(self, message: Message) -> Any:
+        answer, changed = self._coordinator.handle(message)
+        if changed:
+            self._changed.notify_all()
+        return answer

@@ -1,0 +1,209 @@
+"""Runs a rank's share of a plan: each step when the coordinator releases it."""
+
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+from orchestrator.control.dag import BACKGROUND, TRAINING
+from orchestrator.control.messages import (
+    POLL_SECONDS,
+    Arrive,
+    Failed,
+    Failure,
+    Finished,
+    Poll,
+    Reply,
+)
+from orchestrator.control.plan import Plan, Results, Task
+from orchestrator.control.progress import reporting_progress
+from orchestrator.control.session import Session
+from orchestrator.errors import CheckpointError, DamageError, describe
+from orchestrator.util.waiting import wait_with_notices
+
+R = TypeVar("R")
+
+_CANCELLED = "the call has failed elsewhere"
+
+
+class CallFuture(Generic[R]):
+    """The end of a call. It refers to nothing of the plan, so keeping it keeps no tensor alive."""
+
+    def __init__(self, session: Session) -> None:
+        self.number = next(session.call_numbers)
+        self.outcome: Future[R] = Future()
+        self.has_raised = False
+        self._session = session
+        self._caller = threading.get_ident()
+
+    def done(self) -> bool:
+        return self.outcome.done()
+
+    def result(self) -> R:
+        with self.blocking():
+            self._session.runtime.wait([self.outcome])
+        self.has_raised = self.outcome.exception() is not None
+        return self.outcome.result()
+
+    @contextmanager
+    def blocking(self) -> Iterator[None]:
+        """Have heartbeats say that this call holds training up, unless another thread waits."""
+        blocked_on = self._session.blocked_on if threading.get_ident() == self._caller else []
+        blocked_on.append(self.number)
+        try:
+            yield
+        finally:
+            blocked_on.remove(self.number)
+
+
+def start(session: Session, plan: Plan[R]) -> CallFuture[R]:
+    """Run the steps of the training thread, and leave the others running."""
+    future: CallFuture[R] = CallFuture(session)
+    with future.blocking():
+        failure = _Runner(session, plan, future).start()
+    if failure and failure.at_call:
+        future.result()  # raises
+    return future
+
+
+def run(session: Session, plan: Plan[R]) -> R:
+    return start(session, plan).result()
+
+
+class _Runner(Generic[R]):
+    """A background step gets a thread once this rank has finished the steps that lead to it."""
+
+    def __init__(self, session: Session, plan: Plan[R], future: CallFuture[R]) -> None:
+        rank = session.rank
+        self._session = session
+        self._runtime = session.runtime
+        self._plan = plan
+        self._outcome = future.outcome
+        self._sender = (*session.sender, future.number)
+        self._tasks = [t for t in plan.tasks if rank.index in rank.world.ranks(t.step.on)]
+        self._results = Results()
+        self._lock = threading.Lock()  # for the next three
+        self._unfinished = {task.step.name for task in self._tasks}
+        self._unstarted = [task for task in self._tasks if task.step.thread is BACKGROUND]
+        self._threads: list[Future[bool]] = []
+        self._is_cancelled = False
+        self._cause: BaseException | None = None
+
+    def start(self) -> Failure | None:
+        """Returns the call's failure, if that is known by the time that training may go on."""
+        arrival, *others = (task for task in self._tasks if task.step.thread is TRAINING)
+        if self._arrive(arrival) and all(map(self._run, others)) and self._threads:
+            # Apart from the steps' threads, which may get stuck on a dead disk.
+            self._runtime.spawn(self._end)
+            return None
+        return self._end()
+
+    def _arrive(self, task: Task) -> bool:
+        link, dag = self._session.link, self._plan.dag
+        try:
+            self._wait_for_stuck_steps()
+            link.send(Arrive(*self._sender, dag, self._execute(task)))
+        except Exception as error:
+            # Arriving with a plan that cannot go on makes the others fail now, not at the deadline.
+            self._cause = error
+            link.send(Arrive(*self._sender, dag, None, describe(error)))
+            return False
+        self._start_successors(task)
+        return True
+
+    def _wait_for_stuck_steps(self) -> None:
+        """Such a step may yet write to the run's folder, or into the tensors of a restore."""
+        stuck, timeout = self._session.stuck_steps, self._session.timeout
+        what = "an earlier call that is stuck on storage"
+        if stuck and not wait_with_notices(partial(self._runtime.wait, stuck), what, timeout):
+            raise CheckpointError("an earlier call is still stuck on storage")
+        stuck.clear()
+
+    def _run(self, task: Task) -> bool:
+        """Wait for the step's release and run it. False if it has failed, or was cancelled."""
+        link, name = self._session.link, task.step.name
+        try:
+            if self._poll(name).failure:
+                return False
+            link.send(Finished(*self._sender, name, self._execute(task)))
+        except BaseException as error:
+            self._cause = self._cause or error
+            link.send(Failed(*self._sender, name, describe(error), isinstance(error, DamageError)))
+            if not isinstance(error, Exception):
+                self._is_cancelled = True
+                raise
+            return False
+        self._start_successors(task)
+        return True
+
+    def _execute(self, task: Task) -> Any:
+        """Returns the report for the coordinator."""
+        with reporting_progress(self._on_progress):
+            self._results.values[task.step.name] = task.run(self._results)
+        return task.report(self._results)
+
+    def _on_progress(self) -> None:
+        if self._is_cancelled:
+            raise CheckpointError(_CANCELLED)
+        self._session.progress += 1
+
+    def _start_successors(self, finished: Task) -> None:
+        with self._lock:
+            self._unfinished.remove(finished.step.name)
+            for task in [t for t in self._unstarted if self._unfinished.isdisjoint(t.ancestors)]:
+                self._unstarted.remove(task)
+                self._threads.append(self._runtime.spawn(partial(self._run_in_background, task)))
+
+    def _run_in_background(self, task: Task) -> bool:
+        name = f"background thread of {task.step.name!r}"
+        self._session.threads[name] = threading.get_ident()
+        try:
+            return self._run(task)
+        finally:
+            self._session.threads.pop(name, None)
+
+    def _poll(self, step: str | None) -> Reply:
+        """Wait for a step's release or, with no step, the call's end."""
+        reply: Reply | None = None
+        while reply is None:
+            if step and self._is_cancelled:
+                return Reply({}, Failure(_CANCELLED))
+            try:
+                reply = self._session.request(Poll(*self._sender, step))
+            except CheckpointError as error:
+                return Reply({}, Failure(f"{self._plan.dag.call} failed: {error}"))
+        self._results.decisions.update(reply.decisions)
+        self._results.timeline = reply.timeline or self._results.timeline
+        return reply
+
+    def _end(self) -> Failure | None:
+        failure = self._poll(None).failure
+        try:
+            if failure:
+                self._cancel_steps()
+            self._clean_up(has_failed=bool(failure))
+            if failure:
+                kind = DamageError if failure.is_damage else CheckpointError
+                raise kind(failure.message) from self._cause
+            self._outcome.set_result(self._plan.result.read(self._results))
+        except Exception as error:
+            self._outcome.set_exception(error.with_traceback(None))
+        return failure
+
+    def _cancel_steps(self) -> None:
+        with self._lock:
+            self._is_cancelled, self._unstarted = True, []
+        self._runtime.wait(self._threads, POLL_SECONDS)
+        self._session.stuck_steps += [thread for thread in self._threads if not thread.done()]
+
+    def _clean_up(self, has_failed: bool) -> None:
+        """On threads, for the disk may be dead."""
+        threads = [
+            self._runtime.spawn(partial(cleanup.run, self._results))
+            for cleanup in self._plan.cleanups
+            if cleanup.needs <= self._results.values.keys()
+            and (has_failed or not cleanup.only_on_failure)
+        ]
+        self._runtime.wait(threads, POLL_SECONDS)

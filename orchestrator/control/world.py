@@ -1,0 +1,60 @@
+"""The ranks of a job, and which of them share a disk."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from functools import cached_property
+
+from orchestrator.errors import format_ranks
+
+
+class Role(Enum):
+    """Which ranks. Each role includes those after it."""
+
+    EVERY_RANK = "every rank"
+    MAIN = "main rank"  # rank 0, or the first rank of each node when disks are not shared
+    FIRST = "rank 0"
+
+    def includes(self, other: "Role") -> bool:
+        return self is other or self is Role.EVERY_RANK or other is Role.FIRST
+
+
+EVERY_RANK, MAIN, FIRST = Role.EVERY_RANK, Role.MAIN, Role.FIRST
+
+
+@dataclass(frozen=True)
+class World:
+    """The ranks that take part, by the node that each runs on."""
+
+    nodes: tuple[str, ...]
+    mains: tuple[int, ...] = ()  # for each rank, the first that shares its disk; none if all do
+
+    @classmethod
+    def with_a_disk_per_node(cls, nodes: tuple[str, ...]) -> "World":
+        firsts: dict[str, int] = {}
+        return cls(nodes, tuple(firsts.setdefault(node, rank) for rank, node in enumerate(nodes)))
+
+    @cached_property
+    def size(self) -> int:
+        return len(self.nodes)
+
+    @cached_property
+    def disks(self) -> dict[int, list[int]]:
+        """The ranks that write to the same storage, by the main rank among them."""
+        groups: dict[int, list[int]] = {}
+        for rank in range(self.size):
+            groups.setdefault(self.main_of(rank), []).append(rank)
+        return groups
+
+    def main_of(self, rank: int) -> int:
+        return self.mains[rank] if self.mains else 0
+
+    def ranks(self, role: Role) -> Collection[int]:
+        if role is MAIN:
+            return self.disks.keys()
+        return range(self.size if role is EVERY_RANK else 1)
+
+    def name(self, ranks: Sequence[int]) -> str:
+        nodes = list(dict.fromkeys(self.nodes[rank] for rank in sorted(ranks)))
+        where = ", ".join(nodes) if len(nodes) <= 4 else f"{len(nodes)} nodes"
+        return f"{format_ranks(ranks)} (on {where})"

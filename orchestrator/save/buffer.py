@@ -1,0 +1,104 @@
+"""Reused memory for a rank's pieces, laid out as the files to be written."""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from torch import Tensor
+
+from orchestrator.formats.containers.safetensors import Header
+from orchestrator.formats.ours.catalog import FILE_KINDS, slot_name
+from orchestrator.formats.ours.shard import PAGE_BYTES, TABLE, shard_header
+from orchestrator.save.files import BufferedShard, ShardFile, StreamedShard
+from orchestrator.tensors.devices import HostBuffer, torch_dtype
+from orchestrator.tensors.info import TensorInfo
+from orchestrator.tensors.regions import Region
+from orchestrator.util.lease import Leased
+
+T = TypeVar("T")
+
+
+class LivePiece(NamedTuple):
+    info: TensorInfo
+    region: Region
+    view: Tensor
+
+
+class SnapshotBuffer:
+    """Files are by kind. Those that do not fit the budget get no memory, and are streamed."""
+
+    def __init__(self, budget: int | None) -> None:
+        self.budget = budget
+        self._buffer: HostBuffer | None = None
+        # Weak, so that a snapshot that nobody can ask for any more is not kept.
+        self._lent: Callable[[], Leased[Any] | None] = lambda: None
+        self._layout: list[tuple[TensorInfo, Region]] = []
+        self._places: list[tuple[str, str]] = []  # of each piece: its file, and its name there
+        self._headers: dict[str, Header] = {}
+        self._memory: dict[str, memoryview] = {}
+        self._targets: list[Tensor | None] = []
+
+    def make_room(self, pieces: Sequence[LivePiece]) -> list[tuple[Tensor, LivePiece]]:
+        """Where to copy each piece that is held."""
+        if (previous := self._lent()) and not previous.reclaim():
+            self._buffer = None  # its readers keep that memory to themselves
+        layout = [(info, region) for info, region, _ in pieces]
+        if self._buffer is None or layout != self._layout:
+            self._lay_out(layout)
+        pairs = zip(self._targets, pieces, strict=True)
+        return [(target, piece) for target, piece in pairs if target is not None]
+
+    def lend(self, snapshot: T) -> Leased[T]:
+        """`snapshot` lies in this memory, which the next one takes over unless it is leased."""
+        leased = Leased(snapshot)
+        self._lent = weakref.ref(leased)
+        return leased
+
+    def buffered(self) -> dict[str, ShardFile]:
+        return {
+            kind: BufferedShard(self._headers[kind], data) for kind, data in self._memory.items()
+        }
+
+    def streamed(self, pieces: Sequence[LivePiece]) -> dict[str, ShardFile]:
+        if self._memory.keys() == self._headers.keys():
+            return {}
+        views = {name: piece.view for (_, name), piece in zip(self._places, pieces, strict=True)}
+        return {
+            kind: StreamedShard(header, views)
+            for kind, header in self._headers.items()
+            if kind not in self._memory
+        }
+
+    def _lay_out(self, layout: list[tuple[TensorInfo, Region]]) -> None:
+        self._memory, self._targets, self._layout = {}, [], []
+        self._places = [(FILE_KINDS[i.role], slot_name(i.key, r, i.shape)) for i, r in layout]
+        contents = defaultdict(list)
+        for (kind, name), (info, region) in zip(self._places, layout, strict=True):
+            contents[kind].append((name, info.dtype, region.size))
+        self._headers = {kind: shard_header(tensors) for kind, tensors in contents.items()}
+        starts, size = {}, 0
+        # Frozen weights come last: streaming them costs only a comparison with the last save.
+        for kind in sorted(
+            self._headers, key=lambda k: (k == "frozen", -self._headers[k].file_size)
+        ):
+            length = self._headers[kind].file_size
+            length += -length % PAGE_BYTES
+            if self.budget is None or size + length <= self.budget:
+                starts[kind] = size
+                size += length
+        if self._buffer is None or self._buffer.size < size:
+            self._buffer = None  # let go first, so that there are never two
+            self._buffer = HostBuffer(size)
+
+        for kind, start in starts.items():
+            header = self._headers[kind]
+            self._memory[kind] = self._buffer.view[start:][: header.slots[TABLE].start]
+            self._memory[kind][: len(header.raw)] = header.raw
+        for kind, name in self._places:
+            slot, target = self._headers[kind].slots[name], None
+            if kind in starts:
+                raw = self._buffer.bytes[starts[kind] + slot.start : starts[kind] + slot.stop]
+                target = raw.view(torch_dtype(slot.dtype)).view(slot.shape)
+            self._targets.append(target)
+        self._layout = layout

@@ -1,0 +1,58 @@
+"""The steps that write a rank's files."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from orchestrator.run.writer import Target
+from orchestrator.save.files import ShardFile, SmallFile
+from orchestrator.save.reports import StoredFiles, Written
+from orchestrator.save.reuse import store
+from orchestrator.save.snapshot import LiveShards, Snapshot
+from orchestrator.tensors.info import ParameterCount
+from orchestrator.util.lease import Leased
+
+
+@dataclass(frozen=True)
+class Streamed:
+    """Under a memory budget: what was written while training waited, and how long it did."""
+
+    files: StoredFiles
+    stall: float
+
+
+@dataclass(frozen=True)
+class SmallFiles:
+    files: StoredFiles
+    models: dict[str, dict[str, str]]  # as in the manifest, like the next
+    parameters: ParameterCount
+
+
+def write_live(shards: LiveShards, target: Target) -> StoredFiles:
+    return _store_all(shards.files, target)
+
+
+def resume_training(shards: LiveShards, stored: StoredFiles) -> Streamed:
+    """It is on the training thread, which therefore waits for `write_live`."""
+    return Streamed(stored, time.monotonic() - shards.called_at)
+
+
+def write_shards(leased: Leased[Snapshot], target: Target, streamed: Streamed | None) -> Written:
+    with leased.lease() as snapshot:
+        streamed = streamed or Streamed(StoredFiles({}), snapshot.stall)
+        files = StoredFiles.join([streamed.files, _store_all(snapshot.shards, target)])
+        return Written(files, snapshot.fingerprints(), snapshot.state_digests(), streamed.stall)
+
+
+def write_main(leased: Leased[Snapshot], target: Target) -> SmallFiles:
+    with leased.lease() as snapshot:
+        files = _store_all(snapshot.small_files, target)
+        return SmallFiles(files, snapshot.models, snapshot.assignment.parameters)
+
+
+def _store_all(files: Mapping[str, ShardFile | SmallFile], target: Target) -> StoredFiles:
+    reused = 0
+    for name, file in files.items():
+        if store(file, target.folder / name, target.previous and target.previous / name):
+            reused += file.size
+    return StoredFiles({name: file.digest() for name, file in files.items()}, reused)

@@ -1,0 +1,85 @@
+"""One pool of rank actors for all tests. Starting a rank and its imports take many seconds."""
+
+import os
+import sys
+
+import ray
+import torch.distributed as dist
+from ray import cloudpickle
+
+from orchestrator.actors import cluster
+from orchestrator.actors.coordinator import CoordinatorActor
+from orchestrator.actors.group import RankGroup
+from orchestrator.actors.link import context_on_ray
+from orchestrator.actors.packing import pack
+from orchestrator.actors.placement import ResourceRequest
+from orchestrator.control.context import RankContext
+
+SIZE = 4
+
+
+class RankPool:
+    """A smaller job runs on the first ranks, with a process group and a coordinator of its size."""
+
+    def __init__(self):
+        self._group = None
+
+    def __call__(self, size, function, *arguments, **keywords):
+        assert size <= SIZE
+        cluster.connect()
+        if not self._group:
+            self._group = RankGroup("tests", ResourceRequest(SIZE))
+            self._coordinators, self._size, self._resizes = {SIZE: None}, SIZE, 0
+        if size not in self._coordinators:
+            self._coordinators[size] = CoordinatorActor.remote("tests", size, 0)
+        self._resizes += size != self._size
+        self._size = size
+        call = pack(function, *arguments, **keywords)
+        try:
+            job = pack(_run_as_one_of, size, self._resizes, self._coordinators[size], call)
+            return self._group.run(job)[:size]
+        except BaseException:
+            group, self._group = self._group, None
+            group.close()  # some rank may be stuck in a collective
+            raise
+
+
+# The rest runs on the ranks.
+
+_contexts = {}  # by size
+_resizes_seen = {0}
+
+
+def _run_as_one_of(size, resizes, coordinator, call):
+    own = RankContext.active()
+    if own.rank >= size:
+        return None
+    if resizes not in _resizes_seen:
+        _resizes_seen.add(resizes)
+        _regroup(own.rank, size, f"pool-{resizes}")
+    if coordinator and size not in _contexts:
+        ray.get(coordinator.register.remote(dict(enumerate(own.nodes[:size]))))
+        _contexts[size] = context_on_ray(coordinator, own.rank, own.nodes[:size])
+    function, arguments, keywords = cloudpickle.loads(call)
+    with _contexts.get(size, own).activate():
+        return function(*arguments, **keywords)
+
+
+def _regroup(rank, size, name):
+    dist.destroy_process_group()
+    _forget_groups()
+    names = ("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE")
+    os.environ.update(dict.fromkeys(names, str(size)))
+    store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+    dist.init_process_group("gloo", store=dist.PrefixStore(name, store), rank=rank, world_size=size)
+
+
+def _forget_groups():
+    """These libraries remember groups, and meshes of them, for the life of a process."""
+    if "torch.distributed.tensor" in sys.modules:
+        from torch.distributed.tensor import _redistribute, debug
+
+        debug._clear_sharding_prop_cache()
+        _redistribute._gen_transform_infos.cache_clear()
+    if deepspeed := sys.modules.get("deepspeed"):
+        deepspeed.comm.comm.cdb = deepspeed.utils.groups._WORLD_GROUP = None

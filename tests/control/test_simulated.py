@@ -64,13 +64,15 @@ class OneCall:
         nodes = tuple(sorted(rng.choices("abc", k=rng.randint(1, 7))))
         self.world = World.with_a_disk_per_node(nodes) if rng.random() < 0.5 else World(nodes)
         self.steps = {step.name: step for step in real_dag(rng).steps}
-        self.fault_rate = rng.choice([0, 0.02, 0.1])
+        self.fault_rate = rng.choice([0, 0, 0.02, 0.1])
+        # Random faults seldom let a call get far, so some have one alone, in a late step.
+        self.aimed_at = None if self.fault_rate else rng.choice([None, *list(self.steps)[-2:]])
         self.faults = []  # (rank, step, kind)
         self.started, self.finished, self.side_by_side = defaultdict(set), defaultdict(set), set()
         self.outcomes = Simulation(seed, nodes).run(self.rank)
 
     def fault(self, process, step, *kinds):
-        if self.rng.random() >= self.fault_rate:
+        if self.rng.random() >= self.fault_rate and (process.rank, step) != (0, self.aimed_at):
             return None
         self.faults.append((process.rank, step, kind := self.rng.choice(kinds)))
         if kind == "die":

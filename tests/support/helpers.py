@@ -2,8 +2,10 @@
 
 import json
 import socket
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 from unittest.mock import patch
 
@@ -23,9 +25,10 @@ ROOT = Path(__file__).parents[2]
 
 
 def command(*arguments):
-    return CliRunner().invoke(
-        main, [str(argument) for argument in arguments], catch_exceptions=False
-    )
+    # CliRunner swaps sys.stdout, to which a thread of Ray's prints the ranks' logs at any time.
+    logs = sys.modules.get("ray._private.ray_logging")
+    with logs.global_worker_stdstream_dispatcher._lock if logs else nullcontext():
+        return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
 
 
 def free_port():

@@ -83,3 +83,7 @@ def _forget_groups():
         _redistribute._gen_transform_infos.cache_clear()
     if deepspeed := sys.modules.get("deepspeed"):
         deepspeed.comm.comm.cdb = deepspeed.utils.groups._WORLD_GROUP = None
+        # It numbers parameters and modules, and ranks that sat a test out have fallen behind.
+        deepspeed.zero.Init.param_id = 0
+        offload = deepspeed.runtime.zero.parameter_offload.DeepSpeedZeRoOffload
+        offload._register_deepspeed_module.__defaults__ = ([0],)

@@ -12,6 +12,7 @@ setup: .venv/.ready
 
 # torch goes first and alone: as a dependency with an open range, pip would take the largest build.
 .venv/.ready: pyproject.toml constraints.txt
+	@echo "Installing the libraries into .venv. The first time, this takes a few minutes."
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet "$$(grep '^torch==' constraints.txt)"
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[deepspeed,hf,s3,gcs,dev]'
@@ -31,9 +32,12 @@ setup: .venv/.ready
 	touch $@
 
 demo: setup
-	$(LOCAL) $(BIN)/python examples/prompt_tuning.py --run "$(DEMO)" --steps $(DEMO_STEPS)
-	$(LOCAL) $(BIN)/python examples/prompt_tuning.py --run "$(DEMO)" --steps $$((2 * $(DEMO_STEPS)))
-	$(BIN)/orchestrator list "$(DEMO)"
+	@echo "== Training to step $(DEMO_STEPS), and saving to $(DEMO)"
+	@$(LOCAL) $(BIN)/python examples/prompt_tuning.py --run "$(DEMO)" --steps $(DEMO_STEPS)
+	@echo "== Resuming in a new job"
+	@$(LOCAL) $(BIN)/python examples/prompt_tuning.py --run "$(DEMO)" --steps $$((2 * $(DEMO_STEPS)))
+	@echo "== The checkpoints that were kept"
+	@$(BIN)/orchestrator list "$(DEMO)"
 
 test: setup
 	$(BIN)/python -m pytest

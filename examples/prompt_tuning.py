@@ -8,6 +8,7 @@ Run it again with more --steps and it resumes. The same command works under `ray
 import argparse
 import os
 import sys
+import warnings
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -20,6 +21,15 @@ SEQUENCE_LENGTH = 64
 def read_text(path):
     # The Python language reference is real prose that every installation already has.
     return Path(path).read_text(encoding="utf-8-sig") if path else "\n".join(topics.values())
+
+
+def quieten_libraries():
+    """Leaves the log to the training's own lines, and to warnings that you could act on."""
+    from transformers.utils import logging
+
+    logging.disable_progress_bar()
+    # DeepSpeed calls collectives that torch has renamed, and torch says so at every step.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
 
 
 def build_engine(model_name):
@@ -35,6 +45,7 @@ def build_engine(model_name):
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     torch.manual_seed(0)
     base = AutoModelForCausalLM.from_pretrained(model_name, dtype=torch.float32)
+    base.loss_type = "ForCausalLM"  # or transformers warns that it had to guess
     model = get_peft_model(base, PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=16))
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=0.03)
     config = {"train_micro_batch_size_per_gpu": BATCH_SIZE, "zero_optimization": {"stage": 3}}
@@ -48,16 +59,19 @@ def train(options, text):
     from transformers import AutoTokenizer
 
     rank = torch.distributed.get_rank()
+
+    def say(message):
+        if rank == 0:
+            print(message, flush=True)
+
+    quieten_libraries()
+    say(f"loading {options.model} (a model from the Hub is downloaded the first time)")
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     tokens = torch.tensor(tokenizer(text, verbose=False)["input_ids"])
     if len(tokens) <= SEQUENCE_LENGTH:
         sys.exit(f"the text must be longer than {SEQUENCE_LENGTH} tokens")
     engine = build_engine(options.model)
     torch.manual_seed(rank)  # each rank draws its own batches; a restore brings its RNG back
-
-    def say(message):
-        if rank == 0:
-            print(message, flush=True)
 
     with orchestrator.Checkpointer(
         options.run, engine, tokenizer=tokenizer, keep_last=2
@@ -91,6 +105,7 @@ def main():
     options.output = options.output or f"{options.run}/adapter"
     try:
         text = read_text(options.text)
+        print(f"starting {options.ranks} ranks", flush=True)
         adapter, *_ = orchestrator.launch(train, options, text, ranks=options.ranks)
     except (orchestrator.CheckpointError, OSError) as error:
         sys.exit(f"error: {error}")
@@ -98,6 +113,7 @@ def main():
     from peft import PeftModel
     from transformers import AutoModelForCausalLM
 
+    quieten_libraries()
     model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(options.model), adapter)
     prompt = model.get_prompt(batch_size=1)
     print(f"PeftModel.from_pretrained loaded {adapter}: a prompt of shape {list(prompt.shape[1:])}")

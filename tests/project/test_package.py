@@ -129,11 +129,13 @@ def test_the_main_job_as_the_readme_submits_it_and_then_from_the_package(
         (tmp_path / name).write_text("raise SystemExit('not this one')")
     shutil.copy(ROOT / "examples/prompt_tuning.py", tmp_path)
     again = ("prompt_tuning.py", "--model", distilgpt2, "--run", "run", "--steps", 2)
-    embedded = succeed(installed[1].bin / "python", *again, cwd=tmp_path)
+    embedded = call(installed[1].bin / "python", *again, cwd=tmp_path)
+    assert embedded.returncode == 0, embedded.stderr
 
-    for step, output in enumerate((submitted.stdout, embedded), 1):
+    for step, output in enumerate((submitted.stdout, embedded.stdout + embedded.stderr), 1):
         assert re.findall(r"step (\d+): loss", output) == [str(step)]
         assert "PeftModel.from_pretrained loaded" in output
+        assert not re.search(r"Warning:|\[transformers\]|it/s", output), output
     counts = {"total": 81_912_576 + 16 * 768, "trainable": 16 * 768}
     assert [(e["step"], e["parameters"]) for e in listed(tmp_path / "run")] == [
         (1, counts),

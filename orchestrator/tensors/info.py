@@ -12,7 +12,8 @@ TRAINABLE, FROZEN, BUFFER = "trainable", "frozen", "buffer"
 MOMENT = "moment"  # optimizer state with one value for each element of its parameter
 STATISTIC = "statistic"  # any other optimizer tensor, such as Adam's step
 NUMBER = "number"  # optimizer state that was a Python number
-ROLES = (TRAINABLE, FROZEN, BUFFER, MOMENT, STATISTIC, NUMBER)
+WEIGHT_ROLES = (TRAINABLE, FROZEN, BUFFER)
+ROLES = (*WEIGHT_ROLES, MOMENT, STATISTIC, NUMBER)
 
 
 class TensorInfo(NamedTuple):

@@ -21,6 +21,7 @@ from safetensors.torch import load, load_file, save_file
 from orchestrator import Checkpointer
 from orchestrator.errors import CheckpointError, DamageError, parsing
 from orchestrator.export.layout import ExportOptions, lay_out
+from orchestrator.export.selection import select
 from orchestrator.formats.containers import pickles
 from orchestrator.formats.containers.crc import Record
 from orchestrator.formats.containers.torch_zip import Archive
@@ -136,10 +137,10 @@ def make_source(kind, folder):
 def consolidated(folder):
     """The tensors that `consolidate` would write, as the safetensors library reads them."""
     source, tensors = open_source(locate(folder)), {}
-    for model in source.models.values():
-        for name, chunks in lay_out(model, ExportOptions()).share(0, 1, workers=1).items():
-            data = b"".join(map(bytes, chunks))
-            tensors |= load(data) if name.endswith(".safetensors") else {}
+    export = lay_out(select(source, None), ExportOptions())
+    for name, chunks in export.share(0, 1, workers=1).items():
+        data = b"".join(map(bytes, chunks))
+        tensors |= load(data) if name.endswith(".safetensors") else {}
     source.verify_reads()
     source.verify_rest()
     return tensors

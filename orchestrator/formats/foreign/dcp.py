@@ -46,7 +46,9 @@ def read(folder: Location) -> Source:
         for key, entry in metadata["state_dict_metadata"].items():
             if entry.name.endswith(".TensorStorageMetadata"):
                 tensors[key] = _stored(key, _fields(entry), places, chunks)
-        paths = {key: _path(path) for key, path in (metadata.get("planner_data") or {}).items()}
+            elif not entry.name.endswith(".BytesStorageMetadata"):
+                raise ValueError(f"{key!r} is neither a tensor nor bytes")
+        paths = {key: _path(key, path) for key, path in (metadata.get("planner_data") or {}).items()}
         # torch_xla's planner drops a tensor that is replicated across only some of a host's chips.
         if lost := paths.keys() - metadata["state_dict_metadata"].keys():
             raise DamageError(f"{file} lists {format_names(lost)}, which the save never wrote")
@@ -96,9 +98,12 @@ def _fields(node: pickles.Stub) -> dict[str, Any]:
     return dict(node.state[1] if isinstance(node.state, list) else node.state)
 
 
-def _path(parts: Sequence[Any]) -> Sequence[str | int]:
+def _path(key: str, parts: Sequence[Any]) -> Sequence[str | int]:
     if len(parts) > limits.NESTING or not all(isinstance(part, str | int) for part in parts):
         raise ValueError(f"a key is malformed, or nests deeper than the limit of {limits.NESTING}")
+    # `.metadata` has no checksum, but it has each name twice.
+    if ".".join(map(str, parts)) != key:
+        raise ValueError(f"{key!r} is listed under another name too")
     return parts
 
 

@@ -20,7 +20,7 @@ from orchestrator.formats.ours.manifest import MANIFEST, Manifest
 from orchestrator.formats.ours.shard import FileDigest, ShardReader, checksum
 from orchestrator.formats.source import Model, Source
 from orchestrator.storage import Location
-from orchestrator.tensors.info import BUFFER, TensorInfo
+from orchestrator.tensors.info import BUFFER, WEIGHT_ROLES, TensorInfo
 from orchestrator.tensors.pieces import CHUNK_BYTES, Piece, StoredTensor, Tiling
 from orchestrator.tensors.regions import Shape
 
@@ -46,6 +46,8 @@ class Checkpoint:
             tilings: dict[tuple[Shape, int], Tiling] = {}
             entries = {}
             for info, index in catalog.tensors:
+                if info.role in WEIGHT_ROLES and info.component not in self.manifest.models:
+                    raise ValueError(f"{info.key!r} belongs to none of the models")
                 if info.in_adapter:
                     entries[info.key] = (info, self._in_adapter(info))
                     continue

@@ -68,7 +68,7 @@ class Coordinator:
 
     @hidden_task
     async def check(self, should_stop: bool) -> tuple[str | None, bool]:
-        """For the driver: any deadlock, and whether the job heeds a request to stop."""
+        """For the driver: any deadlock, and whether the job polls for a request to stop."""
         assert self._sessions
         if should_stop:
             self._sessions.stop.is_requested = True

@@ -50,7 +50,7 @@ class ManagedSaves(Trainer):
 
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **keywords: Any) -> Any:
         self._resume, stock = self._resolve_resume(resume_from_checkpoint)
-        self._linking: threading.Thread | None = None
+        self._in_flight: tuple[Callable[[], str], threading.Thread] | None = None
         self._saved_step: int | None = None
         # The Trainer may well save more often than it evaluates.
         warnings.filterwarnings("ignore", "keep_best goes by", CheckpointWarning, __name__)
@@ -84,10 +84,10 @@ class ManagedSaves(Trainer):
                 return {}, None
         if not wanted:
             return None, None
-        folder = os.path.realpath(os.path.expanduser(wanted))
-        if os.path.isfile(os.path.join(folder, _TRAINER_STATE)):
+        if os.path.isfile(os.path.join(os.path.expanduser(wanted), _TRAINER_STATE)):
             return None, str(wanted)
-        own = [commit for commit in commits if commit.path in (folder, str(wanted).rstrip("/"))]
+        named = list_checkpoints(wanted)
+        own = [commit for commit in commits if [commit] == named]
         return ({"step": own[0].step} if own else {"source": wanted}), None
 
     def _inner_training_loop(self, *arguments: Any, **keywords: Any) -> Any:
@@ -160,8 +160,9 @@ class ManagedSaves(Trainer):
             self._progress.consider(step, metrics[rule[0]], rule[1])
         handle, self._saved_step = self._checkpoints.save(step, metrics), step
         arguments = (handle.wait, f"checkpoint-{step}")
-        self._linking = threading.Thread(target=self._link, args=arguments, daemon=True)
-        self._linking.start()
+        linking = threading.Thread(target=self._link, args=arguments, daemon=True)
+        linking.start()
+        self._in_flight = (handle.wait, linking)
 
     def _finalize_training(self, *arguments: Any) -> Any:
         self._wait_for_save()
@@ -173,10 +174,10 @@ class ManagedSaves(Trainer):
 
     def _wait_for_save(self) -> None:
         """Wait for the save in flight, after which the best checkpoint has a path."""
-        assert self._checkpoints
-        self._checkpoints.wait()
-        if self._linking:
-            self._linking.join()
+        if self._in_flight:
+            wait, linking = self._in_flight
+            linking.join()
+            wait()  # on the handle: to the Checkpointer, a failure that `_link` has seen is handled
         if self._progress.best_step is not None:
             commits = list_checkpoints(self._run, shared_storage=not self.args.save_on_each_node)
             best = [c.path for c in commits if c.step == self._progress.best_step]
@@ -184,7 +185,7 @@ class ManagedSaves(Trainer):
 
     def _link(self, wait: Callable[[], str], newest: str) -> None:
         """Keep `checkpoint-N` links, by which many scripts look for something to resume."""
-        # Training hears of a failed save by itself, and not every file system has links.
+        # `_wait_for_save` raises a failure, and not every file system has links.
         with suppress(CheckpointError, OSError):
             folder = Path(wait())
             if not self.args.should_save or not folder.is_dir():

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from orchestrator.formats.ours.run import Run
+from orchestrator.formats.ours.run import Attempt, Run
 from orchestrator.launchers import DEFAULT_TIMEOUT, find_context
 from orchestrator.storage import Address, locate, path_on_other_nodes
 from orchestrator.storage.nodes import Disks
@@ -17,8 +17,11 @@ class Commit:
 def list_checkpoints(path: Address, *, shared_storage: bool = True) -> list[Commit]:
     """The committed checkpoints of the run at `path`, oldest first; none if there is no run.
 
-    With `shared_storage=False`, a rank also finds those on the other nodes' disks.
+    One checkpoint counts as a run of one. With `shared_storage=False`, a rank also finds those
+    on the other nodes' disks.
     """
     disks = Disks(None if shared_storage else find_context(DEFAULT_TIMEOUT).mount_nodes)
-    run = Run(disks.pool(locate(path), {}, path_on_other_nodes(path)))
-    return [Commit(commit.step, str(commit.folder)) for commit in run.commits()]
+    folder = disks.pool(locate(path), {}, path_on_other_nodes(path))
+    itself = Attempt.named(folder.name, folder.parent)
+    attempts = [itself] if itself else Run(folder).attempts()
+    return [Commit(each.step, str(each.folder)) for each in attempts if each.is_committed()]

@@ -41,6 +41,7 @@ def test_list_checkpoints_has_the_commits_that_the_command_lists(run):
         commits = list_checkpoints(run, shared_storage=shared)
         assert [(c.step, c.path) for c in commits] == [(e["step"], e["path"]) for e in listed(run)]
         assert [commit.step for commit in commits] == [5, 3]
+    assert list_checkpoints(commits[0].path) == commits[:1] and not list_checkpoints(unfinished)
 
 
 @pytest.mark.filterwarnings("ignore:.*number of ranks has changed")

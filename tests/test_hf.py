@@ -1,5 +1,6 @@
 """`ManagedSaves` on the real Trainer."""
 
+import errno
 import os
 import signal
 import warnings
@@ -9,12 +10,12 @@ from unittest.mock import patch
 import pytest
 import torch
 import transformers
-from helpers import assert_same, exported, flip_byte, listed, steps_of
+from helpers import assert_same, exported, flip_byte, listed, on_write, steps_of
 from peft import PeftModel
 from training import VOCABULARY, Setup, deepspeed_config, import_deepspeed, transformer
 from transformers.trainer_utils import get_last_checkpoint
 
-from orchestrator import CheckpointWarning
+from orchestrator import CheckpointError, CheckpointWarning
 from orchestrator.hf import ManagedSaves
 
 TOKENS = torch.randint(3, VOCABULARY, (24, 6), generator=torch.Generator().manual_seed(0))
@@ -148,6 +149,28 @@ def test_the_best_model_is_kept_and_loaded_at_the_end(run, tmp_path):
     assert ours.state.best_model_checkpoint == listed(run)[0]["path"]
     assert_same(ours.model.state_dict(), stock.model.state_dict())
     assert_same(exported(run), exported(stock.state.best_model_checkpoint))
+
+
+@pytest.mark.parametrize("form", ["{}", "{}/", "file://{}"])
+def test_an_older_checkpoint_of_the_run_is_found_however_it_is_typed(run, form):
+    train(Managed, LONE, run, max_steps=4)
+    train(Managed, LONE, run, resume=form.format(listed(run)[0]["path"]), max_steps=4)
+    assert steps_of(run) == [2, 4, 4]
+
+
+@pytest.mark.filterwarnings("error::orchestrator.CheckpointWarning")
+def test_it_may_save_more_often_than_it_evaluates(run):
+    options = {"eval_strategy": "steps", "eval_steps": 4, "metric_for_best_model": "loss"}
+    train(Managed, LONE, run, max_steps=6, save_total_limit=2, **options)
+    assert steps_of(run)[-1] == 6 and len(steps_of(run)) == 2
+
+
+def test_a_failed_save_ends_the_training(run):
+    def full(chunks):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with on_write("rank-", full), pytest.raises(CheckpointError, match="step=2.*No space left"):
+        train(Managed, LONE, run)
 
 
 def test_it_takes_over_from_the_stock_trainer(run):

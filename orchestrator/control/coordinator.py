@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from orchestrator.control.dag import Context
+from orchestrator.control.dag import DecisionContext
 from orchestrator.control.messages import Failure, HeartbeatReply, Join, Message, Poll, Reply
 from orchestrator.control.scheduler import Scheduler, Watch
 from orchestrator.control.world import World
@@ -38,7 +38,7 @@ class Coordinator:
         A message that was answered with None can safely be handled again.
         """
         if isinstance(message, Join) and message.session not in self.schedulers:
-            context = Context(World(self.nodes, message.mains), self.stop)
+            context = DecisionContext(World(self.nodes, message.mains), self.stop)
             watch = self._watch(message) if self._watch else lambda call, passed: None
             self.schedulers[message.session] = Scheduler(context, message.timeout, watch)
         scheduler = self.schedulers.get(message.session)

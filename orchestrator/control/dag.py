@@ -31,7 +31,7 @@ class Decision(Generic[T]):
         return self.by_rank.get(rank, self.shared)
 
 
-class Context:
+class DecisionContext:
     """What the coordinator's decisions have to go by, besides the reports."""
 
     def __init__(self, world: World, *memories: object) -> None:
@@ -46,15 +46,15 @@ class Context:
         return memory
 
 
-def from_first_rank(reports: Mapping[int, T], context: Context) -> Decision[T]:
+def from_first_rank(reports: Mapping[int, T], context: DecisionContext) -> Decision[T]:
     return Decision(reports[0])
 
 
-def from_all_ranks(reports: Mapping[int, T], context: Context) -> Decision[dict[int, T]]:
+def from_all_ranks(reports: Mapping[int, T], context: DecisionContext) -> Decision[dict[int, T]]:
     return Decision(dict(reports))
 
 
-def from_own_main(reports: Mapping[int, T], context: Context) -> Decision[T]:
+def from_own_main(reports: Mapping[int, T], context: DecisionContext) -> Decision[T]:
     mains = context.world.mains
     return Decision(reports[0], {rank: reports[main] for rank, main in enumerate(mains)})
 
@@ -67,7 +67,7 @@ class Step(NamedTuple):
     after: tuple[str, ...]  # the nearest steps that it waits for
     decisions: tuple[str, ...]  # the steps whose decisions it takes
     wants_timeline: bool
-    decide: Callable[[Any, Context], Decision[Any]] | None = None
+    decide: Callable[[Any, DecisionContext], Decision[Any]] | None = None
 
 
 class Dag(NamedTuple):

@@ -16,9 +16,9 @@ from orchestrator.control.dag import (
     ARRIVE,
     BACKGROUND,
     TRAINING,
-    Context,
     Dag,
     Decision,
+    DecisionContext,
     Step,
     Thread,
 )
@@ -163,7 +163,7 @@ class PlanBuilder:
         return Output(lambda results: results.values[name], values=frozenset([name]))
 
     def decide(
-        self, function: Callable[[Mapping[int, A], Context], Decision[R]], report: Output[A]
+        self, function: Callable[[Mapping[int, A], DecisionContext], Decision[R]], report: Output[A]
     ) -> Output[R]:
         """Send what one step gave on each rank to the coordinator, which answers by `function`.
 

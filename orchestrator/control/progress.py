@@ -11,7 +11,7 @@ _listener: ContextVar[Callable[[], None]] = ContextVar("progress", default=lambd
 
 
 def track_progress(items: Iterable[Item]) -> Iterator[Item]:
-    """Within a step, each item puts off the time-out, and a call that has failed raises here."""
+    """Within a step, each item puts off the time-out, and raises once the call has ended."""
     report = _listener.get()
     for item in items:
         report()

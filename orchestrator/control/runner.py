@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, Generic, TypeVar
 
@@ -29,7 +29,7 @@ _CANCELLED = "the call has failed elsewhere"
 
 
 class CallFuture(Generic[R]):
-    """The end of a call. It refers to nothing of the plan, so keeping it keeps no tensor alive."""
+    """The end of a call. Unless that has failed, keeping it keeps nothing of the plan alive."""
 
     def __init__(self, session: Session) -> None:
         self.number = next(session.call_numbers)
@@ -105,12 +105,12 @@ class _Runner(Generic[R]):
         try:
             self._wait_for_stuck_steps()
             link.send(Arrive(*self._sender, dag, self._execute(task)))
+            self._start_successors(task)
         except Exception as error:
             # Arriving with a plan that cannot go on makes the others fail now, not at the deadline.
             self._cause = error
             link.send(Arrive(*self._sender, dag, None, describe(error)))
             return False
-        self._start_successors(task)
         return True
 
     def _wait_for_stuck_steps(self) -> None:
@@ -128,6 +128,7 @@ class _Runner(Generic[R]):
             if self._poll(name).failure:
                 return False
             link.send(Finished(*self._sender, name, self._execute(task)))
+            self._start_successors(task)
         except BaseException as error:
             self._cause = self._cause or error
             link.send(Failed(*self._sender, name, describe(error), isinstance(error, DamageError)))
@@ -135,7 +136,6 @@ class _Runner(Generic[R]):
                 self._is_cancelled = True
                 raise
             return False
-        self._start_successors(task)
         return True
 
     def _execute(self, task: Task) -> Any:
@@ -200,10 +200,10 @@ class _Runner(Generic[R]):
 
     def _clean_up(self, has_failed: bool) -> None:
         """On threads, for the disk may be dead."""
-        threads = [
-            self._runtime.spawn(partial(cleanup.run, self._results))
-            for cleanup in self._plan.cleanups
-            if cleanup.needs <= self._results.values.keys()
-            and (has_failed or not cleanup.only_on_failure)
-        ]
+        threads = []
+        for cleanup in self._plan.cleanups:
+            is_due = has_failed or not cleanup.only_on_failure
+            if is_due and cleanup.needs <= self._results.values.keys():
+                with suppress(RuntimeError):  # no thread to be had; the outcome must still stand
+                    threads.append(self._runtime.spawn(partial(cleanup.run, self._results)))
         self._runtime.wait(threads, POLL_SECONDS)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from orchestrator.control.call import Call
-from orchestrator.control.dag import ARRIVE, Context, Dag, Decision, Step
+from orchestrator.control.dag import ARRIVE, Dag, Decision, DecisionContext, Step
 from orchestrator.control.messages import (
     Arrive,
     Failed,
@@ -34,7 +34,7 @@ class _Liveness:
 class Scheduler:
     """Runs the plans of one Checkpointer."""
 
-    def __init__(self, context: Context, timeout: float, watch: Watch) -> None:
+    def __init__(self, context: DecisionContext, timeout: float, watch: Watch) -> None:
         self.world = context.world
         self.timeout = timeout
         self.changes = 0  # grows whenever a waiting rank may have an answer

@@ -7,7 +7,7 @@ import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from orchestrator.control.dag import Context, Decision, from_own_main
+from orchestrator.control.dag import Decision, DecisionContext, from_own_main
 from orchestrator.control.progress import track_progress
 from orchestrator.control.rank import Rank
 from orchestrator.errors import CheckpointError, printable
@@ -40,7 +40,7 @@ def begin_export(rank: Rank, request: ExportRequest, checkpoint: Location) -> Cl
     return Claim(request.staging.begin(), {rank.node: str(checkpoint)})
 
 
-def share_claims(claims: Mapping[int, Claim], context: Context) -> Decision[Claim]:
+def share_claims(claims: Mapping[int, Claim], context: DecisionContext) -> Decision[Claim]:
     # A request that is sent twice can lose the claim to itself.
     if not any(claim.is_publisher for claim in claims.values()):
         raise CheckpointError("no node could claim the export's staging folder; export again")

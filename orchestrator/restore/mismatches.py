@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from orchestrator.control.dag import Context, Decision
+from orchestrator.control.dag import Decision, DecisionContext
 from orchestrator.errors import CheckpointError, format_list, format_names
 
 
@@ -21,7 +21,7 @@ class Mismatches:
     )  # per-rank state of another world size
 
 
-def check_match(reports: Mapping[int, Mismatches], context: Context) -> Decision[list[str]]:
+def check_match(reports: Mapping[int, Mismatches], context: DecisionContext) -> Decision[list[str]]:
     """Raise if the checkpoint does not fit. Otherwise decide on the warnings to give."""
     ranks = reports.values()
     # Ranks may hold different layers, so a tensor is unexpected only if no rank wants it.

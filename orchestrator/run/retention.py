@@ -121,7 +121,7 @@ def prunable(run: Run, retention: Retention) -> tuple[list[Attempt], list[Attemp
 def _manifests(
     run: Run, corrupt: Collection[Attempt] = ()
 ) -> tuple[dict[Attempt, Manifest], list[Attempt]]:
-    """The sound commits with their manifests, and the damaged ones."""
+    """The intact commits with their manifests, and the damaged ones."""
     intact, damaged = {}, []
     for commit in run.commits():
         try:

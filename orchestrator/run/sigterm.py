@@ -11,7 +11,7 @@ _TIMEOUT_SECONDS = 10.0
 
 
 class Sigterm:
-    """Holds the signal back until `release`. If nobody heeds it, it has its usual effect."""
+    """Holds the signal back until `release`. Unless the job polls, it has its usual effect."""
 
     _of_process: "Sigterm | None" = None
 

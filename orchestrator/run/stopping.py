@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from orchestrator.control.coordinator import Stop
-from orchestrator.control.dag import ARRIVE, TRAINING, Context, Decision
+from orchestrator.control.dag import ARRIVE, TRAINING, Decision, DecisionContext
 from orchestrator.control.plan import Plan, PlanBuilder
 
 
@@ -13,7 +13,7 @@ def stop_plan(is_signalled: bool) -> Plan[bool]:
     return plan.build(plan.decide(_anyone, signalled))
 
 
-def _anyone(reports: Mapping[int, bool], context: Context) -> Decision[bool]:
+def _anyone(reports: Mapping[int, bool], context: DecisionContext) -> Decision[bool]:
     stop = context.memory(Stop)
     stop.is_polled = True
     if any(reports.values()):

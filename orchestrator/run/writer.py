@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from orchestrator.control.dag import Context, Decision, from_own_main
+from orchestrator.control.dag import Decision, DecisionContext, from_own_main
 from orchestrator.control.progress import track_progress
 from orchestrator.errors import CheckpointError
 from orchestrator.formats.ours.manifest import MANIFEST, Manifest
@@ -42,7 +42,7 @@ class Target:
         return self.attempt.folder
 
 
-def agree_on_epoch(reports: Mapping[int, Begun], context: Context) -> Decision[Begun]:
+def agree_on_epoch(reports: Mapping[int, Begun], context: DecisionContext) -> Decision[Begun]:
     if len({begun.epoch for begun in reports.values()}) > 1:
         raise CheckpointError("the nodes claimed different epochs: another job is using this run")
     return from_own_main(reports, context)

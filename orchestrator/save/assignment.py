@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from math import prod
 from typing import Any, TypeVar
 
-from orchestrator.control.dag import Context, Decision
+from orchestrator.control.dag import Decision, DecisionContext
 from orchestrator.control.world import MAIN
 from orchestrator.errors import CheckpointError
 from orchestrator.formats.ours.catalog import Catalog, Layout, parse_info
@@ -68,6 +68,7 @@ class Offers:
         return self._purpose, None if is_known else Offer.of(held)
 
     def accept(self, answer: Assignment | None) -> Assignment:
+        """It may be called again with the same answer: each step that needs one does."""
         self._assignment, self._is_answered = answer or self._assignment, True
         if self._assignment is None:
             raise CheckpointError("the coordinator has assigned nothing to this rank")
@@ -89,7 +90,7 @@ class Assignments:
 
 
 def assign(
-    reports: Mapping[int, tuple[str, Offer | None]], context: Context
+    reports: Mapping[int, tuple[str, Offer | None]], context: DecisionContext
 ) -> Decision[Assignment | None]:
     """With no new offer from any rank, all keep their last assignments."""
     world, memory = context.world, context.memory(Assignments)

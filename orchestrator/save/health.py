@@ -94,6 +94,8 @@ def _state(call: Call, step: Step) -> dict[str, Any]:
         seconds = call.duration(step.name)
     elif step.name in call.failures:
         state = "failed"
+    elif step.name not in call.remaining:
+        state = "cancelled"
     elif step in call.running():
         state, late = "running", call.pending_ranks(step)
         seconds = time.monotonic() - call.released_at[step.name]

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from orchestrator.control.dag import Context, Decision, from_own_main
+from orchestrator.control.dag import Decision, DecisionContext, from_own_main
 from orchestrator.errors import CheckpointError, format_ranks
 from orchestrator.formats.ours.shard import FileDigest
 from orchestrator.save.assignment import Assignments, PieceId
@@ -58,7 +58,7 @@ class Committed(NamedTuple):
     reused_bytes: int
 
 
-def collect(reports: Mapping[int, Written], context: Context) -> Decision[Collected]:
+def collect(reports: Mapping[int, Written], context: DecisionContext) -> Decision[Collected]:
     """Check that replicas agree, then tell the main ranks of the shards and the shared state."""
     for group, (ranks, pieces) in enumerate(context.memory(Assignments).current.checks):
         prints = {rank: reports[rank].fingerprints[group] for rank in ranks}
@@ -82,7 +82,7 @@ def collect(reports: Mapping[int, Written], context: Context) -> Decision[Collec
     )
 
 
-def share_path(reports: Mapping[int, Committed], context: Context) -> Decision[str]:
+def share_path(reports: Mapping[int, Committed], context: DecisionContext) -> Decision[str]:
     return from_own_main({main: committed.path for main, committed in reports.items()}, context)
 
 

@@ -28,7 +28,7 @@ from orchestrator.util.lease import Leased
 
 @dataclass(frozen=True)
 class Snapshot:
-    """Nothing in it refers to the live state. With overlap, its shards wait for their copy."""
+    """It reads nothing of the live state. With overlap, its shards wait for their copy."""
 
     assignment: Assignment
     stall: float  # seconds from the call until training could go on
@@ -42,7 +42,10 @@ class Snapshot:
 
     @property
     def folder(self) -> Location:
-        """What this rank adds to the checkpoint's folder, to be read in the same way."""
+        """What this rank adds to the checkpoint's folder, to be read in the same way.
+
+        That leaves out the manifest, and any shards that a memory budget had no room for.
+        """
         files: dict[str, MemoryFile] = {**self.shards}
         if self.assignment.catalog:  # which only main ranks are sent
             files |= self.small_files

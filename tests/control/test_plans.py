@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 import threading
+from unittest.mock import Mock
 
 import pytest
 from helpers import ROOT
@@ -71,14 +72,27 @@ def test_steps_with_no_path_between_them_run_side_by_side(session):
     assert runner.run(session, plan.build(plan.step(lambda *ends: sorted(ends), *places))) == [0, 1]
 
 
+def test_a_thread_that_cannot_start_fails_the_call_at_once(session):
+    def use_up_threads():
+        session.runtime.spawn = Mock(side_effect=RuntimeError("can't start new thread"))
+
+    plan = PlanBuilder("call")
+    last = plan.step(repr, plan.step(lambda: watching.wait(30) and use_up_threads(), name="first"))
+    watching = threading.Event()
+    future = runner.start(session, plan.build(last))
+    watching.set()
+    with pytest.raises(CheckpointError, match="failed at 'first'.*can't start new thread"):
+        future.result()
+
+
 TYPED = """
 from collections.abc import Mapping
-from orchestrator.control.dag import Context, Decision
+from orchestrator.control.dag import DecisionContext, Decision
 from orchestrator.control.plan import Plan, PlanBuilder
 
 def count(text: str) -> int: return len(text)
 def repeat(text: str, times: int) -> str: return text * times
-def add_up(counts: Mapping[int, int], context: Context) -> Decision[int]: return Decision(0)
+def add_up(counts: Mapping[int, int], context: DecisionContext) -> Decision[int]: return Decision(0)
 
 plan = PlanBuilder("call")
 number = plan.step(count, "text")

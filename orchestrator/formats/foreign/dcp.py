@@ -48,7 +48,9 @@ def read(folder: Location) -> Source:
                 tensors[key] = _stored(key, _fields(entry), places, chunks)
             elif not entry.name.endswith(".BytesStorageMetadata"):
                 raise ValueError(f"{key!r} is neither a tensor nor bytes")
-        paths = {key: _path(key, path) for key, path in (metadata.get("planner_data") or {}).items()}
+        paths = {
+            key: _path(key, path) for key, path in (metadata.get("planner_data") or {}).items()
+        }
         # torch_xla's planner drops a tensor that is replicated across only some of a host's chips.
         if lost := paths.keys() - metadata["state_dict_metadata"].keys():
             raise DamageError(f"{file} lists {format_names(lost)}, which the save never wrote")

@@ -5,7 +5,9 @@ process that has already failed from ending.
 """
 
 import _thread
+import atexit
 import os
+import time
 from collections import deque
 from collections.abc import Callable, Collection, Generator, Iterable
 from concurrent.futures import Future, wait
@@ -14,6 +16,10 @@ from typing import Any, TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+_EXIT_SECONDS = 2.0
+_running: set[object] = set()  # one mark for each thread
+os.register_at_fork(after_in_child=_running.clear)
 
 
 def usable_cores() -> int:
@@ -29,8 +35,22 @@ def default_workers() -> int:
 def spawn(work: Callable[[], Result]) -> Future[Result]:
     future: Future[Result] = Future()
     # `Thread.start` waits for the thread to run, which costs a save's stall milliseconds each time.
-    _thread.start_new_thread(_run_into, (future, work))
+    _thread.start_new_thread(_run_thread, ([(future, work)],))
     return future
+
+
+def _run_thread(jobs: list[tuple[Future[Result], Callable[[], Result]]]) -> None:
+    _running.add(mark := object())
+    _run_into(*jobs.pop())  # popped, so that what the work holds is freed before the mark goes
+    _running.discard(mark)
+
+
+@atexit.register
+def _let_threads_end() -> None:
+    """A thread that is inside torch when Python shuts down aborts the process, even to free."""
+    deadline = time.monotonic() + _EXIT_SECONDS
+    while _running and time.monotonic() < deadline:
+        time.sleep(0.005)
 
 
 class Runtime:

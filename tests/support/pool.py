@@ -2,6 +2,7 @@
 
 import os
 import sys
+from importlib.util import find_spec
 
 import ray
 import torch.distributed as dist
@@ -76,7 +77,8 @@ def _regroup(rank, size, name):
 
 def _forget_groups():
     """These libraries remember groups, and meshes of them, for the life of a process."""
-    if "torch.distributed.tensor" in sys.modules:
+    # The XLA suite's torch lacks these calls, and its tests make no mesh.
+    if "torch.distributed.tensor" in sys.modules and not find_spec("torch_xla"):
         from torch.distributed.tensor import _redistribute, debug
 
         debug._clear_sharding_prop_cache()

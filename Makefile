@@ -11,11 +11,13 @@ CHAOS_STRIKES ?= 100
 setup: .venv/.ready
 
 # torch goes first and alone: as a dependency with an open range, pip would take the largest build.
+# Of timm, the tests use the optimizers alone, which do not need torchvision.
 .venv/.ready: pyproject.toml constraints.txt
 	@echo "Installing the libraries into .venv. The first time, this takes a few minutes."
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet "$$(grep '^torch==' constraints.txt)"
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[deepspeed,hf,s3,gcs,dev]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps timm
 	touch $@
 
 .venv-s3/.ready:

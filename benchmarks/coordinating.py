@@ -15,7 +15,7 @@ from orchestrator.formats.ours.manifest import Manifest
 from orchestrator.formats.ours.shard import FileDigest
 from orchestrator.run.retention import Retention
 from orchestrator.run.writer import Begun, RunWriter
-from orchestrator.save.assignment import Offer
+from orchestrator.save.assignment import Offer, Offering
 from orchestrator.save.capture import Scope
 from orchestrator.save.commit import SaveRequest
 from orchestrator.save.health import Health
@@ -39,9 +39,9 @@ class Cost:
 
 def dag_of_a_save(step):
     """Its steps never run, so they need no rank and no storage."""
-    scope = Scope(Workspace(TrainingState(torch.nn.Module(), None, {}), {}, None))
-    writer = RunWriter(None, None, Retention(), True, 0, "")
-    request = SaveRequest(step, step, {})
+    scope = Scope(Workspace(TrainingState(torch.nn.Module(), None, {}), {}, None, 2), 0)
+    writer = RunWriter(None, None, Retention(), True, None, "")
+    request = SaveRequest(step, step, {}, 0)
     return save_plan(f"save(step={step})", None, scope, writer, request, None).dag
 
 
@@ -56,7 +56,9 @@ class Ranks:
     def save(self, call):
         self._cost, dag, everyone = Cost(), dag_of_a_save(call), range(self.size)
         offers = (self._offer(rank) if call == 1 else None for rank in everyone)
-        self._send(Arrive(0, r, call, dag, ("save", offer)) for r, offer in enumerate(offers))
+        self._send(
+            Arrive(0, r, call, dag, Offering("save", offer, {})) for r, offer in enumerate(offers)
+        )
         reports = {
             "begin": lambda rank: Begun(1, call, call, "now", None),
             "write_shards": self._written,

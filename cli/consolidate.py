@@ -14,6 +14,7 @@ from orchestrator.util.units import format_size, parse_size
 
 if TYPE_CHECKING:
     from orchestrator.export.consolidation import Consolidation
+    from orchestrator.storage import Location
 
 
 def _parsed(parse: Callable[[str], Any]) -> Callable[..., Any]:
@@ -78,45 +79,69 @@ def consolidate(
     """
     from orchestrator.export.consolidation import Consolidation, ConsolidationRequest
     from orchestrator.export.layout import ExportOptions
-    from orchestrator.export.staging import Staging
-    from orchestrator.formats.detect import resolve_source
-    from orchestrator.storage import locate, locate_for_writing
+    from orchestrator.formats.detect import read_newest
+    from orchestrator.storage import Location, locate, locate_for_writing
 
     options = ExportOptions(dtype, merge=merge_adapter, max_shard_size=max_shard_size)
     config_folder = None if config is None else locate(config)
-    work = Consolidation(
-        ConsolidationRequest(
-            resolve_source(locate(src)), locate_for_writing(dst), options, select, config_folder
+
+    def read(path_chain: tuple[Location, ...]) -> None:
+        destination = locate_for_writing(dst)
+        work = Consolidation(
+            ConsolidationRequest(path_chain, destination, options, select, config_folder)
         )
-    )
-    source, export = work.source, work.export
-    step = "" if source.step is None else f", step {source.step}"
-    echo(f"reading {source.folder} ({source.format}{step})")
-    if config is not None:
-        _check_config(work)
-    if dry_run:
-        rows = [[file.name, len(file.tensors), format_size(file.size)] for file in export.weights]
-        echo_table(
-            ["WOULD WRITE", "TENSORS", "SIZE"], rows + [[n, "", ""] for n in export.small_files]
-        )
-    else:
-        readers = workers or source.folder.readers(default_workers())
-        with _progress(export.size) as advance:
+        step = "" if work.source.step is None else f", step {work.source.step}"
+        echo(f"reading {work.source.folder} ({work.source.format}{step})")
+        _note_divergence(path_chain)
+        if config is not None:
+            _check_config(work)
+        if dry_run:
+            _list_files(work)
+        else:
+            _write(work, workers, address)
+        echo_unchecked(work.source.unchecked)
 
-            def write(staging: Staging) -> None:
-                if address is None:
-                    work.write_share(staging, 0, 1, readers, advance)
-                else:
-                    from orchestrator.actors.consolidating import write_on_cluster
+    read_newest(locate(src), read, finite=True)
 
-                    write_on_cluster(address, work, staging, readers, advance)
 
-            deleted = work.run(write)
-        if deleted:
-            echo(f"deleted stale {format_names(deleted)}")
-        tensors = sum(len(file.tensors) for file in export.weights)
-        echo(f"wrote {tensors} tensors ({format_size(export.size)}) to {work.request.destination}")
-    echo_unchecked(source.unchecked)
+def _note_divergence(path_chain: "tuple[Location, ...]") -> None:
+    from orchestrator.formats.ours.run import Attempt, Run
+
+    if not (read := Attempt.named(path_chain[-1].name, path_chain[-1].parent)):
+        return
+    if read.has_diverged():
+        echo("note: this checkpoint is not finite", error=True)
+    elif len(path_chain) > 1:
+        for newer in Run(read.run).attempts():
+            if newer > read and newer.has_diverged():
+                echo(f"note: passed over {newer.folder}, which is not finite", error=True)
+
+
+def _list_files(work: "Consolidation") -> None:
+    export = work.export
+    rows = [[file.name, len(file.tensors), format_size(file.size)] for file in export.weights]
+    echo_table(["WOULD WRITE", "TENSORS", "SIZE"], rows + [[n, "", ""] for n in export.small_files])
+
+
+def _write(work: "Consolidation", workers: int | None, address: str | None) -> None:
+    from orchestrator.export.staging import Staging
+
+    export, readers = work.export, workers or work.source.folder.readers(default_workers())
+    with _progress(export.size) as advance:
+
+        def write(staging: Staging) -> None:
+            if address is None:
+                work.write_share(staging, 0, 1, readers, advance)
+            else:
+                from orchestrator.actors.consolidating import write_on_cluster
+
+                write_on_cluster(address, work, staging, readers, advance)
+
+        deleted = work.run(write)
+    if deleted:
+        echo(f"deleted stale {format_names(deleted)}")
+    tensors = sum(len(file.tensors) for file in export.weights)
+    echo(f"wrote {tensors} tensors ({format_size(export.size)}) to {work.request.destination}")
 
 
 def _check_config(work: "Consolidation") -> None:

@@ -1,6 +1,7 @@
 """Commands that look at a checkpoint of any format."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar
 
 import click
 
@@ -12,12 +13,14 @@ from orchestrator.util.units import format_size
 if TYPE_CHECKING:
     from orchestrator.formats.source import Source
 
+T = TypeVar("T")
 
-def _open(address: str) -> "Source":
-    from orchestrator.formats.detect import open_source
+
+def _read(address: str, read: Callable[["Source"], T]) -> T:
+    from orchestrator.formats.detect import open_resolved, read_newest
     from orchestrator.storage import locate
 
-    return open_source(locate(address))
+    return read_newest(locate(address), lambda path_chain: read(open_resolved(path_chain)))
 
 
 @click.command()
@@ -35,10 +38,10 @@ def inspect(src: str, timeline: bool, as_json: bool) -> None:
     from orchestrator.tensors.dtypes import torch_name
     from orchestrator.tensors.pieces import byte_size
 
-    source = _open(src)
     if timeline:
-        _show_timeline(source, as_json)
+        _read(src, lambda source: _show_timeline(source, as_json))
         return
+    source = _read(src, lambda source: source)
     usual = usual_model(source)
     models = {name: model.parameters for name, model in source.models.items()}
     facts = {
@@ -94,8 +97,7 @@ def verify(src: str, as_json: bool) -> None:
       orchestrator verify /mnt/runs/demo
     """
     try:
-        source = _open(src)
-        size = source.verify()
+        source, size = _read(src, lambda source: (source, source.verify()))
     except (CheckpointError, OSError) as error:
         if as_json:
             echo_json({"ok": False, "error": str(error)})
@@ -124,10 +126,13 @@ def diff(a: str, b: str, select: str | None, as_json: bool) -> None:
     """
     from orchestrator.export import comparing, selection
 
-    first, second = _open(a), _open(b)
-    found = comparing.compare(selection.select(first, select), selection.select(second, select))
-    first.verify_reads()
-    second.verify_reads()
+    def compare(first: "Source", second: "Source") -> comparing.Differences:
+        found = comparing.compare(selection.select(first, select), selection.select(second, select))
+        first.verify_reads()
+        second.verify_reads()
+        return found
+
+    found = _read(a, lambda first: _read(b, lambda second: compare(first, second)))
     largest = max(found.values.values(), default=0.0)
     if as_json:
         echo_json({"equal": not found, "largest_difference": largest, **vars(found)})

@@ -1,5 +1,7 @@
 """The entry point. Commands import what they need when they run, so `--help` is instant."""
 
+import io
+import sys
 from typing import Any
 
 import click
@@ -14,6 +16,12 @@ from orchestrator.errors import CheckpointError
 
 
 class _Commands(click.Group):
+    def main(self, *arguments: Any, **keywords: Any) -> Any:
+        for stream in (sys.stdout, sys.stderr):
+            if isinstance(stream, io.TextIOWrapper):  # names may lie outside its encoding
+                stream.reconfigure(errors="backslashreplace")
+        return super().main(*arguments, **keywords)
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)

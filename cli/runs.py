@@ -43,6 +43,7 @@ def list_run(run: str, as_json: bool) -> None:
                 "bytes": manifest.size,
                 "parameters": manifest.parameters._asdict(),
                 "metrics": manifest.metrics,
+                "finite": not manifest.non_finite,
             }
         )
     if as_json:
@@ -120,4 +121,5 @@ def _row(entry: dict[str, Any]) -> list[object]:
         for name, value in entry["metrics"].items()
     )
     size = format_size(entry["bytes"])
-    return [entry["step"], entry["created"], entry["ranks"], size, metrics or "-", entry["path"]]
+    step = entry["step"] if entry["finite"] else f"{entry['step']} (not finite)"
+    return [step, entry["created"], entry["ranks"], size, metrics or "-", entry["path"]]

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from orchestrator.errors import CheckpointError, CheckpointWarning
     from orchestrator.listing import list_checkpoints
     from orchestrator.state.counting import count_parameters
-    from orchestrator.state.training_state import MainRankState
+    from orchestrator.state.extras import MainRankState
 
 __all__ = [
     "CheckpointError",
@@ -26,7 +26,7 @@ _HOMES = {
     "CheckpointError": "errors",
     "CheckpointWarning": "errors",
     "Checkpointer": "checkpointer",
-    "MainRankState": "state.training_state",
+    "MainRankState": "state.extras",
     "count_parameters": "state.counting",
     "launch": "actors.launching",
     "list_checkpoints": "listing",

@@ -1,14 +1,18 @@
 """`Checkpointer`: what a training loop talks to."""
 
 import atexit
+import inspect
 import numbers
+import sys
+import time
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from orchestrator.control import runner
+from orchestrator.control.callers import SET_A_FLAG, Callers, guarded, interrupted_code
 from orchestrator.control.context import RankContext
 from orchestrator.control.plan import Plan
 from orchestrator.control.session import Session
@@ -32,26 +36,38 @@ from orchestrator.run.writer import RunWriter
 from orchestrator.save.capture import Scope
 from orchestrator.save.commit import SaveRequest
 from orchestrator.save.plan import export_plan, save_plan
+from orchestrator.save.reports import Outcome
 from orchestrator.save.workspace import Workspace
 from orchestrator.state.training_state import TrainingState
 from orchestrator.storage import Address, locate, locate_for_writing, path_on_other_nodes
 from orchestrator.tensors.dtypes import parse_float_type
+from orchestrator.util.exiting import fail_at_exit
 from orchestrator.util.units import parse_size
 
 
 class Handle:
     """A save or an export that is being written."""
 
-    def __init__(self, future: runner.CallFuture[str]) -> None:
+    def __init__(self, future: runner.CallFuture[Outcome], callers: Callers) -> None:
         self._future = future
+        self._callers = callers
+        self._has_warned = False
 
+    @guarded(takes_turns=False)
     def wait(self) -> str:
         """Return the folder once it is committed, or raise CheckpointError."""
-        return self._future.result()
+        return self._result(stacklevel=4)
 
     def done(self) -> bool:
         """Whether `wait` would return or raise at once."""
         return self._future.done()
+
+    def _result(self, stacklevel: int) -> str:
+        outcome = self._future.result()
+        has_warned, self._has_warned = self._has_warned, True
+        for note in () if has_warned else outcome.warnings:
+            warnings.warn(note, CheckpointWarning, stacklevel=stacklevel)
+        return outcome.path
 
 
 class Checkpointer:
@@ -61,7 +77,7 @@ class Checkpointer:
         path: The run's folder.
         model: A module as it is trained (DDP, FSDP, a DeepSpeed engine, PEFT), or a dict of them.
         optimizer: An optimizer, or a dict of them. A DeepSpeed engine brings its own.
-        state: Further objects with `state_dict` and `load_state_dict`, by name.
+        state: Further things by name: dicts, generators, and objects with `state_dict`.
         tokenizer: Goes into every checkpoint and export, as it is now.
         keep_last: Keep this many of the newest checkpoints.
         keep_best: Keep the best by a metric: `("loss", "min")`, or `("accuracy", "max", 3)`.
@@ -75,6 +91,7 @@ class Checkpointer:
             fit is written before `save` returns.
     """
 
+    _callers: Callers
     _context: RankContext
     _is_open: bool
     _overlap: bool
@@ -114,9 +131,10 @@ class Checkpointer:
 
         def prepare() -> Workspace:
             given = TrainingState(model, optimizer, state or {})
-            given.optimizers(given.weights())  # refuses what a save would refuse
+            given.inspect()
             wants_files = tokenizer is not None and context.rank in world.disks
-            return Workspace(given, tokenizer_files(tokenizer) if wants_files else {}, budget)
+            files = tokenizer_files(tokenizer) if wants_files else {}
+            return Workspace(given, files, budget, world.size)
 
         try:
             plan = open_plan(session.rank, run, elsewhere, timeout, prepare)
@@ -132,16 +150,18 @@ class Checkpointer:
             return Run(session.rank.disks.pool(run, opened.folders, elsewhere))
 
         self._session = session
-        self._writer = RunWriter(Run(run), pooled, retention, reuse, opened.epoch, opened.token)
+        self._writer = RunWriter(Run(run), pooled, retention, reuse, opened.job, opened.token)
         self._sigterm = Sigterm.listen()
         self._unseen_metric: str | None = retention.best.metric if retention.best else None
-        self._in_flight: runner.CallFuture[str] | None = None
+        self._in_flight: Handle | None = None
+        self._callers = Callers()
         self.restored: Restored | None = None
         self._is_open = True
         # A job that ends without `close` must still get its last save.
         context.on_exit.append(self.close)
-        atexit.register(self.close)
+        atexit.register(self._close_at_exit)
 
+    @guarded(takes_turns=True)
     def save(
         self,
         step: int,
@@ -155,21 +175,24 @@ class Checkpointer:
         The main rank's `metrics` are recorded. With `export`, the model is exported there too.
         `overlap` overrides the Checkpointer's setting.
         """
-        self.wait()
+        called_at = time.monotonic()
+        self._check_signal_handler("save")
+        self._wait()
         step = _check_step(step)
         overlap = self._overlap if overlap is None else overlap
         overlap = _check_overlap(overlap, self._workspace.buffer.budget is not None)
-        metrics = {str(name): _check_metric(name, value) for name, value in (metrics or {}).items()}
+        metrics = _check_metrics(metrics)
         self._check_best_metric(metrics)
         call, exporting = f"save(step={step})", None
         if export is not None:
             exporting = self._export_request(export, None, ExportOptions(live_dtypes=True))
             call = f"save(step={step}, export={self._format_destination(exporting)})"
-        scope = Scope(self._workspace, overlap=overlap)
-        request = SaveRequest(step, self._writer.next_sequence(), metrics)
+        scope = Scope(self._workspace, called_at, overlap=overlap)
+        request = SaveRequest(step, self._writer.next_sequence(), metrics, called_at)
         rank = self._session.rank
         return self._start(save_plan(call, rank, scope, self._writer, request, exporting))
 
+    @guarded(takes_turns=True)
     def export(
         self,
         dst: Address,
@@ -183,18 +206,21 @@ class Checkpointer:
 
         `model` names one of several, `dtype` casts floats, and `merge` folds LoRA into the base.
         """
-        self.wait()
-        cast = None if dtype is None else parse_float_type(dtype)
-        options = ExportOptions(cast, True, merge, parse_size(max_shard_size))
+        called_at = time.monotonic()
+        self._check_signal_handler("export")
+        self._wait()
+        dtype = None if dtype is None else parse_float_type(dtype)
+        options = ExportOptions(dtype, True, merge, parse_size(max_shard_size))
         request = self._export_request(dst, model, options)
-        given: dict[str, Any] = {"model": model, "dtype": cast, "merge": merge}
+        given: dict[str, Any] = {"model": model, "dtype": dtype, "merge": merge}
         if options.max_shard_size != DEFAULT_SHARD_SIZE:
             given["max_shard_size"] = max_shard_size
         arguments = "".join(f", {name}={value!r}" for name, value in given.items() if value)
         call = f"export({self._format_destination(request)}{arguments})"
-        scope = Scope(self._workspace, only=request.model, merged=request.model if merge else None)
+        scope = Scope(self._workspace, called_at, request.model, request.model if merge else None)
         return self._start(export_plan(call, self._session.rank, scope, request))
 
+    @guarded(takes_turns=True)
     def restore(
         self,
         source: Address | None = None,
@@ -205,8 +231,8 @@ class Checkpointer:
     ) -> int:
         """Load the newest whole checkpoint and return its step, or 0 on a new run.
 
-        `source` is a warm start, used only while this run is empty; the other arguments then
-        apply to it. A warm start from weights alone returns 0.
+        `source` is one of this run's checkpoints, or else a warm start. That is used only while
+        this run is empty, and the other arguments then apply to it. From weights alone, it gives 0.
         """
         request = RestoreRequest(
             None if source is None else locate(source),
@@ -214,11 +240,16 @@ class Checkpointer:
             bool(weights_only),
             bool(strict),
         )
-        self.wait()
+        self._check_signal_handler("restore")
+        self._wait()
         self._workspace.step_guard.wait()
-        done, self.restored = restore(self._session, self._workspace.state, self._writer, request)
+        session, state = self._session, self._workspace.state
+        done, self.restored, notes = restore(session, state, self._writer, request)
+        for note in notes if session.rank.index == 0 else ():
+            warnings.warn(note, CheckpointWarning, stacklevel=3)
         return done
 
+    @guarded(takes_turns=True)
     def should_stop(self) -> bool:
         """Whether the job has been asked to end: by SIGTERM, `ray job stop` or a draining node.
 
@@ -228,11 +259,10 @@ class Checkpointer:
         self._sigterm.is_polled = True
         return runner.run(self._session, stop_plan(self._sigterm.is_received))
 
+    @guarded(takes_turns=False)
     def wait(self) -> None:
         """Wait for the save or export in flight, and raise its failure if nothing has yet."""
-        self._check_open()
-        if self._in_flight and not self._in_flight.has_raised:
-            self._in_flight.result()
+        self._wait()
 
     def close(self) -> None:
         """Wait for everything in flight, and free the snapshot. Leaving `with` does this."""
@@ -259,31 +289,68 @@ class Checkpointer:
         if not self._is_open:
             raise CheckpointError("this Checkpointer is closed; open a new one")
 
+    def _check_signal_handler(self, call: str) -> None:
+        if not (interrupted := interrupted_code()):
+            return
+        self._check_open()
+        steps = (
+            getattr(type(each), "step", None) for each in self._workspace.state.torch_optimizers
+        )
+        if self._session.rank.world.size > 1:
+            where = "while the other ranks may be anywhere, even in a collective"
+        elif any(
+            getattr(inspect.unwrap(step), "__code__", None) in interrupted for step in steps if step
+        ):
+            where = "in the middle of the optimizer's step"
+        else:
+            return
+        raise CheckpointError(f"{call}() was called from a signal handler, {where}. {SET_A_FLAG}")
+
+    def _wait(self) -> None:
+        self._check_open()
+        if self._in_flight and not self._in_flight._future.has_raised:
+            self._in_flight._result(stacklevel=5)
+
     def _check_best_metric(self, metrics: Mapping[str, Any]) -> None:
         """A typo in `keep_best` would cost the best checkpoint, so look at the first metrics."""
         if metrics and (wanted := self._unseen_metric):
             self._unseen_metric = None
             if wanted not in metrics and self._session.rank.index == 0:
                 note = f"keep_best goes by {wanted!r}, but this save has {format_names(metrics)}"
-                warnings.warn(note, CheckpointWarning, stacklevel=3)
+                warnings.warn(note, CheckpointWarning, stacklevel=4)
+
+    def _close_at_exit(self) -> None:
+        try:
+            self.close()
+        except CheckpointError as error:
+            fail_at_exit()
+            print(f"error: {error}", file=sys.stderr)
 
     def _close(self, reason: str) -> None:
+        if self._is_open and not self._callers.is_forked:  # a child inherits the exit handler
+            self._close_in_turn(reason)
+
+    @guarded(takes_turns=True)
+    def _close_in_turn(self, reason: str) -> None:
         if not self._is_open:
             return
         try:
-            self.wait()
+            self._wait()
         finally:
             self._is_open = False
             self._context.on_exit.remove(self.close)
-            atexit.unregister(self.close)
+            atexit.unregister(self._close_at_exit)
             self._session.leave(reason)
             self._workspace.step_guard.remove()
             del self._workspace
             self._sigterm.release()
 
-    def _start(self, plan: Plan[str]) -> Handle:
-        self._in_flight = runner.start(self._session, plan)
-        return Handle(self._in_flight)
+    def _start(self, plan: Plan[Outcome]) -> Handle:
+        def track(future: runner.CallFuture[Outcome]) -> None:
+            self._in_flight = Handle(future, self._callers)
+
+        runner.start(self._session, plan, track)
+        return cast(Handle, self._in_flight)
 
     def _format_destination(self, request: ExportRequest) -> str:
         return self._session.rank.disks.format_path(request.staging.destination)
@@ -313,6 +380,17 @@ def _check_overlap(overlap: bool, has_budget: bool) -> bool:
     if overlap and has_budget:
         raise CheckpointError("overlap=True needs a whole snapshot; leave out memory_budget")
     return bool(overlap)
+
+
+def _check_metrics(metrics: Any) -> dict[str, Metric]:
+    if metrics is None or (isinstance(metrics, list | tuple) and not metrics):
+        return {}
+    if not hasattr(metrics, "items"):
+        raise CheckpointError(
+            f"metrics must be a dict, not a {type(metrics).__name__}; write "
+            "save(step, {'loss': loss})"
+        )
+    return {str(name): _check_metric(name, value) for name, value in metrics.items()}
 
 
 def _check_metric(name: str, value: Any) -> Metric:

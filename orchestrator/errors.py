@@ -1,5 +1,6 @@
 """Our exceptions, and the phrases that their messages share."""
 
+import errno
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import groupby
@@ -20,7 +21,7 @@ class CheckpointWarning(UserWarning):
 def describe(error: BaseException) -> str:
     if isinstance(error, CheckpointError):
         return str(error)
-    return f"{type(error).__name__}: {error}"
+    return f"{type(error).__name__}: {error}".removesuffix(": ")
 
 
 def printable(text: object) -> str:
@@ -46,6 +47,17 @@ def format_names(names: Iterable[str]) -> str:
 def format_list(items: Collection[str], limit: int = 12) -> str:
     shown = ", ".join(list(items)[:limit])
     return shown if len(items) <= limit else f"{shown} and {len(items) - limit} more"
+
+
+@contextmanager
+def reading() -> Iterator[None]:
+    """A file that goes while a checkpoint is read is like one that was missing."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ESTALE):
+            raise
+        raise DamageError(f"{error.filename} is missing") from error
 
 
 @contextmanager

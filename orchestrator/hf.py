@@ -10,6 +10,7 @@ import os
 import re
 import tempfile
 import threading
+import time
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
@@ -27,7 +28,7 @@ from orchestrator import (
 try:
     from transformers import Trainer
     from transformers.trainer_callback import ExportableState
-    from transformers.trainer_utils import get_last_checkpoint
+    from transformers.trainer_utils import get_last_checkpoint, has_length
 except ImportError as error:
     raise CheckpointError(
         'orchestrator.hf needs transformers. In your clone, run: pip install ".[hf]"'
@@ -47,10 +48,10 @@ class ManagedSaves(Trainer):
 
     checkpoint_timeout: float = 600
     _checkpoints: Checkpointer | None = None
+    _linking: threading.Thread | None = None
 
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **keywords: Any) -> Any:
         self._resume, stock = self._resolve_resume(resume_from_checkpoint)
-        self._in_flight: tuple[Callable[[], str], threading.Thread] | None = None
         self._saved_step: int | None = None
         # The Trainer may well save more often than it evaluates.
         warnings.filterwarnings("ignore", "keep_best goes by", CheckpointWarning, __name__)
@@ -86,9 +87,7 @@ class ManagedSaves(Trainer):
             return None, None
         if os.path.isfile(os.path.join(os.path.expanduser(wanted), _TRAINER_STATE)):
             return None, str(wanted)
-        named = list_checkpoints(wanted)
-        own = [commit for commit in commits if [commit] == named]
-        return ({"step": own[0].step} if own else {"source": wanted}), None
+        return {"source": wanted}, None
 
     def _inner_training_loop(self, *arguments: Any, **keywords: Any) -> Any:
         if self._resume is not None:  # any value makes the loop skip the batches it has seen
@@ -108,7 +107,7 @@ class ManagedSaves(Trainer):
         position = initialise(max_steps, steps_per_epoch, epochs, stock, trial)
         self._prepared = super()._prepare_for_training(max_steps, self._loader, stock)
         self._close()
-        self._progress = _Progress(self)
+        self._progress = _Progress(self, self._find_best_checkpoint)
         state = {"trainer": self._progress, "scheduler": self.lr_scheduler}
         state |= {"scaler": self.accelerator.scaler} if self.accelerator.scaler else {}
         self._run = self._get_output_dir(trial=trial)
@@ -122,7 +121,35 @@ class ManagedSaves(Trainer):
             self._save_rng_state(self._handover)
             Path(self._handover, _TRAINER_STATE).write_text(self._progress.restored)
             position = initialise(max_steps, steps_per_epoch, epochs, self._handover, trial)
+            position = self._place_in_data(position, max_steps)
         return position
+
+    def _place_in_data(self, by_step: Any, max_steps: int) -> Any:
+        """The Trainer skips batches by the step, as if their size had never changed."""
+        before, now = self._progress.saved_batch_size, self._progress.batch_size
+        if before in (None, now) and not self._progress.has_changed_batch_size:
+            return by_step
+        self._progress.has_changed_batch_size = True
+        is_exact = has_length(self._loader) and not self.args.ignore_data_skip
+        if before not in (None, now) and self.is_world_process_zero():
+            data = (
+                "from where it was, to within one batch"
+                if is_exact
+                else "elsewhere, so samples may be repeated or skipped"
+            )
+            warnings.warn(
+                f"the global batch size has changed from {before} to {now}. The data goes on "
+                f"{data}. Steps and the learning rate go on from step "
+                f"{self.state.global_step} of {max_steps}; check that this still suits, or keep "
+                "the size with gradient_accumulation_steps.",
+                CheckpointWarning,
+                stacklevel=1,
+            )
+        if not is_exact:
+            return by_step
+        accumulation = self.args.gradient_accumulation_steps
+        epoch, batches = divmod(int(self.state.epoch * len(self._loader) + 1e-6), len(self._loader))
+        return epoch, batches - batches % accumulation
 
     def _prepare_for_training(self, *arguments: Any) -> Any:
         prepared, self._prepared = self._prepared, None
@@ -149,7 +176,6 @@ class ManagedSaves(Trainer):
         assert self._checkpoints
         if self.hp_search_backend is None and trial is None:
             self.store_flos()
-        self._wait_for_save()
         step = self.state.global_step
         metrics: dict[str, float] = {}
         for entry in self.state.log_history:
@@ -159,37 +185,39 @@ class ManagedSaves(Trainer):
         if (rule := self._best_rule()) and rule[0] in metrics:
             self._progress.consider(step, metrics[rule[0]], rule[1])
         handle, self._saved_step = self._checkpoints.save(step, metrics), step
-        arguments = (handle.wait, f"checkpoint-{step}")
-        linking = threading.Thread(target=self._link, args=arguments, daemon=True)
-        linking.start()
-        self._in_flight = (handle.wait, linking)
+        if self._linking:
+            self._linking.join()
+        self._linking = threading.Thread(target=self._link, args=(handle.done, step), daemon=True)
+        self._linking.start()
 
     def _finalize_training(self, *arguments: Any) -> Any:
-        self._wait_for_save()
+        assert self._checkpoints
+        self._checkpoints.wait()
+        self._find_best_checkpoint()
         return super()._finalize_training(*arguments)
 
     def _load_best_model(self) -> None:
         assert self._checkpoints
         self._checkpoints.restore(step=self._progress.best_step, weights_only=True)
 
-    def _wait_for_save(self) -> None:
-        """Wait for the save in flight, after which the best checkpoint has a path."""
-        if self._in_flight:
-            wait, linking = self._in_flight
-            linking.join()
-            wait()  # on the handle: to the Checkpointer, a failure that `_link` has seen is handled
+    def _find_best_checkpoint(self) -> None:
+        """While no save is in flight."""
         if self._progress.best_step is not None:
             commits = list_checkpoints(self._run, shared_storage=not self.args.save_on_each_node)
-            best = [c.path for c in commits if c.step == self._progress.best_step]
-            self.state.best_model_checkpoint = best[-1] if best else None
+            if best := [c.path for c in commits if c.step == self._progress.best_step]:
+                self.state.best_model_checkpoint = best[-1]
 
-    def _link(self, wait: Callable[[], str], newest: str) -> None:
+    def _link(self, is_saved: Callable[[], bool], step: int) -> None:
         """Keep `checkpoint-N` links, by which many scripts look for something to resume."""
-        # `_wait_for_save` raises a failure, and not every file system has links.
-        with suppress(CheckpointError, OSError):
-            folder = Path(wait())
-            if not self.args.should_save or not folder.is_dir():
+        # Not by `wait`: to the Checkpointer, a failure that anyone has been told of is handled.
+        while self.args.should_save and not is_saved():
+            time.sleep(0.05)
+        with suppress(CheckpointError, OSError):  # not every file system has links
+            commits = list_checkpoints(self._run) if self.args.should_save else []
+            saved = [Path(commit.path) for commit in commits if commit.step == step]
+            if not saved or not saved[-1].is_dir():
                 return
+            folder, newest = saved[-1], f"checkpoint-{step}"
             for link in folder.parent.glob("checkpoint-*"):
                 is_ours = link.is_symlink() and _CHECKPOINT.fullmatch(os.readlink(link))
                 if is_ours and (link.name == newest or not link.exists()):
@@ -215,15 +243,22 @@ class ManagedSaves(Trainer):
 
     def _close(self) -> None:
         checkpoints, self._checkpoints = self._checkpoints, None
-        if checkpoints:
-            checkpoints.close()
+        try:
+            if checkpoints:
+                checkpoints.close()
+        finally:
+            if self._linking:
+                self._linking.join(self.checkpoint_timeout)
 
 
 class _Progress(MainRankState):
     """The Trainer's own state, and the best step among those that were saved."""
 
-    def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
+    def __init__(self, trainer: Any, before_save: Callable[[], None]) -> None:
+        self._trainer, self._before_save = trainer, before_save
+        self.batch_size: int = trainer.get_total_train_batch_size(trainer.args)
+        self.saved_batch_size: int | None = None
+        self.has_changed_batch_size = False
         self.restored: str | None = None
         self.best_step: int | None = None
         self._best_score = float("inf")
@@ -234,6 +269,7 @@ class _Progress(MainRankState):
             self.best_step, self._best_score = step, score
 
     def state_dict(self) -> dict[str, Any]:
+        self._before_save()
         trainer = self._trainer
         callbacks = [*trainer.callback_handler.callbacks, trainer.control]
         exportable = [callback for callback in callbacks if isinstance(callback, ExportableState)]
@@ -241,8 +277,10 @@ class _Progress(MainRankState):
         return {
             "state": json.dumps(dataclasses.asdict(state)),
             "best": (self.best_step, self._best_score),
+            "batch_size": (self.batch_size, self.has_changed_batch_size),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.restored = state["state"]
         self.best_step, self._best_score = state["best"]
+        self.saved_batch_size, self.has_changed_batch_size = state.get("batch_size", (None, False))

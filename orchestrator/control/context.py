@@ -1,5 +1,6 @@
 """What a launcher gives each rank."""
 
+import os
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,6 +15,15 @@ from orchestrator.util.threads import Runtime
 
 _of_thread: ContextVar["RankContext | None"] = ContextVar("rank", default=None)
 _of_process: list["RankContext"] = []
+
+
+def _forget_ranks() -> None:
+    """A forked child is no rank, and must not speak for its parent."""
+    _of_thread.set(None)
+    _of_process.clear()
+
+
+os.register_at_fork(after_in_child=_forget_ranks)
 
 
 @dataclass(eq=False)
@@ -45,7 +55,7 @@ class RankContext:
         try:
             yield
         finally:
-            _of_process.remove(self)
+            _of_process[:] = [other for other in _of_process if other is not self]
             _of_thread.reset(token)
             for close in self.on_exit[::-1]:
                 close()

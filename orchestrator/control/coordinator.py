@@ -6,7 +6,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from orchestrator.control.dag import DecisionContext
-from orchestrator.control.messages import Failure, HeartbeatReply, Join, Message, Poll, Reply
+from orchestrator.control.messages import (
+    Abandon,
+    Failure,
+    HeartbeatReply,
+    Join,
+    Message,
+    Poll,
+    Reply,
+)
 from orchestrator.control.scheduler import Scheduler, Watch
 from orchestrator.control.world import World
 
@@ -44,7 +52,7 @@ class Coordinator:
         scheduler = self.schedulers.get(message.session)
         if scheduler is None:
             closed = Reply({}, Failure("the Checkpointer is closed on every rank"))
-            return closed if isinstance(message, Poll) else HeartbeatReply(), False
+            return closed if isinstance(message, Poll | Abandon) else HeartbeatReply(), False
         before, now = scheduler.changes, self._clock()
         scheduler.receive(message, now)
         answer = scheduler.answer(message, now)

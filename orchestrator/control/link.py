@@ -22,14 +22,16 @@ class LocalLink:
 
     def __init__(self, coordinator: Coordinator) -> None:
         self._coordinator = coordinator
-        self._changed = threading.Condition()
+        # Held by itself and not through the condition, whose `with` Ctrl-C could leave half done.
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
 
     def send(self, message: Message) -> None:
-        with self._changed:
+        with self._lock:
             self._handle(message)
 
     def request(self, message: Message, timeout: float) -> Any:
-        with self._changed:
+        with self._lock:
             answer = self._handle(message)
             if answer is None:
                 self._changed.wait(POLL_SECONDS)

@@ -58,6 +58,15 @@ class Poll(Message):
 
 
 @dataclass(frozen=True)
+class Abandon(Message):
+    """Ends a call now, even one at which the rank has not arrived. Answered by that end."""
+
+    call: int
+    dag: Dag
+    reason: str
+
+
+@dataclass(frozen=True)
 class Heartbeat(Message):
     """A sign of life. Answered by a `HeartbeatReply`."""
 

@@ -1,8 +1,8 @@
 """Runs a rank's share of a plan: each step when the coordinator releases it."""
 
 import threading
-from collections.abc import Iterator
-from concurrent.futures import Future
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, InvalidStateError
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, Generic, TypeVar
@@ -10,10 +10,12 @@ from typing import Any, Generic, TypeVar
 from orchestrator.control.dag import BACKGROUND, TRAINING
 from orchestrator.control.messages import (
     POLL_SECONDS,
+    Abandon,
     Arrive,
     Failed,
     Failure,
     Finished,
+    Message,
     Poll,
     Reply,
 )
@@ -41,9 +43,12 @@ class CallFuture(Generic[R]):
     def done(self) -> bool:
         return self.outcome.done()
 
-    def result(self) -> R:
+    def join(self) -> None:
         with self.blocking():
             self._session.runtime.wait([self.outcome])
+
+    def result(self) -> R:
+        self.join()
         self.has_raised = self.outcome.exception() is not None
         return self.outcome.result()
 
@@ -58,30 +63,47 @@ class CallFuture(Generic[R]):
             blocked_on.remove(self.number)
 
 
-def start(session: Session, plan: Plan[R]) -> CallFuture[R]:
-    """Run the steps of the training thread, and leave the others running."""
-    future: CallFuture[R] = CallFuture(session)
-    with future.blocking():
-        failure = _Runner(session, plan, future).start()
+def start(
+    session: Session, plan: Plan[R], track: Callable[[CallFuture[R]], object] = lambda future: None
+) -> CallFuture[R]:
+    """Run the steps of the training thread, and leave the others running.
+
+    `track` is given the future before any step runs. That ends even if this call is interrupted.
+    """
+    runner = _Runner(session, plan)
+    try:
+        track(runner.future)
+        failure = runner.start()
+    except BaseException as error:
+        runner.interrupt(error)
+        raise
     if failure and failure.at_call:
-        future.result()  # raises
-    return future
+        runner.future.result()  # raises
+    return runner.future
 
 
 def run(session: Session, plan: Plan[R]) -> R:
-    return start(session, plan).result()
+    """Like `start`, but to the end. Ctrl-C stops every step before it is passed on."""
+    runner = _Runner(session, plan)
+    try:
+        runner.start()
+        runner.future.join()
+    except BaseException as error:
+        runner.interrupt(error)
+        raise
+    return runner.future.result()
 
 
 class _Runner(Generic[R]):
     """A background step gets a thread once this rank has finished the steps that lead to it."""
 
-    def __init__(self, session: Session, plan: Plan[R], future: CallFuture[R]) -> None:
+    def __init__(self, session: Session, plan: Plan[R]) -> None:
         rank = session.rank
+        self.future: CallFuture[R] = CallFuture(session)
         self._session = session
         self._runtime = session.runtime
         self._plan = plan
-        self._outcome = future.outcome
-        self._sender = (*session.sender, future.number)
+        self._sender = (*session.sender, self.future.number)
         self._tasks = [t for t in plan.tasks if rank.index in rank.world.ranks(t.step.on)]
         self._results = Results()
         self._lock = threading.Lock()  # for the next three
@@ -89,27 +111,41 @@ class _Runner(Generic[R]):
         self._unstarted = [task for task in self._tasks if task.step.thread is BACKGROUND]
         self._threads: list[Future[bool]] = []
         self._is_cancelled = False
+        self._ending: Reply | None = None  # once it is known
         self._cause: BaseException | None = None
 
     def start(self) -> Failure | None:
         """Returns the call's failure, if that is known by the time that training may go on."""
         arrival, *others = (task for task in self._tasks if task.step.thread is TRAINING)
-        if self._arrive(arrival) and all(map(self._run, others)) and self._threads:
-            # Apart from the steps' threads, which may get stuck on a dead disk.
-            self._runtime.spawn(self._end)
-            return None
-        return self._end()
+        with self.future.blocking():
+            if self._arrive(arrival) and all(map(self._run, others)) and self._threads:
+                # Apart from the steps' threads, which may get stuck on a dead disk.
+                self._runtime.spawn(self._end)
+                return None
+            return self._end()
+
+    def interrupt(self, error: BaseException) -> None:
+        """End the call now. The exception may have come from a signal, at any line."""
+        try:
+            self._abandon(describe(error))
+            failure = self._end()
+            # Where other ranks learn of it only at their next call, this one must raise there too.
+            is_alone = self._session.rank.world.size == 1
+            self.future.has_raised = bool(failure and (failure.at_call or is_alone))
+        finally:
+            with suppress(InvalidStateError):
+                self.future.outcome.set_exception(CheckpointError(_CANCELLED))
 
     def _arrive(self, task: Task) -> bool:
-        link, dag = self._session.link, self._plan.dag
+        dag = self._plan.dag
         try:
             self._wait_for_stuck_steps()
-            link.send(Arrive(*self._sender, dag, self._execute(task)))
+            self._send(Arrive(*self._sender, dag, self._execute(task)))
             self._start_successors(task)
         except Exception as error:
             # Arriving with a plan that cannot go on makes the others fail now, not at the deadline.
             self._cause = error
-            link.send(Arrive(*self._sender, dag, None, describe(error)))
+            self._send(Arrive(*self._sender, dag, None, describe(error)))
             return False
         return True
 
@@ -123,18 +159,17 @@ class _Runner(Generic[R]):
 
     def _run(self, task: Task) -> bool:
         """Wait for the step's release and run it. False if it has failed, or was cancelled."""
-        link, name = self._session.link, task.step.name
+        name = task.step.name
         try:
             if self._poll(name).failure:
                 return False
-            link.send(Finished(*self._sender, name, self._execute(task)))
+            self._send(Finished(*self._sender, name, self._execute(task)))
             self._start_successors(task)
         except BaseException as error:
-            self._cause = self._cause or error
-            link.send(Failed(*self._sender, name, describe(error), isinstance(error, DamageError)))
-            if not isinstance(error, Exception):
-                self._is_cancelled = True
+            if task.step.thread is TRAINING and not isinstance(error, Exception):
                 raise
+            self._cause = self._cause or error
+            self._send(Failed(*self._sender, name, describe(error), isinstance(error, DamageError)))
             return False
         return True
 
@@ -164,6 +199,12 @@ class _Runner(Generic[R]):
         finally:
             self._session.threads.pop(name, None)
 
+    def _send(self, message: Message) -> None:
+        try:
+            self._session.link.send(message)
+        except Exception as error:
+            self._lose_link(error)
+
     def _poll(self, step: str | None) -> Reply:
         """Wait for a step's release or, with no step, the call's end."""
         reply: Reply | None = None
@@ -171,25 +212,44 @@ class _Runner(Generic[R]):
             if step and self._is_cancelled:
                 return Reply({}, Failure(_CANCELLED))
             try:
-                reply = self._session.request(Poll(*self._sender, step))
-            except CheckpointError as error:
-                return Reply({}, Failure(f"{self._plan.dag.call} failed: {error}"))
+                reply = self._ending or self._session.request(Poll(*self._sender, step))
+            except Exception as error:
+                self._lose_link(error)
         self._results.decisions.update(reply.decisions)
         self._results.timeline = reply.timeline or self._results.timeline
         return reply
 
+    def _lose_link(self, error: Exception) -> None:
+        self._cause = self._cause or error
+        self._abandon(describe(error))
+
+    def _abandon(self, reason: str) -> None:
+        """Stop this rank's steps, and try to tell the others, so that they need not time out."""
+        self._is_cancelled = True
+        ending, dag = None, self._plan.dag
+        if not self._ending:
+            with suppress(Exception):
+                message = Abandon(*self._sender, dag, reason)
+                ending = self._session.link.request(message, POLL_SECONDS)
+        self._ending = self._ending or ending or Reply({}, Failure(f"{dag.call} failed: {reason}"))
+
     def _end(self) -> Failure | None:
-        failure = self._poll(None).failure
-        try:
-            if failure:
-                self._cancel_steps()
-            self._clean_up(has_failed=bool(failure))
-            if failure:
-                kind = DamageError if failure.is_damage else CheckpointError
-                raise kind(failure.message) from self._cause
-            self._outcome.set_result(self._plan.result.read(self._results))
-        except Exception as error:
-            self._outcome.set_exception(error.with_traceback(None))
+        """An interrupted call may come here twice."""
+        self._ending = self._poll(None)
+        failure, outcome = self._ending.failure, self.future.outcome
+        with suppress(InvalidStateError):
+            try:
+                if failure:
+                    self._cancel_steps()
+                self._clean_up(has_failed=bool(failure))
+                if failure:
+                    kind = DamageError if failure.is_damage else CheckpointError
+                    raise kind(failure.message) from self._cause
+                result = self._plan.result.read(self._results)
+            except Exception as error:
+                outcome.set_exception(error.with_traceback(None))
+            else:
+                outcome.set_result(result)
         return failure
 
     def _cancel_steps(self) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 from orchestrator.control.call import Call
 from orchestrator.control.dag import ARRIVE, Dag, Decision, DecisionContext, Step
 from orchestrator.control.messages import (
+    Abandon,
     Arrive,
     Failed,
     Finished,
@@ -41,6 +42,7 @@ class Scheduler:
         self._context = context
         self._watch = watch
         self._calls: dict[int, Call] = {}
+        self._latest_call = 0
         self._liveness: dict[int, _Liveness] = {}
         self._left: dict[int, str] = {}
 
@@ -63,6 +65,8 @@ class Scheduler:
                 self._arrive(message, now)
             case Failed() if message.call in self._calls:
                 self._blame(self._calls[message.call], message)
+            case Abandon() if message.call in self._calls or message.call > self._latest_call:
+                self._abandon(self._call_of(message, now), message)
             case Heartbeat():
                 for call in self._calls.values():
                     if message.progress != liveness.progress and call.awaits(rank):
@@ -80,6 +84,8 @@ class Scheduler:
                 self._time_out(call, call.running()[0], now)
         if isinstance(message, Poll):
             return self._reply_to(message) if message.call in self._calls else None
+        if isinstance(message, Abandon):
+            return self._end_of(message) if message.call in self._calls else None
         if isinstance(message, Heartbeat):
             return self._reply_to_heartbeat(message, now)
         return True
@@ -104,18 +110,28 @@ class Scheduler:
             if rank not in self._left and now - liveness.heard_at > seconds
         ]
 
-    def _arrive(self, message: Arrive, now: float) -> None:
-        rank, number = message.rank, message.call
-        if number not in self._calls:
+    def _call_of(self, message: Arrive | Abandon, now: float) -> Call:
+        if (number := message.call) not in self._calls:
             self._calls[number] = Call(message.dag, self.world, now)
+            self._latest_call = max(self._latest_call, number)
             self._watch(self._calls[number], None)
-        call = self._calls[number]
+        return self._calls[number]
+
+    def _arrive(self, message: Arrive, now: float) -> None:
+        rank, number, call = message.rank, message.call, self._call_of(message, now)
         if message.failure:
             self._blame(call, Failed(message.session, rank, number, ARRIVE, message.failure))
         if message.dag != call.dag:
             self._refuse(call, rank, message.dag)
         self._fail_if_abandoned(call)
         self._record(call, ARRIVE, rank, message.report, now)
+
+    def _abandon(self, call: Call, message: Abandon) -> None:
+        call.in_collective.discard(message.rank)
+        who = self.world.name([message.rank])
+        for name in call.steps:
+            if name in call.remaining:
+                self._fail(call, name, f"was given up at {name!r} by {who}: {message.reason}")
 
     def _refuse(self, call: Call, rank: int, dag: Dag) -> None:
         others = self.world.name(list(call.reports[ARRIVE]))
@@ -148,7 +164,7 @@ class Scheduler:
     def _reply_to(self, poll: Poll) -> Reply | None:
         call, rank = self._calls[poll.call], poll.rank
         if poll.step is None:
-            return self._end_of(call, poll) if call.ended else None
+            return self._end_of(poll) if call.ended else None
         if poll.step not in call.remaining:
             return Reply({}, call.failure)
         if poll.step not in call.released_at:
@@ -159,13 +175,14 @@ class Scheduler:
         timeline = call.timeline() if step.wants_timeline else None
         return Reply(call.decisions_for(rank, step.decisions), None, timeline)
 
-    def _end_of(self, call: Call, poll: Poll) -> Reply:
-        call.notified.add(poll.rank)
+    def _end_of(self, question: Poll | Abandon) -> Reply:
+        call = self._calls[question.call]
+        call.notified.add(question.rank)
         if len(call.notified) == self.world.size and not call.in_collective:
-            del self._calls[poll.call]
+            del self._calls[question.call]
         if call.failures:
             return Reply({}, call.failure)
-        return Reply(call.decisions_for(poll.rank, call.dag.decisions))
+        return Reply(call.decisions_for(question.rank, call.dag.decisions))
 
     def _reply_to_heartbeat(self, heartbeat: Heartbeat, now: float) -> HeartbeatReply:
         wants_stacks, notices = False, []

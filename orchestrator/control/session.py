@@ -21,7 +21,7 @@ from orchestrator.control.messages import (
 )
 from orchestrator.control.rank import Rank
 from orchestrator.control.world import World
-from orchestrator.errors import CheckpointError
+from orchestrator.errors import CheckpointError, describe
 from orchestrator.storage.nodes import Disks
 
 log = logging.getLogger("orchestrator")
@@ -43,7 +43,10 @@ class Session:
         self.blocked_on: list[int] = []  # the calls that training is waiting for
         self.threads = {"training thread": threading.get_ident()}
         self._has_left: Future[None] = Future()
-        self.request(Join(*self.sender, run, timeout, world.mains))
+        try:
+            self.request(Join(*self.sender, run, timeout, world.mains))
+        except Exception as error:
+            raise CheckpointError(f"could not open the Checkpointer: {describe(error)}") from error
         self.runtime.spawn(self._send_heartbeats)
 
     def request(self, message: Join | Poll | Heartbeat) -> Any:
@@ -52,7 +55,7 @@ class Session:
     def leave(self, reason: str) -> None:
         """The other ranks' calls that need this one then fail at once, giving `reason`."""
         self._has_left.set_result(None)
-        with suppress(CheckpointError):  # with the coordinator gone, nobody is left to tell
+        with suppress(Exception):  # with the coordinator gone, nobody is left to tell
             self.link.request(Leave(*self.sender, reason), POLL_SECONDS)
 
     def _send_heartbeats(self) -> None:
@@ -60,7 +63,7 @@ class Session:
         while not self.runtime.wait([self._has_left], interval):
             stacks = self._stacks() if reply.wants_stacks else None
             heartbeat = Heartbeat(*self.sender, self.progress, tuple(self.blocked_on), stacks)
-            with suppress(CheckpointError):  # the next step's own wait reports it
+            with suppress(Exception):  # the next step's own wait reports it
                 reply = self.request(heartbeat)
                 for notice in reply.notices:
                     log.warning("%s", notice)

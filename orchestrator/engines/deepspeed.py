@@ -4,7 +4,8 @@ Trainable weights are saved as their fp32 masters, from which the half-precision
 DeepSpeed's public accessors gather, or hide where a partition lies, so this file knows its layout.
 """
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -52,6 +53,7 @@ class DeepSpeedEngine(PartitionedEngine):
         self._engine = engine
         self._zero = engine.optimizer
         self._kind = type(self._zero).__name__
+        self._trained: list[Tensor] = []
         self._masters: dict[int, Holding] = {}
         self.is_sharded = engine.zero_optimization_stage() > 0
 
@@ -77,7 +79,9 @@ class DeepSpeedEngine(PartitionedEngine):
                 )
 
     def weights(self, component: str) -> list[Weight]:
-        self._masters = {id(parameter): holding for parameter, holding in self._find_masters()}
+        found = list(self._find_masters())
+        self._trained = [parameter for parameter, _ in found]
+        self._masters = {id(parameter): holding for parameter, holding in found}
         return super().weights(component)
 
     def hold(self, tensor: Any) -> Holding:
@@ -104,36 +108,51 @@ class DeepSpeedEngine(PartitionedEngine):
             groups[self._zero.sub_group_to_group_id[sub_group]].append(flat)
         return groups
 
+    def trained_by(self, optimizer: Optimizer) -> Iterable[Tensor]:
+        return self._trained or super().trained_by(optimizer)
+
+    def for_part(self, module: nn.Module) -> Engine:
+        part = copy.copy(self)
+        part._module = module
+        return part
+
     @torch.no_grad()
     def after_load(self) -> None:
         zero = self._zero
         if self._kind == _STAGE_3:
             zero.checkpoint_event_prologue()  # drops gathered copies of the old weights
+            self._drop_secondary_partitions()
             for parameter, master in self._find_masters():
                 for _, values in master.cut(master.holder):
                     parameter.ds_tensor[: len(values)].copy_(values)
             zero.checkpoint_event_epilogue()
         elif self._kind == "DeepSpeedZeRoOffload":
             zero.partition_all_parameters()
+            self._drop_secondary_partitions()
         elif self._kind in _FLAT_GROUPS:
             zero.update_lp_params()
-            # safe_get_full_optimizer_state reads through links that a step would have made.
-            zero._hp_optimizer_states_linked = False
-            if any(zero.optimizer.state.values()):
-                zero._lazy_init_hp_params_optimizer_state()
         else:
             for parameter, master in self._find_masters():
                 parameter.copy_(master.holder)
 
+    def after_optimizer_load(self) -> None:
+        if self._kind in _FLAT_GROUPS:
+            # safe_get_full_optimizer_state reads through links that a step would have made.
+            self._zero._hp_optimizer_states_linked = False
+            if any(
+                isinstance(slots, dict) and slots for slots in self._zero.optimizer.state.values()
+            ):
+                self._zero._lazy_init_hp_params_optimizer_state()
+
     def state_dict(self) -> dict[str, Any]:
-        scaler = self._loss_scaler()
-        return super().state_dict() | {
+        scaler, autocast = self._loss_scaler(), self._autocast_scaler()
+        return {
+            "autocast_scaler": autocast.state_dict() if autocast else {},
             "counters": {name: getattr(self._engine, name) for name in _COUNTERS},
             "scaler": {name: getattr(scaler, name) for name in _SCALER if scaler},
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
         engine = self._engine
         for name in state.get("counters", {}).keys() & _COUNTERS:
             setattr(engine, name, state["counters"][name])
@@ -142,6 +161,18 @@ class DeepSpeedEngine(PartitionedEngine):
         if scaler := self._loss_scaler():
             for name in state.get("scaler", {}).keys() & _SCALER:
                 setattr(scaler, name, state["scaler"][name])
+        if (autocast := self._autocast_scaler()) and state.get("autocast_scaler"):
+            autocast.load_state_dict(state["autocast_scaler"])
+
+    def _drop_secondary_partitions(self) -> None:
+        """ZeRO++ gathers from these. A step drops them too, but not those of frozen weights."""
+        parameters: Iterator[Any] = self.module.parameters()
+        for parameter in parameters:
+            parameter.ds_secondary_tensor = None
+
+    def _autocast_scaler(self) -> Any:
+        of_optimizer = getattr(self._zero, "torch_autocast_gradscaler", None)
+        return of_optimizer or self._engine.torch_autocast_z0_gradscaler
 
     def _loss_scaler(self) -> Any:
         scaler = getattr(self._zero, "loss_scaler", None)

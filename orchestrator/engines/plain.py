@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from orchestrator.errors import CheckpointError
-from orchestrator.libraries.wrappers import unwrap, walk
+from orchestrator.libraries.wrappers import is_a, unwrap, walk, without_unloaded_peft
 from orchestrator.tensors.devices import dtype_name
 from orchestrator.tensors.info import BUFFER, FROZEN, TRAINABLE, TensorInfo
 from orchestrator.tensors.live import LiveTensor, Pieces
@@ -39,6 +39,12 @@ class Holding:
 @dataclass
 class Weight(LiveTensor):
     holding: Holding
+    member: Any  # the parameter or buffer, or what stands for it where the engine has flattened it
+
+    @property
+    def is_live(self) -> bool:
+        """Whether the module's own tensor has the values, so that loading into that is enough."""
+        return self.holding.holder is self.member and self.holding.shape == self.member.shape
 
 
 def cut_span(start: int, length: int, offset: int) -> Callable[[Tensor], Pieces]:
@@ -54,7 +60,11 @@ class Engine:
     is_lazy = False  # whether all ranks must `fetch` before any has pieces
 
     def __init__(self, model: nn.Module) -> None:
-        self.module = unwrap(model)
+        self._module = unwrap(model)
+
+    @property
+    def module(self) -> nn.Module:
+        return without_unloaded_peft(self._module)
 
     @torch.no_grad()
     def weights(self, component: str) -> list[Weight]:
@@ -66,12 +76,16 @@ class Engine:
         weights = []
         for tensor, role, (name, *aliases) in found.values():
             try:
+                if nn.parameter.is_lazy(tensor):
+                    raise CheckpointError(
+                        "its lazy module is not initialised. Run one forward pass first."
+                    )
                 holding = self.hold(tensor)
                 values = holding.holder if holding.values is None else holding.values
                 dtype, live_dtype = dtype_name(values.dtype), dtype_name(holding.live_dtype)
                 key = f"{component}/{name}"
                 info = TensorInfo(key, role, dtype, holding.shape, live_dtype, tuple(aliases))
-                weights.append(Weight(info, holding.cut(values), holding))
+                weights.append(Weight(info, holding.cut(values), holding, tensor))
             except CheckpointError as error:
                 raise CheckpointError(f"cannot checkpoint {name!r}: {error}") from None
         return weights
@@ -90,10 +104,13 @@ class Engine:
     def check_supported(self) -> None:
         """Refuse, by name, a set-up that could not be saved rightly."""
         for prefix, module in walk(self.module):
-            if type(module)._save_to_state_dict is not nn.Module._save_to_state_dict:
+            # Their `load_state_dict` does not take back all that their `state_dict` gives.
+            if any(
+                is_a(module, "bitsandbytes.nn", name) for name in ("Linear4bit", "Linear8bitLt")
+            ):
                 raise CheckpointError(
-                    f"{type(module).__name__} at {prefix.rstrip('.')!r} keeps state outside its "
-                    "parameters and buffers, as quantized layers do. That is not supported."
+                    f"{type(module).__name__} at {prefix.rstrip('.')!r} is quantized, which is "
+                    "not supported."
                 )
 
     def own_optimizer(self) -> Optimizer | None:
@@ -108,25 +125,29 @@ class Engine:
     def holders_by_group(self, optimizer: Optimizer) -> list[list[Tensor]]:
         return [group["params"] for group in optimizer.param_groups]
 
-    def fetch(self, optimizers: Iterable[Optimizer]) -> None:
-        """Bring the weights, and their state in `optimizers`, within reach."""
+    def trained_by(self, optimizer: Optimizer) -> Iterable[Tensor]:
+        """The parameters that the optimizer was given."""
+        return (tensor for group in optimizer.param_groups for tensor in group["params"])
+
+    def for_part(self, module: nn.Module) -> "Engine | None":
+        """An engine for further parameters that this one manages, if they need one like it."""
+        return None
+
+    def fetch(self, state_of: Callable[[Tensor], Iterable[object]]) -> None:
+        """Bring the weights, and the optimizers' state of each holder, within reach."""
 
     def drop_host_copies(self) -> None:
         """Forget what was fetched."""
+
+    def after_optimizer_load(self) -> None:
+        """Follows `after_load`."""
 
     def after_load(self) -> None:
         """Bring whatever derives from the loaded pieces up to date. May use collectives."""
 
     def state_dict(self) -> dict[str, Any]:
-        return {"modules": {name: module.get_extra_state() for name, module in self._with_extras()}}
+        """The engine's own, such as counters."""
+        return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """`state` may come from another kind of engine."""
-        for name, module in self._with_extras():
-            if name in state["modules"]:
-                module.set_extra_state(state["modules"][name])
-
-    def _with_extras(self) -> Iterator[tuple[str, nn.Module]]:
-        for prefix, module in walk(self.module):
-            if type(module).get_extra_state is not nn.Module.get_extra_state:
-                yield prefix, module

@@ -4,7 +4,7 @@ Which rank holds what comes from the tensors alone, never from XLA's ordinals or
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from math import prod
@@ -12,7 +12,6 @@ from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.optim import Optimizer
 from torch_xla import runtime
 
 from orchestrator.engines.plain import Engine, Holding, cut_span, cut_whole
@@ -68,10 +67,10 @@ class XlaEngine(Engine):
 
         return Holding(tensor.shape, holder, cut_member, holder.dtype, cut_statistic=cut)
 
-    def fetch(self, optimizers: Iterable[Optimizer]) -> None:
+    def fetch(self, state_of: Callable[[Tensor], Iterable[object]]) -> None:
         found = (member for _, module in walk(self.module) for member in self.members(module))
         holders = [_holder(tensor) for _, tensor, _ in found]
-        state = [v for o in optimizers for h in holders for v in o.state.get(h, {}).values()]
+        state = [value for holder in holders for value in state_of(holder)]
         tensors = {id(t): t for t in (*holders, *state) if isinstance(t, Tensor)}
         self._mirror = Mirror([t for t in tensors.values() if t.device.type == "xla"])
 

@@ -1,7 +1,6 @@
 """Which part of a checkpoint is "the model"."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import TypeVar
 
 from orchestrator.errors import CheckpointError, format_names
@@ -36,7 +35,7 @@ def select(source: Source, prefix: str | None) -> Model:
     for whole in (Model(source.tensors), usual):
         if whole and (part := _under(whole.tensors, f"{prefix}.")):
             buffers = _under(dict.fromkeys(whole.buffers), f"{prefix}.")
-            return replace(plain_model(part, buffers), declares_ties=whole.declares_ties)
+            return plain_model(part, buffers)
     starts = {name.partition(".")[0] for name in source.tensors}
     raise CheckpointError(
         f"no tensor's name starts with {prefix + '.'!r}; try {format_names(starts)}"

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import TypeVar
 
 from orchestrator.errors import CheckpointError, DamageError, format_names
 from orchestrator.formats import limits
@@ -11,10 +12,12 @@ from orchestrator.formats.foreign import dcp, dcp_safetensors, huggingface, xla_
 from orchestrator.formats.ours.catalog import CATALOG
 from orchestrator.formats.ours.checkpoint import Checkpoint
 from orchestrator.formats.ours.manifest import MANIFEST
-from orchestrator.formats.ours.run import MARK, Run
+from orchestrator.formats.ours.run import MARK, MOST_REREADS, PRUNED_TOO_FAST, Attempt, Run
 from orchestrator.formats.source import Source
 from orchestrator.libraries.hf_names import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from orchestrator.storage import Location
+
+T = TypeVar("T")
 
 # Each has `recognises(names)` and `read(folder)`. Sharded formats come first, since a Trainer
 # leaves a rounded or stale copy of the weights beside them.
@@ -57,6 +60,21 @@ def open_source(place: Location) -> Source:
     return open_resolved(resolve_source(place))
 
 
+def read_newest(
+    place: Location, read: Callable[[tuple[Location, ...]], T], finite: bool = False
+) -> T:
+    """`read(resolve_source(place))`, and again if a job prunes that checkpoint meanwhile."""
+    for _ in range(MOST_REREADS):
+        path_chain = resolve_source(place, finite)
+        try:
+            return read(path_chain)
+        except (CheckpointError, OSError):
+            attempt = Attempt.named(path_chain[-1].name, path_chain[-1].parent)
+            if len(path_chain) == 1 or not attempt or attempt.is_committed():
+                raise
+    raise CheckpointError(f"cannot read {place}: {PRUNED_TOO_FAST}")
+
+
 def open_resolved(path_chain: Sequence[Location]) -> Source:
     place = path_chain[0]
     if is_ours(path_chain[-1]):
@@ -85,10 +103,15 @@ def describing_files(folder: Location) -> dict[str, Callable[[], bytes]]:
     return {file.name: partial(limits.read_small, file) for file in files if file.is_file()}
 
 
-def resolve_source(place: Location) -> tuple[Location, ...]:
-    """The way from what the user named down to one checkpoint."""
+def resolve_source(place: Location, finite: bool = False) -> tuple[Location, ...]:
+    """The way from what the user named down to one checkpoint: of a run, the newest (`finite`)."""
     path_chain = [place]
-    while not place.is_file() and not is_ours(place) and (inner := _inner(place)):
+    while not place.is_file() and not is_ours(place):
+        if commits := Run(place).commits():
+            wanted = (c for c in reversed(commits) if not (finite and c.has_diverged()))
+            return (*path_chain, next(wanted, commits[-1]).folder)
+        if not (inner := _inner(place)):
+            break
         if len(path_chain) > 8:
             raise CheckpointError(f"{path_chain[0]} leads round in a circle")
         path_chain.append(place := inner)
@@ -96,8 +119,6 @@ def resolve_source(place: Location) -> tuple[Location, ...]:
 
 
 def _inner(folder: Location) -> Location | None:
-    if commits := Run(folder).commits():
-        return commits[-1].folder
     names = folder.names()
     if (folder / "latest").is_file():
         tag = limits.read_small(folder / "latest").decode("utf-8-sig", "replace").strip()
@@ -123,8 +144,9 @@ def _inner(folder: Location) -> Location | None:
 def _read_foreign(place: Location) -> Source:
     if place.is_folder():
         names = place.names()
-        source: Source = next(f for f in _FOREIGN if f.recognises(names)).read(place)
-        return source
+        if format := next((f for f in _FOREIGN if f.recognises(names)), None):
+            source: Source = format.read(place)
+            return source
     if place.name.endswith((".safetensors", ".safetensors.index.json")) and not is_ours(
         place.parent
     ):

@@ -16,7 +16,8 @@ from orchestrator.util.threads import default_workers, prefetch_map
 class Model:
     tensors: Mapping[str, Readable]  # tied names hold the same object
     buffers: frozenset[str] = frozenset()  # where the format tells them from parameters
-    declares_ties: bool = False
+    # Those that the model's `state_dict()` made, where the format tells them from its weights.
+    derived: frozenset[str] | None = None
     live_dtypes: Mapping[str, str] = field(default_factory=dict)
     files: Mapping[str, Callable[[], bytes]] = field(default_factory=dict)  # config, tokenizer
 

@@ -3,7 +3,8 @@
 import json
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import cached_property, reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,14 @@ from orchestrator.tensors.info import TensorInfo
 
 if TYPE_CHECKING:
     from orchestrator.libraries.peft import Adapters
+
+
+@dataclass(frozen=True)
+class OtherStages:
+    """What the ranks that hold other layers of a PEFT model add to its files."""
+
+    tensors: Mapping[tuple[str, str], Tensor] = field(default_factory=dict)  # by file and name
+    merge_recipes: Sequence[dict[str, Any]] = ()
 
 
 class ModelFiles:
@@ -52,16 +61,17 @@ class ModelFiles:
         configs: Mapping[str, Any],
         gathered: Mapping[str, Tensor],
         prompts: Mapping[str, dict[str, Tensor]],
+        others: OtherStages,
     ) -> Iterator[tuple[str, bytes]]:
         """Each file by its name. It reads nothing of the live model."""
         if self._is_transformer:
             from orchestrator.libraries.transformers import config_files
 
             yield from config_files(self._base_twin, configs)
-        if self._recipe:
-            yield RECIPE, json.dumps(self._recipe).encode()
+        if recipe := reduce(_join_recipes, others.merge_recipes, self._recipe):
+            yield RECIPE, json.dumps(recipe).encode()
         if self.adapters:
-            yield from self.adapters.files(gathered, prompts)
+            yield from self.adapters.files(gathered, prompts, others.tensors)
 
     @property
     def _base_twin(self) -> Any:
@@ -89,6 +99,12 @@ class ModelFiles:
             if is_a(layer, "peft.tuners.lora", "LoraLayer")
         ]
         return list(weights), list(self._module.active_adapters), lora_settings
+
+
+def _join_recipes(recipe: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]:
+    if "folds" in recipe and "folds" in other:
+        return recipe | {"folds": other["folds"] | recipe["folds"]}
+    return other if "folds" in recipe else recipe
 
 
 def tokenizer_files(tokenizer: Any) -> dict[str, bytes]:

@@ -35,6 +35,7 @@ class Adapters:
         self.prompted = [name for name, config in unnamed.items() if config.is_prompt_learning]
         self._placeholders = twin.state_dict(keep_vars=True)
         self.verbatim: dict[str, tuple[str, str]] = {}  # by key: a file, and the name in it
+        self.places: dict[str, tuple[str, str]] = {}  # likewise, also where the bytes differ
         self.needed = self._find_needed()
 
     @torch.enable_grad()  # as in PEFT: without it, an LSTM takes a kernel that rounds differently
@@ -49,11 +50,17 @@ class Adapters:
             return {name: self._tensors(name, gathered) for name in self.prompted}
 
     def files(
-        self, gathered: Mapping[str, Tensor], prompts: Mapping[str, dict[str, Tensor]]
+        self,
+        gathered: Mapping[str, Tensor],
+        prompts: Mapping[str, dict[str, Tensor]],
+        elsewhere: Mapping[tuple[str, str], Tensor],
     ) -> Iterator[tuple[str, bytes]]:
+        """`elsewhere` are the tensors of other ranks' layers, by their `places`."""
         for name in self._configs:
-            tensors = prompts.get(name) or self._tensors(name, gathered)
-            yield _file(name, ADAPTER_WEIGHTS), safetensors.torch.save(tensors, {"format": "pt"})
+            file = _file(name, ADAPTER_WEIGHTS)
+            tensors = {key: tensor for (of, key), tensor in elsewhere.items() if of == file}
+            tensors |= prompts.get(name) or self._tensors(name, gathered)
+            yield file, safetensors.torch.save(tensors, {"format": "pt"})
             yield _file(name, ADAPTER_CONFIG), self._config_file(name)
 
     def merge_recipe(self) -> dict[str, Any]:
@@ -107,6 +114,8 @@ class Adapters:
         for info in self._weights:
             place = used.get(id(self._placeholders[info.name]))
             is_as_stored = info.role == TRAINABLE and info.dtype == info.live_dtype
+            if place:
+                self.places[info.key] = place[1:]
             if place and is_as_stored and not self.prompted:
                 self.verbatim[info.key] = place[1:]
         return {

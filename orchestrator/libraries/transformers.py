@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -26,6 +27,17 @@ def config_files(twin: Any, configs: Mapping[str, Any]) -> Iterator[tuple[str, b
     configs[CONFIG].dtype = twin.dtype
     for name, config in configs.items():
         yield name, config.to_json_string().encode()
+
+
+def with_initial_buffers(model: Any, module: Any) -> Any:
+    """A copy of one of its modules with buffers alone, filled as `from_pretrained` fills them."""
+    alone = object.__new__(type(module))
+    vars(alone).update({k: v for k, v in vars(module).items() if not isinstance(v, Tensor)})
+    buffers = {name: b.detach().clone() for name, b in module._buffers.items() if b is not None}
+    vars(alone).update(_parameters={}, _modules={}, _buffers=buffers)
+    with suppress(Exception), torch.random.fork_rng(devices=[]), torch.no_grad():
+        model._init_weights(alone)  # it may well want the parameters too
+    return alone
 
 
 def naming_recipe(twin: Any, tensors: Mapping[str, Tensor]) -> dict[str, Any]:

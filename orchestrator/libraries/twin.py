@@ -12,11 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from orchestrator.libraries.wrappers import unwrap
+from orchestrator.libraries.wrappers import ENGINE_CODE, is_users_hook, unwrap
 from orchestrator.tensors.devices import torch_dtype
 from orchestrator.tensors.info import BUFFER, TRAINABLE, TensorInfo
-
-_ENGINE_CODE = ("deepspeed.", "torch.distributed.", "accelerate.")
 
 
 def make_meta_twin(module: nn.Module, weights: Sequence[TensorInfo]) -> nn.Module:
@@ -41,12 +39,12 @@ def _copy_structure(module: nn.Module, copies: dict[nn.Module, nn.Module]) -> nn
     module = unwrap(module)
     if module not in copies:
         # FSDP2 swaps in a subclass.
-        kind = next(k for k in type(module).__mro__ if not k.__module__.startswith(_ENGINE_CODE))
+        kind = next(k for k in type(module).__mro__ if not k.__module__.startswith(ENGINE_CODE))
         copies[module] = object.__new__(kind)
         state = vars(copies[module])
         for name, value in vars(module).items():
             if name in ("_forward_hooks", "_forward_pre_hooks"):
-                state[name] = OrderedDict((k, h) for k, h in value.items() if _is_users(h))
+                state[name] = OrderedDict((k, h) for k, h in value.items() if is_users_hook(h))
             elif "hooks" in name and isinstance(value, OrderedDict) and "forward" not in name:
                 state[name] = OrderedDict()
             elif name not in ("forward", "_compiled_call_impl"):  # bound to the live module
@@ -60,7 +58,3 @@ def _copy_structure(module: nn.Module, copies: dict[nn.Module, nn.Module]) -> nn
             for name, child in module._modules.items()
         }
     return copies[module]
-
-
-def _is_users(hook: Any) -> bool:
-    return not getattr(getattr(hook, "func", hook), "__module__", "").startswith(_ENGINE_CODE)

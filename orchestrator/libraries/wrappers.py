@@ -3,9 +3,11 @@
 import sys
 from collections.abc import Iterator
 from functools import cache
-from typing import cast
+from typing import Any, cast
 
 from torch import nn
+
+ENGINE_CODE = ("deepspeed.", "torch.distributed.", "accelerate.")
 
 # By class, never by attribute name: a model may have a real submodule called `module`.
 _WRAPPERS = {
@@ -47,6 +49,25 @@ def _wrapped_attribute(kind: type) -> str | None:
         if issubclass(kind, getattr(sys.modules.get(library), name, ())):
             return attribute
     return None
+
+
+def without_unloaded_peft(module: Any) -> nn.Module:
+    """After `merge_and_unload()`, a PeftModel is an empty shell around its base."""
+    if not is_a(module, "peft.peft_model", "PeftModel"):
+        return cast(nn.Module, module)
+    tuner = module.base_model
+    tuners = "peft.tuners.tuners_utils"
+    if is_a(tuner, tuners, "BaseTuner") and not any(
+        is_a(layer, tuners, "BaseTunerLayer") for layer in tuner.modules()
+    ):
+        return unwrap(tuner.model)
+    return cast(nn.Module, module)
+
+
+def is_users_hook(hook: Any) -> bool:
+    function = getattr(hook, "hook", hook)  # torch wraps those of `load_state_dict`
+    code = getattr(getattr(function, "func", function), "__module__", None) or ""
+    return not code.startswith(ENGINE_CODE)
 
 
 def walk(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:

@@ -1,6 +1,7 @@
-"""Which checkpoints a restore tries, and in what order."""
+"""Which checkpoint a restore tries next."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from orchestrator.control.progress import track_progress
 from orchestrator.control.rank import Rank
@@ -32,27 +33,59 @@ class RestoreRequest:
 
 @dataclass(frozen=True)
 class Choice:
-    candidates: list[Attempt | Location]  # best first
-    is_warm_start: bool
+    candidate: Attempt | Location | None
+    is_warm_start: bool = False
+    ignores_source: bool = False
+    diverged: Sequence[Attempt] = ()  # newer ones that were passed over
+    pruned: Sequence[Attempt] = ()  # those that were tried, and are gone since
 
 
-def choose(rank: Rank, writer: RunWriter, request: RestoreRequest) -> Choice:
+def choose(
+    rank: Rank, writer: RunWriter, request: RestoreRequest, tried: Sequence[Attempt]
+) -> Choice:
+    """The best checkpoint but for `tried`, as the run is now: another job may be saving to it."""
     source, run = request.source, writer.pooled()
-    commits = [attempt for attempt in track_progress(run.attempts()) if attempt.is_committed()]
-    if source is None:
-        return Choice(_at_step(request.step, commits, run.folder), is_warm_start=False)
-    if commits or source == writer.run.folder:
-        return Choice(list(reversed(commits)), is_warm_start=False)
+    commits = run.commits()
+    if not commits:
+        writer.check_not_deleted()
+    if source and source.parent == writer.run.folder and Attempt.named(source.name, run.folder):
+        named = [commit for commit in commits if commit.name == source.name]
+        if not named:
+            steps = _format_steps(commits)
+            raise CheckpointError(f"{source} is no committed checkpoint; its run has: {steps}")
+        return _best(named, run.folder, request.step, tried, is_asked_for=True)
+    if source is None or source == writer.run.folder:
+        return _best(commits, run.folder, request.step, tried)
+    if commits:
+        return replace(_best(commits, run.folder, None, tried), ignores_source=True)
     source = rank.disks.pool(source, {}, str(source))
     if commits := Run(source).commits():
-        return Choice(_at_step(request.step, commits, source), is_warm_start=True)
+        return replace(_best(commits, source, request.step, tried), is_warm_start=True)
     if request.step is not None:
         raise CheckpointError(f"step= picks among a run's checkpoints, but {source} is no run")
-    return Choice([resolve_source(source)[-1]], is_warm_start=True)
+    return Choice(resolve_source(source)[-1], is_warm_start=True)
 
 
-def _at_step(step: int | None, commits: list[Attempt], run: Location) -> list[Attempt | Location]:
+def _best(
+    commits: list[Attempt],
+    run: Location,
+    step: int | None,
+    tried: Sequence[Attempt],
+    is_asked_for: bool = False,
+) -> Choice:
     if step is not None and all(commit.step != step for commit in commits):
-        steps = format_list([str(commit.step) for commit in reversed(commits)]) or "none"
-        raise CheckpointError(f"{run} has no checkpoint of step {step}; it has: {steps}")
-    return [commit for commit in reversed(commits) if step in (None, commit.step)]
+        raise CheckpointError(
+            f"{run} has no checkpoint of step {step}; it has: {_format_steps(commits)}"
+        )
+    pruned = [attempt for attempt in tried if not attempt.is_committed()]
+    diverged: list[Attempt] = []
+    for commit in track_progress(reversed(commits)):
+        if commit not in tried and step in (None, commit.step):
+            if step is not None or is_asked_for or not commit.has_diverged():
+                return Choice(commit, diverged=diverged, pruned=pruned)
+            diverged.append(commit)
+    return Choice(None, diverged=diverged, pruned=pruned)
+
+
+def _format_steps(commits: list[Attempt]) -> str:
+    return format_list([str(commit.step) for commit in reversed(commits)]) or "none"

@@ -1,39 +1,68 @@
-"""The steps that change the live state: fill its tensors, then hand over the documents."""
+"""The steps that change the live state: fill its tensors, then hand the rest to their owners."""
 
 from contextlib import closing
 
+from torch import Tensor
+
 from orchestrator.control.progress import track_progress
 from orchestrator.control.rank import Rank
+from orchestrator.errors import reading
+from orchestrator.libraries.merged_adapters import load_merge_state, tuner_layers
 from orchestrator.restore.matching import Match
+from orchestrator.restore.mismatches import Leftovers
 from orchestrator.restore.targets import Targets
+from orchestrator.state import unsaved_buffers
+from orchestrator.state.extras import load_document
 from orchestrator.state.optimizer import OptimizerState
-from orchestrator.state.training_state import load_document
 from orchestrator.storage import Location
 from orchestrator.tensors.devices import boxed, load_into, wait_for_gpus
 from orchestrator.util.threads import prefetch_map
 
-
-def load(rank: Rank, targets: Targets, folder: Location, matched: Match) -> None:
-    tensors = list(matched.weights)
-    for name in matched.documents:
-        if isinstance(optimizer := targets.documents[name], OptimizerState):
-            tensors += optimizer.prepare(matched.entries)
-    chunks = (
-        (target, stored, box)
-        for pieces, stored in tensors
-        for region, view in pieces
-        for box, target in boxed(region, view, stored.shape)
-    )
-    loading = prefetch_map(lambda chunk: load_into(*chunk), chunks, folder.readers(rank.cores))
-    with closing(loading):  # so that no read outlasts this step
-        for _ in track_progress(loading):
-            pass
-    matched.verify_reads()
+Loaded = dict[str, dict[str, Tensor]]  # by model and name: what `load_state_dict` is to take
 
 
-def apply(targets: Targets, matched: Match) -> None:
+def load(rank: Rank, targets: Targets, folder: Location, matched: Match) -> Loaded:
+    tensors, loaded = [], Loaded()
+    for model in matched.models:
+        live = model.live
+        rooms = loaded[live.name] = {n: live.room_for(n, t) for n, t in model.tensors.items()}
+        tensors += [(weight.pieces, stored) for weight, stored in model.weights]
+        tensors += [(live.cut(rooms[name]), stored) for name, stored in model.tensors.items()]
+    with reading():
+        for name in matched.documents:
+            if isinstance(optimizer := targets.documents[name], OptimizerState):
+                tensors += optimizer.prepare(matched.entries)
+        chunks = (
+            (target, stored, box)
+            for pieces, stored in tensors
+            for region, view in pieces
+            for box, target in boxed(region, view, stored.shape)
+        )
+        loading = prefetch_map(lambda chunk: load_into(*chunk), chunks, folder.readers(rank.cores))
+        with closing(loading):  # so that no read outlasts this step
+            for _ in track_progress(loading):
+                pass
+        matched.verify_reads()
+    return loaded
+
+
+def apply(targets: Targets, matched: Match, loaded: Loaded) -> Leftovers:
     wait_for_gpus(targets.views)
-    for engine in targets.state.engines.values():
+    engines = [model.engine for model in targets.models.values()]
+    for engine in engines:
         engine.after_load()
+    left = Leftovers(matched.mismatches, set(), set(), set())
+    for model in matched.models:
+        live = model.live
+        for name in live.load(loaded[live.name] | model.objects):
+            is_its_own = name in live.derived or name in live.objects
+            (left.ignored if is_its_own else left.refused).add(model.prefix + name)
+        for prefix, layer in tuner_layers(live.modules):
+            load_merge_state(layer, model.merges.get(prefix))
+        stale = unsaved_buffers.differing(live.modules, model.buffer_samples)
+        left.stale_buffers.update(model.prefix + name for name in stale)
     for name, saved in matched.documents.items():
         load_document(targets.documents[name], saved)
+    for engine in engines:
+        engine.after_optimizer_load()
+    return left

@@ -1,32 +1,28 @@
 """Pairs a checkpoint's tensors and documents with the live state. It changes nothing yet."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from orchestrator.control.rank import Rank
-from orchestrator.errors import CheckpointError, format_names, parsing
+from orchestrator.errors import CheckpointError, format_names, parsing, reading
 from orchestrator.export.selection import usual_model
 from orchestrator.formats.detect import is_ours, open_source
-from orchestrator.formats.ours.catalog import shard_name
-from orchestrator.formats.ours.checkpoint import STATE, Checkpoint
+from orchestrator.formats.ours.checkpoint import Checkpoint
 from orchestrator.formats.ours.manifest import Metric
-from orchestrator.formats.ours.shard import ShardReader
-from orchestrator.formats.source import Model
+from orchestrator.formats.source import Model, Source
 from orchestrator.restore.choosing import RestoreRequest
+from orchestrator.restore.documents import StoredDocuments
 from orchestrator.restore.mismatches import Mismatches
+from orchestrator.restore.models import ModelMatch, match_model
 from orchestrator.restore.targets import Targets
 from orchestrator.state import codec
-from orchestrator.state.optimizer import Entries, OptimizerState
+from orchestrator.state.optimizer import Entries, OptimizerState, merge_documents
 from orchestrator.state.training_state import RNG
 from orchestrator.storage import Location
-from orchestrator.tensors.devices import raw_array, torch_dtype
-from orchestrator.tensors.live import Pieces
-from orchestrator.tensors.pieces import Readable, bytes_of
+
+_OPTIMIZER_FILE = re.compile(r"(.*[-_])?optim(izer|_states)?([-_].*)?(\.(pt|pth|bin))?")
 
 
 @dataclass(frozen=True)
@@ -45,41 +41,87 @@ class Match:
     mismatches: Mismatches
     entries: Entries = field(default_factory=dict)  # where optimizers find their tensors
     verify_reads: Callable[[], None] = lambda: None  # as in `Source`
-    weights: list[tuple[Pieces, Readable]] = field(default_factory=list)
+    models: list[ModelMatch] = field(default_factory=list)
     documents: dict[str, Any] = field(default_factory=dict)  # decoded, by name
 
 
 def match(rank: Rank, targets: Targets, folder: Location, request: RestoreRequest) -> Match:
-    mismatches = Mismatches(request.strict)
-    if not is_ours(folder):
-        return _match_foreign(targets, folder, mismatches)
-    checkpoint = Checkpoint(folder)
-    manifest = checkpoint.manifest
-    restored = Restored(manifest.step, str(folder), manifest.metrics)
+    with reading():
+        if is_ours(folder) or not (folder.is_folder() or folder.is_file()):  # or was, until pruned
+            return _match_ours(rank, targets, Checkpoint(folder), request)
+        return _match_foreign(targets, folder, request)
+
+
+def _match_ours(
+    rank: Rank, targets: Targets, checkpoint: Checkpoint, request: RestoreRequest
+) -> Match:
+    manifest, mismatches = checkpoint.manifest, Mismatches(request.strict)
+    restored = Restored(manifest.step, str(checkpoint.folder), manifest.metrics)
     found = Match(restored, request.weights_only, mismatches, checkpoint.entries)
-    _match_models(found, targets, {name: checkpoint.model(name) for name in manifest.models})
+    stored = StoredDocuments(checkpoint, rank, targets.gpu)
+    models = {name: checkpoint.model(name) for name in manifest.models}
+    used = _match_models(found, targets, models, stored)
     if not found.is_weights_only:
-        _match_documents(found, targets, checkpoint, rank)
+        _match_documents(found, targets, stored)
+        mismatches.unused |= models.keys() - used
+    if per_rank := set(manifest.per_rank) & {
+        *used,
+        *(n.partition("/")[2] for n in found.documents),
+    }:
+        if len(manifest.nodes) == rank.world.size and _is_sharded_as_saved(found, checkpoint):
+            checkpoint.read_as(rank.index)
+        else:
+            mismatches.from_first_rank |= per_rank
     return found
 
 
-def _match_foreign(targets: Targets, folder: Location, mismatches: Mismatches) -> Match:
+def _is_sharded_as_saved(found: Match, checkpoint: Checkpoint) -> bool:
+    return all(
+        region in checkpoint.entries[weight.info.key][1].tiling.regions
+        for model in found.models
+        for weight, _ in model.weights
+        if weight.info.key in checkpoint.entries
+        for region, _ in weight.pieces
+    )
+
+
+def _match_foreign(targets: Targets, folder: Location, request: RestoreRequest) -> Match:
     source, main_models = open_source(folder), targets.state.main_models
     models = dict(source.models)
     if len(main_models) == 1 and (usual := usual_model(source)):
         models.setdefault(main_models[0], usual)
     restored = Restored(source.step, str(folder), {})
-    found = Match(restored, True, mismatches, verify_reads=source.verify_reads)
-    _match_models(found, targets, models)
+    found = Match(restored, True, Mismatches(request.strict), verify_reads=source.verify_reads)
+    _match_models(found, targets, models, None)
+    if targets.state.torch_optimizers and not request.weights_only and _has_optimizer(source):
+        found.mismatches.notes.add(
+            "only the weights were loaded. The source's optimizer is another tool's, so this one "
+            "and the step start afresh. If that is meant, pass weights_only=True."
+        )
     return found
 
 
-def _match_models(found: Match, targets: Targets, models: Mapping[str, Model]) -> None:
-    main_models = targets.state.main_models
-    for name in targets.weights:
-        is_only = len(models) == 1 and main_models == [name]
-        if model := next(iter(models.values())) if is_only else models.get(name):
-            _match_weights(found, targets, name, model)
+def _has_optimizer(source: Source) -> bool:
+    of_models = {id(t) for model in source.models.values() for t in model.tensors.values()}
+    others = (name for name, tensor in source.tensors.items() if id(tensor) not in of_models)
+    names = source.folder.names()
+    if source.folder.name.startswith("pytorch_model_fsdp"):  # the Trainer's optimizer lies beside
+        names += source.folder.parent.names()
+    return any("optim" in name for name in others) or any(map(_OPTIMIZER_FILE.fullmatch, names))
+
+
+def _match_models(
+    found: Match, targets: Targets, models: Mapping[str, Model], stored: StoredDocuments | None
+) -> set[str]:
+    """Returns the names of the stored models that were used."""
+    main_models, used = targets.state.main_models, set()
+    for name, live in targets.models.items():
+        saved_as = next(iter(models)) if len(models) == 1 and main_models == [name] else name
+        if saved_as in models:
+            used.add(saved_as)
+            found.models.append(ModelMatch(live, f"{name}/" if len(targets.models) > 1 else ""))
+            documents = (stored, saved_as) if stored else None
+            match_model(found.models[-1], models[saved_as], documents, found.mismatches)
         elif not found.is_weights_only:
             found.mismatches.missing.add(name)
         elif name in main_models:
@@ -87,56 +129,54 @@ def _match_models(found: Match, targets: Targets, models: Mapping[str, Model]) -
                 f"{found.restored.path} has no model {name!r}. Name one of its models, as in "
                 f"Checkpointer(run, {{NAME: model}}): {format_names(models)}"
             )
+    return used
 
 
-def _match_weights(found: Match, targets: Targets, component: str, model: Model) -> None:
+def _match_documents(found: Match, targets: Targets, stored: StoredDocuments) -> None:
     mismatches = found.mismatches
-    prefix = f"{component}/" if len(targets.weights) > 1 else ""
-    unclaimed = {id(tensor): name for name, tensor in reversed(list(model.tensors.items()))}
-    for weight in targets.weights[component]:
-        info = weight.info
-        saved = [model.tensors[n] for n in (info.name, *info.aliases) if n in model.tensors]
-        if not saved:
-            mismatches.missing.add(prefix + info.name)
-            continue
-        # Other formats store a tie twice. In ours, a second tensor is one that would be lost.
-        for tensor in saved[: 1 if model.declares_ties else None]:
-            unclaimed.pop(id(tensor), None)
-        if saved[0].shape == info.shape:
-            found.weights.append((weight.pieces, saved[0]))
-        else:
-            shapes = f"{list(saved[0].shape)} saved, {list(info.shape)} here"
-            mismatches.wrong_shape.add(f"{prefix + info.name!r} ({shapes})")
-    mismatches.unexpected |= {prefix + name for name in unclaimed.values()}
-
-
-def _match_documents(found: Match, targets: Targets, checkpoint: Checkpoint, rank: Rank) -> None:
-    manifest, mismatches = checkpoint.manifest, found.mismatches
-    same_ranks = len(manifest.nodes) == rank.world.size
-    reader = checkpoint.shard(shard_name(rank.index if same_ranks else 0, STATE))
     for name, value in targets.documents.items():
         kind, _, key = name.partition("/")
-        if name not in reader.slots:
+        if name not in stored.names:
             mismatches.missing |= {key} if kind != "engine" else set()
-        elif not same_ranks and kind in ("state", RNG) and name not in manifest.shared_state:
-            mismatches.dropped_rank_state.add(key or "RNG")
+        elif isinstance(value, OptimizerState):
+            _match_optimizer(found, name, value, stored)
+        elif kind == "engine" or stored.is_own(name) or len(stored.versions(name)) == 1:
+            found.documents[name] = stored.read(name, stored.versions(name)[0])
         else:
-            with parsing(reader.file):
-                document = bytes_of(raw_array(_read(reader, name))).tobytes()
-                saved = codec.decode(document, partial(_read_indexed, reader, name))
-                if isinstance(value, OptimizerState):
-                    mismatches.conflicts.update(value.conflicts(saved))
-                    if not value.is_same_kind(saved):
-                        continue
-            found.documents[name] = saved
+            mismatches.dropped_rank_state.add("RNG" if name == RNG else key)
+    for kind in ("optimizer/", "state/"):
+        mismatches.unused |= {n for n in stored.under(kind) if kind + n not in targets.documents}
 
 
-def _read(reader: ShardReader, name: str) -> Tensor:
-    slot = reader.slot(name)
-    tensor = torch.empty(slot.shape, dtype=torch_dtype(slot.dtype), device="cpu")
-    reader.read(name, 0, bytes_of(raw_array(tensor)))
-    return tensor
+def _match_optimizer(
+    found: Match, name: str, optimizer: OptimizerState, stored: StoredDocuments
+) -> None:
+    mismatches = found.mismatches
+    versions = [stored.read(name, rank, optimizer.package) for rank in stored.versions(name)]
+    with parsing(name):
+        saved = merge_documents(versions)
+        mismatches.conflicts.update(optimizer.conflicts(saved))
+        if not optimizer.is_same_kind(saved):
+            return
+        mismatches.untrained[optimizer.name] = optimizer.no_longer_trained(saved)
+        if not stored.is_own(name) and _disagree(versions, optimizer.package):
+            mismatches.from_first_rank.add(optimizer.name)
+    if optimizer.is_incomplete(saved):
+        mismatches.notes.add(
+            f"it was saved in format 1, which lacks whatever {optimizer.name!r} adds to its "
+            "state_dict(). That part starts afresh."
+        )
+    found.documents[name] = saved
 
 
-def _read_indexed(reader: ShardReader, name: str, index: int) -> Tensor:
-    return _read(reader, f"{index}:{name}")
+def _disagree(versions: list[dict[str, Any]], package: str) -> bool:
+    """Ranks that train different parameters have different documents, and yet may agree."""
+    seen: dict[str, str] = {}
+    for version in versions if len(versions) > 1 else ():
+        settings = {key: g["settings"] for g in version["groups"] for key in g["parameters"]}
+        parts = {key: (own, version["objects"].get(key)) for key, own in settings.items()}
+        for key, value in (parts | {"": version.get("frame")}).items():
+            digest = codec.encode(value, key, package).digest()
+            if seen.setdefault(key, digest) != digest:
+                return True
+    return False

@@ -1,10 +1,16 @@
-"""Whether a checkpoint fits the live state. Judged across ranks, before anything is loaded."""
+"""Whether a checkpoint fits the live state. Judged across ranks, before anything is loaded.
+
+Whatever either side has and the other lacks ends up here, as an error or as a warning.
+"""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from orchestrator.control.dag import Decision, DecisionContext
 from orchestrator.errors import CheckpointError, format_list, format_names
+
+_LENIENT = "Pass strict=False to load what matches, or weights_only=True for weights alone."
 
 
 @dataclass
@@ -12,42 +18,101 @@ class Mismatches:
     """One rank's view."""
 
     strict: bool
+    # Errors.
+    wrong_shape: set[str] = field(default_factory=set)
+    refusals: set[str] = field(default_factory=set)
+    # Errors if strict.
     missing: set[str] = field(default_factory=set)
     unexpected: set[str] = field(default_factory=set)
-    wrong_shape: set[str] = field(default_factory=set)
+    untrained: dict[str, set[str]] = field(default_factory=dict)  # by optimizer
     conflicts: set[str] = field(default_factory=set)
-    dropped_rank_state: set[str] = field(
-        default_factory=set
-    )  # per-rank state of another world size
+    # Warnings.
+    absent: set[str] = field(default_factory=set)  # what a model adds to its state dict
+    unused: set[str] = field(default_factory=set)  # whole models, optimizers and `state=` entries
+    dropped_rank_state: set[str] = field(default_factory=set)
+    from_first_rank: set[str] = field(default_factory=set)
+    notes: set[str] = field(default_factory=set)
+
+
+class Leftovers(NamedTuple):
+    """What one rank has learnt only by loading."""
+
+    mismatches: Mismatches
+    refused: set[str]  # by `load_state_dict`, and not in the model's `state_dict` either
+    ignored: set[str]  # by `load_state_dict`, although they are
+    stale_buffers: set[str]
 
 
 def check_match(reports: Mapping[int, Mismatches], context: DecisionContext) -> Decision[list[str]]:
     """Raise if the checkpoint does not fit. Otherwise decide on the warnings to give."""
     ranks = reports.values()
-    # Ranks may hold different layers, so a tensor is unexpected only if no rank wants it.
-    unexpected = set.intersection(*(own.unexpected for own in ranks))
-    faults = _union(own.conflicts for own in ranks)[:12]
+    refusals = _union(own.refusals for own in ranks)
+    faults = refusals + _union(own.conflicts for own in ranks)[:12]
+    # Ranks may hold different layers, so something is left over only if no rank wants it.
+    for name in _union(set(own.untrained) for own in ranks):
+        if keys := _common(own.untrained[name] for own in ranks if name in own.untrained):
+            faults.append(f"{name!r} no longer trains {format_names(keys)}")
     if missing := _union(own.missing for own in ranks):
         faults.append(f"missing from the checkpoint: {format_names(missing)}")
-    if unexpected:
+    if unexpected := _common(own.unexpected for own in ranks):
         faults.append(f"unexpected in the checkpoint: {format_names(unexpected)}")
     if wrong_shape := _union(own.wrong_shape for own in ranks):
         faults.append(f"of another shape: {format_list(wrong_shape)}")
-    if wrong_shape or (faults and reports[0].strict):
-        advice = (
-            "Build the model as it was saved."
-            if wrong_shape
-            else "Pass strict=False to load what matches, or weights_only=True for weights alone."
-        )
+    if wrong_shape or refusals or (faults and reports[0].strict):
+        advice = "Build the model as it was saved." if wrong_shape or refusals else _LENIENT
         raise CheckpointError(f"the checkpoint does not fit; {'; '.join(faults)}. {advice}")
+
     warnings = [f"loaded only what matches; {'; '.join(faults)}"] if faults else []
     if dropped := _union(own.dropped_rank_state for own in ranks):
         warnings.append(
             f"the number of ranks has changed, so this per-rank state starts afresh: "
             f"{format_names(dropped)}. Weights, optimizers and shared state are restored."
         )
+    if first := _union(own.from_first_rank for own in ranks):
+        warnings.append(
+            f"this state differed by rank, and every rank now has the first one's: "
+            f"{format_names(first)}. To give each its own, resume with the ranks as they were."
+        )
+    if absent := _union(own.absent for own in ranks):
+        warnings.append(
+            f"the model's state_dict() has entries that the checkpoint lacks: "
+            f"{format_names(absent)}. They stay as they are; set them yourself if they matter."
+        )
+    if unused := _common(own.unused for own in ranks):
+        warnings.append(
+            f"it also holds {format_names(unused)}, which this Checkpointer was not given. Pass "
+            "them to it, or weights_only=True to restore()."
+        )
+    return Decision(warnings + _union(own.notes for own in ranks))
+
+
+def check_leftovers(
+    reports: Mapping[int, Leftovers], context: DecisionContext
+) -> Decision[list[str]]:
+    ranks, warnings = reports.values(), []
+    unwanted = _common(own.mismatches.unexpected | own.refused for own in ranks)
+    if refused := unwanted.intersection(_union(own.refused for own in ranks)):
+        fault = f"unexpected in the checkpoint: {format_names(refused)}"
+        if reports[0].mismatches.strict:
+            raise CheckpointError(f"the checkpoint does not fit; {fault}. {_LENIENT}")
+        warnings.append(f"loaded only what matches; {fault}")
+    if ignored := _union(own.ignored for own in ranks):
+        warnings.append(
+            f"the model's state_dict() gives {format_names(ignored)}, but its load_state_dict() "
+            "does not take them back. Give it a hook that does."
+        )
+    if stale := _union(own.stale_buffers for own in ranks):
+        warnings.append(
+            f"these buffers are not persistent, so no checkpoint holds them, and they differ from "
+            f"the saved model's: {format_names(stale)}. After to_empty() they are garbage: compute "
+            "them again before restore()."
+        )
     return Decision(warnings)
 
 
 def _union(sets: Iterable[set[str]]) -> list[str]:
     return sorted(set().union(*sets))
+
+
+def _common(sets: Iterable[set[str]]) -> set[str]:
+    return set.intersection(*sets)

@@ -1,6 +1,6 @@
-"""A restore: choose once, then load together. Damage moves every rank back one checkpoint."""
+"""A restore: choose, then load together. Damage moves every rank back one checkpoint."""
 
-import warnings
+import operator
 
 from orchestrator.control import runner
 from orchestrator.control.dag import TRAINING, from_first_rank
@@ -8,21 +8,23 @@ from orchestrator.control.plan import Plan, PlanBuilder, combine
 from orchestrator.control.rank import Rank
 from orchestrator.control.session import Session
 from orchestrator.control.world import FIRST
-from orchestrator.errors import CheckpointError, CheckpointWarning, DamageError
-from orchestrator.formats.ours.run import Attempt
+from orchestrator.errors import CheckpointError, DamageError, format_list
+from orchestrator.formats.ours.run import MOST_REREADS, PRUNED_TOO_FAST, Attempt
 from orchestrator.restore.choosing import Choice, RestoreRequest, choose
 from orchestrator.restore.loading import apply, load
 from orchestrator.restore.matching import Match, Restored, match
-from orchestrator.restore.mismatches import check_match
+from orchestrator.restore.mismatches import check_leftovers, check_match
 from orchestrator.restore.targets import arrive, transfer
 from orchestrator.run.writer import RunWriter
 from orchestrator.state.training_state import TrainingState
 from orchestrator.storage import Location
 
 
-def choose_plan(call: str, rank: Rank, writer: RunWriter, request: RestoreRequest) -> Plan[Choice]:
+def choose_plan(
+    call: str, rank: Rank, writer: RunWriter, request: RestoreRequest, tried: list[Attempt]
+) -> Plan[Choice]:
     plan = PlanBuilder(call)
-    choice = plan.step(choose, rank, writer, request, on=FIRST)
+    choice = plan.step(choose, rank, writer, request, tried, on=FIRST)
     return plan.build(plan.decide(from_first_rank, choice))
 
 
@@ -38,39 +40,70 @@ def load_plan(
     matched = plan.step(match, rank, targets, folder, request)
     notes = plan.decide(check_match, matched.map(lambda matched: matched.mismatches))
     loaded = plan.step(load, rank, targets, folder, matched, after=[notes])
-    plan.step(apply, targets, matched, thread=TRAINING, collective=True, after=[loaded])
+    applied = plan.step(apply, targets, matched, loaded, thread=TRAINING, collective=True)
+    notes = combine(operator.add, notes, plan.decide(check_leftovers, applied))
     plan.on_end(TrainingState.drop_host_copies, state)
     return plan.build(combine(lambda a, b: (a, b), matched, notes))
 
 
 def restore(
     session: Session, state: TrainingState, writer: RunWriter, request: RestoreRequest
-) -> tuple[int, Restored | None]:
-    """The step that training has behind it, and what was loaded."""
+) -> tuple[int, Restored | None, list[str]]:
+    """The step that training has behind it, what was loaded, and the warnings to give."""
     rank = session.rank
     call = request.format_call(rank.disks)
-    choice = runner.run(session, choose_plan(call, rank, writer, request))
-    if request.source and not choice.is_warm_start:
-        # The arguments describe the warm start. A run with saves of its own just resumes.
-        request = RestoreRequest()
-    faults = []
-    for candidate in choice.candidates:
+    faults: dict[Attempt, str] = {}
+    while True:
+        choice = runner.run(session, choose_plan(call, rank, writer, request, list(faults)))
+        damaged = {attempt: why for attempt, why in faults.items() if attempt not in choice.pruned}
+        if not choice.is_warm_start:
+            writer.damaged.update(damaged)
+        if (candidate := choice.candidate) is None or len(choice.pruned) >= MOST_REREADS:
+            _check_is_new(call, choice, list(damaged.values()))
+            return 0, None, []
         folder = candidate.folder if isinstance(candidate, Attempt) else candidate
+        # The arguments describe the warm start. A run with saves of its own just resumes.
+        wanted = RestoreRequest() if choice.ignores_source else request
         try:
-            loaded, notes = runner.run(session, load_plan(call, rank, state, folder, request))
+            loaded, notes = runner.run(session, load_plan(call, rank, state, folder, wanted))
+            break
         except DamageError as damage:
-            faults.append(str(damage).removeprefix(f"{call} failed "))
-            if isinstance(candidate, Attempt) and not choice.is_warm_start:
-                writer.damaged.append(candidate)
-            continue
-        notes = [f"passed over a damaged checkpoint {fault}" for fault in faults] + notes
-        for note in notes if rank.index == 0 else ():
-            warnings.warn(f"restoring {folder}: {note}", CheckpointWarning, stacklevel=3)
-        starts_over = choice.is_warm_start and loaded.is_weights_only
-        return 0 if starts_over else loaded.restored.step or 0, loaded.restored
+            fault = str(damage).removeprefix(f"{call} failed ")
+            if not isinstance(candidate, Attempt):
+                raise _nothing_loads(call, [fault]) from None
+            faults[candidate] = fault
+
+    passed_over = [f"passed over a damaged checkpoint {fault}" for fault in damaged.values()]
+    if choice.diverged:
+        passed_over.append(f"passed over {_describe_diverged(choice)}")
+    starts_over = choice.is_warm_start and loaded.is_weights_only
+    notes = [f"restoring {folder}: {note}" for note in passed_over + notes]
+    return 0 if starts_over else loaded.restored.step or 0, loaded.restored, notes
+
+
+def _check_is_new(call: str, choice: Choice, faults: list[str]) -> None:
+    """A run that has checkpoints never starts again from 0."""
     if faults:
+        raise _nothing_loads(call, faults)
+    if choice.diverged:
         raise CheckpointError(
-            f"{call} found no checkpoint that loads: {'; '.join(faults[:3])}. Bring the files "
-            "back, or name a new run folder to start over."
+            f"{call} found only {_describe_diverged(choice)} "
+            "Or name a new run folder to start over."
         )
-    return 0, None
+    if choice.pruned:
+        raise CheckpointError(f"{call} failed: {PRUNED_TOO_FAST}")
+
+
+def _nothing_loads(call: str, faults: list[str]) -> CheckpointError:
+    return CheckpointError(
+        f"{call} found no checkpoint that loads: {'; '.join(faults[:3])}. Bring the files "
+        "back, or name a new run folder to start over."
+    )
+
+
+def _describe_diverged(choice: Choice) -> str:
+    steps = format_list([str(attempt.step) for attempt in choice.diverged])
+    return (
+        f"checkpoints that are not finite, of step {steps}. To load one all the same, pass "
+        f"step={choice.diverged[0].step}."
+    )

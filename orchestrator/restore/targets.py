@@ -2,28 +2,31 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
-from orchestrator.state.training_state import Stateful, TrainingState, Weights
-from orchestrator.tensors.devices import check_holds_values, wait_for_gpus
+from orchestrator.state.extras import Stateful
+from orchestrator.state.training_state import Models, TrainingState
+from orchestrator.tensors.devices import check_holds_values, current_gpu, wait_for_gpus
 
 
 @dataclass(frozen=True)
 class Targets:
     state: TrainingState
-    weights: Weights
+    models: Models
     views: list[Tensor]  # of all the weights' pieces
     documents: dict[str, Stateful]
+    gpu: torch.device | None  # the training thread's
 
 
 def arrive(state: TrainingState) -> Targets:
-    weights, views = state.weights(), []
-    for weight in (weight for own in weights.values() for weight in own):
+    models, views = state.models(), []
+    for weight in (weight for model in models.values() for weight in model.weights):
         for _, view in weight.pieces:
             check_holds_values(weight.info.key, view)
             views.append(view)
     wait_for_gpus(views)  # loading runs on other threads, and so on other streams
-    return Targets(state, weights, views, state.documents(state.optimizers(weights)))
+    return Targets(state, models, views, state.documents(state.optimizers(models)), current_gpu())
 
 
 def transfer(state: TrainingState) -> Targets:

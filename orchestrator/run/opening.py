@@ -1,5 +1,7 @@
 """The plan that opens a Checkpointer: which ranks really see the same storage?"""
 
+import logging
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -9,11 +11,13 @@ from orchestrator.control.dag import ARRIVE, TRAINING, from_all_ranks, from_firs
 from orchestrator.control.plan import Plan, PlanBuilder, combine
 from orchestrator.control.rank import Rank
 from orchestrator.control.world import FIRST, MAIN
-from orchestrator.errors import CheckpointError
-from orchestrator.formats.ours.run import CONTROL, Run
+from orchestrator.errors import CheckpointError, describe, printable
+from orchestrator.formats.ours.run import CONTROL, Job, Run
 from orchestrator.storage import Location, new_token
 
 T = TypeVar("T")
+
+log = logging.getLogger("orchestrator")
 
 
 class Probe(NamedTuple):
@@ -21,6 +25,7 @@ class Probe(NamedTuple):
 
     token: str
     run: str  # as that rank's node calls it
+    is_placed: bool = True  # not in a run that can only be read
 
     def file_in(self, run: Location) -> Location:
         return run / CONTROL / f"probe-{self.token}"
@@ -31,7 +36,7 @@ class Opened:
     mains: tuple[int, ...]  # as in `World`. Nodes may turn out to share a disk after all.
     folders: dict[str, str]  # the run's path, by node
     token: str
-    epoch: int  # the latest that any node knows of
+    job: Job
 
 
 def open_plan(
@@ -53,17 +58,25 @@ def place_probe(run: Location) -> Probe:
     if not run.names() and run.is_file():
         raise CheckpointError(f"{run} is a file; a run needs a folder")
     probe = Probe(new_token(), str(run))
-    probe.file_in(run).write([])
+    try:
+        probe.file_in(run).write([])
+    except (OSError, CheckpointError) as error:
+        if not Run(run).commits():
+            raise
+        log.warning(printable(f"{run} can be restored from, but not saved to ({describe(error)})"))
+        return probe._replace(is_placed=False)
     return probe
 
 
 def remove_probe(run: Location, probe: Probe) -> None:
-    probe.file_in(run).remove()
+    if probe.is_placed:
+        probe.file_in(run).remove()
 
 
 def find_probe(rank: Rank, run: Location, probes: Mapping[int, Probe], timeout: float) -> int:
     """The first main rank whose probe this rank sees."""
-    if not probes[rank.main].file_in(run).wait_until_visible(timeout / 2):
+    own = probes[rank.main]
+    if not (own.file_in(run).wait_until_visible(timeout / 2) if own.is_placed else run.names()):
         raise CheckpointError(
             f"{run} is not the folder that the main rank sees under that path. "
             "Use storage that every node mounts, or pass shared_storage=False."
@@ -78,4 +91,4 @@ def read_epoch(
     mains = tuple(found[main] for main in rank.world.mains)
     folders = {rank.world.nodes[main]: probe.run for main, probe in probes.items()}
     pooled = Run(rank.disks.pool(run, folders, elsewhere))
-    return Opened(mains, folders, probes[0].token, pooled.latest_epoch())
+    return Opened(mains, folders, probes[0].token, Job(pooled.latest_epoch(), time.time_ns()))

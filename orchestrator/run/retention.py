@@ -71,9 +71,13 @@ class Retention:
         """`corrupt` are commits that the caller has found damaged."""
         if not self:
             return []
-        intact, damaged = _manifests(run, corrupt)
+        readable, damaged = _manifests(run, corrupt)
+        intact = {attempt: m for attempt, m in readable.items() if not m.non_finite}
+        # Those that have diverged are counted apart, so that they displace no finite one.
+        diverged = [attempt for attempt in readable if attempt not in intact]
+        surplus, diverged = diverged[: -(self.last or 1)], diverged[-(self.last or 1) :]
         if not intact:
-            return []
+            return [attempt for attempt in surplus if _is_ours(attempt)]
         recent = list(intact)[-(self.last or 1) :]
         kept = {recent[-1], *(self.best.pick(intact) if self.best else ())}
         for attempt in reversed(recent):
@@ -83,7 +87,8 @@ class Retention:
             # After a rollback a step is saved twice; the later one stands for it.
             kept.update({a.step: a for a in intact if a.step % self.every == 0}.values())
         # A damaged one takes no place. It stays as evidence until it would have aged out.
-        doomed = [a for a in intact if a not in kept] + [a for a in damaged if a < recent[0]]
+        aged_out = [attempt for attempt in damaged + diverged if attempt < recent[0]]
+        doomed = [attempt for attempt in intact if attempt not in kept] + aged_out + surplus
         return [attempt for attempt in sorted(doomed) if _is_ours(attempt)]
 
 
@@ -113,8 +118,11 @@ def prunable(run: Run, retention: Retention) -> tuple[list[Attempt], list[Attemp
             if len(corrupt) == len(commits) and commit.is_committed():
                 raise CheckpointError(f"no commit is whole, so all of them stay: {error}") from None
             continue
+        if commit.has_diverged():
+            continue
         if not commit.is_marked_damaged():
-            return [old for old in retention.expired(run, corrupt) if old < commit], dead
+            expired = retention.expired(run, corrupt)
+            return [old for old in expired if old < commit or old.has_diverged()], dead
     return [], dead
 
 

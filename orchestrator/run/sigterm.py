@@ -20,7 +20,7 @@ class Sigterm:
         """All listeners of a process share one. Python gives signals to the main thread alone."""
         if not _is_main_thread():
             return cls()
-        if cls._of_process is None:
+        if cls._of_process is None or cls._of_process._process != os.getpid():
             cls._of_process = new = cls()
             new._previous = signal.signal(signal.SIGTERM, new._on_signal) or signal.SIG_DFL
         cls._of_process._listeners += 1

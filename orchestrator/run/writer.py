@@ -1,6 +1,6 @@
 """Begins, commits and prunes the checkpoints of one job, behind its epoch."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from orchestrator.control.dag import Decision, DecisionContext, from_own_main
 from orchestrator.control.progress import track_progress
 from orchestrator.errors import CheckpointError
 from orchestrator.formats.ours.manifest import MANIFEST, Manifest
-from orchestrator.formats.ours.run import Attempt, Run
+from orchestrator.formats.ours.run import MARK, Attempt, Job, Run
 from orchestrator.formats.ours.shard import checksum
 from orchestrator.run.retention import Retention, debris
 from orchestrator.storage import Location
@@ -23,6 +23,7 @@ class Begun(NamedTuple):
     step: int
     created: str
     previous: str | None  # the name of the commit whose files may be reused
+    was_deleted: bool = False  # the run's folder, since this job's last save
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Target:
     attempt: Attempt
     created: str
     previous: Location | None
+    was_deleted: bool = False
 
     @classmethod
     def scratch(cls, folder: Location) -> "Target":
@@ -56,9 +58,9 @@ class RunWriter:
     pooled: Callable[[], Run]  # the run as all nodes together have it
     retention: Retention
     reuses: bool
-    epoch_at_opening: int
+    job: Job
     token: str
-    damaged: list[Attempt] = field(default_factory=list)  # found by a restore, not yet marked
+    damaged: set[Attempt] = field(default_factory=set)  # found by a restore, not yet marked
     _sequence: int = 0
     _epoch: int | None = None
     _previous: Attempt | None = None
@@ -73,9 +75,12 @@ class RunWriter:
         self.token = checksum(self.token.encode())[: len(self.token)]
         return self.token
 
-    def begin(self, step: int, sequence: int) -> Begun:
-        self._epoch = self._epoch or self.run.claim_epoch(after=self.epoch_at_opening)
+    def begin(self, step: int, sequence: int, small_files: Iterable[str]) -> Begun:
+        self._epoch = self._epoch or self.run.claim_epoch(self.job)
         self.run.check_not_superseded(self._epoch)
+        was_deleted = not self.run.has_epoch(self._epoch)
+        if was_deleted:
+            self.run.reclaim_epoch(self._epoch)
         attempt = Attempt(self._epoch, sequence, step, self.run.folder)
         while self.damaged:
             replace(self.damaged.pop(), run=self.run.folder).mark_damaged()
@@ -86,14 +91,30 @@ class RunWriter:
             if not replace(dead, run=self.pooled().folder).is_committed():
                 dead.delete()
         self._previous = attempt
-        attempt.begin()
+        attempt.begin(small_files)
         reusable = self.run.newest_intact_commit() if self.reuses else None
-        return Begun(self._epoch, sequence, step, _now(), reusable.name if reusable else None)
+        previous = reusable.name if reusable else None
+        return Begun(self._epoch, sequence, step, _now(), previous, was_deleted)
 
     def target(self, begun: Begun) -> Target:
         folder = self.run.folder
         attempt = Attempt(begun.epoch, begun.sequence, begun.step, folder)
-        return Target(attempt, begun.created, folder / begun.previous if begun.previous else None)
+        previous = folder / begun.previous if begun.previous else None
+        return Target(attempt, begun.created, previous, begun.was_deleted)
+
+    def check_not_deleted(self, attempt: Attempt | None = None) -> None:
+        """The run, or the folder of a save in flight."""
+        if attempt and MARK not in attempt.folder.names():
+            self.run.check_not_superseded(attempt.epoch)
+            gone = attempt.folder if self.run.has_epoch(attempt.epoch) else self.run.folder
+        elif not attempt and self._epoch and not self.run.has_epoch(self._epoch):
+            gone = self.run.folder
+        else:
+            return
+        raise CheckpointError(
+            f"{gone} was deleted, moved or unmounted while this job was using it. Bring it back, "
+            "or save again."
+        )
 
     def check_current(self, attempt: Attempt) -> None:
         """The newer job takes this attempt for debris, and may have deleted part of it."""

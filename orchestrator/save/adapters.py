@@ -1,17 +1,21 @@
 """The steps that put a PEFT model's adapters together on every rank."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from orchestrator.errors import CheckpointError
+from orchestrator.libraries.model_files import OtherStages
 from orchestrator.save.assignment import Assignment
 from orchestrator.save.capture import Capture
 from orchestrator.tensors.devices import to_host, torch_dtype
-from orchestrator.tensors.live import LiveTensor
+from orchestrator.tensors.info import TensorInfo
+from orchestrator.tensors.live import Pieces
 from orchestrator.tensors.regions import Box, Span, tiling_error
 
 
@@ -20,61 +24,77 @@ class AdapterWeights:
     """Private copies on the host."""
 
     gathered: Mapping[str, Tensor] = field(default_factory=dict)  # by key
+    others: Mapping[str, OtherStages] = field(default_factory=dict)  # by model
     # By model and adapter: the tensors of the file of a method that learns prompts.
     prompts: Mapping[str, Mapping[str, dict[str, Tensor]]] = field(default_factory=dict)
 
 
+class _Offer(NamedTuple):
+    """One rank's share of an adapter's weight, in the dtype that the model runs in."""
+
+    info: TensorInfo
+    place: tuple[str, str] | None
+    pieces: Pieces
+
+
 def gather(capture: Capture, assignment: Assignment) -> AdapterWeights:
+    """It works on pieces, so the engine's own gathering and its bookkeeping are never involved."""
     gathered: dict[str, Tensor] = {}
+    others = {}
     for name, files in capture.model_files.items():
-        if adapters := files.adapters:
-            is_sharded = capture.scope.engines[name].is_sharded
-            offered = [
-                LiveTensor(w.info, assignment.select(w.info.key, w.pieces)) if is_sharded else w
-                for w in capture.weights[name]
-                if w.info.key in adapters.needed
-            ]
-            gathered |= _join(offered, collective=is_sharded)
-    return AdapterWeights(gathered)
+        if not (adapters := files.adapters):
+            continue
+        model = capture.models[name]
+        is_spread = model.engine.is_sharded or assignment.has_stages
+        mine = []
+        for weight in (w for w in model.members if w.info.key in adapters.needed):
+            info, dtype = weight.info, torch_dtype(weight.info.live_dtype)
+            pieces = assignment.select(info.key, weight.pieces) if is_spread else weight.pieces
+            copies = [(region, to_host(view).to(dtype)) for region, view in pieces]
+            mine.append(_Offer(info, adapters.places.get(info.key), copies))
+        shares = [(mine, adapters.merge_recipe() if assignment.has_stages else None)]
+        if is_spread:
+            shares *= dist.get_world_size()
+            dist.all_gather_object(shares, shares[0])
+        by_key = defaultdict(list)
+        for offer in (offer for offers, _ in shares for offer in offers):
+            by_key[offer.info.key].append(offer)
+        gathered |= {key: _join(offers) for key, offers in by_key.items()}
+        elsewhere = (offers[0] for key, offers in by_key.items() if key not in adapters.needed)
+        others[name] = OtherStages(
+            {_place_of(offer): gathered[offer.info.key] for offer in elsewhere},
+            [recipe for _, recipe in shares if recipe],
+        )
+    return AdapterWeights(gathered, others)
 
 
 def prompt_forward(capture: Capture, weights: AdapterWeights) -> AdapterWeights:
     prompts = {}
     for name, files in capture.model_files.items():
         if adapters := files.adapters:
-            engine = capture.scope.engines[name]
+            engine = capture.models[name].engine
             # On a lazy device, the forward would cost a compilation.
             device = "cpu" if engine.is_lazy else next(engine.module.parameters()).device
             prompts[name] = adapters.run_prompt_encoders(weights.gathered, torch.device(device))
-    return AdapterWeights(weights.gathered, prompts)
+    return replace(weights, prompts=prompts)
 
 
-def _join(tensors: Sequence[LiveTensor], collective: bool) -> dict[str, Tensor]:
-    """Whole host copies in the dtype that the model runs in. Each piece must be offered once.
+def _join(offers: Sequence[_Offer]) -> Tensor:
+    info, pieces = offers[0].info, [piece for offer in offers for piece in offer.pieces]
+    if fault := tiling_error(info.shape, [region for region, _ in pieces]):
+        raise CheckpointError(f"the adapter's {info.name!r} is not whole: {fault}")
+    whole = torch.empty(info.shape, dtype=torch_dtype(info.live_dtype), device="cpu")
+    for region, values in pieces:
+        if isinstance(region, Span):
+            whole.view(-1)[region.start : region.stop] = values
+        else:
+            whole[region.slices_in(Box.whole(info.shape))] = values
+    return whole
 
-    This works on pieces, so the engine's own gathering and its bookkeeping are never involved.
-    """
-    mine = [
-        [
-            (region, to_host(view).to(torch_dtype(live.info.live_dtype)))
-            for region, view in live.pieces
-        ]
-        for live in tensors
-    ]
-    offers = [mine]
-    if collective:
-        offers *= dist.get_world_size()
-        dist.all_gather_object(offers, mine)
-    gathered = {}
-    for live, *offered in zip(tensors, *offers, strict=True):
-        info, pieces = live.info, [piece for pieces in offered for piece in pieces]
-        if fault := tiling_error(info.shape, [region for region, _ in pieces]):
-            raise CheckpointError(f"the adapter's {info.name!r} is not whole: {fault}")
-        whole = torch.empty(info.shape, dtype=torch_dtype(info.live_dtype), device="cpu")
-        for region, values in pieces:
-            if isinstance(region, Span):
-                whole.view(-1)[region.start : region.stop] = values
-            else:
-                whole[region.slices_in(Box.whole(info.shape))] = values
-        gathered[info.key] = whole
-    return gathered
+
+def _place_of(offer: _Offer) -> tuple[str, str]:
+    if not offer.place:
+        raise CheckpointError(
+            f"PEFT computes its file from {offer.info.name!r}, so every rank must hold that layer"
+        )
+    return offer.place

@@ -5,19 +5,19 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from math import prod
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from orchestrator.control.dag import Decision, DecisionContext
 from orchestrator.control.world import MAIN
 from orchestrator.errors import CheckpointError
 from orchestrator.formats.ours.catalog import Catalog, Layout, parse_info
+from orchestrator.save.replicas import Digests, PieceId, any_differ
 from orchestrator.tensors import dtypes
-from orchestrator.tensors.info import BUFFER, MOMENT, ParameterCount, TensorInfo, count
+from orchestrator.tensors.info import BUFFER, WEIGHT_ROLES, ParameterCount, TensorInfo, count
 from orchestrator.tensors.regions import Region, tiling_error
 
 T = TypeVar("T")
 
-PieceId = tuple[str, Region]
 Held = Sequence[tuple[TensorInfo, tuple[Region, ...]]]
 Holders = dict[Region, tuple[int, ...]]
 
@@ -38,11 +38,19 @@ class Offer:
         )
 
 
+class Offering(NamedTuple):
+    purpose: str
+    offer: Offer | None  # None if it is as it was
+    digests: Digests
+
+
 @dataclass(frozen=True)
 class Assignment:
     replicated: frozenset[str]  # tensors of which some piece is on several ranks
     chosen: frozenset[PieceId]  # the pieces of those that this rank writes
     checks: dict[int, tuple[PieceId, ...]]  # pieces to fingerprint, by group of replicas
+    has_stages: bool = False  # whether some rank lacks a layer altogether
+    is_per_rank: bool = False  # whether each rank writes its own of what may differ by rank
     catalog: bytes = b""  # for main ranks only
     parameters: ParameterCount = field(default=ParameterCount(0, 0))
 
@@ -57,15 +65,16 @@ class Offers:
     """A rank's side. While its pieces stay as they are, neither they nor the answer are sent."""
 
     def __init__(self, purpose: str) -> None:
-        self._purpose = purpose
+        self.purpose = purpose
         self._held: Held | None = None
         self._assignment: Assignment | None = None
         self._is_answered = False  # after a failure in between, the offer is made anew
 
-    def make(self, held: Held) -> tuple[str, Offer | None]:
+    def make(self, held: Held) -> tuple[Offer | None, Assignment | None]:
+        """A new offer, or else the answer to the same one the last time."""
         is_known = self._is_answered and held == self._held
         self._held, self._is_answered = held, False
-        return self._purpose, None if is_known else Offer.of(held)
+        return (None, self._assignment) if is_known else (Offer.of(held), None)
 
     def accept(self, answer: Assignment | None) -> Assignment:
         """It may be called again with the same answer: each step that needs one does."""
@@ -79,6 +88,9 @@ class Offers:
 class _Remembered:
     offers: dict[int, Offer] = field(default_factory=dict)
     checks: list[tuple[tuple[int, ...], tuple[PieceId, ...]]] = field(default_factory=list)
+    may_differ: set[str] = field(default_factory=set)  # the keys among those of such tensors
+    have_differed: bool = False
+    is_per_rank: bool = False  # as last assigned
 
 
 class Assignments:
@@ -90,15 +102,18 @@ class Assignments:
 
 
 def assign(
-    reports: Mapping[int, tuple[str, Offer | None]], context: DecisionContext
+    reports: Mapping[int, Offering], context: DecisionContext
 ) -> Decision[Assignment | None]:
     """With no new offer from any rank, all keep their last assignments."""
     world, memory = context.world, context.memory(Assignments)
-    remembered = memory.current = memory.by_purpose[reports[0][0]]
-    offers = {rank: offer for rank, (_, offer) in reports.items() if offer}
-    if not offers:
+    remembered = memory.current = memory.by_purpose[reports[0].purpose]
+    offers = {rank: report.offer for rank, report in reports.items() if report.offer}
+    remembered.have_differed |= any_differ(report.digests for report in reports.values())
+    if not offers and remembered.is_per_rank == remembered.have_differed:
         return Decision()
     remembered.offers.update(offers)
+    remembered.is_per_rank = is_per_rank = remembered.have_differed
+    holdings, has_stages = _holdings(remembered.offers)
 
     loads = [0] * world.size
     layouts: dict[Layout, int] = {}
@@ -107,7 +122,7 @@ def assign(
     replicated: set[str] = set()
     chosen: list[list[PieceId]] = [[] for _ in loads]
     checks: dict[tuple[int, ...], list[PieceId]] = defaultdict(list)
-    for info, holders, is_replicated in _holdings(remembered.offers):
+    for info, holders, is_replicated in holdings:
         if not is_replicated:
             if id(holders) not in unreplicated:
                 layout = tuple((ranks[0], region) for region, ranks in holders.items())
@@ -115,15 +130,18 @@ def assign(
             tensors.append((info, unreplicated[id(holders)]))
             continue
         replicated.add(info.key)
-        writers = []
+        writers, is_by_all = [], is_per_rank and info.may_differ_by_rank
+        if info.may_differ_by_rank:
+            remembered.may_differ.add(info.key)
         for region, ranks in holders.items():
             # Buffers such as running means may differ by rank. As in DDP, the first rank's count.
-            writer = ranks[0] if info.role == BUFFER else min(ranks, key=loads.__getitem__)
+            is_first = is_by_all or info.role == BUFFER
+            writer = ranks[0] if is_first else min(ranks, key=loads.__getitem__)
             loads[writer] += prod(region.size) * dtypes.size_of(info.dtype)
-            chosen[writer].append((info.key, region))
+            for rank in ranks if is_by_all else [writer]:
+                chosen[rank].append((info.key, region))
             writers.append((writer, region))
-            # Moments cannot differ for long while their parameters agree.
-            if len(ranks) > 1 and info.role not in (BUFFER, MOMENT):
+            if len(ranks) > 1 and (info.role != BUFFER or info.is_derived):
                 checks[ranks].append((info.key, region))
         tensors.append((info, layouts.setdefault(tuple(writers), len(layouts))))
 
@@ -134,7 +152,8 @@ def assign(
             checks_of[rank][group] = pieces
     keys = frozenset(replicated)
     assignments = {
-        rank: Assignment(keys, frozenset(chosen[rank]), checks_of[rank]) for rank in reports
+        rank: Assignment(keys, frozenset(chosen[rank]), checks_of[rank], has_stages, is_per_rank)
+        for rank in reports
     }
     catalog = Catalog(tensors, list(layouts)).encode()
     parameters = count((info.role, info.shape) for info, _ in tensors)
@@ -143,8 +162,8 @@ def assign(
     return Decision(by_rank=assignments)
 
 
-def _holdings(offers: dict[int, Offer]) -> list[tuple[TensorInfo, Holders, bool]]:
-    """For each tensor: who holds each region, and whether any has replicas."""
+def _holdings(offers: dict[int, Offer]) -> tuple[list[tuple[TensorInfo, Holders, bool]], bool]:
+    """For each tensor: who holds each region, and whether any has replicas. Then `has_stages`."""
     alike: dict[bytes, list[int]] = defaultdict(list)
     for rank in sorted(offers):
         alike[offers[rank].infos].append(rank)
@@ -172,7 +191,8 @@ def _holdings(offers: dict[int, Offer]) -> list[tuple[TensorInfo, Holders, bool]
             )
             known_pattern = seen[pattern] = _holders(info, held)
         holdings.append((info, *known_pattern))
-    return holdings
+    weights = (key for key, (info, _) in infos.items() if info.role in WEIGHT_ROLES)
+    return holdings, any(len(columns[key]) < len(groups) for key in weights)
 
 
 def _holders(

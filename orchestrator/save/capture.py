@@ -4,18 +4,21 @@ Whatever is wrong with the state should surface here, before the ranks meet, so 
 fails on all of them.
 """
 
-import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from orchestrator.engines.plain import Weight
+from orchestrator.libraries.merged_adapters import merge_state, tuner_layers
 from orchestrator.libraries.model_files import ModelFiles, is_peft, learns_prompts
-from orchestrator.save.assignment import Held
+from orchestrator.save.assignment import Assignment, Offering
+from orchestrator.save.replicas import PieceId, digests_of
 from orchestrator.save.workspace import Workspace
 from orchestrator.state import codec
+from orchestrator.state.extras import MainRankState, belongs_to_rank
+from orchestrator.state.module import ModuleState
 from orchestrator.state.optimizer import OptimizerState
-from orchestrator.state.training_state import MainRankState, belongs_to_rank
-from orchestrator.tensors.devices import check_holds_values
+from orchestrator.state.training_state import Models, TrainingState
+from orchestrator.tensors.devices import check_holds_values, fingerprint
+from orchestrator.tensors.info import MOMENT
 from orchestrator.tensors.live import LiveTensor
 
 
@@ -28,20 +31,20 @@ class Scope:
     def __init__(
         self,
         workspace: Workspace,
+        called_at: float,
         only: str | None = None,
         merged: str | None = None,
         overlap: bool = False,
     ) -> None:
-        self.called_at = time.monotonic()
+        self.called_at = called_at
         self.workspace, self.only, self.merged, self.overlap = workspace, only, merged, overlap
-        engines = workspace.state.engines
-        self.engines = engines if only is None else {only: engines[only]}
+        engines = [e for name, e in workspace.state.engines.items() if only in (None, name)]
+        self.is_alone = workspace.ranks == 1
         self.offers = workspace.save_offers if only is None else workspace.export_offers
         # These decide which steps the plan has.
-        adapted = [engine for engine in self.engines.values() if is_peft(engine.module)]
-        self.is_lazy = any(engine.is_lazy for engine in self.engines.values())
+        adapted = [engine for engine in engines if is_peft(engine.module)]
+        self.is_lazy = any(engine.is_lazy for engine in engines)
         self.has_adapters = bool(adapted)
-        self.has_sharded_adapters = any(engine.is_sharded for engine in adapted)
         self.has_prompts = any(learns_prompts(engine.module) for engine in adapted)
         self.has_budget = workspace.buffer.budget is not None
 
@@ -51,8 +54,11 @@ class Document:
     """State that each rank saves whole, such as a scheduler's."""
 
     encoded: codec.Encoded
-    belongs_to_rank: bool  # never restored at another world size
-    is_main_ranks: bool  # always restored there, whatever the other ranks held
+    belongs_to_rank: bool = False  # never restored at another world size
+    is_main_ranks: bool = False  # always restored there, whatever the other ranks held
+
+    def digest(self) -> str | None:
+        return None if self.belongs_to_rank else "" if self.is_main_ranks else self.encoded.digest()
 
 
 @dataclass(frozen=True)
@@ -60,42 +66,39 @@ class Capture:
     """Its tensors are views of live memory, so it holds only while training waits."""
 
     scope: Scope
-    weights: Mapping[str, list[Weight]]  # by model, like the next
+    models: Models
     model_files: Mapping[str, ModelFiles]
     optimizers: list[OptimizerState]
     tensors: list[LiveTensor]  # all that are to be saved
     documents: Mapping[str, Document]
-
-    @property
-    def held(self) -> Held:
-        return [(live.info, tuple(region for region, _ in live.pieces)) for live in self.tensors]
+    offering: Offering
+    fingerprints: Mapping[PieceId, bytes]  # those that the offering has needed
 
 
 def arrive(scope: Scope) -> Capture:
-    workspace = scope.workspace
-    weights = {name: engine.weights(name) for name, engine in scope.engines.items()}
-    files = {
-        name: workspace.model_files(name, [weight.info for weight in own])
-        for name, own in weights.items()
-    }
+    workspace, state = scope.workspace, scope.workspace.state
+    only = scope.only
+    if only is None:
+        models = state.models(is_for_save=True)
+    else:
+        models = {only: ModuleState(only, state.engines[only], is_for_save=True)}
+    files = {name: workspace.model_files(model) for name, model in models.items()}
     if scope.merged:
         files[scope.merged].check_mergeable()
-    tensors = [
-        live for name in weights for live in _weights_to_save(scope, weights[name], files[name])
-    ]
+    tensors = [live for name in models for live in _tensors_of(scope, models[name], files[name])]
     optimizers, documents = [], {}
-    if scope.only is None:
-        optimizers = workspace.state.optimizers(weights)
+    if only is None:
+        optimizers = state.optimizers(models)
         tensors += [live for optimizer in optimizers for live in optimizer.tensors()]
-        for name, value in workspace.state.documents(optimizers).items():
-            kind, _, key = name.partition("/")
-            encoded = codec.encode(value.state_dict(), f"{kind}[{key!r}]")
-            is_main_ranks = isinstance(value, MainRankState)
-            documents[name] = Document(encoded, belongs_to_rank(value), is_main_ranks)
+        documents = {**dict(_documents_of(state, models)), **dict(_documents(state, optimizers))}
     for live in tensors:
         for _, view in live.pieces:
             check_holds_values(live.info.key, view)
-    return Capture(scope, weights, files, optimizers, tensors, documents)
+    held = [(live.info, tuple(region for region, _ in live.pieces)) for live in tensors]
+    offer, last = scope.offers.make(held)
+    whole, parts = _fingerprints(scope, tensors, last)
+    offering = Offering(scope.offers.purpose, offer, digests_of(whole, parts))
+    return Capture(scope, models, files, optimizers, tensors, documents, offering, whole | parts)
 
 
 def transfer(scope: Scope) -> Capture:
@@ -107,12 +110,54 @@ def transfer(scope: Scope) -> Capture:
         scope.workspace.state.drop_host_copies()
 
 
-def _weights_to_save(scope: Scope, weights: list[Weight], files: ModelFiles) -> list[LiveTensor]:
+def _tensors_of(scope: Scope, model: ModuleState, files: ModelFiles) -> list[LiveTensor]:
     if not (adapters := files.adapters):
-        return list(weights)
+        return [*model.weights, *model.derived_tensors()]
     is_adapter_export = scope.only is not None and not scope.merged
     return [
         LiveTensor(w.info._replace(in_adapter=adapters.verbatim.get(w.info.key, ())), w.pieces)
-        for w in weights
+        for w in model.weights
         if not is_adapter_export or w.info.key in adapters.needed
-    ]
+    ] + ([] if is_adapter_export else model.derived_tensors())
+
+
+def _documents_of(state: TrainingState, models: Models) -> Iterator[tuple[str, Document]]:
+    """Each under a name of its own, so that it is found wherever its layer goes."""
+    for name, model in models.items():
+        for entry, value in model.objects.items():
+            yield f"module/{name}/{entry}", Document(codec.encode(value, f"{name}[{entry!r}]"))
+        for prefix, layer in tuner_layers(model.modules):
+            if layer.merged_adapters:
+                yield f"merged/{name}/{prefix}", Document(codec.encode(merge_state(layer), prefix))
+        if samples := state.unsaved_buffers[name].samples(model.modules):
+            yield f"buffers/{name}", Document(codec.encode(samples, name))
+
+
+def _documents(
+    state: TrainingState, optimizers: list[OptimizerState]
+) -> Iterator[tuple[str, Document]]:
+    for name, value in state.documents(optimizers).items():
+        kind, _, key = name.partition("/")
+        package = value.package if isinstance(value, OptimizerState) else None
+        encoded = codec.encode(value.state_dict(), f"{kind}[{key!r}]", package)
+        yield name, Document(encoded, belongs_to_rank(value), isinstance(value, MainRankState))
+
+
+def _fingerprints(
+    scope: Scope, tensors: list[LiveTensor], last: Assignment | None
+) -> tuple[dict[PieceId, bytes], dict[PieceId, bytes]]:
+    """Of the whole tensors and the parts that may differ from another rank's replica."""
+    whole: dict[PieceId, bytes] = {}
+    parts: dict[PieceId, bytes] = {}
+    if scope.is_alone or (last and last.is_per_rank):
+        return whole, parts
+    for live in tensors:
+        info = live.info
+        # With overlap, moments are compared later, when it is too late to store both.
+        is_spared = last and (
+            info.key not in last.replicated or (scope.overlap and info.role == MOMENT)
+        )
+        for region, view in live.pieces if not is_spared and info.may_differ_by_rank else ():
+            group = whole if region.size == info.shape else parts
+            group[info.key, region] = fingerprint(view)
+    return whole, parts

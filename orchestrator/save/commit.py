@@ -1,18 +1,21 @@
-"""The step that makes the ranks' files a checkpoint, by writing its manifest."""
+"""The steps that open a checkpoint's folder, and that commit it by writing its manifest."""
 
 import logging
 import time
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 from orchestrator.control.messages import Timeline
 from orchestrator.control.progress import track_progress
 from orchestrator.control.rank import Rank
-from orchestrator.errors import CheckpointError, printable
+from orchestrator.errors import CheckpointError, format_names, printable
 from orchestrator.formats.ours.manifest import MANIFEST, Manifest, Metric
-from orchestrator.run.writer import RunWriter, Target
+from orchestrator.run.writer import Begun, RunWriter, Target
 from orchestrator.save.reports import Collected, Committed, StoredFiles
+from orchestrator.save.snapshot import Snapshot
 from orchestrator.save.writing import SmallFiles
 from orchestrator.storage import Location
+from orchestrator.util.lease import Leased
 from orchestrator.util.threads import prefetch_map
 from orchestrator.util.units import format_size
 
@@ -24,7 +27,7 @@ class SaveRequest:
     step: int
     sequence: int
     metrics: dict[str, Metric]
-    called_at: float = field(default_factory=time.monotonic)
+    called_at: float
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,11 @@ class Contents:
 
     ranks: Collected
     main: SmallFiles
+
+
+def begin(writer: RunWriter, request: SaveRequest, leased: Leased[Snapshot]) -> Begun:
+    with leased.lease() as snapshot:
+        return writer.begin(request.step, request.sequence, snapshot.small_files)
 
 
 def commit(
@@ -44,16 +52,35 @@ def commit(
     timeline: Timeline,
 ) -> Committed:
     writer.check_current(target.attempt)
+    writer.check_not_deleted(target.attempt)
     _check_and_sync(target.folder, contents)
     manifest = _manifest(rank, target, contents, request.metrics, timeline)
     writer.commit(target.attempt, manifest)
 
     step, stall, took = request.step, contents.ranks.stall, time.monotonic() - request.called_at
     message = "step %d: %s, stall %.3f s, committed after %.2f s, %s"
+    message += " (NOT FINITE)" if manifest.non_finite else ""
     log.info(message, step, format_size(manifest.size), stall, took, printable(target.folder))
     own = StoredFiles.join([contents.ranks.on_this_disk, contents.main.files])
     slowest = contents.ranks.slowest_rank
-    return Committed(str(target.folder), step, stall, slowest, own.written_bytes, own.reused_bytes)
+    counts = (own.written_bytes, own.reused_bytes)
+    return Committed(
+        str(target.folder), step, stall, slowest, *counts, (*_warnings(target, manifest),)
+    )
+
+
+def _warnings(target: Target, manifest: Manifest) -> Iterator[str]:
+    if target.was_deleted:
+        yield (
+            f"the run {target.attempt.run} was deleted, moved or unmounted since the last save. "
+            f"Step {manifest.step} has begun it anew."
+        )
+    if manifest.non_finite:
+        yield (
+            f"step {manifest.step} has diverged: {format_names(manifest.non_finite)} are not "
+            "finite (NaN or infinite). It is saved and marked so. It displaces no finite "
+            f"checkpoint, and restore() passes over it unless given step={manifest.step}."
+        )
 
 
 def commit_to_scratch(rank: Rank, target: Target, contents: Contents) -> None:
@@ -74,10 +101,12 @@ def _manifest(
         nodes=list(rank.world.nodes),
         parameters=contents.main.parameters,
         models=contents.main.models,
-        shared_state=contents.ranks.shared_state,
+        state_ranks=contents.ranks.state_ranks,
         shards=contents.ranks.shards,
         files=contents.main.files.digests,
         timeline=timeline,
+        per_rank=contents.ranks.per_rank,
+        non_finite=contents.ranks.non_finite,
     )
 
 

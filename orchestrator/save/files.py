@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import cached_property
@@ -21,7 +21,7 @@ from orchestrator.formats.ours.shard import (
 )
 from orchestrator.state.codec import Encoded
 from orchestrator.storage.base import Bytes
-from orchestrator.tensors.devices import dtype_name, raw_array
+from orchestrator.tensors.devices import dtype_name, flat_parts, raw_array
 from orchestrator.tensors.pieces import bytes_of
 from orchestrator.util.threads import spawn
 
@@ -95,8 +95,8 @@ class StreamedShard(ShardFile):
         rows: list[bytes] = []
         yield self.header.raw
         for tensor in self._tensors:
-            for part in tensor.reshape(-1).split(_STREAM_BYTES // tensor.element_size()):
-                data = bytes_of(raw_array(part.contiguous().cpu()))
+            for part in flat_parts(tensor, _STREAM_BYTES):
+                data = bytes_of(raw_array(part.cpu()))
                 rows += block_sums(data)
                 yield data
         self._table = b"".join(rows)
@@ -116,8 +116,3 @@ def state_shard(documents: Mapping[str, Encoded]) -> ShardFile:
         tensors |= {f"{index}:{name}": tensor for index, tensor in enumerate(encoded.tensors)}
     entries = ((name, dtype_name(t.dtype), tuple(t.shape)) for name, t in tensors.items())
     return StreamedShard(shard_header(entries), tensors)
-
-
-def state_digest(encoded: Encoded) -> str:
-    tensors: Sequence[Bytes] = [bytes_of(raw_array(tensor)) for tensor in encoded.tensors]
-    return checksum(encoded.document, *tensors)

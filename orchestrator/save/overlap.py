@@ -22,18 +22,27 @@ def guarded_keys(tensors: Sequence[LiveTensor], optimizers: Sequence[OptimizerSt
 
     A model that none of them trains, such as an EMA, could change at any time.
     """
-    trained = set().union(*(optimizer.trained_keys() for optimizer in optimizers))
+    guarded = [each for each in optimizers if _runs_step_hooks(each.optimizer)]
+    trained = set().union(*(optimizer.trained_keys() for optimizer in guarded))
+    names = {optimizer.name for optimizer in guarded}
     models = {key.partition("/")[0] for key in trained}
     return trained | {
         info.key
         for info in (live.info for live in tensors)
-        if info.role == MOMENT or (info.role == FROZEN and info.component in models)
+        if (info.role == MOMENT and info.component in names)
+        or (info.role == FROZEN and info.component in models)
     }
+
+
+def _runs_step_hooks(optimizer: Any) -> bool:
+    """A wrapper that skips `Optimizer.__init__` does not."""
+    is_hooked = getattr(getattr(type(optimizer), "step", None), "hooked", False)
+    return is_hooked and "_optimizer_step_pre_hooks" in vars(optimizer)
 
 
 class StepGuard:
     def __init__(self, optimizers: Sequence[Optimizer]) -> None:
-        self._optimizers = optimizers
+        self._optimizers = list(filter(_runs_step_hooks, optimizers))
         self._hooks: list[RemovableHandle] = []
         self._copying: list[Future[Any]] = []
 

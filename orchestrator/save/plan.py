@@ -10,8 +10,8 @@ from orchestrator.run.writer import RunWriter, Target, agree_on_epoch
 from orchestrator.save.adapters import AdapterWeights, gather, prompt_forward
 from orchestrator.save.assignment import assign
 from orchestrator.save.capture import Scope, arrive, transfer
-from orchestrator.save.commit import Contents, SaveRequest, commit, commit_to_scratch
-from orchestrator.save.reports import collect, share_path
+from orchestrator.save.commit import Contents, SaveRequest, begin, commit, commit_to_scratch
+from orchestrator.save.reports import Outcome, collect, share_outcome
 from orchestrator.save.snapshot import LiveShards, Snapshot, take_snapshot
 from orchestrator.save.writing import (
     Streamed,
@@ -30,11 +30,11 @@ def save_plan(
     writer: RunWriter,
     request: SaveRequest,
     export: ExportRequest | None,
-) -> Plan[str]:
-    """Returns the checkpoint's folder. Neither an export nor pruning can undo the commit."""
+) -> Plan[Outcome]:
+    """Neither an export nor pruning can undo the commit."""
     plan = PlanBuilder(call, label=f"step-{request.step}")
     snapshot, unbuffered = _add_snapshot(plan, rank, scope)
-    begun = plan.step(writer.begin, request.step, request.sequence, on=MAIN, after=[snapshot])
+    begun = plan.step(begin, writer, request, snapshot, on=MAIN)
     target = plan.decide(agree_on_epoch, begun).map(writer.target)
     contents = _add_writes(plan, snapshot, unbuffered, target)
     committed = plan.step(commit, rank, writer, request, target, contents, TIMELINE, on=MAIN)
@@ -45,11 +45,11 @@ def save_plan(
         add_export(plan, rank, export, claim, folder, after=committed)
     if writer.retention:
         plan.step(writer.prune, target, on=MAIN, after=[committed])
-    return plan.build(plan.decide(share_path, committed))
+    return plan.build(plan.decide(share_outcome, committed))
 
 
-def export_plan(call: str, rank: Rank, scope: Scope, export: ExportRequest) -> Plan[str]:
-    """Returns the export's folder. The ranks' pieces meet in a checkpoint in a scratch folder."""
+def export_plan(call: str, rank: Rank, scope: Scope, export: ExportRequest) -> Plan[Outcome]:
+    """The ranks' pieces meet in a checkpoint in a scratch folder."""
     plan = PlanBuilder(call, label="export")
     snapshot, unbuffered = _add_snapshot(plan, rank, scope)
     scratch = Target.scratch(export.staging.folder / f"checkpoint-{rank.main}")
@@ -58,7 +58,7 @@ def export_plan(call: str, rank: Rank, scope: Scope, export: ExportRequest) -> P
     contents = _add_writes(plan, snapshot, unbuffered, target)
     committed = plan.step(commit_to_scratch, rank, target, contents, name="commit", on=MAIN)
     published = add_export(plan, rank, export, claim, scratch.folder, after=committed)
-    return plan.build(plan.decide(from_own_main, published))
+    return plan.build(plan.decide(from_own_main, published).map(Outcome))
 
 
 def _add_snapshot(
@@ -69,12 +69,10 @@ def _add_snapshot(
         capture = plan.step(transfer, scope, thread=TRAINING, collective=True)
     else:
         capture = plan.step(arrive, scope, thread=TRAINING)
-    offers = scope.offers
-    assignment = plan.decide(assign, capture.map(lambda c: offers.make(c.held))).map(offers.accept)
+    assignment = plan.decide(assign, capture.map(lambda c: c.offering)).map(scope.offers.accept)
     adapters: In[AdapterWeights] = AdapterWeights()
     if scope.has_adapters:
-        is_sharded = scope.has_sharded_adapters
-        adapters = plan.step(gather, capture, assignment, thread=TRAINING, collective=is_sharded)
+        adapters = plan.step(gather, capture, assignment, thread=TRAINING, collective=True)
     if scope.has_prompts:
         adapters = plan.step(prompt_forward, capture, adapters, thread=TRAINING, collective=True)
     taken = plan.step(

@@ -1,14 +1,14 @@
 """What the ranks report once they have written, and the coordinator's check of their replicas."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from orchestrator.control.dag import Decision, DecisionContext, from_own_main
 from orchestrator.errors import CheckpointError, format_ranks
 from orchestrator.formats.ours.shard import FileDigest
-from orchestrator.save.assignment import Assignments, PieceId
-
-_FINGERPRINT_BYTES = 8
+from orchestrator.save.assignment import Assignments
+from orchestrator.save.replicas import dissenters
 
 
 class StoredFiles(NamedTuple):
@@ -33,8 +33,9 @@ class Written(NamedTuple):
 
     shards: StoredFiles
     fingerprints: dict[int, bytes]
-    state_digests: dict[str, str]
+    state_digests: dict[str, str | None]
     stall: float
+    non_finite: Sequence[str] = ()
 
 
 class Collected(NamedTuple):
@@ -42,7 +43,9 @@ class Collected(NamedTuple):
 
     shards: dict[str, FileDigest]
     on_this_disk: StoredFiles
-    shared_state: list[str]
+    state_ranks: dict[str, list[int]]  # as in the manifest, like the next two
+    per_rank: list[str]
+    non_finite: list[str]
     stall: float
     slowest_rank: int
 
@@ -56,47 +59,63 @@ class Committed(NamedTuple):
     slowest_rank: int
     written_bytes: int
     reused_bytes: int
+    warnings: tuple[str, ...] = ()
+
+
+class Outcome(NamedTuple):
+    """Of a save or an export, for the caller."""
+
+    path: str
+    warnings: tuple[str, ...] = ()
 
 
 def collect(reports: Mapping[int, Written], context: DecisionContext) -> Decision[Collected]:
-    """Check that replicas agree, then tell the main ranks of the shards and the shared state."""
-    for group, (ranks, pieces) in enumerate(context.memory(Assignments).current.checks):
-        prints = {rank: reports[rank].fingerprints[group] for rank in ranks}
-        if len(set(prints.values())) > 1:
-            raise _disagreement(pieces, prints)
-    shards = StoredFiles.join(reports[rank].shards for rank in sorted(reports)).digests
-    shared = [
-        name
-        for name, digest in reports[0].state_digests.items()
-        if all(written.state_digests.get(name) == digest for written in reports.values())
-    ]
-    stall = max(written.stall for written in reports.values())
+    """Check that replicas agree, then tell the main ranks what their manifest is to say."""
+    in_order = [reports[rank] for rank in sorted(reports)]
+    per_rank = _compare_replicas(reports, context.memory(Assignments))
+    shards = StoredFiles.join(written.shards for written in in_order).digests
+    values: dict[str, dict[str | None, int]] = defaultdict(dict)
+    for rank, written in enumerate(in_order):
+        for name, digest in written.state_digests.items():
+            values[name].setdefault(digest, rank)
+    state_ranks = {name: [] if None in by else [*by.values()] for name, by in values.items()}
+    non_finite = list(dict.fromkeys(key for own in in_order for key in own.non_finite))[:8]
+    stall = max(written.stall for written in in_order)
     *_, slowest = reports  # they are in the order in which they came
+    common = Collected(shards, StoredFiles({}), state_ranks, per_rank, non_finite, stall, slowest)
     return Decision(
         by_rank={
-            main: Collected(
-                shards, StoredFiles.join(reports[r].shards for r in ranks), shared, stall, slowest
-            )
+            main: common._replace(on_this_disk=StoredFiles.join(reports[r].shards for r in ranks))
             for main, ranks in context.world.disks.items()
         }
     )
 
 
-def share_path(reports: Mapping[int, Committed], context: DecisionContext) -> Decision[str]:
-    return from_own_main({main: committed.path for main, committed in reports.items()}, context)
+def share_outcome(reports: Mapping[int, Committed], context: DecisionContext) -> Decision[Outcome]:
+    warnings = tuple(dict.fromkeys(note for main in reports.values() for note in main.warnings))
+    outcomes = {rank: Outcome(committed.path) for rank, committed in reports.items()}
+    decision = from_own_main(outcomes, context)
+    return Decision(decision.shared, {**decision.by_rank, 0: Outcome(reports[0].path, warnings)})
 
 
-def _disagreement(pieces: Sequence[PieceId], prints: dict[int, bytes]) -> CheckpointError:
-    first = min(prints)
-
-    def dissenters(index: int) -> list[int]:
-        part = slice(index * _FINGERPRINT_BYTES, (index + 1) * _FINGERPRINT_BYTES)
-        return [rank for rank in prints if prints[rank][part] != prints[first][part]]
-
-    index = next(filter(dissenters, range(len(pieces))))
-    key, others = pieces[index][0], dissenters(index)
-    return CheckpointError(
-        f"{key!r} should be the same on every rank that holds it, but rank {first} differs from "
-        f"{format_ranks(others)}. Keep replicas in step, or give each rank's own weights a name of "
-        "their own or make them a DTensor."
-    )
+def _compare_replicas(reports: Mapping[int, Written], assignments: Assignments) -> list[str]:
+    """The optimizers and models whose state differs by rank, and was stored so."""
+    assigned, per_rank = assignments.current, set()
+    for group, (ranks, pieces) in enumerate(assigned.checks):
+        prints = {rank: reports[rank].fingerprints[group] for rank in ranks}
+        for key, others in dissenters(pieces, prints).items():
+            fault = f"rank {ranks[0]} differs from {format_ranks(others)}"
+            if key not in assigned.may_differ:
+                raise CheckpointError(
+                    f"{key!r} should be the same on every rank that holds it, but {fault}. Keep "
+                    "replicas in step, or give each rank's own weights a name of their own or "
+                    "make them a DTensor."
+                )
+            if not assigned.is_per_rank:
+                assigned.have_differed = True
+                raise CheckpointError(
+                    f"in {key!r}, {fault}, which was seen only after the snapshot. Save again: "
+                    "from now on, each rank stores its own."
+                )
+            per_rank.add(key.partition("/")[0])
+    return sorted(per_rank)

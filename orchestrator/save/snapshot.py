@@ -1,7 +1,7 @@
 """The snapshot: one rank's files of a checkpoint, as they were at the call, in memory."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -11,18 +11,21 @@ from urllib.parse import quote
 from torch import Tensor
 
 from orchestrator.control.rank import Rank
-from orchestrator.formats.ours.catalog import CATALOG, shard_name
+from orchestrator.formats.ours.catalog import CATALOG, FILE_KINDS, shard_name
 from orchestrator.formats.ours.checkpoint import STATE
-from orchestrator.libraries.model_files import ModelFiles
+from orchestrator.libraries.model_files import ModelFiles, OtherStages
 from orchestrator.save.adapters import AdapterWeights
-from orchestrator.save.assignment import Assignment, PieceId
+from orchestrator.save.assignment import Assignment
 from orchestrator.save.buffer import LivePiece
 from orchestrator.save.capture import Capture, Document
-from orchestrator.save.files import ShardFile, SmallFile, state_digest, state_shard
+from orchestrator.save.divergence import find_non_finite
+from orchestrator.save.files import ShardFile, SmallFile, state_shard
 from orchestrator.save.overlap import guarded_keys
+from orchestrator.save.replicas import PieceId
 from orchestrator.storage import Location
 from orchestrator.storage.memory import MemoryFile, MemoryPath
 from orchestrator.tensors.devices import StreamFence, copy_to_host, fingerprint
+from orchestrator.tensors.info import STATISTIC, TensorInfo
 from orchestrator.util.lease import Leased
 
 
@@ -34,6 +37,7 @@ class Snapshot:
     stall: float  # seconds from the call until training could go on
     _rank: int
     _buffered: Mapping[str, ShardFile]  # by kind
+    _tensors: Sequence[tuple[TensorInfo, Tensor]]  # the pieces in those, and the adapters' weights
     _copied: Future[dict[PieceId, bytes]]  # gives the fingerprints of replicated pieces
     _documents: Mapping[str, Document]
     _tokenizer_files: Mapping[str, bytes]
@@ -81,13 +85,18 @@ class Snapshot:
             for group, pieces in self.assignment.checks.items()
         }
 
-    def state_digests(self) -> dict[str, str]:
-        """A document whose digest is the same on all ranks can be restored at any world size."""
-        return {
-            name: "" if document.is_main_ranks else state_digest(document.encoded)
-            for name, document in self._documents.items()
-            if not document.belongs_to_rank
-        }
+    def state_digests(self) -> dict[str, str | None]:
+        """A document with one digest on all its ranks can be restored at any world size."""
+        return {name: document.digest() for name, document in self._documents.items()}
+
+    def non_finite(self) -> list[str]:
+        self._copied.result()
+        tensors = [(info.key, info.role, tensor) for info, tensor in self._tensors]
+        for name, document in self._documents.items():
+            if name.startswith("optimizer/"):
+                key = name.partition("/")[2]
+                tensors += [(key, STATISTIC, tensor) for tensor in document.encoded.tensors]
+        return find_non_finite(tensors)
 
     @cached_property
     def _model_files(self) -> list[tuple[str, str, str, bytes]]:
@@ -97,7 +106,8 @@ class Snapshot:
             # The first model's files lie at the top, so the folder itself loads as its adapter.
             prefix = f"model-{quote(model, safe='')}/" if index else ""
             gathered, prompts = self._adapters.gathered, self._adapters.prompts.get(model, {})
-            for name, data in files.render(configs, gathered, prompts):
+            others = self._adapters.others.get(model, OtherStages())
+            for name, data in files.render(configs, gathered, prompts, others):
                 found.append((model, name, prefix + name, data))
         return found
 
@@ -106,6 +116,7 @@ class LiveShards(NamedTuple):
     """Those that a memory budget had no room for. Training must wait while they are read."""
 
     files: Mapping[str, ShardFile]
+    tensors: Sequence[tuple[str, str, Tensor]]  # each with its key and role
     called_at: float
 
 
@@ -126,12 +137,17 @@ def take_snapshot(
         for piece in assignment.select(live.info.key, live.pieces)
     ]
     models = {name: (files, files.freeze_configs()) for name, files in capture.model_files.items()}
-    copied = _copy(capture, assignment, workspace.buffer.make_room(pieces))
+    copies = workspace.buffer.make_room(pieces)
+    copied = _copy(capture, assignment, copies)
+    in_adapters = (live.info for live in capture.tensors if live.info.in_adapter)
+    tensors = [(piece.info, target) for target, piece in copies]
+    tensors += [(info, adapters.gathered[info.key]) for info in in_adapters]
     snapshot = Snapshot(
         assignment,
         stall=time.monotonic() - scope.called_at,
         _rank=rank.index,
         _buffered=workspace.buffer.buffered(),
+        _tensors=tensors,
         _copied=copied,
         _documents=capture.documents,
         _tokenizer_files=workspace.tokenizer_files,
@@ -140,7 +156,8 @@ def take_snapshot(
     )
     streamed = workspace.buffer.streamed(pieces)
     unbuffered = {shard_name(rank.index, kind): shard for kind, shard in streamed.items()}
-    return Taken(workspace.buffer.lend(snapshot), LiveShards(unbuffered, scope.called_at))
+    live = [(i.key, i.role, view) for i, _, view in pieces if FILE_KINDS[i.role] in streamed]
+    return Taken(workspace.buffer.lend(snapshot), LiveShards(unbuffered, live, scope.called_at))
 
 
 def _copy(
@@ -151,7 +168,8 @@ def _copy(
     views = {(t.info.key, region): view for t in capture.tensors for region, view in t.pieces}
     later = guarded_keys(capture.tensors, capture.optimizers) if capture.scope.overlap else set()
     fence = StreamFence(views.values())
-    prints: dict[PieceId, bytes] = {}
+    prints = dict(capture.fingerprints)
+    checked -= prints.keys()
 
     def copy(is_later: bool) -> dict[PieceId, bytes]:
         with fence.reading():

@@ -2,15 +2,17 @@
 
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from orchestrator.run.writer import Target
+from orchestrator.save.divergence import find_non_finite
 from orchestrator.save.files import ShardFile, SmallFile
 from orchestrator.save.reports import StoredFiles, Written
 from orchestrator.save.reuse import store
 from orchestrator.save.snapshot import LiveShards, Snapshot
 from orchestrator.tensors.info import ParameterCount
 from orchestrator.util.lease import Leased
+from orchestrator.util.threads import spawn
 
 
 @dataclass(frozen=True)
@@ -18,7 +20,8 @@ class Streamed:
     """Under a memory budget: what was written while training waited, and how long it did."""
 
     files: StoredFiles
-    stall: float
+    non_finite: list[str]
+    stall: float = 0
 
 
 @dataclass(frozen=True)
@@ -28,20 +31,23 @@ class SmallFiles:
     parameters: ParameterCount
 
 
-def write_live(shards: LiveShards, target: Target) -> StoredFiles:
-    return _store_all(shards.files, target)
+def write_live(shards: LiveShards, target: Target) -> Streamed:
+    return Streamed(_store_all(shards.files, target), find_non_finite(shards.tensors))
 
 
-def resume_training(shards: LiveShards, stored: StoredFiles) -> Streamed:
+def resume_training(shards: LiveShards, streamed: Streamed) -> Streamed:
     """It is on the training thread, which therefore waits for `write_live`."""
-    return Streamed(stored, time.monotonic() - shards.called_at)
+    return replace(streamed, stall=time.monotonic() - shards.called_at)
 
 
 def write_shards(leased: Leased[Snapshot], target: Target, streamed: Streamed | None) -> Written:
     with leased.lease() as snapshot:
-        streamed = streamed or Streamed(StoredFiles({}), snapshot.stall)
+        streamed = streamed or Streamed(StoredFiles({}), [], snapshot.stall)
+        checking = spawn(snapshot.non_finite)
         files = StoredFiles.join([streamed.files, _store_all(snapshot.shards, target)])
-        return Written(files, snapshot.fingerprints(), snapshot.state_digests(), streamed.stall)
+        non_finite = streamed.non_finite + checking.result()
+        prints, digests = snapshot.fingerprints(), snapshot.state_digests()
+        return Written(files, prints, digests, streamed.stall, non_finite)
 
 
 def write_main(leased: Leased[Snapshot], target: Target) -> SmallFiles:

@@ -6,20 +6,29 @@ JSON's own values stand for themselves. Anything else is an object with one key,
 import base64
 import json
 import math
-from collections import Counter, OrderedDict, deque
-from collections.abc import Callable, Iterator
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, Flag
-from pathlib import Path, PurePath
+from pathlib import Path, PosixPath, PurePosixPath
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from orchestrator.errors import CheckpointError
 from orchestrator.formats import limits
-from orchestrator.tensors.devices import check_holds_values, dtype_name, to_host, torch_dtype
+from orchestrator.formats.ours.shard import checksum
+from orchestrator.state import classes
+from orchestrator.tensors.devices import (
+    check_holds_values,
+    dtype_name,
+    raw_array,
+    to_host,
+    torch_dtype,
+)
+from orchestrator.tensors.pieces import bytes_of
 
 _MAPPINGS: dict[str, Any] = {"counter": Counter, "ordered_dict": OrderedDict, "dict": dict}
 _COLLECTIONS: dict[str, Any] = {
@@ -28,6 +37,9 @@ _COLLECTIONS: dict[str, Any] = {
     "set": set,
     "frozenset": frozenset,
 }
+_FROM_TEXT: dict[str, Any] = {"path": Path, "pure_path": PurePosixPath, "device": torch.device}
+_TAGS = {kind: tag for tag, kind in (_MAPPINGS | _COLLECTIONS | _FROM_TEXT).items()}
+_TAGS[PosixPath] = "path"
 
 
 @dataclass(frozen=True)
@@ -35,121 +47,174 @@ class Encoded:
     document: bytes
     tensors: list[Tensor]  # private copies on the host
 
+    def digest(self) -> str:
+        return checksum(self.document, *(bytes_of(raw_array(tensor)) for tensor in self.tensors))
 
-def encode(state: Any, path: str) -> Encoded:
-    encoder = _Encoder()
+
+def encode(state: Any, path: str, package: str | None = None) -> Encoded:
+    """Plain objects are saved only if their class is of `package`."""
+    encoder = _Encoder(package)
     document = encoder.encode(state, path, 0)
     return Encoded(json.dumps(document, separators=(",", ":")).encode(), encoder.tensors)
 
 
 class _Encoder:
-    def __init__(self) -> None:
+    """It goes by exact types, so that nothing comes back as its base class."""
+
+    def __init__(self, package: str | None) -> None:
         self.tensors: list[Tensor] = []
+        self._package = package
 
     def encode(self, value: Any, path: str, depth: int) -> Any:
-        if value is None or type(value) in (bool, int, str):
+        kind = type(value)
+        if value is None or kind in (bool, int, str):
             return value
-        if type(value) is float:
+        if kind is float:
             return value if math.isfinite(value) else {"float": str(value)}
         if depth > limits.NESTING:
             raise CheckpointError(f"{path[:200]} contains itself, or nests too deeply")
 
+        def one(inner: Any) -> Any:
+            return self.encode(inner, path, depth + 1)
+
         def items(values: Any) -> list[Any]:
             return [self.encode(v, f"{path}[{i}]", depth + 1) for i, v in enumerate(values)]
 
-        kind = type(value)
+        def pairs(mapping: Any) -> list[Any]:
+            values = [self.encode(v, f"{path}[{k!r}]", depth + 1) for k, v in mapping.items()]
+            return [items(mapping), values]
+
+        # A module's state dict is an OrderedDict with an attribute.
+        tag = None if getattr(kind, "__dictoffset__", 0) and vars(value) else _TAGS.get(kind)
+        if tag in _MAPPINGS:
+            return {tag: pairs(value)}
+        if tag in _COLLECTIONS:
+            # Sorted, so that equal sets give equal bytes on every rank.
+            return {tag: items(value if isinstance(value, tuple) else sorted(value, key=repr))}
+        if tag in _FROM_TEXT:
+            return {tag: str(value)}
         match value:
             case Enum():
                 member = value.value if isinstance(value, Flag) else value.name
-                return {"enum": [kind.__module__, kind.__qualname__, member]}
+                return {"enum": [*classes.name_of(kind), member]}
             case Tensor():
                 check_holds_values(path, value)
-                self.tensors.append(to_host(value))
-                return {"tensor": len(self.tensors) - 1}
-            case np.ndarray() | np.generic() if not value.dtype.hasobject and not value.dtype.names:
-                self.tensors.append(torch.from_numpy(np.frombuffer(value.tobytes(), "u1").copy()))
-                tag = "array" if isinstance(value, np.ndarray) else "scalar"
-                return {tag: [len(self.tensors) - 1, value.dtype.str, value.shape]}
-            case bytes():
-                return {"bytes": base64.b64encode(value).decode()}
-            case complex():
+                if kind in (Tensor, nn.Parameter):
+                    return self._tensor(value, path)
+            case np.ndarray() | np.generic() if value.dtype.hasobject or value.dtype.names:
+                raise _refusal(path, f"{kind.__qualname__} of {value.dtype}")
+            case np.generic():
+                return {"scalar": self._array(np.asarray(value))}
+            case np.ndarray() if kind is np.ndarray:
+                return {"array": self._array(value)}
+            case np.ma.MaskedArray() if kind is np.ma.MaskedArray:
+                return {"masked_array": items([value.data, value.mask, value.fill_value])}
+            case bytes() | bytearray() if kind in (bytes, bytearray):
+                return {kind.__name__: base64.b64encode(value).decode()}
+            case complex() if kind is complex:
                 return {"complex": items([value.real, value.imag])}
-            case PurePath():
-                return {"path": str(value)}
+            case range():
+                return {"range": [value.start, value.stop, value.step]}
             case torch.dtype():
                 return {"dtype": dtype_name(value)}
-            case list():
+            case list() if kind is list:
                 return items(value)
-            case deque():
+            case deque() if kind is deque:
                 return {"deque": [items(value), value.maxlen]}
-            case tuple() if hasattr(kind, "_fields"):
-                return {"namedtuple": [kind.__module__, kind.__qualname__, items(value)]}
-            case tuple() | set() | frozenset():
-                tag = next(tag for tag, base in _COLLECTIONS.items() if isinstance(value, base))
-                # Sorted, so that equal sets give equal bytes on every rank.
-                return {tag: items(value if isinstance(value, tuple) else sorted(value, key=repr))}
-            case dict():
-                tag = next(tag for tag, base in _MAPPINGS.items() if isinstance(value, base))
-                values = [self.encode(v, f"{path}[{k!r}]", depth + 1) for k, v in value.items()]
-                return {tag: [items(value), values]}
-        raise CheckpointError(
-            f"{path} is a {kind.__qualname__}, which cannot be saved without pickle. Have "
-            "state_dict() return numbers, text, containers, enums, arrays or tensors."
-        )
+            case defaultdict() if kind is defaultdict:
+                if not classes.is_factory(factory := value.default_factory):
+                    raise _refusal(path, f"defaultdict of {factory!r}")
+                return {"defaultdict": [factory and factory.__name__, *pairs(value)]}
+            case tuple() if hasattr(kind, "_fields") and not getattr(value, "__dict__", None):
+                return {"namedtuple": [*classes.name_of(kind), items(value)]}
+        if parts := classes.take_apart(value, self._package):
+            return {"instance": [*classes.name_of(kind), *map(one, parts)]}
+        raise _refusal(path, kind.__qualname__)
+
+    def _tensor(self, tensor: Tensor, path: str) -> Any:
+        try:
+            dtype_name(tensor.dtype)
+        except CheckpointError as error:
+            raise CheckpointError(f"{path} cannot be saved: {error}") from None
+        # Kernels round differently on another layout, so an exact resume needs this one.
+        order = None if tensor.is_contiguous() else tensor.dim_order()
+        self.tensors.append(to_host(tensor.permute(order) if order else tensor))
+        node: Any = {"cuda_tensor" if tensor.is_cuda else "tensor": len(self.tensors) - 1}
+        node = {"permuted": [node, np.argsort(order).tolist()]} if order else node
+        return {"parameter": [node, tensor.requires_grad]} if type(tensor) is nn.Parameter else node
+
+    def _array(self, array: Any) -> list[Any]:
+        self.tensors.append(torch.from_numpy(np.frombuffer(array.tobytes(), "u1").copy()))
+        return [len(self.tensors) - 1, array.dtype.str, array.shape]
 
 
-def decode(document: bytes, tensor: Callable[[int], Tensor]) -> Any:
+def _refusal(path: str, what: str) -> CheckpointError:
+    return CheckpointError(
+        f"{path} is a {what}, which cannot be saved without pickle. Have "
+        "state_dict() return numbers, text, containers, enums, arrays or tensors."
+    )
+
+
+def decode(
+    document: bytes,
+    tensor: Callable[[int], Tensor],
+    package: str | None = None,
+    gpu: torch.device | None = None,
+) -> Any:
+    """Tensors that were on a GPU go to `gpu`."""
+
     def rebuild(node: dict[str, Any]) -> Any:
         ((tag, body),) = node.items()
         if tag in _MAPPINGS:
             return _MAPPINGS[tag](dict(zip(*body, strict=True)))
-        if tag in _COLLECTIONS:
-            return _COLLECTIONS[tag](body)
+        if tag in _COLLECTIONS or tag in _FROM_TEXT:
+            return (_COLLECTIONS | _FROM_TEXT)[tag](body)
         match tag:
             case "float":
                 return float(body)
             case "enum":
-                kind = _known_class(Enum, *body[:2])
+                kind = classes.find(Enum, *body[:2])
                 return kind(body[2]) if issubclass(kind, Flag) else _member(kind, body[2])
             case "tensor":
                 return tensor(body)
+            case "cuda_tensor":
+                return tensor(body).to(gpu)
+            case "permuted":
+                return body[0].permute(body[1])
+            case "parameter":
+                return nn.Parameter(*body)
             case "array" | "scalar":
-                array = np.frombuffer(tensor(body[0]).numpy(), body[1]).reshape(body[2])
-                return array if tag == "array" else array[()]
+                raw, dtype = tensor(body[0]).numpy(), np.dtype(body[1])
+                # Format 1 has empty text of width 0, which NumPy cannot read from a buffer.
+                array = np.frombuffer(raw, dtype) if dtype.itemsize else np.zeros((), dtype)
+                return array.reshape(body[2]) if tag == "array" else array.reshape(())[()]
+            case "masked_array":
+                return np.ma.MaskedArray(body[0], body[1], fill_value=body[2])
             case "bytes":
                 return base64.b64decode(body)
+            case "bytearray":
+                return bytearray(base64.b64decode(body))
             case "complex":
                 return complex(*body)
-            case "path":
-                return Path(body)
+            case "range":
+                return range(*body)
             case "dtype":
                 return torch_dtype(body)
             case "deque":
                 return deque(*body)
+            case "defaultdict":
+                return defaultdict(classes.FACTORIES[body[0]], zip(*body[1:], strict=True))
             case "namedtuple":
-                return tuple.__new__(_known_class(tuple, *body[:2]), body[2])
+                return tuple.__new__(classes.find(tuple, *body[:2]), body[2])
+            case "instance":
+                module, name, plain, attributes = body
+                return classes.put_together(module, name, plain, attributes, package)
         raise ValueError(f"unknown tag {tag!r}")
 
     return json.loads(document, object_hook=rebuild)
-
-
-def _known_class(base: type, module: str, name: str) -> Any:
-    """A class that this process has already defined. A checkpoint never causes an import."""
-    named = [kind for kind in _descendants(base) if kind.__qualname__ == name]
-    if not named:
-        raise CheckpointError(f"the saved state needs {module}.{name}; import it before restore()")
-    # A script's classes move between modules when it is imported instead of run.
-    return ([kind for kind in named if kind.__module__ == module] or named)[-1]
 
 
 def _member(kind: type[Enum], name: str) -> Enum:
     if name not in kind.__members__:
         raise CheckpointError(f"the saved state holds {kind.__name__}.{name}, which is gone")
     return kind[name]
-
-
-def _descendants(base: type) -> Iterator[type]:
-    children: list[type] = type.__subclasses__(base)
-    for kind in children:
-        yield kind
-        yield from _descendants(kind)

@@ -1,36 +1,32 @@
 """Everything that a Checkpointer was given, sorted into models, optimizers and the rest."""
 
-from collections.abc import Mapping
-from typing import Any, Protocol, runtime_checkable
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from itertools import chain
+from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader
+from torch.utils._pytree import tree_leaves
 
 from orchestrator.engines import engine_for
 from orchestrator.engines.plain import Engine, Weight
-from orchestrator.errors import CheckpointError, format_names
-from orchestrator.libraries.wrappers import is_a
+from orchestrator.errors import CheckpointError, CheckpointWarning, format_names
+from orchestrator.libraries.wrappers import is_a, unwrap
+from orchestrator.state.extras import Stateful, as_stateful
+from orchestrator.state.module import ModuleState, has_hooks
 from orchestrator.state.optimizer import OptimizerState
+from orchestrator.state.optimizer_dict import Parts, is_optimizer, read_parts
 from orchestrator.state.rng import RandomState
+from orchestrator.state.unsaved_buffers import UnsavedBuffers
+from orchestrator.tensors.info import TRAINABLE
 
 RNG = "rng"
+# The model that we make of the parameters that only an optimizer holds.
+LOOSE = "optimizer-parameters"
 
-Weights = dict[str, list[Weight]]  # by component
-
-
-@runtime_checkable
-class Stateful(Protocol):
-    def state_dict(self) -> Any: ...
-
-    def load_state_dict(self, state: Any, /) -> Any: ...
-
-
-class MainRankState:
-    """A base class for objects in `state=` whose differences between ranks do not matter.
-
-    At another world size, every rank then gets rank 0's, where it would otherwise start afresh.
-    """
+Models = dict[str, ModuleState]
 
 
 class TrainingState:
@@ -48,70 +44,111 @@ class TrainingState:
         self.main_models = list(models)
         self.extras: dict[str, Stateful] = {}
         for name, value in state.items():
-            kind: dict[str, Any] = self.extras
             if isinstance(value, nn.Module | Optimizer):
                 kind = models if isinstance(value, nn.Module) else optimizers
-            elif not isinstance(value, Stateful):
-                raise CheckpointError(
-                    f"state[{name!r}] is a {type(value).__name__}, which lacks state_dict() and "
-                    "load_state_dict()"
-                )
-            if name in kind:
-                raise CheckpointError(f"state[{name!r}] has the name of a model or optimizer")
-            kind[name] = value
+                if name in kind:
+                    raise CheckpointError(f"state[{name!r}] has the name of a model or optimizer")
+                kind[name] = value
+            else:
+                self.extras[name] = as_stateful(name, value)
 
         self.engines = {name: engine_for(module) for name, module in models.items()}
-        for engine in self.engines.values():
+        for name, engine in self.engines.items():
             engine.check_supported()
+            _warn_of_hooks_on_wrappers(name, models[name])
         self._optimizers = self._pair_with_engines(optimizers)
-        if clash := self.engines.keys() & self._optimizers.keys():
+        if clash := self.engines.keys() & {*self._optimizers, LOOSE}:
             raise CheckpointError(f"a model cannot be called {format_names(clash)}")
         self._adopt_schedulers()
+        self._fetched: dict[str, Parts] = {}
         self.rng = RandomState(on_xla=self.is_lazy)
+        self.unsaved_buffers: dict[str, UnsavedBuffers] = defaultdict(UnsavedBuffers)
 
     @property
-    def torch_optimizers(self) -> list[Optimizer]:
+    def torch_optimizers(self) -> list[Any]:
         return [optimizer for optimizer, _ in self._optimizers.values()]
 
     @property
     def is_lazy(self) -> bool:
         return any(engine.is_lazy for engine in self.engines.values())
 
+    def inspect(self) -> None:
+        """On opening: refuse what a save would refuse, and take a first look at the buffers."""
+        models = self.models()
+        self.optimizers(models)
+        for name, model in models.items():
+            self.unsaved_buffers[name].samples(model.modules)
+
     def fetch(self, only: str | None = None) -> None:
         """Collective. With `only`, for that model's weights alone."""
+        state: dict[int, list[Any]] = defaultdict(list)
+        for name, (optimizer, engine) in () if only else self._optimizers.items():
+            groups = engine.holders_by_group(optimizer)
+            self._fetched[name] = parts = read_parts(optimizer, groups)
+            for holder, slots in zip(chain(*groups), parts.slots, strict=True):
+                state[id(holder)] += tree_leaves(slots)
         for name, engine in self.engines.items():
             if only in (None, name):
-                engine.fetch([] if only else self.torch_optimizers)
+                engine.fetch(lambda holder: state[id(holder)])
 
     def drop_host_copies(self) -> None:
+        self._fetched = {}
         for engine in self.engines.values():
             engine.drop_host_copies()
 
-    def weights(self) -> Weights:
-        return {name: engine.weights(name) for name, engine in self.engines.items()}
+    def models(self, is_for_save: bool = False) -> Models:
+        given = (name for name in self.engines if name != LOOSE)
+        models = {name: ModuleState(name, self.engines[name], is_for_save) for name in given}
+        if loose := self._find_loose_parameters(models):
+            models[LOOSE] = ModuleState(LOOSE, loose, is_for_save)
+        return models
 
-    def optimizers(self, weights: Weights) -> list[OptimizerState]:
+    def optimizers(self, models: Models) -> list[OptimizerState]:
         # A module that two models share is trained under the first of its names.
         owned: dict[tuple[int, Any], Weight] = {}
-        for weight in (weight for group in weights.values() for weight in group):
+        for weight in _members(models):
             holding = weight.holding
             is_flat = tuple(holding.holder.shape) != holding.shape
             owned.setdefault((id(holding.holder), is_flat and weight.info.key), weight)
-        return [
-            OptimizerState(name, optimizer, engine, list(owned.values()))
-            for name, (optimizer, engine) in self._optimizers.items()
-        ]
+        states = []
+        for name, (optimizer, engine) in self._optimizers.items():
+            groups = engine.holders_by_group(optimizer)
+            parts = self._fetched.get(name) or read_parts(optimizer, groups)
+            states.append(OptimizerState(name, optimizer, groups, parts, list(owned.values())))
+        return states
 
     def documents(self, optimizers: list[OptimizerState]) -> dict[str, Stateful]:
         """All that is saved whole by each rank. RNG is last: the others may draw from it."""
         return {
-            **{f"engine/{name}": engine for name, engine in self.engines.items()},
+            **{f"engine/{name}": e for name, e in self.engines.items() if name != LOOSE},
             **{f"optimizer/{optimizer.name}": optimizer for optimizer in optimizers},
             **{f"state/{name}": value for name, value in self.extras.items()},
             RNG: self.rng,
         }
 
-    def _pair_with_engines(self, given: dict[str, Any]) -> dict[str, tuple[Optimizer, Engine]]:
+    def _find_loose_parameters(self, models: Models) -> Engine | None:
+        known = {id(each) for w in _members(models) for each in (w.member, w.holding.holder)}
+        trained = {
+            id(tensor): (name, tensor, engine)
+            for name, (optimizer, engine) in self._optimizers.items()
+            for tensor in engine.trained_by(optimizer)
+        }
+        loose = [found for key, found in trained.items() if key not in known]
+        before = self.engines.pop(LOOSE, None)
+        if not loose:
+            return None
+        _check_not_stale(
+            loose, (w for w in _members(models) if id(w.holding.holder) not in trained)
+        )
+        module: Any = nn.Module()
+        module._parameters.update({str(n): tensor for n, (_, tensor, _) in enumerate(loose)})
+        if before and [*map(id, before.module.parameters())] == [*map(id, module.parameters())]:
+            self.engines[LOOSE] = before  # with what it has fetched
+        else:
+            self.engines[LOOSE] = loose[0][2].for_part(module) or engine_for(module)
+        return self.engines[LOOSE]
+
+    def _pair_with_engines(self, given: dict[str, Any]) -> dict[str, tuple[Any, Engine]]:
         engines = self.engines
         paired = {name: (own, e) for name, e in engines.items() if (own := e.own_optimizer())}
         for name, optimizer in given.items():
@@ -119,9 +156,11 @@ class TrainingState:
                 optimizer = optimizer.optimizer
             if any(engine.is_own_optimizer(optimizer) for engine in engines.values()):
                 continue
-            if not isinstance(optimizer, Optimizer) or is_a(
-                optimizer, "torch.distributed.optim", "ZeroRedundancyOptimizer"
-            ):
+            is_deepspeeds = is_a(
+                optimizer, "deepspeed.runtime.base_optimizer", "DeepSpeedOptimizer"
+            )
+            is_sharding = is_a(optimizer, "torch.distributed.optim", "ZeroRedundancyOptimizer")
+            if not is_optimizer(optimizer) or is_deepspeeds or is_sharding:
                 raise CheckpointError(f"{type(optimizer).__name__} is not a supported optimizer")
             if name in paired:
                 raise CheckpointError(f"the DeepSpeed engine {name!r} brings its own optimizer")
@@ -139,14 +178,28 @@ class TrainingState:
                 self.extras[f"scheduler.{name}" if taken else "scheduler"] = scheduler
 
 
-def belongs_to_rank(value: object) -> bool:
-    """State that means something else at another world size, even if all ranks had the same."""
-    return isinstance(value, DataLoader | RandomState)
+def _members(models: Models) -> Iterable[Weight]:
+    return chain.from_iterable(model.members for model in models.values())
 
 
-def load_document(value: Stateful, state: Any) -> None:
-    value.load_state_dict(state)
-    if isinstance(value, DataLoader):
-        # StatefulDataLoader draws a seed when it rebuilds its iterator. This makes it do so now,
-        # before the RNG is restored, and not in the first step.
-        value.state_dict()
+def _check_not_stale(loose: list[tuple[str, Tensor, Engine]], others: Iterable[Weight]) -> None:
+    """Sharding and `to_empty` replace parameters. An optimizer built earlier trains nothing."""
+    untrained = {weight.info.shape for weight in others if weight.info.role == TRAINABLE}
+    for name, tensor, engine in loose:
+        if tensor.ndim and tensor.shape in untrained and not engine.own_optimizer():
+            raise CheckpointError(
+                f"{name!r} has a parameter of shape {list(tensor.shape)} that belongs to none of "
+                "the models, and leaves their own untrained. Build the optimizer after sharding, "
+                "and pass every module that it trains."
+            )
+
+
+def _warn_of_hooks_on_wrappers(name: str, model: nn.Module) -> None:
+    for module in model.modules():
+        if unwrap(module) is not module and has_hooks(module):
+            warnings.warn(
+                f"{name!r} has state dict hooks on a {type(module).__name__}, which are not run. "
+                "Register them on the module that it wraps.",
+                CheckpointWarning,
+                stacklevel=2,
+            )

@@ -3,6 +3,8 @@
 import os
 import re
 import secrets
+import socket
+from urllib.parse import unquote
 
 from orchestrator.errors import CheckpointError
 from orchestrator.storage.base import Location
@@ -20,16 +22,20 @@ __all__ = [
 
 Address = str | os.PathLike[str]
 
+# pathlib turns every run of slashes into one.
+_FILE_URI = re.compile(r"(?:file:|local:(?=/))(/*)(.*)", re.IGNORECASE | re.DOTALL)
 _RAYS_OWN = re.compile(r"/runtime_resources/working_dir_files/|/session_[0-9_-]+/(artifacts)/")
 
 
 def locate(address: Address) -> Location:
     """The place that a user means by a path or a URI."""
-    text = os.fspath(address).removeprefix("file://")
+    text = os.fspath(address)
+    if uri := _FILE_URI.fullmatch(text):
+        text = _path_in_uri(uri)
     if not text.strip():
         raise CheckpointError("the path is empty; name a folder")
     # pathlib drops one slash of a URI, which must not become a local folder called "s3:".
-    protocol, is_uri, key = re.sub(r"^(s3|gs):/+", r"\1://", text).partition("://")
+    protocol, is_uri, key = re.sub(r"(?i)^(s3a?|gc?s):/+", r"\1://", text).partition("://")
     if is_uri:
         key = "/".join(filter(None, key.split("/")))
         # The clients would read a query or a fragment as an object's version.
@@ -37,6 +43,30 @@ def locate(address: Address) -> Location:
             raise CheckpointError(f"{text!r} is not understood; write it like s3://bucket/folder")
         return ObjectPath(key, protocol.lower())
     return LocalPath(os.path.realpath(os.path.expanduser(text)))
+
+
+def _path_in_uri(uri: re.Match[str]) -> str:
+    slashes, rest = uri.groups()
+    host, _, on_host = rest.partition("/")
+    is_this_host = host.lower() in ("localhost", socket.gethostname().lower())
+    if is_this_host and len(slashes) < 3 and not os.path.exists(f"/{host}"):
+        path = f"/{on_host}"
+    elif slashes not in ("", "//") and host != "~":
+        path = f"/{rest}"
+    elif host in ("", ".", "..", "~") or os.path.exists(rest):
+        path = rest
+    else:
+        raise CheckpointError(
+            f"{uri[0]!r} names the host {host!r}. Write file:///{rest} with three slashes, or a "
+            "plain path."
+        )
+    # A URI that was pasted together has no escapes, so its percent signs stand for themselves.
+    literal, decoded = os.path.expanduser(path), unquote(path, errors="surrogateescape")
+    if literal != decoded and "%" in path and os.path.exists(literal):
+        if os.path.exists(decoded) and not os.path.samefile(literal, decoded):
+            raise CheckpointError(f"{uri[0]!r} may mean {path!r} or {decoded!r}; give a plain path")
+        return literal
+    return decoded
 
 
 def path_on_other_nodes(address: Address) -> str:

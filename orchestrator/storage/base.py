@@ -62,6 +62,10 @@ class Location(ABC):
     def is_folder(self) -> bool:
         return bool(self.names())
 
+    def is_link(self) -> bool:
+        """Whether this stands for something that lies elsewhere."""
+        return False
+
     def write_atomic(self, data: bytes) -> None:
         """Write a small file that is either absent or complete after a crash."""
         self.write([data])

@@ -40,6 +40,9 @@ class LocalPath(Location):
     def is_folder(self) -> bool:
         return Path(self.path).is_dir()  # unlike os.path, it raises for a disk that fails
 
+    def is_link(self) -> bool:
+        return Path(self.path).is_symlink()
+
     def size(self) -> int:
         status = os.stat(self.path)
         if not stat.S_ISREG(status.st_mode):  # reading a pipe or a device might never end
@@ -102,7 +105,7 @@ class LocalPath(Location):
 
     def remove(self) -> None:
         with suppress(FileNotFoundError):
-            if self.is_folder() and not Path(self.path).is_symlink():
+            if self.is_folder() and not self.is_link():
                 shutil.rmtree(self.path)
             else:
                 os.unlink(self.path)

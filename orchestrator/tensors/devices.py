@@ -19,6 +19,7 @@ from orchestrator.tensors.pieces import CHUNK_BYTES, Readable, bytes_of
 from orchestrator.tensors.regions import Box, Region, Span, boxes_of, chunks_of
 
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every GPU
+_FOLD_BYTES = 256 << 20
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -103,6 +104,12 @@ def _side_stream(gpu: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(gpu)
 
 
+def current_gpu() -> torch.device | None:
+    return (
+        torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_initialized() else None
+    )
+
+
 def wait_for_gpus(tensors: Iterable[Tensor]) -> None:
     for gpu in {tensor.device for tensor in tensors if tensor.is_cuda}:
         torch.cuda.synchronize(gpu)
@@ -115,8 +122,26 @@ def copy_to_host(host: Tensor, live: Tensor) -> None:
 
 def fingerprint(tensor: Tensor) -> bytes:
     """Eight bytes, to compare replicas without moving them."""
-    folded = tensor if tensor.is_cpu else _fold(tensor)
-    return xxhash.xxh3_64_digest(bytes_of(raw_array(folded.cpu().contiguous())))
+    state = xxhash.xxh3_64()
+    for part in flat_parts(tensor, CHUNK_BYTES if tensor.is_cpu else _FOLD_BYTES):
+        state.update(bytes_of(raw_array(part if part.is_cpu else _fold(part).cpu())))
+    return state.digest()
+
+
+def flat_parts(tensor: Tensor, size: int) -> Iterator[Tensor]:
+    """Its elements in order, `size` bytes at a time. A strided tensor is never copied whole."""
+    tensor, total, length = tensor.detach(), tensor.numel(), size // tensor.element_size()
+    if tensor.is_contiguous():
+        flat = tensor.as_strided((total,), (1,))  # `view` keeps the stride of a single element
+        yield from (flat[start : start + length] for start in range(0, total, length))
+        return
+    whole = Box.whole(tuple(tensor.shape))
+    for start in range(0, total, length):
+        span = Span(start, min(start + length, total))
+        part = tensor.new_empty(span.size)
+        for box, at in boxes_of(span, whole.size):
+            part[at : at + prod(box.size)].view(box.size).copy_(tensor[box.slices_in(whole)])
+        yield part
 
 
 def _fold(tensor: Tensor, width: int = 1024) -> Tensor:

@@ -25,6 +25,17 @@ class TensorInfo(NamedTuple):
     aliases: tuple[str, ...] = ()
     # The file and the name under which an adapter holds these very bytes, in place of the shards.
     in_adapter: tuple[str, ...] = ()
+    # Whether the model's `state_dict()` made it, so that only its `load_state_dict()` can take it.
+    is_derived: bool = False
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (self.name, *self.aliases)
+
+    @property
+    def may_differ_by_rank(self) -> bool:
+        """Where replicas of it do, each rank's is saved."""
+        return self.role not in WEIGHT_ROLES or (self.is_derived and self.role == BUFFER)
 
     @property
     def component(self) -> str:

@@ -7,6 +7,7 @@ process that has already failed from ending.
 import _thread
 import atexit
 import os
+import sys
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Generator, Iterable
@@ -97,7 +98,8 @@ def prefetch_map(
         for _ in servers:
             queue.put(None)
         # Work still running could write into memory that the caller is about to reuse.
-        for server in servers:
+        # Once Python is shutting down, it has stopped for good.
+        for server in () if sys.is_finalizing() else servers:
             server.result()
 
 

@@ -1,4 +1,4 @@
-"""Format version 1, read by other means than our reader, and damaged in every file."""
+"""Our format, read by other means than our reader, and damaged in every file."""
 
 import json
 import os
@@ -17,6 +17,7 @@ from helpers import (
     filled,
     flip_byte,
     save_steps,
+    value_of,
 )
 from hypothesis import given
 from hypothesis import strategies as st
@@ -29,7 +30,7 @@ from orchestrator.formats.ours.checkpoint import Checkpoint
 from orchestrator.formats.ours.shard import BLOCK_BYTES
 from orchestrator.storage import locate
 
-FIXTURE = ROOT / "tests/fixtures/format-1"
+FIXTURES = ROOT / "tests/fixtures"
 
 
 def test_checksums_are_as_the_format_page_says(run):
@@ -100,9 +101,9 @@ def test_any_range_reads_across_blocks(large_shard, one, other):
 def test_a_newer_format_is_refused_and_not_passed_over(run):
     _, newest = save_steps(run, [1, 2])
     manifest = json.loads((newest / "manifest.json").read_text())
-    (newest / "manifest.json").write_text(json.dumps(manifest | {"version": 2}))
+    (newest / "manifest.json").write_text(json.dumps(manifest | {"version": 3}))
     with orchestrator.Checkpointer(run, filled(0)) as checkpoints:
-        with pytest.raises(CheckpointError, match="format version 2.*Upgrade"):
+        with pytest.raises(CheckpointError, match="format version 3.*Upgrade"):
             checkpoints.restore()
 
 
@@ -113,10 +114,10 @@ def test_a_file_name_cannot_lead_out_of_its_folder(tmp_path, name):
 
 
 @pytest.mark.filterwarnings("ignore:.*number of ranks has changed")
-@pytest.mark.parametrize("name", ["zero3", "fsdp2-tp"])
-def test_version_1_still_opens(tmp_path, name):
-    """Written by the first release. The expected tensors came from the live model."""
-    run = shutil.copytree(FIXTURE / name, tmp_path / "run")
+@pytest.mark.parametrize("name", ["format-1/zero3", "format-1/fsdp2-tp", "format-2/zero3"])
+def test_each_version_still_opens(tmp_path, name):
+    """Never write these again. The expected tensors came from the live model."""
+    run = shutil.copytree(FIXTURES / name, tmp_path / "run")
     expected = load_file(Path(run) / "expected.safetensors")
     training = Training(Setup("plain", 1), seed=5)
     with training.checkpointer(run) as checkpoints:
@@ -129,7 +130,7 @@ def test_version_1_still_opens(tmp_path, name):
 
 
 def test_version_1_with_weights_in_its_adapter_still_opens(tmp_path):
-    run = shutil.copytree(FIXTURE / "lora", tmp_path / "run")
+    run = shutil.copytree(FIXTURES / "format-1/lora", tmp_path / "run")
     training = Training(Setup("plain", 1, model="llama", peft="lora"), seed=5)
     with training.checkpointer(run) as checkpoints:
         assert checkpoints.restore() == 2
@@ -155,3 +156,21 @@ def test_a_missing_empty_or_foreign_path_gives_one_line(tmp_path, name):
 
 def test_a_uri_that_went_through_pathlib_is_still_a_uri():
     assert str(locate(Path("s3://bucket/run/") / "x")) == "s3://bucket/run/x"
+
+
+class Counting(torch.nn.Linear):
+    def get_extra_state(self):
+        return {"calls": self.calls}
+
+    def set_extra_state(self, state):
+        self.calls = state["calls"]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_extra_state_of_each_version_still_opens(tmp_path, version):
+    run = shutil.copytree(FIXTURES / f"format-{version}/extra-state", tmp_path / "run")
+    model = torch.nn.Sequential(Counting(1, 1), Counting(1, 1))
+    with orchestrator.Checkpointer(run, model) as checkpoints:
+        assert checkpoints.restore(weights_only=True) == 2
+    assert [layer.calls for layer in model] == [5, 6]
+    assert value_of(model.parameters()) == 3

@@ -58,7 +58,7 @@ def test_what_is_not_ours_stays(run):
         (run / name / "mine.txt").write_text("mine")
     shutil.copytree(first, run / "step-00000001_e1_s1 copy")
     (second / ".orchestrator-attempt").write_text(
-        '{"format": "ray-checkpoint-orchestrator", "version": 2}'
+        '{"format": "ray-checkpoint-orchestrator", "version": 3}'
     )
     save_steps(run, [4], keep_last=1)
     command("prune", run, "--keep-last", 1)

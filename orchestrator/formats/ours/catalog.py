@@ -42,7 +42,7 @@ class Catalog:
 
     def encode(self) -> bytes:
         document = {
-            "tensors": [[*info, layout] for info, layout in self.tensors],
+            "tensors": [_row(info, layout) for info, layout in self.tensors],
             "layouts": [[[rank, *region] for rank, region in layout] for layout in self.layouts],
         }
         return json.dumps(document, separators=(",", ":")).encode()
@@ -52,18 +52,39 @@ class Catalog:
         document = limits.parse_json(text)
         limits.check_count(len(document["tensors"]))
         return cls(
-            [(parse_info(row[:-1]), row[-1]) for row in document["tensors"]],
+            [_parse_row(*row) for row in document["tensors"]],
             [tuple((row[0], _region(*row[1:])) for row in rows) for rows in document["layouts"]],
         )
 
 
+def _row(info: TensorInfo, layout: int) -> list[Any]:
+    *fields, is_derived = info
+    return [*fields, layout, *([{"derived": True}] if is_derived else [])]
+
+
+def _parse_row(*row: Any) -> tuple[TensorInfo, int]:
+    fields, (layout, *rest) = row[:7], row[7:]
+    traits = dict(*rest)
+    is_derived = bool(traits.pop("derived", False))
+    if traits:  # each says how to read the tensor, so none may be passed over
+        raise ValueError(f"{fields[0]!r} has unknown traits: {sorted(traits)}")
+    return parse_info([*fields, is_derived]), layout
+
+
 def parse_info(row: list[Any]) -> TensorInfo:
-    key, role, dtype, shape, live_dtype, aliases, in_adapter = row
+    key, role, dtype, shape, live_dtype, aliases, in_adapter, is_derived = row
     dtypes.size_of(dtype), dtypes.size_of(live_dtype), ROLES.index(role)  # each must be known
     if not all(isinstance(name, str) for name in (key, *aliases, *in_adapter)):
         raise TypeError("a tensor's name is not text")
     return TensorInfo(
-        key, role, dtype, limits.shape(shape), live_dtype, tuple(aliases), tuple(in_adapter)
+        key,
+        role,
+        dtype,
+        limits.shape(shape),
+        live_dtype,
+        tuple(aliases),
+        tuple(in_adapter),
+        is_derived,
     )
 
 

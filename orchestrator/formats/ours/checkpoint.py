@@ -35,6 +35,7 @@ class Checkpoint:
         self._just_written = just_written
         self._readers: dict[str, ShardReader] = {}
         self._adapters: dict[str, dict[str, StoredTensor]] = {}
+        self._rank: int | None = None
         with self._expecting(MANIFEST):
             self.manifest = Manifest.read(folder)
 
@@ -61,6 +62,10 @@ class Checkpoint:
                     StoredTensor(info.dtype, tilings[info.shape, index], piece),
                 )
             return entries
+
+    def read_as(self, rank: int) -> None:
+        """From now on, give this rank's own of the pieces that differed by rank."""
+        self._rank = rank
 
     def read_file(self, name: str) -> bytes:
         file = self.folder / name
@@ -89,7 +94,7 @@ class Checkpoint:
         return Model(
             tensors={name: stored for name, (_, stored) in named.items()},
             buffers=frozenset(name for name, (info, _) in named.items() if info.role == BUFFER),
-            declares_ties=True,
+            derived=frozenset(name for name, (info, _) in named.items() if info.is_derived),
             live_dtypes={name: info.live_dtype for name, (info, _) in named.items()},
             files={name: partial(self.read_file, path) for name, path in paths.items()},
         )
@@ -110,7 +115,7 @@ class Checkpoint:
             self.read_file(name)
         for name in self.manifest.shards:
             reader = self.shard(name)
-            if name.endswith(f"-{STATE}.safetensors"):
+            if name.endswith(f"-{STATE}.safetensors") or self.manifest.per_rank:
                 for key, slot in reader.slots.items():
                     size = slot.stop - slot.start
                     for offset in range(0, size, CHUNK_BYTES):
@@ -129,9 +134,11 @@ class Checkpoint:
 
     def _piece(self, info: TensorInfo, layout: Layout, index: int) -> Piece:
         rank, region = layout[index]
+        name, kind = slot_name(info.key, region, info.shape), FILE_KINDS[info.role]
+        if self._rank is not None and (own := shard_name(self._rank, kind)) in self.manifest.shards:
+            rank = self._rank if name in self.shard(own).slots else rank
         with parsing(self.folder / CATALOG):
-            reader = self.shard(shard_name(rank, FILE_KINDS[info.role]))
-        name = slot_name(info.key, region, info.shape)
+            reader = self.shard(shard_name(rank, kind))
         if reader.slot(name)[:2] != (info.dtype, region.size):
             raise DamageError(f"{reader.file} and the catalog disagree about {name!r}")
         return Piece(partial(reader.read, name))

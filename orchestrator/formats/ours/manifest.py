@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from orchestrator.errors import CheckpointError, DamageError, parsing
@@ -14,12 +14,13 @@ from orchestrator.tensors.info import ParameterCount
 
 MANIFEST = "manifest.json"
 FORMAT = "ray-checkpoint-orchestrator"
-VERSION = 1
+VERSION = 2
 
 Metric = bool | int | float | str | None
 
 # The manifest's own checksum is its first field, and covers every byte after that field.
 _OPENING = re.compile(rb'\{"checksum": "([0-9a-f]{16})",')
+_VERSION_FIELD = re.compile(rb'(?<="version": )[0-9]+')
 
 
 @dataclass(frozen=True)
@@ -32,11 +33,16 @@ class Manifest:
     nodes: list[str]  # of each rank
     parameters: ParameterCount
     models: dict[str, dict[str, str]]  # for each model, the files of its export and their paths
-    shared_state: list[str]  # the entries of the state files that are the same on every rank
+    # For each entry of the state files, one rank for each value that it had. None for an entry
+    # that means something only to the rank that saved it.
+    state_ranks: dict[str, list[int]]
     shards: dict[str, FileDigest]
     files: dict[str, FileDigest]
     # By DAG step: when it began, and each rank that finished it and when, in milliseconds.
     timeline: dict[str, tuple[int, list[tuple[int, int]]]]
+    per_rank: list[str] = field(default_factory=list)  # optimizers and models; see docs/format.md
+    non_finite: list[str] = field(default_factory=list)  # the first few such tensors
+    version: int = VERSION
 
     @property
     def size(self) -> int:
@@ -62,13 +68,12 @@ class Manifest:
             document = limits.parse_json(text)
             if document["format"] != FORMAT:
                 raise ValueError("it names another format")
-            if document["version"] > VERSION:
+            if document["version"] > VERSION and not _has_a_changed_version(text):
                 raise CheckpointError(
                     f"{folder} has format version {document['version']}, newer than version "
                     f"{VERSION} that this release reads. Upgrade ray-checkpoint-orchestrator."
                 )
-            opening = _OPENING.match(text)
-            if not opening or opening[1].decode() != checksum(text[opening.end() :]):
+            if not _passes_checksum(text):
                 raise DamageError(f"{file} is damaged: it fails its checksum")
             step, epoch, sequence = limits.integers(
                 document[name] for name in ("step", "epoch", "sequence")
@@ -82,14 +87,36 @@ class Manifest:
                 nodes=[str(node) for node in document["nodes"]],
                 parameters=ParameterCount(**document["parameters"]),
                 models={name: dict(files) for name, files in document["models"].items()},
-                shared_state=list(document["shared_state"]),
+                state_ranks=_state_ranks(document),
                 shards={name: FileDigest(*digest) for name, digest in document["shards"].items()},
                 files={name: FileDigest(*digest) for name, digest in document["files"].items()},
                 timeline={
                     name: (int(start), [(int(rank), int(end)) for rank, end in ends])
                     for name, (start, ends) in document.get("timeline", {}).items()
                 },
+                per_rank=[str(name) for name in document.get("per_rank", ())],
+                non_finite=[str(key) for key in document.get("non_finite", ())],
+                version=document["version"],
             )
+
+
+def _passes_checksum(text: bytes) -> bool:
+    opening = _OPENING.match(text)
+    return bool(opening and opening[1].decode() == checksum(text[opening.end() :]))
+
+
+def _has_a_changed_version(text: bytes) -> bool:
+    """A later version may be checksummed otherwise, so failing ours does not prove damage."""
+    return any(
+        _passes_checksum(_VERSION_FIELD.sub(b"%d" % version, text, count=1))
+        for version in range(1, VERSION + 1)
+    )
+
+
+def _state_ranks(document: dict[str, Any]) -> dict[str, list[int]]:
+    if document["version"] == 1:
+        return {name: [0] for name in document["shared_state"]}
+    return {name: [*limits.integers(ranks)] for name, ranks in document["state_ranks"].items()}
 
 
 def _encode_metric(value: Metric) -> Any:

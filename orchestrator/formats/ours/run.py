@@ -2,11 +2,14 @@
 
 import json
 import re
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import count
+from typing import Any
 
 from orchestrator.errors import CheckpointError
-from orchestrator.formats.ours.manifest import FORMAT, MANIFEST, VERSION
+from orchestrator.formats.ours.manifest import FORMAT, MANIFEST, VERSION, Manifest
 from orchestrator.storage import Location
 
 CONTROL = ".orchestrator"
@@ -14,6 +17,17 @@ MARK = ".orchestrator-attempt"
 _DAMAGED = ".orchestrator-damaged"
 _ATTEMPT = re.compile(r"step-([0-9]+)_e([0-9]+)_s([0-9]+)")
 _EPOCH = re.compile(r"epoch-([0-9]+)")
+_JOB = re.compile(r"job-([0-9]+)-([0-9]+)")
+_ALWAYS_OURS = re.compile(
+    rf"rank-[0-9]+-[a-z]+\.safetensors|tensors\.json|manifest\.json\.partial|{re.escape(_DAMAGED)}"
+)
+
+# How often a reader moves on to a newer checkpoint, when a job prunes the one that it is reading.
+MOST_REREADS = 20
+PRUNED_TOO_FAST = (
+    "a job deletes these checkpoints faster than they can be read. "
+    "Have it keep more of them, with keep_last."
+)
 
 
 @dataclass(frozen=True, order=True)
@@ -39,21 +53,23 @@ class Attempt:
     def folder(self) -> Location:
         return self.run / self.name
 
-    def begin(self) -> None:
-        (self.folder / MARK).write([self._mark])
+    def begin(self, files: Iterable[str]) -> None:
+        """`files` are those that we will write, besides the shards and the manifest."""
+        mark = {"format": FORMAT, "version": VERSION, "files": sorted(files)}
+        (self.folder / MARK).write([json.dumps(mark).encode()])
         self.folder.sync()  # or a power cut could keep the other files and lose the mark
 
     def is_committed(self) -> bool:
         return (self.folder / MANIFEST).is_file()
 
+    def has_diverged(self) -> bool:
+        with suppress(CheckpointError, FileNotFoundError):  # whoever reads it will say so
+            return bool(Manifest.read(self.folder).non_finite)
+        return False
+
     def is_ours(self) -> bool:
-        """Whether it bears our mark, in this version. We delete nothing else."""
-        names = self.folder.names()
-        if MARK not in names:
-            return not names and self.folder.is_folder()
-        mark = (self.folder / MARK).read()
-        # A job that died while it wrote the mark has left nothing else.
-        return mark == self._mark or (names == [MARK] and self._mark.startswith(mark))
+        """Whether it lies here, and bears our mark. We delete nothing else."""
+        return not self.folder.is_link() and self._mark() is not None
 
     def is_marked_damaged(self) -> bool:
         return (self.folder / _DAMAGED).is_file()
@@ -63,19 +79,62 @@ class Attempt:
             (self.folder / _DAMAGED).claim()
 
     def delete(self) -> None:
-        """Manifest first and mark last, so that a crash leaves debris that we still recognise."""
+        """Manifest first and mark last, so that a crash leaves debris that we still recognise.
+
+        What others have put into the folder stays, and the folder with it.
+        """
         with suppress(FileNotFoundError):  # someone else is deleting it too
+            files = self._small_files()
             (self.folder / MANIFEST).remove()
             self.folder.sync()
-            for name in self.folder.names():
-                if name != MARK:
-                    (self.folder / name).remove()
+            always = (name for name in self.folder.names() if _ALWAYS_OURS.fullmatch(name))
+            _remove_files(self.folder, {*files, *always})
             self.folder.sync()
-            self.folder.remove()
+            is_empty = set(self.folder.names()) <= {MARK}
+            (self.folder if is_empty else self.folder / MARK).remove()
+
+    def _small_files(self) -> Iterable[str]:
+        if "files" in (mark := self._mark() or {}):
+            return map(str, mark["files"])
+        with suppress(CheckpointError, FileNotFoundError):  # in format 1, only the manifest knows
+            return Manifest.read(self.folder).files
+        return ()
+
+    def _mark(self) -> dict[str, Any] | None:
+        names = self.folder.names()
+        if MARK not in names:
+            return {} if not names and self.folder.is_folder() else None
+        text = (self.folder / MARK).read()
+        with suppress(ValueError, LookupError, TypeError):
+            mark = dict(json.loads(text))
+            return mark if mark["format"] == FORMAT and mark["version"] <= VERSION else None
+        # A job that died while it wrote the mark has left nothing else.
+        opening = json.dumps({"format": FORMAT}).encode()[:-1]
+        return {} if names == [MARK] and opening.startswith(text[: len(opening)]) else None
+
+
+def _remove_files(folder: Location, paths: Collection[str]) -> None:
+    """And the folders that this empties. It follows no link."""
+    for name in folder.names():
+        inside = [path.removeprefix(f"{name}/") for path in paths if path.startswith(f"{name}/")]
+        if inside and not (folder / name).is_link():
+            _remove_files(folder / name, inside)
+            if not (folder / name).names():
+                (folder / name).remove()
+        elif name in paths:
+            (folder / name).remove()
+
+
+@dataclass(frozen=True, order=True)
+class Job:
+    """Orders the jobs of a run by when they opened it."""
+
+    epoch_seen: int
+    opened_at: int  # nanoseconds; clocks matter only between jobs that saw the same epoch
 
     @property
-    def _mark(self) -> bytes:
-        return json.dumps({"format": FORMAT, "version": VERSION}).encode()
+    def name(self) -> str:
+        return f"job-{self.epoch_seen}-{self.opened_at}"
 
 
 @dataclass(frozen=True)
@@ -89,7 +148,12 @@ class Run:
         return sorted(filter(None, (Attempt.named(n, self.folder) for n in self.folder.names())))
 
     def commits(self) -> list[Attempt]:
-        return [attempt for attempt in self.attempts() if attempt.is_committed()]
+        listed, attempts = None, self.attempts()
+        while attempts != listed:  # those that were listed may have made way for a new one
+            if commits := [attempt for attempt in attempts if attempt.is_committed()]:
+                return commits
+            listed, attempts = attempts, self.attempts()
+        return []
 
     def newest_intact_commit(self) -> Attempt | None:
         newest_first = reversed(self.attempts())
@@ -103,18 +167,38 @@ class Run:
         named = [attempt.epoch for attempt in self.attempts()]
         return max([int(claim[1]) for claim in claims if claim] + named, default=0)
 
-    def claim_epoch(self, after: int) -> int:
-        epoch = after + 1
-        while not self._claim(epoch).claim():
-            epoch += 1
+    def claim_epoch(self, job: Job) -> int:
+        """Fences the jobs that opened the run earlier, and yields to one that opened it later."""
+        control = self.folder / CONTROL
+        (control / job.name).claim()
+        for epoch in count(job.epoch_seen + 1):
+            # A job announces itself before it claims, so a lost claim shows who has won it.
+            found = filter(None, map(_JOB.fullmatch, control.names()))
+            others = [Job(int(match[1]), int(match[2])) for match in found]
+            if any(other > job for other in others):
+                (control / job.name).remove()
+                raise self._superseded("this one")
+            if self._claim(epoch).claim():
+                break
+        for older in (other for other in others if other < job):
+            (control / older.name).remove()
         return epoch
 
+    def has_epoch(self, epoch: int) -> bool:
+        return self._claim(epoch).is_file()
+
+    def reclaim_epoch(self, epoch: int) -> None:
+        self._claim(epoch).claim()
+
     def check_not_superseded(self, epoch: int) -> None:
-        if self._claim(epoch + 1).is_file():
-            raise CheckpointError(
-                f"a newer job is saving to {self.folder}, so this one (epoch {epoch}) is "
-                "superseded. Stop it, or give it a run folder of its own."
-            )
+        if self.has_epoch(epoch + 1):
+            raise self._superseded(f"this one (epoch {epoch})")
+
+    def _superseded(self, who: str) -> CheckpointError:
+        return CheckpointError(
+            f"a newer job is saving to {self.folder}, so {who} is superseded. Stop it, or give it "
+            "a run folder of its own."
+        )
 
     def _claim(self, epoch: int) -> Location:
         return self.folder / CONTROL / f"epoch-{epoch}"

@@ -1,0 +1,129 @@
+"""Pairs one stored model with a live one. Each stored tensor is used, or named."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from orchestrator.engines.plain import Weight
+from orchestrator.formats.source import Model
+from orchestrator.libraries.merged_adapters import tuner_layers
+from orchestrator.restore.documents import StoredDocuments
+from orchestrator.restore.mismatches import Mismatches
+from orchestrator.state.module import ModuleState
+from orchestrator.tensors.devices import boxed, load
+from orchestrator.tensors.info import BUFFER
+from orchestrator.tensors.pieces import Readable
+
+
+@dataclass
+class ModelMatch:
+    live: ModuleState
+    prefix: str  # of its names in messages
+    weights: list[tuple[Weight, Readable]] = field(default_factory=list)  # filled in place
+    tensors: dict[str, Readable] = field(default_factory=dict)  # for its `load_state_dict`
+    objects: dict[str, Any] = field(default_factory=dict)  # likewise
+    merges: dict[str, Any] = field(default_factory=dict)  # by the prefix of a PEFT layer
+    buffer_samples: dict[str, Any] | None = None
+
+
+def match_model(
+    found: ModelMatch,
+    stored: Model,
+    documents: tuple[StoredDocuments, str] | None,
+    mismatches: Mismatches,
+) -> None:
+    """`documents` are those of our own format, with the name that the model has there."""
+    _match_tensors(found, stored, mismatches)
+    if documents:
+        _match_documents(found, *documents, mismatches)
+    live = found.live
+    members = {name for weight in live.members for name in weight.info.names}
+    wanted = {*live.objects, *(name for name, t in live.derived.items() if not t.is_meta)}
+    absent = wanted - members - found.tensors.keys() - found.objects.keys()
+    mismatches.absent |= {found.prefix + name for name in absent}
+    if len(found.weights) < len(live.weights) and any(
+        layer.merged_adapters for _, layer in tuner_layers(live.modules)
+    ):
+        mismatches.refusals.add(
+            "an adapter is merged into weights that the checkpoint lacks; call unmerge_adapter()"
+        )
+
+
+def _match_tensors(found: ModelMatch, stored: Model, mismatches: Mismatches) -> None:
+    live, prefix = found.live, found.prefix
+    # Another tool's file holds a state dict, so it has derived what this model derives.
+    derived = {*live.derived, *live.objects} if stored.derived is None else stored.derived
+    if live.has_own_rules:
+        found.tensors = {name: stored.tensors[name] for name in derived if name in stored.tensors}
+    used = {id(tensor) for tensor in found.tensors.values()}
+    members = {id(member.member): member.info.names for member in live.members}
+    left_out = set(map(id, live.left_out))
+    for weight in (*live.weights, *live.left_out):
+        info = weight.info
+        names = [
+            n for n in dict.fromkeys(info.names + members[id(weight.member)]) if n in stored.tensors
+        ]
+        saved = [stored.tensors[name] for name in names if name not in found.tensors]
+        used.update(map(id, saved))
+        if not saved:
+            if id(weight) not in left_out and not (names and weight.is_live):
+                mismatches.missing.add(prefix + info.name)
+        elif all(tensor.shape == info.shape for tensor in saved):
+            found.weights.append((weight, saved[0]))
+            if _differ(weight, saved):
+                mismatches.conflicts.add(
+                    f"{' and '.join(repr(prefix + name) for name in names)} are tied here, but "
+                    "differ in the checkpoint (untie them to load both)"
+                )
+        elif info.role == BUFFER and live.has_own_rules and weight.is_live:
+            found.tensors[info.name] = saved[0]  # such a model may resize it
+        elif id(weight) not in left_out:
+            shapes = f"{list(saved[0].shape)} saved, {list(info.shape)} here"
+            mismatches.wrong_shape.add(f"{prefix + info.name!r} ({shapes})")
+    for name, tensor in stored.tensors.items():
+        if id(tensor) not in used:
+            used.add(id(tensor))
+            if live.has_own_rules and name in stored.buffers:
+                found.tensors[name] = tensor  # or register it
+            else:
+                mismatches.unexpected.add(prefix + name)
+
+
+def _differ(weight: Weight, saved: Sequence[Readable]) -> bool:
+    """Other formats store a tie under each of its names. Each rank compares its own pieces."""
+    first, *others = {id(tensor): tensor for tensor in saved}.values()
+    for other in others:
+        for region, view in weight.pieces:
+            for box, _ in boxed(region, view, first.shape):
+                a, b = (load(each, box).to(view.dtype).view(-1) for each in (first, other))
+                if not torch.equal(a.view(torch.uint8), b.view(torch.uint8)):
+                    return True
+    return False
+
+
+def _match_documents(
+    found: ModelMatch, stored: StoredDocuments, model: str, mismatches: Mismatches
+) -> None:
+    live = found.live
+
+    def read(name: str) -> Any:
+        return stored.read(name, stored.versions(name)[0])
+
+    if live.objects:
+        old = stored.format_1_extra_state(model)
+        found.objects = {name: old[name] for name in live.objects.keys() & old}
+    places = {prefix for prefix, _ in live.modules}
+    for entry in stored.under(prefix := f"module/{model}/"):
+        place = entry[: entry.rfind(".") + 1]
+        if entry in live.objects or (live.has_own_rules and place in places):
+            found.objects[entry] = read(prefix + entry)
+            if not stored.is_own(prefix + entry) and len(stored.versions(prefix + entry)) > 1:
+                mismatches.from_first_rank.add(found.prefix + entry)
+        else:
+            mismatches.unexpected.add(found.prefix + entry)
+    for layer in places.intersection(stored.under(prefix := f"merged/{model}/")):
+        found.merges[layer] = read(prefix + layer)
+    if (name := f"buffers/{model}") in stored.names:
+        found.buffer_samples = read(name)

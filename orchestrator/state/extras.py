@@ -1,0 +1,77 @@
+"""What may stand in `state=`, besides modules and optimizers."""
+
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol, runtime_checkable
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from orchestrator.errors import CheckpointError
+from orchestrator.state.rng import RandomState
+
+
+@runtime_checkable
+class Stateful(Protocol):
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state: Any, /) -> Any: ...
+
+
+class MainRankState:
+    """A base class for objects in `state=` whose differences between ranks do not matter.
+
+    At another world size, every rank then gets rank 0's, where it would otherwise start afresh.
+    """
+
+
+@dataclass
+class _Adapted:
+    state_dict: Callable[[], Any]
+    load_state_dict: Callable[[Any], Any]
+
+
+def as_stateful(name: str, value: Any) -> Stateful:
+    # By the class, since a dict with `__getattr__` seems to have any method.
+    if isinstance(value, dict) and not hasattr(type(value), "state_dict"):
+        return _Adapted(lambda: dict(value), lambda saved: _refill(value, saved))
+    if isinstance(value, torch.Generator):
+        return _Adapted(value.get_state, value.set_state)
+    if isinstance(value, random.Random):
+        return _Adapted(value.getstate, value.setstate)
+    if isinstance(value, np.random.Generator):
+        bits = value.bit_generator
+        return _Adapted(lambda: bits.state, lambda saved: setattr(bits, "state", saved))
+    if isinstance(value, Stateful):
+        return value
+    raise CheckpointError(
+        f"state[{name!r}] is a {type(value).__name__}, which lacks state_dict() and "
+        f"load_state_dict(). Put it into a dict, which is updated in place: {{{name!r}: {{...}}}}"
+    )
+
+
+def belongs_to_rank(value: object) -> bool:
+    """State that means something else at another world size, even if all ranks had the same."""
+    return isinstance(value, DataLoader | RandomState)
+
+
+def load_document(value: Stateful, state: Any) -> None:
+    value.load_state_dict(state)
+    if isinstance(value, DataLoader):
+        # StatefulDataLoader draws a seed when it rebuilds its iterator. This makes it do so now,
+        # before the RNG is restored, and not in the first step.
+        value.state_dict()
+
+
+@torch.no_grad()
+def _refill(live: dict[Any, Any], saved: dict[Any, Any]) -> None:
+    for key, value in saved.items():
+        old = live.get(key)
+        is_trained = isinstance(old, Tensor) and old.requires_grad and old.is_leaf
+        if isinstance(old, Tensor) and is_trained and getattr(value, "shape", None) == old.shape:
+            saved[key] = old.copy_(value)  # an optimizer holds on to it
+    live.clear()
+    live.update(saved)

@@ -1,0 +1,218 @@
+"""A model's state is its `state_dict()`, which `load_state_dict()` puts back.
+
+For most models that is their parameters and persistent buffers, which the engine lists. A model
+with rules of its own (hooks, overridden methods, extra state) is asked.
+"""
+
+import inspect
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from copy import copy
+from dataclasses import replace
+from functools import cache
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from orchestrator.engines.plain import Engine, Weight, cut_whole
+from orchestrator.errors import CheckpointError
+from orchestrator.libraries.model_files import is_peft
+from orchestrator.libraries.wrappers import is_a, is_users_hook, unwrap, walk
+from orchestrator.tensors.devices import dtype_name, to_host, torch_dtype
+from orchestrator.tensors.info import BUFFER, TensorInfo
+from orchestrator.tensors.live import LiveTensor, Pieces
+from orchestrator.tensors.pieces import Readable
+
+EXTRA_STATE = "_extra_state"
+
+_METHODS = {
+    "state_dict",
+    "_save_to_state_dict",
+    "get_extra_state",
+    "load_state_dict",
+    "_load_from_state_dict",
+}
+# Their overrides only read the state dicts of old versions of torch.
+_KNOWN_CODE = (
+    "torch.nn.modules.module",
+    "torch.nn.modules.batchnorm",
+    "torch.nn.modules.instancenorm",
+)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    kinds: tuple[Mapping[int, Any], ...] = (
+        module._state_dict_pre_hooks,
+        module._state_dict_hooks,
+        module._load_state_dict_pre_hooks,
+        module._load_state_dict_post_hooks,
+    )
+    return any(kinds) and any(is_users_hook(hook) for hooks in kinds for hook in hooks.values())
+
+
+def _has_own_rules(module: nn.Module) -> bool:
+    is_patched = not vars(module).keys().isdisjoint(_METHODS)
+    return _overrides(cast(type, type(module))) or is_patched or has_hooks(module)
+
+
+@cache
+def _overrides(kind: type) -> bool:
+    return any(getattr(kind, name).__module__ not in _KNOWN_CODE for name in _METHODS)
+
+
+class ModuleState:
+    """A view of one model that holds for one save or restore.
+
+    Only a save asks for extra state, which a module may not have until it is restored.
+    """
+
+    def __init__(self, name: str, engine: Engine, is_for_save: bool) -> None:
+        self.name, self.engine = name, engine
+        self.members = engine.weights(name)  # all parameters and buffers, under their own names
+        self.modules = list(walk(engine.module))
+        self.has_own_rules = any(_has_own_rules(module) for _, module in self.modules)
+        self.weights = self.members  # those to be saved, under the state dict's names
+        self.left_out: list[Weight] = []
+        self.derived: dict[str, Tensor] = {}  # its other tensors; on `meta` if they cannot be had
+        self.objects: dict[str, Any] = {}  # its extra state, and whatever is no tensor
+        self._stand_ins: dict[int, Tensor] = {}  # by the id of a member
+        if self.has_own_rules:
+            self._stand_ins = {
+                id(w.member): _placeholder(w.info) for w in self.members if not _can_be_shown(w)
+            }
+            with self._as_plain_model(lambda entry: is_for_save) as root:
+                self._sort(root.state_dict())
+
+    def derived_tensors(self) -> list[LiveTensor]:
+        """Those to be saved. One that stands in for a weight has that weight's role."""
+        kept = {name for weight in self.weights for name in weight.info.names}
+        roles = {name: w.info.role for w in self.left_out for name in w.info.names}
+        tensors = []
+        for name, tensor in self.derived.items():
+            if not tensor.is_meta and name not in kept:
+                try:
+                    dtype = dtype_name(tensor.dtype)
+                except CheckpointError as error:
+                    raise CheckpointError(f"cannot checkpoint {name!r}: {error}") from None
+                key, role, shape = f"{self.name}/{name}", roles.get(name, BUFFER), (*tensor.shape,)
+                info = TensorInfo(key, role, dtype, shape, dtype, is_derived=True)
+                on_xla = tensor.device.type == "xla"
+                tensors.append(LiveTensor(info, self.cut(to_host(tensor) if on_xla else tensor)))
+        return tensors
+
+    def room_for(self, name: str, stored: Readable) -> Tensor:
+        """For a tensor that is to go through `load_state_dict`."""
+        live, dtype = self.derived.get(name), torch_dtype(stored.dtype)
+        if live is not None and _is_dtensor(live) and live.shape == stored.shape:
+            return torch.empty_like(live, dtype=dtype)
+        return torch.empty(stored.shape, dtype=dtype, device="cpu")
+
+    @torch.no_grad()
+    def cut(self, tensor: Tensor) -> Pieces:
+        return self.engine.hold(tensor).cut(tensor) if _is_dtensor(tensor) else cut_whole(tensor)
+
+    def load(self, entries: Mapping[str, Any]) -> set[str]:
+        """Once the weights are in place. Returns the names that the model had no use for."""
+        if not self.has_own_rules:
+            return set(entries)
+        with self._as_plain_model(lambda entry: entry not in entries) as root:
+            state = copy(root.state_dict())  # with the versions in its `_metadata`
+            for name, value in entries.items():
+                live = state.get(name)
+                if isinstance(value, Tensor) and isinstance(live, Tensor) and not live.is_meta:
+                    value = value.to(live.device)
+                state[name] = value
+            # Weights that the state dict leaves out would count as missing.
+            lenient = {"strict": False} if _accepts(root.load_state_dict, "strict") else {}
+            result = root.load_state_dict(state, **lenient)
+        return entries.keys() & set(getattr(result, "unexpected_keys", ()))
+
+    def _sort(self, state: Mapping[str, Any]) -> None:
+        by_memory = defaultdict(list)
+        for weight in self.members:
+            by_memory[_memory_of(self._stand_ins.get(id(weight.member), weight.member))].append(
+                weight
+            )
+        names = defaultdict(list)
+        for name, value in state.items():
+            if not isinstance(value, Tensor) or name.endswith(EXTRA_STATE):
+                self.objects[name] = value
+            elif (memory := _memory_of(value)) and (same := by_memory.get(memory)):
+                weight = next((w for w in same if name in w.info.names), same[0])
+                names[weight.info.key].append(name)
+            else:
+                self.derived[name] = value
+        if is_peft(self.engine.module):
+            return  # PEFT finds its adapters by the members' names
+        self.weights = []
+        for weight in self.members:
+            if shown := names.get(weight.info.key):
+                info = weight.info._replace(key=f"{self.name}/{shown[0]}", aliases=(*shown[1:],))
+                self.weights.append(replace(weight, info=info))
+            elif self.derived and not weight.is_live:
+                self.weights.append(weight)  # what derives from it cannot be loaded back into it
+            else:
+                self.left_out.append(weight)
+
+    @contextmanager
+    def _as_plain_model(self, wants_extra_state: Callable[[str], bool]) -> Iterator[nn.Module]:
+        """Without the wrappers, whose state dicts gather. Flattened weights are placeholders."""
+        with ExitStack() as undo:
+
+            def swap(table: Any, key: str, value: Any) -> None:
+                undo.callback(table.__setitem__, key, table[key])
+                table[key] = value
+
+            for prefix, module in self.modules:
+                is_stock = "get_extra_state" not in vars(module)
+                if is_stock and not wants_extra_state(prefix + EXTRA_STATE):
+                    vars(module)["get_extra_state"] = lambda: None
+                    undo.callback(vars(module).pop, "get_extra_state")
+            for module in dict.fromkeys(module for _, module in self.modules):
+                for name, child in list(module._modules.items()):
+                    if child is not None and unwrap(child) is not child:
+                        swap(module._modules, name, unwrap(child))
+                tables: dict[str, dict[str, Tensor]] = defaultdict(dict)
+                for name, member, role in self.engine.members(module) if self._stand_ins else ():
+                    if id(member) in self._stand_ins:
+                        table = "_buffers" if role == BUFFER else "_parameters"
+                        tables[table][name] = self._stand_ins[id(member)]
+                        if name in vars(module):  # FSDP1 leaves views here
+                            swap(vars(module), name, tables[table][name])
+                if "_flat_param" in module._parameters:
+                    tables.setdefault("_parameters", {})
+                for table, stand_ins in tables.items():
+                    held = {k: v for k, v in dict.items(vars(module)[table]) if k != "_flat_param"}
+                    swap(vars(module), table, held | stand_ins)
+            yield self.engine.module
+
+
+def _can_be_shown(weight: Weight) -> bool:
+    member = weight.member
+    is_whole = isinstance(member, Tensor) and member.shape == weight.info.shape
+    return is_whole and member.device.type != "xla"  # where a copy would drop the sharding
+
+
+def _placeholder(info: TensorInfo) -> Tensor:
+    empty = torch.empty(info.shape, dtype=torch_dtype(info.live_dtype), device="meta")
+    return empty if info.role == BUFFER else nn.Parameter(empty, requires_grad=False)
+
+
+def _is_dtensor(tensor: Tensor) -> bool:
+    return is_a(tensor, "torch.distributed.tensor", "DTensor")
+
+
+def _memory_of(tensor: Any) -> Any:
+    """What a detached copy shares with its original."""
+    local = tensor._local_tensor if _is_dtensor(tensor) else tensor
+    if local.layout is not torch.strided or local.device.type == "xla":
+        return None
+    place = (local.untyped_storage()._cdata, local.storage_offset())
+    return (*place, local.shape, local.stride(), local.dtype)
+
+
+def _accepts(function: Any, keyword: str) -> bool:
+    parameters = inspect.signature(function).parameters.values()
+    return any(p.name == keyword or p.kind is p.VAR_KEYWORD for p in parameters)

@@ -44,11 +44,11 @@ def make_trainer(kind, setup, run, seed=1, **options):
         "logging_steps": 1,
         "learning_rate": 0.02,
         "max_grad_norm": 0.0,
+        "per_device_train_batch_size": 2,
     }
     arguments = transformers.TrainingArguments(
         str(run),
         use_cpu=True,
-        per_device_train_batch_size=2,
         disable_tqdm=True,
         optim="adamw_torch",
         **defaults | options,
@@ -171,6 +171,23 @@ def test_a_failed_save_ends_the_training(run):
 
     with on_write("rank-", full), pytest.raises(CheckpointError, match="step=2.*No space left"):
         train(Managed, LONE, run)
+
+
+def test_the_data_goes_on_where_it_was_when_the_batch_size_has_changed(run):
+    def rows_seen(size, steps):
+        def record(model, arguments, batch):
+            seen.extend(TOKENS.tolist().index(row) for row in batch["input_ids"].tolist())
+
+        options = {"per_device_train_batch_size": size, "max_steps": steps}
+        trainer, seen = make_trainer(Managed, LONE, run, **options), []
+        trainer.model.register_forward_pre_hook(record, with_kwargs=True)
+        trainer.train(resume_from_checkpoint=True)
+        return seen
+
+    first = rows_seen(4, steps=2)
+    with pytest.warns(CheckpointWarning, match="batch size has changed from 4 to 2"):
+        second = rows_seen(2, steps=4)
+    assert sorted(first + second + rows_seen(2, steps=10)) == list(range(len(DATA)))
 
 
 def test_it_takes_over_from_the_stock_trainer(run):

@@ -97,3 +97,48 @@ def test_saving_leaves_modes_and_rng_as_they_were(run):
     assert all(module.training for module in model.modules())
     assert not model.peft_config["default"].inference_mode
     assert_same(torch.get_rng_state(), rng)
+
+
+@torch.no_grad()
+def logits(model):
+    return model.eval()(input_ids=torch.arange(3, 9)[None]).logits
+
+
+@pytest.mark.parametrize("method", ["lora", "dora", "ia3"])
+@pytest.mark.parametrize("merged", [(True, False), (False, True), (True, True)], ids=str)
+def test_a_merged_adapter_is_applied_once(run, method, merged):
+    saved, loaded = (Setup("plain", model="llama", peft=method).plain_model(s) for s in (1, 2))
+    expected = logits(saved)
+    for model, is_merged in zip((saved, loaded), merged, strict=True):
+        if is_merged:
+            model.merge_adapter()
+    with Checkpointer(run, saved) as checkpoints:
+        checkpoints.save(1)
+    with Checkpointer(run, loaded) as checkpoints:
+        checkpoints.restore()
+    assert_same(logits(loaded), logits(saved))
+    loaded.unmerge_adapter()
+    torch.testing.assert_close(logits(loaded), expected)
+
+
+def save_one_layer_of_two(run, out):
+    model = Setup("plain", model="llama", peft="lora").plain_model(1)
+    model.base_model.model.model.layers[1 - torch.distributed.get_rank()] = torch.nn.Identity()
+    with Checkpointer(run, model) as checkpoints:
+        folder = checkpoints.save(1).wait()
+        checkpoints.export(out)
+    return folder
+
+
+def test_the_adapter_has_the_layers_of_all_ranks(on_ranks, run, tmp_path):
+    folder, _ = on_ranks(2, save_one_layer_of_two, run, tmp_path / "live")
+    whole, loaded = (Setup("plain", model="llama", peft="lora").plain_model(s) for s in (1, 2))
+    whole.save_pretrained(tmp_path / "stock")
+    for ours in (folder, tmp_path / "live"):
+        assert_same_adapters(ours, tmp_path / "stock")
+    with Checkpointer(run, loaded) as checkpoints:
+        checkpoints.restore()
+    assert_same(loaded.state_dict(), whole.state_dict())
+    assert command("consolidate", run, tmp_path / "merged", "--merge-adapter").exit_code == 0
+    merged = LlamaForCausalLM.from_pretrained(tmp_path / "merged")
+    torch.testing.assert_close(logits(merged), logits(whole))

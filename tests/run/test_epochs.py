@@ -43,3 +43,19 @@ def test_a_predecessor_that_is_overtaken_while_it_writes_does_not_commit(run):
             handle.wait()
     assert len(list(run.glob("step-*"))) == 1
     assert steps_of(run) == [2] and restored_value(run) == (2, 2)
+
+
+@pytest.mark.parametrize("first_to_save", ["older", "newer"])
+def test_the_job_that_opened_last_wins_whichever_saves_first(run, first_to_save):
+    older, newer = (Checkpointer(run, filled(value), keep_last=1) for value in (1, 2))
+    if first_to_save == "older":
+        older.save(1).wait()
+    newer.save(500).wait()
+    with Checkpointer(run, filled(0)) as evaluator:  # which fences nobody
+        evaluator.restore()
+    for _ in range(2):
+        with pytest.raises(CheckpointError, match="superseded"):
+            older.save(2).wait()
+    newer.save(600)
+    newer.close(), older.close()
+    assert steps_of(run) == [600]

@@ -11,9 +11,10 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from helpers import assert_same, command, exported, flip_byte
+from helpers import assert_same, command, exported, flip_byte, on_write
 from safetensors.torch import load_file
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from training import Setup, Training, restore_and_train
 
 from orchestrator import Checkpointer, CheckpointError, CheckpointWarning
@@ -200,14 +201,31 @@ def test_a_memory_budget_holds_and_so_do_the_values(on_ranks, run, engine, budge
     assert len(sizes) == 1 and sizes[0] <= budget
 
 
+class Allocations(TorchDispatchMode):
+    def __init__(self, sizes):
+        super().__init__()
+        self.sizes = sizes
+
+    def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
+        result = operation(*arguments, **keywords or {})
+        if isinstance(result, torch.Tensor) and not operation.is_view:
+            self.sizes.append(result.nbytes)
+        return result
+
+
 def test_a_budget_streams_large_and_strided_tensors(run):
     def build(seed):
         torch.manual_seed(seed)
         return nn.ParameterList([torch.randn(1500, 1500).t(), torch.randn(9)[::2], torch.ones(0)])
 
-    saved, loaded = build(1), build(2)
-    with Checkpointer(run, saved, memory_budget="1 MiB") as checkpoints:
+    def measure(chunks):
+        with Allocations(sizes):
+            yield from chunks
+
+    saved, loaded, sizes = build(1), build(2), []
+    with on_write("rank-", measure), Checkpointer(run, saved, memory_budget="1 MiB") as checkpoints:
         checkpoints.save(1)
+    assert max(sizes) <= 8 << 20 < saved[0].nbytes
     with Checkpointer(run, loaded) as checkpoints:
         checkpoints.restore()
     assert_same(loaded.state_dict(), saved.state_dict())

@@ -1,0 +1,69 @@
+"""Replicas whose optimizer state differs, as under local SGD."""
+
+import os
+
+import pytest
+import torch
+from helpers import assert_refused, assert_same, command, filled, flip_byte, on_threads
+
+from orchestrator import Checkpointer, CheckpointWarning
+
+
+def replica(gradient):
+    model = filled(1)
+    optimizer = torch.optim.Adam(model.parameters(), lr=0)
+    step(model, optimizer, gradient)
+    return model, optimizer
+
+
+def step(model, optimizer, gradient):
+    for parameter in model.parameters():
+        parameter.grad = torch.full_like(parameter, gradient)
+    optimizer.step()
+
+
+def moments(replicas):
+    return [optimizer.state_dict()["state"] for _, optimizer in replicas]
+
+
+def restored(run, size):
+    def resume(rank):
+        with Checkpointer(run, *replicas[rank]) as checkpoints:
+            checkpoints.restore()
+
+    replicas = [replica(9) for _ in range(size)]
+    assert on_threads(size, resume) == [None] * size
+    return moments(replicas)
+
+
+def test_each_rank_gets_its_own_back(run):
+    def train(rank):
+        with Checkpointer(run, *replicas[rank]) as checkpoints:
+            equal = checkpoints.save(1).wait()
+            step(*replicas[rank], rank)
+            return equal, checkpoints.save(2).wait()
+
+    replicas = [replica(1) for _ in range(3)]
+    (equal, differing), *_ = on_threads(3, train)
+    last = "rank-00002-optimizer.safetensors"
+    assert os.path.getsize(f"{equal}/{last}") < os.path.getsize(f"{differing}/{last}")
+    assert_same(restored(run, 3), moments(replicas))
+    with pytest.warns(CheckpointWarning) as said:
+        assert_same(restored(run, 2), moments(replicas[:1] * 2))
+    assert any("the first one's: 'optimizer'" in str(warning.message) for warning in said)
+    flip_byte(f"{differing}/{last}", -400)
+    assert_refused(command("verify", run), last)
+
+
+def test_with_overlap_a_new_difference_fails_one_save(run):
+    def train(rank):
+        with Checkpointer(run, *replicas[rank], overlap=True) as checkpoints:
+            checkpoints.save(1)
+            step(*replicas[rank], rank)
+            with pytest.raises(Exception, match="exp_avg.*rank 0 differs from rank 1.*Save again"):
+                checkpoints.save(2).wait()
+            checkpoints.save(2)
+
+    replicas = [replica(1), replica(1)]
+    assert on_threads(2, train) == [None, None]
+    assert_same(restored(run, 2), moments(replicas))

@@ -20,6 +20,7 @@ from orchestrator.save.writing import (
     write_main,
     write_shards,
 )
+from orchestrator.storage import Location
 from orchestrator.util.lease import Leased
 
 
@@ -40,7 +41,7 @@ def save_plan(
     committed = plan.step(commit, rank, writer, request, target, contents, TIMELINE, on=MAIN)
     plan.milestone(committed, "The checkpoint itself is committed.")
     if export:
-        folder = target.map(lambda target: target.folder)
+        folder = target.map(_folder_of)
         claim = claim_staging(plan, rank, export, folder, name="begin_export", after=committed)
         add_export(plan, rank, export, claim, folder, after=committed)
     if writer.retention:
@@ -52,13 +53,21 @@ def export_plan(call: str, rank: Rank, scope: Scope, export: ExportRequest) -> P
     """The ranks' pieces meet in a checkpoint in a scratch folder."""
     plan = PlanBuilder(call, label="export")
     snapshot, unbuffered = _add_snapshot(plan, rank, scope)
-    scratch = Target.scratch(export.staging.folder / f"checkpoint-{rank.main}")
-    claim = claim_staging(plan, rank, export, scratch.folder, name="begin", after=snapshot)
-    target = claim.map(lambda claim: scratch)  # it exists once the staging folder is claimed
+
+    def scratch(_: object) -> Target:  # it asks the storage, which only a step may do
+        return Target.scratch(export.staging.folder / f"checkpoint-{rank.main}")
+
+    wanted = snapshot.map(scratch).map(_folder_of)
+    claim = claim_staging(plan, rank, export, wanted, name="begin", after=snapshot)
+    target = claim.map(scratch)  # it exists once the staging folder is claimed
     contents = _add_writes(plan, snapshot, unbuffered, target)
     committed = plan.step(commit_to_scratch, rank, target, contents, name="commit", on=MAIN)
-    published = add_export(plan, rank, export, claim, scratch.folder, after=committed)
+    published = add_export(plan, rank, export, claim, target.map(_folder_of), after=committed)
     return plan.build(plan.decide(from_own_main, published).map(Outcome))
+
+
+def _folder_of(target: Target) -> Location:
+    return target.folder
 
 
 def _add_snapshot(

@@ -85,6 +85,8 @@ class ManagedSaves(Trainer):
                 return {}, None
         if not wanted:
             return None, None
+        if commits and os.path.realpath(wanted) == commits[-1].path:
+            return {}, None  # as `get_last_checkpoint` finds it, whether or not it is sound
         if os.path.isfile(os.path.join(os.path.expanduser(wanted), _TRAINER_STATE)):
             return None, str(wanted)
         return {"source": wanted}, None

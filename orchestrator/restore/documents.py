@@ -13,7 +13,6 @@ from orchestrator.formats.ours.catalog import shard_name
 from orchestrator.formats.ours.checkpoint import STATE, Checkpoint
 from orchestrator.formats.ours.shard import ShardReader
 from orchestrator.state import codec
-from orchestrator.state.module import EXTRA_STATE
 from orchestrator.tensors.devices import raw_array, torch_dtype
 from orchestrator.tensors.pieces import bytes_of
 
@@ -55,14 +54,14 @@ class StoredDocuments:
     def under(self, prefix: str) -> list[str]:
         return [name.removeprefix(prefix) for name in self.names if name.startswith(prefix)]
 
-    def format_1_extra_state(self, model: str) -> dict[str, Any]:
+    def format_1_extra_state(self, model: str) -> dict[str, Any] | None:
         """It lay in the engine's document, by the prefix of its module."""
         if self._manifest.version > 1:
-            return {}
+            return None
         name = f"engine/{model}"
         with parsing(name):
             return {
-                prefix + EXTRA_STATE: value
+                prefix: value
                 for rank in reversed(self.versions(name))
                 for prefix, value in self.read(name, rank)["modules"].items()
             }

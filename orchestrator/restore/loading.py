@@ -2,7 +2,7 @@
 
 from contextlib import closing
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from orchestrator.control.progress import track_progress
 from orchestrator.control.rank import Rank
@@ -54,7 +54,16 @@ def apply(targets: Targets, matched: Match, loaded: Loaded) -> Leftovers:
     left = Leftovers(matched.mismatches, set(), set(), set())
     for model in matched.models:
         live = model.live
-        for name in live.load(loaded[live.name] | model.objects):
+        entries, filled = loaded[live.name] | model.objects, (w for w, _ in model.weights)
+        old = model.format_1_extra_state
+        for prefix, module in live.modules if old else ():
+            if (
+                old
+                and prefix in old
+                and type(module).set_extra_state is not nn.Module.set_extra_state
+            ):
+                module.set_extra_state(old[prefix])
+        for name in live.load(entries, filled) if old is None else ():
             is_its_own = name in live.derived or name in live.objects
             (left.ignored if is_its_own else left.refused).add(model.prefix + name)
         for prefix, layer in tuner_layers(live.modules):

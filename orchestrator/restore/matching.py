@@ -58,6 +58,8 @@ def _match_ours(
     manifest, mismatches = checkpoint.manifest, Mismatches(request.strict)
     restored = Restored(manifest.step, str(checkpoint.folder), manifest.metrics)
     found = Match(restored, request.weights_only, mismatches, checkpoint.entries)
+    if manifest.non_finite:
+        mismatches.notes.add(f"it has diverged: {format_names(manifest.non_finite)} are not finite")
     stored = StoredDocuments(checkpoint, rank, targets.gpu)
     models = {name: checkpoint.model(name) for name in manifest.models}
     used = _match_models(found, targets, models, stored)

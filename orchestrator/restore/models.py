@@ -11,7 +11,7 @@ from orchestrator.formats.source import Model
 from orchestrator.libraries.merged_adapters import tuner_layers
 from orchestrator.restore.documents import StoredDocuments
 from orchestrator.restore.mismatches import Mismatches
-from orchestrator.state.module import ModuleState
+from orchestrator.state.module import EXTRA_STATE, ModuleState
 from orchestrator.tensors.devices import boxed, load
 from orchestrator.tensors.info import BUFFER
 from orchestrator.tensors.pieces import Readable
@@ -26,6 +26,8 @@ class ModelMatch:
     objects: dict[str, Any] = field(default_factory=dict)  # likewise
     merges: dict[str, Any] = field(default_factory=dict)  # by the prefix of a PEFT layer
     buffer_samples: dict[str, Any] | None = None
+    # By layer. Format 1 holds members and this, and nothing that `load_state_dict` should see.
+    format_1_extra_state: dict[str, Any] | None = None
 
 
 def match_model(
@@ -35,6 +37,8 @@ def match_model(
     mismatches: Mismatches,
 ) -> None:
     """`documents` are those of our own format, with the name that the model has there."""
+    if documents:
+        found.format_1_extra_state = documents[0].format_1_extra_state(documents[1])
     _match_tensors(found, stored, mismatches)
     if documents:
         _match_documents(found, *documents, mismatches)
@@ -42,6 +46,8 @@ def match_model(
     members = {name for weight in live.members for name in weight.info.names}
     wanted = {*live.objects, *(name for name, t in live.derived.items() if not t.is_meta)}
     absent = wanted - members - found.tensors.keys() - found.objects.keys()
+    if found.format_1_extra_state:
+        absent = {name for name in absent if not name.endswith(EXTRA_STATE)}
     mismatches.absent |= {found.prefix + name for name in absent}
     if len(found.weights) < len(live.weights) and any(
         layer.merged_adapters for _, layer in tuner_layers(live.modules)
@@ -55,7 +61,8 @@ def _match_tensors(found: ModelMatch, stored: Model, mismatches: Mismatches) -> 
     live, prefix = found.live, found.prefix
     # Another tool's file holds a state dict, so it has derived what this model derives.
     derived = {*live.derived, *live.objects} if stored.derived is None else stored.derived
-    if live.has_own_rules:
+    is_asked = live.has_own_rules and found.format_1_extra_state is None
+    if is_asked:
         found.tensors = {name: stored.tensors[name] for name in derived if name in stored.tensors}
     used = {id(tensor) for tensor in found.tensors.values()}
     members = {id(member.member): member.info.names for member in live.members}
@@ -77,7 +84,7 @@ def _match_tensors(found: ModelMatch, stored: Model, mismatches: Mismatches) -> 
                     f"{' and '.join(repr(prefix + name) for name in names)} are tied here, but "
                     "differ in the checkpoint (untie them to load both)"
                 )
-        elif info.role == BUFFER and live.has_own_rules and weight.is_live:
+        elif info.role == BUFFER and is_asked and weight.is_live:
             found.tensors[info.name] = saved[0]  # such a model may resize it
         elif id(weight) not in left_out:
             shapes = f"{list(saved[0].shape)} saved, {list(info.shape)} here"
@@ -85,7 +92,7 @@ def _match_tensors(found: ModelMatch, stored: Model, mismatches: Mismatches) -> 
     for name, tensor in stored.tensors.items():
         if id(tensor) not in used:
             used.add(id(tensor))
-            if live.has_own_rules and name in stored.buffers:
+            if is_asked and name in stored.buffers:
                 found.tensors[name] = tensor  # or register it
             else:
                 mismatches.unexpected.add(prefix + name)
@@ -111,9 +118,6 @@ def _match_documents(
     def read(name: str) -> Any:
         return stored.read(name, stored.versions(name)[0])
 
-    if live.objects:
-        old = stored.format_1_extra_state(model)
-        found.objects = {name: old[name] for name in live.objects.keys() & old}
     places = {prefix for prefix, _ in live.modules}
     for entry in stored.under(prefix := f"module/{model}/"):
         place = entry[: entry.rfind(".") + 1]

@@ -72,12 +72,13 @@ class Retention:
         if not self:
             return []
         readable, damaged = _manifests(run, corrupt)
-        intact = {attempt: m for attempt, m in readable.items() if not m.non_finite}
+        # With none that is finite, the infinities may well be meant.
+        intact = {attempt: m for attempt, m in readable.items() if not m.non_finite} or readable
         # Those that have diverged are counted apart, so that they displace no finite one.
         diverged = [attempt for attempt in readable if attempt not in intact]
         surplus, diverged = diverged[: -(self.last or 1)], diverged[-(self.last or 1) :]
         if not intact:
-            return [attempt for attempt in surplus if _is_ours(attempt)]
+            return []
         recent = list(intact)[-(self.last or 1) :]
         kept = {recent[-1], *(self.best.pick(intact) if self.best else ())}
         for attempt in reversed(recent):

@@ -81,7 +81,7 @@ def arrive(scope: Scope) -> Capture:
     if only is None:
         models = state.models(is_for_save=True)
     else:
-        models = {only: ModuleState(only, state.engines[only], is_for_save=True)}
+        models = {only: state.model(only, is_for_save=True)}
     files = {name: workspace.model_files(model) for name, model in models.items()}
     if scope.merged:
         files[scope.merged].check_mergeable()

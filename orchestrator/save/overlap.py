@@ -1,5 +1,6 @@
 """Copies while training goes on. The optimizers' next step waits until the copy is done."""
 
+import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from typing import Any, TypeVar
@@ -43,6 +44,7 @@ def _runs_step_hooks(optimizer: Any) -> bool:
 class StepGuard:
     def __init__(self, optimizers: Sequence[Optimizer]) -> None:
         self._optimizers = list(filter(_runs_step_hooks, optimizers))
+        self._process = os.getpid()
         self._hooks: list[RemovableHandle] = []
         self._copying: list[Future[Any]] = []
 
@@ -68,7 +70,8 @@ class StepGuard:
         return self._copying[0]
 
     def wait(self) -> None:
-        wait(self._copying)
+        if os.getpid() == self._process:  # a forked child has no copying thread
+            wait(self._copying)
 
     def remove(self) -> None:
         self.wait()

@@ -6,7 +6,6 @@ An instance is made by its built-in base, so none of the class's own code runs.
 
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -54,18 +53,19 @@ def find(base: type, module: str, name: str) -> Any:
     return ([kind for kind in named if kind.__module__ == module] or named)[-1]
 
 
-def take_apart(value: Any, package: str | None) -> tuple[Any, Any] | None:
-    """None if it could not be put together. The attributes are None if they are its items."""
+def plain_value(value: Any) -> Any:
+    """As its built-in base, or None if it has none."""
+    return next((plain(value) for base, plain in _BASES.items() if isinstance(value, base)), None)
+
+
+def attributes_of(value: Any, plain: Any, package: str | None) -> dict[str, Any] | None:
+    """None if they are its items. Raises TypeError if it could not be put together."""
     kind = type(value)
-    base = next((base for base in _BASES if isinstance(value, base)), object)
-    if not _can_make(kind, base, package):
-        return None
-    plain = None if base is object else _BASES[base](value)
+    if not _can_make(kind, object if plain is None else type(plain), package):
+        raise TypeError
+    _make(kind, plain)  # which fails for a class written in C
     attributes = vars(value) if kind.__dictoffset__ else {}
-    with suppress(TypeError):  # a class written in C
-        _make(kind, plain)
-        return plain, None if attributes is value else dict(attributes)
-    return None
+    return None if attributes is value else dict(attributes)
 
 
 def put_together(module: str, name: str, plain: Any, attributes: Any, package: str | None) -> Any:

@@ -6,6 +6,7 @@ JSON's own values stand for themselves. Anything else is an object with one key,
 import base64
 import json
 import math
+import warnings
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from orchestrator.errors import CheckpointError
+from orchestrator.errors import CheckpointError, CheckpointWarning
 from orchestrator.formats import limits
 from orchestrator.formats.ours.shard import checksum
 from orchestrator.state import classes
@@ -121,15 +122,27 @@ class _Encoder:
                 return items(value)
             case deque() if kind is deque:
                 return {"deque": [items(value), value.maxlen]}
+            case defaultdict() if not classes.is_factory(value.default_factory):
+                _warn_of_type(path, f"defaultdict of {value.default_factory!r}", "dict")
+                return {"dict": pairs(value)}
             case defaultdict() if kind is defaultdict:
-                if not classes.is_factory(factory := value.default_factory):
-                    raise _refusal(path, f"defaultdict of {factory!r}")
+                factory = value.default_factory
                 return {"defaultdict": [factory and factory.__name__, *pairs(value)]}
             case tuple() if hasattr(kind, "_fields") and not getattr(value, "__dict__", None):
                 return {"namedtuple": [*classes.name_of(kind), items(value)]}
-        if parts := classes.take_apart(value, self._package):
-            return {"instance": [*classes.name_of(kind), *map(one, parts)]}
-        raise _refusal(path, kind.__qualname__)
+        plain = classes.plain_value(value)
+        encoded, held = one(plain), len(self.tensors)
+        try:
+            attributes = one(classes.attributes_of(value, plain, self._package))
+            return {"instance": [*classes.name_of(kind), encoded, attributes]}
+        except (TypeError, _RefusalError) as error:
+            if plain is None:
+                raise (
+                    error if isinstance(error, _RefusalError) else _refusal(path, kind.__qualname__)
+                ) from None
+        del self.tensors[held:]
+        _warn_of_type(path, kind.__qualname__, type(plain).__name__)
+        return encoded
 
     def _tensor(self, tensor: Tensor, path: str) -> Any:
         try:
@@ -148,8 +161,21 @@ class _Encoder:
         return [len(self.tensors) - 1, array.dtype.str, array.shape]
 
 
+class _RefusalError(CheckpointError):
+    """Of a value's type."""
+
+
+def _warn_of_type(path: str, what: str, base: str) -> None:
+    warnings.warn(
+        f"{path} is a {what}, which cannot be saved as such without pickle. It will come back as a "
+        f"plain {base}; have load_state_dict() rebuild it.",
+        CheckpointWarning,
+        stacklevel=1,
+    )
+
+
 def _refusal(path: str, what: str) -> CheckpointError:
-    return CheckpointError(
+    return _RefusalError(
         f"{path} is a {what}, which cannot be saved without pickle. Have "
         "state_dict() return numbers, text, containers, enums, arrays or tensors."
     )

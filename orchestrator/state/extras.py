@@ -66,12 +66,20 @@ def load_document(value: Stateful, state: Any) -> None:
         value.state_dict()
 
 
-@torch.no_grad()
 def _refill(live: dict[Any, Any], saved: dict[Any, Any]) -> None:
-    for key, value in saved.items():
-        old = live.get(key)
-        is_trained = isinstance(old, Tensor) and old.requires_grad and old.is_leaf
-        if isinstance(old, Tensor) and is_trained and getattr(value, "shape", None) == old.shape:
-            saved[key] = old.copy_(value)  # an optimizer holds on to it
+    saved = _keeping_parameters(live, saved)
     live.clear()
     live.update(saved)
+
+
+@torch.no_grad()
+def _keeping_parameters(live: Any, saved: Any) -> Any:
+    """An optimizer holds on to them."""
+    if isinstance(live, Tensor) and live.requires_grad and live.is_leaf:
+        return live.copy_(saved) if getattr(saved, "shape", None) == live.shape else saved
+    if isinstance(live, dict) and isinstance(saved, dict):
+        for key in saved.keys() & live.keys():
+            saved[key] = _keeping_parameters(live[key], saved[key])
+    elif type(saved) in (list, tuple) and type(live) is type(saved) and len(live) == len(saved):
+        return type(saved)(map(_keeping_parameters, live, saved))
+    return saved

@@ -6,11 +6,12 @@ with rules of its own (hooks, overridden methods, extra state) is asked.
 
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from copy import copy
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property, partial
+from math import prod
 from typing import Any, cast
 
 import torch
@@ -26,6 +27,7 @@ from orchestrator.tensors.live import LiveTensor, Pieces
 from orchestrator.tensors.pieces import Readable
 
 EXTRA_STATE = "_extra_state"
+_UNAVAILABLE = object()
 
 _METHODS = {
     "state_dict",
@@ -63,32 +65,41 @@ def _overrides(kind: type) -> bool:
 
 
 class ModuleState:
-    """A view of one model that holds for one save or restore.
+    """A view of one model that holds for one save or restore."""
 
-    Only a save asks for extra state, which a module may not have until it is restored.
-    """
-
-    def __init__(self, name: str, engine: Engine, is_for_save: bool) -> None:
+    def __init__(self, name: str, engine: Engine, is_for_save: bool, asks: bool = True) -> None:
         self.name, self.engine = name, engine
         self.members = engine.weights(name)  # all parameters and buffers, under their own names
         self.modules = list(walk(engine.module))
-        self.has_own_rules = any(_has_own_rules(module) for _, module in self.modules)
+        self.has_own_rules = asks and any(_has_own_rules(module) for _, module in self.modules)
         self.weights = self.members  # those to be saved, under the state dict's names
         self.left_out: list[Weight] = []
         self.derived: dict[str, Tensor] = {}  # its other tensors; on `meta` if they cannot be had
         self.objects: dict[str, Any] = {}  # its extra state, and whatever is no tensor
+        self._is_for_save = is_for_save
         self._stand_ins: dict[int, Tensor] = {}  # by the id of a member
+        self._shown: dict[str, Weight] = {}  # by their names in the state dict
         if self.has_own_rules:
             self._stand_ins = {
                 id(w.member): _placeholder(w.info) for w in self.members if not _can_be_shown(w)
             }
-            with self._as_plain_model(lambda entry: is_for_save) as root:
-                self._sort(root.state_dict())
+            self._by_memory: dict[Any, list[Weight]] = defaultdict(list)
+            for weight in self.members:
+                self._by_memory[_memory_of(self._tensor_of(weight))].append(weight)
+            self._by_memory.pop(None, None)
+            with self._as_plain_model() as root:
+                self._state = root.state_dict()
+            self._sort()
+
+    def keep(self, trained: Container[int]) -> None:
+        """Also save what is trained, by these ids, and of which the state dict has no trace."""
+        traced = {id(self._source_of(name)) for name in self.derived}
+        kept = [w for w in self.left_out if id(w.member) in trained and id(w) not in traced]
+        self.weights = self.weights + kept
 
     def derived_tensors(self) -> list[LiveTensor]:
         """Those to be saved. One that stands in for a weight has that weight's role."""
         kept = {name for weight in self.weights for name in weight.info.names}
-        roles = {name: w.info.role for w in self.left_out for name in w.info.names}
         tensors = []
         for name, tensor in self.derived.items():
             if not tensor.is_meta and name not in kept:
@@ -96,7 +107,8 @@ class ModuleState:
                     dtype = dtype_name(tensor.dtype)
                 except CheckpointError as error:
                     raise CheckpointError(f"cannot checkpoint {name!r}: {error}") from None
-                key, role, shape = f"{self.name}/{name}", roles.get(name, BUFFER), (*tensor.shape,)
+                role = source.info.role if (source := self._source_of(name)) else BUFFER
+                key, shape = f"{self.name}/{name}", tuple(tensor.shape)
                 info = TensorInfo(key, role, dtype, shape, dtype, is_derived=True)
                 on_xla = tensor.device.type == "xla"
                 tensors.append(LiveTensor(info, self.cut(to_host(tensor) if on_xla else tensor)))
@@ -113,35 +125,80 @@ class ModuleState:
     def cut(self, tensor: Tensor) -> Pieces:
         return self.engine.hold(tensor).cut(tensor) if _is_dtensor(tensor) else cut_whole(tensor)
 
-    def load(self, entries: Mapping[str, Any]) -> set[str]:
-        """Once the weights are in place. Returns the names that the model had no use for."""
+    def load(self, entries: Mapping[str, Any], filled: Iterable[Weight]) -> set[str]:
+        """Once the weights in `filled` are in place. Returns the names that it had no use for."""
         if not self.has_own_rules:
             return set(entries)
-        with self._as_plain_model(lambda entry: entry not in entries) as root:
-            state = copy(root.state_dict())  # with the versions in its `_metadata`
+        with self._as_plain_model() as root, torch.no_grad():
+            # Hooks that prepare a save may overwrite a weight, so they run again only if what they
+            # had derived is out of date.
+            is_outdated = not set(map(id, self.left_out)).isdisjoint(map(id, filled))
+            state = _copy_nested(root.state_dict() if is_outdated else self._state, self._is_nested)
+            places = {name: (table, key) for name, table, key in self._entries(state)}
+            for name, weight in self._shown.items():
+                table, key = places[name]
+                table[key] = self._tensor_of(weight)  # not detached, which `assign=True` would keep
             for name, value in entries.items():
-                live = state.get(name)
+                table, key = places.get(name, (state, name))
+                live = table.get(key)
                 if isinstance(value, Tensor) and isinstance(live, Tensor) and not live.is_meta:
                     value = value.to(live.device)
-                state[name] = value
+                table[key] = value
+            for table, key in places.values():
+                if table[key] is _UNAVAILABLE:
+                    del table[key]
             # Weights that the state dict leaves out would count as missing.
             lenient = {"strict": False} if _accepts(root.load_state_dict, "strict") else {}
             result = root.load_state_dict(state, **lenient)
-        return entries.keys() & set(getattr(result, "unexpected_keys", ()))
+        if hasattr(result, "unexpected_keys"):
+            return entries.keys() & set(result.unexpected_keys)
+        held = {name for weight in self.engine.weights(self.name) for name in weight.info.names}
+        return entries.keys() - places.keys() - held if lenient else set()
 
-    def _sort(self, state: Mapping[str, Any]) -> None:
-        by_memory = defaultdict(list)
-        for weight in self.members:
-            by_memory[_memory_of(self._stand_ins.get(id(weight.member), weight.member))].append(
-                weight
-            )
+    def _entries(self, state: Any, prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
+        """Each as its name, its dict and its key there."""
+        for key, value in state.items():
+            if self._is_nested(key, value):
+                yield from self._entries(value, f"{prefix}{key}.")
+            else:
+                yield f"{prefix}{key}", state, key
+
+    def _is_nested(self, key: object, value: object) -> bool:
+        """As in `{"generator": self.generator.state_dict(), ...}`."""
+        if not isinstance(value, dict) or str(key).endswith(EXTRA_STATE):
+            return False
+        tensors = (each for each in value.values() if isinstance(each, Tensor))
+        return any(_memory_of(each) in self._by_memory for each in tensors) or any(
+            self._is_nested(*item) for item in value.items()
+        )
+
+    def _tensor_of(self, weight: Weight) -> Tensor:
+        tensor: Tensor = self._stand_ins.get(id(weight.member), weight.member)
+        return tensor
+
+    def _source_of(self, derived: str) -> Weight | None:
+        """The weight that it stands in for: one of its name, or of its size in the same layer."""
+        layer, size = derived.rpartition(".")[0], self.derived[derived].numel()
+        near = self._left_out_by_layer.get(layer, ())
+        named = (weight for weight in near if derived in weight.info.names)
+        return next(named, None) or next((w for w in near if prod(w.info.shape) == size), None)
+
+    @cached_property
+    def _left_out_by_layer(self) -> dict[str, list[Weight]]:
+        layers = defaultdict(list)
+        for weight in self.left_out:
+            for name in weight.info.names:
+                layers[name.rpartition(".")[0]].append(weight)
+        return layers
+
+    def _sort(self) -> None:
         names = defaultdict(list)
-        for name, value in state.items():
-            if not isinstance(value, Tensor) or name.endswith(EXTRA_STATE):
+        for name, table, key in self._entries(self._state):
+            if not isinstance(value := table[key], Tensor) or name.endswith(EXTRA_STATE):
                 self.objects[name] = value
-            elif (memory := _memory_of(value)) and (same := by_memory.get(memory)):
-                weight = next((w for w in same if name in w.info.names), same[0])
-                names[weight.info.key].append(name)
+            elif same := self._by_memory.get(_memory_of(value)):
+                self._shown[name] = next((w for w in same if name in w.info.names), same[0])
+                names[self._shown[name].info.key].append(name)
             else:
                 self.derived[name] = value
         if is_peft(self.engine.module):
@@ -157,7 +214,7 @@ class ModuleState:
                 self.left_out.append(weight)
 
     @contextmanager
-    def _as_plain_model(self, wants_extra_state: Callable[[str], bool]) -> Iterator[nn.Module]:
+    def _as_plain_model(self) -> Iterator[nn.Module]:
         """Without the wrappers, whose state dicts gather. Flattened weights are placeholders."""
         with ExitStack() as undo:
 
@@ -165,12 +222,10 @@ class ModuleState:
                 undo.callback(table.__setitem__, key, table[key])
                 table[key] = value
 
-            for prefix, module in self.modules:
-                is_stock = "get_extra_state" not in vars(module)
-                if is_stock and not wants_extra_state(prefix + EXTRA_STATE):
-                    vars(module)["get_extra_state"] = lambda: None
-                    undo.callback(vars(module).pop, "get_extra_state")
             for module in dict.fromkeys(module for _, module in self.modules):
+                if not self._is_for_save and "get_extra_state" not in vars(module):
+                    vars(module)["get_extra_state"] = partial(_if_available, module.get_extra_state)
+                    undo.callback(vars(module).pop, "get_extra_state")
                 for name, child in list(module._modules.items()):
                     if child is not None and unwrap(child) is not child:
                         swap(module._modules, name, unwrap(child))
@@ -187,6 +242,20 @@ class ModuleState:
                     held = {k: v for k, v in dict.items(vars(module)[table]) if k != "_flat_param"}
                     swap(vars(module), table, held | stand_ins)
             yield self.engine.module
+
+
+def _if_available(get_extra_state: Callable[[], Any]) -> Any:
+    """A module may have none until it is restored."""
+    try:
+        return get_extra_state()
+    except Exception:
+        return _UNAVAILABLE
+
+
+def _copy_nested(state: Any, is_nested: Callable[[object, object], bool]) -> Any:
+    copied = copy(state)  # with the versions in its `_metadata`
+    copied.update({k: _copy_nested(v, is_nested) for k, v in state.items() if is_nested(k, v)})
+    return copied
 
 
 def _can_be_shown(weight: Weight) -> bool:

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from orchestrator.engines import engine_for
 from orchestrator.engines.plain import Engine, Weight
-from orchestrator.errors import CheckpointError, CheckpointWarning, format_names
+from orchestrator.errors import CheckpointError, CheckpointWarning, describe, format_names
 from orchestrator.libraries.wrappers import is_a, unwrap
 from orchestrator.state.extras import Stateful, as_stateful
 from orchestrator.state.module import ModuleState, has_hooks
@@ -60,6 +60,7 @@ class TrainingState:
         if clash := self.engines.keys() & {*self._optimizers, LOOSE}:
             raise CheckpointError(f"a model cannot be called {format_names(clash)}")
         self._adopt_schedulers()
+        self._unasked: set[str] = set()  # models whose state_dict() does not work
         self._fetched: dict[str, Parts] = {}
         self.rng = RandomState(on_xla=self.is_lazy)
         self.unsaved_buffers: dict[str, UnsavedBuffers] = defaultdict(UnsavedBuffers)
@@ -74,6 +75,19 @@ class TrainingState:
 
     def inspect(self) -> None:
         """On opening: refuse what a save would refuse, and take a first look at the buffers."""
+        for name, engine in list(self.engines.items()):
+            try:
+                ModuleState(name, engine, is_for_save=False)
+            except CheckpointError:
+                raise
+            except Exception as error:
+                self._unasked.add(name)
+                warnings.warn(
+                    f"the state_dict() of {name!r} fails ({describe(error)}), so only its "
+                    "parameters and buffers are saved. Mend it if it holds more than those.",
+                    CheckpointWarning,
+                    stacklevel=2,
+                )
         models = self.models()
         self.optimizers(models)
         for name, model in models.items():
@@ -96,9 +110,15 @@ class TrainingState:
         for engine in self.engines.values():
             engine.drop_host_copies()
 
+    def model(self, name: str, is_for_save: bool = False) -> ModuleState:
+        return ModuleState(name, self.engines[name], is_for_save, asks=name not in self._unasked)
+
     def models(self, is_for_save: bool = False) -> Models:
-        given = (name for name in self.engines if name != LOOSE)
-        models = {name: ModuleState(name, self.engines[name], is_for_save) for name in given}
+        models = {name: self.model(name, is_for_save) for name in self.engines if name != LOOSE}
+        if is_for_save and any(model.left_out for model in models.values()):
+            trained = {id(t) for each, e in self._optimizers.values() for t in e.trained_by(each)}
+            for model in models.values():
+                model.keep(trained)
         if loose := self._find_loose_parameters(models):
             models[LOOSE] = ModuleState(LOOSE, loose, is_for_save)
         return models

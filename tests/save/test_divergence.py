@@ -26,7 +26,8 @@ def test_the_last_finite_checkpoint_stays_and_is_restored(run, tmp_path):
     assert command("prune", run, "--keep-last", 1).stdout == "nothing to delete\n"
     with pytest.warns(CheckpointWarning, match="passed over .* not finite, of step 4"):
         assert restored_value(run) == (2, 2)
-    assert restored_value(run, step=4) == (4, math.inf)
+    with pytest.warns(CheckpointWarning, match="it has diverged"):
+        assert restored_value(run, step=4) == (4, math.inf)
     assert "passed over" in command("consolidate", run, tmp_path / "out").stderr
     assert value_of(exported(tmp_path / "out").values()) == 2
 
@@ -59,6 +60,21 @@ def test_trained_weights_and_moments_count_and_nothing_else(run, dtype, options)
         state["momentum_buffer"][63, 63] = -math.inf
         checkpoints.save(2)
     assert [entry["finite"] for entry in listed(run)] == [True, False]
+
+
+def test_with_no_finite_checkpoint_the_usual_rules_hold(run):
+    save_all(run, [-math.inf] * 5, keep_every=2)
+    assert steps_of(run) == [2, 4, 5]
+
+
+def test_a_weight_counts_under_the_name_that_the_state_dict_gives_it(run):
+    model = torch.nn.Linear(2, 3)
+    model.register_state_dict_post_hook(
+        lambda _, state, *rest: state.update(k=-state.pop("weight"))
+    )
+    model.weight.data[0, 0] = math.nan
+    with Checkpointer(run, model) as checkpoints, pytest.warns(CheckpointWarning, match="model/k"):
+        checkpoints.save(1).wait()
 
 
 def test_an_adapter_counts(run):

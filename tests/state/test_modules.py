@@ -80,6 +80,16 @@ def caching():
     return module
 
 
+def counting():
+    """A hook puts a number into a buffer for the save."""
+    module = nn.Module()
+    module.count = torch.randint(999, ()).item()
+    module.register_buffer("stored", torch.tensor(0))
+    module.register_state_dict_pre_hook(lambda m, *_: setattr(m, "_", m.stored.fill_(m.count)))
+    module.register_load_state_dict_post_hook(lambda m, _: setattr(m, "count", m.stored.item()))
+    return module
+
+
 def tied():
     module = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))
     module[1].weight = module[0].weight
@@ -102,6 +112,7 @@ LEAVES = {
     "transposed": lambda: Converting("kernel", torch.t),
     "growing": Growing,
     "caching": caching,
+    "counting": counting,
 }
 trees = st.recursive(st.sampled_from(list(LEAVES)), lambda inner: st.lists(inner, max_size=4))
 
@@ -163,6 +174,56 @@ def test_what_the_state_dict_leaves_out_is_neither_saved_nor_touched(run):
     save(run, saved, torch.optim.SGD(saved.own.parameters()))
     restore(run, loaded, weights_only=True)
     assert_same([loaded.state_dict(), loaded.teacher.weight], [saved.state_dict(), teacher])
+
+
+def test_what_is_trained_is_saved_whatever_the_state_dict_says(run):
+    class WithoutHead(nn.Sequential):
+        def state_dict(self):
+            return {k: v for k, v in super().state_dict().items() if k.startswith("0.")}
+
+    saved, loaded = (WithoutHead(nn.Linear(2, 2), nn.Linear(2, 2)) for _ in "ab")
+    save(run, saved, torch.optim.SGD(saved.parameters()))
+    restore(run, loaded, weights_only=True)
+    assert_same(list(loaded.parameters()), list(saved.parameters()))
+
+
+def test_a_state_dict_of_state_dicts(run, tmp_path):
+    class Pair(nn.ModuleDict):
+        def state_dict(self):
+            return {name: part.state_dict() for name, part in self.items()}
+
+        def load_state_dict(self, state):
+            for name, part in self.items():
+                part.load_state_dict(state[name])
+
+    saved, loaded = (Pair({"g": build("hooked", n), "d": build("linear", n)}) for n in (1, 2))
+    with Checkpointer(run, saved) as checkpoints:
+        checkpoints.save(1, export=tmp_path / "out")
+    assert_same(everything(restore(run, loaded)), everything(saved))
+    assert_same(exported(tmp_path / "out")["d.weight"], saved.d.weight.data)
+
+
+def test_a_state_dict_that_does_not_work_leaves_the_parameters(run):
+    class Stubborn(nn.Linear):
+        def state_dict(self):
+            return {"w": self.weight}
+
+    saved, loaded = (nn.Sequential(Stubborn(2, 2)) for _ in "ab")
+    with pytest.warns(CheckpointWarning, match=r"state_dict\(\) of 'model' fails"):
+        save(run, saved)
+        restore(run, loaded)
+    assert_same(list(loaded.parameters()), list(saved.parameters()))
+
+
+def test_a_buffer_that_a_silent_load_ignores_is_named(run):
+    class Silent(nn.Linear):
+        def load_state_dict(self, state, strict=True):
+            super().load_state_dict(state, strict)
+
+    (saved := Silent(2, 2)).register_buffer("average", torch.ones(2))
+    save(run, saved)
+    with pytest.raises(CheckpointError, match="unexpected in the checkpoint: 'average'"):
+        restore(run, Silent(2, 2))
 
 
 def test_entries_that_one_side_lacks_are_named(run, tmp_path):

@@ -1,5 +1,6 @@
 """What stands in `state=` comes back as its own type, or is refused by the save."""
 
+import logging
 import random
 import time
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -11,7 +12,7 @@ import torch
 from helpers import Box, assert_same, filled
 from torch import nn
 
-from orchestrator import Checkpointer, CheckpointError
+from orchestrator import Checkpointer, CheckpointError, CheckpointWarning
 from orchestrator.state import codec
 
 
@@ -88,13 +89,44 @@ def test_a_value_keeps_its_type(run, value):
 
 @pytest.mark.parametrize(
     "value",
-    [defaultdict(lambda: 1), Slotted(), time.gmtime(0), Box(), torch.ones(1, dtype=torch.cdouble)],
+    [Box(), [object()], torch.ones(1, dtype=torch.cdouble)],
     ids=lambda value: type(value).__name__,
 )
 def test_what_could_not_come_back_is_refused_by_the_call(run, value):
     with Checkpointer(run, filled(0), state={"box": Box({"it": value})}) as checkpoints:
         with pytest.raises(CheckpointError, match=r"state\['box'\]\['it'\].*cannot be saved"):
             checkpoints.save(1)
+
+
+def logging_dict():
+    value = type("History", (dict,), {})(a=torch.ones(1))
+    value.kept, value.log = torch.zeros(2), logging.getLogger()
+    return value
+
+
+@pytest.mark.parametrize(
+    ("value", "base"),
+    [
+        (defaultdict(lambda: 1, a=2), dict),
+        (logging_dict(), dict),
+        (Slotted(), list),
+        (time.gmtime(0), tuple),
+    ],
+)
+def test_a_type_that_needs_pickle_comes_back_as_its_base_with_a_warning(run, value, base):
+    with pytest.warns(CheckpointWarning, match=f"come back as a plain {base.__name__}"):
+        loaded = round_trip(run, value)
+    assert type(loaded) is base and loaded == value
+
+
+def test_a_nested_parameter_stays_the_optimizers(run):
+    temperature = nn.Parameter(torch.ones(()))
+    settings = {"losses": [{"temperature": temperature}]}
+    with Checkpointer(run, filled(0), state={"settings": settings}) as checkpoints:
+        checkpoints.save(1)
+        temperature.data += 1
+        checkpoints.restore()
+    assert settings["losses"][0]["temperature"] is temperature and temperature == 1
 
 
 def test_a_checkpoint_cannot_ask_for_any_object():

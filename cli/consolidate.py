@@ -9,6 +9,7 @@ import click
 
 from orchestrator.cli.output import echo, echo_table, echo_unchecked
 from orchestrator.errors import CheckpointError, format_names
+from orchestrator.libraries.hf_names import MODEL_CARD
 from orchestrator.util.threads import default_workers
 from orchestrator.util.units import format_size, parse_size
 
@@ -93,13 +94,12 @@ def consolidate(
         step = "" if work.source.step is None else f", step {work.source.step}"
         echo(f"reading {work.source.folder} ({work.source.format}{step})")
         _note_divergence(path_chain)
-        if config is not None:
-            _check_config(work)
+        _note_what_stays_behind(work)
         if dry_run:
             _list_files(work)
         else:
             _write(work, workers, address)
-        echo_unchecked(work.source.unchecked)
+        echo_unchecked(work.source.unchecked())
 
     read_newest(locate(src), read, finite=True)
 
@@ -127,6 +127,8 @@ def _write(work: "Consolidation", workers: int | None, address: str | None) -> N
     from orchestrator.export.staging import Staging
 
     export, readers = work.export, workers or work.source.folder.readers(default_workers())
+    if MODEL_CARD in export.names and (work.request.destination / MODEL_CARD).is_file():
+        echo(f"note: the destination keeps its own {MODEL_CARD}", error=True)
     with _progress(export.size) as advance:
 
         def write(staging: Staging) -> None:
@@ -144,17 +146,13 @@ def _write(work: "Consolidation", workers: int | None, address: str | None) -> N
     echo(f"wrote {tensors} tensors ({format_size(export.size)}) to {work.request.destination}")
 
 
-def _check_config(work: "Consolidation") -> None:
-    from orchestrator.libraries.config_check import check_against_config
-    from orchestrator.libraries.hf_names import CONFIG
-
-    if CONFIG not in work.export.small_files:
-        raise CheckpointError(
-            "--config describes a full model, but this is an adapter. Add --merge-adapter."
-        )
-    shapes = {name: t.shape for file in work.export.weights for name, t in file.tensors.items()}
-    if extra := check_against_config(work.export.small_files[CONFIG](), shapes):
-        echo(f"note: the model of --config does not have {format_names(extra)}", error=True)
+def _note_what_stays_behind(work: "Consolidation") -> None:
+    for note in work.notes:
+        echo(f"note: {note}", error=True)
+    if work.other_models and work.request.prefix is None:
+        echo(f"left out the models {format_names(work.other_models)}; choose one with --select")
+    if work.left_out:
+        echo(f"left out {', '.join(map(repr, work.left_out))}")
 
 
 @contextmanager

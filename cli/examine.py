@@ -56,7 +56,7 @@ def inspect(src: str, timeline: bool, as_json: bool) -> None:
         for name, t in source.tensors.items()
     ]
     if as_json:
-        echo_json(facts | {"models": models, "tensors": tensors, "unchecked": source.unchecked})
+        echo_json(facts | {"models": models, "tensors": tensors, "unchecked": source.unchecked()})
         return
     for name, value in facts.items():
         shown = "unknown" if value is None else f"{value:,}" if name == "parameters" else value
@@ -96,18 +96,26 @@ def verify(src: str, as_json: bool) -> None:
     Example:
       orchestrator verify /mnt/runs/demo
     """
+    from orchestrator.export.asking import check_listed
+
+    def read(source: "Source") -> "tuple[Source, int]":
+        check_listed(source)
+        return source, source.verify()
+
     try:
-        source, size = _read(src, lambda source: (source, source.verify()))
+        source, size = _read(src, read)
     except (CheckpointError, OSError) as error:
         if as_json:
             echo_json({"ok": False, "error": str(error)})
         raise
+    unchecked = source.unchecked()
     if as_json:
         counts = {"tensors": len(source.tensors), "bytes": size}
-        echo_json({"ok": True, "path": str(source.folder), **counts, "unchecked": source.unchecked})
+        echo_json({"ok": True, "path": str(source.folder), **counts, "unchecked": unchecked})
     else:
-        echo(f"{source.folder} is whole: {len(source.tensors)} tensors, {format_size(size)}")
-        echo_unchecked(source.unchecked)
+        verdict = "shows no damage, but is partly unchecked" if unchecked else "is whole"
+        echo(f"{source.folder} {verdict}: {len(source.tensors)} tensors, {format_size(size)}")
+        echo_unchecked(unchecked)
 
 
 @click.command()

@@ -24,7 +24,7 @@ from orchestrator.export.steps import ExportRequest
 from orchestrator.formats.ours.manifest import Metric
 from orchestrator.formats.ours.run import Run
 from orchestrator.launchers import DEFAULT_TIMEOUT, find_context
-from orchestrator.libraries.model_files import tokenizer_files
+from orchestrator.libraries.scratch import files_written_by
 from orchestrator.restore.choosing import RestoreRequest
 from orchestrator.restore.matching import Restored
 from orchestrator.restore.plan import restore
@@ -35,6 +35,7 @@ from orchestrator.run.stopping import stop_plan
 from orchestrator.run.writer import RunWriter
 from orchestrator.save.capture import Scope
 from orchestrator.save.commit import SaveRequest
+from orchestrator.save.own_export import own_export
 from orchestrator.save.plan import export_plan, save_plan
 from orchestrator.save.reports import Outcome
 from orchestrator.save.workspace import Workspace
@@ -133,7 +134,7 @@ class Checkpointer:
             given = TrainingState(model, optimizer, state or {})
             given.inspect()
             wants_files = tokenizer is not None and context.rank in world.disks
-            files = tokenizer_files(tokenizer) if wants_files else {}
+            files = files_written_by(tokenizer.save_pretrained) if wants_files else {}
             return Workspace(given, files, budget, world.size)
 
         try:
@@ -364,9 +365,9 @@ class Checkpointer:
         if model is None or model not in state.engines:
             choices = format_names(state.engines)
             raise CheckpointError(f"say which model to export with export(model=...): {choices}")
-        return ExportRequest(
-            Staging(locate_for_writing(dst), self._writer.next_token()), model, options
-        )
+        staging = Staging(locate_for_writing(dst), self._writer.next_token())
+        own = None if options.merge else own_export(self._workspace, model)
+        return ExportRequest(staging, model, options, own)
 
 
 def _check_step(step: Any) -> int:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from orchestrator.export.asking import ask
 from orchestrator.export.layout import ExportOptions, lay_out
 from orchestrator.formats.source import Model
 from orchestrator.tensors.pieces import Readable, chunk_boxes, read_numbers
@@ -43,7 +44,7 @@ def compare(first: Model, second: Model) -> Differences:
 
 
 def _as_exported(model: Model) -> Mapping[str, Readable]:
-    export = lay_out(model, ExportOptions())
+    export = lay_out(ask(model, ExportOptions()).apply(model), ExportOptions())
     return {
         name if "/" not in file.name else f"{file.name.rpartition('/')[0]}/{name}": tensor
         for file in export.weights

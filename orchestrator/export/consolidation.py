@@ -4,11 +4,22 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from orchestrator.errors import CheckpointError
+from orchestrator.export.asking import Answer, ask, check_listed
 from orchestrator.export.layout import ExportOptions, lay_out
 from orchestrator.export.selection import select
 from orchestrator.export.staging import Staging
-from orchestrator.formats.detect import describing_files, open_resolved
-from orchestrator.libraries.hf_names import CONFIG
+from orchestrator.formats.detect import open_resolved
+from orchestrator.formats.foreign.companions import Companions
+from orchestrator.formats.source import Model
+from orchestrator.libraries.hf_names import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    CONFIG,
+    GENERATION_CONFIG,
+    set_of,
+    would_override,
+)
+from orchestrator.libraries.recipe import RECIPE
 from orchestrator.storage import Location, locate, new_token
 from orchestrator.storage.base import Bytes
 
@@ -24,18 +35,27 @@ class ConsolidationRequest:
     options: ExportOptions
     prefix: str | None = None
     config: Location | None = None
+    answer: Answer | None = None  # once the model's library has been asked
 
 
 class Consolidation:
     def __init__(self, request: ConsolidationRequest) -> None:
-        self.request = request
-        self.source = open_resolved(request.path_chain)
-        model = select(self.source, request.prefix)
+        self.source = source = open_resolved(request.path_chain)
+        chosen = select(source, request.prefix)
+        model = _apart_from(chosen, source.folder, request.destination)
         if request.config:
-            if CONFIG not in (given := describing_files(request.config)):
-                raise CheckpointError(f"{request.config / CONFIG} does not exist")
-            model = replace(model, files={**model.files, **given})
-        self.export = lay_out(model, request.options)
+            model = _with_files_of(model, request.config, request.options)
+        if request.answer is None:
+            check_listed(source)
+            request = replace(request, answer=ask(model, request.options, bool(request.config)))
+        assert request.answer
+        self.request = request
+        self.export = lay_out(request.answer.apply(model), request.options)
+        self.notes = [*source.notes, *request.answer.notes, *self.export.notes]
+        offered = (name for each in source.models.values() for name in (*each.files, *each.parts))
+        written = {*self.export.names, *map(set_of, self.export.names), RECIPE}
+        self.left_out = sorted({*source.left_out, *offered} - written)
+        self.other_models = [name for name, each in source.models.items() if each is not chosen]
         self._protect_source()
 
     def run(self, write: Callable[[Staging], None]) -> list[str]:
@@ -76,3 +96,31 @@ class Consolidation:
                 f"{destination} holds the source's own files, which could be lost. "
                 "Name another folder."
             )
+
+
+def _apart_from(model: Model, folder: Location, destination: Location) -> Model:
+    """An earlier export inside the source is no part of it."""
+    inside = f"{destination}/".removeprefix(f"{folder}/")
+    return replace(
+        model,
+        files={name: read for name, read in model.files.items() if not name.startswith(inside)},
+        parts={name: read for name, read in model.parts.items() if not name.startswith(inside)},
+    )
+
+
+def _with_files_of(model: Model, folder: Location, options: ExportOptions) -> Model:
+    given = Companions()
+    given.add(folder, ())
+    if given.files.keys().isdisjoint({CONFIG, ADAPTER_CONFIG}):
+        raise CheckpointError(f"{folder / CONFIG} does not exist")
+    is_ours = RECIPE in model.files and any(name.endswith(ADAPTER_WEIGHTS) for name in model.files)
+    if (is_ours or model.file_name == ADAPTER_WEIGHTS) and not options.merge:
+        raise CheckpointError(
+            "--config describes a full model, but this is an adapter. Add --merge-adapter."
+        )
+    kept = {
+        name: read
+        for name, read in model.files.items()
+        if not would_override(name, given.files) or name == GENERATION_CONFIG
+    }
+    return replace(model, files=kept | given.files)

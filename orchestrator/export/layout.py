@@ -1,37 +1,33 @@
 """Decides which files an export has, and which tensors go into each."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from itertools import cycle
-from typing import Any
+from typing import Any, TypeVar
 
-import numpy as np
-
-from orchestrator.errors import CheckpointError, parsing
-from orchestrator.export.adapters import adapters_of, foreign_merge_recipe
-from orchestrator.export.derived import Part, cast
-from orchestrator.export.merge import merge_lora
-from orchestrator.formats import limits
-from orchestrator.formats.containers.safetensors import build_header
-from orchestrator.formats.source import Model, count_elements
+from orchestrator.errors import CheckpointError, format_names, parsing
+from orchestrator.export.adapters import adapters_of, merge_recipe_by_names
+from orchestrator.export.files import Export, WeightFile
+from orchestrator.export.merge import merge_adapters
+from orchestrator.formats.source import Model, WeightSet, count_elements
 from orchestrator.libraries.hf_names import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
     CONFIG,
-    INDEX,
-    RECIPE,
+    MODEL_CARD,
     WEIGHTS,
+    base_name,
+    index_of,
+    shard_of,
 )
-from orchestrator.storage.base import Bytes
-from orchestrator.tensors import dtypes
-from orchestrator.tensors.dtypes import Array
-from orchestrator.tensors.pieces import CHUNK_BYTES, Readable, byte_size, bytes_of, chunk_boxes
-from orchestrator.tensors.regions import Box
-from orchestrator.util.threads import prefetch_map
+from orchestrator.libraries.recipe import RECIPE, Recipe
+from orchestrator.tensors import dtypes, expressions
+from orchestrator.tensors.derived import cast
+from orchestrator.tensors.pieces import Readable, byte_size, have_same_bytes
 
-METADATA = {"format": "pt", "writer": "orchestrator"}
+T = TypeVar("T")
+
 DEFAULT_SHARD_SIZE = 5 * 10**9
 
 
@@ -43,131 +39,116 @@ class ExportOptions:
     max_shard_size: int = DEFAULT_SHARD_SIZE
 
 
-@dataclass(frozen=True)
-class WeightFile:
-    name: str
-    tensors: Mapping[str, Readable]
-
-    @property
-    def size(self) -> int:
-        return sum(map(byte_size, self.tensors.values()))
-
-    def chunks(self, workers: int) -> Iterator[Bytes]:
-        """The file's bytes in order. A chunk is valid until the next one is asked for."""
-        entries = ((name, tensor.dtype, tensor.shape) for name, tensor in self.tensors.items())
-        header = build_header(entries, METADATA)
-        yield header.raw
-        tensors = (self.tensors[name] for name in header.slots)
-        # Reused, because fresh memory costs a page fault for every 4 KiB.
-        rooms = cycle([np.empty(CHUNK_BYTES, np.uint8) for _ in range(workers + 2)])
-        wanted = ((tensor, box, next(rooms)) for tensor in tensors for box in chunk_boxes(tensor))
-        yield from prefetch_map(lambda job: _read_into(*job), wanted, workers)
-
-
-def _read_into(tensor: Readable, box: Box, room: Array) -> memoryview:
-    out = np.ndarray(box.size, f"u{dtypes.size_of(tensor.dtype)}", room.data)
-    tensor.fill(box, out)
-    return bytes_of(out)
-
-
-@dataclass(frozen=True)
-class Export:
-    weights: list[WeightFile]
-    small_files: Mapping[str, Callable[[], bytes]]
-
-    @property
-    def names(self) -> list[str]:
-        return [*(file.name for file in self.weights), *self.small_files]
-
-    @property
-    def size(self) -> int:
-        return sum(file.size for file in self.weights)
-
-    def share(self, index: int, writers: int, workers: int) -> dict[str, Iterable[Bytes]]:
-        """The files of one writer. With more writers than files, some get none."""
-        files: dict[str, Iterable[Bytes]] = {
-            file.name: file.chunks(workers) for file in self.weights[index::writers]
-        }
-        if index == 0:
-            files |= {name: [read()] for name, read in self.small_files.items()}
-        return files
-
-
 def lay_out(model: Model, options: ExportOptions) -> Export:
-    if not options.merge and (adapters := adapters_of(model)):
-        return _adapter_export(model, adapters, options)
-    recipe = model.read_json(RECIPE) if RECIPE in model.files else {}
+    recipe = read_recipe(model)
+    if not options.merge and (adapters := adapters_of(model, recipe)):
+        weights = [_cast_file(path, each, options) for path, each in adapters.items()]
+        # The base model's config stays out: beside an adapter it would pass for a full model.
+        base_files = [CONFIG] if model.file_name == ADAPTER_WEIGHTS else recipe.base_files
+        left_out = {*adapters, *base_files, RECIPE}
+        return Export(weights, {n: read for n, read in model.files.items() if n not in left_out})
+    if options.merge and RECIPE not in model.files:
+        recipe = merge_recipe_by_names(model)
+    with parsing(RECIPE):
+        return _lay_out_full(model, recipe, options)
+
+
+def read_recipe(model: Model) -> Recipe:
+    with parsing(RECIPE):
+        return Recipe.decode(model.read_json(RECIPE)) if RECIPE in model.files else Recipe()
+
+
+def _lay_out_full(model: Model, recipe: Recipe, options: ExportOptions) -> Export:
     tensors, sources = dict(model.tensors), {name: name for name in model.tensors}
     if options.merge:
-        tensors, sources = merge_lora(model, recipe or foreign_merge_recipe(model))
+        tensors, sources = merge_adapters(model.tensors, recipe)
     total = count_elements(t for name, t in tensors.items() if sources[name] not in model.buffers)
+    extra, notes = model.extra_state(), list(recipe.notes)
+    tensors |= {base_name(n) if options.merge else n: t for n, t in extra.items() if t}
+    if objects := [name for name, tensor in extra.items() if not tensor]:
+        notes.append(f"left out what is no tensor: {format_names(objects)}")
 
-    with parsing(RECIPE):
-        tied = {alias: owner for alias, owner in recipe.get("tied", {}).items() if alias in tensors}
-        # A merge that changed only one side of a tie has undone it.
-        untied = {alias for alias, owner in tied.items() if tensors[alias] is not tensors[owner]}
-        live = model.live_dtypes if options.live_dtypes else {}
-        tensors = {
-            name: cast(tensor, options.dtype or live.get(sources[name]))
-            for name, tensor in tensors.items()
-            if name not in tied or name in untied
-        }
-        tensors = dict(_under_disk_names(tensors, recipe.get("disk_names", {})))
+    ties = {
+        alias: owner for alias, owner in recipe.tied.items() if {alias, owner} <= tensors.keys()
+    }
+    tied = {alias for alias in ties if have_same_bytes(tensors[alias], tensors[ties[alias]])}
+    changes: dict[str, Any] = {}
+    if options.merge and len(tied) < len(ties):  # one flag stands for all ties
+        tied, changes["tie_word_embeddings"] = set(), False
+    live = model.live_dtypes if options.live_dtypes else {}
+    uncast, dropped = (
+        set((recipe.uncast or {}).get(str(options.dtype), ())),
+        {*tied, *recipe.ignored},
+    )
+    tensors = {
+        name: tensor
+        if name in uncast
+        else cast(tensor, options.dtype or live.get(sources.get(name, name)))
+        for name, tensor in tensors.items()
+        if name not in dropped
+    }
     if not tensors:
         raise CheckpointError("the model has no tensors to export")
 
-    files = {name: read for name, read in model.files.items() if not _is_peft_or_recipe(name)}
-    changes: dict[str, Any] = {"tie_word_embeddings": False} if untied else {}
-    if options.dtype:
-        changes["dtype"] = dtypes.torch_name(options.dtype)
-    if changes and CONFIG in files:
-        files[CONFIG] = partial(_changed_config, model, changes)
-    weights = _split(tensors, options.max_shard_size)
-    if len(weights) > 1:
-        files[INDEX] = partial(_index, weights, total)
-    return Export(weights, files)
+    files = {name: read for name, read in model.files.items() if name != RECIPE}
+    parts = dict(model.parts)
+    if options.merge or not model.file_name:  # a folder's own adapter stays with it
+        files, parts = _without_adapters(files, options.merge), {}
+    if CONFIG in files and (changes or options.dtype):
+        files[CONFIG] = partial(_changed_config, model, changes, options.dtype)
+    weights = [_cast_file(path, read(), options) for path, read in parts.items()]
+    if recipe.files:
+        for path, names in recipe.files.items():
+            weights.append(WeightFile(path, {name: tensors[s] for name, s in names.items()}))
+        return Export(weights, files, notes)
+    path = recipe.weights_file or model.file_name or WEIGHTS
+    shards = _split(path, _converted(tensors, recipe), model.metadata, options.max_shard_size)
+    if len(shards) > 1:
+        files[index_of(path)] = partial(_index, shards, total)
+    return Export(shards + weights, files, notes)
 
 
-def _adapter_export(
-    model: Model, adapters: Mapping[str, Mapping[str, Readable]], options: ExportOptions
-) -> Export:
-    weights = [
-        WeightFile(file, {name: cast(tensor, options.dtype) for name, tensor in tensors.items()})
-        for file, tensors in adapters.items()
-    ]
-    # The base model's config stays out: beside an adapter it would pass for a full model.
-    left_out = {*adapters, CONFIG, "generation_config.json", RECIPE}
-    return Export(
-        weights, {name: read for name, read in model.files.items() if name not in left_out}
+def _cast_file(path: str, weights: WeightSet, options: ExportOptions) -> WeightFile:
+    tensors = {name: cast(tensor, options.dtype) for name, tensor in weights.tensors.items()}
+    return WeightFile(path, tensors, weights.metadata)
+
+
+def _without_adapters(files: Mapping[str, T], is_merged: bool) -> dict[str, T]:
+    folders = tuple(
+        n.removesuffix(ADAPTER_CONFIG) for n in files if n.endswith(f"/{ADAPTER_CONFIG}")
     )
+    theirs = {ADAPTER_CONFIG, ADAPTER_WEIGHTS, *([MODEL_CARD] if is_merged else [])}
+    return {n: read for n, read in files.items() if n not in theirs and not n.startswith(folders)}
 
 
-def _is_peft_or_recipe(name: str) -> bool:
-    return name.rpartition("/")[2] in (ADAPTER_CONFIG, ADAPTER_WEIGHTS, RECIPE)
+def _converted(tensors: Mapping[str, Readable], recipe: Recipe) -> dict[str, Readable]:
+    """Under the names on disk, each where the first of its sources was."""
+    made: dict[str, dict[str, Readable]] = {}
+    for name, expression in recipe.converted.items():
+        if (sources := expressions.names_in(expression)) <= tensors.keys():
+            for source in sources:
+                made.setdefault(source, {})
+            made[min(sources)][name] = expressions.decode(expression, tensors.__getitem__)
+    return {n: t for name in tensors for n, t in made.get(name, {name: tensors[name]}).items()}
 
 
-def _under_disk_names(
-    tensors: Mapping[str, Readable], disk_names: Mapping[str, Any]
-) -> Iterable[tuple[str, Readable]]:
-    for name, tensor in tensors.items():
-        if name not in disk_names:
-            yield name, tensor
-        for disk_name, start, size, dims in disk_names.get(name, ()):
-            box = Box(limits.integers(start), limits.integers(size))
-            ends = zip(*box, tensor.shape, strict=True)
-            if any(at + length > whole for at, length, whole in ends):
-                raise ValueError(f"{disk_name!r} lies outside {name!r}")
-            yield disk_name, Part(tensor, box, limits.integers(dims))
-
-
-def _changed_config(model: Model, changes: dict[str, Any]) -> bytes:
+def _changed_config(model: Model, changes: dict[str, Any], dtype: str | None) -> bytes:
     config = model.read_json(CONFIG)
-    if "dtype" in changes and "torch_dtype" in config:  # the name before transformers 5
-        config["torch_dtype"] = changes["dtype"]
+    if dtype and "_class_name" not in config:  # diffusers keeps none
+        config.setdefault("dtype", None)
+        for part in (config, *(value for value in config.values() if isinstance(value, dict))):
+            for key in part.keys() & {"dtype", "torch_dtype"}:  # the second before transformers 5
+                part[key] = (
+                    dtypes.torch_name(dtype)
+                    if "model_type" in part or part is config
+                    else part[key]
+                )
     return _json_bytes(config | changes)
 
 
-def _split(tensors: Mapping[str, Readable], limit: int) -> list[WeightFile]:
+def _split(
+    path: str, tensors: Mapping[str, Readable], metadata: Mapping[str, str], limit: int
+) -> list[WeightFile]:
     """A tensor above the limit gets a file to itself."""
     groups: list[dict[str, Readable]] = []
     room = 0
@@ -177,10 +158,10 @@ def _split(tensors: Mapping[str, Readable], limit: int) -> list[WeightFile]:
             room = limit
         groups[-1][name] = tensor
         room -= byte_size(tensor)
-    if len(groups) == 1:
-        return [WeightFile(WEIGHTS, groups[0])]
     return [
-        WeightFile(f"model-{number:05}-of-{len(groups):05}.safetensors", group)
+        WeightFile(
+            path if len(groups) == 1 else shard_of(path, number, len(groups)), group, metadata
+        )
         for number, group in enumerate(groups, 1)
     ]
 

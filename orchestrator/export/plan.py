@@ -1,5 +1,6 @@
 """The steps that turn a checkpoint into a model's folder, as a part of a plan."""
 
+from orchestrator.control.dag import BACKGROUND, TRAINING
 from orchestrator.control.plan import In, Output, PlanBuilder
 from orchestrator.control.rank import Rank
 from orchestrator.control.world import MAIN
@@ -39,6 +40,7 @@ def add_export(
     after: Output[object],
 ) -> Output[str]:
     """Gives the export's folder, on the main ranks."""
-    names = plan.step(consolidate, rank, request, claim, checkpoint, after=[after])
+    thread = TRAINING if request.write_own else BACKGROUND  # the user's code expects to be alone
+    names = plan.step(consolidate, rank, request, claim, checkpoint, thread=thread, after=[after])
     deleted = plan.step(delete_stale, request, names, on=MAIN)
     return plan.step(publish, request, names, on=MAIN, after=[deleted])

@@ -4,23 +4,39 @@ The old entry points go first and the new ones land last, so after a crash the d
 new, or refuses to load. It is never a mix.
 """
 
+import posixpath
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from orchestrator.control.progress import track_progress
 from orchestrator.errors import CheckpointError, DamageError
-from orchestrator.export.layout import METADATA
+from orchestrator.export.files import METADATA
 from orchestrator.formats import limits
 from orchestrator.formats.containers.safetensors import read_header
 from orchestrator.formats.detect import is_ours
-from orchestrator.formats.foreign.huggingface import SHARD
 from orchestrator.formats.ours.shard import checksum
-from orchestrator.libraries.hf_names import ADAPTER_CONFIG, ADAPTER_WEIGHTS, INDEX, WEIGHTS
+from orchestrator.libraries.hf_names import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    CONFIG,
+    DIFFUSERS_WEIGHTS,
+    MODEL_CARD,
+    WEIGHTS,
+    index_of,
+    set_of,
+    would_override,
+)
 from orchestrator.storage import Location
 from orchestrator.storage.base import Bytes
 
-_ENTRY_POINTS = (INDEX, WEIGHTS, ADAPTER_CONFIG)
+_ENTRY_POINTS = {
+    ADAPTER_CONFIG,
+    WEIGHTS,
+    DIFFUSERS_WEIGHTS,
+    *map(index_of, (WEIGHTS, DIFFUSERS_WEIGHTS)),
+}
+_TEMPLATES = "additional_chat_templates"
 
 
 @dataclass(frozen=True)
@@ -50,16 +66,30 @@ class Staging:
         (self._output / name).write(chunks)
 
     def delete_stale(self, names: Sequence[str]) -> list[str]:
-        """Delete the weight files that `names` replace. All of those must be staged by now."""
+        """Delete the files that would load in place of `names`, which must be staged by now."""
         for name in names:
             if not (self._output / name).wait_until_visible():
                 raise CheckpointError(f"{self._output / name} was not written; nothing is replaced")
-        present = self.destination.names()
-        stale = [name for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS) if name in present]
-        stale += [name for name in names if name.endswith(f"/{ADAPTER_CONFIG}")]
-        full = [name for name in present if name in (INDEX, WEIGHTS) or SHARD.fullmatch(name)]
-        if full and (not _is_adapter(names) or self._replaces_full_model(full, names)):
-            stale += full
+        folders = {"", _TEMPLATES, *(posixpath.dirname(name) for name in names)}
+        present = [posixpath.join(f, name) for f in sorted(folders) for name in self._at(f).names()]
+        # Weights in another format lose against safetensors.
+        sets = {set_of(re.sub(r"\bpytorch_model\.bin", WEIGHTS, name)) for name in names} - {None}
+        doomed = {
+            ADAPTER_CONFIG,
+            ADAPTER_WEIGHTS,
+            *(n for n in names if n.endswith(ADAPTER_CONFIG)),
+        }
+        full = [name for name in present if set_of(name) in (WEIGHTS, DIFFUSERS_WEIGHTS)]
+        is_adapter = any(name.endswith(ADAPTER_CONFIG) for name in names) and WEIGHTS not in sets
+        if full and is_adapter and self._replaces_full_model(full, names):
+            doomed |= {*full, CONFIG}
+        stale = [
+            name
+            for name in present
+            if name in doomed
+            or set_of(name) in sets
+            or (name not in names and would_override(name, names))
+        ]
         stale = [name for name in stale if (self.destination / name).is_file()]
         for group in _entry_points_apart(stale):
             for name in group:
@@ -68,11 +98,16 @@ class Staging:
         return stale
 
     def publish(self, names: Sequence[str]) -> None:
+        names = [name for name in names if name != MODEL_CARD or not self.has_model_card()]
         for group in reversed(_entry_points_apart(names)):
             for name in track_progress(group):
                 (self._output / name).move_to(self.destination / name)
             self._sync(group)
         self.discard()
+
+    def has_model_card(self) -> bool:
+        """People write in it, so it is never replaced."""
+        return (self.destination / MODEL_CARD).is_file()
 
     def discard(self) -> None:
         self.folder.remove()
@@ -86,10 +121,13 @@ class Staging:
                     base = str(config.get("base_model_name_or_path")).rstrip("/")
                     if base.rpartition("/")[2] in (self.destination.name, "."):
                         return False
-            weights = (self.destination / name for name in full if name != INDEX)
-            return all(read_header(file).metadata == METADATA for file in weights)
+            weights = (self.destination / name for name in full if not name.endswith(".json"))
+            return all(METADATA.items() <= read_header(file).metadata.items() for file in weights)
         except DamageError:
             return False
+
+    def _at(self, folder: str) -> Location:
+        return self.destination / folder if folder else self.destination
 
     def _sync(self, names: Sequence[str]) -> None:
         for folder in {(self.destination / name).parent for name in names}:
@@ -107,10 +145,6 @@ class Staging:
     def _prefix(self) -> str:
         name = checksum(self.destination.name.encode(errors="surrogateescape"))
         return f".orchestrator-export-{name[:8]}-"
-
-
-def _is_adapter(names: Sequence[str]) -> bool:
-    return any(name.endswith(ADAPTER_CONFIG) for name in names)
 
 
 def _entry_points_apart(names: Sequence[str]) -> tuple[list[str], list[str]]:

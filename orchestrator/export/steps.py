@@ -4,7 +4,7 @@ Where nodes share a destination, the ranks of one disk consolidate, and the othe
 """
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from orchestrator.control.dag import Decision, DecisionContext, from_own_main
@@ -14,6 +14,7 @@ from orchestrator.errors import CheckpointError, printable
 from orchestrator.export.layout import ExportOptions, lay_out
 from orchestrator.export.staging import Staging
 from orchestrator.formats.ours.checkpoint import Checkpoint
+from orchestrator.formats.source import Model
 from orchestrator.storage import Location
 
 log = logging.getLogger("orchestrator")
@@ -30,6 +31,8 @@ class ExportRequest:
     staging: Staging
     model: str
     options: ExportOptions
+    # For a model that writes its own folder: stages that, and returns the names of its files.
+    write_own: Callable[[Model, "ExportRequest"], list[str]] | None = None
 
     def discard(self, claim: Claim) -> None:
         if claim.is_publisher:
@@ -56,7 +59,12 @@ def consolidate(
     if not claim.is_publisher:
         return []
     folder, writers = rank.disks.pool(checkpoint, claim.checkpoints), rank.on_same_disk
-    export = lay_out(Checkpoint(folder, just_written=True).model(request.model), request.options)
+    model = Checkpoint(folder, just_written=True).model(request.model)
+    if request.write_own:
+        return request.write_own(model, request) if rank.index == rank.main else []
+    export = lay_out(model, request.options)
+    for note in export.notes if rank.index == rank.main else ():
+        log.warning("exporting %s: %s", printable(request.staging.destination), printable(note))
     share = export.share(writers.index(rank.index), len(writers), folder.readers(1))
     for name, chunks in share.items():
         request.staging.write(name, track_progress(chunks))

@@ -1,20 +1,26 @@
 """Finds the checkpoint that a path means, its format, and the small files beside it."""
 
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from itertools import pairwise
+from types import ModuleType
 from typing import TypeVar
 
 from orchestrator.errors import CheckpointError, DamageError, format_names
 from orchestrator.formats import limits
-from orchestrator.formats.foreign import dcp, dcp_safetensors, huggingface, xla_fsdp, zero
+from orchestrator.formats.containers.lfs import check_not_lfs_pointer
+from orchestrator.formats.foreign import dcp, dcp_safetensors, huggingface, series, xla_fsdp, zero
+from orchestrator.formats.foreign.companions import (
+    Companions,
+    verify_left_out,
+)
+from orchestrator.formats.foreign.naming import visible_names
 from orchestrator.formats.ours.catalog import CATALOG
 from orchestrator.formats.ours.checkpoint import Checkpoint
 from orchestrator.formats.ours.manifest import MANIFEST
 from orchestrator.formats.ours.run import MARK, MOST_REREADS, PRUNED_TOO_FAST, Attempt, Run
 from orchestrator.formats.source import Source
-from orchestrator.libraries.hf_names import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from orchestrator.libraries.hf_names import ADAPTER_CONFIG, set_of
 from orchestrator.storage import Location
 
 T = TypeVar("T")
@@ -23,12 +29,6 @@ T = TypeVar("T")
 # leaves a rounded or stale copy of the weights beside them.
 _FOREIGN = (zero, dcp_safetensors, dcp, xla_fsdp, huggingface)
 _TRAINERS_FSDP = "pytorch_model_fsdp_0"
-_NUMBERED = re.compile(r"(checkpoint|global_step|step|iter|epoch|)[-_]?([0-9]+)")
-_DESCRIBES_A_MODEL = re.compile(
-    r"(config|generation_config|(pre|video_pre)?processor_config|tokenizer|tokenizer_config"
-    r"|special_tokens_map|added_tokens|vocab|chat_template)\.json|(vocab|merges)\.txt"
-    r"|(tokenizer|spiece|sentencepiece\.bpe)\.model|chat_template\.jinja"
-)
 
 
 def is_ours(folder: Location) -> bool:
@@ -76,31 +76,63 @@ def read_newest(
 
 
 def open_resolved(path_chain: Sequence[Location]) -> Source:
-    place = path_chain[0]
     if is_ours(path_chain[-1]):
         return Checkpoint(checkpoints_of(path_chain[-1])[0]).as_source()
-    source = _read_foreign(path_chain[-1])
+    return _with_companions(_read_foreign(path_chain[-1]), path_chain)
+
+
+def _with_companions(source: Source, path_chain: Sequence[Location]) -> Source:
+    is_one_file = path_chain[-1].is_file()
     folders = [source.folder, *reversed(path_chain[:-1])]
-    if len(path_chain) == 1 and (
-        source.format.startswith("DeepSpeed") or place.name == _TRAINERS_FSDP
-    ):
-        folders.append(place.parent)
-    files: dict[str, Callable[[], bytes]] = {}
-    for folder in reversed(folders):
-        files |= describing_files(folder)
-    # An adapter changes from step to step, so only one in the same checkpoint counts.
-    for folder in reversed(folders[:2]):
-        for name in {ADAPTER_CONFIG, ADAPTER_WEIGHTS}.intersection(folder.names()):
-            files[name] = (folder / name).read
+    # A Trainer's checkpoint has its shards in a folder of their own.
+    is_inner = source.format.startswith("DeepSpeed") or source.folder.name == _TRAINERS_FSDP
+    found = Companions()
+    found.add(source.folder, source.own_files)
+    of_checkpoint = [] if is_one_file else list(found.left_out.values())
+    if is_inner and len(folders) == 1:  # the user has not named the rest of what lies there
+        left_out = dict(found.left_out)
+        found.add(source.folder.parent, [source.folder.name])
+        found.left_out = left_out
+    for depth, (inner, outer) in enumerate(pairwise(folders)):
+        # An adapter changes from step to step, so only one in the same checkpoint counts.
+        is_same = depth == 0 and source.format != "safetensors"
+        found.add(outer, [inner.name, "latest"], with_adapters=is_same)
+        if is_same and is_inner:
+            beside = found.left_out.items()
+            of_checkpoint = [place for name, place in beside if name not in _numbered_names(outer)]
+    unchecked: list[str] = []
+
+    def verify_rest() -> None:
+        source.verify_rest()
+        for read in (*found.files.values(), *found.parts.values()):
+            read()
+        for place in of_checkpoint:
+            unchecked.extend(_verify_other(place))
+
+    notes = []
+    is_final = source.format == "safetensors" and not is_one_file
+    if is_final and (checkpoints := series.beside_final(source.folder)):
+        notes.append(f"this is the final model, and not {checkpoints[max(checkpoints)]}")
+    models = {n: replace(m, files=found.files, parts=found.parts) for n, m in source.models.items()}
     return replace(
-        source, models={name: replace(m, files=files) for name, m in source.models.items()}
+        source,
+        models=models,
+        left_out=found.left_out,
+        notes=tuple(notes),
+        unchecked=lambda: list(dict.fromkeys(source.unchecked() + unchecked)),
+        verify_rest=verify_rest,
     )
 
 
-def describing_files(folder: Location) -> dict[str, Callable[[], bytes]]:
-    """Configs and tokenizer files. Never code."""
-    files = (folder / name for name in folder.names() if _DESCRIBES_A_MODEL.fullmatch(name))
-    return {file.name: partial(limits.read_small, file) for file in files if file.is_file()}
+def _numbered_names(folder: Location) -> set[str]:
+    return {each.name for found in series.numbered(folder).values() for each in found.values()}
+
+
+def _verify_other(place: Location) -> list[str]:
+    if not dcp.recognises(visible_names(place)):
+        return verify_left_out(place)
+    (source := dcp.read(place)).verify()  # a Trainer's optimizer
+    return source.unchecked()
 
 
 def resolve_source(place: Location, finite: bool = False) -> tuple[Location, ...]:
@@ -119,7 +151,7 @@ def resolve_source(place: Location, finite: bool = False) -> tuple[Location, ...
 
 
 def _inner(folder: Location) -> Location | None:
-    names = folder.names()
+    names = visible_names(folder)
     if (folder / "latest").is_file():
         tag = limits.read_small(folder / "latest").decode("utf-8-sig", "replace").strip()
         if not (folder / tag).is_folder():
@@ -127,45 +159,54 @@ def _inner(folder: Location) -> Location | None:
         return folder / tag
     if _TRAINERS_FSDP in names:
         return folder / _TRAINERS_FSDP
-    if any(format.recognises(names) for format in _FOREIGN):
-        return None
-    numbered = [
-        m for name in names if (m := _NUMBERED.fullmatch(name)) and (folder / name).is_folder()
-    ]
-    if len({match[1] for match in numbered}) > 1:
-        raise CheckpointError(
-            f"{folder} holds several series; name one of {format_names(m[0] for m in numbered)}"
-        )
-    if not numbered:
-        raise _nothing_found(folder)
-    return folder / max(numbered, key=lambda match: int(match[2]))[0]
+    if format := _format_of(folder):
+        return series.newer_than_final(folder) if format is huggingface else None
+    if newest := series.newest(folder):
+        return newest
+    inside = _models_inside(folder)
+    if len(inside) == 1 and (folder / inside[0] / ADAPTER_CONFIG).is_file():
+        return folder / inside[0]  # PEFT gives an adapter with a name a folder of that name
+    raise _nothing_found(folder)
+
+
+def _format_of(folder: Location) -> ModuleType | None:
+    names = visible_names(folder)
+    return next((format for format in _FOREIGN if format.recognises(names)), None)
+
+
+def _models_inside(folder: Location) -> list[str]:
+    return [name for name in visible_names(folder)[:100] if _format_of(folder / name)]
 
 
 def _read_foreign(place: Location) -> Source:
-    if place.is_folder():
-        names = place.names()
-        if format := next((f for f in _FOREIGN if f.recognises(names)), None):
+    try:
+        if format := _format_of(place):
             source: Source = format.read(place)
             return source
-    if place.name.endswith((".safetensors", ".safetensors.index.json")) and not is_ours(
-        place.parent
-    ):
-        return huggingface.read_file(place)
-    if xla_fsdp.recognises([place.name]):
-        return xla_fsdp.read(place.parent, like=place.name)
+        if set_of(place.name) and place.is_file() and not is_ours(place.parent):
+            return huggingface.read_file(place)
+        if xla_fsdp.recognises([place.name]):
+            return xla_fsdp.read(place.parent, like=place.name)
+    except DamageError:
+        folder = place.parent if place.is_file() else place
+        for name in visible_names(folder):
+            check_not_lfs_pointer(folder / name)
+        raise
     raise _nothing_found(place)
 
 
 def _nothing_found(folder: Location) -> CheckpointError:
     if Run(folder).exists():
         return CheckpointError(f"the run {folder} has no committed checkpoint yet")
-    names = folder.names()
+    names = visible_names(folder)
     if folder.is_file():
         problem = "is a file"
     elif not folder.is_folder():
         problem = "does not exist"
-    elif any(format.recognises(names) for format in _FOREIGN):
+    elif _format_of(folder):
         return CheckpointError(f"{folder} is another tool's checkpoint; try `orchestrator inspect`")
+    elif inside := _models_inside(folder):
+        return CheckpointError(f"{folder} has models in folders; name one: {format_names(inside)}")
     else:
         problem = "holds no checkpoint" if names else "is empty"
     return CheckpointError(f"{folder} {problem}; name a run's folder or one of its checkpoints")

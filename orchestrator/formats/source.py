@@ -1,15 +1,25 @@
 """What a checkpoint offers, whichever tool wrote it."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 from orchestrator.errors import parsing
 from orchestrator.formats import limits
 from orchestrator.storage import Location
 from orchestrator.tensors.pieces import Readable, chunk_boxes, read_raw
 from orchestrator.util.threads import default_workers, prefetch_map
+
+OTHER_STEPS = "whether all ranks' files are from the same step"
+NO_CHECKSUMS = "flipped bytes, or shards from another step"
+
+
+class WeightSet(NamedTuple):
+    """A safetensors file, or an index and its shards."""
+
+    tensors: Mapping[str, Readable]
+    metadata: Mapping[str, str] = {}
 
 
 @dataclass(frozen=True)
@@ -19,7 +29,14 @@ class Model:
     # Those that the model's `state_dict()` made, where the format tells them from its weights.
     derived: frozenset[str] | None = None
     live_dtypes: Mapping[str, str] = field(default_factory=dict)
+    # Entries of its state dict that our format keeps apart. None for one that is no tensor.
+    extra_state: Callable[[], Mapping[str, Readable | None]] = dict
     files: Mapping[str, Callable[[], bytes]] = field(default_factory=dict)  # config, tokenizer
+    # Further weights, by their paths: a second adapter, or the head of a sentence model.
+    parts: Mapping[str, Callable[[], WeightSet]] = field(default_factory=dict)
+    # Of a Hugging Face folder: the name of the weights' file, and that file's metadata.
+    file_name: str | None = None
+    metadata: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def parameters(self) -> int:
@@ -43,7 +60,14 @@ class Source:
     models: Mapping[str, Model]
     step: int | None = None
     ranks: int | None = None
-    unchecked: tuple[str, ...] = ()  # faults of which this format would hold no evidence
+    own_files: Collection[str] = ()  # in `folder`, those that the tensors come from
+    absent: Mapping[str, str] = field(
+        default_factory=dict
+    )  # listed tensors, and where they are not
+    left_out: Mapping[str, Location] = field(default_factory=dict)  # files that no model takes
+    notes: tuple[str, ...] = ()
+    # Faults of which it would hold no evidence. Reading may bring more to light.
+    unchecked: Callable[[], list[str]] = list
     verify_reads: Callable[[], None] = lambda: None  # what was read is verified only after this
     verify_rest: Callable[[], None] = lambda: None  # checks what reading `tensors` does not
 

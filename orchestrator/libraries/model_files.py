@@ -1,19 +1,31 @@
 """The files that accompany a model's weights: its configs, its adapters and its export recipe."""
 
-import json
-import tempfile
+import copy
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property, reduce
-from pathlib import Path
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from orchestrator.libraries.hf_names import RECIPE, base_names, check_mergeable
-from orchestrator.libraries.twin import make_meta_twin
-from orchestrator.libraries.wrappers import is_a, unwrap
+from orchestrator.errors import describe
+from orchestrator.libraries import own_folder
+from orchestrator.libraries.hf_names import GENERATION_CONFIG
+from orchestrator.libraries.merged_adapters import tuner_layers
+from orchestrator.libraries.owners import (
+    Library,
+    base_of,
+    has_adapters,
+    is_peft_model,
+    library_of,
+    writes_own_folder,
+)
+from orchestrator.libraries.recipe import NARROW, RECIPE, Recipe
+from orchestrator.libraries.twin import make_base_twin, make_meta_twin
+from orchestrator.tensors.devices import dtype_name
+from orchestrator.tensors.expressions import Named
 from orchestrator.tensors.info import TensorInfo
+from orchestrator.tensors.pieces import Readable
 
 if TYPE_CHECKING:
     from orchestrator.libraries.peft import Adapters
@@ -24,99 +36,105 @@ class OtherStages:
     """What the ranks that hold other layers of a PEFT model add to its files."""
 
     tensors: Mapping[tuple[str, str], Tensor] = field(default_factory=dict)  # by file and name
-    merge_recipes: Sequence[dict[str, Any]] = ()
+    merge_recipes: Sequence[Recipe] = ()
+
+
+@dataclass(frozen=True)
+class Outline:
+    """A model's tensors, without their values."""
+
+    members: Sequence[TensorInfo]  # its parameters and buffers, under their own names
+    saved: Sequence[TensorInfo]  # the tensors of its state dict
+    stored_as: Mapping[str, str]  # a member's name among those, if it is there
+    hidden: Sequence[str]  # saved because they are trained, although the state dict lacks them
 
 
 class ModelFiles:
     """Holds for as long as `describes` says so. Plain modules have no such files."""
 
-    def __init__(self, module: Any, weights: Sequence[TensorInfo]) -> None:
-        self._module = module
-        self._signature = self._sign(weights)
-        self._base = unwrap(self._module.get_base_model()) if is_peft(module) else module
-        self._is_transformer = is_a(self._base, "transformers.modeling_utils", "PreTrainedModel")
+    def __init__(self, module: Any, outline: Outline) -> None:
+        self._module, self._outline = module, outline
+        self._signature = copy.deepcopy(self._sign()), outline
+        self._library = library_of(base_of(module))
+        self._rehearsal: tuple[Recipe, dict[str, bytes]] | None = None
         self.adapters: Adapters | None = None
-        if is_peft(module) or self._is_transformer:
-            self._twin: Any = make_meta_twin(module, weights)
-        if is_peft(module):
+        if self._library:
+            self._base = make_base_twin(module, outline.members)
+        if has_adapters(module):
             from orchestrator.libraries import peft
 
-            self.adapters = peft.Adapters(self._twin, weights)
+            self.adapters = peft.Adapters(make_meta_twin(module, outline.members), outline.members)
 
-    def describes(self, weights: Sequence[TensorInfo]) -> bool:
-        return bool(self._signature == self._sign(weights))
+    def describes(self, outline: Outline) -> bool:
+        return bool(self._signature == (self._sign(), outline))
 
     def check_mergeable(self) -> None:
-        check_mergeable(self._recipe)
+        (self.adapters.merge_recipe if self.adapters else Recipe()).check_mergeable()
 
-    def freeze_configs(self) -> dict[str, Any]:
-        if not self._is_transformer:
-            return {}
-        from orchestrator.libraries.transformers import freeze_configs
+    def rehearse(self) -> None:
+        """For a save, on the training thread of a rank that is to `render`."""
+        if writes_own_folder(self._module) and not self.adapters and not self._rehearsal:
+            outline = self._outline
+            self._rehearsal = own_folder.rehearse(self._module, outline.members, outline.stored_as)
 
-        return freeze_configs(self._base)
+    def freeze_configs(self) -> Any:
+        return self._library.freeze(base_of(self._module)) if self._library else None
 
     def render(
         self,
-        configs: Mapping[str, Any],
+        configs: Any,
         gathered: Mapping[str, Tensor],
         prompts: Mapping[str, dict[str, Tensor]],
         others: OtherStages,
     ) -> Iterator[tuple[str, bytes]]:
         """Each file by its name. It reads nothing of the live model."""
-        if self._is_transformer:
-            from orchestrator.libraries.transformers import config_files
-
-            yield from config_files(self._base_twin, configs)
-        if recipe := reduce(_join_recipes, others.merge_recipes, self._recipe):
-            yield RECIPE, json.dumps(recipe).encode()
+        recipe, files = self._rehearsal or (Recipe(), {})
+        if self._library and not recipe.files:
+            recipe = replace(self._recipe, notes=self._recipe.notes + recipe.notes)
+            files = dict(self._library.small_files(self._base, configs))
+        recipe = replace(recipe, ignored=[*recipe.ignored, *self._outline.hidden])
         if self.adapters:
-            yield from self.adapters.files(gathered, prompts, others.tensors)
-
-    @property
-    def _base_twin(self) -> Any:
-        return self._twin.get_base_model() if self.adapters else self._twin
+            shared = () if is_peft_model(self._module) else [GENERATION_CONFIG]
+            recipe = replace(recipe, base_files=[name for name in files if name not in shared])
+            recipe = recipe.with_merge([self.adapters.merge_recipe, *others.merge_recipes])
+            files = files | dict(self.adapters.files(gathered, prompts, others.tensors))
+        yield from files.items()
+        if recipe != Recipe() or self.adapters:
+            yield RECIPE, recipe.encode()
 
     @cached_property
-    def _recipe(self) -> dict[str, Any]:
-        recipe = self.adapters.merge_recipe() if self.adapters else {}
-        if self._is_transformer and "unmergeable" not in recipe:
-            from orchestrator.libraries.transformers import naming_recipe
+    def _recipe(self) -> Recipe:
+        assert self._library
+        tensors = {
+            name: Named(name, info.live_dtype, info.shape)
+            for info in self._outline.saved
+            for name in info.names
+        }
+        try:
+            return recipe_of(self._library, self._base, None if self.adapters else tensors)
+        except Exception as error:  # the weights are no less worth saving
+            return Recipe(
+                notes=[f"the model's library failed to name its tensors ({describe(error)})"]
+            )
 
-            tensors = self._twin.state_dict()
-            if self.adapters:
-                names = base_names(tensors, recipe["active_adapters"])
-                tensors = {name: tensors[source] for name, source in names.items()}
-            recipe |= naming_recipe(self._base_twin, tensors)
-        return recipe
-
-    def _sign(self, weights: Sequence[TensorInfo]) -> Any:
-        if not is_peft(self._module):
-            return list(weights)
-        lora_settings = [
-            (dict(layer.scaling), list(layer.merged_adapters))
-            for layer in self._module.modules()
-            if is_a(layer, "peft.tuners.lora", "LoraLayer")
-        ]
-        return list(weights), list(self._module.active_adapters), lora_settings
-
-
-def _join_recipes(recipe: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]:
-    if "folds" in recipe and "folds" in other:
-        return recipe | {"folds": other["folds"] | recipe["folds"]}
-    return other if "folds" in recipe else recipe
-
-
-def tokenizer_files(tokenizer: Any) -> dict[str, bytes]:
-    with tempfile.TemporaryDirectory() as scratch:
-        tokenizer.save_pretrained(scratch)
-        files = sorted(path for path in Path(scratch).rglob("*") if path.is_file())
-        return {path.relative_to(scratch).as_posix(): path.read_bytes() for path in files}
+    def _sign(self) -> list[Any]:
+        module, base = self._module, base_of(self._module)
+        signs = [getattr(vars(base).get("config"), "tie_word_embeddings", None)]
+        if writes_own_folder(module):
+            signs.append(own_folder.settings_of(module))
+        if has_adapters(module):
+            layers = [layer for _, layer in tuner_layers(module.named_modules())]
+            signs.append({name: vars(config) for name, config in module.peft_config.items()})
+            signs.append(
+                [(e.active_adapters, e.merged_adapters, vars(e).get("scaling")) for e in layers]
+            )
+        return signs
 
 
-def is_peft(module: nn.Module) -> bool:
-    return is_a(module, "peft.peft_model", "PeftModel")
-
-
-def learns_prompts(peft_model: Any) -> bool:
-    return any(config.is_prompt_learning for config in peft_model.peft_config.values())
+def recipe_of(library: Library, twin: Any, tensors: Mapping[str, Readable] | None) -> Recipe:
+    """Without `tensors`, for the twin's own."""
+    if tensors is None:
+        own = twin.state_dict().items()
+        tensors = {name: Named(name, dtype_name(t.dtype), (*t.shape,)) for name, t in own}
+    uncast = {dtype: library.uncast(twin, list(tensors), dtype) for dtype in NARROW}
+    return replace(library.describe(twin, tensors), uncast=uncast)

@@ -5,37 +5,48 @@ import json
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 import safetensors.torch
 import torch
 from peft import get_peft_model_state_dict
-from peft.tuners import lora
 from torch import Tensor
 
-from orchestrator.libraries.hf_names import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from orchestrator.libraries.hf_names import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PREFIX, adapter_path
+from orchestrator.libraries.owners import base_of, is_peft_model
+from orchestrator.libraries.peft_merge import describe_merge
+from orchestrator.libraries.recipe import Recipe
+from orchestrator.libraries.scratch import files_written_by
 from orchestrator.libraries.twin import put
 from orchestrator.tensors.devices import to_host
 from orchestrator.tensors.info import TRAINABLE, TensorInfo
 
 
 class Adapters:
-    def __init__(self, twin: Any, weights: Sequence[TensorInfo]) -> None:
+    def __init__(self, twin: Any, weights: Sequence[TensorInfo], has_grown: bool = False) -> None:
         self._twin = twin
         self._weights = weights
-        self._configs = {name: copy.deepcopy(config) for name, config in twin.peft_config.items()}
-        self._embeddings: bool | str = self._has_resized_vocabulary() or "auto"
+        self._configs = copy.deepcopy(twin.peft_config)
+        self._bases = {name: c.base_model_name_or_path for name, c in self._configs.items()}
+        self._embeddings: bool | str = has_grown or self._has_resized_vocabulary() or "auto"
         # Without a base model's name, PEFT does not ask the Hub about it on every save.
-        unnamed = {name: copy.deepcopy(config) for name, config in self._configs.items()}
-        for config in unnamed.values():
+        for config in self._configs.values():
             config.base_model_name_or_path = None
-        for module in (twin, twin.base_model):
+        for module in twin.modules():
             for attribute in vars(module).keys() & {"peft_config", "_peft_config"}:
-                vars(module)[attribute] = unnamed
-        self.prompted = [name for name, config in unnamed.items() if config.is_prompt_learning]
+                vars(module)[attribute] = self._configs
+        self._is_attached = not is_peft_model(twin)  # by transformers, which saves only the active
+        self._active = list(twin.active_adapters() if self._is_attached else twin.active_adapters)
+        self._folders = {name: name for name in self._configs}
+        if self._is_attached:
+            self._folders = {name: name for name in self._active} | {self._active[0]: "default"}
+        self.prompted = [name for name, c in self._configs.items() if c.is_prompt_learning]
         self._placeholders = twin.state_dict(keep_vars=True)
         self.verbatim: dict[str, tuple[str, str]] = {}  # by key: a file, and the name in it
         self.places: dict[str, tuple[str, str]] = {}  # likewise, also where the bytes differ
+        # Of each file that holds only weights as they are: the weight under each of its names.
+        self.contents: dict[str, dict[str, str]] = {}
         self.needed = self._find_needed()
 
     @torch.enable_grad()  # as in PEFT: without it, an LSTM takes a kernel that rounds differently
@@ -56,36 +67,21 @@ class Adapters:
         elsewhere: Mapping[tuple[str, str], Tensor],
     ) -> Iterator[tuple[str, bytes]]:
         """`elsewhere` are the tensors of other ranks' layers, by their `places`."""
-        for name in self._configs:
-            file = _file(name, ADAPTER_WEIGHTS)
+        for name, folder in self._folders.items():
+            file = adapter_path(folder, ADAPTER_WEIGHTS)
             tensors = {key: tensor for (of, key), tensor in elsewhere.items() if of == file}
             tensors |= prompts.get(name) or self._tensors(name, gathered)
             yield file, safetensors.torch.save(tensors, {"format": "pt"})
-            yield _file(name, ADAPTER_CONFIG), self._config_file(name)
+            yield adapter_path(folder, ADAPTER_CONFIG), self._config_file(name)
+        yield from self._model_card.items()
 
-    def merge_recipe(self) -> dict[str, Any]:
-        """What `export.merge` needs in order to fold the active adapters in."""
-        active = list(self._twin.active_adapters)
-        for config in (self._configs[name] for name in active):
-            if config.peft_type != "LORA":
-                return {"unmergeable": f"{config.peft_type.value} is not LoRA"}
-            for option in ("lora_bias", "trainable_token_indices", "layer_replication"):
-                if getattr(config, option, None):
-                    return {"unmergeable": f"LoRA with {option} is not supported"}
-        folds: dict[str, list[Any]] = {}
-        for name, layer in self._twin.named_modules():
-            if not isinstance(layer, lora.LoraLayer):
-                continue
-            for adapter in active:
-                if adapter not in layer.scaling or adapter in layer.merged_adapters:
-                    continue
-                variant = layer.lora_variant.get(adapter)
-                if variant or type(layer) not in (lora.Linear, lora.Embedding):
-                    kind = type(variant or layer).__name__
-                    return {"unmergeable": f"{name!r} is a {kind}, not plain linear LoRA"}
-                transposed = isinstance(layer, lora.Embedding) or layer.fan_in_fan_out
-                folds.setdefault(name, []).append([adapter, layer.scaling[adapter], transposed])
-        return {"active_adapters": active, "folds": folds}
+    @cached_property
+    def merge_recipe(self) -> Recipe:
+        return describe_merge(self._twin, self._active)
+
+    @cached_property
+    def _model_card(self) -> dict[str, bytes]:
+        return {} if self._is_attached else files_written_by(self._twin.create_or_update_model_card)
 
     def _tensors(self, adapter: str, gathered: Mapping[str, Tensor]) -> dict[str, Tensor]:
         state = dict(self._placeholders)
@@ -96,20 +92,25 @@ class Adapters:
         return {name: to_host(tensor) for name, tensor in self._ask_peft(adapter, state).items()}
 
     def _ask_peft(self, adapter: str, state: dict[str, Tensor]) -> dict[str, Tensor]:
-        return dict(get_peft_model_state_dict(self._twin, state, adapter, False, self._embeddings))
+        found = get_peft_model_state_dict(self._twin, state, adapter, False, self._embeddings)
+        return {(PREFIX if self._is_attached else "") + name: t for name, t in found.items()}
 
     def _find_needed(self) -> set[str]:
         """The keys of the weights that go into, or lead to, an adapter's file."""
-        used = {}
-        for adapter, config in self._twin.peft_config.items():
+        used: dict[int, tuple[Tensor, str, str]] = {}
+        names = {id(tensor): name for name, tensor in self._placeholders.items()}
+        for adapter, folder in self._folders.items():
+            config, file = self._configs[adapter], adapter_path(folder, ADAPTER_WEIGHTS)
             mode, config.inference_mode = config.inference_mode, True  # no forward yet
             # Some methods compute on their weights, which placeholders cannot follow.
             with (
                 warnings.catch_warnings(action="ignore"),
                 suppress(NotImplementedError, RuntimeError),
             ):
-                for name, tensor in self._ask_peft(adapter, dict(self._placeholders)).items():
-                    used[id(tensor)] = (tensor, _file(adapter, ADAPTER_WEIGHTS), name)
+                found = self._ask_peft(adapter, dict(self._placeholders))
+                used |= {id(tensor): (tensor, file, name) for name, tensor in found.items()}
+                if not config.is_prompt_learning and all(id(t) in names for t in found.values()):
+                    self.contents[file] = {name: names[id(t)] for name, t in found.items()}
             config.inference_mode = mode
         for info in self._weights:
             place = used.get(id(self._placeholders[info.name]))
@@ -127,7 +128,7 @@ class Adapters:
 
     def _has_resized_vocabulary(self) -> bool:
         config: Any = getattr(self._twin, "config", None)
-        base = next(iter(self._configs.values())).base_model_name_or_path
+        base = next(iter(self._bases.values()))
         if not base or not getattr(config, "vocab_size", None):
             return False
         try:
@@ -137,18 +138,17 @@ class Adapters:
         return bool(original.vocab_size != config.vocab_size)
 
     def _config_file(self, adapter: str) -> bytes:
-        config, base = self._configs[adapter], self._twin.get_base_model()
-        fields = config.to_dict() | {"inference_mode": True}
-        if fields["base_model_name_or_path"] is None:
-            fields["base_model_name_or_path"] = vars(base).get("name_or_path") or None
-        if config.task_type is None:
+        config, base = self._configs[adapter], base_of(self._twin)
+        fields = config.to_dict() | {"base_model_name_or_path": self._bases[adapter]}
+        if not self._is_attached:
+            fields["inference_mode"] = True
+            fields["base_model_name_or_path"] = (
+                self._bases[adapter] or vars(base).get("name_or_path") or None
+            )
+        if not self._is_attached and config.task_type is None:
             kind = type(base)
             fields["auto_mapping"] = {
                 "base_model_class": kind.__name__,
                 "parent_library": kind.__module__,
             }
         return json.dumps(fields, indent=2, sort_keys=True, default=sorted).encode()
-
-
-def _file(adapter: str, name: str) -> str:
-    return name if adapter == "default" else f"{adapter}/{name}"

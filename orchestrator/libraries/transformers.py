@@ -1,32 +1,141 @@
-"""What a transformers model needs beside its weights, and the names that those have on disk."""
+"""What transformers says about a model's folder. The functions are those of `owners.Library`."""
 
 import copy
+import importlib
+import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
-from transformers.core_model_loading import revert_weight_conversion
+from transformers import core_model_loading as conversions
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.dynamic_module_utils import custom_object_save
 
-from orchestrator.libraries.hf_names import CONFIG
-from orchestrator.tensors.regions import strides_of
+from orchestrator.errors import format_names
+from orchestrator.libraries.hf_names import CONFIG, GENERATION_CONFIG
+from orchestrator.libraries.owners import Loaded
+from orchestrator.libraries.recipe import Recipe
+from orchestrator.libraries.scratch import files_written_by
+from orchestrator.tensors import expressions
+from orchestrator.tensors.devices import torch_dtype
+from orchestrator.tensors.pieces import Readable
+from orchestrator.tensors.tracing import Computed, trace
+
+# Through these, a config could have transformers fetch a kernel, a backbone or a class.
+_FETCHES = re.compile(r"_.*|.*implementation.*|auto_map|use_pretrained_backbone|trust_remote_code")
 
 
-def freeze_configs(model: Any) -> dict[str, Any]:
-    configs = {
-        CONFIG: model.config,
-        "generation_config.json": getattr(model, "generation_config", None),
+def freeze(model: Any) -> tuple[Any, Any]:
+    generation = getattr(model, "generation_config", None) if model.can_generate() else None
+    return copy.deepcopy((model.config, generation))
+
+
+def small_files(twin: Any, frozen: tuple[Any, Any]) -> Iterator[tuple[str, bytes]]:
+    """Not by the configs' `save_pretrained`, which would fail a save over a doubtful setting."""
+    config, generation = frozen
+    config.architectures, config.dtype = [type(twin).__name__], twin.dtype
+    vars(config).pop("transformers_weights", None)
+    for custom in (each for each in (twin, config) if each._auto_class):
+        with suppress(FileNotFoundError):  # the code has been deleted since it was imported
+            yield from files_written_by(partial(custom_object_save, custom, config=config)).items()
+    yield CONFIG, config.to_json_string().encode()
+    if generation:
+        generation.compile_config = None
+        yield GENERATION_CONFIG, generation.to_json_string().encode()
+
+
+def describe(twin: Any, tensors: Mapping[str, Readable]) -> Recipe:
+    ignored = sorted(tensors.keys() & set(twin._keys_to_ignore_on_save or ()))
+    named = {n: expressions.Named(n, t.dtype, t.shape) for n, t in tensors.items()}
+    wanted = {name: tensor for name, tensor in named.items() if name not in ignored}
+    on_disk = trace(partial(conversions.revert_weight_conversion, twin), wanted)
+    # One that takes arithmetic stays as it is in memory, which transformers loads as well.
+    kept = set[str]().union(*(t.needs for t in on_disk.values() if isinstance(t, Computed)))
+    converted = {
+        name: expression
+        for name, tensor in on_disk.items()
+        if not isinstance(tensor, Computed)
+        and (expression := expressions.encode(tensor)) != name
+        and kept.isdisjoint(expressions.names_in(expression))
     }
-    return {name: copy.deepcopy(config) for name, config in configs.items() if config is not None}
+    note = f"only transformers can convert these, so they are as in memory: {format_names(kept)}"
+    return Recipe(
+        tied={
+            alias: owner for alias, owner in _ties(twin).items() if {alias, owner} <= named.keys()
+        },
+        ignored=ignored,
+        converted=converted,
+        notes=[note] if kept else [],
+    )
 
 
-def config_files(twin: Any, configs: Mapping[str, Any]) -> Iterator[tuple[str, bytes]]:
-    configs[CONFIG].architectures = [type(twin).__name__]
-    configs[CONFIG].dtype = twin.dtype
-    for name, config in configs.items():
-        yield name, config.to_json_string().encode()
+def uncast(twin: Any, names: list[str], dtype: str) -> list[str]:
+    if not (plan := twin._get_dtype_plan(torch_dtype(dtype))):
+        return []
+    pattern, *_ = conversions.build_glob_alternation(list(plan))
+    return [name for name in names if pattern.search(name)]
+
+
+def load(twin: Any, stored: Mapping[str, Readable], is_on_disk: bool) -> Loaded:
+    wanted = twin.state_dict()
+    transforms = get_model_conversion_mapping(twin) if is_on_disk else []
+    renamings = [each for each in transforms if isinstance(each, conversions.WeightRenaming)]
+    converters = [each for each in transforms if isinstance(each, conversions.WeightConverter)]
+    find = partial(
+        conversions.rename_source_key,
+        base_model_prefix=twin.base_model_prefix,
+        meta_state_dict=wanted,
+    )
+    tensors: dict[str, Readable] = {}
+    unexpected: dict[str, str] = {}
+    groups: dict[str, dict[str, str]] = defaultdict(dict)  # by target: each key and its pattern
+    for key in sorted(stored, key=conversions.dot_natural_key):
+        name, pattern = find(key, renamings, converters)
+        if name not in wanted and key in wanted:
+            name, pattern = key, None
+        if name not in wanted or name in tensors:
+            unexpected[key] = name
+        elif pattern:
+            groups[name][key] = pattern
+        else:
+            tensors[name] = stored[key]
+    by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
+    for name, group in groups.items():
+        convert = partial(_convert, twin, by_pattern[next(iter(group.values()))], name, group)
+        tensors |= trace(convert, {key: stored[key] for key in group})
+
+    ties = _ties(twin)
+    for alias, owner in ties.items():
+        if alias in tensors:
+            tensors.setdefault(owner, tensors[alias])
+    tensors = {alias: tensors[owner] for alias, owner in ties.items() if owner in tensors} | tensors
+    missing = wanted.keys() - tensors.keys()
+    report = SimpleNamespace(missing_keys=set(missing), unexpected_keys=set(unexpected.values()))
+    twin._adjust_missing_and_unexpected_keys(report)
+    left = {key: stored[key] for key, name in unexpected.items() if name in report.unexpected_keys}
+    optional = (missing - report.missing_keys) | set(twin._keys_to_ignore_on_save or ())
+    return Loaded(left | tensors, optional)
+
+
+def candidates(config: dict[str, Any]) -> Iterator[Any]:
+    kind = transformers.CONFIG_MAPPING[config["model_type"]]
+    code = importlib.import_module(kind.__module__.replace(".configuration_", ".modeling_"))
+    named: list[Any] = [
+        getattr(transformers, name, None) for name in config.get("architectures") or ()
+    ]
+    defined = [getattr(code, name) for name in code.__all__ if "PreTrainedModel" not in name]
+    for model in dict.fromkeys([*named, *defined]):
+        is_model = isinstance(model, type) and issubclass(model, transformers.PreTrainedModel)
+        if is_model and (model in named or model.config_class is kind):
+            settings = kind.from_dict(_without_fetching(config))
+            settings._attn_implementation = "eager"  # some ask for a kernel by default
+            yield partial(model, settings)
 
 
 def with_initial_buffers(model: Any, module: Any) -> Any:
@@ -40,61 +149,24 @@ def with_initial_buffers(model: Any, module: Any) -> Any:
     return alone
 
 
-def naming_recipe(twin: Any, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
-    """The ties that loading restores, and each tensor whose name or cut differs on disk.
-
-    `tensors` are placeholders under the base model's names.
-    """
-    tied = {
-        alias: owner
-        for alias, owner in getattr(twin, "all_tied_weights_keys", {}).items()
-        if alias in tensors and owner in tensors
-    }
-    fresh = {name: torch.empty(tensor.shape, device="meta") for name, tensor in tensors.items()}
-    names = {id(tensor): name for name, tensor in fresh.items()}
-    with _CopiesAsViews():
-        on_disk = revert_weight_conversion(twin, dict(fresh))
-    parts: dict[str, list[Any]] = {}
-    for disk_name, view in on_disk.items():
-        name = names.get(id(view if view._base is None else view._base))
-        if name and (place := _place_in(fresh[name], view)):
-            parts.setdefault(name, []).append([disk_name, *place])
-    # A tensor that is computed, not cut, keeps its name in memory, which transformers also loads.
-    disk_names = {
-        name: cuts
-        for name, cuts in parts.items()
-        if sum(on_disk[cut[0]].numel() for cut in cuts) == fresh[name].numel()
-        and on_disk.get(name) is not fresh[name]
-    }
-    return {"tied": tied, "disk_names": disk_names}
+def _ties(twin: Any) -> dict[str, str]:
+    """As the config now has them."""
+    with suppress(ValueError):  # a pipeline stage may lack one end
+        return dict(twin.get_expanded_tied_weights_keys(all_submodels=True))
+    return dict(twin.all_tied_weights_keys)
 
 
-class _CopiesAsViews(TorchFunctionMode):
-    """Makes `contiguous` and `clone` keep the strides that tell where a part came from."""
+def _convert(
+    twin: Any, converter: Any, name: str, group: dict[str, str], given: dict[str, Tensor]
+) -> dict[str, Tensor]:
+    converter = copy.deepcopy(converter)
+    for key, pattern in group.items():
+        converter.add_tensor(name, key, pattern, given[key])
+    results = converter.convert(name, model=twin, config=twin.config)
+    return {key: value[0] if isinstance(value, list) else value for key, value in results.items()}
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return args[0] if func in (Tensor.contiguous, Tensor.clone) else func(*args, **kwargs or {})
 
-
-def _place_in(whole: Tensor, view: Tensor) -> tuple[list[int], list[int], list[int]] | None:
-    """`view` as a box of `whole` and the dimensions that it keeps, if it is one."""
-    if not whole.numel():
-        return None
-    strides = strides_of(tuple(whole.shape))
-    offset = int(view.storage_offset())
-    start = [offset // stride % n for stride, n in zip(strides, whole.shape, strict=True)]
-    size = [1] * whole.ndim
-    dims: list[int] = []
-    for length, stride in zip(view.shape, view.stride(), strict=True):
-        fitting = (
-            dim
-            for dim in range(whole.ndim)
-            if dim not in dims
-            and strides[dim] == stride
-            and start[dim] + length <= whole.shape[dim]
-        )
-        if (dim := next(fitting, None)) is None:
-            return None
-        dims.append(dim)
-        size[dim] = length
-    return start, size, dims
+def _without_fetching(config: Any) -> Any:
+    if not isinstance(config, dict):
+        return copy.deepcopy(config)
+    return {k: _without_fetching(v) for k, v in config.items() if not _FETCHES.fullmatch(k)}

@@ -9,19 +9,38 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
+from orchestrator.libraries.owners import base_of, has_adapters
 from orchestrator.libraries.wrappers import ENGINE_CODE, is_users_hook, unwrap
-from orchestrator.tensors.devices import torch_dtype
+from orchestrator.tensors.devices import placeholder
 from orchestrator.tensors.info import BUFFER, TRAINABLE, TensorInfo
+
+_ADAPTED = {"base_layer", "original_module", "token_adapter"}  # where PEFT keeps what it wraps
 
 
 def make_meta_twin(module: nn.Module, weights: Sequence[TensorInfo]) -> nn.Module:
-    twin = _copy_structure(module, {})
+    twin = copy_structure(module, {})
     for info in weights:
-        put(twin, info, torch.empty(info.shape, dtype=torch_dtype(info.live_dtype), device="meta"))
+        put(twin, info, placeholder(info.shape, info.live_dtype))
     return twin
+
+
+def make_base_twin(module: nn.Module, weights: Sequence[TensorInfo]) -> nn.Module:
+    """Of a model with adapters: the model that a merge would leave."""
+    twin: nn.Module = base_of(make_meta_twin(module, weights))
+    if has_adapters(module):
+        _take_off_adapters(twin)
+    return twin
+
+
+def _take_off_adapters(module: nn.Module) -> None:
+    for name, child in module._modules.items():
+        while child is not None and (inner := _ADAPTED & child._modules.keys()):
+            # Beside `token_adapter`, `original_module` is None.
+            module._modules[name] = child = child._modules[max(inner)]
+        if child is not None:
+            _take_off_adapters(child)
 
 
 def put(twin: nn.Module, info: TensorInfo, values: Tensor) -> None:
@@ -35,7 +54,9 @@ def put(twin: nn.Module, info: TensorInfo, values: Tensor) -> None:
         (owner._buffers if info.role == BUFFER else owner._parameters)[attribute] = tensor
 
 
-def _copy_structure(module: nn.Module, copies: dict[nn.Module, nn.Module]) -> nn.Module:
+def copy_structure(
+    module: nn.Module, copies: dict[nn.Module, nn.Module], keeps_state_hooks: bool = False
+) -> nn.Module:
     module = unwrap(module)
     if module not in copies:
         # FSDP2 swaps in a subclass.
@@ -43,7 +64,10 @@ def _copy_structure(module: nn.Module, copies: dict[nn.Module, nn.Module]) -> nn
         copies[module] = object.__new__(kind)
         state = vars(copies[module])
         for name, value in vars(module).items():
-            if name in ("_forward_hooks", "_forward_pre_hooks"):
+            is_state_hook = name in ("_state_dict_hooks", "_state_dict_pre_hooks")
+            if name in ("_forward_hooks", "_forward_pre_hooks") or (
+                is_state_hook and keeps_state_hooks
+            ):
                 state[name] = OrderedDict((k, h) for k, h in value.items() if is_users_hook(h))
             elif "hooks" in name and isinstance(value, OrderedDict) and "forward" not in name:
                 state[name] = OrderedDict()
@@ -54,7 +78,7 @@ def _copy_structure(module: nn.Module, copies: dict[nn.Module, nn.Module]) -> nn
         state["_parameters"].pop("_flat_param", None)
         state["_buffers"] = dict(module._buffers)
         state["_modules"] = {
-            name: None if child is None else _copy_structure(child, copies)
+            name: None if child is None else copy_structure(child, copies, keeps_state_hooks)
             for name, child in module._modules.items()
         }
     return copies[module]

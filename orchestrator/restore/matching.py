@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from orchestrator.control.rank import Rank
@@ -14,6 +14,7 @@ from orchestrator.formats.ours.manifest import Metric
 from orchestrator.formats.source import Model, Source
 from orchestrator.restore.choosing import RestoreRequest
 from orchestrator.restore.documents import StoredDocuments
+from orchestrator.restore.folders import as_loaded
 from orchestrator.restore.mismatches import Mismatches
 from orchestrator.restore.models import ModelMatch, match_model
 from orchestrator.restore.targets import Targets
@@ -94,6 +95,7 @@ def _match_foreign(targets: Targets, folder: Location, request: RestoreRequest) 
         models.setdefault(main_models[0], usual)
     restored = Restored(source.step, str(folder), {})
     found = Match(restored, True, Mismatches(request.strict), verify_reads=source.verify_reads)
+    found.mismatches.notes.update(source.notes)
     _match_models(found, targets, models, None)
     if targets.state.torch_optimizers and not request.weights_only and _has_optimizer(source):
         found.mismatches.notes.add(
@@ -122,8 +124,11 @@ def _match_models(
         if saved_as in models:
             used.add(saved_as)
             found.models.append(ModelMatch(live, f"{name}/" if len(targets.models) > 1 else ""))
-            documents = (stored, saved_as) if stored else None
-            match_model(found.models[-1], models[saved_as], documents, found.mismatches)
+            model, documents = models[saved_as], (stored, saved_as) if stored else None
+            if not stored:
+                tensors, found.models[-1].optional = as_loaded(live, model, found.mismatches)
+                model = replace(model, tensors=tensors)
+            match_model(found.models[-1], model, documents, found.mismatches)
         elif not found.is_weights_only:
             found.mismatches.missing.add(name)
         elif name in main_models:

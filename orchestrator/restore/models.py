@@ -25,6 +25,7 @@ class ModelMatch:
     tensors: dict[str, Readable] = field(default_factory=dict)  # for its `load_state_dict`
     objects: dict[str, Any] = field(default_factory=dict)  # likewise
     merges: dict[str, Any] = field(default_factory=dict)  # by the prefix of a PEFT layer
+    optional: set[str] = field(default_factory=set)  # names that the source need not have
     buffer_samples: dict[str, Any] | None = None
     # By layer. Format 1 holds members and this, and nothing that `load_state_dict` should see.
     format_1_extra_state: dict[str, Any] | None = None
@@ -45,7 +46,7 @@ def match_model(
     live = found.live
     members = {name for weight in live.members for name in weight.info.names}
     wanted = {*live.objects, *(name for name, t in live.derived.items() if not t.is_meta)}
-    absent = wanted - members - found.tensors.keys() - found.objects.keys()
+    absent = wanted - members - found.optional - found.tensors.keys() - found.objects.keys()
     if found.format_1_extra_state:
         absent = {name for name in absent if not name.endswith(EXTRA_STATE)}
     mismatches.absent |= {found.prefix + name for name in absent}
@@ -75,7 +76,8 @@ def _match_tensors(found: ModelMatch, stored: Model, mismatches: Mismatches) -> 
         saved = [stored.tensors[name] for name in names if name not in found.tensors]
         used.update(map(id, saved))
         if not saved:
-            if id(weight) not in left_out and not (names and weight.is_live):
+            is_needed = id(weight) not in left_out and info.name not in found.optional
+            if is_needed and not (names and weight.is_live):
                 mismatches.missing.add(prefix + info.name)
         elif all(tensor.shape == info.shape for tensor in saved):
             found.weights.append((weight, saved[0]))

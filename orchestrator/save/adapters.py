@@ -52,7 +52,7 @@ def gather(capture: Capture, assignment: Assignment) -> AdapterWeights:
             pieces = assignment.select(info.key, weight.pieces) if is_spread else weight.pieces
             copies = [(region, to_host(view).to(dtype)) for region, view in pieces]
             mine.append(_Offer(info, adapters.places.get(info.key), copies))
-        shares = [(mine, adapters.merge_recipe() if assignment.has_stages else None)]
+        shares = [(mine, adapters.merge_recipe if assignment.has_stages else None)]
         if is_spread:
             shares *= dist.get_world_size()
             dist.all_gather_object(shares, shares[0])

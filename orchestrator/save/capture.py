@@ -8,7 +8,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from orchestrator.libraries.merged_adapters import merge_state, tuner_layers
-from orchestrator.libraries.model_files import ModelFiles, is_peft, learns_prompts
+from orchestrator.libraries.model_files import ModelFiles
+from orchestrator.libraries.owners import has_adapters, learns_prompts, writes_own_folder
 from orchestrator.save.assignment import Assignment, Offering
 from orchestrator.save.replicas import PieceId, digests_of
 from orchestrator.save.workspace import Workspace
@@ -42,7 +43,7 @@ class Scope:
         self.is_alone = workspace.ranks == 1
         self.offers = workspace.save_offers if only is None else workspace.export_offers
         # These decide which steps the plan has.
-        adapted = [engine for engine in engines if is_peft(engine.module)]
+        adapted = [engine for engine in engines if has_adapters(engine.module)]
         self.is_lazy = any(engine.is_lazy for engine in engines)
         self.has_adapters = bool(adapted)
         self.has_prompts = any(learns_prompts(engine.module) for engine in adapted)
@@ -82,15 +83,16 @@ def arrive(scope: Scope) -> Capture:
         models = state.models(is_for_save=True)
     else:
         models = {only: state.model(only, is_for_save=True)}
-    files = {name: workspace.model_files(model) for name, model in models.items()}
+    derived = {name: model.derived_tensors() for name, model in models.items()}
+    files = {n: workspace.model_files(m, m.outline(derived[n])) for n, m in models.items()}
     if scope.merged:
         files[scope.merged].check_mergeable()
-    tensors = [live for name in models for live in _tensors_of(scope, models[name], files[name])]
-    optimizers, documents = [], {}
+    tensors = [t for n in models for t in _tensors_of(scope, models[n], derived[n], files[n])]
+    optimizers, documents = [], dict(_extra_state(models))
     if only is None:
         optimizers = state.optimizers(models)
         tensors += [live for optimizer in optimizers for live in optimizer.tensors()]
-        documents = {**dict(_documents_of(state, models)), **dict(_documents(state, optimizers))}
+        documents.update([*_documents_of(state, models), *_documents(state, optimizers)])
     for live in tensors:
         for _, view in live.pieces:
             check_holds_values(live.info.key, view)
@@ -110,22 +112,30 @@ def transfer(scope: Scope) -> Capture:
         scope.workspace.state.drop_host_copies()
 
 
-def _tensors_of(scope: Scope, model: ModuleState, files: ModelFiles) -> list[LiveTensor]:
+def _tensors_of(
+    scope: Scope, model: ModuleState, derived: list[LiveTensor], files: ModelFiles
+) -> list[LiveTensor]:
     if not (adapters := files.adapters):
-        return [*model.weights, *model.derived_tensors()]
-    is_adapter_export = scope.only is not None and not scope.merged
+        return [*model.weights, *derived]
+    is_adapter_export = (
+        scope.only is not None and not scope.merged and not writes_own_folder(model.engine.module)
+    )
     return [
         LiveTensor(w.info._replace(in_adapter=adapters.verbatim.get(w.info.key, ())), w.pieces)
         for w in model.weights
         if not is_adapter_export or w.info.key in adapters.needed
-    ] + ([] if is_adapter_export else model.derived_tensors())
+    ] + ([] if is_adapter_export else derived)
 
 
-def _documents_of(state: TrainingState, models: Models) -> Iterator[tuple[str, Document]]:
+def _extra_state(models: Models) -> Iterator[tuple[str, Document]]:
     """Each under a name of its own, so that it is found wherever its layer goes."""
     for name, model in models.items():
         for entry, value in model.objects.items():
             yield f"module/{name}/{entry}", Document(codec.encode(value, f"{name}[{entry!r}]"))
+
+
+def _documents_of(state: TrainingState, models: Models) -> Iterator[tuple[str, Document]]:
+    for name, model in models.items():
         for prefix, layer in tuner_layers(model.modules):
             if layer.merged_adapters:
                 yield f"merged/{name}/{prefix}", Document(codec.encode(merge_state(layer), prefix))

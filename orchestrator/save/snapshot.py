@@ -41,7 +41,7 @@ class Snapshot:
     _copied: Future[dict[PieceId, bytes]]  # gives the fingerprints of replicated pieces
     _documents: Mapping[str, Document]
     _tokenizer_files: Mapping[str, bytes]
-    _models: Mapping[str, tuple[ModelFiles, dict[str, Any]]]  # each with copies of its configs
+    _models: Mapping[str, tuple[ModelFiles, Any]]  # each with copies of its configs
     _adapters: AdapterWeights
 
     @property
@@ -136,6 +136,8 @@ def take_snapshot(
         if not live.info.in_adapter
         for piece in assignment.select(live.info.key, live.pieces)
     ]
+    for files in capture.model_files.values() if assignment.catalog and not scope.only else ():
+        files.rehearse()
     models = {name: (files, files.freeze_configs()) for name, files in capture.model_files.items()}
     copies = workspace.buffer.make_room(pieces)
     copied = _copy(capture, assignment, copies)

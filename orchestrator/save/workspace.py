@@ -1,6 +1,6 @@
 """What a rank reuses from one save to the next."""
 
-from orchestrator.libraries.model_files import ModelFiles
+from orchestrator.libraries.model_files import ModelFiles, Outline
 from orchestrator.save.assignment import Offers
 from orchestrator.save.buffer import SnapshotBuffer
 from orchestrator.save.overlap import StepGuard
@@ -25,8 +25,8 @@ class Workspace:
         self.save_offers, self.export_offers = Offers("save"), Offers("export")
         self._model_files: dict[str, ModelFiles] = {}
 
-    def model_files(self, model: ModuleState) -> ModelFiles:
-        known, weights = self._model_files, [member.info for member in model.members]
-        if model.name not in known or not known[model.name].describes(weights):
-            known[model.name] = ModelFiles(model.engine.module, weights)
+    def model_files(self, model: ModuleState, outline: Outline) -> ModelFiles:
+        known = self._model_files
+        if model.name not in known or not known[model.name].describes(outline):
+            known[model.name] = ModelFiles(model.engine.module, outline)
         return known[model.name]

@@ -6,7 +6,7 @@ with rules of its own (hooks, overridden methods, extra state) is asked.
 
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from copy import copy
 from dataclasses import replace
@@ -19,9 +19,10 @@ from torch import Tensor, nn
 
 from orchestrator.engines.plain import Engine, Weight, cut_whole
 from orchestrator.errors import CheckpointError
-from orchestrator.libraries.model_files import is_peft
+from orchestrator.libraries.model_files import Outline
+from orchestrator.libraries.owners import has_adapters
 from orchestrator.libraries.wrappers import is_a, is_users_hook, unwrap, walk
-from orchestrator.tensors.devices import dtype_name, to_host, torch_dtype
+from orchestrator.tensors.devices import dtype_name, placeholder, to_host, torch_dtype
 from orchestrator.tensors.info import BUFFER, TensorInfo
 from orchestrator.tensors.live import LiveTensor, Pieces
 from orchestrator.tensors.pieces import Readable
@@ -114,6 +115,15 @@ class ModuleState:
                 tensors.append(LiveTensor(info, self.cut(to_host(tensor) if on_xla else tensor)))
         return tensors
 
+    def outline(self, derived: Sequence[LiveTensor] = ()) -> Outline:
+        names = {id(weight.member): weight.info.name for weight in self.weights}
+        return Outline(
+            [member.info for member in self.members],
+            [live.info for live in (*self.weights, *derived)],
+            {m.info.name: names[id(m.member)] for m in self.members if id(m.member) in names},
+            [w.info.name for w in self.left_out if id(w.member) in names],
+        )
+
     def room_for(self, name: str, stored: Readable) -> Tensor:
         """For a tensor that is to go through `load_state_dict`."""
         live, dtype = self.derived.get(name), torch_dtype(stored.dtype)
@@ -201,7 +211,7 @@ class ModuleState:
                 names[self._shown[name].info.key].append(name)
             else:
                 self.derived[name] = value
-        if is_peft(self.engine.module):
+        if has_adapters(self.engine.module):
             return  # PEFT finds its adapters by the members' names
         self.weights = []
         for weight in self.members:
@@ -265,7 +275,7 @@ def _can_be_shown(weight: Weight) -> bool:
 
 
 def _placeholder(info: TensorInfo) -> Tensor:
-    empty = torch.empty(info.shape, dtype=torch_dtype(info.live_dtype), device="meta")
+    empty = placeholder(info.shape, info.live_dtype)
     return empty if info.role == BUFFER else nn.Parameter(empty, requires_grad=False)
 
 

@@ -66,6 +66,10 @@ class Location(ABC):
         """Whether this stands for something that lies elsewhere."""
         return False
 
+    def modified(self) -> float | None:
+        """Of a file, in seconds. It is only ever a hint."""
+        return None
+
     def write_atomic(self, data: bytes) -> None:
         """Write a small file that is either absent or complete after a crash."""
         self.write([data])
@@ -73,7 +77,7 @@ class Location(ABC):
     def move_to(self, target: Self) -> None:
         """Move this file, replacing `target`."""
         target.remove()
-        target.write(self._chunks())
+        target.write(self.chunks())
         self.remove()
 
     def link_to(self, target: Self) -> None:
@@ -136,7 +140,7 @@ class Location(ABC):
             self.parent.names()  # makes NFS and FUSE clients look again
         return True
 
-    def _chunks(self) -> Iterator[bytes]:
+    def chunks(self) -> Iterator[bytes]:
         size = self.size()
         for offset in range(0, size, _COPY_BYTES):
             yield self.read(offset, min(_COPY_BYTES, size - offset))

@@ -49,6 +49,9 @@ class LocalPath(Location):
             raise IsADirectoryError(errno.EISDIR, "Not a regular file", str(self))
         return status.st_size
 
+    def modified(self) -> float:
+        return os.stat(self.path).st_mtime
+
     def read_into(self, offset: int, out: memoryview) -> None:
         with self._open(os.O_RDONLY | os.O_NONBLOCK) as file:
             done = 0

@@ -35,6 +35,10 @@ def torch_dtype(name: str) -> torch.dtype:
     return dtype
 
 
+def placeholder(shape: tuple[int, ...], dtype: str) -> Tensor:
+    return torch.empty(shape, dtype=torch_dtype(dtype), device="meta")
+
+
 def check_holds_values(name: str, tensor: Tensor) -> None:
     if tensor.is_meta:
         raise CheckpointError(f"{name} is a placeholder on the meta device, with no values")

@@ -3,6 +3,7 @@
 NumPy lacks bfloat16 and float8, so tensor data travels as unsigned integers of the same width.
 """
 
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,6 +31,13 @@ _TYPES = {
     "I64": _Type("int64", 8, "i8"),
     "F8_E4M3": _Type("float8_e4m3fn", 1, None),
     "F8_E5M2": _Type("float8_e5m2", 1, None),
+    "F8_E4M3FNUZ": _Type("float8_e4m3fnuz", 1, None),
+    "F8_E5M2FNUZ": _Type("float8_e5m2fnuz", 1, None),
+    "F8_E8M0": _Type("float8_e8m0fnu", 1, None),
+    # Here an element of these is a byte of packed values, as in torch. It compares as that byte.
+    "F4": _Type("float4_e2m1fn_x2", 1, "u1"),
+    "F6_E2M3": _Type("float6_e2m3", 1, "u1"),
+    "F6_E3M2": _Type("float6_e3m2", 1, "u1"),
     "BF16": _Type("bfloat16", 2, None),
     "F16": _Type("float16", 2, "f2"),
     "F32": _Type("float32", 4, "f4"),
@@ -37,6 +45,7 @@ _TYPES = {
     "C64": _Type("complex64", 8, "c8"),
 }
 BY_TORCH_NAME = {type_.torch_name: name for name, type_ in _TYPES.items()}
+PACKED_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 CASTABLE = ("BF16", "F16", "F32", "F64")
 _NICKNAMES = {
     "bf16": "BF16",
@@ -77,12 +86,27 @@ def to_numbers(raw: Array, dtype: str) -> Array:
         return raw.view(numpy_name)
     if dtype == "BF16":
         return (raw.astype(np.uint32) << np.uint32(16)).view(np.float32)
-    if dtype == "F8_E5M2":
-        return (raw.astype(np.uint16) << np.uint16(8)).view(np.float16)
-    # E4M3 has float16's layout with one exponent bit fewer, and a single NaN.
-    magnitude = raw.astype(np.uint16) & np.uint16(0x7F)
-    values = (magnitude << np.uint16(7)).view(np.float16) * np.float16(256)
-    return np.where(magnitude == 0x7F, np.float16("nan"), np.where(raw > 0x7F, -values, values))
+    return _float8_values(dtype).take(raw)
+
+
+@cache
+def _float8_values(dtype: str) -> Array:
+    """Of each bit pattern."""
+    bits = np.arange(256)
+    if dtype == "F8_E8M0":
+        return np.array([*np.exp2(bits[:-1] - 127.0), np.nan], np.float32)
+    width = int(dtype[6])  # of the mantissa
+    has_no_negative_zero = dtype.endswith("UZ")
+    bias = 2 ** (6 - width) - 1 + has_no_negative_zero
+    exponent, mantissa = np.divmod(bits & 0x7F, 2**width)
+    values = (mantissa / 2**width + (exponent > 0)) * np.exp2(np.maximum(exponent, 1) - bias)
+    if has_no_negative_zero:
+        values[0x80] = np.nan
+    elif dtype == "F8_E5M2":
+        values[exponent == 31] = np.where(mantissa[exponent == 31], np.nan, np.inf)
+    else:
+        values[[0x7F, 0xFF]] = np.nan
+    return np.array(np.where(bits & 0x80, -values, values), np.float32)
 
 
 def from_numbers(values: Array, dtype: str) -> Array:

@@ -47,6 +47,8 @@ class Readable(Protocol):
     def fill(self, box: Box, out: Array) -> None:
         """Put the raw elements of `box` into `out`, which has its size."""
 
+    def __hash__(self) -> int: ...
+
 
 class Tiling:
     """Regions that cover a shape exactly. Tensors that are sharded alike share one."""
@@ -147,6 +149,13 @@ def read_raw(tensor: Readable, box: Box) -> Array:
     out = dtypes.empty(box.size, tensor.dtype)
     tensor.fill(box, out)
     return out
+
+
+def have_same_bytes(first: Readable, second: Readable) -> bool:
+    return first is second or (
+        (first.dtype, first.shape) == (second.dtype, second.shape)
+        and all(np.array_equal(read_raw(first, b), read_raw(second, b)) for b in chunk_boxes(first))
+    )
 
 
 def read_numbers(tensor: Readable, box: Box) -> Array:

@@ -106,7 +106,7 @@ def chunks_of(box: Box, limit: int) -> Iterator[Box]:
 def tiling_error(shape: Shape, regions: Sequence[Region]) -> str | None:
     """Why `regions` do not cover each element of `shape` exactly once, or None if they do."""
     for region in regions:
-        if not _fits(region, shape):
+        if not fits(region, shape):
             return f"a piece at {region} lies outside its shape {list(shape)}"
     if not prod(shape):
         return None
@@ -135,7 +135,7 @@ def tiling_error(shape: Shape, regions: Sequence[Region]) -> str | None:
     return f"{fault} element {list(first)} of {list(shape)}"
 
 
-def _fits(region: Region, shape: Shape) -> bool:
+def fits(region: Region, shape: Shape) -> bool:
     if isinstance(region, Span):
         return 0 <= region.start <= region.stop <= prod(shape)
     return len(region.start) == len(region.size) == len(shape) and all(

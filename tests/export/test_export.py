@@ -157,7 +157,7 @@ def merge_after_a_step(setup, run, out):
 
 
 @pytest.mark.parametrize(
-    ("method", "words"), [(None, "no LoRA"), ("prompt", "not LoRA"), ("dora", "not plain linear")]
+    ("method", "words"), [(None, "no LoRA"), ("prompt", "not LoRA"), ("ia3", "not LoRA")]
 )
 def test_what_cannot_be_merged_is_refused_at_the_call(run, tmp_path, method, words):
     model = adapted(transformer("llama"), method) if method else transformer("llama")

@@ -8,8 +8,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.export.derived import Part
 from orchestrator.tensors import pieces
+from orchestrator.tensors.derived import Part
 from orchestrator.tensors.pieces import Piece, StoredTensor, read_raw
 from orchestrator.tensors.regions import Box, Span, boxes_of, chunks_of, overlap, tiling_error
 

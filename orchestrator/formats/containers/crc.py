@@ -33,7 +33,7 @@ class Record:
 
     def verify_reads(self) -> None:
         if not self._crc:
-            return  # torch.serialization.set_crc32_options(False) leaves it out
+            return  # see `Archive.has_crcs`
         position = crc = 0
         for stop in (*sorted(self._seen), self.size):
             while position < stop or position in self._seen:

@@ -11,7 +11,7 @@ from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
-from orchestrator.errors import DamageError, parsing
+from orchestrator.errors import CheckpointError, DamageError, parsing
 from orchestrator.formats import limits
 from orchestrator.storage import Location
 from orchestrator.tensors import dtypes
@@ -47,6 +47,8 @@ def build_header(
     position = 0
     for name, dtype, shape in sorted(tensors, key=lambda tensor: -dtypes.size_of(tensor[1])):
         stop = position + prod(shape) * dtypes.size_of(dtype)
+        if bits := dtypes.PACKED_BITS.get(dtype):
+            shape = (*shape[:-1], shape[-1] * 8 // bits)
         entries[name] = {"dtype": dtype, "shape": shape, "data_offsets": (position, stop)}
         position = stop
     text = json.dumps(entries, separators=(",", ":")).encode()
@@ -54,8 +56,9 @@ def build_header(
     return _header(len(text).to_bytes(_LENGTH_BYTES, "little") + text, entries)
 
 
-def read_header(file: Location) -> Header:
-    return _parse(str(file), file.size(), file.read)
+def read_header(file: Location, start: int = 0) -> Header:
+    """With `start`, the file begins with something else, and slots count from there."""
+    return _parse(str(file), file.size() - start, lambda at, length: file.read(start + at, length))
 
 
 def _parse(file: str, size: int, read: Callable[[int, int], bytes]) -> Header:
@@ -80,8 +83,8 @@ def _parse(file: str, size: int, read: Callable[[int, int], bytes]) -> Header:
     return header
 
 
-def piece_in(file: Location, slot: Slot) -> Piece:
-    return Piece(lambda offset, out: file.read_into(slot.start + offset, out))
+def piece_in(file: Location, slot: Slot, start: int = 0) -> Piece:
+    return Piece(lambda offset, out: file.read_into(start + slot.start + offset, out))
 
 
 def tensors_in(name: str, data: bytes) -> dict[str, StoredTensor]:
@@ -103,9 +106,18 @@ def _header(raw: bytes, entries: dict[str, Any]) -> Header:
     slots = {
         name: Slot(
             entry["dtype"],
-            limits.shape(entry["shape"]),
+            _in_elements(name, entry["dtype"], limits.shape(entry["shape"])),
             *(len(raw) + offset for offset in limits.integers(entry["data_offsets"])),
         )
         for name, entry in entries.items()
     }
     return Header(raw, dict(sorted(slots.items(), key=lambda item: item[1][2:])), metadata)
+
+
+def _in_elements(name: str, dtype: str, shape: Shape) -> Shape:
+    """A header counts packed values, where we count their bytes."""
+    if not (bits := dtypes.PACKED_BITS.get(dtype)):
+        return shape
+    if shape[-1] * bits % 8:
+        raise CheckpointError(f"{name!r} has rows that end within a byte, which is not supported")
+    return (*shape[:-1], shape[-1] * bits // 8)

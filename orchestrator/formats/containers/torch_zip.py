@@ -3,14 +3,15 @@
 import io
 import struct
 import zipfile
+import zlib
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from math import prod
 from typing import Any
 
-from orchestrator.errors import CheckpointError, DamageError, parsing
+from orchestrator.errors import CheckpointError, DamageError, format_names, parsing
 from orchestrator.formats import limits
 from orchestrator.formats.containers import pickles
 from orchestrator.formats.containers.crc import Record
@@ -38,6 +39,8 @@ _WRAP_A_TENSOR = {
     "_rebuild_parameter_with_state",
     "_rebuild_device_tensor_from_cpu_tensor",
 }
+_VALID_ELSEWHERE = {"torch.complex32", "torch.complex128", "torch.qint8", "torch.quint8"}
+_MAGIC = b"PK\x03\x04"
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 
 
@@ -107,6 +110,7 @@ class Archive:
             self._entries = {entry.filename.partition("/")[2]: entry for entry in entries}
             if "byteorder" in self._entries and self._read("byteorder") != b"little":
                 raise CheckpointError(f"{file} is big-endian, which is not supported")
+            self.has_crcs = bool(self._entries["data.pkl"].CRC)  # torch can be told to omit them
             self.root = pickles.parse(self._read("data.pkl"))
 
     def tensor(self, node: Any) -> ZipTensor | None:
@@ -174,7 +178,7 @@ class Archive:
             header = self.file.read(self._start + entry.header_offset, _LOCAL_HEADER.size)
             magic, *lengths = _LOCAL_HEADER.unpack(header)
             start = entry.header_offset + len(header) + sum(lengths)
-            if magic != b"PK\x03\x04" or start + entry.file_size > self._size:
+            if magic != _MAGIC or start + entry.file_size > self._size:
                 raise ValueError(f"the record {name!r} is not where the directory says")
             record = Record(self.file, name, self._start + start, entry.file_size, entry.CRC)
             self._records.setdefault(name, record)
@@ -192,11 +196,40 @@ class Archives(list[Archive]):
         for archive in self:
             archive.verify()
 
+    def unchecked(self) -> list[str]:
+        names = {archive.file.name for archive in self if not archive.has_crcs}
+        return [_describe_without_crcs(names)] if names else []
+
+
+def is_zip(file: Location, start: int = 0) -> bool:
+    return file.read(start, len(_MAGIC)) == _MAGIC
+
+
+def check_zip(file: Location) -> list[str]:
+    """The CRCs of a file whose contents we do not need. Returns what it could not check."""
+    with parsing(file):
+        try:
+            archive = zipfile.ZipFile(_Window(file, 0, file.size()))
+            if any(entry.file_size and not entry.CRC for entry in archive.infolist()):
+                return [_describe_without_crcs([file.name])]
+            record = archive.testzip()
+        except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
+            raise DamageError(f"{file} is cut short or damaged ({error})") from None
+    if record:
+        raise DamageError(f"{file} is damaged: its record {record!r} fails its CRC")
+    return []
+
+
+def _describe_without_crcs(names: Iterable[str]) -> str:
+    return f"flipped bytes in {format_names(names)}, which torch.save wrote with CRCs turned off"
+
 
 def dtype_of(node: Stub) -> str:
     if dtype := dtypes.BY_TORCH_NAME.get(node.name.removeprefix("torch.")):
         return dtype
-    raise ValueError(f"safetensors cannot hold {node.name}")
+    if node.name in _VALID_ELSEWHERE:
+        raise CheckpointError(f"it has a tensor of {node.name}, which safetensors cannot hold")
+    raise ValueError(f"{node.name} is no dtype")
 
 
 class _Window(io.RawIOBase):

@@ -1,22 +1,30 @@
-"""torch.distributed.checkpoint's native format: `.metadata`, and a `torch.save` for each chunk."""
+"""torch.distributed.checkpoint's native format: `.metadata`, and a `torch.save` for each chunk.
 
+Saved without collectives, it has metadata for each rank. In its safetensors serialization, each
+data file ends in a safetensors file that has all its tensors.
+"""
+
+import re
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import cache
 from math import prod
 from typing import Any, NamedTuple
 
-from orchestrator.errors import DamageError, format_names, parsing
+from orchestrator.errors import CheckpointError, DamageError, format_names, parsing
 from orchestrator.formats import limits
 from orchestrator.formats.containers import pickles
-from orchestrator.formats.containers.torch_zip import Archive, Archives, ZipTensor, dtype_of
-from orchestrator.formats.foreign.naming import models_in
-from orchestrator.formats.source import Source
+from orchestrator.formats.containers.safetensors import Header, piece_in, read_header
+from orchestrator.formats.containers.torch_zip import Archive, Archives, dtype_of, is_zip
+from orchestrator.formats.foreign.naming import models_in, visible_names
+from orchestrator.formats.source import NO_CHECKSUMS, OTHER_STEPS, Source
 from orchestrator.storage import Location
-from orchestrator.tensors.pieces import Piece, StoredTensor, Tiling
+from orchestrator.tensors.pieces import Piece, StoredTensor, Tiling, read_numbers
 from orchestrator.tensors.regions import Box, Shape
 
 _METADATA = ".metadata"
+_OF_A_RANK = re.compile(r"__([0-9]{1,8})(\.metadata|_[0-9]+\.distcp)")
 _STEPS_TO_SAMPLE = 8
 
 
@@ -26,42 +34,84 @@ class _Place(NamedTuple):
     size: int
 
 
+@dataclass
+class _Listing:
+    """What the metadata files say. Where several ranks have saved a chunk, the first counts."""
+
+    tensors: dict[str, tuple[str, Shape, dict[Box, _Place]]] = field(default_factory=dict)
+    chunks: list[tuple[str, _Place]] = field(default_factory=list)  # every copy, by tensor
+    objects: list[_Place] = field(default_factory=list)
+    paths: dict[str, Sequence[str | int]] = field(default_factory=dict)
+    keys: set[str] = field(default_factory=set)
+
+    @property
+    def places(self) -> list[_Place]:
+        return [*self.objects, *(place for _, place in self.chunks)]
+
+    def add(self, file: Location) -> None:
+        metadata = _fields(pickles.parse(limits.read_small(file)))
+        entries = metadata["state_dict_metadata"]
+        limits.check_count(len(entries))
+        places = dict(map(_place, metadata["storage_data"].items()))
+        for key, entry in entries.items():
+            if entry.name.endswith(".TensorStorageMetadata"):
+                self._add_tensor(key, _fields(entry), places)
+            elif not entry.name.endswith(".BytesStorageMetadata"):
+                raise ValueError(f"{key!r} is neither a tensor nor bytes")
+        for (key, _), place in places.items():
+            if key in self.tensors:
+                self.chunks.append((key, place))
+            else:
+                self.objects.append(place)
+        paths = metadata.get("planner_data") or {}
+        self.paths |= {key: _path(key, path) for key, path in paths.items()}
+        self.keys.update(entries)
+
+    def _add_tensor(
+        self, key: str, entry: dict[str, Any], places: dict[tuple[str, Shape], _Place]
+    ) -> None:
+        properties = entry["properties"].state
+        dtype = dtype_of(properties["dtype"] if isinstance(properties, dict) else properties[0])
+        shape = limits.shape(entry["size"])
+        *first, boxes = self.tensors.setdefault(key, (dtype, shape, {}))
+        for chunk in map(_fields, entry["chunks"] if first == [dtype, shape] else ()):
+            box = Box(limits.integers(chunk["offsets"]), limits.shape(chunk["sizes"]))
+            if not prod(box.size):
+                continue
+            if (key, box.start) not in places:
+                raise DamageError(f"no file holds the part of {key!r} at {list(box.start)}")
+            # XLA lists a replicated chunk once for each device that holds it.
+            boxes.setdefault(box, places[key, box.start])
+
+
 def recognises(names: Sequence[str]) -> bool:
-    return any(name.endswith(".distcp") for name in names) or _METADATA in names
+    return any(name.endswith(".distcp") or _is_metadata(name) for name in names)
 
 
 def read(folder: Location) -> Source:
-    file = folder / _METADATA
-    if not file.is_file():
+    listing, metadata = _Listing(), _metadata_files(folder)
+    for name in metadata:
+        with parsing(folder / name):
+            listing.add(folder / name)
+    # torch_xla's planner drops a tensor that is replicated across only some of a host's chips.
+    if lost := listing.paths.keys() - listing.keys:
         raise DamageError(
-            f"{file} is missing: the save did not finish, or hidden files were not copied"
+            f"{folder / metadata[0]} lists {format_names(lost)}, which the save never wrote"
         )
-    chunks = _Chunks(folder)
-    with parsing(file):
-        metadata = _fields(pickles.parse(limits.read_small(file)))
-        limits.check_count(len(metadata["state_dict_metadata"]))
-        places = dict(map(_place, metadata["storage_data"].items()))
-        _check_sizes(folder, list(places.values()))
-        tensors = {}
-        for key, entry in metadata["state_dict_metadata"].items():
-            if entry.name.endswith(".TensorStorageMetadata"):
-                tensors[key] = _stored(key, _fields(entry), places, chunks)
-            elif not entry.name.endswith(".BytesStorageMetadata"):
-                raise ValueError(f"{key!r} is neither a tensor nor bytes")
-        paths = {
-            key: _path(key, path) for key, path in (metadata.get("planner_data") or {}).items()
-        }
-        # torch_xla's planner drops a tensor that is replicated across only some of a host's chips.
-        if lost := paths.keys() - metadata["state_dict_metadata"].keys():
-            raise DamageError(f"{file} lists {format_names(lost)}, which the save never wrote")
-        models = models_in(tensors, paths)
-        counted = _check_one_step(places, chunks)
-        ranks = {
-            place.file.split("_")[2] for place in places.values() if place.file.startswith("__")
-        }
+    with parsing(folder / metadata[0]):
+        chunks = _Chunks(folder, listing)
+        tensors = {key: chunks.join(key, *entry) for key, entry in listing.tensors.items()}
+        models = models_in(tensors, listing.paths)
+        counted = _check_one_step(listing, chunks)
+        files = {place.file for place in listing.places}
+        ranks = {file.split("_")[2] for file in files if file.startswith("__")}
+    unchecked = [] if counted or len(ranks) < 2 else [OTHER_STEPS]
+    unchecked += [NO_CHECKSUMS] if chunks.headers else []
+    if _METADATA not in metadata:
+        unchecked.append(f"whether ranks after {len(metadata) - 1} had tensors of their own")
 
     def verify_rest() -> None:
-        for place in places.values():
+        for place in listing.objects if chunks.headers else listing.places:
             chunks.archive(place).verify()
 
     return Source(
@@ -70,24 +120,79 @@ def read(folder: Location) -> Source:
         tensors=tensors,
         models=models,
         ranks=len(ranks) or None,
-        unchecked=()
-        if counted or len(ranks) < 2
-        else ("whether all ranks' files are from the same step",),
+        own_files={*files, *metadata},
+        unchecked=lambda: unchecked + chunks.opened.unchecked(),
         verify_reads=chunks.opened.verify_reads,
         verify_rest=verify_rest,
     )
 
 
+def _is_metadata(name: str) -> bool:
+    return name == _METADATA or (name.endswith(_METADATA) and bool(_OF_A_RANK.fullmatch(name)))
+
+
+def _metadata_files(folder: Location) -> list[str]:
+    names = visible_names(folder)
+    if _METADATA in names or not any(map(_is_metadata, names)):
+        if not (folder / _METADATA).is_file():
+            raise DamageError(
+                f"{folder / _METADATA} is missing: the save did not finish, or hidden files were "
+                "not copied"
+            )
+        return [_METADATA]
+    last = max(int(match[1]) for name in names if (match := _OF_A_RANK.fullmatch(name)))
+    wanted = [f"__{rank}{_METADATA}" for rank in range(min(last, len(names)) + 1)]
+    if missing := sorted(set(wanted) - set(names)):
+        raise DamageError(f"{folder / missing[0]} is missing: that rank's save did not finish")
+    return wanted
+
+
 class _Chunks:
-    def __init__(self, folder: Location) -> None:
+    def __init__(self, folder: Location, listing: _Listing) -> None:
         self.folder = folder
         self.opened = Archives()
         self.archive = cache(self._open)
+        self.headers: dict[str, tuple[int, Header]] = {}  # of the safetensors, and their starts
+        files = {place.file: folder / place.file for place in listing.places}
+        if missing := [file for file in files.values() if not file.is_file()]:
+            raise DamageError(f"{missing[0]} is missing")
+        first = listing.chunks[0][1] if listing.chunks else None
+        is_zipped = not first or is_zip(files[first.file], first.start)
+        ends = dict.fromkeys(files, 0)
+        for place in listing.places if is_zipped else listing.objects:
+            ends[place.file] = max(ends[place.file], place.start + place.size)
+        for name, file in files.items():
+            if not is_zipped:
+                self.headers[name] = (ends[name], read_header(file, ends[name]))
+            elif file.size() != ends[name]:
+                raise DamageError(
+                    f"{file} is cut short or from another save: it holds {file.size():,} bytes "
+                    f"instead of {ends[name]:,}"
+                )
 
-    def tensor(self, place: _Place) -> ZipTensor:
-        archive = self.archive(place)
-        with parsing(archive.file):
-            return archive.require(archive.root)
+    def join(self, key: str, dtype: str, shape: Shape, places: dict[Box, _Place]) -> StoredTensor:
+        boxes = list(places)
+
+        def piece(index: int) -> Piece:
+            place = places[boxes[index]]
+            *found, piece = self.find(key, place)
+            if found != [dtype, boxes[index].size]:
+                raise DamageError(
+                    f"{self.folder / place.file} is stale: its {key!r} is not as listed"
+                )
+            return piece
+
+        return StoredTensor(dtype, Tiling(key, shape, boxes), cache(piece))
+
+    def find(self, key: str, place: _Place) -> tuple[str, Shape, Piece]:
+        with parsing(file := self.folder / place.file):
+            if self.headers:
+                start, header = self.headers[place.file]
+                slot = header.slots[key]
+                return slot.dtype, slot.shape, piece_in(file, slot, start)
+            archive = self.archive(place)
+            tensor = archive.require(archive.root)
+            return tensor.dtype, tensor.shape, tensor.piece()
 
     def _open(self, place: _Place) -> Archive:
         archive = Archive(self.folder / place.file, place.start, place.size)
@@ -112,65 +217,25 @@ def _path(key: str, parts: Sequence[Any]) -> Sequence[str | int]:
 def _place(item: tuple[Any, Any]) -> tuple[tuple[str, Shape], _Place]:
     index, info = map(_fields, item)
     if info.get("transform_descriptors"):
-        raise ValueError("it is compressed or encrypted by a stream extension")
+        raise CheckpointError(
+            "a stream extension compresses or encrypts it, which is not supported"
+        )
     place = _Place(info["relative_path"], *limits.integers((info["offset"], info["length"])))
     return (index["fqn"], limits.integers(index.get("offset") or ())), place
 
 
-def _check_sizes(folder: Location, places: Sequence[_Place]) -> None:
-    sizes: dict[str, int] = defaultdict(int)
-    for place in places:
-        sizes[place.file] = max(sizes[place.file], place.start + place.size)
-    for name, size in sizes.items():
-        file = folder / name
-        if not file.is_file():
-            raise DamageError(f"{file} is missing")
-        if file.size() != size:
-            raise DamageError(
-                f"{file} is cut short or from another save: it holds {file.size():,} bytes "
-                f"instead of {size:,}"
-            )
-
-
-def _stored(
-    key: str, entry: dict[str, Any], places: dict[tuple[str, Shape], _Place], chunks: _Chunks
-) -> StoredTensor:
-    properties = entry["properties"].state
-    dtype = dtype_of(properties["dtype"] if isinstance(properties, dict) else properties[0])
-    listed = (
-        Box(limits.integers(c["offsets"]), limits.shape(c["sizes"]))
-        for c in map(_fields, entry["chunks"])
-    )
-    # XLA lists a replicated chunk once for each device that holds it.
-    boxes = [box for box in dict.fromkeys(listed) if prod(box.size)]
-    for box in boxes:
-        if (key, box.start) not in places:
-            raise DamageError(f"no file holds the part of {key!r} at {list(box.start)}")
-
-    def piece(index: int) -> Piece:
-        place = places[key, boxes[index].start]
-        tensor = chunks.tensor(place)
-        if (tensor.dtype, tensor.shape) != (dtype, boxes[index].size):
-            raise DamageError(
-                f"{chunks.folder / place.file} is stale: its {key!r} is not as listed"
-            )
-        return tensor.piece()
-
-    return StoredTensor(dtype, Tiling(key, limits.shape(entry["size"]), boxes), cache(piece))
-
-
-def _check_one_step(places: dict[tuple[str, Shape], _Place], chunks: _Chunks) -> bool:
+def _check_one_step(listing: _Listing, chunks: _Chunks) -> bool:
     """DCP deals the optimizer's step counts out over the ranks, which dates each rank's file.
 
     Returns whether every file could be dated. Parameters may lag behind each other for good
     reasons, so only files that each agree on a step of their own count as evidence.
     """
     steps: dict[str, list[float]] = defaultdict(list)
-    for (key, start), place in places.items():
-        if key.endswith(".step") and not start and len(steps[place.file]) < _STEPS_TO_SAMPLE:
-            archive = chunks.archive(place)
-            if (tensor := archive.tensor(archive.root)) and not tensor.shape:
-                steps[place.file].append(tensor.item())
+    for key, place in listing.chunks:
+        is_step = key.endswith(".step") and not listing.tensors[key][1]
+        if is_step and len(steps[place.file]) < _STEPS_TO_SAMPLE:
+            step = StoredTensor.whole(key, *chunks.find(key, place))
+            steps[place.file].append(read_numbers(step, Box.whole(step.shape)).item())
     dated = {file: found[0] for file, found in steps.items() if len(found) > 1}
     if any(len(set(found)) > 1 for found in steps.values()):
         return False
@@ -180,4 +245,4 @@ def _check_one_step(places: dict[tuple[str, Shape], _Place], chunks: _Chunks) ->
             f"{chunks.folder / old} is from step {dated[old]:g}, "
             f"but {new} is from step {dated[new]:g}"
         )
-    return dated.keys() == {place.file for place in places.values()}
+    return dated.keys() == {place.file for place in listing.places}

@@ -8,8 +8,8 @@ from math import prod
 from orchestrator.errors import DamageError, format_list, parsing
 from orchestrator.formats import limits
 from orchestrator.formats.containers.safetensors import piece_in, read_header
-from orchestrator.formats.foreign.naming import models_in
-from orchestrator.formats.source import Source
+from orchestrator.formats.foreign.naming import models_in, visible_names
+from orchestrator.formats.source import NO_CHECKSUMS, Source
 from orchestrator.storage import Location
 from orchestrator.tensors.pieces import Piece, StoredTensor
 from orchestrator.tensors.regions import Box
@@ -22,7 +22,7 @@ def recognises(names: Sequence[str]) -> bool:
 
 
 def read(folder: Location) -> Source:
-    files = [match for name in folder.names() if (match := _SHARD.fullmatch(name))]
+    files = [match for name in visible_names(folder) if (match := _SHARD.fullmatch(name))]
     ranks = _check_numbering(folder, files)
     parts: dict[str, list[tuple[str, str, Box, Piece]]] = defaultdict(list)
     for name in (match[0] for match in files):
@@ -41,10 +41,11 @@ def read(folder: Location) -> Source:
         tensors=tensors,
         models=models_in(tensors, {}),
         ranks=ranks,
-        unchecked=(
+        own_files=[match[0] for match in files],
+        unchecked=lambda: [
             f"whether shards after number {ranks} are missing (--config DIR checks the shapes)",
-            "flipped bytes, or shards from another step",
-        ),
+            NO_CHECKSUMS,
+        ],
     )
 
 

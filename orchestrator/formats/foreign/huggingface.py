@@ -1,73 +1,162 @@
 """Hugging Face safetensors: one file, or shards with an index."""
 
 import re
+from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
-from orchestrator.errors import DamageError, format_names, parsing
+from orchestrator.errors import CheckpointError, DamageError, format_names, parsing
 from orchestrator.formats import limits
 from orchestrator.formats.containers.safetensors import piece_in, read_header
-from orchestrator.formats.foreign.naming import plain_model
-from orchestrator.formats.source import Source
-from orchestrator.libraries.hf_names import ADAPTER_WEIGHTS, INDEX, WEIGHTS
+from orchestrator.formats.foreign.naming import plain_model, visible_names
+from orchestrator.formats.source import NO_CHECKSUMS, Model, Source, WeightSet
+from orchestrator.libraries.hf_names import (
+    ADAPTER_WEIGHTS,
+    DIFFUSERS_WEIGHTS,
+    WEIGHTS,
+    index_of,
+    set_of,
+)
 from orchestrator.storage import Location
-from orchestrator.tensors.pieces import StoredTensor
+from orchestrator.tensors.pieces import Readable, StoredTensor
 
-SHARD = re.compile(r"model-[0-9]{5}-of-[0-9]{5}\.safetensors")
+_USUAL = (WEIGHTS, DIFFUSERS_WEIGHTS, ADAPTER_WEIGHTS)
+_VARIANT = re.compile(r"(?<=model)\.[\w-]+(?=\.safetensors$)")  # as in model.fp16.safetensors
+_ACCELERATES = re.compile(r"(model_[0-9]+)\.safetensors")  # its second model, and further ones
 
 
 def recognises(names: Sequence[str]) -> bool:
-    return any(name in (WEIGHTS, INDEX, ADAPTER_WEIGHTS) or SHARD.fullmatch(name) for name in names)
+    return bool(_candidates(names))
+
+
+def main_file(folder: Location) -> Location:
+    """The file or index that loading starts from."""
+    candidates = _candidates(visible_names(folder))
+    if len(candidates) > 1:
+        raise CheckpointError(
+            f"{folder} holds several variants; name a file of one: {format_names(candidates)}"
+        )
+    return _entry_point(folder, candidates[0])
 
 
 def read(folder: Location) -> Source:
-    names = folder.names()
-    if WEIGHTS in names and INDEX in names:
-        raise DamageError(
-            f"{folder} has both {WEIGHTS} and {INDEX}, so one is stale. Remove it, or name the "
-            "file that you mean."
-        )
-    for name in (INDEX, WEIGHTS):
-        if name in names:
-            return read_file(folder / name)
-    if any(map(SHARD.fullmatch, names)):
-        raise DamageError(f"{folder / INDEX} is missing: the save did not finish")
-    return read_file(folder / ADAPTER_WEIGHTS)
+    source = read_file(main_file(folder))
+    others = {
+        match[1]: read_file(folder / name)
+        for name in visible_names(folder)
+        if (match := _ACCELERATES.fullmatch(name))
+    }
+    if not others:
+        return source
+    tensors = {f"{key}.{n}": t for key, other in others.items() for n, t in other.tensors.items()}
+    return replace(
+        source,
+        tensors={**source.tensors, **tensors},
+        models={"model": source.models[""], **{key: o.models[""] for key, o in others.items()}},
+        own_files=[*source.own_files, *(f"{key}.safetensors" for key in others)],
+    )
 
 
 def read_file(file: Location) -> Source:
-    model = plain_model(_indexed(file) if file.name.endswith(".json") else _tensors(file))
-    unchecked = ("flipped bytes, or shards from another step",)
-    return Source("safetensors", file.parent, model.tensors, {"": model}, unchecked=unchecked)
+    """One shard stands for all that its index lists."""
+    whole = set_of(file.name) or file.name
+    if file.name != whole and not file.name.endswith(".json"):
+        if file.name.startswith("shard-") and "DCP_SHARDING_INFO" in read_header(file).metadata:
+            raise CheckpointError(f"{file} is one shard of several; name its folder")
+        index = _index(file.parent, whole)
+        source = read_file(index)
+        if file.name not in source.own_files:
+            raise CheckpointError(f"{file} is a shard of another save than {index}")
+        return source
+    absent: dict[str, str] = {}
+    own_files = [file.name]
+    weights = _indexed(file, absent, own_files) if file.name.endswith(".json") else _single(file)
+    name = _VARIANT.sub("", whole)
+    model: Model = replace(
+        plain_model(weights.tensors),
+        file_name=name if name in _USUAL else WEIGHTS,
+        metadata=weights.metadata,
+    )
+    return Source(
+        "safetensors",
+        file.parent,
+        model.tensors,
+        {"": model},
+        own_files=own_files,
+        absent=absent,
+        unchecked=lambda: [NO_CHECKSUMS],
+    )
 
 
-def _tensors(file: Location) -> dict[str, StoredTensor]:
+def read_set(folder: Location, name: str) -> WeightSet:
+    """By the name that it would have as one file."""
+    file, absent = _entry_point(folder, name), dict[str, str]()
+    weights = _indexed(file, absent, []) if file.name.endswith(".json") else _single(file)
+    if absent:
+        raise describe_absent(absent)
+    return weights
+
+
+def describe_absent(absent: dict[str, str]) -> DamageError:
+    file = next(iter(absent.values()))
+    names = format_names(name for name in absent if absent[name] == file)
+    return DamageError(f"{file} is stale: it and the index disagree about {names}")
+
+
+def _candidates(names: Sequence[str]) -> list[str]:
+    sets = {whole for name in names if (whole := set_of(name))}
+    usual = [name for name in _USUAL if name in sets]
+    return usual[:1] or sorted(name for name in sets if _VARIANT.sub("", name) in _USUAL)
+
+
+def _entry_point(folder: Location, whole: str) -> Location:
+    if not (folder / whole).is_file():
+        is_sharded = any(name != whole and set_of(name) == whole for name in visible_names(folder))
+        return _index(folder, whole) if is_sharded else folder / whole
+    if (folder / index_of(whole)).is_file():
+        raise DamageError(
+            f"{folder} has both {whole} and {index_of(whole)}, so one is stale. Remove it, or "
+            "name the file that you mean."
+        )
+    return folder / whole
+
+
+def _index(folder: Location, whole: str) -> Location:
+    for name in visible_names(folder):
+        if name.endswith(".json") and set_of(name) == whole:
+            return folder / name
+    raise DamageError(f"{folder / index_of(whole)} is missing: the save did not finish")
+
+
+def _single(file: Location) -> WeightSet:
     if not file.is_file():
         raise DamageError(f"{file} is missing")
     header = read_header(file)
-    if "DCP_SHARDING_INFO" in header.metadata and file.name.startswith("shard-"):
-        raise DamageError(f"{file} is one shard of several; name its folder")
-    return {
+    tensors = {
         name: StoredTensor.whole(name, slot.dtype, slot.shape, piece_in(file, slot))
         for name, slot in header.slots.items()
     }
+    return WeightSet(tensors, header.metadata)
 
 
-def _indexed(index: Location) -> dict[str, StoredTensor]:
+def _indexed(index: Location, absent: dict[str, str], own_files: list[str]) -> WeightSet:
+    """Some tools list a tied tensor that they leave out. Only the model can tell that from loss."""
     with parsing(index):
         homes = limits.parse_json(limits.read_small(index))["weight_map"]
         limits.check_count(len(homes))
-        listed: dict[str, set[str]] = {}
+        listed: dict[str, set[str]] = defaultdict(set)
         for name, file in homes.items():
-            listed.setdefault(file, set()).add(name)
-        tensors: dict[str, StoredTensor] = {}
+            listed[file].add(name)
+        tensors: dict[str, Readable] = {}
+        metadata: dict[str, str] = {}
         for file, names in listed.items():
             if "/" in file:
                 raise DamageError(f"the file name {file!r} leads out of {index.parent}")
-            found = _tensors(index.parent / file)
-            if odd := names ^ found.keys():
-                raise DamageError(
-                    f"{index.parent / file} is stale: it and the index disagree about "
-                    f"{format_names(odd)}"
-                )
-            tensors |= found
-        return {name: tensors[name] for name in homes}
+            shard = _single(index.parent / file)
+            if unlisted := shard.tensors.keys() - names:
+                raise describe_absent(dict.fromkeys(unlisted, str(index.parent / file)))
+            absent |= dict.fromkeys(sorted(names - shard.tensors.keys()), str(index.parent / file))
+            tensors |= shard.tensors
+            metadata |= shard.metadata
+            own_files.append(file)
+        return WeightSet({name: tensors[name] for name in homes if name in tensors}, metadata)

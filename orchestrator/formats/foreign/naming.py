@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from orchestrator.errors import CheckpointError
 from orchestrator.formats.source import Model
+from orchestrator.storage import Location
 from orchestrator.tensors.pieces import Readable
 
 _WRAPPERS = {
@@ -16,6 +17,11 @@ _WRAPPERS = {
     "_fpw_module",
 }
 _OPTIMIZER = re.compile(r"(.*\.)?optim\w*\.(.*\.)?(state|param_groups)\..*")
+
+
+def visible_names(folder: Location) -> list[str]:
+    """Without the `._NAME` that macOS puts beside each file on another system's disk."""
+    return [name for name in folder.names() if not name.startswith("._")]
 
 
 def plain_model(tensors: Mapping[str, Readable], buffers: Iterable[str] = ()) -> Model:

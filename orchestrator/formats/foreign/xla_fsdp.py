@@ -8,8 +8,8 @@ from typing import Any
 from orchestrator.errors import CheckpointError, DamageError, format_names, parsing
 from orchestrator.formats import limits
 from orchestrator.formats.containers.torch_zip import Archive, Archives, Concatenation
-from orchestrator.formats.foreign.naming import plain_model
-from orchestrator.formats.source import Source
+from orchestrator.formats.foreign.naming import plain_model, visible_names
+from orchestrator.formats.source import OTHER_STEPS, Source
 from orchestrator.storage import Location
 from orchestrator.tensors.pieces import StoredTensor
 
@@ -54,14 +54,15 @@ def read(folder: Location, like: str | None = None) -> Source:
         models={"": model},
         step=counters.get("step", counters.get("global_step")),
         ranks=len(archives),
-        unchecked=() if counters else ("whether all ranks' files are from the same step",),
+        own_files=[archive.file.name for archive in archives],
+        unchecked=lambda: ([] if counters else [OTHER_STEPS]) + archives.unchecked(),
         verify_reads=archives.verify_reads,
         verify_rest=archives.verify,
     )
 
 
 def _files(folder: Location, like: str | None) -> list[Location]:
-    found = [match for name in folder.names() if (match := _FILE.fullmatch(name))]
+    found = [match for name in visible_names(folder) if (match := _FILE.fullmatch(name))]
     if like and (example := _FILE.fullmatch(like)):
         found = [match for match in found if match.group(1, 4) == example.group(1, 4)]
     saves = {match.group(1, 4): match[0] for match in reversed(found)}

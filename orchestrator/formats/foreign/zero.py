@@ -8,8 +8,8 @@ from typing import Any
 from orchestrator.errors import CheckpointError, DamageError, format_ranks, parsing
 from orchestrator.formats import limits
 from orchestrator.formats.containers.torch_zip import Archive, Archives, Concatenation
-from orchestrator.formats.foreign.naming import plain_model
-from orchestrator.formats.source import Source
+from orchestrator.formats.foreign.naming import plain_model, visible_names
+from orchestrator.formats.source import OTHER_STEPS, Source
 from orchestrator.storage import Location
 from orchestrator.tensors.pieces import StoredTensor
 from orchestrator.tensors.regions import Shape
@@ -25,7 +25,7 @@ def recognises(names: Sequence[str]) -> bool:
 
 
 def read(folder: Location) -> Source:
-    names = [name for name in folder.names() if name.endswith("_states.pt")]
+    names = [name for name in visible_names(folder) if name.endswith("_states.pt")]
     if other := next(filter(_OTHER_PARALLELISM.fullmatch, names), None):
         raise CheckpointError(
             f"{folder / other} is from tensor, pipeline or expert parallelism, which is not "
@@ -71,7 +71,8 @@ def read(folder: Location) -> Source:
         models={"": model},
         step=step if type(step) is int else None,
         ranks=len(optimizers) or None,
-        unchecked=() if counted else ("whether all ranks' files are from the same step",),
+        own_files=names,
+        unchecked=lambda: ([] if counted else [OTHER_STEPS]) + archives.unchecked(),
         verify_reads=archives.verify_reads,
         verify_rest=archives.verify,
     )

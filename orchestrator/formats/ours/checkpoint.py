@@ -6,6 +6,7 @@ from functools import cached_property, partial
 
 from orchestrator.errors import DamageError, parsing
 from orchestrator.formats import limits
+from orchestrator.formats.containers.lfs import check_not_lfs_pointer
 from orchestrator.formats.containers.safetensors import tensors_in
 from orchestrator.formats.ours.catalog import (
     CATALOG,
@@ -21,10 +22,11 @@ from orchestrator.formats.ours.shard import FileDigest, ShardReader, checksum
 from orchestrator.formats.source import Model, Source
 from orchestrator.storage import Location
 from orchestrator.tensors.info import BUFFER, WEIGHT_ROLES, TensorInfo
-from orchestrator.tensors.pieces import CHUNK_BYTES, Piece, StoredTensor, Tiling
-from orchestrator.tensors.regions import Shape
+from orchestrator.tensors.pieces import CHUNK_BYTES, Piece, Readable, StoredTensor, Tiling, read_raw
+from orchestrator.tensors.regions import Box, Shape
 
 STATE = "state"
+_A_TENSOR = (b'{"tensor":0}', b'{"cuda_tensor":0}')  # as a document
 
 
 class Checkpoint:
@@ -96,6 +98,7 @@ class Checkpoint:
             buffers=frozenset(name for name, (info, _) in named.items() if info.role == BUFFER),
             derived=frozenset(name for name, (info, _) in named.items() if info.is_derived),
             live_dtypes={name: info.live_dtype for name, (info, _) in named.items()},
+            extra_state=partial(self._extra_state, component),
             files={name: partial(self.read_file, path) for name, path in paths.items()},
         )
 
@@ -109,6 +112,16 @@ class Checkpoint:
             ranks=len(self.manifest.nodes),
             verify_rest=self._verify_rest,
         )
+
+    def _extra_state(self, component: str) -> dict[str, Readable | None]:
+        found: dict[str, Readable | None] = {}
+        for entry, ranks in self.manifest.state_ranks.items():
+            if (name := entry.removeprefix(f"module/{component}/")) != entry:
+                reader = self.shard(shard_name(ranks[0], STATE))
+                document = _whole(reader, entry)
+                is_tensor = read_raw(document, Box.whole(document.shape)).tobytes() in _A_TENSOR
+                found[name] = _whole(reader, f"0:{entry}") if is_tensor else None
+        return found
 
     def _verify_rest(self) -> None:
         for name in self.manifest.files:
@@ -149,6 +162,9 @@ class Checkpoint:
             if self._just_written:
                 (self.folder / name).wait_until_visible()
             yield
+        except DamageError:
+            check_not_lfs_pointer(self.folder / name)
+            raise
         except (FileNotFoundError, IsADirectoryError) as error:
             raise DamageError(f"{self.folder / name} is missing{self._origin(name)}") from error
 
@@ -157,3 +173,8 @@ class Checkpoint:
         if rank is None or rank >= len(self.manifest.nodes):
             return ""
         return f" (rank {rank} wrote it on {self.manifest.nodes[rank]})"
+
+
+def _whole(reader: ShardReader, name: str) -> StoredTensor:
+    slot = reader.slot(name)
+    return StoredTensor.whole(name, slot.dtype, slot.shape, Piece(partial(reader.read, name)))

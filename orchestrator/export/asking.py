@@ -1,0 +1,96 @@
+"""Another tool's checkpoint has no recipe, so its model's library is asked for one.
+
+That takes torch and some seconds. This file decides whether it is needed, and imports it only then.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from orchestrator.errors import CheckpointError, DamageError, describe, format_names
+from orchestrator.export.adapters import adapter_configs
+from orchestrator.export.layout import ExportOptions, read_recipe
+from orchestrator.formats.foreign.huggingface import describe_absent
+from orchestrator.formats.source import Model, Source
+from orchestrator.libraries.hf_names import CONFIG, GENERATION_CONFIG, base_names
+from orchestrator.libraries.recipe import NARROW, RECIPE
+
+
+@dataclass(frozen=True)
+class Answer:
+    files: Mapping[str, bytes] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    def apply(self, model: Model) -> Model:
+        given = {name: data.__bytes__ for name, data in self.files.items()}
+        if GENERATION_CONFIG in model.files:  # it holds the user's settings
+            given.pop(GENERATION_CONFIG, None)
+        return replace(model, files={**model.files, **given})
+
+
+def ask(model: Model, options: ExportOptions, must_fit: bool = False) -> Answer:
+    """With `must_fit`, tensors that do not fit the config are an error."""
+    configs = {} if RECIPE in model.files else adapter_configs(model)
+    is_known = RECIPE in model.files or model.file_name is not None
+    lacks_dtypes = options.dtype in NARROW and read_recipe(model).uncast is None
+    config = model.read_json(CONFIG) if CONFIG in model.files else {}
+    names_a_model = not config.keys().isdisjoint({"model_type", "_class_name"})
+    if not (must_fit or configs or (names_a_model and (lacks_dtypes or not is_known))):
+        return Answer()
+    try:
+        return _ask_about_adapters(model, configs) if configs else _ask(model, must_fit)
+    except ImportError as error:
+        reason = f'{describe(error)}; in your clone, run: pip install ".[hf]"'
+    except DamageError:
+        raise
+    except CheckpointError as error:
+        if must_fit and "auto_map" not in config:
+            raise CheckpointError(f"cannot use --config: {error}") from None
+        reason = str(error)
+    effect = "names, ties and shapes are as stored, and unchecked"
+    if configs:
+        effect = "the adapter goes by its tensors' names, which do not show grown embeddings"
+    return Answer(notes=[f"the model's library was not asked ({reason}), so {effect}"])
+
+
+def check_listed(source: Source) -> None:
+    """An index may list a tied tensor that no file holds, and no other."""
+    for model in list(source.models.values())[:1] if source.absent else ():
+        try:
+            from orchestrator.libraries.consulting import rebuild
+
+            missing = rebuild(model.files[CONFIG](), model.tensors, may_be_on_disk=True).missing
+        except (ImportError, KeyError, CheckpointError):
+            missing = set(source.absent)
+        if missing:
+            raise describe_absent(dict(source.absent))
+
+
+def _ask(model: Model, must_fit: bool) -> Answer:
+    from orchestrator.libraries.consulting import rebuild
+
+    own, tensors = read_recipe(model), model.tensors
+    if own.active_adapters:
+        tensors = {n: tensors[s] for n, s in base_names(tensors, own.active_adapters).items()}
+    rebuilt = rebuild(model.files[CONFIG](), tensors, may_be_on_disk=bool(model.file_name))
+    rebuilt.check_fits()
+    recipe, extra = rebuilt.recipe(tensors), format_names(rebuilt.extra)
+    notes = [f"the model of {CONFIG} does not have {extra}"] if rebuilt.extra else []
+    if RECIPE in model.files or (model.file_name and not must_fit):
+        return Answer({RECIPE: replace(own, uncast=recipe.uncast).encode()}, notes)
+    return Answer(rebuilt.small_files() | {RECIPE: recipe.encode()}, notes)
+
+
+def _ask_about_adapters(model: Model, configs: Mapping[str, dict[str, Any]]) -> Answer:
+    from orchestrator.libraries import consulting, peft_consulting
+
+    active, config = next(iter(configs.items()))
+    base = config.get("base_model_name_or_path")
+    config_file = model.files[CONFIG]() if CONFIG in model.files else consulting.base_config(base)
+    if not config_file:
+        raise CheckpointError(
+            f"the base model's {CONFIG} is not here; name its folder with --config"
+        )
+    tensors = {n: model.tensors[s] for n, s in base_names(model.tensors, [active]).items()}
+    rebuilt = consulting.rebuild(config_file, tensors, may_be_on_disk=False)
+    return Answer(peft_consulting.consult(rebuilt, model.tensors, configs))

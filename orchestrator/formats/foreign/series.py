@@ -1,0 +1,75 @@
+"""Another tool's run: numbered checkpoints, and perhaps a final model beside them."""
+
+import re
+from contextlib import suppress
+from typing import Any
+
+from orchestrator.errors import CheckpointError, format_names
+from orchestrator.formats import limits
+from orchestrator.formats.foreign import huggingface
+from orchestrator.formats.foreign.naming import visible_names
+from orchestrator.storage import Location
+
+_NUMBERED = re.compile(r"(checkpoint|global_step|step|iter|epoch|)[-_]?([0-9]+)")
+_TRAINER_STATE = "trainer_state.json"
+_SAMPLES, _SAMPLE_BYTES = 64, 4096
+
+
+def numbered(folder: Location) -> dict[str, dict[int, Location]]:
+    """By the name of their series and their number, newest first."""
+    found = filter(None, map(_NUMBERED.fullmatch, folder.names()))
+    series: dict[str, dict[int, Location]] = {}
+    for match in sorted(found, key=lambda match: -int(match[2])):
+        if (folder / match[0]).is_folder():
+            series.setdefault(match[1], {})[int(match[2])] = folder / match[0]
+    return series
+
+
+def newest(folder: Location) -> Location | None:
+    series = numbered(folder)
+    if len(series) > 1:
+        names = (each.name for checkpoints in series.values() for each in checkpoints.values())
+        raise CheckpointError(f"{folder} holds several series; name one of {format_names(names)}")
+    return next((each for checkpoints in series.values() for each in checkpoints.values()), None)
+
+
+def beside_final(folder: Location) -> dict[int, Location]:
+    """In a model's folder, a bare number is no sign of a checkpoint."""
+    named = (series for name, series in numbered(folder).items() if name)
+    return {number: checkpoint for series in named for number, checkpoint in series.items()}
+
+
+def newer_than_final(folder: Location) -> Location | None:
+    """A run that is trained further leaves its first final model in place until it ends again."""
+    if not (checkpoints := beside_final(folder)):
+        return None
+    last, final = checkpoints[max(checkpoints)], huggingface.main_file(folder)
+    best = str(_trainer_state(last).get("best_model_checkpoint")).rpartition("/")[2]
+    files = [folder / name for name in huggingface.read_file(final).own_files]
+    for _, checkpoint in sorted(checkpoints.items(), reverse=True):
+        if all(_look_alike(file, checkpoint / file.name) for file in files):
+            return None if checkpoint.name in (last.name, best) else last
+    ended_at = _trainer_state(folder).get("global_step")
+    if type(ended_at) is int and ended_at >= max(checkpoints):
+        return None
+    times = [(last / n).modified() or 0 for n in visible_names(last) if (last / n).is_file()]
+    if max(times, default=0) > (final.modified() or 0):
+        raise CheckpointError(
+            f"{folder} has a final model, but {last.name} was written after it. Name the one that "
+            f"you mean: {last} or {final}"
+        )
+    return None
+
+
+def _trainer_state(folder: Location) -> dict[str, Any]:
+    with suppress(OSError, CheckpointError, ValueError, TypeError):
+        return dict(limits.parse_json(limits.read_small(folder / _TRAINER_STATE)))
+    return {}
+
+
+def _look_alike(first: Location, second: Location) -> bool:
+    if not second.is_file() or (size := first.size()) != second.size():
+        return False
+    starts = range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES))
+    stretches = ((start, min(_SAMPLE_BYTES, size - start)) for start in starts)
+    return all(first.read(*stretch) == second.read(*stretch) for stretch in stretches)

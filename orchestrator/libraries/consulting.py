@@ -1,0 +1,161 @@
+"""Rebuilds a model on `meta` from the configs beside its weights, to ask what a save would ask.
+
+Only classes that ship with the libraries are built, and nothing is downloaded.
+"""
+
+import json
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from orchestrator.errors import CheckpointError, describe, format_list, format_names
+from orchestrator.libraries.hf_names import CONFIG
+from orchestrator.libraries.model_files import recipe_of
+from orchestrator.libraries.owners import Library, library_named
+from orchestrator.libraries.recipe import NARROW, Recipe
+from orchestrator.tensors import dtypes, expressions
+from orchestrator.tensors.devices import torch_dtype
+from orchestrator.tensors.expressions import Named
+from orchestrator.tensors.pieces import Readable
+from orchestrator.tensors.tracing import Computed
+
+_MOST_PARAMETERS = 200_000  # tensors; a config could ask for any number of layers
+
+
+@dataclass
+class Rebuilt:
+    library: Library
+    twin: Any
+    config_file: bytes
+    is_on_disk: bool  # whether the tensors already have the names of `save_pretrained`
+    missing: set[str] = field(default_factory=set)
+    wrong_shape: list[str] = field(default_factory=list)
+    extra: set[str] = field(default_factory=set)
+    sources: dict[str, set[str]] = field(default_factory=dict)  # of each of the twin's tensors
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return dict(json.loads(self.config_file))
+
+    @property
+    def misfits(self) -> int:
+        return len(self.missing) + len(self.wrong_shape) + len(self.extra)
+
+    def check_fits(self) -> None:
+        faults = [f"missing: {format_names(self.missing)}"] if self.missing else []
+        if self.wrong_shape:
+            faults.append(f"of another shape: {format_list(self.wrong_shape, 4)}")
+        if faults:
+            raise CheckpointError(
+                f"the tensors do not fit {type(self.twin).__name__}; {'; '.join(faults)}. A shard "
+                "may be missing, or the config is another model's"
+            )
+
+    def recipe(self, tensors: Mapping[str, Readable]) -> Recipe:
+        if not self.is_on_disk:
+            recipe = recipe_of(self.library, self.twin, tensors)
+        else:
+            kept = {d: self.library.uncast(self.twin, list(self.sources), d) for d in NARROW}
+            uncast = {d: [s for name in kept[d] for s in self.sources[name]] for d in NARROW}
+            recipe = Recipe(uncast=uncast)
+            # transformers also loads the names that it has in memory, but writes others.
+            if set(tensors) <= self.twin.state_dict().keys():
+                in_memory = recipe_of(self.library, self.twin, tensors)
+                recipe = in_memory if in_memory.converted.keys() - tensors.keys() else recipe
+        scales = sorted(self.extra) if "quantization_config" in self.config else []
+        return replace(
+            recipe, uncast={d: kept + scales for d, kept in (recipe.uncast or {}).items()}
+        )
+
+    def small_files(self, has_changed: bool = False) -> dict[str, bytes]:
+        """A config that `save_pretrained` has written stays as it is."""
+        files = dict(self.library.small_files(self.twin, self.library.freeze(self.twin)))
+        if not has_changed and (self.config.get("architectures") or "_class_name" in self.config):
+            files[CONFIG] = self.config_file
+        return files
+
+
+def rebuild(config_file: bytes, tensors: Mapping[str, Readable], may_be_on_disk: bool) -> Rebuilt:
+    """The model that fits best. With `may_be_on_disk`, that reading of the names prevails."""
+    config = json.loads(config_file)
+    if any(name.startswith("AutoModel") for name in config.get("auto_map") or ()):
+        raise CheckpointError("its model has code of its own, which we never run")
+    named = {name: Named(name, tensor.dtype, tensor.shape) for name, tensor in tensors.items()}
+    best, failure = None, "it names no model"
+    try:
+        library = library_named("diffusers" if "_class_name" in config else "transformers")
+        for build in library.candidates(config):
+            try:
+                twin = _build(build, named)
+            except Exception as error:
+                failure = describe(error)
+                continue
+            for is_on_disk in (may_be_on_disk, not may_be_on_disk):
+                found = _fit(Rebuilt(library, twin, config_file, is_on_disk), named)
+                best = found if best is None or found.misfits < best.misfits else best
+                if not best.misfits:
+                    return best
+            if config.get("architectures"):
+                break
+    except Exception as error:
+        failure = describe(error)
+    if best is None:
+        raise CheckpointError(f"its model cannot be built ({failure[:300]})")
+    return best
+
+
+def base_config(name_or_path: object) -> bytes | None:
+    """From a folder here, or from the cache of the Hub."""
+    from transformers.utils import cached_file
+
+    with suppress(OSError, ValueError, TypeError):
+        return Path(cached_file(str(name_or_path), CONFIG, local_files_only=True)).read_bytes()
+    return None
+
+
+@contextmanager
+def quietly_on_meta() -> Iterator[None]:
+    made = count()
+
+    def count_parameter(*_: object) -> None:
+        if next(made) > _MOST_PARAMETERS:
+            raise CheckpointError(f"it is past the limit of {_MOST_PARAMETERS:,} tensors")
+
+    with (
+        nn.modules.module.register_module_parameter_registration_hook(count_parameter),
+        warnings.catch_warnings(action="ignore"),
+        torch.device("meta"),
+    ):
+        yield
+
+
+def _build(build: Callable[[], Any], named: Mapping[str, Named]) -> Any:
+    with quietly_on_meta():
+        twin = build()
+    floats = [tensor.dtype for tensor in named.values() if tensor.dtype in dtypes.CASTABLE]
+    return nn.Module.to(twin, torch_dtype(floats[0])) if floats else twin
+
+
+def _fit(found: Rebuilt, named: Mapping[str, Named]) -> Rebuilt:
+    wanted = found.twin.state_dict()
+    loaded = found.library.load(found.twin, named, found.is_on_disk)
+    found.missing = wanted.keys() - loaded.tensors.keys() - loaded.optional
+    found.extra = loaded.tensors.keys() - wanted.keys()
+    for name in (name for name in wanted if name in loaded.tensors):
+        tensor = loaded.tensors[name]
+        if tensor.shape != wanted[name].shape:
+            shapes = f"{list(tensor.shape)} stored, {list(wanted[name].shape)} expected"
+            found.wrong_shape.append(f"{name!r} ({shapes})")
+        found.sources[name] = (
+            set(tensor.needs)
+            if isinstance(tensor, Computed)
+            else expressions.names_in(expressions.encode(tensor))
+        )
+    return found

@@ -1,0 +1,176 @@
+"""Models with a `save_pretrained` of their own, such as a SentenceTransformer.
+
+An export calls it on a twin that holds the gathered weights. A save cannot afford that, so it
+rehearses the call with tiny stand-ins, and records which file each of them went to.
+"""
+
+import copy
+import inspect
+import random
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from types import MethodType
+from typing import Any
+
+import numpy as np
+import safetensors
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from orchestrator.errors import CheckpointError, describe
+from orchestrator.libraries.hf_names import MODEL_CARD
+from orchestrator.libraries.owners import library_of
+from orchestrator.libraries.recipe import NARROW, Recipe
+from orchestrator.libraries.scratch import files_written_by
+from orchestrator.libraries.twin import copy_structure, put
+from orchestrator.libraries.wrappers import is_a, walk
+from orchestrator.tensors import dtypes
+from orchestrator.tensors.devices import torch_dtype
+from orchestrator.tensors.info import TensorInfo
+
+_CONFIG = ("transformers.configuration_utils", "PreTrainedConfig")
+_PLAIN = (bool, int, float, str, type(None))
+
+
+def save_pretrained(
+    module: nn.Module,
+    members: Sequence[TensorInfo],
+    values: Callable[[TensorInfo], Tensor],
+    folder: str,
+    **wishes: Any,
+) -> None:
+    """On a twin of `module`. `wishes` are passed if the method names them."""
+    twin: Any = _independent_twin(module)
+    for info in members:
+        put(twin, info, values(info))
+    accepted = inspect.signature(twin.save_pretrained).parameters
+    states = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]), _NoCollectives():
+            twin.save_pretrained(folder, **{k: v for k, v in wishes.items() if k in accepted})
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+
+
+def rehearse(
+    module: nn.Module, members: Sequence[TensorInfo], stored_as: Mapping[str, str]
+) -> tuple[Recipe, dict[str, bytes]]:
+    """The recipe and the small files. `stored_as` has the name of each member in a checkpoint."""
+    try:
+        first, second = (_rehearse(module, members, stored_as, size) for size in (32, 40))
+        if first != second:
+            raise CheckpointError("what it writes depends on the weights")
+    except Exception as error:  # the user's code, and no reason to fail a save
+        note = (
+            f"{type(module).__name__} has a save_pretrained of its own, which we cannot repeat "
+            f"without the model ({describe(error)[:200]}). For that folder, restore the model and "
+            "call export()."
+        )
+        return Recipe(notes=[note]), {}
+    names = [info.name for info in members if info.name in stored_as]
+    kept = {dtype: sorted(stored_as[n] for n in uncast(module, names, dtype)) for dtype in NARROW}
+    return Recipe(files=first[0], uncast=kept), first[1]
+
+
+def uncast(module: nn.Module, names: list[str], dtype: str) -> set[str]:
+    """Those that the models inside it keep wide."""
+    return {
+        prefix + name
+        for prefix, inner in walk(module)
+        if (library := library_of(inner))
+        for name in library.uncast(inner, _under(names, prefix), dtype)
+    }
+
+
+def _under(names: list[str], prefix: str) -> list[str]:
+    return [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
+
+
+def settings_of(module: nn.Module) -> list[Any]:
+    """A rehearsal holds for as long as these stay the same."""
+    return [_plain(vars(each), 0) for each in module.modules()]
+
+
+def _plain(value: Any, depth: int) -> Any:
+    value = vars(value) if is_a(value, *_CONFIG) else value
+    if isinstance(value, dict) and depth < 4:
+        public = (k for k in value if k != "training" and not str(k).startswith("_"))
+        return {key: _plain(value[key], depth + 1) for key in public}
+    if isinstance(value, list | tuple):
+        return [item for item in value if isinstance(item, _PLAIN)]
+    return value if isinstance(value, _PLAIN) else None
+
+
+def _rehearse(
+    module: nn.Module, members: Sequence[TensorInfo], stored_as: Mapping[str, str], size: int
+) -> tuple[dict[str, dict[str, str]], dict[str, bytes]]:
+
+    generator = np.random.default_rng(size)
+    stand_ins: dict[tuple[Any, ...], str | None] = {}
+
+    def stand_in(info: TensorInfo) -> Tensor:
+        # Each has bytes of its own, and a shape that shows a transposition.
+        shape = (size, 3, 2, *[1] * 16)[: max(len(info.shape), 1)]
+        count = int(np.prod(shape)) * dtypes.size_of(info.live_dtype)
+        data = generator.integers(2 if info.live_dtype == "BOOL" else 64, size=count, dtype="u1")
+        stand_ins[info.live_dtype, shape, data.tobytes()] = stored_as.get(info.name)
+        return torch.from_numpy(data).view(torch_dtype(info.live_dtype)).view(shape)
+
+    write = partial(save_pretrained, module, members, stand_in, create_model_card=False)
+    small = files_written_by(write)
+    files: dict[str, dict[str, str]] = {}
+    small.pop(MODEL_CARD, None)
+    for path in [path for path in small if path.endswith(".safetensors")]:
+        files[path] = {}
+        for name, tensor in safetensors.deserialize(small.pop(path)):
+            source = stand_ins.get((tensor["dtype"], (*tensor["shape"],), bytes(tensor["data"])))
+            if not source:
+                raise CheckpointError(f"it computes {name!r}")
+            files[path][name] = source
+    if not files:
+        raise CheckpointError("it writes no safetensors")
+    return {path: dict(sorted(names.items())) for path, names in files.items()}, small
+
+
+def _independent_twin(module: nn.Module) -> nn.Module:
+    """Nothing that it is likely to call or change leads back to the live model."""
+    copies: dict[nn.Module, nn.Module] = {}
+    twin = copy_structure(module, copies, keeps_state_hooks=True)
+    by_id: dict[int, Any] = {id(live): each for live, each in copies.items()}
+    configs: dict[int, Any] = {}
+    for each in copies.values():
+        for name, value in list(vars(each).items()):
+            if is_a(value, *_CONFIG) or name in ("peft_config", "_peft_config"):
+                vars(each)[name] = copy.deepcopy(value, configs)
+            elif isinstance(value, MethodType) and id(value.__self__) in by_id:
+                vars(each)[name] = MethodType(value.__func__, by_id[id(value.__self__)])
+            elif back := _references(value, by_id):
+                vars(each)[name] = copy.copy(value)
+                vars(vars(each)[name]).update(back)
+        each._buffers = {
+            n: b.cpu() if b is not None and b.is_cuda else b for n, b in each._buffers.items()
+        }
+        if is_a(each, "transformers.modeling_utils", "PreTrainedModel"):
+            vars(each)["should_save_on_this_rank"] = bool  # or only rank 0 of the job would write
+            vars(each.config).pop("distributed_config", None)
+    return twin
+
+
+def _references(helper: object, twins: Mapping[int, Any]) -> dict[str, Any]:
+    """Its attributes that are live modules, with their twins."""
+    held = {} if isinstance(helper, type | nn.Module) else getattr(helper, "__dict__", {})
+    return {name: twins[id(value)] for name, value in held.items() if id(value) in twins}
+
+
+class _NoCollectives(TorchDispatchMode):
+    """One rank makes the call. A collective in it would hang, or pair with one of training's."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "c10d" in func.namespace:
+            raise CheckpointError(
+                f"save_pretrained calls the collective {func.overloadpacket.__name__}, but runs on "
+                "one rank, with the weights already gathered. Take that call out."
+            )
+        return func(*args, **kwargs or {})

@@ -1,0 +1,76 @@
+"""Which library a model belongs to, and so who decides what its folder holds."""
+
+from collections.abc import Callable, Iterator, Mapping
+from importlib import import_module
+from typing import Any, NamedTuple, Protocol, cast
+
+from orchestrator.libraries.recipe import Recipe
+from orchestrator.libraries.wrappers import is_a, unwrap
+from orchestrator.tensors.pieces import Readable
+
+_BASE_CLASSES = {
+    "transformers": ("transformers.modeling_utils", "PreTrainedModel"),
+    "diffusers": ("diffusers.models.modeling_utils", "ModelMixin"),
+}
+_KNOWN_WRITERS = ("peft.peft_model", *(module for module, _ in _BASE_CLASSES.values()))
+
+
+class Loaded(NamedTuple):
+    """Stored tensors as a model would take them."""
+
+    tensors: dict[str, Readable]  # by the model's names; one that it has no use for keeps its own
+    optional: set[str]  # the model's names that may be missing
+
+
+class Library(Protocol):
+    """A module of this package. It is asked about a twin, but for `freeze`."""
+
+    def freeze(self, model: Any) -> Any:
+        """A copy of what `small_files` needs. Training waits for this."""
+
+    def small_files(self, twin: Any, frozen: Any) -> Iterator[tuple[str, bytes]]: ...
+
+    def describe(self, twin: Any, tensors: Mapping[str, Readable]) -> Recipe:
+        """What `save_pretrained` does with this state dict."""
+
+    def uncast(self, twin: Any, names: list[str], dtype: str) -> list[str]:
+        """Those that `from_pretrained` keeps wide when it is given this dtype."""
+
+    def load(self, twin: Any, stored: Mapping[str, Readable], is_on_disk: bool) -> Loaded:
+        """What `from_pretrained` does with a file's tensors, or else with a state dict's."""
+
+    def candidates(self, config: dict[str, Any]) -> Iterator[Callable[[], Any]]:
+        """For each model that a config may describe, a function that builds it."""
+
+
+def library_named(name: str) -> Library:
+    return cast(Library, import_module(f"orchestrator.libraries.{name}"))
+
+
+def library_of(model: Any) -> Library | None:
+    name = next((name for name, base in _BASE_CLASSES.items() if is_a(model, *base)), None)
+    return library_named(name) if name else None
+
+
+def writes_own_folder(model: Any) -> bool:
+    """Whether it has a `save_pretrained` that we have no shortcut for."""
+    method = getattr(type(model), "save_pretrained", None)
+    return method is not None and method.__module__ not in _KNOWN_WRITERS
+
+
+def is_peft_model(model: Any) -> bool:
+    return is_a(model, "peft.peft_model", "PeftModel")
+
+
+def has_adapters(model: Any) -> bool:
+    """Whether `save_pretrained` writes an adapter, as it also does after `add_adapter`."""
+    is_attached = vars(model).get("_hf_peft_config_loaded") and vars(model).get("peft_config")
+    return is_peft_model(model) or bool(is_attached and is_a(model, *_BASE_CLASSES["transformers"]))
+
+
+def learns_prompts(adapted: Any) -> bool:
+    return any(config.is_prompt_learning for config in adapted.peft_config.values())
+
+
+def base_of(model: Any) -> Any:
+    return unwrap(model.get_base_model()) if is_peft_model(model) else model

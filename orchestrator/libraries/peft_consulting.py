@@ -1,0 +1,130 @@
+"""Like `consulting`, for the state dict of a model with adapters."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import fields, replace
+from typing import Any
+
+import peft
+import torch
+
+from orchestrator.errors import CheckpointError, describe, format_names
+from orchestrator.libraries.consulting import Rebuilt, quietly_on_meta
+from orchestrator.libraries.hf_names import ADAPTER_WEIGHTS, GENERATION_CONFIG, base_names
+from orchestrator.libraries.model_files import recipe_of
+from orchestrator.libraries.peft import Adapters
+from orchestrator.libraries.recipe import RECIPE
+from orchestrator.libraries.twin import make_meta_twin
+from orchestrator.tensors.devices import load
+from orchestrator.tensors.info import BUFFER, FROZEN, TensorInfo
+from orchestrator.tensors.pieces import Readable
+from orchestrator.tensors.regions import Box
+
+# They import a module, or load a tokenizer or data, only to give the weights their first values.
+_INITIALISING = {
+    "megatron_config",
+    "megatron_core",
+    "loftq_config",
+    "eva_config",
+    "corda_config",
+    "prompt_tuning_init",
+    "prompt_tuning_init_text",
+    "prompt_tuning_init_state_dict_path",
+    "tokenizer_name_or_path",
+    "tokenizer_kwargs",
+}
+
+
+def consult(
+    base: Rebuilt, tensors: Mapping[str, Readable], configs: Mapping[str, dict[str, Any]]
+) -> dict[str, bytes]:
+    """The recipe, and the files that it cannot stand for. The first adapter is the active one."""
+    active = [next(iter(configs))]
+    sources = base_names(tensors, active)
+    has_grown = _grow_vocabulary(base.twin, {name: tensors[s] for name, s in sources.items()})
+    recipe, files = recipe_of(base.library, base.twin, None), base.small_files(has_grown)
+    frozen = base.twin.state_dict().keys() - sources.keys() - recipe.tied.keys()
+    is_wrapped = any(name.startswith(("base_model.", "prompt_encoder.")) for name in tensors)
+    twin = _adapt(base.twin, configs, is_wrapped)
+    wanted = twin.state_dict(keep_vars=True)
+    if odd := [n for n, t in tensors.items() if n not in wanted or wanted[n].shape != t.shape]:
+        raise CheckpointError(
+            f"the model of its configs does not have {format_names(odd)} as saved"
+        )
+
+    infos = [_info(name, tensors.get(name), tensor) for name, tensor in wanted.items()]
+    adapters = Adapters(make_meta_twin(twin, infos), infos, has_grown)
+    contents = {
+        path: {name: source for name, source in names.items() if source in tensors}
+        for path, names in adapters.contents.items()
+    }
+    needed = {key.removeprefix("/") for key in adapters.needed}
+    own = {name for name in needed if configs.keys() & name.split(".")}
+    if missing := {name for name in own - tensors.keys() if wanted[name].requires_grad}:
+        raise CheckpointError(f"it lacks the adapter's {format_names(missing)}")
+    if len(contents) < len(configs) and (is_wrapped or not contents):
+        whole = {f"/{n}": load(tensors[n], Box.whole(tensors[n].shape)) for n in needed}
+        prompts = adapters.run_prompt_encoders(whole, torch.device("cpu"))
+        made = adapters.files(whole, prompts, {})
+        files |= {path: data for path, data in made if path.endswith(ADAPTER_WEIGHTS)}
+    merge = adapters.merge_recipe
+    if frozen:
+        merge = replace(
+            merge, folds=None, unmergeable="the checkpoint leaves out the frozen weights"
+        )
+    shared = [] if is_wrapped else [GENERATION_CONFIG]
+    base_files = [name for name in recipe.base_files if name not in shared]
+    recipe = replace(recipe, adapters=contents, base_files=base_files).with_merge([merge])
+    return files | {RECIPE: recipe.encode()}
+
+
+def _info(name: str, stored: Readable | None, placeholder: torch.Tensor) -> TensorInfo:
+    role = FROZEN if isinstance(placeholder, torch.nn.Parameter) else BUFFER
+    dtype = stored.dtype if stored else "F32"
+    return TensorInfo(f"/{name}", role, dtype, tuple(placeholder.shape), dtype)
+
+
+def _grow_vocabulary(twin: Any, tensors: Mapping[str, Readable]) -> bool:
+    table: Any = None
+    with suppress(AttributeError, NotImplementedError):  # it reads no tokens
+        table = twin.get_input_embeddings()
+    for name, module in twin.named_modules():
+        stored = tensors.get(f"{name}.weight")
+        if (
+            module is table
+            and isinstance(table, torch.nn.Embedding)
+            and stored
+            and stored.shape[0] != module.weight.shape[0]
+        ):
+            with quietly_on_meta():
+                twin.resize_token_embeddings(stored.shape[0], mean_resizing=False)
+            return True
+    return False
+
+
+def _adapt(base: Any, configs: Mapping[str, dict[str, Any]], is_wrapped: bool) -> Any:
+    twin = base
+    try:
+        for index, (name, saved) in enumerate(configs.items()):
+            kind = peft.PEFT_TYPE_TO_CONFIG_MAPPING[saved["peft_type"]]
+            known = {each.name for each in fields(kind) if each.init} - _INITIALISING
+            settings = {key: value for key, value in saved.items() if key in known}
+            if isinstance(settings.get("init_lora_weights"), str):
+                settings["init_lora_weights"] = True
+            config = kind(**settings | {"inference_mode": False})
+            base.name_or_path = config.base_model_name_or_path  # PEFT takes the name from there
+            with quietly_on_meta():
+                if not is_wrapped:
+                    twin.add_adapter(config, name)
+                elif index:
+                    twin.add_adapter(name, config)
+                else:
+                    twin = peft.get_peft_model(base, config, name)
+    except Exception as error:
+        raise CheckpointError(
+            f"PEFT cannot rebuild its adapter ({describe(error)[:300]})"
+        ) from None
+    tokens = vars(twin).get("prompt_tokens", {})  # they were counted on `meta` too
+    tokens.update({name: torch.arange(len(each)) for name, each in tokens.items()})
+    twin.set_adapter(next(iter(configs)))
+    return twin

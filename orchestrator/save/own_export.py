@@ -1,0 +1,60 @@
+"""Exports a model that has a `save_pretrained` of its own: gather its weights, and call that."""
+
+import tempfile
+from collections.abc import Callable
+from functools import partial
+
+from torch import Tensor
+
+from orchestrator.control.progress import track_progress
+from orchestrator.errors import CheckpointError
+from orchestrator.export.layout import DEFAULT_SHARD_SIZE
+from orchestrator.export.steps import ExportRequest
+from orchestrator.formats.source import Model
+from orchestrator.libraries import own_folder
+from orchestrator.libraries.owners import writes_own_folder
+from orchestrator.libraries.scratch import files_in
+from orchestrator.save.workspace import Workspace
+from orchestrator.storage import locate
+from orchestrator.tensors.derived import cast
+from orchestrator.tensors.devices import load, to_host
+from orchestrator.tensors.info import TensorInfo
+from orchestrator.tensors.regions import Box
+
+
+def own_export(
+    workspace: Workspace, name: str
+) -> Callable[[Model, ExportRequest], list[str]] | None:
+    is_own = writes_own_folder(workspace.state.engines[name].module)
+    return partial(_write, workspace) if is_own else None
+
+
+def _write(workspace: Workspace, stored: Model, request: ExportRequest) -> list[str]:
+    live = workspace.state.model(request.model)
+    module, outline, dtype = live.engine.module, live.outline(), request.options.dtype
+    members = {member.info.name: member for member in live.members}
+    uncast = own_folder.uncast(module, list(members), dtype) if dtype else set()
+
+    def values(info: TensorInfo) -> Tensor:
+        if info.name in outline.stored_as:
+            tensor = stored.tensors[outline.stored_as[info.name]]
+            wanted = None if info.name in uncast else dtype or info.live_dtype
+            return load(cast(tensor, wanted), Box.whole(info.shape))
+        pieces = members[info.name].pieces  # its state dict leaves this one out, or computes on it
+        if [region for region, _ in pieces] != [Box.whole(info.shape)]:
+            raise CheckpointError(f"{info.name!r} is sharded, and not in the model's state_dict()")
+        return to_host(pieces[0][1])
+
+    size = request.options.max_shard_size
+    wishes = {} if size == DEFAULT_SHARD_SIZE else {"max_shard_size": size}
+    with tempfile.TemporaryDirectory() as folder:
+        own_folder.save_pretrained(module, outline.members, values, folder, **wishes)
+        if not (files := files_in(folder)):
+            raise CheckpointError(f"{type(module).__name__}.save_pretrained wrote nothing")
+        for name, path in files.items():
+            request.staging.write(name, track_progress(locate(path).chunks()))
+    # A tokenizer that the model has written itself prevails, as a whole.
+    tokenizer = {} if files.keys() & workspace.tokenizer_files else workspace.tokenizer_files
+    for name, data in tokenizer.items():
+        request.staging.write(name, [data])
+    return [*files, *tokenizer]

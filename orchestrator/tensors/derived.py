@@ -1,0 +1,131 @@
+"""Tensors that are cast, cut or joined from stored ones while they are read."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+from math import prod
+
+import numpy as np
+
+from orchestrator.tensors import dtypes
+from orchestrator.tensors.dtypes import Array
+from orchestrator.tensors.pieces import Piece, Readable, StoredTensor, read_numbers
+from orchestrator.tensors.regions import Box, Shape, Span, boxes_of, fits, overlap
+
+
+@dataclass(frozen=True, eq=False)
+class Cast:
+    source: Readable
+    dtype: str
+
+    @property
+    def shape(self) -> Shape:
+        return self.source.shape
+
+    def fill(self, box: Box, out: Array) -> None:
+        values = read_numbers(self.source, box).reshape(-1)
+        out[...] = dtypes.from_numbers(values, self.dtype).reshape(box.size)
+
+
+def cast(tensor: Readable, dtype: str | None) -> Readable:
+    """Floats change type. Integers, booleans and float8 stay as they are."""
+    if dtype in (None, tensor.dtype) or tensor.dtype not in dtypes.CASTABLE:
+        return tensor
+    return Cast(tensor, str(dtype))
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """A box of another tensor, with the dimensions `dims` kept, in that order."""
+
+    source: Readable
+    box: Box
+    dims: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        kept = {dim for dim, size in enumerate(self.box.size) if size != 1 or dim in self.dims}
+        if not fits(self.box, self.source.shape) or sorted(self.dims) != sorted(kept):
+            raise ValueError(f"{self.box} is no part of a shape {list(self.source.shape)}")
+
+    @property
+    def dtype(self) -> str:
+        return self.source.dtype
+
+    @cached_property
+    def shape(self) -> Shape:
+        return tuple(self.box.size[dim] for dim in self.dims)
+
+    def fill(self, box: Box, out: Array) -> None:
+        wanted = self.box
+        for dim, start, size in zip(self.dims, *box, strict=True):
+            wanted = wanted.narrow(dim, start, size)
+        dropped = [dim for dim in range(len(wanted.size)) if dim not in self.dims]
+        self.source.fill(wanted, np.expand_dims(out.transpose(np.argsort(self.dims)), dropped))
+
+
+def narrow(tensor: Readable, dim: int, start: int, length: int) -> Readable:
+    dims = tuple(range(len(tensor.shape)))
+    return Part(tensor, Box.whole(tensor.shape).narrow(dim, start, length), dims)
+
+
+def permute(tensor: Readable, dims: Sequence[int]) -> Readable:
+    return Part(tensor, Box.whole(tensor.shape), tuple(dims))
+
+
+@dataclass(frozen=True, eq=False)
+class Reshape:
+    source: Readable
+    shape: Shape
+
+    def __post_init__(self) -> None:
+        if prod(self.shape) != prod(self.source.shape):
+            raise ValueError(f"a shape {list(self.source.shape)} cannot be {list(self.shape)}")
+
+    @property
+    def dtype(self) -> str:
+        return self.source.dtype
+
+    def fill(self, box: Box, out: Array) -> None:
+        ours, theirs = _longer_than_one(self.shape), _longer_than_one(self.source.shape)
+        if list(ours.values()) != list(theirs.values()):
+            StoredTensor.whole("", self.dtype, self.shape, Piece(self._read_flat)).fill(box, out)
+            return
+        wanted = Box.whole(self.source.shape)
+        for our, their in zip(ours, theirs, strict=True):
+            wanted = wanted.narrow(their, box.start[our], box.size[our])
+        added = [dim for dim in range(len(wanted.size)) if dim not in theirs]
+        squeezed = out.squeeze(tuple(dim for dim in range(out.ndim) if dim not in ours))
+        self.source.fill(wanted, np.expand_dims(squeezed, added))
+
+    def _read_flat(self, offset: int, out: memoryview) -> None:
+        flat = np.frombuffer(out, f"u{dtypes.size_of(self.dtype)}")
+        first = offset // flat.itemsize
+        for box, at in boxes_of(Span(first, first + len(flat)), self.source.shape):
+            self.source.fill(box, flat[at : at + prod(box.size)].reshape(box.size))
+
+
+def _longer_than_one(shape: Shape) -> dict[int, int]:
+    return {dim: length for dim, length in enumerate(shape) if length != 1}
+
+
+class Concat:
+    def __init__(self, parts: Sequence[Readable], dim: int) -> None:
+        self.dtype = max((part.dtype for part in parts), key=dtypes.size_of)
+        self.parts, self.dim = [cast(part, self.dtype) for part in parts], dim
+        self._starts = [0, *accumulate(part.shape[dim] for part in parts)]
+        shapes = {Box.whole(part.shape).narrow(dim, 0, self._starts[-1]).size for part in parts}
+        if len(shapes) > 1 or any(part.dtype != self.dtype for part in self.parts):
+            raise ValueError("tensors of different shapes or types cannot be joined")
+        (self.shape,) = shapes
+
+    def fill(self, box: Box, out: Array) -> None:
+        first = bisect_right(self._starts, box.start[self.dim]) - 1
+        for part, start in zip(self.parts[first:], self._starts[first:], strict=False):
+            if start >= box.start[self.dim] + box.size[self.dim]:
+                break
+            place = Box.whole(self.shape).narrow(self.dim, start, part.shape[self.dim])
+            if common := overlap(place, box):
+                within = common.narrow(self.dim, -start, common.size[self.dim])
+                part.fill(within, out[common.slices_in(box)])

@@ -51,7 +51,7 @@ test-slow: setup
 test-release: setup
 	SIMULATIONS=2000 FUZZ_ROUNDS=2000 $(BIN)/python -m pytest -m '' tests/restore/test_resume_matrix.py \
 		tests/control/test_simulated.py tests/formats/test_malformed_input.py
-	$(BIN)/python -m pytest -m release tests/actors
+	$(BIN)/python -m pytest -m release tests/actors tests/export
 
 test-s3: setup .venv-s3/.ready
 	$(BIN)/python -m pytest tests/storage/s3

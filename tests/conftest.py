@@ -11,7 +11,7 @@ os.environ["PATH"] = os.path.dirname(sys.executable) + os.pathsep + os.environ["
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
-pytest.register_assert_rewrite("helpers")
+pytest.register_assert_rewrite("architectures", "helpers")
 pytest_plugins = ["head"]
 
 

@@ -157,3 +157,16 @@ class Box:
 
     def load_state_dict(self, value):
         self.value = value
+
+
+def consolidate(source, out, *options):
+    """Returns all that the command said."""
+    result = command("consolidate", source, out, *options)
+    assert result.exit_code == 0, result.output
+    return result.output
+
+
+def warm_start(run, model, source, **options):
+    with orchestrator.Checkpointer(run, model) as checkpoints:
+        checkpoints.restore(source, **options)
+    return model

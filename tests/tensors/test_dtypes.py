@@ -22,7 +22,9 @@ def some_of(dtype):
     return torch.from_numpy(bits.view(f"i{size}")).view(torch_dtype(dtype))
 
 
-@pytest.mark.parametrize("source", [*dtypes.CASTABLE, "F8_E4M3", "F8_E5M2"])
+@pytest.mark.parametrize(
+    "source", [*dtypes.CASTABLE, "F8_E4M3", "F8_E5M2", "F8_E4M3FNUZ", "F8_E5M2FNUZ", "F8_E8M0"]
+)
 @pytest.mark.parametrize("target", dtypes.CASTABLE)
 def test_casts_round_as_torch_does(source, target):
     values = some_of(source)

@@ -182,13 +182,16 @@ class Checkpointer:
         step = _check_step(step)
         overlap = self._overlap if overlap is None else overlap
         overlap = _check_overlap(overlap, self._workspace.buffer.budget is not None)
-        metrics = _check_metrics(metrics)
+        scope = Scope(self._workspace, called_at, overlap=overlap)
+        try:
+            metrics = _check_metrics(metrics)
+        except CheckpointError as error:  # they differ by rank, so the other ranks must hear of it
+            metrics, scope.refusal = {}, error
         self._check_best_metric(metrics)
         call, exporting = f"save(step={step})", None
         if export is not None:
             exporting = self._export_request(export, None, ExportOptions(live_dtypes=True))
             call = f"save(step={step}, export={self._format_destination(exporting)})"
-        scope = Scope(self._workspace, called_at, overlap=overlap)
         request = SaveRequest(step, self._writer.next_sequence(), metrics, called_at)
         rank = self._session.rank
         return self._start(save_plan(call, rank, scope, self._writer, request, exporting))

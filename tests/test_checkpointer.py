@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import torch
-from helpers import Box, filled, listed, on_threads, save_steps
+from helpers import Box, filled, listed, on_threads, save_steps, steps_of
 from torch import nn
 
 from orchestrator import Checkpointer, CheckpointError, MainRankState, list_checkpoints
@@ -109,3 +109,14 @@ def test_bad_calls_are_refused(run):
     with Checkpointer(run, nn.Linear(1, 1, device="meta")) as checkpoints:
         with pytest.raises(CheckpointError, match="model/weight is a placeholder"):
             checkpoints.save(1)
+
+
+def test_bad_metrics_on_one_rank_fail_that_save_on_all_and_no_other(run):
+    def train(rank):
+        with Checkpointer(run, filled(1)) as checkpoints:
+            with pytest.raises(CheckpointError, match="rank 1.*must be one number"):
+                checkpoints.save(1, {"loss": [1, 2] if rank else 1})
+            checkpoints.save(2)
+
+    assert on_threads(2, train) == [None, None]
+    assert steps_of(run) == [2]

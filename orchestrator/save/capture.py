@@ -7,6 +7,7 @@ fails on all of them.
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from orchestrator.errors import CheckpointError
 from orchestrator.libraries.merged_adapters import merge_state, tuner_layers
 from orchestrator.libraries.model_files import ModelFiles
 from orchestrator.libraries.owners import has_adapters, learns_prompts, writes_own_folder
@@ -38,6 +39,7 @@ class Scope:
         overlap: bool = False,
     ) -> None:
         self.called_at = called_at
+        self.refusal: CheckpointError | None = None  # of an argument, for the first step to raise
         self.workspace, self.only, self.merged, self.overlap = workspace, only, merged, overlap
         engines = [e for name, e in workspace.state.engines.items() if only in (None, name)]
         self.is_alone = workspace.ranks == 1
@@ -77,6 +79,8 @@ class Capture:
 
 
 def arrive(scope: Scope) -> Capture:
+    if scope.refusal:
+        raise scope.refusal
     workspace, state = scope.workspace, scope.workspace.state
     only = scope.only
     if only is None:

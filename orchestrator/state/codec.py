@@ -177,7 +177,8 @@ def _warn_of_type(path: str, what: str, base: str) -> None:
 def _refusal(path: str, what: str) -> CheckpointError:
     return _RefusalError(
         f"{path} is a {what}, which cannot be saved without pickle. Have "
-        "state_dict() return numbers, text, containers, enums, arrays or tensors."
+        "state_dict() return numbers, text, containers, enums, arrays or tensors. A generator, a "
+        "module or a scheduler needs a name of its own in state=."
     )
 
 

@@ -42,6 +42,8 @@ def as_stateful(name: str, value: Any) -> Stateful:
         return _Adapted(value.get_state, value.set_state)
     if isinstance(value, random.Random):
         return _Adapted(value.getstate, value.setstate)
+    if isinstance(value, np.random.RandomState):
+        return _Adapted(value.get_state, value.set_state)
     if isinstance(value, np.random.Generator):
         bits = value.bit_generator
         return _Adapted(lambda: bits.state, lambda saved: setattr(bits, "state", saved))

@@ -142,7 +142,8 @@ class ModuleState:
         with self._as_plain_model() as root, torch.no_grad():
             # Hooks that prepare a save may overwrite a weight, so they run again only if what they
             # had derived is out of date.
-            is_outdated = not set(map(id, self.left_out)).isdisjoint(map(id, filled))
+            shown = {id(weight.member) for weight in self._shown.values()}
+            is_outdated = any(id(weight.member) not in shown for weight in filled)
             state = _copy_nested(root.state_dict() if is_outdated else self._state, self._is_nested)
             places = {name: (table, key) for name, table, key in self._entries(state)}
             for name, weight in self._shown.items():

@@ -209,6 +209,11 @@ def _put_together(optimizer: Any, groups: Groups, parts: Parts) -> Any:
 @contextmanager
 def _stepping(optimizer: Any, groups: Groups) -> Iterator[None]:
     """ZeRO-3 empties its optimizer's groups between steps."""
+    # Empty slots of parameters that ZeRO has since replaced would trip torch's `state_dict`.
+    state, stepped = vars(optimizer).get("state") or {}, set(map(id, chain(*groups)))
+    for key in [key for key in state if isinstance(key, Tensor) and id(key) not in stepped]:
+        if isinstance(state[key], dict) and not state[key]:
+            del state[key]
     before = [group["params"] for group in optimizer.param_groups]
     for group, tensors in zip(optimizer.param_groups, groups, strict=True):
         group["params"] = tensors

@@ -15,6 +15,7 @@ class Averaging(torch.optim.AdamW):
     def __init__(self, groups):
         super().__init__(groups, lr=0.02)
         self.slow, self.rate = {}, torch.rand(()).item()
+        self.state[self.param_groups[0]["params"][0]].clear()  # a look leaves an empty slot
 
     @torch.no_grad()
     def step(self, closure=None):
@@ -32,7 +33,7 @@ class Averaging(torch.optim.AdamW):
 
 
 def add_gain(block):
-    """A plain attribute that the forward uses and changes, and that hooks save."""
+    """A plain attribute that the forward uses and changes, and that hooks save. They negate too."""
     block.gain = torch.rand(())
 
     def scale(module, inputs, output):
@@ -41,9 +42,11 @@ def add_gain(block):
 
     def give(module, state, prefix, metadata):
         state[f"{prefix}gain"] = module.gain
+        state[f"{prefix}up.bias"] = -state[f"{prefix}up.bias"]
 
     def take(module, state, prefix, *others):
         module.gain = state.pop(f"{prefix}gain")
+        state[f"{prefix}up.bias"] = -state[f"{prefix}up.bias"]
 
     block.register_forward_hook(scale)
     block.register_state_dict_post_hook(give)

@@ -9,7 +9,6 @@ import click
 
 from orchestrator.cli.output import echo, echo_table, echo_unchecked
 from orchestrator.errors import CheckpointError, format_names
-from orchestrator.libraries.hf_names import MODEL_CARD
 from orchestrator.util.threads import default_workers
 from orchestrator.util.units import format_size, parse_size
 
@@ -94,7 +93,7 @@ def consolidate(
         step = "" if work.source.step is None else f", step {work.source.step}"
         echo(f"reading {work.source.folder} ({work.source.format}{step})")
         _note_divergence(path_chain)
-        _note_what_stays_behind(work)
+        _account_for_files(work)
         if dry_run:
             _list_files(work)
         else:
@@ -109,9 +108,7 @@ def _note_divergence(path_chain: "tuple[Location, ...]") -> None:
 
     if not (read := Attempt.named(path_chain[-1].name, path_chain[-1].parent)):
         return
-    if read.has_diverged():
-        echo("note: this checkpoint is not finite", error=True)
-    elif len(path_chain) > 1:
+    if len(path_chain) > 1:
         for newer in Run(read.run).attempts():
             if newer > read and newer.has_diverged():
                 echo(f"note: passed over {newer.folder}, which is not finite", error=True)
@@ -127,8 +124,6 @@ def _write(work: "Consolidation", workers: int | None, address: str | None) -> N
     from orchestrator.export.staging import Staging
 
     export, readers = work.export, workers or work.source.folder.readers(default_workers())
-    if MODEL_CARD in export.names and (work.request.destination / MODEL_CARD).is_file():
-        echo(f"note: the destination keeps its own {MODEL_CARD}", error=True)
     with _progress(export.size) as advance:
 
         def write(staging: Staging) -> None:
@@ -139,18 +134,20 @@ def _write(work: "Consolidation", workers: int | None, address: str | None) -> N
 
                 write_on_cluster(address, work, staging, readers, advance)
 
-        deleted = work.run(write)
-    if deleted:
-        echo(f"deleted stale {format_names(deleted)}")
+        done = work.run(write)
+    for line in done:
+        echo(line)
     tensors = sum(len(file.tensors) for file in export.weights)
     echo(f"wrote {tensors} tensors ({format_size(export.size)}) to {work.request.destination}")
 
 
-def _note_what_stays_behind(work: "Consolidation") -> None:
+def _account_for_files(work: "Consolidation") -> None:
     for note in work.notes:
         echo(f"note: {note}", error=True)
     if work.other_models and work.request.prefix is None:
         echo(f"left out the models {format_names(work.other_models)}; choose one with --select")
+    if work.export.small_files:
+        echo(f"with {', '.join(map(repr, work.export.small_files))}")
     if work.left_out:
         echo(f"left out {', '.join(map(repr, work.left_out))}")
 

@@ -96,10 +96,10 @@ def verify(src: str, as_json: bool) -> None:
     Example:
       orchestrator verify /mnt/runs/demo
     """
-    from orchestrator.export.asking import check_listed
+    from orchestrator.export.asking import check_complete
 
     def read(source: "Source") -> "tuple[Source, int]":
-        check_listed(source)
+        check_complete(source)
         return source, source.verify()
 
     try:
@@ -115,6 +115,8 @@ def verify(src: str, as_json: bool) -> None:
     else:
         verdict = "shows no damage, but is partly unchecked" if unchecked else "is whole"
         echo(f"{source.folder} {verdict}: {len(source.tensors)} tensors, {format_size(size)}")
+        for note in source.notes:
+            echo(f"note: {note}", error=True)
         echo_unchecked(unchecked)
 
 

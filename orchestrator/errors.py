@@ -1,6 +1,7 @@
 """Our exceptions, and the phrases that their messages share."""
 
 import errno
+import re
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import groupby
@@ -72,5 +73,6 @@ def parsing(what: object) -> Iterator[None]:
         RecursionError,
         TypeError,
         ValueError,
+        re.error,
     ) as error:
         raise DamageError(f"{what} is malformed ({describe(error)[:200]})") from error

@@ -12,7 +12,7 @@ from orchestrator.errors import CheckpointError, DamageError, format_names, pars
 from orchestrator.formats.containers.safetensors import tensors_in
 from orchestrator.formats.source import Model, WeightSet
 from orchestrator.libraries.hf_names import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PREFIX, adapter_path
-from orchestrator.libraries.recipe import RECIPE, Recipe
+from orchestrator.libraries.recipe import RECIPE, Fold, Recipe
 from orchestrator.tensors.pieces import Readable
 
 # As a live model names them, with the adapter's name in the middle.
@@ -65,6 +65,7 @@ def adapters_of(model: Model, recipe: Recipe) -> dict[str, WeightSet]:
         ready[path] = WeightSet({**_embeddings_in(beside[path](), model), **ready[path].tensors})
     if model.file_name == ADAPTER_WEIGHTS:
         ready[ADAPTER_WEIGHTS] = WeightSet(model.tensors, model.metadata)
+        beside = dict(model.parts)
     if ready or any(name.startswith(("base_model.", "prompt_e")) for name in model.tensors):
         ready |= {path: read() for path, read in beside.items() if path not in ready}
     for path, weights in ready.items():
@@ -76,6 +77,8 @@ def adapters_of(model: Model, recipe: Recipe) -> dict[str, WeightSet]:
 def merge_recipe_by_names(model: Model) -> Recipe:
     downs = [match for name in model.tensors if (match := _DOWN.fullmatch(name))]
     if not downs:
+        if ADAPTER_WEIGHTS in model.parts:
+            return Recipe(unmergeable="the adapter lies beside the model; use PEFT's own merge")
         is_adapter = any(".lora_" in name for name in model.tensors)
         return (
             Recipe(unmergeable="this is an adapter without its base model")
@@ -103,7 +106,7 @@ def merge_recipe_by_names(model: Model) -> Recipe:
                 squares.append(layer)
             is_mixed |= not is_embedding and len(base.shape) == 2 and is_transposed != is_conv1d
             scale = _alpha(config, layer) / (sqrt(rank) if config.get("use_rslora") else rank)
-            folds[layer] = [[adapter, scale, is_transposed]]
+            folds[layer] = [Fold(adapter, scale, is_transposed)]
     if squares and is_mixed:
         return Recipe(
             unmergeable=f"it has both Linear and Conv1D layers, and only the base model's config "

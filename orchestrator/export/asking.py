@@ -3,7 +3,8 @@
 That takes torch and some seconds. This file decides whether it is needed, and imports it only then.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,7 +13,7 @@ from orchestrator.export.adapters import adapter_configs
 from orchestrator.export.layout import ExportOptions, read_recipe
 from orchestrator.formats.foreign.huggingface import describe_absent
 from orchestrator.formats.source import Model, Source
-from orchestrator.libraries.hf_names import CONFIG, GENERATION_CONFIG, base_names
+from orchestrator.libraries.hf_names import CONFIG, GENERATION_CONFIG, base_names, has_custom_code
 from orchestrator.libraries.recipe import NARROW, RECIPE
 
 
@@ -38,36 +39,45 @@ def ask(model: Model, options: ExportOptions, must_fit: bool = False) -> Answer:
     if not (must_fit or configs or (names_a_model and (lacks_dtypes or not is_known))):
         return Answer()
     try:
-        return _ask_about_adapters(model, configs) if configs else _ask(model, must_fit)
+        from orchestrator.libraries.rebuilding import offline
+
+        with offline():
+            return (
+                _ask_about_adapters(model, configs, options) if configs else _ask(model, must_fit)
+            )
     except ImportError as error:
         reason = f'{describe(error)}; in your clone, run: pip install ".[hf]"'
+        if must_fit:
+            raise CheckpointError(f"cannot use --config: {reason}") from None
     except DamageError:
         raise
     except CheckpointError as error:
-        if must_fit and "auto_map" not in config:
+        if must_fit and not has_custom_code(config):
             raise CheckpointError(f"cannot use --config: {error}") from None
         reason = str(error)
-    effect = "names, ties and shapes are as stored, and unchecked"
+    effect = "Names and ties are as stored, and shapes are unchecked"
     if configs:
-        effect = "the adapter goes by its tensors' names, which do not show grown embeddings"
-    return Answer(notes=[f"the model's library was not asked ({reason}), so {effect}"])
+        effect = "The adapter goes by its tensors' names, which do not show grown embeddings"
+    return Answer(notes=[f"no answer from the model's library: {reason}. {effect}."])
 
 
-def check_listed(source: Source) -> None:
+def check_complete(source: Source) -> None:
     """An index may list a tied tensor that no file holds, and no other."""
+    if source.missing_index:
+        raise DamageError(f"{source.missing_index} is missing, and one shard is not the model")
     for model in list(source.models.values())[:1] if source.absent else ():
-        try:
-            from orchestrator.libraries.consulting import rebuild
+        filled: Collection[str] = ()
+        with suppress(ImportError, KeyError, CheckpointError):
+            from orchestrator.libraries.rebuilding import offline, rebuild
 
-            missing = rebuild(model.files[CONFIG](), model.tensors, may_be_on_disk=True).missing
-        except (ImportError, KeyError, CheckpointError):
-            missing = set(source.absent)
-        if missing:
-            raise describe_absent(dict(source.absent))
+            with offline():
+                filled = rebuild(model.files[CONFIG](), model.tensors, may_be_on_disk=True).sources
+        if lost := {name: file for name, file in source.absent.items() if name not in filled}:
+            raise describe_absent(lost)
 
 
 def _ask(model: Model, must_fit: bool) -> Answer:
-    from orchestrator.libraries.consulting import rebuild
+    from orchestrator.libraries.rebuilding import rebuild
 
     own, tensors = read_recipe(model), model.tensors
     if own.active_adapters:
@@ -81,16 +91,21 @@ def _ask(model: Model, must_fit: bool) -> Answer:
     return Answer(rebuilt.small_files() | {RECIPE: recipe.encode()}, notes)
 
 
-def _ask_about_adapters(model: Model, configs: Mapping[str, dict[str, Any]]) -> Answer:
-    from orchestrator.libraries import consulting, peft_consulting
+def _ask_about_adapters(
+    model: Model, configs: Mapping[str, dict[str, Any]], options: ExportOptions
+) -> Answer:
+    from orchestrator.libraries.peft.rebuilding import describe_adapters
+    from orchestrator.libraries.rebuilding import base_config, rebuild
 
     active, config = next(iter(configs.items()))
     base = config.get("base_model_name_or_path")
-    config_file = model.files[CONFIG]() if CONFIG in model.files else consulting.base_config(base)
+    config_file = model.files[CONFIG]() if CONFIG in model.files else base_config(base)
     if not config_file:
         raise CheckpointError(
             f"the base model's {CONFIG} is not here; name its folder with --config"
         )
     tensors = {n: model.tensors[s] for n, s in base_names(model.tensors, [active]).items()}
-    rebuilt = consulting.rebuild(config_file, tensors, may_be_on_disk=False)
-    return Answer(peft_consulting.consult(rebuilt, model.tensors, configs))
+    rebuilt = rebuild(config_file, tensors, may_be_on_disk=False)
+    is_guess = options.merge and len(configs) > 1
+    notes = [f"a state dict does not say which adapter was active; merged {active!r} alone"]
+    return Answer(describe_adapters(rebuilt, model.tensors, configs), notes if is_guess else [])

@@ -1,5 +1,6 @@
 """Compares two models, a few megabytes at a time."""
 
+import posixpath
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -27,7 +28,8 @@ class Differences:
 
 def compare(first: Model, second: Model) -> Differences:
     a, b = first.tensors, second.tensors
-    if a.keys() != b.keys():  # a checkpoint and its export name and tie their tensors differently
+    has_parts = any(model.file_name and model.parts for model in (first, second))
+    if a.keys() != b.keys() or has_parts:  # an export has other names and ties
         a, b = _as_exported(first), _as_exported(second)
     found = Differences(
         only_in_a=sorted(a.keys() - b.keys()), only_in_b=sorted(b.keys() - a.keys())
@@ -46,7 +48,7 @@ def compare(first: Model, second: Model) -> Differences:
 def _as_exported(model: Model) -> Mapping[str, Readable]:
     export = lay_out(ask(model, ExportOptions()).apply(model), ExportOptions())
     return {
-        name if "/" not in file.name else f"{file.name.rpartition('/')[0]}/{name}": tensor
+        posixpath.join(posixpath.dirname(file.name), name): tensor
         for file in export.weights
         for name, tensor in file.tensors.items()
     }

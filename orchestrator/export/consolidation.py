@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from orchestrator.errors import CheckpointError
-from orchestrator.export.asking import Answer, ask, check_listed
+from orchestrator.export.asking import Answer, ask, check_complete
 from orchestrator.export.layout import ExportOptions, lay_out
 from orchestrator.export.selection import select
 from orchestrator.export.staging import Staging
@@ -46,7 +46,7 @@ class Consolidation:
         if request.config:
             model = _with_files_of(model, request.config, request.options)
         if request.answer is None:
-            check_listed(source)
+            check_complete(source)
             request = replace(request, answer=ask(model, request.options, bool(request.config)))
         assert request.answer
         self.request = request
@@ -59,16 +59,16 @@ class Consolidation:
         self._protect_source()
 
     def run(self, write: Callable[[Staging], None]) -> list[str]:
-        """`write` stages every file. Returns the names of the stale files that were deleted."""
+        """`write` stages every file. Returns what became of the destination's files, as text."""
         staging = Staging(self.request.destination, new_token())
         try:
             staging.begin()
             write(staging)
-            stale = staging.delete_stale(self.export.names)
+            done = staging.delete_stale(self.export.names)
             staging.publish(self.export.names)
         finally:
             staging.discard()
-        return [name for name in stale if name not in self.export.names]
+        return done
 
     def write_share(
         self, staging: Staging, index: int, writers: int, workers: int, advance: Advance
@@ -114,7 +114,9 @@ def _with_files_of(model: Model, folder: Location, options: ExportOptions) -> Mo
     if given.files.keys().isdisjoint({CONFIG, ADAPTER_CONFIG}):
         raise CheckpointError(f"{folder / CONFIG} does not exist")
     is_ours = RECIPE in model.files and any(name.endswith(ADAPTER_WEIGHTS) for name in model.files)
-    if (is_ours or model.file_name == ADAPTER_WEIGHTS) and not options.merge:
+    if model.file_name == ADAPTER_WEIGHTS:
+        raise CheckpointError("--config describes a full model, but this is an adapter alone")
+    if is_ours and not options.merge:
         raise CheckpointError(
             "--config describes a full model, but this is an adapter. Add --merge-adapter."
         )

@@ -15,6 +15,7 @@ from orchestrator.tensors.regions import Box
 from orchestrator.util.threads import prefetch_map
 
 METADATA = {"format": "pt", "writer": "orchestrator"}
+MAY_BE_A_BASE = {"merged": "false"}  # further metadata, which keeps an adapter from replacing it
 
 
 @dataclass(frozen=True)

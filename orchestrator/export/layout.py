@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from orchestrator.errors import CheckpointError, format_names, parsing
 from orchestrator.export.adapters import adapters_of, merge_recipe_by_names
-from orchestrator.export.files import Export, WeightFile
+from orchestrator.export.files import MAY_BE_A_BASE, Export, WeightFile
 from orchestrator.export.merge import merge_adapters
 from orchestrator.formats.source import Model, WeightSet, count_elements
 from orchestrator.libraries.hf_names import (
@@ -92,7 +92,7 @@ def _lay_out_full(model: Model, recipe: Recipe, options: ExportOptions) -> Expor
 
     files = {name: read for name, read in model.files.items() if name != RECIPE}
     parts = dict(model.parts)
-    if options.merge or not model.file_name:  # a folder's own adapter stays with it
+    if options.merge or not (model.file_name or recipe.files):  # a folder keeps its own adapter
         files, parts = _without_adapters(files, options.merge), {}
     if CONFIG in files and (changes or options.dtype):
         files[CONFIG] = partial(_changed_config, model, changes, options.dtype)
@@ -102,7 +102,8 @@ def _lay_out_full(model: Model, recipe: Recipe, options: ExportOptions) -> Expor
             weights.append(WeightFile(path, {name: tensors[s] for name, s in names.items()}))
         return Export(weights, files, notes)
     path = recipe.weights_file or model.file_name or WEIGHTS
-    shards = _split(path, _converted(tensors, recipe), model.metadata, options.max_shard_size)
+    metadata = model.metadata if options.merge else {**model.metadata, **MAY_BE_A_BASE}
+    shards = _split(path, _converted(tensors, recipe), metadata, options.max_shard_size)
     if len(shards) > 1:
         files[index_of(path)] = partial(_index, shards, total)
     return Export(shards + weights, files, notes)

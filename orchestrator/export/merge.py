@@ -27,12 +27,11 @@ def merge_adapters(
     sources = base_names(stored, recipe.active_adapters)
     tensors = {name: stored[source] for name, source in sources.items()}
     for layer, folds in (recipe.folds or {}).items():
-        for adapter, scale, is_transposed, *rest in folds:
-            options = dict(*rest)
-            name = base_name(f"{layer}.{options.get('parameter', 'weight')}")
-            if "rows" in options:
+        for adapter, scale, is_transposed, parameter, rows in folds:
+            name = base_name(f"{layer}.{parameter}")
+            if rows:
                 values = stored[f"{layer}.trainable_tokens_delta.{adapter}"]
-                tensors[name] = _with_rows(tensors[name], options["rows"], values)
+                tensors[name] = _with_rows(tensors[name], rows, values)
                 continue
             down, up = (_factor(stored, layer, side, adapter) for side in "AB")
             delta = _Delta(up, down, float(scale), is_transposed, tensors[name].shape)

@@ -10,7 +10,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from orchestrator.control.progress import track_progress
-from orchestrator.errors import CheckpointError, DamageError
+from orchestrator.errors import CheckpointError, DamageError, format_names
+from orchestrator.export import stale
 from orchestrator.export.files import METADATA
 from orchestrator.formats import limits
 from orchestrator.formats.containers.safetensors import read_header
@@ -18,14 +19,10 @@ from orchestrator.formats.detect import is_ours
 from orchestrator.formats.ours.shard import checksum
 from orchestrator.libraries.hf_names import (
     ADAPTER_CONFIG,
-    ADAPTER_WEIGHTS,
     CONFIG,
     DIFFUSERS_WEIGHTS,
-    MODEL_CARD,
     WEIGHTS,
     index_of,
-    set_of,
-    would_override,
 )
 from orchestrator.storage import Location
 from orchestrator.storage.base import Bytes
@@ -52,6 +49,8 @@ class Staging:
         """Several nodes may begin the same export. For each destination, one gets True."""
         if self.destination.is_file():
             raise CheckpointError(f"{self.destination} is a file; export to a folder")
+        if self.destination.parent.is_file():
+            raise CheckpointError(f"{self.destination.parent} is a file; export to a folder")
         if is_ours(self.destination):
             raise CheckpointError(f"{self.destination} is a checkpoint; export to another folder")
         for name in self._home.names():  # left by exports that died
@@ -66,54 +65,44 @@ class Staging:
         (self._output / name).write(chunks)
 
     def delete_stale(self, names: Sequence[str]) -> list[str]:
-        """Delete the files that would load in place of `names`, which must be staged by now."""
+        """Make way for `names`, which must be staged by now. Returns what it has done, as text."""
         for name in names:
             if not (self._output / name).wait_until_visible():
                 raise CheckpointError(f"{self._output / name} was not written; nothing is replaced")
-        folders = {"", _TEMPLATES, *(posixpath.dirname(name) for name in names)}
-        present = [posixpath.join(f, name) for f in sorted(folders) for name in self._at(f).names()]
-        # Weights in another format lose against safetensors.
-        sets = {set_of(re.sub(r"\bpytorch_model\.bin", WEIGHTS, name)) for name in names} - {None}
-        doomed = {
-            ADAPTER_CONFIG,
-            ADAPTER_WEIGHTS,
-            *(n for n in names if n.endswith(ADAPTER_CONFIG)),
-        }
-        full = [name for name in present if set_of(name) in (WEIGHTS, DIFFUSERS_WEIGHTS)]
-        is_adapter = any(name.endswith(ADAPTER_CONFIG) for name in names) and WEIGHTS not in sets
-        if full and is_adapter and self._replaces_full_model(full, names):
-            doomed |= {*full, CONFIG}
-        stale = [
-            name
-            for name in present
-            if name in doomed
-            or set_of(name) in sets
-            or (name not in names and would_override(name, names))
-        ]
-        stale = [name for name in stale if (self.destination / name).is_file()]
-        for group in _entry_points_apart(stale):
+        folders = sorted({"", _TEMPLATES, *map(posixpath.dirname, names)})
+        listed = (posixpath.join(f, name) for f in folders for name in self._at(f).names())
+        present = [name for name in listed if (self.destination / name).is_file()]
+        doomed, aside = stale.old_weights(present, names), stale.overriding(present, names)
+        full = stale.old_weights(set(present) - set(doomed), [WEIGHTS, DIFFUSERS_WEIGHTS])
+        if full and stale.is_only_an_adapter(names) and self._replaces_full_model(full, names):
+            doomed += [*full, *{CONFIG}.intersection(present)]
+        for group in _entry_points_apart(doomed):
             for name in group:
                 (self.destination / name).remove()
             self._sync(group)
-        return stale
+        for name in aside:
+            (self.destination / name).move_to(self.destination / f"{name}.stale")
+        self._sync(aside)
+        done = {
+            "deleted stale": [name for name in doomed if name not in names],
+            "added .stale to the name of": aside,
+            "kept the destination's own": self._kept(names),
+        }
+        return [f"{action} {format_names(files)}" for action, files in done.items() if files]
 
     def publish(self, names: Sequence[str]) -> None:
-        names = [name for name in names if name != MODEL_CARD or not self.has_model_card()]
-        for group in reversed(_entry_points_apart(names)):
+        kept = self._kept(names)
+        for group in reversed(_entry_points_apart([name for name in names if name not in kept])):
             for name in track_progress(group):
                 (self._output / name).move_to(self.destination / name)
             self._sync(group)
         self.discard()
 
-    def has_model_card(self) -> bool:
-        """People write in it, so it is never replaced."""
-        return (self.destination / MODEL_CARD).is_file()
-
     def discard(self) -> None:
         self.folder.remove()
 
     def _replaces_full_model(self, full: Sequence[str], names: Sequence[str]) -> bool:
-        """An adapter replaces an earlier export of ours, but never what may be its base model."""
+        """An adapter replaces a merged export of ours, but never what may be its base model."""
         try:
             for name in names:
                 if name.endswith(ADAPTER_CONFIG):
@@ -122,9 +111,12 @@ class Staging:
                     if base.rpartition("/")[2] in (self.destination.name, "."):
                         return False
             weights = (self.destination / name for name in full if not name.endswith(".json"))
-            return all(METADATA.items() <= read_header(file).metadata.items() for file in weights)
+            return all(read_header(file).metadata == METADATA for file in weights)
         except DamageError:
             return False
+
+    def _kept(self, names: Sequence[str]) -> list[str]:
+        return [n for n in names if stale.is_for_people(n) and (self.destination / n).is_file()]
 
     def _at(self, folder: str) -> Location:
         return self.destination / folder if folder else self.destination

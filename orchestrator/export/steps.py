@@ -72,8 +72,8 @@ def consolidate(
 
 
 def delete_stale(request: ExportRequest, names: list[str]) -> None:
-    if names:
-        request.staging.delete_stale(names)
+    for done in request.staging.delete_stale(names) if names else ():
+        log.info("in %s, %s", printable(request.staging.destination), printable(done))
 
 
 def publish(request: ExportRequest, names: list[str]) -> str:

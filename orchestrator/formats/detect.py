@@ -83,30 +83,26 @@ def open_resolved(path_chain: Sequence[Location]) -> Source:
 
 def _with_companions(source: Source, path_chain: Sequence[Location]) -> Source:
     is_one_file = path_chain[-1].is_file()
-    folders = [source.folder, *reversed(path_chain[:-1])]
-    # A Trainer's checkpoint has its shards in a folder of their own.
-    is_inner = source.format.startswith("DeepSpeed") or source.folder.name == _TRAINERS_FSDP
     found = Companions()
     found.add(source.folder, source.own_files)
-    of_checkpoint = [] if is_one_file else list(found.left_out.values())
-    if is_inner and len(folders) == 1:  # the user has not named the rest of what lies there
-        left_out = dict(found.left_out)
-        found.add(source.folder.parent, [source.folder.name])
-        found.left_out = left_out
-    for depth, (inner, outer) in enumerate(pairwise(folders)):
-        # An adapter changes from step to step, so only one in the same checkpoint counts.
-        is_same = depth == 0 and source.format != "safetensors"
-        found.add(outer, [inner.name, "latest"], with_adapters=is_same)
-        if is_same and is_inner:
-            beside = found.left_out.items()
-            of_checkpoint = [place for name, place in beside if name not in _numbered_names(outer)]
+    folders = [source.folder, *reversed(path_chain[:-1])]
+    # A Trainer's checkpoint has its shards in a folder of their own.
+    if source.format.startswith("DeepSpeed") or source.folder.name == _TRAINERS_FSDP:
+        is_named, outer, left_out = len(folders) > 1, source.folder.parent, dict(found.left_out)
+        found.add(outer, [source.folder.name, "latest"])
+        found.left_out = found.left_out if is_named else left_out
+        folders = folders[1:]
+    others = _numbered_names(source.folder.parent) | _numbered_names(source.folder)
+    to_verify = [file for name, file in found.left_out.items() if name not in others]
+    for inner, outer in pairwise(folders):
+        found.add(outer, [inner.name, "latest"], is_run=True)
     unchecked: list[str] = []
 
     def verify_rest() -> None:
         source.verify_rest()
         for read in (*found.files.values(), *found.parts.values()):
             read()
-        for place in of_checkpoint:
+        for place in () if is_one_file else to_verify:
             unchecked.extend(_verify_other(place))
 
     notes = []
@@ -207,6 +203,15 @@ def _nothing_found(folder: Location) -> CheckpointError:
         return CheckpointError(f"{folder} is another tool's checkpoint; try `orchestrator inspect`")
     elif inside := _models_inside(folder):
         return CheckpointError(f"{folder} has models in folders; name one: {format_names(inside)}")
+    elif files := [name for name in names if name.endswith((".safetensors", "model.bin"))]:
+        return CheckpointError(
+            f"{folder} holds no checkpoint that we know, but {format_names(files)}. Name a "
+            "safetensors file itself; other formats are not supported."
+        )
+    elif not folder.name.isdigit() and folder.name in _numbered_names(folder.parent):
+        return CheckpointError(
+            f"{folder} holds no checkpoint: its save did not finish. Name another."
+        )
     else:
         problem = "holds no checkpoint" if names else "is empty"
     return CheckpointError(f"{folder} {problem}; name a run's folder or one of its checkpoints")

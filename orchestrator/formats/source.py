@@ -64,6 +64,7 @@ class Source:
     absent: Mapping[str, str] = field(
         default_factory=dict
     )  # listed tensors, and where they are not
+    missing_index: Location | None = None  # if it is one shard of several
     left_out: Mapping[str, Location] = field(default_factory=dict)  # files that no model takes
     notes: tuple[str, ...] = ()
     # Faults of which it would hold no evidence. Reading may bring more to light.

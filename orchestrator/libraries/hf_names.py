@@ -1,7 +1,8 @@
 """The files of a Hugging Face folder, and how PEFT renames the weights that it wraps."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -49,6 +50,10 @@ def shard_of(path: str, number: int, total: int) -> str:
 def would_override(old: str, new: Iterable[str]) -> bool:
     """Whether the file `old`, left beside the files `new`, could change what those load as."""
     return any(_OVERRIDES[name].fullmatch(old) for name in _OVERRIDES.keys() & new)
+
+
+def has_custom_code(config: Mapping[str, Any]) -> bool:
+    return "AutoModel" in str(config.get("auto_map"))
 
 
 def adapter_path(adapter: str, name: str) -> str:

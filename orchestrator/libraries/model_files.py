@@ -28,7 +28,9 @@ from orchestrator.tensors.info import TensorInfo
 from orchestrator.tensors.pieces import Readable
 
 if TYPE_CHECKING:
-    from orchestrator.libraries.peft import Adapters
+    from orchestrator.libraries.peft.adapters import Adapters
+
+_INJECTED = "only the adapters of a PeftModel, or of transformers' add_adapter, can be merged"
 
 
 @dataclass(frozen=True)
@@ -58,18 +60,22 @@ class ModelFiles:
         self._library = library_of(base_of(module))
         self._rehearsal: tuple[Recipe, dict[str, bytes]] | None = None
         self.adapters: Adapters | None = None
+        is_injected = any(tuner_layers(module.named_modules()))
+        self._without_merge = Recipe(unmergeable=_INJECTED) if is_injected else Recipe()
         if self._library:
             self._base = make_base_twin(module, outline.members)
         if has_adapters(module):
-            from orchestrator.libraries import peft
+            from orchestrator.libraries.peft import adapters
 
-            self.adapters = peft.Adapters(make_meta_twin(module, outline.members), outline.members)
+            self.adapters = adapters.Adapters(
+                make_meta_twin(module, outline.members), outline.members
+            )
 
     def describes(self, outline: Outline) -> bool:
         return bool(self._signature == (self._sign(), outline))
 
     def check_mergeable(self) -> None:
-        (self.adapters.merge_recipe if self.adapters else Recipe()).check_mergeable()
+        (self.adapters.merge_recipe if self.adapters else self._without_merge).check_mergeable()
 
     def rehearse(self) -> None:
         """For a save, on the training thread of a rank that is to `render`."""
@@ -98,6 +104,8 @@ class ModelFiles:
             recipe = replace(recipe, base_files=[name for name in files if name not in shared])
             recipe = recipe.with_merge([self.adapters.merge_recipe, *others.merge_recipes])
             files = files | dict(self.adapters.files(gathered, prompts, others.tensors))
+        else:
+            recipe = recipe.with_merge([self._without_merge])
         yield from files.items()
         if recipe != Recipe() or self.adapters:
             yield RECIPE, recipe.encode()
@@ -120,7 +128,7 @@ class ModelFiles:
     def _sign(self) -> list[Any]:
         module, base = self._module, base_of(self._module)
         signs = [getattr(vars(base).get("config"), "tie_word_embeddings", None)]
-        if writes_own_folder(module):
+        if own_folder.can_rehearse(module):
             signs.append(own_folder.settings_of(module))
         if has_adapters(module):
             layers = [layer for _, layer in tuner_layers(module.named_modules())]

@@ -1,13 +1,15 @@
 """Models with a `save_pretrained` of their own, such as a SentenceTransformer.
 
-An export calls it on a twin that holds the gathered weights. A save cannot afford that, so it
-rehearses the call with tiny stand-ins, and records which file each of them went to.
+An export calls it on a twin that holds the gathered weights. A save cannot afford that. Where
+the method is known to do nothing but write, it rehearses the call with tiny stand-ins, and records
+which file each of them went to.
 """
 
 import copy
 import inspect
 import random
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import is_dataclass
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -20,7 +22,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from orchestrator.errors import CheckpointError, describe
 from orchestrator.libraries.hf_names import MODEL_CARD
-from orchestrator.libraries.owners import library_of
+from orchestrator.libraries.owners import library_of, writes_own_folder
 from orchestrator.libraries.recipe import NARROW, Recipe
 from orchestrator.libraries.scratch import files_written_by
 from orchestrator.libraries.twin import copy_structure, put
@@ -30,6 +32,8 @@ from orchestrator.tensors.devices import torch_dtype
 from orchestrator.tensors.info import TensorInfo
 
 _CONFIG = ("transformers.configuration_utils", "PreTrainedConfig")
+_ONLY_WRITE = ("sentence_transformers.", "huggingface_hub.")
+_SIZES = ([32, 4, 3, 2, 1], [40, 5, 4, 3, 2])
 _PLAIN = (bool, int, float, str, type(None))
 
 
@@ -40,11 +44,13 @@ def save_pretrained(
     folder: str,
     **wishes: Any,
 ) -> None:
-    """On a twin of `module`. `wishes` are passed if the method names them."""
+    """On a twin of `module`. `wishes` are passed if the method takes them."""
     twin: Any = _independent_twin(module)
     for info in members:
         put(twin, info, values(info))
-    accepted = inspect.signature(twin.save_pretrained).parameters
+    parameters = inspect.signature(twin.save_pretrained).parameters
+    passes_on = library_of(twin) and any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    accepted = wishes if passes_on else parameters
     states = random.getstate(), np.random.get_state()
     try:
         with torch.random.fork_rng(devices=[]), _NoCollectives():
@@ -54,15 +60,24 @@ def save_pretrained(
         np.random.set_state(states[1])
 
 
+def can_rehearse(module: nn.Module) -> bool:
+    """A user's method might upload what it is given, or copy it over the real thing."""
+    names = ("save_pretrained", "_save_pretrained", "save")
+    methods = [method for name in names if (method := getattr(type(module), name, None))]
+    return writes_own_folder(module) and all(m.__module__.startswith(_ONLY_WRITE) for m in methods)
+
+
 def rehearse(
     module: nn.Module, members: Sequence[TensorInfo], stored_as: Mapping[str, str]
 ) -> tuple[Recipe, dict[str, bytes]]:
     """The recipe and the small files. `stored_as` has the name of each member in a checkpoint."""
     try:
-        first, second = (_rehearse(module, members, stored_as, size) for size in (32, 40))
+        if not can_rehearse(module):
+            raise CheckpointError("a save never runs your code on stand-in weights")
+        first, second = (_rehearse(module, members, stored_as, sizes) for sizes in _SIZES)
         if first != second:
             raise CheckpointError("what it writes depends on the weights")
-    except Exception as error:  # the user's code, and no reason to fail a save
+    except Exception as error:  # no reason to fail a save
         note = (
             f"{type(module).__name__} has a save_pretrained of its own, which we cannot repeat "
             f"without the model ({describe(error)[:200]}). For that folder, restore the model and "
@@ -94,7 +109,9 @@ def settings_of(module: nn.Module) -> list[Any]:
 
 
 def _plain(value: Any, depth: int) -> Any:
-    value = vars(value) if is_a(value, *_CONFIG) else value
+    value = (
+        getattr(value, "__dict__", None) if is_a(value, *_CONFIG) or is_dataclass(value) else value
+    )
     if isinstance(value, dict) and depth < 4:
         public = (k for k in value if k != "training" and not str(k).startswith("_"))
         return {key: _plain(value[key], depth + 1) for key in public}
@@ -104,15 +121,15 @@ def _plain(value: Any, depth: int) -> Any:
 
 
 def _rehearse(
-    module: nn.Module, members: Sequence[TensorInfo], stored_as: Mapping[str, str], size: int
+    module: nn.Module, members: Sequence[TensorInfo], stored_as: Mapping[str, str], sizes: list[int]
 ) -> tuple[dict[str, dict[str, str]], dict[str, bytes]]:
 
-    generator = np.random.default_rng(size)
+    generator = np.random.default_rng(sizes)
     stand_ins: dict[tuple[Any, ...], str | None] = {}
 
     def stand_in(info: TensorInfo) -> Tensor:
         # Each has bytes of its own, and a shape that shows a transposition.
-        shape = (size, 3, 2, *[1] * 16)[: max(len(info.shape), 1)]
+        shape = (*sizes, *[1] * 16)[: max(len(info.shape), 1)]
         count = int(np.prod(shape)) * dtypes.size_of(info.live_dtype)
         data = generator.integers(2 if info.live_dtype == "BOOL" else 64, size=count, dtype="u1")
         stand_ins[info.live_dtype, shape, data.tobytes()] = stored_as.get(info.name)

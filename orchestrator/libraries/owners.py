@@ -1,6 +1,8 @@
 """Which library a model belongs to, and so who decides what its folder holds."""
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from importlib import import_module
 from typing import Any, NamedTuple, Protocol, cast
 
@@ -12,7 +14,12 @@ _BASE_CLASSES = {
     "transformers": ("transformers.modeling_utils", "PreTrainedModel"),
     "diffusers": ("diffusers.models.modeling_utils", "ModelMixin"),
 }
-_KNOWN_WRITERS = ("peft.peft_model", *(module for module, _ in _BASE_CLASSES.values()))
+# That of a PeftMixedModel only raises.
+_KNOWN_WRITERS = (
+    "peft.peft_model",
+    "peft.mixed_model",
+    *(module for module, _ in _BASE_CLASSES.values()),
+)
 
 
 class Loaded(NamedTuple):
@@ -55,7 +62,11 @@ def library_of(model: Any) -> Library | None:
 def writes_own_folder(model: Any) -> bool:
     """Whether it has a `save_pretrained` that we have no shortcut for."""
     method = getattr(type(model), "save_pretrained", None)
-    return method is not None and method.__module__ not in _KNOWN_WRITERS
+    if method is None or method.__module__ in _KNOWN_WRITERS:
+        return False
+    with suppress(TypeError):  # it needs more than a folder
+        return bool(inspect.signature(method).bind(model, "folder"))
+    return False
 
 
 def is_peft_model(model: Any) -> bool:

@@ -3,13 +3,23 @@
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from orchestrator.errors import CheckpointError
 from orchestrator.libraries.hf_names import CONFIG, GENERATION_CONFIG
 
 RECIPE = "export_recipe.json"
 NARROW = ("BF16", "F16")
+
+
+class Fold(NamedTuple):
+    """One adapter's change to one layer."""
+
+    adapter: str
+    scale: float = 1
+    is_transposed: bool = False
+    parameter: str = "weight"
+    rows: Sequence[int] = ()  # of trained tokens, which replace those of the base
 
 
 @dataclass(frozen=True)
@@ -27,7 +37,7 @@ class Recipe:
     adapters: dict[str, dict[str, str]] = field(default_factory=dict)  # like `files`
     base_files: list[str] = field(default_factory=lambda: [CONFIG, GENERATION_CONFIG])
     active_adapters: list[str] = field(default_factory=list)
-    folds: dict[str, list[Any]] | None = None
+    folds: dict[str, list[Fold]] | None = None
     unmergeable: str = "this model has no LoRA adapter"
 
     def encode(self) -> bytes:
@@ -40,6 +50,8 @@ class Recipe:
         for name, cuts in document.get("disk_names", {}).items():  # format 1
             for disk_name, *place in cuts:
                 known.setdefault("converted", {})[disk_name] = ["part", name, *place]
+        if "folds" in known:
+            known["folds"] = {n: [Fold(*f) for f in each] for n, each in known["folds"].items()}
         return cls(**known)
 
     def with_merge(self, stages: Sequence["Recipe"]) -> "Recipe":

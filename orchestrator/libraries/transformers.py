@@ -42,7 +42,7 @@ def small_files(twin: Any, frozen: tuple[Any, Any]) -> Iterator[tuple[str, bytes
     config.architectures, config.dtype = [type(twin).__name__], twin.dtype
     vars(config).pop("transformers_weights", None)
     for custom in (each for each in (twin, config) if each._auto_class):
-        with suppress(FileNotFoundError):  # the code has been deleted since it was imported
+        with suppress(OSError):  # the code may have been deleted since it was imported
             yield from files_written_by(partial(custom_object_save, custom, config=config)).items()
     yield CONFIG, config.to_json_string().encode()
     if generation:

@@ -18,7 +18,6 @@ from orchestrator.libraries.owners import (
     base_of,
     has_adapters,
     library_of,
-    writes_own_folder,
 )
 from orchestrator.libraries.twin import make_base_twin, make_meta_twin
 from orchestrator.restore.mismatches import Mismatches
@@ -27,11 +26,12 @@ from orchestrator.tensors.pieces import Readable
 
 
 def as_loaded(live: ModuleState, stored: Model, mismatches: Mismatches) -> Loaded:
-    module: Any = live.engine.module
-    outline = live.outline()
+    module, outline = live.engine.module, live.outline()
     names = {name for info in (*outline.members, *outline.saved) for name in info.names}
     names |= {*live.derived, *live.objects}
-    is_folder = stored.file_name is not None and CONFIG in stored.files
+    as_it_is = Loaded(dict(stored.tensors), set())
+    if stored.file_name and own_folder.can_rehearse(module) and not stored.tensors.keys() <= names:
+        return _own_folder(live, stored, names) or as_it_is
     if stored.file_name == ADAPTER_WEIGHTS and not stored.tensors.keys() <= names:
         if not has_adapters(module):
             raise CheckpointError(
@@ -39,38 +39,38 @@ def as_loaded(live: ModuleState, stored: Model, mismatches: Mismatches) -> Loade
                 "config, or merge the adapter first."
             )
         return _adapters(live, stored, names, mismatches)
-    if stored.tensors.keys() == names and not is_folder:
-        return Loaded(dict(stored.tensors), set())
-    if has_adapters(module) and any(name != base_name(name) for name in stored.tensors):
-        return Loaded(dict(stored.tensors), set())
-    if library := library_of(base_of(module)):
-        twin = make_base_twin(module, outline.members)
-        # What the model's own hooks have added is no affair of its library.
-        added = names - twin.state_dict().keys()
-        own = {name: tensor for name, tensor in stored.tensors.items() if name in added}
-        rest = {name: tensor for name, tensor in stored.tensors.items() if name not in own}
-        tensors, optional = library.load(twin, rest, stored.file_name is not None)
-        loaded = Loaded(tensors | own, optional)
-        return (
-            _under_adapters(loaded, names, list(module.peft_config))
-            if has_adapters(module)
-            else loaded
-        )
-    if writes_own_folder(module) and stored.file_name and not stored.tensors.keys() <= names:
-        return _own_folder(live, stored)
-    return Loaded(dict(stored.tensors), set())
+    is_folder = stored.file_name is not None and CONFIG in stored.files
+    has_live_names = has_adapters(module) and any(n != base_name(n) for n in stored.tensors)
+    library = library_of(base_of(module))
+    if not library or has_live_names or (stored.tensors.keys() == names and not is_folder):
+        return as_it_is
+    if stored.file_name and ADAPTER_WEIGHTS in stored.parts:
+        mismatches.notes.add(f"the adapter beside it was not loaded; that is {ADAPTER_WEIGHTS}")
+    twin = make_base_twin(module, outline.members)
+    added = names - twin.state_dict().keys()  # by the model's own hooks, or by PEFT
+    own = {name: tensor for name, tensor in stored.tensors.items() if name in added}
+    rest = {name: tensor for name, tensor in stored.tensors.items() if name not in own}
+    tensors, optional = library.load(twin, rest, stored.file_name is not None)
+    loaded = Loaded(tensors | own, optional)
+    return _under_adapters(loaded, names, module, mismatches) if has_adapters(module) else loaded
 
 
-def _under_adapters(base: Loaded, names: set[str], adapters: list[str]) -> Loaded:
+def _under_adapters(base: Loaded, names: set[str], module: Any, mismatches: Mismatches) -> Loaded:
     """A base model's weights, for that model with adapters attached."""
-    bases = {name: base for name in names for base in base_names([name], adapters)}
+    from orchestrator.libraries.peft.loading import has_changed_the_base
+
+    if any(map(has_changed_the_base, module.peft_config.values())):
+        mismatches.refusals.add(
+            "the adapter's initialisation changes the base; load the base first"
+        )
+    bases = {name: base for name in names for base in base_names([name], [*module.peft_config])}
     tensors = {name: base.tensors[b] for name, b in bases.items() if b in base.tensors}
     unexpected = {name: base.tensors[name] for name in base.tensors.keys() - bases.values()}
     return Loaded(unexpected | tensors, {name for name, b in bases.items() if b in base.optional})
 
 
 def _adapters(live: ModuleState, stored: Model, names: set[str], mismatches: Mismatches) -> Loaded:
-    from orchestrator.libraries import peft_loading
+    from orchestrator.libraries.peft import loading as peft_loading
 
     module: Any = live.engine.module
     configs, members = module.peft_config, live.outline().members
@@ -96,28 +96,31 @@ def _adapters(live: ModuleState, stored: Model, names: set[str], mismatches: Mis
             ) from None
         if folder + ADAPTER_CONFIG in stored.files:
             config = stored.read_json(folder + ADAPTER_CONFIG)
-            if scales := peft_loading.other_scales(configs[adapter], config):
+            if others := peft_loading.other_settings(configs[adapter], config):
                 mismatches.conflicts.add(
-                    f"the adapter {adapter!r} differs in {format_list(scales)}"
+                    f"the adapter {adapter!r} differs in {format_list(others)}"
                 )
     return Loaded(tensors, names - required)
 
 
-def _own_folder(live: ModuleState, stored: Model) -> Loaded:
+def _own_folder(live: ModuleState, stored: Model, names: set[str]) -> Loaded | None:
     """Each file goes back to where a rehearsal of `save_pretrained` takes it from."""
     module, outline = live.engine.module, live.outline()
     recipe, _ = own_folder.rehearse(module, outline.members, outline.stored_as)
     if not recipe.files:
-        return Loaded(dict(stored.tensors), set())
+        return None
     files: dict[str | None, Mapping[str, Readable]] = {stored.file_name: stored.tensors}
     files |= {path: read().tensors for path, read in stored.parts.items()}
-    loaded = Loaded({}, set())
+    # Of an inner model with an adapter, the folder has only that.
+    written = {source for sources in recipe.files.values() for source in sources.values()}
+    has_adapter = any(path.endswith(ADAPTER_WEIGHTS) for path in recipe.files)
+    loaded = Loaded({}, names - written if has_adapter else set())
     for path, saved in files.items():
         sources = recipe.files.get(str(path), {})
         owners = [
             (prefix, inner, library)
             for prefix, inner in live.modules
-            if (library := library_of(inner)) and sources
+            if (library := library_of(inner)) and sources and not has_adapters(inner)
             if all(source.startswith(prefix) for source in sources.values())
         ]
         if not owners:

@@ -85,6 +85,8 @@ def _warnings(target: Target, manifest: Manifest) -> Iterator[str]:
 
 def commit_to_scratch(rank: Rank, target: Target, contents: Contents) -> None:
     """For an export alone. It is in no run, so there is no other job to fence."""
+    if keys := contents.ranks.non_finite:
+        log.warning("exporting weights that are not finite: %s", printable(format_names(keys)))
     _check_and_sync(target.folder, contents)
     (target.folder / MANIFEST).write_atomic(_manifest(rank, target, contents, {}, {}).encode())
 

@@ -47,7 +47,13 @@ def test_each_file_is_carried_or_named(tmp_path):
     tokenizer({"default": "plain", "tool_use": "tools"}).save_pretrained(source)
     plant(source, "normalizer.json", "LICENSE", "1_Pooling/config.json", "voices/a.npy")
     shutil.copytree(source, tmp_path / "expected")
-    others = ["optimizer.pt", "pytorch_model.bin", "trainer_state.json", ".gitattributes"]
+    others = [
+        "optimizer.pt",
+        "pytorch_model.bin",
+        "trainer_state.json",
+        ".gitattributes",
+        "train.py",
+    ]
     plant(source, *others, "onnx/model.onnx", "runs/events", "best/model.safetensors")
     said = consolidate(source, tmp_path / "out")
     assert_same_folder(tmp_path / "out", tmp_path / "expected")
@@ -74,7 +80,8 @@ def test_no_stale_file_changes_what_loads(run, tmp_path, template):
     tokenizer(template).save_pretrained(source)
     (source / "README.md").write_text("the source's")
     said = consolidate(source, out)
-    assert "tool_use.jinja" in said and "keeps its own README.md" in said
+    assert "tool_use.jinja" in said and "own 'README.md'" in said
+    assert (out / "additional_chat_templates/tool_use.jinja.stale").read_text() == "old"
     back = transformers.AutoTokenizer.from_pretrained(out)
     assert (back.chat_template, back.get_vocab()) == (template, {"a": 0})
     for name in ("notes.json", "README.md", "additional_chat_templates/notes.txt"):
@@ -85,7 +92,9 @@ def test_a_runs_old_template_does_not_override_its_checkpoints(tmp_path):
     tokenizer("old").save_pretrained(tmp_path / "run")
     build("llama").save_pretrained(tmp_path / "run/checkpoint-2")
     tokenizer(None).save_pretrained(tmp_path / "run/checkpoint-2")
-    assert "chat_template.jinja" in consolidate(tmp_path / "run", tmp_path / "out")
+    plant(tmp_path / "run", "token.txt", "data/eval.json")
+    said = consolidate(tmp_path / "run", tmp_path / "out")
+    assert "left out 'chat_template.jinja', 'data', 'token.txt'" in said
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").chat_template is None
 
 
@@ -106,6 +115,26 @@ def test_one_shard_stands_for_its_model(tmp_path):
     assert_refused(command("verify", first), last.name)
     (source / "model.safetensors.index.json").unlink()
     assert_refused(command("verify", first), "index.json is missing")
+    assert_refused(command("consolidate", first, tmp_path / "out"), "index.json is missing")
+    assert command("inspect", first).exit_code == 0
+
+
+def test_a_processor_that_stays_keeps_its_template(run, tmp_path):
+    plant(out := tmp_path / "out", "processor_config.json", "chat_template.jinja")
+    with Checkpointer(run, build("llama"), tokenizer=tokenizer(None)) as checkpoints:
+        checkpoints.export(out)
+    assert (out / "chat_template.jinja").exists()
+
+
+@pytest.mark.parametrize("config", [{"auto_map": 5}, {"model_type": []}, {"hidden_size": "wide"}])
+def test_a_config_that_makes_no_sense_gives_no_traceback(tmp_path, config):
+    save_with_dcp(filled(1), tmp_path / "dcp")
+    (tmp_path / "dcp/config.json").write_text(json.dumps({"model_type": "gpt2"} | config))
+    assert "no answer from" in consolidate(tmp_path / "dcp", tmp_path / "out")
+    result = command(
+        "consolidate", tmp_path / "dcp", tmp_path / "out", "--config", tmp_path / "dcp"
+    )
+    assert_refused(result, "cannot use --config")
 
 
 @pytest.mark.parametrize("size", ["1GB", "6KB"])
@@ -221,5 +250,5 @@ def test_torch_is_imported_only_for_a_librarys_word(tmp_path):
     for source, *options in [("run", "--dtype", "bf16"), ("stock",), ("dcp",)]:
         call = [sys.executable, "-c", code, "consolidate", source, "out", *options]
         done = subprocess.run(call, cwd=tmp_path, capture_output=True, text=True, check=True)
-        assert ("was not asked" in done.stderr) == (source == "dcp")
+        assert ("no answer from" in done.stderr) == (source == "dcp")
     assert_same(exported(Path(tmp_path, "out")), dict(model.state_dict()))

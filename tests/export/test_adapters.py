@@ -101,7 +101,7 @@ def test_an_adapter_is_pefts_own_and_loads_back(run, tmp_path, method):
         checkpoints.export(tmp_path / "live")
     model.save_pretrained(tmp_path / "stock")
     consolidate(run, tmp_path / "ours")
-    assert "not asked" not in consolidate(
+    assert "no answer" not in consolidate(
         as_another_tool(model, tmp_path / "shards"), tmp_path / "dcp"
     )
     for folder in ("live", "ours", "dcp"):
@@ -166,7 +166,7 @@ def test_without_the_base_models_config_lora_goes_by_its_names(tmp_path, method)
     model.save_pretrained(source)
     model.save_pretrained(tmp_path / "stock")
     shutil.move(tmp_path / "base", tmp_path / "gone")
-    assert "not asked" in consolidate(source, tmp_path / "adapter")
+    assert "no answer" in consolidate(source, tmp_path / "adapter")
     assert_same_folder(tmp_path / "adapter", tmp_path / "stock")
     consolidate(source, tmp_path / "merged", "--merge-adapter")
     merged = model.merge_and_unload().state_dict()
@@ -213,6 +213,7 @@ def test_an_adapter_that_does_not_fit_is_named(run, tmp_path):
     for other, words in [
         (lora(["q_proj"]), "unexpected.*v_proj"),
         (lora([*ATTENTION, "k_proj"]), "missing.*k_proj"),
+        (lora(init_lora_weights="pissa"), "init_lora_weights"),
         (peft.LoraConfig(r=2, lora_alpha=1), r"lora_alpha \(6 saved, 1 here\)"),
     ]:
         with pytest.raises(CheckpointError, match=words):

@@ -106,9 +106,13 @@ def test_a_config_cannot_have_anything_fetched(tmp_path, monkeypatch):
     config = json.loads((file := tmp_path / "shards/config.json").read_text())
     kernel = dict.fromkeys(["attn_implementation", "_attn_implementation_internal"], "a/kernel")
     file.write_text(json.dumps(config | kernel))
-    monkeypatch.setattr("socket.socket.connect", lambda *_: pytest.fail("it tried to connect"))
+    attempts = []
+    monkeypatch.setattr("socket.getaddrinfo", lambda *call, **_: attempts.append(call) or [])
     assert "note" not in consolidate(tmp_path / "shards", tmp_path / "out")
-    assert_same(loaded(type(model), tmp_path / "out").state_dict(), model.state_dict())
+    file.write_text('{"model_type": "dpt", "backbone": "a/backbone"}')
+    assert "no answer" in consolidate(tmp_path / "shards", tmp_path / "other")
+    assert not attempts
+    assert_same(exported(tmp_path / "out"), dict(model.state_dict()))
 
 
 def test_a_tie_that_was_undone_keeps_the_other_ties(tmp_path):

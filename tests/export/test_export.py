@@ -124,6 +124,15 @@ def test_an_adapter_never_replaces_a_base_model(run, tmp_path):
     assert before.items() < contents(tmp_path / "base").items()
 
 
+def test_an_adapter_never_replaces_the_export_that_it_was_trained_on(run, tmp_path):
+    with Checkpointer(run, model := transformer("llama")) as checkpoints:
+        checkpoints.export(tmp_path / "out")
+    before = contents(tmp_path / "out")
+    with Checkpointer(run, adapted(model, "lora")) as checkpoints:
+        checkpoints.export(tmp_path / "out")
+    assert before.items() < contents(tmp_path / "out").items()
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("engine", ["zero3", "fsdp2", "fsdp1"])
 @pytest.mark.parametrize(

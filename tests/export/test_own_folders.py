@@ -3,11 +3,12 @@
 import json
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 import transformers
 from architectures import assert_same_folder, build, trained
-from helpers import assert_same, consolidate, exported, warm_start
+from helpers import assert_same, command, consolidate, exported, warm_start
 from huggingface_hub import PyTorchModelHubMixin
 from safetensors.torch import load_file, save_file
 from torch import nn
@@ -18,20 +19,24 @@ from orchestrator import Checkpointer, CheckpointError
 pytestmark = pytest.mark.filterwarnings("error::orchestrator.CheckpointWarning")
 
 
-def sentence_model(base, seed):
+def sentence_model(base, seed, with_lora):
     from sentence_transformers import SentenceTransformer
     from sentence_transformers.sentence_transformer.modules import Dense
 
     if not base.exists():
-        build("bert").bert.save_pretrained(base)
+        transformers.BertModel(build("bert").config).save_pretrained(base)
         words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "b"]
         transformers.BertTokenizer(vocab={w: i for i, w in enumerate(words)}).save_pretrained(base)
     torch.manual_seed(seed)
-    return trained(SentenceTransformer(str(base), device="cpu").append(Dense(16, 4)))
+    model = SentenceTransformer(str(base), device="cpu").append(Dense(16, 4))
+    if with_lora:
+        model.add_adapter(peft.LoraConfig())
+    return trained(model)
 
 
-def test_a_sentence_transformer(run, tmp_path):
-    model = sentence_model(tmp_path / "base", 1)
+@pytest.mark.parametrize("with_lora", [False, True])
+def test_a_sentence_transformer(run, tmp_path, with_lora):
+    model = sentence_model(tmp_path / "base", 1, with_lora)
     model.encode(["a"])  # which leaves its padding set in the tokenizer
     with Checkpointer(run, model) as checkpoints:
         checkpoints.save(1)
@@ -43,9 +48,12 @@ def test_a_sentence_transformer(run, tmp_path):
     assert (tmp_path / "live/README.md").exists()
     for name in ("live", "ours", "again"):
         assert_same_folder(tmp_path / name, tmp_path / "stock", but=["README.md"])
+    assert command("diff", run, tmp_path / "stock").exit_code == 0
     back = type(model)(str(tmp_path / "ours"), device="cpu")
     assert_same(back.encode(["a b"]), model.encode(["a b"]))
-    fresh = warm_start(tmp_path / "next", sentence_model(tmp_path / "base", 2), tmp_path / "live")
+    fresh = warm_start(
+        tmp_path / "next", sentence_model(tmp_path / "base", 2, with_lora), tmp_path / "live"
+    )
     assert_same(fresh.state_dict(), model.state_dict())
 
 
@@ -105,6 +113,23 @@ def test_a_collective_in_it_fails_the_export_and_nothing_else(on_ranks, run, tmp
     arguments = Setup("ddp"), run, tmp_path / "out", write_after_a_barrier
     for outcome in on_ranks(2, export_and_train_on, *arguments):
         assert "calls the collective barrier" in outcome
+
+
+def test_a_save_never_calls_the_users_method(run, tmp_path):
+    calls = []
+
+    class Uploading(transformers.LlamaForCausalLM):
+        def save_pretrained(self, *arguments, **keywords):
+            calls.append(arguments)
+            super().save_pretrained(*arguments, **keywords)
+
+    with Checkpointer(run, Uploading(build("llama").config)) as checkpoints:
+        checkpoints.save(1).wait()
+        assert not calls
+        checkpoints.export(tmp_path / "live", max_shard_size="6KB")
+    consolidate(run, tmp_path / "ours", "--max-shard-size", "6KB")
+    assert len(calls) == 1 and not (tmp_path / "live/model.safetensors").exists()
+    assert_same(exported(tmp_path / "ours"), exported(tmp_path / "live"))
 
 
 def test_it_leaves_the_random_generators_and_the_model_alone(run, tmp_path):

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
 
-from orchestrator.errors import parsing
+from orchestrator.errors import DamageError, parsing
 from orchestrator.formats import limits
 from orchestrator.formats.containers.lfs import check_not_lfs_pointer
 from orchestrator.formats.containers.torch_zip import check_zip, is_zip
@@ -29,13 +29,16 @@ from orchestrator.libraries.hf_names import (
 from orchestrator.storage import Location
 
 _MOST_FILES = 1000  # in one folder and those below it
-_DESCRIBES_A_MODEL = re.compile(
-    r".*config.*\.json|(modules|tokenizer|special_tokens_map|added_tokens|vocab)\.json"
-    r"|(vocab|merges)\.txt|.+\.model|chat_template\..+"
+_CONFIGS = re.compile(
+    r"((adapter|generation|tokenizer|\w*processor)_)?config\.json|tokenizer\.json"
+)
+_OF_A_MODEL = re.compile(
+    rf"{_CONFIGS.pattern}|(modules|special_tokens_map|added_tokens|vocab|normalizer)\.json"
+    r"|(vocab|merges)\.txt|.+\.(model|tiktoken)|chat_template\..+|additional_chat_templates"
 )
 _OF_TRAINING = re.compile(
     r"\..*|__.*|runs|wandb|logs?|mlruns|lightning_logs|latest|zero_to_fp32\.py|trainer_state\.json"
-    r"|.*\.(log|out|err)|events\.out\..*|\w+_results\.json|export_recipe\.json"
+    r"|.*\.(log|out|err|bak|part|partial|incomplete|tmp)|events\.out\..*|\w+_results\.json|export_recipe\.json"
     r"|(tmp-)?(checkpoint|global_step|step|iter|epoch)[-_]?[0-9].*"
 )
 _FROM_TORCH_SAVE = re.compile(r".*\.(bin|pt|pth|ckpt|pkl)")
@@ -51,19 +54,24 @@ class Companions:
     parts: dict[str, Callable[[], WeightSet]] = field(default_factory=dict)
     left_out: dict[str, Location] = field(default_factory=dict)
 
-    def add(self, folder: Location, used: Collection[str], with_adapters: bool = True) -> None:
-        """What is there already prevails. `used` are the names that have been read otherwise."""
+    def add(self, folder: Location, used: Collection[str], is_run: bool = False) -> None:
+        """What is there already prevails. `used` are the names that have been read otherwise.
+
+        A run's folder holds all sorts, and an adapter there is of some other step.
+        """
         names = [name for name in visible_names(folder) if name not in used]
         is_models = bool(self.files) or any(
-            _DESCRIBES_A_MODEL.fullmatch(name) or (folder / name / ADAPTER_CONFIG).is_file()
+            _OF_A_MODEL.fullmatch(name) or (folder / name / ADAPTER_CONFIG).is_file()
             for name in names
         )
+        has_code = any(_names_code(folder / name) for name in names)
         earlier = {*self.files, *self.parts}
         for name in names:
             found = dict(_carried(folder / name, names)) if is_models else {}
-            is_adapter = any(path.endswith((ADAPTER_CONFIG, ADAPTER_WEIGHTS)) for path in found)
+            is_unwanted = is_run and (name == ADAPTER_CONFIG or not _OF_A_MODEL.fullmatch(name))
+            is_unwanted |= name.endswith(".py") and not has_code
             is_outdone = any(path in earlier or would_override(path, earlier) for path in found)
-            if not found or is_outdone or (is_adapter and not with_adapters):
+            if not found or is_outdone or is_unwanted:
                 self.left_out.setdefault(name, folder / name)
                 continue
             for path, file in found.items():
@@ -81,6 +89,8 @@ def _carried(place: Location, beside: Collection[str]) -> Iterator[tuple[str, Lo
     if _OF_TRAINING.fullmatch(name):
         return
     if not place.is_folder():
+        if _OF_A_MODEL.fullmatch(name) and place.is_link() and not place.is_file():
+            raise DamageError(f"{place} is a link to nothing; copy the folder with `cp -L`")
         is_weights = (set_of(name) or _WEIGHTS.fullmatch(name)) and name != ADAPTER_WEIGHTS
         if not is_weights and _is_small(place):
             yield name, place
@@ -96,6 +106,12 @@ def _carried(place: Location, beside: Collection[str]) -> Iterator[tuple[str, Lo
             is_wanted = path in kept or not (path in weights or _OF_TRAINING.fullmatch(file.name))
             if is_wanted and (set_of(path) or _is_small(file)):
                 yield path, file
+
+
+def _names_code(file: Location) -> bool:
+    """Without that, a `.py` file is someone's script."""
+    is_config = file.name.endswith("config.json") and _is_small(file)
+    return file.name == "modules.json" or (is_config and b'"auto_map"' in file.read())
 
 
 def _is_layer(path: str, inside: Collection[str]) -> bool:
@@ -119,7 +135,7 @@ def _walk(folder: Location, prefix: str) -> Iterator[tuple[str, Location]]:
 def _read(file: Location) -> bytes:
     check_not_lfs_pointer(file)
     data = limits.read_small(file)
-    if file.name.endswith(("config.json", "tokenizer.json")):  # others may hold JSON lines
+    if _CONFIGS.fullmatch(file.name):
         with parsing(file):
             json.loads(data)
     return data

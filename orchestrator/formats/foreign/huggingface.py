@@ -63,11 +63,15 @@ def read_file(file: Location) -> Source:
     if file.name != whole and not file.name.endswith(".json"):
         if file.name.startswith("shard-") and "DCP_SHARDING_INFO" in read_header(file).metadata:
             raise CheckpointError(f"{file} is one shard of several; name its folder")
-        index = _index(file.parent, whole)
-        source = read_file(index)
-        if file.name not in source.own_files:
+        if not (index := _index(file.parent, whole)).is_file():
+            return replace(_read(file, whole), missing_index=index)
+        if file.name not in (source := _read(index, whole)).own_files:
             raise CheckpointError(f"{file} is a shard of another save than {index}")
         return source
+    return _read(file, whole)
+
+
+def _read(file: Location, whole: str) -> Source:
     absent: dict[str, str] = {}
     own_files = [file.name]
     weights = _indexed(file, absent, own_files) if file.name.endswith(".json") else _single(file)
@@ -110,7 +114,7 @@ def _candidates(names: Sequence[str]) -> list[str]:
 
 
 def _entry_point(folder: Location, whole: str) -> Location:
-    if not (folder / whole).is_file():
+    if whole not in folder.names():
         is_sharded = any(name != whole and set_of(name) == whole for name in visible_names(folder))
         return _index(folder, whole) if is_sharded else folder / whole
     if (folder / index_of(whole)).is_file():
@@ -125,12 +129,12 @@ def _index(folder: Location, whole: str) -> Location:
     for name in visible_names(folder):
         if name.endswith(".json") and set_of(name) == whole:
             return folder / name
-    raise DamageError(f"{folder / index_of(whole)} is missing: the save did not finish")
+    return folder / index_of(whole)
 
 
 def _single(file: Location) -> WeightSet:
     if not file.is_file():
-        raise DamageError(f"{file} is missing")
+        raise DamageError(f"{file} is {'a link to nothing' if file.is_link() else 'missing'}")
     header = read_header(file)
     tensors = {
         name: StoredTensor.whole(name, slot.dtype, slot.shape, piece_in(file, slot))
@@ -141,6 +145,8 @@ def _single(file: Location) -> WeightSet:
 
 def _indexed(index: Location, absent: dict[str, str], own_files: list[str]) -> WeightSet:
     """Some tools list a tied tensor that they leave out. Only the model can tell that from loss."""
+    if not index.is_file():
+        raise DamageError(f"{index} is missing: the save did not finish")
     with parsing(index):
         homes = limits.parse_json(limits.read_small(index))["weight_map"]
         limits.check_count(len(homes))

@@ -110,6 +110,7 @@ class Checkpoint:
             models={component: self.model(component) for component in self.manifest.models},
             step=self.manifest.step,
             ranks=len(self.manifest.nodes),
+            notes=("this checkpoint is not finite",) if self.manifest.non_finite else (),
             verify_rest=self._verify_rest,
         )
 

@@ -13,10 +13,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import constants as hub
 from torch import nn
 
 from orchestrator.errors import CheckpointError, describe, format_list, format_names
-from orchestrator.libraries.hf_names import CONFIG
+from orchestrator.libraries.hf_names import CONFIG, has_custom_code
 from orchestrator.libraries.model_files import recipe_of
 from orchestrator.libraries.owners import Library, library_named
 from orchestrator.libraries.recipe import NARROW, Recipe
@@ -79,17 +80,20 @@ class Rebuilt:
         files = dict(self.library.small_files(self.twin, self.library.freeze(self.twin)))
         if not has_changed and (self.config.get("architectures") or "_class_name" in self.config):
             files[CONFIG] = self.config_file
+        else:
+            config = self.config | json.loads(files[CONFIG])
+            files[CONFIG] = (json.dumps(config, indent=2, sort_keys=True) + "\n").encode()
         return files
 
 
 def rebuild(config_file: bytes, tensors: Mapping[str, Readable], may_be_on_disk: bool) -> Rebuilt:
     """The model that fits best. With `may_be_on_disk`, that reading of the names prevails."""
-    config = json.loads(config_file)
-    if any(name.startswith("AutoModel") for name in config.get("auto_map") or ()):
-        raise CheckpointError("its model has code of its own, which we never run")
     named = {name: Named(name, tensor.dtype, tensor.shape) for name, tensor in tensors.items()}
     best, failure = None, "it names no model"
     try:
+        config = json.loads(config_file)
+        if has_custom_code(config):
+            raise CheckpointError("it has code of its own, which we never run")
         library = library_named("diffusers" if "_class_name" in config else "transformers")
         for build in library.candidates(config):
             try:
@@ -118,6 +122,16 @@ def base_config(name_or_path: object) -> bytes | None:
     with suppress(OSError, ValueError, TypeError):
         return Path(cached_file(str(name_or_path), CONFIG, local_files_only=True)).read_bytes()
     return None
+
+
+@contextmanager
+def offline() -> Iterator[None]:
+    """A config can name a backbone, an adapter or a kernel on the Hub."""
+    before, hub.HF_HUB_OFFLINE = hub.HF_HUB_OFFLINE, True
+    try:
+        yield
+    finally:
+        hub.HF_HUB_OFFLINE = before
 
 
 @contextmanager

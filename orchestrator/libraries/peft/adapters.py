@@ -15,7 +15,7 @@ from torch import Tensor
 
 from orchestrator.libraries.hf_names import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PREFIX, adapter_path
 from orchestrator.libraries.owners import base_of, is_peft_model
-from orchestrator.libraries.peft_merge import describe_merge
+from orchestrator.libraries.peft.merge import describe_merge
 from orchestrator.libraries.recipe import Recipe
 from orchestrator.libraries.scratch import files_written_by
 from orchestrator.libraries.twin import put
@@ -81,7 +81,10 @@ class Adapters:
 
     @cached_property
     def _model_card(self) -> dict[str, bytes]:
-        return {} if self._is_attached else files_written_by(self._twin.create_or_update_model_card)
+        with suppress(OSError):  # no temporary folder, which is no reason to fail a save
+            if not self._is_attached:
+                return files_written_by(self._twin.create_or_update_model_card)
+        return {}
 
     def _tensors(self, adapter: str, gathered: Mapping[str, Tensor]) -> dict[str, Tensor]:
         state = dict(self._placeholders)

@@ -7,7 +7,7 @@ from peft.tuners.lora import variants
 from peft.tuners.trainable_tokens import TrainableTokensLayer
 
 from orchestrator.libraries.merged_adapters import tuner_layers
-from orchestrator.libraries.recipe import Recipe
+from orchestrator.libraries.recipe import Fold, Recipe
 
 _LAYERS = (lora.Linear, lora.Embedding, lora.Conv1d, lora.Conv2d, lora.Conv3d, lora.ParamWrapper)
 
@@ -18,12 +18,12 @@ def describe_merge(twin: Any, active: list[str]) -> Recipe:
             return Recipe(unmergeable=f"{config.peft_type.value} is not LoRA")
         if getattr(config, "layer_replication", None):
             return Recipe(unmergeable="LoRA with layer_replication is not supported")
-    folds: dict[str, list[Any]] = {}
+    folds: dict[str, list[Fold]] = {}
     for name, layer in tuner_layers(twin.named_modules()):
         for adapter in (each for each in active if each not in layer.merged_adapters):
             if isinstance(layer, TrainableTokensLayer):
                 if rows := layer.token_indices.get(adapter):
-                    folds.setdefault(name, []).append([adapter, 1, False, {"rows": list(rows)}])
+                    folds.setdefault(name, []).append(Fold(adapter, rows=list(rows)))
             elif adapter in getattr(layer, "scaling", ()):
                 if kind := _unknown_kind(layer, adapter):
                     return Recipe(unmergeable=f"{name!r} is a {kind}, which is not supported")
@@ -41,11 +41,11 @@ def _unknown_kind(layer: Any, adapter: str) -> str | None:
     return None if adapter not in layer.lora_variant or is_dora else variant.__name__
 
 
-def _fold(layer: Any, adapter: str) -> list[Any]:
+def _fold(layer: Any, adapter: str) -> Fold:
     scale = layer.scaling[adapter]
     is_transposed = isinstance(layer, lora.Embedding) or getattr(layer, "fan_in_fan_out", False)
     if not isinstance(layer, lora.ParamWrapper):
-        return [adapter, scale, is_transposed]
+        return Fold(adapter, scale, is_transposed)
     if layer.get_param().ndim == 3:
         is_transposed = not layer._did_swap_in_out_features
-    return [adapter, scale, is_transposed, {"parameter": layer.parameter_name}]
+    return Fold(adapter, scale, is_transposed, layer.parameter_name)

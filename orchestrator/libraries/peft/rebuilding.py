@@ -1,4 +1,4 @@
-"""Like `consulting`, for the state dict of a model with adapters."""
+"""Like `libraries.rebuilding`, for the state dict of a model with adapters."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -9,10 +9,10 @@ import peft
 import torch
 
 from orchestrator.errors import CheckpointError, describe, format_names
-from orchestrator.libraries.consulting import Rebuilt, quietly_on_meta
 from orchestrator.libraries.hf_names import ADAPTER_WEIGHTS, GENERATION_CONFIG, base_names
 from orchestrator.libraries.model_files import recipe_of
-from orchestrator.libraries.peft import Adapters
+from orchestrator.libraries.peft.adapters import Adapters
+from orchestrator.libraries.rebuilding import Rebuilt, quietly_on_meta
 from orchestrator.libraries.recipe import RECIPE
 from orchestrator.libraries.twin import make_meta_twin
 from orchestrator.tensors.devices import load
@@ -35,7 +35,7 @@ _INITIALISING = {
 }
 
 
-def consult(
+def describe_adapters(
     base: Rebuilt, tensors: Mapping[str, Readable], configs: Mapping[str, dict[str, Any]]
 ) -> dict[str, bytes]:
     """The recipe, and the files that it cannot stand for. The first adapter is the active one."""
@@ -106,6 +106,8 @@ def _adapt(base: Any, configs: Mapping[str, dict[str, Any]], is_wrapped: bool) -
     twin = base
     try:
         for index, (name, saved) in enumerate(configs.items()):
+            if saved["peft_type"] == "XLORA":
+                raise CheckpointError("X-LoRA loads other adapters by their paths")
             kind = peft.PEFT_TYPE_TO_CONFIG_MAPPING[saved["peft_type"]]
             known = {each.name for each in fields(kind) if each.init} - _INITIALISING
             settings = {key: value for key, value in saved.items() if key in known}

@@ -1,6 +1,7 @@
 """Asks PEFT where the tensors of an adapter's file go."""
 
 import copy
+import json
 import re
 import warnings
 from collections.abc import Mapping
@@ -15,7 +16,9 @@ from orchestrator.libraries.owners import is_peft_model
 from orchestrator.tensors.pieces import Readable
 from orchestrator.tensors.tracing import trace
 
-_SCALES = re.compile(r".*(alpha|scal|rslora).*")
+_COMPUTING = re.compile(r".*(alpha|scal|rslora|token_indices|invocation_tokens|prng_key|seed).*")
+_INIT = "init_lora_weights"
+_CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 
 def load(twin: Any, adapter: str, stored: Mapping[str, Readable]) -> dict[str, Readable]:
@@ -32,13 +35,22 @@ def required(twin: Any, adapter: str) -> set[str]:
     return set(_as_loaded(twin, adapter, saved))
 
 
-def other_scales(config: Any, saved: Mapping[str, Any]) -> list[str]:
+def other_settings(config: Any, saved: Mapping[str, Any]) -> list[str]:
     """Settings that change what the same weights compute."""
     return [
         f"{name} ({saved[name]} saved, {value} here)"
         for name, value in config.to_dict().items()
-        if _SCALES.fullmatch(name) and saved.get(name, value) != value
+        if _COMPUTING.fullmatch(name) or (name == _INIT and _either_changes(value, saved.get(name)))
+        if name in saved and saved[name] != json.loads(json.dumps(value))
     ]
+
+
+def has_changed_the_base(config: Any) -> bool:
+    return _either_changes(getattr(config, _INIT, None))
+
+
+def _either_changes(*initialisations: object) -> bool:
+    return any(str(each).lower().startswith(_CHANGES_THE_BASE) for each in initialisations)
 
 
 def _recording(twin: Any) -> Any:

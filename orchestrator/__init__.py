@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from orchestrator.checkpointer import Checkpointer
     from orchestrator.errors import CheckpointError, CheckpointWarning
     from orchestrator.listing import list_checkpoints
+    from orchestrator.sampler import ElasticSampler
     from orchestrator.state.counting import count_parameters
     from orchestrator.state.extras import MainRankState
 
@@ -15,6 +16,7 @@ __all__ = [
     "CheckpointError",
     "CheckpointWarning",
     "Checkpointer",
+    "ElasticSampler",
     "MainRankState",
     "count_parameters",
     "launch",
@@ -26,6 +28,7 @@ _HOMES = {
     "CheckpointError": "errors",
     "CheckpointWarning": "errors",
     "Checkpointer": "checkpointer",
+    "ElasticSampler": "sampler",
     "MainRankState": "state.extras",
     "count_parameters": "state.counting",
     "launch": "actors.launching",

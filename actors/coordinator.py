@@ -16,7 +16,7 @@ from orchestrator.control.coordinator import Coordinator as Sessions
 from orchestrator.control.messages import HEARTBEAT_SECONDS, POLL_SECONDS, Join, Message
 from orchestrator.control.scheduler import Watch
 from orchestrator.errors import printable
-from orchestrator.save.health import Health
+from orchestrator.monitoring.health import Health
 from orchestrator.util.threads import spawn
 
 COORDINATOR = "coordinator"  # how its name ends, by which `status` finds it

@@ -7,7 +7,7 @@ import time
 
 from ray.util.metrics import Counter, Gauge
 
-from orchestrator.save.health import Health
+from orchestrator.monitoring.health import Health
 
 _GAUGES = {
     "open": "1 while a Checkpointer has this run open.",

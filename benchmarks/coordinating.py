@@ -13,14 +13,15 @@ from orchestrator.control.messages import Arrive, Finished, Join, Poll
 from orchestrator.formats.ours.catalog import shard_name
 from orchestrator.formats.ours.manifest import Manifest
 from orchestrator.formats.ours.shard import FileDigest
+from orchestrator.monitoring.health import Health
 from orchestrator.run.retention import Retention
 from orchestrator.run.writer import Begun, RunWriter
-from orchestrator.save.assignment import Offer, Offering
+from orchestrator.save.admission import Arrival
+from orchestrator.save.assignment import SAVE, Offer, Offering
 from orchestrator.save.capture import Scope
 from orchestrator.save.commit import SaveRequest
-from orchestrator.save.health import Health
 from orchestrator.save.plan import save_plan
-from orchestrator.save.reports import Committed, StoredFiles, Written
+from orchestrator.save.reports import Committed, Paused, StoredFiles, Written
 from orchestrator.save.workspace import Workspace
 from orchestrator.state.training_state import TrainingState
 from orchestrator.tensors.info import TRAINABLE, TensorInfo
@@ -39,7 +40,7 @@ class Cost:
 
 def dag_of_a_save(step):
     """Its steps never run, so they need no rank and no storage."""
-    scope = Scope(Workspace(TrainingState(torch.nn.Module(), None, {}), {}, None, 2), 0)
+    scope = Scope(Workspace(TrainingState(torch.nn.Module(), None, {}), {}, None, 2), SAVE, 0)
     writer = RunWriter(None, None, Retention(), True, None, "")
     request = SaveRequest(step, step, {}, 0)
     return save_plan(f"save(step={step})", None, scope, writer, request, None).dag
@@ -57,9 +58,11 @@ class Ranks:
         self._cost, dag, everyone = Cost(), dag_of_a_save(call), range(self.size)
         offers = (self._offer(rank) if call == 1 else None for rank in everyone)
         self._send(
-            Arrive(0, r, call, dag, Offering("save", offer, {})) for r, offer in enumerate(offers)
+            Arrive(0, r, call, dag, Arrival(Offering(SAVE, offer, {})))
+            for r, offer in enumerate(offers)
         )
         reports = {
+            "snapshot": lambda rank: Paused(call, 0.1),
             "begin": lambda rank: Begun(1, call, call, "now", None),
             "write_shards": self._written,
             "commit": lambda rank: Committed("/run/step", call, 0.1, 0, 0, 0),
@@ -67,7 +70,8 @@ class Ranks:
         for step in dag.steps[1:]:
             ranks = self._coordinator.schedulers[0].world.ranks(step.on)
             main, *_ = self._send(Poll(0, rank, call, step.name) for rank in ranks)
-            self.assignment = main.decisions.get("arrive") or self.assignment
+            if admission := main.decisions.get("arrive"):
+                self.assignment = admission.assignment or self.assignment
             if step.name == "commit":
                 self.manifest = self._manifest(main)
             report = reports.get(step.name, lambda rank: None)

@@ -2,15 +2,16 @@
 
 import atexit
 import inspect
-import numbers
 import sys
 import time
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from types import TracebackType
-from typing import Any, Self, cast
+from typing import Any, NoReturn, Self, cast
 
+from orchestrator.arguments import check_metrics, check_overlap, check_step, check_timeout
 from orchestrator.control import runner
 from orchestrator.control.callers import SET_A_FLAG, Callers, guarded, interrupted_code
 from orchestrator.control.context import RankContext
@@ -23,21 +24,25 @@ from orchestrator.export.staging import Staging
 from orchestrator.export.steps import ExportRequest
 from orchestrator.formats.ours.manifest import Metric
 from orchestrator.formats.ours.run import Run
+from orchestrator.handle import Handle
 from orchestrator.launchers import DEFAULT_TIMEOUT, find_context
 from orchestrator.libraries.scratch import files_written_by
-from orchestrator.restore.choosing import RestoreRequest
+from orchestrator.memory.finding import RunNote
+from orchestrator.restore.choosing import Memory, RestoreRequest
 from orchestrator.restore.matching import Restored
 from orchestrator.restore.plan import restore
 from orchestrator.run.opening import open_plan
 from orchestrator.run.retention import Retention
 from orchestrator.run.sigterm import Sigterm
-from orchestrator.run.stopping import stop_plan
+from orchestrator.run.stopping import Resizing, stop_plan
 from orchestrator.run.writer import RunWriter
+from orchestrator.save.assignment import EXPORT, SAVE, SNAPSHOT
 from orchestrator.save.capture import Scope
 from orchestrator.save.commit import SaveRequest
 from orchestrator.save.own_export import own_export
-from orchestrator.save.plan import export_plan, save_plan
+from orchestrator.save.plan import KeepPlan, export_plan, keep_plan, save_plan, snapshot_plan
 from orchestrator.save.reports import Outcome
+from orchestrator.save.turnover import KeptSnapshots
 from orchestrator.save.workspace import Workspace
 from orchestrator.state.training_state import TrainingState
 from orchestrator.storage import Address, locate, locate_for_writing, path_on_other_nodes
@@ -45,30 +50,10 @@ from orchestrator.tensors.dtypes import parse_float_type
 from orchestrator.util.exiting import fail_at_exit
 from orchestrator.util.units import parse_size
 
-
-class Handle:
-    """A save or an export that is being written."""
-
-    def __init__(self, future: runner.CallFuture[Outcome], callers: Callers) -> None:
-        self._future = future
-        self._callers = callers
-        self._has_warned = False
-
-    @guarded(takes_turns=False)
-    def wait(self) -> str:
-        """Return the folder once it is committed, or raise CheckpointError."""
-        return self._result(stacklevel=4)
-
-    def done(self) -> bool:
-        """Whether `wait` would return or raise at once."""
-        return self._future.done()
-
-    def _result(self, stacklevel: int) -> str:
-        outcome = self._future.result()
-        has_warned, self._has_warned = self._has_warned, True
-        for note in () if has_warned else outcome.warnings:
-            warnings.warn(note, CheckpointWarning, stacklevel=stacklevel)
-        return outcome.path
+_NO_KEEPERS = (
+    "snapshot() does nothing here, since no keeper outlives this process. Start the job with "
+    "`orchestrator run` or orchestrator.launch()."
+)
 
 
 class Checkpointer:
@@ -86,6 +71,7 @@ class Checkpointer:
         keep_total: Like `keep_last`, but the checkpoints of `keep_best` count towards it.
         timeout: Seconds without progress after which any wait fails.
         shared_storage: False if each node has a disk of its own at `path`.
+        replicate: With such disks, keep a copy of each file on a second node.
         reuse: Link a file that is unchanged since the last save, in place of writing it again.
         overlap: Return from `save` at once, and copy until the optimizer's next step.
         memory_budget: The most that a rank's snapshot may take, such as `"8GiB"`. What does not
@@ -95,6 +81,7 @@ class Checkpointer:
     _callers: Callers
     _context: RankContext
     _is_open: bool
+    _kept: KeptSnapshots | None
     _overlap: bool
     _session: Session
     _sigterm: Sigterm
@@ -115,15 +102,17 @@ class Checkpointer:
         keep_total: int | None = None,
         timeout: float = DEFAULT_TIMEOUT,
         shared_storage: bool = True,
+        replicate: bool = False,
         reuse: bool = True,
         overlap: bool = False,
         memory_budget: int | str | None = None,
     ) -> None:
-        if not isinstance(timeout, numbers.Real) or not 0 < timeout < 1e9:
-            raise CheckpointError(f"timeout must be a number of seconds above 0, not {timeout!r}")
+        check_timeout(timeout)
+        if replicate and shared_storage:
+            raise CheckpointError("replicate=True is for node-local disks: shared_storage=False")
         retention = Retention.parse(keep_last, keep_total, keep_best, keep_every)
         budget = None if memory_budget is None else parse_size(memory_budget)
-        self._overlap = _check_overlap(overlap, budget is not None)
+        self._overlap = check_overlap(overlap, budget is not None)
         run, elsewhere = locate_for_writing(path), path_on_other_nodes(path)
         self._context = context = find_context(timeout)
         nodes = context.nodes
@@ -151,12 +140,24 @@ class Checkpointer:
             return Run(session.rank.disks.pool(run, opened.folders, elsewhere))
 
         self._session = session
-        self._writer = RunWriter(Run(run), pooled, retention, reuse, opened.job, opened.token)
+        disks = len(session.rank.world.disks)
+        if replicate and disks == 1 and context.rank == 0:
+            note = "replicate=True makes no copies, since all ranks write to the same disk"
+            warnings.warn(note, CheckpointWarning, stacklevel=2)
+        mirrors = bool(replicate) and disks > 1
+        self._writer = RunWriter(
+            Run(run), pooled, retention, reuse, opened.job, opened.token, mirrors, opened.folders
+        )
+        is_shared = shared_storage or not run.is_node_local
+        about_run = RunNote(opened.elsewhere, opened.folders, is_shared, retention, opened.job)
+        self._kept = KeptSnapshots(context.keepers, session, about_run) if context.keepers else None
+        self._lacks_keepers = False
         self._sigterm = Sigterm.listen()
         self._unseen_metric: str | None = retention.best.metric if retention.best else None
         self._in_flight: Handle | None = None
         self._callers = Callers()
         self.restored: Restored | None = None
+        self.stopped = False  # whether `should_stop` has said yes
         self._is_open = True
         # A job that ends without `close` must still get its last save.
         context.on_exit.append(self.close)
@@ -179,14 +180,10 @@ class Checkpointer:
         called_at = time.monotonic()
         self._check_signal_handler("save")
         self._wait()
-        step = _check_step(step)
+        step, kept = check_step(step), self._kept
         overlap = self._overlap if overlap is None else overlap
-        overlap = _check_overlap(overlap, self._workspace.buffer.budget is not None)
-        scope = Scope(self._workspace, called_at, overlap=overlap)
-        try:
-            metrics = _check_metrics(metrics)
-        except CheckpointError as error:  # they differ by rank, so the other ranks must hear of it
-            metrics, scope.refusal = {}, error
+        scope, metrics = self._scope(SAVE, called_at, step, metrics, overlap)
+        scope.is_kept = bool(kept and kept.is_in_use)
         self._check_best_metric(metrics)
         call, exporting = f"save(step={step})", None
         if export is not None:
@@ -194,7 +191,37 @@ class Checkpointer:
             call = f"save(step={step}, export={self._format_destination(exporting)})"
         request = SaveRequest(step, self._writer.next_sequence(), metrics, called_at)
         rank = self._session.rank
-        return self._start(save_plan(call, rank, scope, self._writer, request, exporting))
+        handle = self._start(save_plan(call, rank, scope, self._writer, request, exporting), scope)
+        if kept and scope.is_kept:
+            with suppress(CheckpointError):  # the save has failed on this rank, and will say so
+                self._keep(kept, keep_plan, scope, request)
+        if scope.is_last:
+            self._end_attempt()
+        return handle
+
+    @guarded(takes_turns=True)
+    def snapshot(self, step: int, metrics: Mapping[str, Any] | None = None) -> Handle:
+        """Copy the state to memory that outlives the ranks, for `restore` after a restart.
+
+        It touches no storage, and waits for the previous snapshot but not for a save.
+        """
+        called_at = time.monotonic()
+        self._check_signal_handler("snapshot")
+        self._check_open()
+        step = check_step(step)
+        if not (kept := self._kept):
+            return self._without_keepers()
+        self._settle_snapshot(stacklevel=4)
+        scope, metrics = self._scope(SNAPSHOT, called_at, step, metrics, self._overlap)
+        scope.is_kept, scope.measure_room = True, partial(kept.measure_room, self._workspace)
+        request = SaveRequest(step, self._writer.sequence, metrics, called_at)
+        future = self._keep(kept, snapshot_plan, scope, request)
+        kept.is_in_use = True
+        if scope.is_last:
+            self._settle_snapshot(stacklevel=4)
+            if not kept.has_failed:
+                self._end_attempt()
+        return Handle(future, self._callers, needs_copy=len(set(self._context.nodes)) > 1)
 
     @guarded(takes_turns=True)
     def export(
@@ -221,8 +248,9 @@ class Checkpointer:
             given["max_shard_size"] = max_shard_size
         arguments = "".join(f", {name}={value!r}" for name, value in given.items() if value)
         call = f"export({self._format_destination(request)}{arguments})"
-        scope = Scope(self._workspace, called_at, request.model, request.model if merge else None)
-        return self._start(export_plan(call, self._session.rank, scope, request))
+        scope = Scope(self._workspace, EXPORT, called_at, only=request.model)
+        scope.merged = request.model if merge else None
+        return self._start(export_plan(call, self._session.rank, scope, request), scope)
 
     @guarded(takes_turns=True)
     def restore(
@@ -233,25 +261,30 @@ class Checkpointer:
         weights_only: bool = False,
         strict: bool = True,
     ) -> int:
-        """Load the newest whole checkpoint and return its step, or 0 on a new run.
+        """Load the newest whole snapshot or checkpoint and return its step, or 0 on a new run.
 
         `source` is one of this run's checkpoints, or else a warm start. That is used only while
         this run is empty, and the other arguments then apply to it. From weights alone, it gives 0.
         """
         request = RestoreRequest(
             None if source is None else locate(source),
-            None if step is None else _check_step(step),
+            None if step is None else check_step(step),
             bool(weights_only),
             bool(strict),
         )
         self._check_signal_handler("restore")
         self._wait()
         self._workspace.step_guard.wait()
-        session, state = self._session, self._workspace.state
-        done, self.restored, notes = restore(session, state, self._writer, request)
-        for note in notes if session.rank.index == 0 else ():
+        session, state, kept = self._session, self._workspace.state, self._kept
+        memory = Memory(kept.service.running, kept.note) if kept and kept.service.running else None
+        loaded = restore(session, state, self._writer, memory, request)
+        self.restored = loaded.restored
+        if kept and loaded.snapshot:
+            kept.go_on_from(loaded.snapshot.id)
+            self._writer.follow(*loaded.snapshot.after)
+        for note in loaded.notes if session.rank.index == 0 else ():
             warnings.warn(note, CheckpointWarning, stacklevel=3)
-        return done
+        return loaded.done
 
     @guarded(takes_turns=True)
     def should_stop(self) -> bool:
@@ -261,11 +294,13 @@ class Checkpointer:
         """
         self._check_open()
         self._sigterm.is_polled = True
-        return runner.run(self._session, stop_plan(self._sigterm.is_received))
+        self.stopped = runner.run(self._session, stop_plan(self._sigterm.is_received))
+        self._context.has_stopped |= self.stopped
+        return self.stopped
 
     @guarded(takes_turns=False)
     def wait(self) -> None:
-        """Wait for the save or export in flight, and raise its failure if nothing has yet."""
+        """Wait for all that is in flight. Raises a save's or export's failure if nothing has."""
         self._wait()
 
     def close(self) -> None:
@@ -312,8 +347,15 @@ class Checkpointer:
 
     def _wait(self) -> None:
         self._check_open()
+        self._settle_snapshot(stacklevel=5)
         if self._in_flight and not self._in_flight._future.has_raised:
             self._in_flight._result(stacklevel=5)
+
+    def _settle_snapshot(self, stacklevel: int) -> None:
+        """Memory is a cache, so its failures only warn."""
+        notes = self._kept.settle() if self._kept else []
+        for note in notes if self._session.rank.index == 0 else ():
+            warnings.warn(note, CheckpointWarning, stacklevel=stacklevel)
 
     def _check_best_metric(self, metrics: Mapping[str, Any]) -> None:
         """A typo in `keep_best` would cost the best checkpoint, so look at the first metrics."""
@@ -347,14 +389,48 @@ class Checkpointer:
             self._session.leave(reason)
             self._workspace.step_guard.remove()
             del self._workspace
+            if self._kept:
+                self._kept.close()
             self._sigterm.release()
 
-    def _start(self, plan: Plan[Outcome]) -> Handle:
+    def _scope(
+        self, purpose: str, called_at: float, step: int, metrics: Any, overlap: bool
+    ) -> tuple[Scope, dict[str, Metric]]:
+        overlap = check_overlap(overlap, self._workspace.buffers.budget is not None)
+        scope = Scope(self._workspace, purpose, called_at, step, overlap=overlap)
+        scope.is_signalled = self._sigterm.is_received
+        try:
+            return scope, check_metrics(metrics)
+        except CheckpointError as error:  # they differ by rank, so the other ranks must hear of it
+            scope.refusal = error
+            return scope, {}
+
+    def _start(self, plan: Plan[Outcome], scope: Scope) -> Handle:
         def track(future: runner.CallFuture[Outcome]) -> None:
             self._in_flight = Handle(future, self._callers)
 
-        runner.start(self._session, plan, track)
+        future = runner.start(self._session, plan, track)
+        if scope.snapshot:
+            scope.snapshot.lease_until(future.outcome)
         return cast(Handle, self._in_flight)
+
+    def _keep(
+        self, kept: KeptSnapshots, make_plan: KeepPlan, scope: Scope, save: SaveRequest
+    ) -> runner.CallFuture[Outcome]:
+        request, call = kept.request(save), f"snapshot(step={save.step})"
+        plan = make_plan(call, self._session.rank, scope, self._writer, request)
+        return runner.start(self._session, plan, partial(kept.track, request, scope))
+
+    def _without_keepers(self) -> Handle:
+        has_said, self._lacks_keepers = self._lacks_keepers, True
+        if not has_said and self._session.rank.index == 0:
+            warnings.warn(_NO_KEEPERS, CheckpointWarning, stacklevel=4)
+        return Handle(runner.CallFuture.of(self._session, Outcome("")), self._callers)
+
+    def _end_attempt(self) -> NoReturn:
+        self._wait()
+        self._context.has_stopped = self._sigterm.is_polled = True
+        raise Resizing
 
     def _format_destination(self, request: ExportRequest) -> str:
         return self._session.rank.disks.format_path(request.staging.destination)
@@ -371,37 +447,3 @@ class Checkpointer:
         staging = Staging(locate_for_writing(dst), self._writer.next_token())
         own = None if options.merge else own_export(self._workspace, model)
         return ExportRequest(staging, model, options, own)
-
-
-def _check_step(step: Any) -> int:
-    with suppress(TypeError, AttributeError):
-        if not isinstance(step, bool) and 0 <= step.__index__() < 1 << 63:
-            return int(step)
-    raise CheckpointError(f"step must be a whole number from 0 up, not {step!r}")
-
-
-def _check_overlap(overlap: bool, has_budget: bool) -> bool:
-    if overlap and has_budget:
-        raise CheckpointError("overlap=True needs a whole snapshot; leave out memory_budget")
-    return bool(overlap)
-
-
-def _check_metrics(metrics: Any) -> dict[str, Metric]:
-    if metrics is None or (isinstance(metrics, list | tuple) and not metrics):
-        return {}
-    if not hasattr(metrics, "items"):
-        raise CheckpointError(
-            f"metrics must be a dict, not a {type(metrics).__name__}; write "
-            "save(step, {'loss': loss})"
-        )
-    return {str(name): _check_metric(name, value) for name, value in metrics.items()}
-
-
-def _check_metric(name: str, value: Any) -> Metric:
-    with suppress(AttributeError, RuntimeError, ValueError):
-        value = value.item()  # a tensor or a NumPy number
-    if value is None or isinstance(value, bool | int | float | str):
-        return value
-    raise CheckpointError(
-        f"metrics[{name!r}] must be one number or text, not {type(value).__name__}"
-    )

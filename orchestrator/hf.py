@@ -47,12 +47,19 @@ class ManagedSaves(Trainer):
     """
 
     checkpoint_timeout: float = 600
+    snapshot_steps: int | None = None  # take a snapshot at every so many steps
+    stopped = False  # whether `train` has returned early, because it was asked to stop
     _checkpoints: Checkpointer | None = None
     _linking: threading.Thread | None = None
 
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **keywords: Any) -> Any:
         self._resume, stock = self._resolve_resume(resume_from_checkpoint)
         self._saved_step: int | None = None
+        self._kept_step: int | None = None
+        self._found_step: int | None = None  # that of `best_model_checkpoint`
+        self.stopped, every = False, self.snapshot_steps
+        if every is not None and (type(every) is not int or every < 1):
+            raise CheckpointError(f"snapshot_steps must be a whole number from 1 up, not {every!r}")
         # The Trainer may well save more often than it evaluates.
         warnings.filterwarnings("ignore", "keep_best goes by", CheckpointWarning, __name__)
         try:
@@ -120,6 +127,8 @@ class ManagedSaves(Trainer):
         if self._resume is not None:
             self._checkpoints.restore(**self._resume)
         if self._progress.restored:
+            if not self._best_commits():  # a snapshot may know of a save that was never committed
+                self._progress.forget_best()
             self._save_rng_state(self._handover)
             Path(self._handover, _TRAINER_STATE).write_text(self._progress.restored)
             position = initialise(max_steps, steps_per_epoch, epochs, self._handover, trial)
@@ -169,10 +178,16 @@ class ManagedSaves(Trainer):
     ) -> None:
         """Runs after every step."""
         super()._maybe_log_save_evaluate(loss, grad_norm, model, trial, *others, **keywords)
-        if self._checkpoints and self._checkpoints.should_stop():
-            if self._saved_step != self.state.global_step:
+        if not self._checkpoints:
+            return
+        step, every = self.state.global_step, self.snapshot_steps
+        if self._checkpoints.should_stop():
+            if self._saved_step != step:
                 self._save_checkpoint(model, trial)
-            self.control.should_training_stop = True
+            self.stopped = self.control.should_training_stop = True
+        elif every and step % every == 0 and step not in (self._saved_step, self._kept_step):
+            self._checkpoints.snapshot(step)
+            self._kept_step = step
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         assert self._checkpoints
@@ -203,11 +218,14 @@ class ManagedSaves(Trainer):
         self._checkpoints.restore(step=self._progress.best_step, weights_only=True)
 
     def _find_best_checkpoint(self) -> None:
-        """While no save is in flight."""
-        if self._progress.best_step is not None:
-            commits = list_checkpoints(self._run, shared_storage=not self.args.save_on_each_node)
-            if best := [c.path for c in commits if c.step == self._progress.best_step]:
-                self.state.best_model_checkpoint = best[-1]
+        if self._found_step != self._progress.best_step and (best := self._best_commits()):
+            self.state.best_model_checkpoint, self._found_step = best[-1], self._progress.best_step
+
+    def _best_commits(self) -> list[str]:
+        if self._progress.best_step is None:
+            return []
+        commits = list_checkpoints(self._run, shared_storage=not self.args.save_on_each_node)
+        return [commit.path for commit in commits if commit.step == self._progress.best_step]
 
     def _link(self, is_saved: Callable[[], bool], step: int) -> None:
         """Keep `checkpoint-N` links, by which many scripts look for something to resume."""
@@ -262,6 +280,9 @@ class _Progress(MainRankState):
         self.saved_batch_size: int | None = None
         self.has_changed_batch_size = False
         self.restored: str | None = None
+        self.forget_best()
+
+    def forget_best(self) -> None:
         self.best_step: int | None = None
         self._best_score = float("inf")
 

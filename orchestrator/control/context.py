@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from orchestrator.control.coordinator import Coordinator
+from orchestrator.control.keepers import KeeperService
 from orchestrator.control.link import Link, LocalLink
 from orchestrator.storage.nodes import MountNodes, mount_this_machine
 from orchestrator.util.threads import Runtime
@@ -33,6 +34,8 @@ class RankContext:
     link: Link
     mount_nodes: MountNodes = mount_this_machine
     runtime: Runtime = field(default_factory=Runtime)
+    keepers: KeeperService | None = None
+    has_stopped: bool = False  # early, because it was asked to
     # A rank numbers its sessions as it opens them, which all ranks do in the same order.
     session_numbers: Iterator[int] = field(default_factory=count)
     on_exit: list[Callable[[], None]] = field(default_factory=list)  # closes what was left open

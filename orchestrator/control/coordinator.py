@@ -25,6 +25,14 @@ class Stop:
 
     is_requested: bool = False
     is_polled: bool = False  # whether the job ever asks
+    can_restart: bool = False
+    has_more_room: bool = False  # for more ranks than it has
+
+    def ends_attempt(self, is_signalled: bool) -> bool:
+        """At a save or a snapshot. A job that asks is left to stop in its own way."""
+        if self.is_requested or is_signalled:
+            return self.can_restart and not self.is_polled
+        return self.has_more_room
 
 
 class Coordinator:

@@ -33,12 +33,19 @@ _CANCELLED = "the call has failed elsewhere"
 class CallFuture(Generic[R]):
     """The end of a call. Unless that has failed, keeping it keeps nothing of the plan alive."""
 
-    def __init__(self, session: Session) -> None:
-        self.number = next(session.call_numbers)
+    def __init__(self, session: Session, number: int) -> None:
+        self.number = number
         self.outcome: Future[R] = Future()
         self.has_raised = False
         self._session = session
         self._caller = threading.get_ident()
+
+    @classmethod
+    def of(cls, session: Session, result: R) -> "CallFuture[R]":
+        """For a call that had nothing to do."""
+        future = cls(session, 0)
+        future.outcome.set_result(result)
+        return future
 
     def done(self) -> bool:
         return self.outcome.done()
@@ -99,7 +106,7 @@ class _Runner(Generic[R]):
 
     def __init__(self, session: Session, plan: Plan[R]) -> None:
         rank = session.rank
-        self.future: CallFuture[R] = CallFuture(session)
+        self.future: CallFuture[R] = CallFuture(session, next(session.call_numbers))
         self._session = session
         self._runtime = session.runtime
         self._plan = plan

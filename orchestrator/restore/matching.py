@@ -33,6 +33,7 @@ class Restored:
     step: int | None
     path: str
     metrics: dict[str, Metric]
+    tier: str = "storage"  # or "memory"
 
 
 @dataclass

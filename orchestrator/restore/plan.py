@@ -1,6 +1,8 @@
 """A restore: choose, then load together. Damage moves every rank back one checkpoint."""
 
 import operator
+from dataclasses import replace
+from typing import NamedTuple
 
 from orchestrator.control import runner
 from orchestrator.control.dag import TRAINING, from_first_rank
@@ -10,7 +12,8 @@ from orchestrator.control.session import Session
 from orchestrator.control.world import FIRST
 from orchestrator.errors import CheckpointError, DamageError, format_list
 from orchestrator.formats.ours.run import MOST_REREADS, PRUNED_TOO_FAST, Attempt
-from orchestrator.restore.choosing import Choice, RestoreRequest, choose
+from orchestrator.memory.finding import Kept
+from orchestrator.restore.choosing import Choice, Memory, RestoreRequest, choose
 from orchestrator.restore.loading import apply, load
 from orchestrator.restore.matching import Match, Restored, match
 from orchestrator.restore.mismatches import check_leftovers, check_match
@@ -20,11 +23,23 @@ from orchestrator.state.training_state import TrainingState
 from orchestrator.storage import Location
 
 
+class Result(NamedTuple):
+    done: int  # the step that training has behind it
+    restored: Restored | None
+    notes: list[str]  # the warnings to give
+    snapshot: Kept | None = None
+
+
 def choose_plan(
-    call: str, rank: Rank, writer: RunWriter, request: RestoreRequest, tried: list[Attempt]
+    call: str,
+    rank: Rank,
+    writer: RunWriter,
+    memory: Memory | None,
+    request: RestoreRequest,
+    tried: list[Kept | Attempt],
 ) -> Plan[Choice]:
     plan = PlanBuilder(call)
-    choice = plan.step(choose, rank, writer, request, tried, on=FIRST)
+    choice = plan.step(choose, rank, writer, memory, request, tried, on=FIRST)
     return plan.build(plan.decide(from_first_rank, choice))
 
 
@@ -47,21 +62,24 @@ def load_plan(
 
 
 def restore(
-    session: Session, state: TrainingState, writer: RunWriter, request: RestoreRequest
-) -> tuple[int, Restored | None, list[str]]:
-    """The step that training has behind it, what was loaded, and the warnings to give."""
+    session: Session,
+    state: TrainingState,
+    writer: RunWriter,
+    memory: Memory | None,
+    request: RestoreRequest,
+) -> Result:
     rank = session.rank
     call = request.format_call(rank.disks)
-    faults: dict[Attempt, str] = {}
+    faults: dict[Kept | Attempt, str] = {}
     while True:
-        choice = runner.run(session, choose_plan(call, rank, writer, request, list(faults)))
-        damaged = {attempt: why for attempt, why in faults.items() if attempt not in choice.pruned}
+        choice = runner.run(session, choose_plan(call, rank, writer, memory, request, [*faults]))
+        damaged = {each: why for each, why in faults.items() if each not in choice.pruned}
         if not choice.is_warm_start:
-            writer.damaged.update(damaged)
+            writer.damaged.update(each for each in damaged if isinstance(each, Attempt))
         if (candidate := choice.candidate) is None or len(choice.pruned) >= MOST_REREADS:
             _check_is_new(call, choice, list(damaged.values()))
-            return 0, None, []
-        folder = candidate.folder if isinstance(candidate, Attempt) else candidate
+            return Result(0, None, [f"starting from step 0: {note}" for note in choice.notes])
+        folder = _folder_of(candidate, memory, rank)
         # The arguments describe the warm start. A run with saves of its own just resumes.
         wanted = RestoreRequest() if choice.ignores_source else request
         try:
@@ -69,16 +87,25 @@ def restore(
             break
         except DamageError as damage:
             fault = str(damage).removeprefix(f"{call} failed ")
-            if not isinstance(candidate, Attempt):
+            if isinstance(candidate, Location):
                 raise _nothing_loads(call, [fault]) from None
             faults[candidate] = fault
 
     passed_over = [f"passed over a damaged checkpoint {fault}" for fault in damaged.values()]
     if choice.diverged:
         passed_over.append(f"passed over {_describe_diverged(choice)}")
-    starts_over = choice.is_warm_start and loaded.is_weights_only
-    notes = [f"restoring {folder}: {note}" for note in passed_over + notes]
-    return 0 if starts_over else loaded.restored.step or 0, loaded.restored, notes
+    notes = [f"restoring {folder}: {note}" for note in (*passed_over, *choice.notes, *notes)]
+    done = 0 if choice.is_warm_start and loaded.is_weights_only else loaded.restored.step or 0
+    if isinstance(candidate, Kept):
+        return Result(done, replace(loaded.restored, tier="memory"), notes, candidate)
+    return Result(done, loaded.restored, notes)
+
+
+def _folder_of(candidate: Kept | Attempt | Location, memory: Memory | None, rank: Rank) -> Location:
+    if isinstance(candidate, Kept):
+        assert memory
+        return candidate.folder(memory.keepers, rank.node)
+    return candidate.folder if isinstance(candidate, Attempt) else candidate
 
 
 def _check_is_new(call: str, choice: Choice, faults: list[str]) -> None:

@@ -37,6 +37,7 @@ class Opened:
     folders: dict[str, str]  # the run's path, by node
     token: str
     job: Job
+    elsewhere: str  # as rank 0 has it
 
 
 def open_plan(
@@ -91,4 +92,5 @@ def read_epoch(
     mains = tuple(found[main] for main in rank.world.mains)
     folders = {rank.world.nodes[main]: probe.run for main, probe in probes.items()}
     pooled = Run(rank.disks.pool(run, folders, elsewhere))
-    return Opened(mains, folders, probes[0].token, Job(pooled.latest_epoch(), time.time_ns()))
+    job = Job(pooled.latest_epoch(), time.time_ns())
+    return Opened(mains, folders, probes[0].token, job, elsewhere)

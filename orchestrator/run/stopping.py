@@ -1,10 +1,17 @@
-"""The plan behind `should_stop`: one answer for all ranks."""
+"""How ranks stop early: together, and at the same step."""
 
 from collections.abc import Mapping
 
 from orchestrator.control.coordinator import Stop
 from orchestrator.control.dag import ARRIVE, TRAINING, Decision, DecisionContext
 from orchestrator.control.plan import Plan, PlanBuilder
+
+
+class Resizing(BaseException):
+    """Ends a rank's function, after a save or a snapshot, so that the job can be placed again.
+
+    Like KeyboardInterrupt, it passes a training loop's `except Exception`.
+    """
 
 
 def stop_plan(is_signalled: bool) -> Plan[bool]:

@@ -8,7 +8,6 @@ from typing import NamedTuple
 from orchestrator.control.dag import Decision, DecisionContext, from_own_main
 from orchestrator.control.progress import track_progress
 from orchestrator.errors import CheckpointError
-from orchestrator.formats.ours.manifest import MANIFEST, Manifest
 from orchestrator.formats.ours.run import MARK, Attempt, Job, Run
 from orchestrator.formats.ours.shard import checksum
 from orchestrator.run.retention import Retention, debris
@@ -60,6 +59,8 @@ class RunWriter:
     reuses: bool
     job: Job
     token: str
+    mirrors: bool = False  # whether each node-local disk gets a copy of another's shards
+    folders: Mapping[str, str] = field(default_factory=dict)  # the run's path, by node
     damaged: set[Attempt] = field(default_factory=set)  # found by a restore, not yet marked
     _sequence: int = 0
     _epoch: int | None = None
@@ -69,6 +70,20 @@ class RunWriter:
         """Every rank counts, so all get the same."""
         self._sequence += 1
         return self._sequence
+
+    @property
+    def sequence(self) -> int:
+        return self._sequence
+
+    def follow(self, epoch: int, sequence: int) -> None:
+        """Have later saves sort after a snapshot, whose job may never have claimed its epoch."""
+        if epoch > self.job.epoch_seen:
+            self._sequence = max(self._sequence, sequence)
+
+    def position(self, step: int, sequence: int) -> Target:
+        """Where a snapshot stands among the run's checkpoints. It takes no storage to tell."""
+        epoch = self._epoch or self.job.epoch_seen + 1
+        return Target(Attempt(epoch, sequence, step, self.run.folder), _now(), None)
 
     def next_token(self) -> str:
         """A new name for an export, the same on every rank."""
@@ -115,19 +130,6 @@ class RunWriter:
             f"{gone} was deleted, moved or unmounted while this job was using it. Bring it back, "
             "or save again."
         )
-
-    def check_current(self, attempt: Attempt) -> None:
-        """The newer job takes this attempt for debris, and may have deleted part of it."""
-        try:
-            self.run.check_not_superseded(attempt.epoch)
-        except CheckpointError:
-            attempt.delete()
-            raise
-
-    def commit(self, attempt: Attempt, manifest: Manifest) -> None:
-        self.check_current(attempt)
-        (attempt.folder / MANIFEST).write_atomic(manifest.encode())
-        self.check_current(attempt)
 
     def prune(self, committed: Target) -> None:
         self.run.check_not_superseded(committed.attempt.epoch)

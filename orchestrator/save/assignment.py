@@ -1,7 +1,7 @@
 """Who writes which piece. Ranks offer what they hold, and the coordinator deals out replicas."""
 
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from math import prod
@@ -17,6 +17,8 @@ from orchestrator.tensors.info import BUFFER, WEIGHT_ROLES, ParameterCount, Tens
 from orchestrator.tensors.regions import Region, tiling_error
 
 T = TypeVar("T")
+
+SAVE, SNAPSHOT, EXPORT = "save", "snapshot", "export"  # what an offer may be for
 
 Held = Sequence[tuple[TensorInfo, tuple[Region, ...]]]
 Holders = dict[Region, tuple[int, ...]]
@@ -91,6 +93,7 @@ class _Remembered:
     may_differ: set[str] = field(default_factory=set)  # the keys among those of such tensors
     have_differed: bool = False
     is_per_rank: bool = False  # as last assigned
+    sizes: list[int] = field(default_factory=list)  # the bytes that each rank was given
 
 
 class Assignments:
@@ -98,15 +101,14 @@ class Assignments:
 
     def __init__(self) -> None:
         self.by_purpose: dict[str, _Remembered] = defaultdict(_Remembered)
-        self.current = _Remembered()
 
 
 def assign(
     reports: Mapping[int, Offering], context: DecisionContext
 ) -> Decision[Assignment | None]:
     """With no new offer from any rank, all keep their last assignments."""
-    world, memory = context.world, context.memory(Assignments)
-    remembered = memory.current = memory.by_purpose[reports[0].purpose]
+    world = context.world
+    remembered = context.memory(Assignments).by_purpose[reports[0].purpose]
     offers = {rank: report.offer for rank, report in reports.items() if report.offer}
     remembered.have_differed |= any_differ(report.digests for report in reports.values())
     if not offers and remembered.is_per_rank == remembered.have_differed:
@@ -155,11 +157,27 @@ def assign(
         rank: Assignment(keys, frozenset(chosen[rank]), checks_of[rank], has_stages, is_per_rank)
         for rank in reports
     }
+    remembered.sizes = _sizes(tensors, list(layouts), world.size, is_per_rank)
     catalog = Catalog(tensors, list(layouts)).encode()
     parameters = count((info.role, info.shape) for info, _ in tensors)
     for rank in world.ranks(MAIN):
         assignments[rank] = replace(assignments[rank], catalog=catalog, parameters=parameters)
     return Decision(by_rank=assignments)
+
+
+def _sizes(
+    tensors: list[tuple[TensorInfo, int]], layouts: list[Layout], ranks: int, is_per_rank: bool
+) -> list[int]:
+    """Where ranks store their own replicas, each is taken to have as many as the first."""
+    element_bytes = Counter[tuple[int, bool]]()
+    for info, layout in tensors:
+        is_by_all = is_per_rank and info.may_differ_by_rank
+        element_bytes[layout, is_by_all] += 0 if info.in_adapter else dtypes.size_of(info.dtype)
+    sizes, replicas = [0] * ranks, [0] * ranks
+    for (layout, is_by_all), each in element_bytes.items():
+        for rank, region in layouts[layout]:
+            (replicas if is_by_all else sizes)[rank] += each * prod(region.size)
+    return [size + replicas[0] for size in sizes]
 
 
 def _holdings(offers: dict[int, Offer]) -> tuple[list[tuple[TensorInfo, Holders, bool]], bool]:

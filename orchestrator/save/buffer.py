@@ -28,23 +28,28 @@ class LivePiece(NamedTuple):
 class SnapshotBuffer:
     """Files are by kind. Those that do not fit the budget get no memory, and are streamed."""
 
-    def __init__(self, budget: int | None) -> None:
-        self.budget = budget
-        self._buffer: HostBuffer | None = None
+    def __init__(self, budget: int | None, is_shared: bool) -> None:
+        self.is_shared = is_shared
+        self.host: HostBuffer | None = None
+        self._budget = budget
         # Weak, so that a snapshot that nobody can ask for any more is not kept.
         self._lent: Callable[[], Leased[Any] | None] = lambda: None
         self._layout: list[tuple[TensorInfo, Region]] = []
         self._places: list[tuple[str, str]] = []  # of each piece: its file, and its name there
         self._headers: dict[str, Header] = {}
         self._memory: dict[str, memoryview] = {}
+        self._starts: dict[str, int] = {}
         self._targets: list[Tensor | None] = []
+
+    def reclaim(self) -> bool:
+        """Whether the last snapshot that lay here has no reader, and now never will."""
+        previous = self._lent()
+        return not previous or previous.reclaim()
 
     def make_room(self, pieces: Sequence[LivePiece]) -> list[tuple[Tensor, LivePiece]]:
         """Where to copy each piece that is held."""
-        if (previous := self._lent()) and not previous.reclaim():
-            self._buffer = None  # its readers keep that memory to themselves
         layout = [(info, region) for info, region, _ in pieces]
-        if self._buffer is None or layout != self._layout:
+        if self.host is None or layout != self._layout:
             self._lay_out(layout)
         pairs = zip(self._targets, pieces, strict=True)
         return [(target, piece) for target, piece in pairs if target is not None]
@@ -57,7 +62,8 @@ class SnapshotBuffer:
 
     def buffered(self) -> dict[str, ShardFile]:
         return {
-            kind: BufferedShard(self._headers[kind], data) for kind, data in self._memory.items()
+            kind: BufferedShard(self._headers[kind], data, self._starts[kind])
+            for kind, data in self._memory.items()
         }
 
     def streamed(self, pieces: Sequence[LivePiece]) -> dict[str, ShardFile]:
@@ -84,21 +90,44 @@ class SnapshotBuffer:
         ):
             length = self._headers[kind].file_size
             length += -length % PAGE_BYTES
-            if self.budget is None or size + length <= self.budget:
+            if self._budget is None or size + length <= self._budget:
                 starts[kind] = size
                 size += length
-        if self._buffer is None or self._buffer.size < size:
-            self._buffer = None  # let go first, so that there are never two
-            self._buffer = HostBuffer(size)
+        if self.host is None or self.host.size < size:
+            self.host = None  # let go first, so that there are never two
+            self.host = HostBuffer(size, self.is_shared)
 
         for kind, start in starts.items():
             header = self._headers[kind]
-            self._memory[kind] = self._buffer.view[start:][: header.slots[TABLE].start]
+            self._memory[kind] = self.host.view[start:][: header.slots[TABLE].start]
             self._memory[kind][: len(header.raw)] = header.raw
         for kind, name in self._places:
             slot, target = self._headers[kind].slots[name], None
             if kind in starts:
-                raw = self._buffer.bytes[starts[kind] + slot.start : starts[kind] + slot.stop]
+                raw = self.host.bytes[starts[kind] + slot.start : starts[kind] + slot.stop]
                 target = raw.view(torch_dtype(slot.dtype)).view(slot.shape)
             self._targets.append(target)
-        self._layout = layout
+        self._layout, self._starts = layout, starts
+
+
+class BufferPool:
+    """One buffer, and a further one for each snapshot that is still leased when the next comes."""
+
+    def __init__(self, budget: int | None) -> None:
+        self.budget = budget
+        self._buffers: list[SnapshotBuffer] = []
+
+    @property
+    def size(self) -> int:
+        return sum(buffer.host.size for buffer in self._buffers if buffer.host)
+
+    def take(self, is_shared: bool) -> SnapshotBuffer:
+        """`is_shared` asks for memory that a keeper can hold."""
+        for buffer in self._buffers:
+            if buffer.reclaim():
+                if buffer.is_shared or not is_shared:
+                    return buffer
+                self._buffers.remove(buffer)
+                return self.take(is_shared)
+        self._buffers.append(SnapshotBuffer(self.budget, is_shared))
+        return self._buffers[-1]

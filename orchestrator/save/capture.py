@@ -4,13 +4,15 @@ Whatever is wrong with the state should surface here, before the ranks meet, so 
 fails on all of them.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from orchestrator.errors import CheckpointError
 from orchestrator.libraries.merged_adapters import merge_state, tuner_layers
 from orchestrator.libraries.model_files import ModelFiles
 from orchestrator.libraries.owners import has_adapters, learns_prompts, writes_own_folder
+from orchestrator.save.admission import Admission, Arrival, Room
 from orchestrator.save.assignment import Assignment, Offering
 from orchestrator.save.replicas import PieceId, digests_of
 from orchestrator.save.workspace import Workspace
@@ -22,34 +24,43 @@ from orchestrator.state.training_state import Models, TrainingState
 from orchestrator.tensors.devices import check_holds_values, fingerprint
 from orchestrator.tensors.info import MOMENT
 from orchestrator.tensors.live import LiveTensor
+from orchestrator.util.lease import Leased
 
 
+@dataclass
 class Scope:
-    """What one call captures: the whole training state or, for an export alone, the model `only`.
+    """What one call captures: the whole training state or, for an export, the model `only`."""
 
-    `merged` names a model whose adapters the call will fold in.
-    """
+    workspace: Workspace
+    purpose: str
+    called_at: float
+    step: int | None = None
+    only: str | None = None
+    merged: str | None = None  # a model whose adapters the call will fold in
+    overlap: bool = False
+    is_kept: bool = False  # whether keepers are to hold the snapshot
+    is_signalled: bool = False
+    measure_room: Callable[[], Room] | None = None
+    refusal: CheckpointError | None = None  # of an argument, for the first step to raise
+    # What the steps on the training thread leave for the caller:
+    is_last: bool = False
+    snapshot: Leased[Any] | None = None
 
-    def __init__(
-        self,
-        workspace: Workspace,
-        called_at: float,
-        only: str | None = None,
-        merged: str | None = None,
-        overlap: bool = False,
-    ) -> None:
-        self.called_at = called_at
-        self.refusal: CheckpointError | None = None  # of an argument, for the first step to raise
-        self.workspace, self.only, self.merged, self.overlap = workspace, only, merged, overlap
-        engines = [e for name, e in workspace.state.engines.items() if only in (None, name)]
+    def __post_init__(self) -> None:
+        workspace = self.workspace
+        engines = [e for name, e in workspace.state.engines.items() if self.only in (None, name)]
         self.is_alone = workspace.ranks == 1
-        self.offers = workspace.save_offers if only is None else workspace.export_offers
+        self.offers = workspace.offers[self.purpose]
         # These decide which steps the plan has.
         adapted = [engine for engine in engines if has_adapters(engine.module)]
         self.is_lazy = any(engine.is_lazy for engine in engines)
         self.has_adapters = bool(adapted)
         self.has_prompts = any(learns_prompts(engine.module) for engine in adapted)
-        self.has_budget = workspace.buffer.budget is not None
+        self.has_budget = workspace.buffers.budget is not None
+
+    def accept(self, admission: Admission) -> Assignment:
+        self.is_last = admission.is_last
+        return self.offers.accept(admission.assignment)
 
 
 @dataclass(frozen=True)
@@ -74,7 +85,7 @@ class Capture:
     optimizers: list[OptimizerState]
     tensors: list[LiveTensor]  # all that are to be saved
     documents: Mapping[str, Document]
-    offering: Offering
+    arrival: Arrival
     fingerprints: Mapping[PieceId, bytes]  # those that the offering has needed
 
 
@@ -104,7 +115,9 @@ def arrive(scope: Scope) -> Capture:
     offer, last = scope.offers.make(held)
     whole, parts = _fingerprints(scope, tensors, last)
     offering = Offering(scope.offers.purpose, offer, digests_of(whole, parts))
-    return Capture(scope, models, files, optimizers, tensors, documents, offering, whole | parts)
+    room = scope.measure_room() if offer and scope.measure_room else None
+    arrival = Arrival(offering, scope.is_signalled, room)
+    return Capture(scope, models, files, optimizers, tensors, documents, arrival, whole | parts)
 
 
 def transfer(scope: Scope) -> Capture:

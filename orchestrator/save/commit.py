@@ -51,11 +51,11 @@ def commit(
     contents: Contents,
     timeline: Timeline,
 ) -> Committed:
-    writer.check_current(target.attempt)
+    target.attempt.check_current()
     writer.check_not_deleted(target.attempt)
     _check_and_sync(target.folder, contents)
-    manifest = _manifest(rank, target, contents, request.metrics, timeline)
-    writer.commit(target.attempt, manifest)
+    manifest = make_manifest(rank, target, contents, request.metrics, timeline)
+    target.attempt.commit(manifest)
 
     step, stall, took = request.step, contents.ranks.stall, time.monotonic() - request.called_at
     message = "step %d: %s, stall %.3f s, committed after %.2f s, %s"
@@ -88,10 +88,10 @@ def commit_to_scratch(rank: Rank, target: Target, contents: Contents) -> None:
     if keys := contents.ranks.non_finite:
         log.warning("exporting weights that are not finite: %s", printable(format_names(keys)))
     _check_and_sync(target.folder, contents)
-    (target.folder / MANIFEST).write_atomic(_manifest(rank, target, contents, {}, {}).encode())
+    (target.folder / MANIFEST).write_atomic(make_manifest(rank, target, contents, {}, {}).encode())
 
 
-def _manifest(
+def make_manifest(
     rank: Rank, target: Target, contents: Contents, metrics: dict[str, Metric], timeline: Timeline
 ) -> Manifest:
     return Manifest(

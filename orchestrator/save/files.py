@@ -12,6 +12,7 @@ from torch import Tensor
 
 from orchestrator.formats.containers.safetensors import Header
 from orchestrator.formats.ours.shard import (
+    PAGE_BYTES,
     TABLE,
     FileDigest,
     block_sums,
@@ -19,10 +20,13 @@ from orchestrator.formats.ours.shard import (
     digest_of,
     shard_header,
 )
+from orchestrator.save.reports import StoredFiles
 from orchestrator.state.codec import Encoded
 from orchestrator.storage.base import Bytes
+from orchestrator.storage.keeper import Extent, Extents
 from orchestrator.tensors.devices import dtype_name, flat_parts, raw_array
 from orchestrator.tensors.pieces import bytes_of
+from orchestrator.util.shared_memory import SharedMemory
 from orchestrator.util.threads import spawn
 
 # Both are multiples of the checksums' block size.
@@ -45,6 +49,26 @@ class SmallFile:
         return FileDigest(self.size, checksum(self.data))
 
 
+@dataclass(frozen=True)
+class Packed:
+    """Whole files in memory that a keeper can open."""
+
+    memory: SharedMemory
+    files: Extents
+
+    @property
+    def stored(self) -> StoredFiles:
+        return StoredFiles({n: FileDigest(e.size, e.checksum) for n, e in self.files.items()})
+
+    def ranges(self) -> list[tuple[int, int]]:
+        """Those that the files take. Neighbours make one, to save on messages."""
+        ranges: list[tuple[int, int]] = []
+        for offset, size, _ in sorted(self.files.values()):
+            is_near = ranges and offset - ranges[-1][1] < PAGE_BYTES
+            ranges.append((ranges.pop()[0] if is_near else offset, offset + size))
+        return ranges
+
+
 class ShardFile(ABC):
     def __init__(self, header: Header) -> None:
         self.header = header
@@ -59,13 +83,19 @@ class ShardFile(ABC):
     @abstractmethod
     def digest(self) -> FileDigest: ...
 
+    def put(self, memory: SharedMemory, end: int) -> Extent:
+        """Have the whole file lie in `memory`, which is free from `end` on."""
+        memory.write(end, b"".join(self.chunks()))
+        return Extent(end, *self.digest())
+
 
 class BufferedShard(ShardFile):
     """The file lies in memory, but for its checksum table."""
 
-    def __init__(self, header: Header, memory: memoryview) -> None:
+    def __init__(self, header: Header, memory: memoryview, offset: int) -> None:
         super().__init__(header)
         self._memory = memory.toreadonly()
+        self._offset = offset  # of `memory` in its buffer, which has room for the table too
 
     def chunks(self) -> Iterator[Bytes]:
         table = self._table  # it comes last, so it is computed while the rest is written
@@ -75,6 +105,10 @@ class BufferedShard(ShardFile):
 
     def digest(self) -> FileDigest:
         return digest_of(self.header, self._table.result())
+
+    def put(self, memory: SharedMemory, end: int) -> Extent:
+        memory.write(self._offset + len(self._memory), self._table.result())
+        return Extent(self._offset, *self.digest())
 
     @cached_property
     def _table(self) -> Future[bytes]:

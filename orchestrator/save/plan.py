@@ -1,17 +1,29 @@
-"""The plans of a save and of an export. docs/architecture.md draws them."""
+"""The plans of a save, a snapshot and an export. docs/architecture.md draws them."""
 
-from orchestrator.control.dag import TRAINING, from_own_main
+from collections.abc import Callable
+
+from orchestrator.control.dag import ARRIVE, TRAINING, from_first_rank, from_own_main
 from orchestrator.control.plan import TIMELINE, In, Output, Plan, PlanBuilder, combine
 from orchestrator.control.rank import Rank
-from orchestrator.control.world import MAIN
+from orchestrator.control.world import FIRST, MAIN
+from orchestrator.errors import CheckpointError
 from orchestrator.export.plan import add_export, claim_staging
 from orchestrator.export.steps import ExportRequest
 from orchestrator.run.writer import RunWriter, Target, agree_on_epoch
 from orchestrator.save.adapters import AdapterWeights, gather, prompt_forward
-from orchestrator.save.assignment import assign
+from orchestrator.save.admission import admit
 from orchestrator.save.capture import Scope, arrive, transfer
 from orchestrator.save.commit import Contents, SaveRequest, begin, commit, commit_to_scratch
-from orchestrator.save.reports import Outcome, collect, share_outcome
+from orchestrator.save.keeping import KeepRequest, copy, keep, seal
+from orchestrator.save.mirror import mirror
+from orchestrator.save.reports import (
+    Outcome,
+    Sealed,
+    collect,
+    first_fault,
+    for_monitoring,
+    share_outcome,
+)
 from orchestrator.save.snapshot import LiveShards, Snapshot, take_snapshot
 from orchestrator.save.writing import (
     Streamed,
@@ -22,6 +34,8 @@ from orchestrator.save.writing import (
 )
 from orchestrator.storage import Location
 from orchestrator.util.lease import Leased
+
+KeepPlan = Callable[[str, Rank, Scope, RunWriter, KeepRequest], Plan[Outcome]]
 
 
 def save_plan(
@@ -38,7 +52,12 @@ def save_plan(
     begun = plan.step(begin, writer, request, snapshot, on=MAIN)
     target = plan.decide(agree_on_epoch, begun).map(writer.target)
     contents = _add_writes(plan, snapshot, unbuffered, target)
-    committed = plan.step(commit, rank, writer, request, target, contents, TIMELINE, on=MAIN)
+    copies = []
+    if writer.mirrors:
+        copies.append(plan.step(mirror, rank, writer, target, contents, on=MAIN))
+    committed = plan.step(
+        commit, rank, writer, request, target, contents, TIMELINE, on=MAIN, after=copies
+    )
     plan.milestone(committed, "The checkpoint itself is committed.")
     if export:
         folder = target.map(_folder_of)
@@ -47,6 +66,23 @@ def save_plan(
     if writer.retention:
         plan.step(writer.prune, target, on=MAIN, after=[committed])
     return plan.build(plan.decide(share_outcome, committed))
+
+
+def snapshot_plan(
+    call: str, rank: Rank, scope: Scope, writer: RunWriter, request: KeepRequest
+) -> Plan[Outcome]:
+    plan = PlanBuilder(call)
+    snapshot, _ = _add_snapshot(plan, rank, scope)
+    return plan.build(_add_keeping(plan, rank, writer, request, snapshot))
+
+
+def keep_plan(
+    call: str, rank: Rank, scope: Scope, writer: RunWriter, request: KeepRequest
+) -> Plan[Outcome]:
+    """For the snapshot of a save. As a call of its own, it ends however slow the storage is."""
+    plan = PlanBuilder(call)
+    snapshot = plan.step(_snapshot_of, scope, name=ARRIVE, thread=TRAINING)
+    return plan.build(_add_keeping(plan, rank, writer, request, snapshot))
 
 
 def export_plan(call: str, rank: Rank, scope: Scope, export: ExportRequest) -> Plan[Outcome]:
@@ -70,6 +106,12 @@ def _folder_of(target: Target) -> Location:
     return target.folder
 
 
+def _snapshot_of(scope: Scope) -> Leased[Snapshot]:
+    if not scope.snapshot:
+        raise CheckpointError("the save has failed")
+    return scope.snapshot
+
+
 def _add_snapshot(
     plan: PlanBuilder, rank: Rank, scope: Scope
 ) -> tuple[Output[Leased[Snapshot]], Output[LiveShards] | None]:
@@ -78,7 +120,7 @@ def _add_snapshot(
         capture = plan.step(transfer, scope, thread=TRAINING, collective=True)
     else:
         capture = plan.step(arrive, scope, thread=TRAINING)
-    assignment = plan.decide(assign, capture.map(lambda c: c.offering)).map(scope.offers.accept)
+    assignment = plan.decide(admit, capture.map(lambda c: c.arrival)).map(scope.accept)
     adapters: In[AdapterWeights] = AdapterWeights()
     if scope.has_adapters:
         adapters = plan.step(gather, capture, assignment, thread=TRAINING, collective=True)
@@ -87,8 +129,27 @@ def _add_snapshot(
     taken = plan.step(
         take_snapshot, rank, capture, assignment, adapters, name="snapshot", thread=TRAINING
     )
+    plan.decide(for_monitoring, taken.map(lambda taken: taken.paused))
     unbuffered = taken.map(lambda taken: taken.unbuffered) if scope.has_budget else None
     return taken.map(lambda taken: taken.snapshot), unbuffered
+
+
+def _add_keeping(
+    plan: PlanBuilder,
+    rank: Rank,
+    writer: RunWriter,
+    request: KeepRequest,
+    snapshot: Output[Leased[Snapshot]],
+) -> Output[Outcome]:
+    adopted = plan.step(keep, rank, request, snapshot)
+    shards = plan.decide(collect, adopted.map(lambda adopted: adopted.report))
+    sealed = plan.step(seal, rank, writer, request, snapshot, shards, TIMELINE, on=FIRST)
+    copied = plan.step(copy, rank, request, snapshot, adopted)
+
+    def outcome(record: Sealed, without_copy: str | None) -> Outcome:
+        return Outcome(record.path, without_copy=without_copy or record.without_copy)
+
+    return combine(outcome, plan.decide(from_first_rank, sealed), plan.decide(first_fault, copied))
 
 
 def _add_writes(

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from orchestrator.control.dag import Decision, DecisionContext, from_own_main
 from orchestrator.errors import CheckpointError, format_ranks
 from orchestrator.formats.ours.shard import FileDigest
-from orchestrator.save.assignment import Assignments
+from orchestrator.save.assignment import SAVE, Assignments
 from orchestrator.save.replicas import dissenters
 
 
@@ -36,6 +36,14 @@ class Written(NamedTuple):
     state_digests: dict[str, str | None]
     stall: float
     non_finite: Sequence[str] = ()
+    purpose: str = SAVE
+
+
+class Paused(NamedTuple):
+    """By one rank, as training goes on after a snapshot."""
+
+    step: int | None  # None for an export
+    stall: float
 
 
 class Collected(NamedTuple):
@@ -62,11 +70,21 @@ class Committed(NamedTuple):
     warnings: tuple[str, ...] = ()
 
 
+class Sealed(NamedTuple):
+    """By rank 0, once a snapshot is whole in the keepers' memory."""
+
+    path: str
+    step: int
+    stall: float
+    without_copy: str | None  # why its record is on one node alone
+
+
 class Outcome(NamedTuple):
-    """Of a save or an export, for the caller."""
+    """Of a save, a snapshot or an export, for the caller."""
 
     path: str
     warnings: tuple[str, ...] = ()
+    without_copy: str | None = None  # why some part of a snapshot is on one node alone
 
 
 def collect(reports: Mapping[int, Written], context: DecisionContext) -> Decision[Collected]:
@@ -98,9 +116,19 @@ def share_outcome(reports: Mapping[int, Committed], context: DecisionContext) ->
     return Decision(decision.shared, {**decision.by_rank, 0: Outcome(reports[0].path, warnings)})
 
 
+def first_fault(
+    reports: Mapping[int, str | None], context: DecisionContext
+) -> Decision[str | None]:
+    return Decision(next(filter(None, reports.values()), None))
+
+
+def for_monitoring(reports: Mapping[int, object], context: DecisionContext) -> Decision[None]:
+    return Decision()
+
+
 def _compare_replicas(reports: Mapping[int, Written], assignments: Assignments) -> list[str]:
     """The optimizers and models whose state differs by rank, and was stored so."""
-    assigned, per_rank = assignments.current, set()
+    assigned, per_rank = assignments.by_purpose[reports[0].purpose], set()
     for group, (ranks, pieces) in enumerate(assigned.checks):
         prints = {rank: reports[rank].fingerprints[group] for rank in ranks}
         for key, others in dissenters(pieces, prints).items():

@@ -7,16 +7,16 @@ import numpy as np
 
 from orchestrator.control.progress import track_progress
 from orchestrator.errors import DamageError
+from orchestrator.save.files import ShardFile, SmallFile
 from orchestrator.storage import Location
 from orchestrator.storage.base import Bytes
-from orchestrator.storage.memory import MemoryFile
 from orchestrator.tensors.pieces import CHUNK_BYTES
 
 # Damage to a shared file hits every checkpoint that has it, which is not worth a small saving.
 _MIN_LINK_BYTES = 256 << 10
 
 
-def store(source: MemoryFile, file: Location, earlier: Location | None) -> bool:
+def store(source: ShardFile | SmallFile, file: Location, earlier: Location | None) -> bool:
     """Returns whether `earlier` was linked, in place of writing."""
     # The earlier file may be pruned just now, and not all storage can link.
     with suppress(OSError, DamageError):

@@ -11,6 +11,7 @@ from urllib.parse import quote
 from torch import Tensor
 
 from orchestrator.control.rank import Rank
+from orchestrator.errors import CheckpointError
 from orchestrator.formats.ours.catalog import CATALOG, FILE_KINDS, shard_name
 from orchestrator.formats.ours.checkpoint import STATE
 from orchestrator.libraries.model_files import ModelFiles, OtherStages
@@ -19,12 +20,11 @@ from orchestrator.save.assignment import Assignment
 from orchestrator.save.buffer import LivePiece
 from orchestrator.save.capture import Capture, Document
 from orchestrator.save.divergence import find_non_finite
-from orchestrator.save.files import ShardFile, SmallFile, state_shard
+from orchestrator.save.files import Packed, ShardFile, SmallFile, state_shard
 from orchestrator.save.overlap import guarded_keys
 from orchestrator.save.replicas import PieceId
-from orchestrator.storage import Location
-from orchestrator.storage.memory import MemoryFile, MemoryPath
-from orchestrator.tensors.devices import StreamFence, copy_to_host, fingerprint
+from orchestrator.save.reports import Paused, StoredFiles, Written
+from orchestrator.tensors.devices import HostBuffer, StreamFence, copy_to_host, fingerprint
 from orchestrator.tensors.info import STATISTIC, TensorInfo
 from orchestrator.util.lease import Leased
 
@@ -36,6 +36,8 @@ class Snapshot:
     assignment: Assignment
     stall: float  # seconds from the call until training could go on
     _rank: int
+    _purpose: str
+    _host: HostBuffer | None  # None if some shard does not lie in it
     _buffered: Mapping[str, ShardFile]  # by kind
     _tensors: Sequence[tuple[TensorInfo, Tensor]]  # the pieces in those, and the adapters' weights
     _copied: Future[dict[PieceId, bytes]]  # gives the fingerprints of replicated pieces
@@ -43,17 +45,6 @@ class Snapshot:
     _tokenizer_files: Mapping[str, bytes]
     _models: Mapping[str, tuple[ModelFiles, Any]]  # each with copies of its configs
     _adapters: AdapterWeights
-
-    @property
-    def folder(self) -> Location:
-        """What this rank adds to the checkpoint's folder, to be read in the same way.
-
-        That leaves out the manifest, and any shards that a memory budget had no room for.
-        """
-        files: dict[str, MemoryFile] = {**self.shards}
-        if self.assignment.catalog:  # which only main ranks are sent
-            files |= self.small_files
-        return MemoryPath("snapshot", {f"snapshot/{name}": file for name, file in files.items()})
 
     @property
     def shards(self) -> dict[str, ShardFile]:
@@ -77,17 +68,23 @@ class Snapshot:
             models[model][name] = path
         return models
 
-    def fingerprints(self) -> dict[int, bytes]:
-        """By group of replicas."""
+    def pack(self) -> Packed:
+        """Complete the shards where they lie, for a keeper."""
+        if not (self._host and (memory := self._host.shared)):
+            raise CheckpointError("the state does not fit memory_budget; raise that, or use save()")
+        # Only the state file has yet to be put there.
+        files = {name: shard.put(memory, self._host.size) for name, shard in self.shards.items()}
+        return Packed(memory, files)
+
+    def report(self, shards: StoredFiles, stall: float, non_finite: list[str]) -> Written:
         prints = self._copied.result()
-        return {
+        by_group = {
             group: b"".join(prints[piece] for piece in pieces)
             for group, pieces in self.assignment.checks.items()
         }
-
-    def state_digests(self) -> dict[str, str | None]:
-        """A document with one digest on all its ranks can be restored at any world size."""
-        return {name: document.digest() for name, document in self._documents.items()}
+        # A document with one digest on all its ranks can be restored at any world size.
+        digests = {name: document.digest() for name, document in self._documents.items()}
+        return Written(shards, by_group, digests, stall, non_finite, self._purpose)
 
     def non_finite(self) -> list[str]:
         self._copied.result()
@@ -123,6 +120,7 @@ class LiveShards(NamedTuple):
 class Taken(NamedTuple):
     snapshot: Leased[Snapshot]
     unbuffered: LiveShards
+    paused: Paused
 
 
 def take_snapshot(
@@ -139,7 +137,8 @@ def take_snapshot(
     for files in capture.model_files.values() if assignment.catalog and not scope.only else ():
         files.rehearse()
     models = {name: (files, files.freeze_configs()) for name, files in capture.model_files.items()}
-    copies = workspace.buffer.make_room(pieces)
+    buffer = workspace.buffers.take(scope.is_kept)
+    copies, streamed = buffer.make_room(pieces), buffer.streamed(pieces)
     copied = _copy(capture, assignment, copies)
     in_adapters = (live.info for live in capture.tensors if live.info.in_adapter)
     tensors = [(piece.info, target) for target, piece in copies]
@@ -148,7 +147,9 @@ def take_snapshot(
         assignment,
         stall=time.monotonic() - scope.called_at,
         _rank=rank.index,
-        _buffered=workspace.buffer.buffered(),
+        _purpose=scope.offers.purpose,
+        _host=None if streamed else buffer.host,
+        _buffered=buffer.buffered(),
         _tensors=tensors,
         _copied=copied,
         _documents=capture.documents,
@@ -156,10 +157,11 @@ def take_snapshot(
         _models=models,
         _adapters=adapters,
     )
-    streamed = workspace.buffer.streamed(pieces)
     unbuffered = {shard_name(rank.index, kind): shard for kind, shard in streamed.items()}
     live = [(i.key, i.role, view) for i, _, view in pieces if FILE_KINDS[i.role] in streamed]
-    return Taken(workspace.buffer.lend(snapshot), LiveShards(unbuffered, live, scope.called_at))
+    scope.snapshot = leased = buffer.lend(snapshot)
+    paused = Paused(scope.step, snapshot.stall)
+    return Taken(leased, LiveShards(unbuffered, live, scope.called_at), paused)
 
 
 def _copy(

@@ -1,8 +1,8 @@
 """What a rank reuses from one save to the next."""
 
 from orchestrator.libraries.model_files import ModelFiles, Outline
-from orchestrator.save.assignment import Offers
-from orchestrator.save.buffer import SnapshotBuffer
+from orchestrator.save.assignment import EXPORT, SAVE, SNAPSHOT, Offers
+from orchestrator.save.buffer import BufferPool
 from orchestrator.save.overlap import StepGuard
 from orchestrator.state.module import ModuleState
 from orchestrator.state.training_state import TrainingState
@@ -19,10 +19,10 @@ class Workspace:
         self.state = state
         self.ranks = ranks
         self.tokenizer_files = tokenizer_files
-        self.buffer = SnapshotBuffer(budget)
+        self.buffers = BufferPool(budget)
         self.step_guard = StepGuard(state.torch_optimizers)
-        # Saves and exports offer different tensors, and often take turns.
-        self.save_offers, self.export_offers = Offers("save"), Offers("export")
+        # Exports offer other tensors than saves do, and a snapshot may overtake a save.
+        self.offers = {purpose: Offers(purpose) for purpose in (SAVE, SNAPSHOT, EXPORT)}
         self._model_files: dict[str, ModelFiles] = {}
 
     def model_files(self, model: ModuleState, outline: Outline) -> ModelFiles:

@@ -45,9 +45,7 @@ def write_shards(leased: Leased[Snapshot], target: Target, streamed: Streamed | 
         streamed = streamed or Streamed(StoredFiles({}), [], snapshot.stall)
         checking = spawn(snapshot.non_finite)
         files = StoredFiles.join([streamed.files, _store_all(snapshot.shards, target)])
-        non_finite = streamed.non_finite + checking.result()
-        prints, digests = snapshot.fingerprints(), snapshot.state_digests()
-        return Written(files, prints, digests, streamed.stall, non_finite)
+        return snapshot.report(files, streamed.stall, streamed.non_finite + checking.result())
 
 
 def write_main(leased: Leased[Snapshot], target: Target) -> SmallFiles:

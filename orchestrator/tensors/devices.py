@@ -17,6 +17,7 @@ from orchestrator.tensors import dtypes
 from orchestrator.tensors.dtypes import Array
 from orchestrator.tensors.pieces import CHUNK_BYTES, Readable, bytes_of
 from orchestrator.tensors.regions import Box, Region, Span, boxes_of, chunks_of
+from orchestrator.util.shared_memory import SharedMemory
 
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every GPU
 _FOLD_BYTES = 256 << 20
@@ -64,8 +65,13 @@ def to_host(tensor: Tensor) -> Tensor:
 class HostBuffer:
     """Page-aligned memory, which direct I/O can write and a GPU can copy into without staging."""
 
-    def __init__(self, size: int) -> None:
-        memory = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    def __init__(self, size: int, is_shared: bool = False) -> None:
+        # Private memory gets huge pages, which makes the first copy into it faster.
+        self.shared = SharedMemory.create(max(size, 1)) if is_shared else None
+        if self.shared:
+            memory = mmap.mmap(self.shared.descriptor, max(size, 1))
+        else:
+            memory = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         # Data loader workers fork. Without DONTFORK each save would then fault in a second copy.
         for advice in ("MADV_HUGEPAGE", "MADV_DONTFORK"):
             try:

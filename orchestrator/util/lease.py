@@ -2,8 +2,9 @@
 
 import threading
 from collections.abc import Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
@@ -11,25 +12,28 @@ T = TypeVar("T")
 class Leased(Generic[T]):
     def __init__(self, value: T) -> None:
         self._value: T | None = value
-        self._readers = 0
+        self._leases: list[Future[Any]] = []  # each lasts until it is done
         self._lock = threading.Lock()
+
+    def lease_until(self, end: Future[Any]) -> T:
+        """The value, which stays as it is until then."""
+        with self._lock:
+            if self._value is None:
+                raise ReferenceError("the value has been reclaimed")
+            self._leases.append(end)
+            return self._value
 
     @contextmanager
     def lease(self) -> Iterator[T]:
-        """The value, which stays as it is until the block ends."""
-        with self._lock:
-            if (value := self._value) is None:
-                raise ReferenceError("the value has been reclaimed")
-            self._readers += 1
+        end: Future[None] = Future()
         try:
-            yield value
+            yield self.lease_until(end)
         finally:
-            with self._lock:
-                self._readers -= 1
+            end.set_result(None)
 
     def reclaim(self) -> bool:
         """For the owner of the memory. If True, there is no reader, and there never will be."""
         with self._lock:
-            if not self._readers:
+            if all(lease.done() for lease in self._leases):
                 self._value = None
             return self._value is None

@@ -22,7 +22,7 @@ from orchestrator.control.progress import track_progress
 from orchestrator.control.session import Session
 from orchestrator.control.world import World
 from orchestrator.restore.plan import load_plan
-from orchestrator.save.plan import export_plan, save_plan
+from orchestrator.save.plan import export_plan, save_plan, snapshot_plan
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*number of ranks has changed")
 
@@ -32,13 +32,16 @@ AFTER_COMMIT = ("begin_export", "consolidate", "delete_stale", "publish", "prune
 
 
 def real_dag(rng):
-    """Of a save, an export or a restore, with a random set of features."""
+    """Of a save, a snapshot, an export or a restore, with a random set of features."""
     features = ("is_lazy", "has_adapters", "has_sharded_adapters", "has_prompts", "has_budget")
     scope = SimpleNamespace(offers=MagicMock(), **{name: rng.random() < 0.5 for name in features})
     scope.has_prompts &= scope.has_adapters
+    scope.accept = None
     writer = SimpleNamespace(begin=named("begin"), prune=named("prune"), target=None)
-    writer.retention, other = rng.random() < 0.5, MagicMock()
-    match rng.choice(["save", "save", "save", "export", "restore"]):
+    writer.retention, writer.mirrors, other = rng.random() < 0.5, rng.random() < 0.3, MagicMock()
+    match rng.choice(["save", "save", "save", "snapshot", "export", "restore"]):
+        case "snapshot":
+            return snapshot_plan("call", other, scope, writer, other).dag
         case "save":
             return save_plan("call", other, scope, writer, other, rng.choice([other, None])).dag
         case "export":

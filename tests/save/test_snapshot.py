@@ -1,15 +1,12 @@
-"""The snapshot is an immutable value that reads like a checkpoint, with separate consumers."""
+"""The snapshot is an immutable value, with separate consumers."""
 
 import os
 from contextlib import contextmanager
-from pathlib import Path
 from unittest.mock import patch
 
 import pytest
 import torch
 from helpers import (
-    assert_same,
-    contents,
     exported,
     fill,
     filled,
@@ -19,17 +16,10 @@ from helpers import (
     value_of,
 )
 from safetensors.torch import load
-from training import Setup, Training
 
 from orchestrator import Checkpointer, CheckpointError
-from orchestrator.formats.ours.checkpoint import Checkpoint
 from orchestrator.formats.ours.run import Attempt
 from orchestrator.save.buffer import SnapshotBuffer
-from orchestrator.save.files import SmallFile
-from orchestrator.storage.memory import MemoryPath
-from orchestrator.storage.nodes import Pooled
-from orchestrator.tensors import devices
-from orchestrator.tensors.regions import Box
 
 
 @contextmanager
@@ -44,34 +34,8 @@ def snapshots_taken():
         yield taken
 
 
-def test_the_ranks_snapshots_read_like_the_checkpoint_that_they_become(run):
-    trainings = [Training(Setup("plain", 1, model="gpt2"), seed=1) for _ in range(2)]
-    for training in trainings:
-        training.step(1)
-    weights = trainings[0].full_state().weights
-
-    def save(rank):
-        with trainings[rank].checkpointer(run) as checkpoints:
-            return Path(checkpoints.save(1).wait())
-
-    with snapshots_taken() as taken:
-        on_disk, _ = on_threads(2, save)
-    for training in trainings:
-        training.step(2)
-    files = {str(name): data for name, data in contents(on_disk).items()}
-    manifest = MemoryPath("m", {"m/manifest.json": SmallFile(files["manifest.json"])})
-    del files[".orchestrator-attempt"]
-    with taken[0].lease() as first, taken[1].lease() as second:
-        folder = Pooled("snapshots", (first.folder, second.folder, manifest))
-        assert {name: (folder / name).read() for name in folder.names()} == files
-        checkpoint = Checkpoint(folder)
-        checkpoint.as_source().verify()
-        stored = checkpoint.model("model").tensors
-        assert_same({n: devices.load(t, Box.whole(t.shape)) for n, t in stored.items()}, weights)
-
-
 def value_in(snapshot):
-    tensors = load((snapshot.folder / "rank-00000-model.safetensors").read())
+    tensors = load(b"".join(snapshot.shards["rank-00000-model.safetensors"].chunks()))
     return value_of(tensor for name, tensor in tensors.items() if name.startswith("model/"))
 
 

@@ -22,7 +22,7 @@ from orchestrator.formats.ours.shard import FileDigest, ShardReader, checksum
 from orchestrator.formats.source import Model, Source
 from orchestrator.storage import Location
 from orchestrator.tensors.info import BUFFER, WEIGHT_ROLES, TensorInfo
-from orchestrator.tensors.pieces import CHUNK_BYTES, Piece, Readable, StoredTensor, Tiling, read_raw
+from orchestrator.tensors.pieces import Piece, Readable, StoredTensor, Tiling, read_raw
 from orchestrator.tensors.regions import Box, Shape
 
 STATE = "state"
@@ -130,11 +130,7 @@ class Checkpoint:
         for name in self.manifest.shards:
             reader = self.shard(name)
             if name.endswith(f"-{STATE}.safetensors") or self.manifest.per_rank:
-                for key, slot in reader.slots.items():
-                    size = slot.stop - slot.start
-                    for offset in range(0, size, CHUNK_BYTES):
-                        scratch = bytearray(min(CHUNK_BYTES, size - offset))
-                        reader.read(key, offset, memoryview(scratch))
+                reader.verify()
 
     def _in_adapter(self, info: TensorInfo) -> StoredTensor:
         file, name = info.in_adapter

@@ -59,6 +59,19 @@ class Attempt:
         (self.folder / MARK).write([json.dumps(mark).encode()])
         self.folder.sync()  # or a power cut could keep the other files and lose the mark
 
+    def check_current(self) -> None:
+        """A newer job takes this attempt for debris, and may have deleted part of it."""
+        try:
+            Run(self.run).check_not_superseded(self.epoch)
+        except CheckpointError:
+            self.delete()
+            raise
+
+    def commit(self, manifest: Manifest) -> None:
+        self.check_current()
+        (self.folder / MANIFEST).write_atomic(manifest.encode())
+        self.check_current()
+
     def is_committed(self) -> bool:
         return (self.folder / MANIFEST).is_file()
 

@@ -1,6 +1,6 @@
 """Our shard files: safetensors whose last tensor holds a checksum for each block of the others."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from math import prod
 from typing import NamedTuple
@@ -12,6 +12,7 @@ from orchestrator.formats.containers.safetensors import Header, Slot, build_head
 from orchestrator.storage import Location
 from orchestrator.storage.base import Bytes
 from orchestrator.tensors import dtypes
+from orchestrator.tensors.pieces import CHUNK_BYTES
 from orchestrator.tensors.regions import Shape
 
 BLOCK_BYTES = 256 << 10
@@ -99,6 +100,14 @@ class ShardReader:
                 scratch = memoryview(bytearray(min(_blocks(end) * BLOCK_BYTES, size) - first))
                 self._read_blocks(name, first, scratch)
                 out[start - offset : end - offset] = scratch[start - first : end - first]
+
+    def verify(self, track: Callable[[range], Iterable[int]] = iter) -> None:
+        """Read every tensor. `track` is put around each one's chunks."""
+        scratch = memoryview(bytearray(CHUNK_BYTES))
+        for name, slot in self.slots.items():
+            size = slot.stop - slot.start
+            for offset in track(range(0, size, CHUNK_BYTES)):
+                self._read_blocks(name, offset, scratch[: size - offset])
 
     def _read_blocks(self, name: str, offset: int, out: memoryview) -> None:
         self.file.read_into(self.slots[name].start + offset, out)

@@ -1,0 +1,47 @@
+"""Checks of what a training loop passes to a `Checkpointer`."""
+
+import numbers
+from contextlib import suppress
+from typing import Any
+
+from orchestrator.errors import CheckpointError
+from orchestrator.formats.ours.manifest import Metric
+
+
+def check_timeout(timeout: Any) -> None:
+    if not isinstance(timeout, numbers.Real) or not 0 < float(timeout) < 1e9:
+        raise CheckpointError(f"timeout must be a number of seconds above 0, not {timeout!r}")
+
+
+def check_step(step: Any) -> int:
+    with suppress(TypeError, AttributeError):
+        if not isinstance(step, bool) and 0 <= step.__index__() < 1 << 63:
+            return int(step)
+    raise CheckpointError(f"step must be a whole number from 0 up, not {step!r}")
+
+
+def check_overlap(overlap: bool, has_budget: bool) -> bool:
+    if overlap and has_budget:
+        raise CheckpointError("overlap=True needs a whole snapshot; leave out memory_budget")
+    return bool(overlap)
+
+
+def check_metrics(metrics: Any) -> dict[str, Metric]:
+    if metrics is None or (isinstance(metrics, list | tuple) and not metrics):
+        return {}
+    if not hasattr(metrics, "items"):
+        raise CheckpointError(
+            f"metrics must be a dict, not a {type(metrics).__name__}; write "
+            "save(step, {'loss': loss})"
+        )
+    return {str(name): _check_metric(name, value) for name, value in metrics.items()}
+
+
+def _check_metric(name: str, value: Any) -> Metric:
+    with suppress(AttributeError, RuntimeError, ValueError):
+        value = value.item()  # a tensor or a NumPy number
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    raise CheckpointError(
+        f"metrics[{name!r}] must be one number or text, not {type(value).__name__}"
+    )

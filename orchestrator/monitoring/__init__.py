@@ -1,0 +1,1 @@
+"""What a coordinator knows of how its runs are going, for `status` and the metrics."""

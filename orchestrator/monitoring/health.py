@@ -1,0 +1,173 @@
+"""How a run is going, as its coordinator sees it. It lasts from one attempt to the next."""
+
+import time
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+from orchestrator.control.call import Call
+from orchestrator.control.dag import Step
+from orchestrator.formats.ours.run import Attempt
+from orchestrator.memory.finding import Kept
+from orchestrator.monitoring.goodput import Goodput
+from orchestrator.monitoring.recoveries import Recovery
+from orchestrator.restore.choosing import Choice
+from orchestrator.save.reports import Committed, Paused, Sealed
+
+
+@dataclass
+class Health:
+    run: str
+    opened_at: float = field(default_factory=time.time)
+    step: int | None = None
+    committed_at: float | None = None
+    stall: float | None = None
+    time_to_commit: float | None = None
+    slowest_rank: int | None = None
+    failure: str | None = None
+    failed_at: float | None = None
+    failures: int = 0
+    durations: dict[str, float] = field(default_factory=dict)  # of each step of a save
+    in_flight: list[Call] = field(default_factory=list)
+    snapshot_step: int | None = None
+    snapshot_at: float | None = None
+    snapshot_stall: float | None = None
+    goodput: Goodput = field(default_factory=lambda: Goodput(time.monotonic()))
+    recovery: Recovery | None = None  # the one that this run's next restore ends
+    _trained: int = 0  # the newest step that the run is known to have reached
+    _stored: int = 0
+    _choice: Choice | None = None  # of the restore under way
+    _counts: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def steps_at_risk(self) -> int:
+        """Those that storage does not have, as of the last save or snapshot."""
+        return max(self._trained - self._stored, 0)
+
+    def watch(self, call: Call, passed: str | None) -> None:
+        if call.ended and call in self.in_flight:
+            self.in_flight.remove(call)
+        elif not call.ended and call not in self.in_flight:
+            self.in_flight.append(call)
+        if call.ended and (failure := call.failure):
+            self._note_failure(failure.message)
+        if not passed:
+            return
+        if "commit" in call.steps:  # a save or an export
+            self.durations[passed] = call.duration(passed)
+        reports, took = call.reports[passed], call.progressed_at - call.began_at
+        match reports[0]:
+            case Paused(step=int(step)):
+                stall = max(paused.stall for paused in reports.values())
+                self.goodput.pause(step, stall, "commit" in call.steps, time.monotonic())
+                self._trained = step
+            case Sealed(step=step, stall=stall):
+                self.snapshot_step, self.snapshot_at, self.snapshot_stall = step, time.time(), stall
+            case Committed():
+                self._note_commit(reports.values(), took)
+            case Choice() as choice:
+                self._note_choice(choice, took)
+            case _ if passed == "apply" and self._choice:
+                self._note_restore(self._choice)
+
+    def abort(self, failure: str | None) -> None:
+        """The ranks are gone, and what is in flight will never end."""
+        if failure and any(call.dag.label for call in self.in_flight):
+            self._note_failure(failure)
+        self.in_flight.clear()
+        self.goodput.stop(time.monotonic())
+
+    def take_counts(self) -> Counter[str]:
+        """What has been counted since the last time."""
+        counts, self._counts = +self._counts, Counter()
+        return counts
+
+    def report(self) -> dict[str, Any]:
+        now = time.time()
+        commit = self.committed_at and {
+            "step": self.step,
+            "age_seconds": now - self.committed_at,
+            "stall_seconds": self.stall,
+            "commit_seconds": self.time_to_commit,
+            "slowest_rank": self.slowest_rank,
+        }
+        failure = self.failed_at and {"message": self.failure, "age_seconds": now - self.failed_at}
+        snapshot = self.snapshot_at and {
+            "step": self.snapshot_step,
+            "age_seconds": now - self.snapshot_at,
+            "stall_seconds": self.snapshot_stall,
+        }
+        return {
+            "run": self.run,
+            "last_commit": commit,
+            "last_snapshot": snapshot,
+            "steps_at_risk": self.steps_at_risk,
+            "goodput": self.goodput.share(time.monotonic()),
+            "failures": self.failures,
+            "last_failure": failure,
+            "in_flight": [
+                {"call": call.dag.call, "steps": [_state(call, step) for step in call.dag.steps]}
+                for call in self.in_flight
+            ],
+        }
+
+    def _note_failure(self, message: str) -> None:
+        self.failure, self.failed_at = message, time.time()
+        self.failures += 1
+        self._counts["failures"] += 1
+
+    def _note_choice(self, choice: Choice, seconds: float) -> None:
+        self._choice, self._stored = choice, choice.committed
+        if self.recovery and "setup" not in self.recovery.seconds:
+            self.recovery.end_phase("setup", ago=seconds)
+        if choice.candidate is None:
+            self._note_restore(choice)
+
+    def _note_restore(self, choice: Choice) -> None:
+        source = choice.candidate
+        step = source.step if isinstance(source, Kept | Attempt) else 0
+        if choice.is_warm_start:  # its source is on storage, too
+            self._stored = step
+        # A restore in the middle of training, as of the best weights, takes no time back.
+        if self.recovery or not self._trained:
+            self._trained = step
+            self.goodput.resume(step, time.monotonic())
+        if recovery := self.recovery:
+            recovery.end_phase("restore")
+            recovery.step, self.recovery = step, None
+            if source:
+                recovery.tier = "memory" if isinstance(source, Kept) else "storage"
+
+    def _note_commit(self, mains: Collection[Committed], seconds: float) -> None:
+        first, *_ = mains
+        self.step, self.committed_at, self.time_to_commit = first.step, time.time(), seconds
+        self.stall, self.slowest_rank, self._stored = first.stall, first.slowest_rank, first.step
+        self._counts.update(
+            saves=1,
+            written_bytes=sum(main.written_bytes for main in mains),
+            reused_bytes=sum(main.reused_bytes for main in mains),
+        )
+
+
+def _state(call: Call, step: Step) -> dict[str, Any]:
+    state, seconds, late = "pending", None, []
+    if step.name in call.decisions:
+        state = "done"
+        seconds = call.duration(step.name)
+    elif step.name in call.failures:
+        state = "failed"
+    elif step.name not in call.remaining:
+        state = "cancelled"
+    elif step in call.running():
+        state, late = "running", call.pending_ranks(step)
+        seconds = time.monotonic() - call.released_at[step.name]
+    return {
+        "name": step.name,
+        "who": step.on.value,
+        "after": list(step.after),
+        "state": state,
+        "seconds": seconds,
+        "finished": sorted(call.finished_at[step.name]),
+        "waiting_for": late,
+    }

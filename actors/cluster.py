@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import ray
 from ray.exceptions import AuthenticationError
 
-from orchestrator.actors.rank import DriverContext
+from orchestrator.actors.driver import DriverContext
 from orchestrator.errors import CheckpointError
 
 

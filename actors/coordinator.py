@@ -4,106 +4,182 @@ import asyncio
 import time
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 
 from orchestrator.actors.dashboard import StepTasks, hidden_task
 from orchestrator.actors.metrics import Metrics
-from orchestrator.actors.remote_disk import is_name_of
+from orchestrator.actors.nodes import Node, draining_among
 from orchestrator.control.call import Call
 from orchestrator.control.coordinator import Coordinator as Sessions
+from orchestrator.control.keepers import Keepers
 from orchestrator.control.messages import HEARTBEAT_SECONDS, POLL_SECONDS, Join, Message
 from orchestrator.control.scheduler import Watch
 from orchestrator.errors import printable
-from orchestrator.monitoring.health import Health
+from orchestrator.monitoring.history import History
+from orchestrator.monitoring.recoveries import Recovery
 from orchestrator.util.threads import spawn
 
 COORDINATOR = "coordinator"  # how its name ends, by which `status` finds it
 _TICK_SECONDS = 1.0
 
 
+class Attempt(NamedTuple):
+    number: int
+    nodes: tuple[Node, ...]  # of each rank
+    restarts: int = 0  # those that were used up
+    can_restart: bool = False
+
+
+class News(NamedTuple):
+    """For the driver."""
+
+    deadlock: str | None
+    is_polled: bool  # whether the job asks for requests to stop
+    is_draining: bool
+    wants_keepers: bool
+    has_keepers: bool
+    has_snapshot: bool  # of this attempt
+    recovered: Recovery | None  # just now
+
+
 class Coordinator:
     """Asynchronous, so that a thousand waiting ranks cost no threads."""
 
-    def __init__(self, job: str, size: int, restarts: int) -> None:
+    def __init__(self, job: str) -> None:
         self._job = job
-        self._size = size
-        self._restarts = restarts
-        self._nodes: dict[int, str] = {}
-        self._sessions: Sessions | None = None
+        self._attempt = Attempt(0, ())
+        self._sessions: Sessions | None = None  # None between attempts
+        self._registered: dict[int, Node] = {}
+        self._keepers: Keepers | None = None
+        self._wants_keepers = False
+        self._draining = spawn(set[Node])
+        self._is_draining = False
         self._changed = asyncio.Event()
-        self._health: dict[int, Health] = {}  # by session
-        self._metrics = Metrics(restarts)
+        self._history = History()
+        self._metrics = Metrics()
         self._tasks = StepTasks()
+        self._ticker: asyncio.TimerHandle | None = None
 
     def __repr__(self) -> str:
         return f"{self._job} {COORDINATOR}"
 
+    # For the driver:
+
     @hidden_task
-    async def register(self, nodes: dict[int, str]) -> dict[int, str]:
-        """Learn where some ranks run. Returns all that is known, waiting a little for the rest."""
-        self._nodes |= nodes
-        if len(self._nodes) < self._size:
+    async def begin(self, attempt: Attempt, recovery: Recovery | None) -> None:
+        self._history.begin(recovery)
+        self._begin(attempt)
+
+    @hidden_task
+    async def check(self, should_stop: bool, has_more_room: bool) -> News | None:
+        if not (sessions := self._sessions):
+            return None
+        sessions.stop.has_more_room = has_more_room
+        if should_stop:
+            sessions.stop.is_requested, sessions.stop.can_restart = True, False
+        return News(
+            sessions.deadlock(),
+            sessions.stop.is_polled,
+            self._is_draining,
+            self._wants_keepers,
+            self._keepers is not None,
+            self._history.has_snapshot,
+            self._history.take_recovered(),
+        )
+
+    @hidden_task
+    async def provide(self, attempt: int, keepers: Keepers) -> None:
+        if self._is_current(attempt):
+            self._keepers = keepers
+            self._notify()
+
+    @hidden_task
+    async def end(self, failure: str | None, recovery: Recovery | None) -> None:
+        self._sessions = None
+        self._history.end(failure, recovery)
+        await self._tasks.finish(failure or "the ranks have ended")
+
+    @hidden_task
+    async def shut_down(self, failure: str | None) -> None:
+        """End gently, because only then does Ray send the last task states and metrics."""
+        self._sessions = None
+        self._history.end(failure, None)
+        self._publish()
+        await self._tasks.finish(failure or "the job has ended")
+        ray.actor.exit_actor()
+
+    # For the ranks:
+
+    @hidden_task
+    async def register(self, nodes: dict[int, Node], size: int) -> dict[int, Node]:
+        """For ranks that have no driver of ours. It waits a little for those that are missing."""
+        self._registered |= nodes
+        if len(self._registered) < size:
             await self._next_change(POLL_SECONDS)
         elif not self._sessions:
-            in_order = tuple(self._nodes[rank] for rank in range(self._size))
-            self._sessions = Sessions(in_order, self._watch)
-            self._drain_check = spawn(partial(_stop_if_draining, self._sessions))
-            self._tick()
-            self._notify()
-        return self._nodes
+            self._begin(Attempt(0, tuple(self._registered[rank] for rank in range(size))))
+        return self._registered
 
     @hidden_task
-    async def handle(self, message: Message) -> Any:
-        assert self._sessions
+    async def handle(self, attempt: int, message: Message) -> Any:
         deadline = time.monotonic() + POLL_SECONDS
-        while True:
-            answer, changed = self._sessions.handle(message)
-            if changed:
-                self._notify()
-            if answer is not None or time.monotonic() >= deadline:
-                return answer
+        while time.monotonic() < deadline:
+            if self._sessions and self._is_current(attempt):
+                answer, changed = self._sessions.handle(message)
+                if changed:
+                    self._notify()
+                if answer is not None:
+                    return answer
             await self._next_change(deadline - time.monotonic())
+        return None
 
     @hidden_task
-    async def check(self, should_stop: bool) -> tuple[str | None, bool]:
-        """For the driver: any deadlock, and whether the job polls for a request to stop."""
-        assert self._sessions
-        if should_stop:
-            self._sessions.stop.is_requested = True
-        return self._sessions.deadlock(), self._sessions.stop.is_polled
+    async def keepers(self, attempt: int) -> Keepers | None:
+        """Once the driver has started them. None for a rank that has outlived its attempt."""
+        while self._is_current(attempt) and not self._keepers:
+            self._wants_keepers = True
+            await self._next_change(POLL_SECONDS)
+        return self._keepers if self._is_current(attempt) else None
+
+    # For observers:
 
     @hidden_task
     async def status(self) -> list[dict[str, Any]]:
-        if not self._sessions:
-            return []
+        silent: dict[str, list[int]] = {}
+        for session, scheduler in self._sessions.schedulers.items() if self._sessions else ():
+            ranks = scheduler.silent_ranks(time.monotonic(), 3 * HEARTBEAT_SECONDS)
+            silent[self._history.run_of(session)] = ranks
         return [
-            self._health[session].report()
+            health.report()
+            | self._history.report()
             | {
                 "job": self._job,
-                "restarts": self._restarts,
-                "nodes": list(self._sessions.nodes),
-                "silent_ranks": scheduler.silent_ranks(time.monotonic(), 3 * HEARTBEAT_SECONDS),
+                "restarts": self._attempt.restarts,
+                "nodes": [node.name for node in self._attempt.nodes],
+                "silent_ranks": silent.get(health.run, []),
             }
-            for session, scheduler in self._sessions.schedulers.items()
+            for health in self._history.live(self._sessions.schedulers if self._sessions else ())
         ]
 
     async def dag_step(self, key: int) -> None:
         await self._tasks.last(key)
 
-    @hidden_task
-    async def shut_down(self, failure: str | None) -> None:
-        """End gently, because only then does Ray send the last task states and metrics."""
-        while self._health:
-            _, health = self._health.popitem()
-            health.abort(failure)
-            self._metrics.publish(health, is_open=False)
-        await self._tasks.finish(failure or "the job has ended")
-        ray.actor.exit_actor()
+    def _begin(self, attempt: Attempt) -> None:
+        self._attempt = attempt
+        self._sessions = Sessions(tuple(node.name for node in attempt.nodes), self._watch)
+        self._sessions.stop.can_restart = attempt.can_restart
+        self._keepers, self._wants_keepers, self._is_draining = None, False, False
+        if not self._ticker:
+            self._tick()
+        self._notify()
+
+    def _is_current(self, attempt: int) -> bool:
+        return self._sessions is not None and attempt == self._attempt.number
 
     def _watch(self, join: Join) -> Watch:
-        health = self._health[join.session] = Health(printable(join.run))
+        health = self._history.open(join.session, printable(join.run))
 
         def watch(call: Call, passed: str | None) -> None:
             health.watch(call, passed)
@@ -113,15 +189,17 @@ class Coordinator:
 
     def _tick(self) -> None:
         """A callback and not a task, which would complain when Ray ends the actor."""
-        assert self._sessions
-        for session, health in list(self._health.items()):
-            is_open = session in self._sessions.schedulers
-            self._metrics.publish(health, is_open)
-            if not is_open:
-                del self._health[session]
-        if self._sessions.stop.is_polled and self._drain_check.done():
-            self._drain_check = spawn(partial(_stop_if_draining, self._sessions))
-        asyncio.get_running_loop().call_later(_TICK_SECONDS, self._tick)
+        self._ticker = asyncio.get_running_loop().call_later(_TICK_SECONDS, self._tick)
+        self._publish()
+        stop = self._sessions.stop if self._sessions else None
+        if stop and (stop.is_polled or stop.can_restart) and self._draining.done():
+            if not self._draining.exception() and self._draining.result() & {*self._attempt.nodes}:
+                stop.is_requested = self._is_draining = True
+            self._draining = spawn(partial(draining_among, self._attempt.nodes))
+
+    def _publish(self) -> None:
+        live = self._history.live(self._sessions.schedulers if self._sessions else ())
+        self._metrics.publish(live, self._history, self._attempt.restarts)
 
     def _notify(self) -> None:
         self._changed.set()
@@ -132,12 +210,6 @@ class Coordinator:
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 await changed.wait()
-
-
-def _stop_if_draining(sessions: Sessions) -> None:
-    draining = ray._private.state.state.get_draining_nodes()  # Ray has no public way to ask
-    if any(is_name_of(node, node_id) for node_id in draining for node in sessions.nodes):
-        sessions.stop.is_requested = True
 
 
 _options: Any = {"num_cpus": 0, "max_concurrency": 100_000}

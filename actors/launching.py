@@ -1,14 +1,14 @@
 """`launch`: runs a function on rank actors."""
 
-import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from orchestrator.actors import cluster
-from orchestrator.actors.group import RankGroup
+from orchestrator.actors.driver import say
+from orchestrator.actors.job import Job
 from orchestrator.actors.packing import pack
-from orchestrator.actors.placement import NoRoom, ResourceRequest, choose_accelerator
-from orchestrator.errors import CheckpointError, describe
+from orchestrator.actors.placement import ResourceRequest, choose_accelerator
+from orchestrator.errors import CheckpointError
 
 Result = TypeVar("Result")
 
@@ -17,11 +17,12 @@ def launch(
     function: Callable[..., Result],
     /,
     *arguments: Any,
-    ranks: int | None = None,
+    ranks: int | tuple[int, int] | None = None,
     accelerator: str = "auto",
     topology: str | None = None,
     max_restarts: int = 0,
     placement_timeout: float | None = None,
+    standby: bool = False,
     **keywords: Any,
 ) -> list[Result]:
     """Call `function(*arguments, **keywords)` on each rank, and return the results in rank order.
@@ -31,34 +32,41 @@ def launch(
 
     Args:
         ranks: How many, each with one CPU and, on GPUs, one GPU. By default 1, or on TPUs one for
-            each host of the slice.
+            each host of the slice. With `(least, most)`, as many as there is room for: the job
+            shrinks at a restart, and grows at a save or a snapshot.
         accelerator: "cpu", "gpu", "tpu", or "auto" for what the cluster has, GPUs first.
         topology: The TPU slice to reserve, such as "v6e:4x4". The version may be left out if such
             a slice is already up.
-        max_restarts: How often to place all ranks anew and call `function` again after a failure.
+        max_restarts: How often to start all ranks anew and call `function` again after a failure.
+            Above 0, a drained node or a rank's SIGTERM also starts them anew, and is not counted.
         placement_timeout: Seconds to wait for a busy or growing cluster to have room. By
             default 600, or 30 if the cluster is too small and has no autoscaler that could help.
+        standby: Keep a spare process beside each rank, with its imports done, for a restart.
     """
-    counts = (("ranks", 1 if ranks is None else ranks, 1), ("max_restarts", max_restarts, 0))
-    for name, value, least in counts:
-        if type(value) is not int or value < least:
-            raise CheckpointError(f"{name} must be a whole number from {least} up, not {value!r}")
+    least, most = _check_ranks(ranks)
+    _check_count("max_restarts", max_restarts, 0)
+    if not max_restarts and (standby or least != most):
+        unused = "no standby takes over" if standby else "the job does not go on with fewer ranks"
+        say(f"without max_restarts (--max-restarts), {unused} after a failure")
     packed = pack(function, *arguments, **keywords)
     cluster.connect()
-    request = ResourceRequest(
-        ranks, choose_accelerator(accelerator, topology), topology, placement_timeout
-    )
-    job = getattr(function, "__name__", "job")
-    restarts = 0
-    while True:
-        group = None
-        try:
-            with RankGroup(job, request, restarts, max_restarts) as group:
-                return group.run(packed)
-        except Exception as error:
-            is_final = isinstance(error, NoRoom) or (group and group.was_asked_to_stop)
-            if restarts == max_restarts or is_final:
-                raise
-            restarts += 1
-            news = f"orchestrator: restart {restarts} of {max_restarts} after {describe(error)}"
-            print(news, file=sys.stderr, flush=True)
+    accelerator = choose_accelerator(accelerator, topology)
+    request = ResourceRequest(most, accelerator, topology, placement_timeout, least)
+    with Job(getattr(function, "__name__", "job"), request, max_restarts, bool(standby)) as job:
+        return job.run(packed)
+
+
+def _check_ranks(ranks: Any) -> tuple[int | None, int | None]:
+    if ranks is None:
+        return None, None
+    is_pair = isinstance(ranks, tuple | list) and len(ranks) == 2
+    least, most = (_check_count("ranks", count, 1) for count in (ranks if is_pair else [ranks] * 2))
+    if least > most:
+        raise CheckpointError(f"ranks is (least, most); write ({most}, {least})")
+    return least, most
+
+
+def _check_count(name: str, value: Any, least: int) -> int:
+    if type(value) is not int or value < least:
+        raise CheckpointError(f"{name} must be a whole number from {least} up, not {value!r}")
+    return value

@@ -2,14 +2,17 @@
 
 import logging
 import sys
+from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import ray
 from ray.exceptions import GetTimeoutError, RayError
 
+from orchestrator.actors.keepers import free_memory
 from orchestrator.actors.remote_disk import mount_nodes
 from orchestrator.control.context import RankContext
+from orchestrator.control.keepers import Keepers, KeeperService
 from orchestrator.control.messages import Message
 from orchestrator.errors import CheckpointError
 from orchestrator.util.waiting import wait_with_notices
@@ -18,16 +21,35 @@ from orchestrator.util.waiting import wait_with_notices
 @dataclass(frozen=True)
 class RayLink:
     coordinator: Any
+    attempt: int
 
     def send(self, message: Message) -> None:
-        self.coordinator.handle.remote(message)
+        self.coordinator.handle.remote(self.attempt, message)
 
     def request(self, message: Message, timeout: float) -> Any:
-        return get_answer(self.coordinator.handle.remote(message), timeout)
+        return get_answer(self.coordinator.handle.remote(self.attempt, message), timeout)
+
+    def request_keepers(self) -> Future[Keepers]:
+        return cast(Future[Keepers], self.coordinator.keepers.remote(self.attempt).future())
 
 
-def context_on_ray(coordinator: Any, rank: int, nodes: tuple[str, ...]) -> RankContext:
-    return RankContext(rank, nodes, RayLink(coordinator), mount_nodes)
+class Contacts(NamedTuple):
+    """Whom the ranks of an attempt talk to."""
+
+    coordinator: Any
+    attempt: int
+    nodes: tuple[str, ...]  # of each rank
+    home: str | None = None  # the driver's node. Without a driver of ours, there are no keepers.
+    keepers: Keepers | None = None  # those of earlier attempts
+
+    def context_of(self, rank: int) -> RankContext:
+        link = RayLink(self.coordinator, self.attempt)
+        context = RankContext(rank, self.nodes, link, mount_nodes)
+        if self.home:
+            context.keepers = KeeperService(
+                self.attempt, self.home, self.keepers, link.request_keepers, free_memory
+            )
+        return context
 
 
 def get_answer(pending: Any, timeout: float) -> Any:

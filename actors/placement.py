@@ -1,18 +1,23 @@
 """Reserves room for the ranks, or says what the cluster lacks."""
 
-import sys
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import ray
 from ray.util.placement_group import placement_group, placement_group_table, remove_placement_group
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from orchestrator.actors import cluster
-from orchestrator.errors import CheckpointError
+from orchestrator.actors.driver import say
+from orchestrator.actors.nodes import Node
+from orchestrator.actors.starting import NodeLost, get_while_starting
+from orchestrator.errors import CheckpointError, format_list
 
+_WAIT_SECONDS = 1  # at a time, since Ray lets no signal through meanwhile
 _REPORT_SECONDS = 10
 _DEFAULT_TIMEOUT = 600
 # For a cluster that shows no sign of being able to grow. Its nodes may still be starting.
@@ -29,15 +34,20 @@ class ResourceRequest:
     accelerator: str = "cpu"
     topology: str | None = None
     timeout: float | None = None
+    least: int | None = None  # if it can do with fewer than `ranks`
+
+    @property
+    def start_timeout(self) -> float:
+        return max(self.timeout or 0, _DEFAULT_TIMEOUT)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, order=True)
 class Bundle:
     """One rank's place in the placement group."""
 
+    node: Node
+    gpu: str  # its id, if it has one
     index: int
-    node_id: str
-    address: str
 
 
 @dataclass(frozen=True)
@@ -46,6 +56,21 @@ class Placement:
     resources: dict[str, float]  # of each rank
     bundles: list[Bundle]  # in rank order: the ranks of a node are neighbours
     release: Callable[[], None]
+
+    @property
+    def nodes(self) -> tuple[Node, ...]:
+        """Of each rank."""
+        return tuple(bundle.node for bundle in self.bundles)
+
+    def options(self, bundle: int) -> dict[str, Any]:
+        """For an actor or a task that is to fill that bundle."""
+        others = dict(self.resources)
+        return {
+            "num_cpus": others.pop("CPU"),
+            "num_gpus": others.pop("GPU", 0),
+            "resources": others,
+            "scheduling_strategy": PlacementGroupSchedulingStrategy(self.group, bundle),
+        }
 
 
 def choose_accelerator(accelerator: str, topology: str | None) -> str:
@@ -64,28 +89,73 @@ def choose_accelerator(accelerator: str, topology: str | None) -> str:
     return next(found, "cpu").lower()
 
 
-def place(request: ResourceRequest) -> Placement:
-    """On CPUs or GPUs, on as few nodes as possible."""
-    ranks = request.ranks or 1
-    resources = {"CPU": 1.0} | ({"GPU": 1.0} if request.accelerator == "gpu" else {})
-    if cluster.is_embedded():
-        resources["CPU"] = 0.001  # like torchrun, allow more ranks than cores
+def resources_of_a_rank(request: ResourceRequest) -> dict[str, float]:
+    """On CPUs or GPUs. Like torchrun, an embedded Ray allows more ranks than cores."""
+    cpus = 0.001 if cluster.is_embedded() else 1.0
+    return {"CPU": cpus} | ({"GPU": 1.0} if request.accelerator == "gpu" else {})
+
+
+def place(request: ResourceRequest, ranks: int) -> Placement:
+    """On as few nodes as possible. It waits for room."""
+    resources = resources_of_a_rank(request)
     timeout = choose_timeout(request, ranks, resources)
     group = placement_group([resources] * ranks, strategy="PACK")
-    release = partial(remove_placement_group, group)
-    try:
+    with _released_on_failure(group):
         wait_for_room(group.wait, partial(current_shortage, ranks, resources), timeout)
-        bundles = sorted(bundles_in(group), key=lambda bundle: (bundle.address, bundle.node_id))
-    except BaseException:
-        release()
-        raise
-    return Placement(group, resources, bundles, release)
+        return _placement_in(group, request)
+
+
+def place_on(request: ResourceRequest, nodes: list[Node], seconds: float) -> Placement | None:
+    """With a node for each rank. None if they have no room in time."""
+    selectors = [{"ray.io/node-id": node.id} for node in nodes]
+    bundles = [resources_of_a_rank(request)] * len(nodes)
+    group = placement_group(bundles, bundle_label_selector=selectors)
+    with _released_on_failure(group):
+        if group.wait(seconds):
+            return _placement_in(group, request)
+    remove_placement_group(group)
+    return None
 
 
 def bundles_in(group: Any) -> list[Bundle]:
-    addresses = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes()}
+    known = {node.id: node for node in map(Node.of, ray.nodes())}
     nodes = placement_group_table(group)["bundles_to_node_id"]
-    return [Bundle(bundle, node, addresses[node]) for bundle, node in sorted(nodes.items())]
+    if not all(node in known for node in nodes.values()):
+        raise NodeLost("a node was lost as the ranks were placed")
+    return [Bundle(known[node], "", index) for index, node in sorted(nodes.items())]
+
+
+@contextmanager
+def _released_on_failure(group: Any) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        remove_placement_group(group)
+        raise
+
+
+def _placement_in(group: Any, request: ResourceRequest) -> Placement:
+    bundles, release = bundles_in(group), partial(remove_placement_group, group)
+    placed = Placement(group, resources_of_a_rank(request), bundles, release)
+    if request.accelerator == "gpu":
+        # Tasks ask, since a standby that becomes a rank is not in the bundle that it uses.
+        calls = [_own_gpu.options(**placed.options(bundle.index)).remote() for bundle in bundles]
+        nodes = placed.nodes
+
+        def who(late: list[int]) -> str:
+            return f"the workers on {format_list({nodes[index].name for index in late})}"
+
+        gpus = get_while_starting(calls, who, nodes, request.start_timeout)
+        bundles = [replace(bundle, gpu=gpu) for bundle, gpu in zip(bundles, gpus, strict=True)]
+    return replace(placed, bundles=sorted(bundles))
+
+
+def _find_own_gpu() -> str:
+    return str(ray.get_runtime_context().get_accelerator_ids()["GPU"][0])
+
+
+_options: Any = {"enable_task_events": False, "max_calls": 0}  # it leaves no CUDA context behind
+_own_gpu: Any = ray.remote(**_options)(_find_own_gpu)
 
 
 def choose_timeout(request: ResourceRequest, ranks: int, resources: dict[str, float]) -> float:
@@ -101,15 +171,16 @@ def wait_for_room(
     is_ready: Callable[[float], Any], shortage: Callable[[], str], timeout: float
 ) -> None:
     """`is_ready` may wait for as many seconds as it is given."""
-    deadline, seconds = time.monotonic() + timeout, 2
-    while not is_ready(min(seconds, timeout)):
-        seconds = _REPORT_SECONDS
-        if time.monotonic() > deadline:
+    deadline, report_at = time.monotonic() + timeout, time.monotonic() + 2
+    while not is_ready(_WAIT_SECONDS):
+        if (now := time.monotonic()) > deadline:
             raise NoRoom(
                 f"no room after {timeout:g} s: {shortage()}. Free some, add nodes, or raise "
                 "placement_timeout (--placement-timeout)."
             )
-        print(f"orchestrator: waiting for room: {shortage()}", file=sys.stderr, flush=True)
+        if now > report_at:
+            report_at = now + _REPORT_SECONDS
+            say(f"waiting for room: {shortage()}")
 
 
 def current_shortage(ranks: int, resources: dict[str, float]) -> str:

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+_ours: list[Any] = []  # the group that `form` has made, until a script's own replaces it
+
 
 def host_store() -> dist.TCPStore:
     """Binding port 0 and keeping the store leaves no moment in which the port could be taken."""
@@ -28,19 +30,21 @@ def form(on_gpu: bool) -> None:
         rank=int(os.environ["RANK"]),
         world_size=int(os.environ["WORLD_SIZE"]),
     )
-    _allow_second_init()
+    _ours.append(dist.group.WORLD)
 
 
 def _allow_second_init() -> None:
     """torch refuses a second `init_process_group`. A script's own call replaces our group."""
     original = dist.init_process_group
-    ours = [dist.group.WORLD]
 
     @functools.wraps(original)
     def init_process_group(*arguments: Any, **keywords: Any) -> Any:
-        if ours and ours.pop() is dist.group.WORLD:
+        if _ours and _ours.pop() is dist.group.WORLD:
             dist.barrier()  # no rank may drop the group while another is still connecting to it
             dist.destroy_process_group()
         return original(*arguments, **keywords)
 
     dist.init_process_group = dist.distributed_c10d.init_process_group = init_process_group
+
+
+_allow_second_init()  # now, for a standby's imports may take the function by its name

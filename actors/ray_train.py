@@ -8,8 +8,8 @@ import ray
 import torch.distributed as dist
 
 from orchestrator.actors.coordinator import COORDINATOR, CoordinatorActor
-from orchestrator.actors.link import context_on_ray, get_answer, log_to_stdout
-from orchestrator.actors.remote_disk import node_name
+from orchestrator.actors.link import Contacts, get_answer, log_to_stdout
+from orchestrator.actors.nodes import Node
 from orchestrator.control.context import RankContext
 from orchestrator.errors import CheckpointError, format_ranks
 from orchestrator.util.waiting import wait_with_notices
@@ -32,22 +32,22 @@ def join_workers(timeout: float) -> RankContext | None:
         rank, size = dist.get_rank(), dist.get_world_size()
         log_to_stdout()
         named = CoordinatorActor.options(name=f"train-{group}/{COORDINATOR}", get_if_exists=True)
-        coordinator = named.remote("Ray Train", size, 0)
-        here = node_name(runtime.get_node_id(), ray.util.get_node_ip_address())
-        nodes = _wait_for_all(coordinator, {rank: here}, size, timeout)
-        _joined[group] = context_on_ray(coordinator, rank, nodes)
+        coordinator = named.remote("Ray Train")
+        nodes = _wait_for_all(coordinator, {rank: Node.here()}, size, timeout)
+        _joined[group] = Contacts(coordinator, 0, nodes).context_of(rank)
     return _joined[group]
 
 
 def _wait_for_all(
-    coordinator: Any, own: dict[int, str], size: int, timeout: float
+    coordinator: Any, own: dict[int, Node], size: int, timeout: float
 ) -> tuple[str, ...]:
     nodes = dict(own)
 
     def are_all_here(seconds: float) -> bool:
         deadline = time.monotonic() + seconds
         while True:
-            nodes.update(get_answer(coordinator.register.remote(own), timeout + _START_SECONDS))
+            registering = coordinator.register.remote(own, size)
+            nodes.update(get_answer(registering, timeout + _START_SECONDS))
             if len(nodes) == size or time.monotonic() > deadline:
                 return len(nodes) == size
 
@@ -59,4 +59,4 @@ def _wait_for_all(
             f"{absent()} did not open a Checkpointer within {timeout:g} s. Every rank must; "
             "to wait longer, raise Checkpointer(timeout=...)."
         )
-    return tuple(nodes[rank] for rank in range(size))
+    return tuple(nodes[rank].name for rank in range(size))

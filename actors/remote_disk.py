@@ -8,44 +8,30 @@ from typing import Any, TypeVar, cast
 
 import ray
 from ray.exceptions import RayError, RayTaskError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from orchestrator.actors.nodes import Node, live_nodes
 from orchestrator.storage import Location, locate
 from orchestrator.storage.base import ReadOnlyLocation
 
 Answer = TypeVar("Answer")
 
 
-def node_name(node_id: str, address: str) -> str:
-    """Nodes may share an address, so Ray's id tells them apart."""
-    return f"{address}/{node_id[:8]}"
-
-
-def is_name_of(name: str, node_id: str) -> bool:
-    return name.endswith(node_name(node_id, ""))
-
-
 def mount_nodes(folders: Mapping[str, str], elsewhere: str | None) -> list[Location]:
     """Nodes without ranks count too: an earlier attempt may have run there."""
-    found: list[Location] = []
-    for node in ray.nodes():
-        name = node_name(node["NodeID"], node["NodeManagerAddress"])
-        if node["Alive"] and (path := folders.get(name, elsewhere)):
-            found.append(RemotePath(path, node["NodeID"], name))
-    return found
+    paths = ((node, folders.get(node.name, elsewhere)) for node in sorted(live_nodes()))
+    return [RemotePath(path, node) for node, path in paths if path]
 
 
 @dataclass(frozen=True, repr=False)
 class RemotePath(ReadOnlyLocation):
-    node_id: str
-    node: str
+    node: Node
 
     def __str__(self) -> str:
-        return str(locate(self.path)) if self.is_local else f"{self.node}:{self.path}"
+        return str(locate(self.path)) if self.is_local else f"{self.node.name}:{self.path}"
 
     @property
     def is_local(self) -> bool:
-        return bool(ray.get_runtime_context().get_node_id() == self.node_id)
+        return bool(ray.get_runtime_context().get_node_id() == self.node.id)
 
     def names(self) -> list[str]:
         return self._ask(lambda place: place.names())
@@ -66,14 +52,13 @@ class RemotePath(ReadOnlyLocation):
         """The plan's own deadline bounds the wait."""
         if self.is_local:
             return _read_disk(self.path, question)
-        there = NodeAffinitySchedulingStrategy(self.node_id, soft=False)
-        task = _read_remote_disk.options(scheduling_strategy=there)
+        task = _read_remote_disk.options(scheduling_strategy=self.node.affinity())
         try:
             return cast(Answer, ray.get(task.remote(self.path, question)))
         except RayTaskError as error:
             raise error.cause from None
         except RayError as error:
-            reason = f"The node {self.node} is lost ({type(error).__name__})"
+            reason = f"The node {self.node.name} is lost ({type(error).__name__})"
             raise OSError(errno.EIO, reason, self.path) from None
 
 

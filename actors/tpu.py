@@ -2,6 +2,8 @@
 
 import re
 from concurrent.futures import Future, wait
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,20 +11,56 @@ import ray
 from ray.util.tpu import SlicePlacementGroup, get_tpu_worker_resources
 
 from orchestrator.actors import placement
+from orchestrator.actors.nodes import usable_nodes
 from orchestrator.actors.placement import NoRoom, Placement, ResourceRequest
+from orchestrator.actors.starting import NodeLost
 from orchestrator.errors import CheckpointError, format_names
 from orchestrator.util.threads import spawn
 
 _TOPOLOGY = re.compile(r"(?:(v\w+)[:/ ])?([1-9][0-9]*(?:x[1-9][0-9]*){1,2})")
 
 
-def place(request: ResourceRequest) -> Placement:
-    version, topology = _choose_slice(request.topology)
+class SliceReservation:
+    """Held from one attempt to the next. A slice that has lost a host is replaced whole."""
+
+    def __init__(self, request: ResourceRequest) -> None:
+        self._request = request
+        self._kind: tuple[str, str] | None = None  # the cluster may not show it again
+        self._held: Placement | None = None
+
+    def renew(self) -> Placement:
+        self._kind = self._kind or _choose_slice(self._request.topology)
+        if held := self._held:
+            usable = usable_nodes(suspects=held.nodes)
+            if usable.issuperset(held.nodes):
+                return held
+            # Ray picks a slice by its first host. Holding that keeps it from picking this again.
+            if held.nodes[0] not in usable:
+                self.release()
+        new = _place(self._request, *self._kind, broken=self._held)
+        if self._held and self._held.group is not new.group:
+            self.release()
+        self._held = new
+        return new
+
+    def has_more_room(self) -> bool:
+        return False
+
+    def release(self) -> None:
+        held, self._held = self._held, None
+        if held:
+            held.release()
+
+
+def _place(
+    request: ResourceRequest, version: str, topology: str, broken: Placement | None
+) -> Placement:
+    """A new slice, or the broken one if it gets a new host first."""
     try:
         hosts, resources = get_tpu_worker_resources(topology, version)
     except ValueError as error:
         raise CheckpointError(f"{version}:{topology} is no TPU slice: {error}") from None
-    if request.ranks not in (None, hosts):
+    if request.ranks and not (request.least or request.ranks) <= hosts <= request.ranks:
         raise NoRoom(
             f"a {version}:{topology} slice has {hosts} hosts and takes one rank on each, not "
             f"{request.ranks} in all. Leave out the number of ranks."
@@ -36,7 +74,15 @@ def place(request: ResourceRequest) -> Placement:
     reserve = partial(SlicePlacementGroup, head_reservation_timeout_s=timeout)
     reserving: Future[Any] = spawn(partial(reserve, topology, version))
 
+    def give_back() -> None:
+        reserving.add_done_callback(lambda done: done.exception() or done.result().shutdown())
+
+    mended: list[Placement] = []
+
     def is_ready(seconds: float) -> bool:
+        mended.extend(filter(None, [broken and _mended(broken)]))
+        if mended:
+            return True
         if wait([reserving], seconds).not_done or isinstance(reserving.exception(), TimeoutError):
             return False
         return bool(reserving.result().placement_group.wait(seconds))
@@ -44,13 +90,24 @@ def place(request: ResourceRequest) -> Placement:
     try:
         placement.wait_for_room(is_ready, shortage, timeout)
     except BaseException as error:
-        reserving.add_done_callback(lambda done: done.exception() or done.result().shutdown())
+        give_back()
         if isinstance(error, ValueError):
             raise NoRoom(f"{version}:{topology} is no TPU slice: {error}") from None
         raise
+    if mended:
+        give_back()
+        return mended[0]
     reserved = reserving.result()
     group = reserved.placement_group  # Ray ties its bundles to the hosts in order of worker id
     return Placement(group, resources, placement.bundles_in(group), reserved.shutdown)
+
+
+def _mended(broken: Placement) -> Placement | None:
+    with suppress(NodeLost):
+        now = replace(broken, bundles=placement.bundles_in(broken.group))
+        if now.nodes != broken.nodes and usable_nodes().issuperset(now.nodes):
+            return now
+    return None
 
 
 def _choose_slice(typed: str | None) -> tuple[str, str]:

@@ -1,21 +1,28 @@
 """The environment variables of each rank: torchrun's, and those of its accelerator."""
 
 import os
+from collections.abc import Mapping
 from itertools import groupby
+from typing import NamedTuple
 
 from orchestrator.actors.placement import Placement
 
 
-def for_ranks(placement: Placement, gpus: list[list[str]]) -> list[dict[str, str]]:
-    """`gpus` are the ids that Ray gave each rank."""
+class Variables(NamedTuple):
+    fixed: dict[str, str]
+    defaults: dict[str, str]  # where the node's own environment does not say
+
+    def over(self, environment: Mapping[str, str]) -> dict[str, str]:
+        return {n: environment.get(n, value) for n, value in self.defaults.items()} | self.fixed
+
+
+def for_ranks(placement: Placement, run_id: str, attempt: int, attempts: int) -> list[Variables]:
     bundles = placement.bundles
-    nodes = [
-        list(own) for _, own in groupby(range(len(bundles)), lambda rank: bundles[rank].node_id)
-    ]
-    environments = []
+    nodes = [list(own) for _, own in groupby(range(len(bundles)), lambda rank: bundles[rank].node)]
+    found = []
     for node, ranks in enumerate(nodes):
         for local_rank, rank in enumerate(ranks):
-            variables: dict[str, object] = {
+            fixed: dict[str, object] = {
                 "RANK": rank,
                 "ROLE_RANK": rank,
                 "LOCAL_RANK": local_rank,
@@ -24,24 +31,27 @@ def for_ranks(placement: Placement, gpus: list[list[str]]) -> list[dict[str, str
                 "ROLE_WORLD_SIZE": len(bundles),
                 "LOCAL_WORLD_SIZE": len(ranks),
                 "GROUP_WORLD_SIZE": len(nodes),
-                "MASTER_ADDR": bundles[0].address,
+                "MASTER_ADDR": bundles[0].node.address,
                 "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", 1),
-                "TORCHELASTIC_RUN_ID": placement.group.id.hex(),
+                "TORCHELASTIC_RUN_ID": run_id,
+                "TORCHELASTIC_RESTART_COUNT": attempt,
+                "TORCHELASTIC_MAX_RESTARTS": attempts - 1,
                 "TORCHELASTIC_USE_AGENT_STORE": True,  # rank 0 already serves MASTER_PORT
             }
             if "GPU" in placement.resources:
                 # Each rank sees its node's GPUs in rank order, so LOCAL_RANK is its own device.
-                variables["CUDA_VISIBLE_DEVICES"] = ",".join(g for r in ranks for g in gpus[r])
-            environments.append({name: str(value) for name, value in variables.items()})
-    return environments
+                fixed["CUDA_VISIBLE_DEVICES"] = ",".join(bundles[r].gpu for r in ranks)
+            as_text = {name: str(value) for name, value in fixed.items()}
+            found.append(Variables(as_text, _defaults(placement, rank)))
+    return found
 
 
-def defaults_for(placement: Placement, rank: int) -> dict[str, str]:
-    """What torch_xla needs, where the node's own environment does not say."""
+def _defaults(placement: Placement, rank: int) -> dict[str, str]:
+    """What torch_xla needs."""
     if "TPU" not in placement.resources:
         return {}
     return {
         "PJRT_DEVICE": "TPU",
         "TPU_WORKER_ID": str(rank),
-        "TPU_WORKER_HOSTNAMES": ",".join(bundle.address for bundle in placement.bundles),
+        "TPU_WORKER_HOSTNAMES": ",".join(node.address for node in placement.nodes),
     }

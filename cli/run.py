@@ -1,5 +1,6 @@
 """`orchestrator run`."""
 
+import re
 from typing import Any
 
 import click
@@ -7,8 +8,26 @@ import click
 from orchestrator.cli.output import echo
 
 
+def _parse_ranks(
+    context: click.Context, option: click.Parameter, typed: str | None
+) -> tuple[int, int] | None:
+    if typed is None:
+        return None
+    if not (match := re.fullmatch(r"\s*\+?([0-9]{1,9})\s*(?::\s*([0-9]{1,9})\s*)?", typed)):
+        raise click.BadParameter(f"{typed!r} is neither a number nor a range such as 6:8")
+    least, most = int(match[1]), int(match[2] or match[1])
+    if not 1 <= least <= most:
+        raise click.BadParameter(f"{typed!r} must begin at 1 or more, and end no lower")
+    return least, most
+
+
 @click.command(context_settings={"allow_interspersed_args": False})
-@click.option("--ranks", type=click.IntRange(min=1), help="[default: 1, or one per TPU host]")
+@click.option(
+    "--ranks",
+    metavar="N|LEAST:MOST",
+    callback=_parse_ranks,
+    help="With a range, as many as there is room for.  [default: 1, or one per TPU host]",
+)
 @click.option("--accelerator", type=click.Choice(["auto", "cpu", "gpu", "tpu"]), default="auto")
 @click.option("--topology", help="The TPU slice to reserve, such as v6e:4x4.")
 @click.option(
@@ -23,6 +42,7 @@ from orchestrator.cli.output import echo
     default=0,
     help="Start the script again this often after a failure.",
 )
+@click.option("--standby", is_flag=True, help="Keep spare ranks, with their imports done.")
 @click.argument("script", type=click.Path(exists=True, dir_okay=False))
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
 def run(script: str, arguments: tuple[str, ...], **options: Any) -> None:
@@ -33,7 +53,7 @@ def run(script: str, arguments: tuple[str, ...], **options: Any) -> None:
       orchestrator run --ranks 2 train.py --steps 100
     """
     from orchestrator.actors.launching import launch
-    from orchestrator.actors.rank import RankExit, RankTraceback
+    from orchestrator.actors.outcomes import RankExit, RankTraceback
     from orchestrator.actors.script import Script
     from orchestrator.errors import CheckpointError
 

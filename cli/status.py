@@ -15,6 +15,7 @@ from orchestrator.errors import format_ranks
 from orchestrator.util.units import format_seconds
 
 _WATCH_SECONDS = 1.0
+_SHOWN_RECOVERIES = 3
 Report = dict[str, Any]
 
 
@@ -69,6 +70,7 @@ def _describe(run: Report) -> Iterator[str]:
         )
     else:
         yield "  last commit:  none by this job yet"
+    yield from _describe_recovery(run)
     if failure := run["last_failure"]:
         age, reason = format_seconds(failure["age_seconds"]), failure["message"].partition("\n")[0]
         yield f"  failures:     {run['failures']}; {age} ago: {reason}"
@@ -79,6 +81,24 @@ def _describe(run: Report) -> Iterator[str]:
         rows = [_row(step, nodes) for step in call["steps"]]
         for line in table(["STEP", "AFTER", "STATE", "TIME", "FINISHED", "WAITING FOR"], rows):
             yield f"    {line}"
+
+
+def _describe_recovery(run: Report) -> Iterator[str]:
+    if snapshot := run.get("last_snapshot"):
+        age, stall = (format_seconds(snapshot[f"{name}_seconds"]) for name in ("age", "stall"))
+        yield f"  in memory:    step {snapshot['step']}, {age} ago; stall {stall}"
+    if "goodput" in run:  # a job of an older version has none
+        yield f"  at risk:      {run['steps_at_risk']} step(s) that storage does not have"
+        yield f"  goodput:      {run['goodput']:.1%}"
+    for each in run.get("recoveries", [])[-_SHOWN_RECOVERIES:]:
+        age, cause = format_seconds(each["age_seconds"]), each["cause"].partition("\n")[0]
+        yield f"  restart:      {age} ago, after {cause}"
+        phases = ", ".join(f"{name} {format_seconds(s)}" for name, s in each["phases"].items())
+        back = f"; back at step {each['step']} from {each['tier']}" if each["tier"] else ""
+        if phases:
+            yield f"                took {format_seconds(each['seconds'])}: {phases}{back}"
+    if run.get("is_restarting"):
+        yield "  RESTARTING"
 
 
 def _row(step: Report, nodes: list[str]) -> list[str]:

@@ -15,6 +15,7 @@ from orchestrator.arguments import check_metrics, check_overlap, check_step, che
 from orchestrator.control import runner
 from orchestrator.control.callers import SET_A_FLAG, Callers, guarded, interrupted_code
 from orchestrator.control.context import RankContext
+from orchestrator.control.coordinator import Cut
 from orchestrator.control.plan import Plan
 from orchestrator.control.session import Session
 from orchestrator.control.world import World
@@ -34,7 +35,7 @@ from orchestrator.restore.plan import restore
 from orchestrator.run.opening import open_plan
 from orchestrator.run.retention import Retention
 from orchestrator.run.sigterm import Sigterm
-from orchestrator.run.stopping import Resizing, stop_plan
+from orchestrator.run.stopping import Restarting, stop_plan
 from orchestrator.run.writer import RunWriter
 from orchestrator.save.assignment import EXPORT, SAVE, SNAPSHOT
 from orchestrator.save.capture import Scope
@@ -195,8 +196,8 @@ class Checkpointer:
         if kept and scope.is_kept:
             with suppress(CheckpointError):  # the save has failed on this rank, and will say so
                 self._keep(kept, keep_plan, scope, request)
-        if scope.is_last:
-            self._end_attempt()
+        if scope.cut:
+            self._end_attempt(scope.cut)
         return handle
 
     @guarded(takes_turns=True)
@@ -217,10 +218,10 @@ class Checkpointer:
         request = SaveRequest(step, self._writer.sequence, metrics, called_at)
         future = self._keep(kept, snapshot_plan, scope, request)
         kept.is_in_use = True
-        if scope.is_last:
+        if scope.cut:
             self._settle_snapshot(stacklevel=4)
             if not kept.has_failed:
-                self._end_attempt()
+                self._end_attempt(scope.cut)
         return Handle(future, self._callers, needs_copy=len(set(self._context.nodes)) > 1)
 
     @guarded(takes_turns=True)
@@ -427,10 +428,10 @@ class Checkpointer:
             warnings.warn(_NO_KEEPERS, CheckpointWarning, stacklevel=4)
         return Handle(runner.CallFuture.of(self._session, Outcome("")), self._callers)
 
-    def _end_attempt(self) -> NoReturn:
+    def _end_attempt(self, cut: Cut) -> NoReturn:
         self._wait()
         self._context.has_stopped = self._sigterm.is_polled = True
-        raise Resizing
+        raise Restarting(is_resize=cut is Cut.RESIZE)
 
     def _format_destination(self, request: ExportRequest) -> str:
         return self._session.rank.disks.format_path(request.staging.destination)

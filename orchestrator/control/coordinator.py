@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any
 
 from orchestrator.control.dag import DecisionContext
@@ -19,6 +20,13 @@ from orchestrator.control.scheduler import Scheduler, Watch
 from orchestrator.control.world import World
 
 
+class Cut(Enum):
+    """Why the ranks are to end once a state is safe, for the job to be placed again."""
+
+    STOP = "stop"
+    RESIZE = "resize"
+
+
 @dataclass
 class Stop:
     """A request from outside the ranks that the job should end."""
@@ -28,11 +36,11 @@ class Stop:
     can_restart: bool = False
     has_more_room: bool = False  # for more ranks than it has
 
-    def ends_attempt(self, is_signalled: bool) -> bool:
+    def ends_attempt(self, is_signalled: bool) -> Cut | None:
         """At a save or a snapshot. A job that asks is left to stop in its own way."""
         if self.is_requested or is_signalled:
-            return self.can_restart and not self.is_polled
-        return self.has_more_room
+            return Cut.STOP if self.can_restart and not self.is_polled else None
+        return Cut.RESIZE if self.has_more_room else None
 
 
 class Coordinator:

@@ -90,6 +90,8 @@ class KeeperService:
             _wait([starting], _START_SECONDS)
             if not starting.done():
                 raise KeeperError(f"the keepers have not started within {_START_SECONDS:g} s")
+            if starting.exception() or not starting.result():
+                raise KeeperError("the keepers could not be started")
             self._started = self.running = starting.result()
         return self._started
 

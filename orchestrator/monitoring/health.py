@@ -20,6 +20,7 @@ from orchestrator.save.reports import Committed, Paused, Sealed
 class Health:
     run: str
     opened_at: float = field(default_factory=time.time)
+    watched_at: float = 0  # when a call last moved on
     step: int | None = None
     committed_at: float | None = None
     stall: float | None = None
@@ -46,6 +47,7 @@ class Health:
         return max(self._trained - self._stored, 0)
 
     def watch(self, call: Call, passed: str | None) -> None:
+        self.watched_at = time.monotonic()
         if call.ended and call in self.in_flight:
             self.in_flight.remove(call)
         elif not call.ended and call not in self.in_flight:

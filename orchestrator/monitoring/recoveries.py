@@ -23,6 +23,11 @@ class Recovery:
         elapsed = time.time() - ago - self.began_at - sum(self.seconds.values())
         self.seconds[phase] = self.seconds.get(phase, 0) + max(elapsed, 0)
 
+    def summary(self) -> str:
+        source = f" from {self.tier}" if self.tier else ""
+        phases = ", ".join(f"{phase} {seconds:.1f}" for phase, seconds in self.seconds.items())
+        return f"back at step {self.step}{source} in {sum(self.seconds.values()):.1f} s ({phases})"
+
     def report(self) -> dict[str, Any]:
         return {
             "cause": self.cause,

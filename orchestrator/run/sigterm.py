@@ -1,8 +1,10 @@
 """Turns SIGTERM into a request to stop, for jobs that ask for such requests."""
 
+import math
 import os
 import signal
 import threading
+import time
 from types import FrameType
 from typing import Any
 
@@ -29,12 +31,18 @@ class Sigterm:
     def __init__(self) -> None:
         self.is_received = False
         self.is_polled = False
+        self._received_at = math.inf
         self._listeners = 0
         self._is_overdue = False
         self._timer = threading.Timer(_TIMEOUT_SECONDS, self._send_again)
         self._timer.daemon = True
         self._process = os.getpid()
         self._previous: Any = None
+
+    def is_ignored_for(self, seconds: float) -> bool:
+        """Whether a signal has waited that long for the job to ask, and will end the process."""
+        has_waited = time.monotonic() - self._received_at > seconds
+        return has_waited and not self.is_polled and self._previous_ends_the_process
 
     def release(self) -> None:
         self._listeners -= 1
@@ -58,6 +66,7 @@ class Sigterm:
             if callable(self._previous):
                 self._previous(number, frame)
         elif is_first:
+            self._received_at = time.monotonic()
             self._timer.start()
 
     def _send_again(self) -> None:

@@ -7,11 +7,15 @@ from orchestrator.control.dag import ARRIVE, TRAINING, Decision, DecisionContext
 from orchestrator.control.plan import Plan, PlanBuilder
 
 
-class Resizing(BaseException):
+class Restarting(BaseException):
     """Ends a rank's function, after a save or a snapshot, so that the job can be placed again.
 
     Like KeyboardInterrupt, it passes a training loop's `except Exception`.
     """
+
+    def __init__(self, is_resize: bool) -> None:
+        super().__init__("the job is being placed again")
+        self.is_resize = is_resize
 
 
 def stop_plan(is_signalled: bool) -> Plan[bool]:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from orchestrator.control.coordinator import Stop
+from orchestrator.control.coordinator import Cut, Stop
 from orchestrator.control.dag import Decision, DecisionContext
 from orchestrator.control.keepers import peers
 from orchestrator.control.world import World
@@ -32,7 +32,7 @@ class Arrival(NamedTuple):
 
 class Admission(NamedTuple):
     assignment: Assignment | None  # None if it is as it was
-    is_last: bool  # the ranks are to end once this state is safe, and the job is placed again
+    cut: Cut | None
 
 
 def admit(reports: Mapping[int, Arrival], context: DecisionContext) -> Decision[Admission]:
@@ -41,9 +41,9 @@ def admit(reports: Mapping[int, Arrival], context: DecisionContext) -> Decision[
     if rooms := {rank: arrival.room for rank, arrival in reports.items() if arrival.room}:
         _check_room(rooms, context.memory(Assignments).by_purpose[purpose].sizes, context.world)
     is_signalled = any(arrival.is_signalled for arrival in reports.values())
-    is_last = purpose != EXPORT and context.memory(Stop).ends_attempt(is_signalled)
-    own = {rank: Admission(assignment, is_last) for rank, assignment in assigned.by_rank.items()}
-    return Decision(Admission(None, is_last), own)
+    cut = None if purpose == EXPORT else context.memory(Stop).ends_attempt(is_signalled)
+    own = {rank: Admission(assignment, cut) for rank, assignment in assigned.by_rank.items()}
+    return Decision(Admission(None, cut), own)
 
 
 def _check_room(rooms: Mapping[int, Room], sizes: Sequence[int], world: World) -> None:

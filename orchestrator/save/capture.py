@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from orchestrator.control.coordinator import Cut
 from orchestrator.errors import CheckpointError
 from orchestrator.libraries.merged_adapters import merge_state, tuner_layers
 from orchestrator.libraries.model_files import ModelFiles
@@ -43,7 +44,7 @@ class Scope:
     measure_room: Callable[[], Room] | None = None
     refusal: CheckpointError | None = None  # of an argument, for the first step to raise
     # What the steps on the training thread leave for the caller:
-    is_last: bool = False
+    cut: Cut | None = None
     snapshot: Leased[Any] | None = None
 
     def __post_init__(self) -> None:
@@ -59,7 +60,7 @@ class Scope:
         self.has_budget = workspace.buffers.budget is not None
 
     def accept(self, admission: Admission) -> Assignment:
-        self.is_last = admission.is_last
+        self.cut = admission.cut
         return self.offers.accept(admission.assignment)
 
 

@@ -10,8 +10,9 @@ from ray import cloudpickle
 
 from orchestrator.actors import cluster
 from orchestrator.actors.coordinator import CoordinatorActor
-from orchestrator.actors.group import RankGroup
-from orchestrator.actors.link import context_on_ray
+from orchestrator.actors.job import Job
+from orchestrator.actors.link import Contacts
+from orchestrator.actors.nodes import Node
 from orchestrator.actors.packing import pack
 from orchestrator.actors.placement import ResourceRequest
 from orchestrator.control.context import RankContext
@@ -23,25 +24,25 @@ class RankPool:
     """A smaller job runs on the first ranks, with a process group and a coordinator of its size."""
 
     def __init__(self):
-        self._group = None
+        self._job = None
 
     def __call__(self, size, function, *arguments, **keywords):
         assert size <= SIZE
         cluster.connect()
-        if not self._group:
-            self._group = RankGroup("tests", ResourceRequest(SIZE))
+        if not self._job:
+            self._job = Job("tests", ResourceRequest(SIZE))
             self._coordinators, self._size, self._resizes = {SIZE: None}, SIZE, 0
         if size not in self._coordinators:
-            self._coordinators[size] = CoordinatorActor.remote("tests", size, 0)
+            self._coordinators[size] = CoordinatorActor.remote("tests")
         self._resizes += size != self._size
         self._size = size
         call = pack(function, *arguments, **keywords)
         try:
-            job = pack(_run_as_one_of, size, self._resizes, self._coordinators[size], call)
-            return self._group.run(job)[:size]
+            packed = pack(_run_as_one_of, size, self._resizes, self._coordinators[size], call)
+            return self._job.attempt(packed).results()[:size]
         except BaseException:
-            group, self._group = self._group, None
-            group.close()  # some rank may be stuck in a collective
+            job, self._job = self._job, None
+            job.close()  # some rank may be stuck in a collective
             raise
 
 
@@ -59,8 +60,8 @@ def _run_as_one_of(size, resizes, coordinator, call):
         _resizes_seen.add(resizes)
         _regroup(own.rank, size, f"pool-{resizes}")
     if coordinator and size not in _contexts:
-        ray.get(coordinator.register.remote(dict(enumerate(own.nodes[:size]))))
-        _contexts[size] = context_on_ray(coordinator, own.rank, own.nodes[:size])
+        ray.get(coordinator.register.remote(dict.fromkeys(range(size), Node.here()), size))
+        _contexts[size] = Contacts(coordinator, 0, own.nodes[:size]).context_of(own.rank)
     function, arguments, keywords = cloudpickle.loads(call)
     with _contexts.get(size, own).activate():
         return function(*arguments, **keywords)

@@ -16,7 +16,7 @@ from training import Setup
 
 import orchestrator
 from orchestrator.actors import cluster
-from orchestrator.actors.group import RankGroup
+from orchestrator.actors.job import Job
 from orchestrator.actors.packing import pack
 from orchestrator.actors.placement import ResourceRequest
 from orchestrator.storage.local import LocalPath
@@ -26,9 +26,9 @@ from orchestrator.storage.local import LocalPath
 def on_spmd():
     cluster.connect()
     with patch.dict(os.environ, CPU_NUM_DEVICES="4"):
-        group = RankGroup("spmd", ResourceRequest(1))
-    with group:
-        yield lambda *call: group.run(pack(*call))[0]
+        job = Job("spmd", ResourceRequest(1))
+    with job:
+        yield lambda *call: job.attempt(pack(*call)).results()[0]
 
 
 @pytest.fixture

@@ -1,0 +1,56 @@
+"""When the driver has the keepers commit their newest snapshots. Its failures are only told."""
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+
+from orchestrator.actors.driver import say
+from orchestrator.actors.keepers import KeeperPool
+from orchestrator.actors.nodes import Node, live_nodes
+from orchestrator.errors import CheckpointError, describe, printable
+from orchestrator.memory.finding import Kept, Survey
+from orchestrator.memory.last_word import commit_newest
+from orchestrator.run.sigterm import Sigterm
+
+
+def commit_all(pool: KeeperPool) -> None:
+    """For a job that ends before its time."""
+    _commit(pool, lambda newest: True)
+
+
+def commit_restored(pool: KeeperPool, attempt: int) -> None:
+    """For a job that has run to its end.
+
+    If it resumed there, the failure came after its last step, and may have cost its last save.
+    """
+    _commit(pool, lambda newest: newest is not None and newest.id.attempt < attempt)
+
+
+def commit_endangered(pool: KeeperPool, leaving: Collection[Node]) -> None:
+    """For snapshots that would not be whole without those nodes."""
+    names = {node.name for node in leaving}
+    _commit(pool, lambda newest: bool(newest and any({*on} <= names for _, on in newest.holders)))
+
+
+def _commit(pool: KeeperPool, is_due: Callable[[Kept | None], bool]) -> None:
+    if not pool.nodes:
+        return
+    with _holding_sigterm():
+        survey = Survey(pool.on(live_nodes(suspects=pool.nodes)))
+        for run in sorted(survey.runs):
+            try:
+                if is_due(next(survey.whole(run), None)) and (done := commit_newest(survey, run)):
+                    step, folder = done
+                    say(printable(f"committed the snapshot of step {step} to {folder}"))
+            except (CheckpointError, OSError) as error:
+                say(printable(f"could not commit the last snapshot of {run}: {describe(error)}"))
+
+
+@contextmanager
+def _holding_sigterm() -> Iterator[None]:
+    sigterm = Sigterm.listen()
+    was_polled, sigterm.is_polled = sigterm.is_polled, True
+    try:
+        yield
+    finally:
+        sigterm.is_polled = was_polled
+        sigterm.release()

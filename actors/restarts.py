@@ -1,0 +1,52 @@
+"""Whether an attempt is followed by another, and whether that uses up a restart."""
+
+from dataclasses import dataclass
+
+from orchestrator.actors.driver import say
+from orchestrator.actors.outcomes import Ending
+from orchestrator.actors.placement import NoRoom
+from orchestrator.errors import describe
+
+
+@dataclass
+class Restarts:
+    most: int
+    used: int = 0
+    attempt: int = 0
+    is_stopped: bool = False  # the driver, which is final
+    is_draining: bool = False  # a node of this attempt
+
+    @property
+    def are_allowed(self) -> bool:
+        return self.most > 0
+
+    @property
+    def are_left(self) -> bool:
+        return self.used < self.most
+
+    @property
+    def most_attempts(self) -> int:
+        """Unless more come free."""
+        return self.attempt + 1 + self.most - self.used
+
+    def after(self, ending: Ending) -> str | None:
+        """The cause of the next attempt, or None if the job ends."""
+        error = ending.error
+        if self.is_stopped or isinstance(error, NoRoom) or not (error or ending.has_stopped):
+            return None
+        if cause := self._free_cause(ending):
+            say(f"placing the job again after {cause}")
+        elif isinstance(error, Exception) and self.are_left:
+            cause, self.used = describe(error), self.used + 1
+            say(f"restart {self.used} of {self.most} after {cause}")
+        else:
+            return None
+        self.attempt, self.is_draining = self.attempt + 1, False
+        return cause
+
+    def _free_cause(self, ending: Ending) -> str | None:
+        if self.is_draining and self.are_allowed:
+            return "a node was drained"
+        if ending.is_resized:
+            return "room for more ranks has come"
+        return "a rank got SIGTERM" if ending.has_stopped and self.are_allowed else None

@@ -1,6 +1,6 @@
 """A Checkpointer's snapshots, one after another. Each stays until the next is whole."""
 
-from concurrent.futures import Future
+from contextlib import ExitStack
 from itertools import count
 from typing import NamedTuple
 
@@ -34,7 +34,7 @@ class KeptSnapshots:
         self._session, _ = session.sender
         self._numbers = count(1)
         self._whole: SnapshotId | None = None
-        self._replaced: Future[None] = Future()  # ends the lease on that one
+        self._lease = ExitStack()  # on that one
         self._in_flight: _InFlight | None = None
         self._lacks_copy = False
         service.closed_runs.discard(note.run)
@@ -60,9 +60,9 @@ class KeptSnapshots:
         if error or not last.scope.snapshot:
             is_news = not (had_failed or last.future.has_raised)
             return [f"{error}\nTraining goes on without this snapshot."] if is_news else []
-        self._replaced.set_result(None)
-        self._whole, self._replaced = last.id, Future()
-        last.scope.snapshot.lease_until(self._replaced)
+        self._lease.close()
+        self._lease.enter_context(last.scope.snapshot.lease())
+        self._whole = last.id
         reason = last.future.outcome.result().without_copy
         self._lacks_copy = reason is not None
         if not reason or lacked_copy:
@@ -78,5 +78,5 @@ class KeptSnapshots:
 
     def close(self) -> None:
         """The newest stays with the keepers, until another run needs the memory."""
-        self._replaced.set_result(None)
+        self._lease.close()
         self.service.closed_runs.add(self.note.run)

@@ -116,7 +116,7 @@ def restored_value(run, **options):
     return step, value_of(model.parameters())
 
 
-def on_threads(size, function, nodes=None):
+def on_threads(size, function, nodes=None, keepers=lambda: None):
     """Ranks as threads around the real coordinator, for plans that need no collective.
 
     Returns what `function(rank)` returned or raised on each.
@@ -125,7 +125,7 @@ def on_threads(size, function, nodes=None):
     link = LocalLink(Coordinator(nodes))
 
     def as_rank(rank):
-        with RankContext(rank, nodes, link).activate():
+        with RankContext(rank, nodes, link, keepers=keepers()).activate():
             try:
                 return function(rank)
             except Exception as error:

@@ -1,0 +1,149 @@
+"""Jobs that lose ranks and nodes, are drained, shrink and grow."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+from helpers import ROOT, command, eventually, restored_value, steps_of
+from nodes import cluster_in
+from recovering import Watched, kept_in, our_actors
+
+from orchestrator import CheckpointError
+from orchestrator.actors.status import live_runs
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    with cluster_in(tmp_path_factory.mktemp("nodes")) as nodes:
+        yield nodes
+
+
+@pytest.fixture
+def nodes(cluster):
+    yield cluster
+    try:
+        eventually(lambda: not our_actors(), 30, "the end of all actors")
+    finally:
+        cluster.remove(*cluster.cluster.worker_nodes)
+
+
+def drain(nodes, node):
+    hook = [sys.executable, ROOT / "clusters/images/drain.py", "100", node.node_id]
+    subprocess.run(hook, check=True, env=os.environ | {"RAY_ADDRESS": nodes.cluster.address})
+    nodes.remove(node)
+
+
+def test_a_job_shrinks_and_grows_with_its_nodes_and_standbys_take_over(nodes, tmp_path, capfd):
+    gpus = {"CUDA_VISIBLE_DEVICES": "3"}
+    first, second = (nodes.add(gpus, num_gpus=1) for _ in range(2))
+    job = Watched(tmp_path, ranks=(1, 2), max_restarts=2, standby=True)
+
+    def wait_for_standbys():
+        eventually(lambda: "standbys are ready" in capfd.readouterr().err)
+        return job.kept, time.time()
+
+    ranks = job.starts(0)
+    kept, struck_at = wait_for_standbys()
+    os.kill(ranks[1]["pid"], signal.SIGKILL)
+    for rank in job.starts(1):
+        assert (rank["size"], rank["tier"], rank["gpus"]) == (2, "memory", "3")
+        assert rank["step"] >= kept and rank["born"] < struck_at
+
+    kept, struck_at = wait_for_standbys()
+    nodes.remove(first)
+    (rank,) = job.starts(2)
+    assert (rank["node"], rank["tier"]) == (second.node_id, "memory")
+    assert rank["step"] >= kept and rank["born"] < struck_at
+
+    nodes.add(gpus, num_gpus=1)
+    assert [rank["tier"] for rank in job.starts(3)] == ["memory"] * 2  # and it uses up no restart
+    (report,), _ = live_runs()
+    assert report["restarts"] == 2 and 0 < report["goodput"] < 1
+    assert report["steps_at_risk"] >= report["last_snapshot"]["step"] > kept
+    assert [each["standbys"] for each in report["recoveries"]][:2] == [2, 1]
+    for each in report["recoveries"]:
+        assert [*each["phases"]] == ["stop", "place", "start", "setup", "restore"]
+    assert "from memory" in command("status").stdout
+    assert not any(stopped for _, stopped in job.finish())
+    assert not list(tmp_path.glob("run/step-*"))
+
+
+@pytest.mark.parametrize("polls", [True, False])
+def test_a_drain_or_a_ranks_sigterm_uses_up_no_restart(nodes, tmp_path, polls):
+    first, _ = nodes.add(), nodes.add()
+    job = Watched(tmp_path, ranks=2, max_restarts=1, polls=polls)
+    job.starts(0)
+    drain(nodes, first)
+    kept = job.kept
+    nodes.add()
+    ranks = job.starts(1)
+    assert [(rank["step"] >= kept, rank["tier"]) for rank in ranks] == [(True, "memory")] * 2
+    os.kill(ranks[1]["pid"], signal.SIGTERM)
+    os.kill(job.starts(2)[0]["pid"], signal.SIGKILL)
+    os.kill(job.starts(3)[0]["pid"], signal.SIGKILL)
+    with pytest.raises(CheckpointError, match="rank 0 .* died"):
+        job.finish()
+    (step,) = steps_of(tmp_path / "run")  # the last word
+    assert step >= job.kept and restored_value(tmp_path / "run", weights_only=True) == (step, step)
+
+
+def test_node_local_disks_with_copies_lose_nothing_with_a_node(nodes, tmp_path):
+    run, old = nodes.local / "run", [nodes.add(), nodes.add()]
+    options = {"run": run, "shared_storage": False, "replicate": True, "ranks": 2}
+    job = Watched(tmp_path, saves=range(1000), keep_last=1, **options)
+    job.starts(0)
+    (step, _), _ = job.finish()
+    nodes.remove(old[0])
+    nodes.add()
+    for name in ("enough", "starts-0", "starts-1"):
+        (tmp_path / name).unlink()
+    job = Watched(tmp_path, **options)
+    ranks = job.starts(0)
+    assert [(rank["step"], rank["tier"]) for rank in ranks] == [(step, "storage")] * 2
+
+    os.kill(ranks[0]["pid"], signal.SIGKILL)
+    with pytest.raises(CheckpointError, match="died"):
+        job.ending.result(60)
+    kept = job.kept
+    for name in ("starts-0", "starts-1"):
+        (tmp_path / name).unlink()
+    job = Watched(tmp_path, **options)
+    assert job.starts(0)[0]["step"] >= kept, "the last word should be on the nodes' disks"
+    job.finish()
+
+
+def test_a_tpu_slice_is_replaced_whole(nodes, tmp_path):
+    def add_slice(name):
+        described = {"TPU_ACCELERATOR_TYPE": "v4-16", "TPU_NAME": name, "TPU_TOPOLOGY": "2x2x2"}
+        return [nodes.add(described | {"TPU_WORKER_ID": n}, resources={"TPU": 4}) for n in "01"]
+
+    old = add_slice("a")
+    job = Watched(tmp_path, ranks=(1, 2), topology="v4:2x2x2", max_restarts=1)
+    job.starts(0)
+    new, kept = add_slice("b"), job.kept
+    nodes.remove(old[1])
+    for rank, host in zip(job.starts(1), new, strict=True):
+        assert (rank["node"], rank["tier"]) == (host.node_id, "memory") and rank["step"] >= kept
+    job.finish()
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
+def test_a_stop_of_the_driver_is_final_and_frees_the_memory(nodes, tmp_path, number):
+    nodes.add()
+    code = (
+        "import sys, pathlib, orchestrator, recovering\n"
+        "orchestrator.launch(recovering.count_up, pathlib.Path(sys.argv[1]), max_restarts=9)"
+    )
+    environment = os.environ | {"RAY_ADDRESS": nodes.cluster.address}
+    driver = subprocess.Popen([sys.executable, "-c", code, tmp_path], env=environment)
+    kept = eventually(lambda: kept_in(tmp_path))
+    assert len(our_actors()["Keeper"]) == 2  # a lone node's copy is beside the driver
+    driver.send_signal(number)
+    assert driver.wait(60)
+    if number != signal.SIGKILL:
+        assert steps_of(tmp_path / "run")[0] >= kept

@@ -75,7 +75,7 @@ lint: setup
 	tools/check_types $(BIN)
 
 bench: setup
-	for name in saving scaling coordinating consolidating; do \
+	for name in saving scaling coordinating consolidating recovering; do \
 		$(LOCAL) $(BIN)/python benchmarks/$$name.py || exit; \
 	done
 	$(BIN)/python benchmarks/plot.py build/bench/ratios.png

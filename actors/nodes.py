@@ -31,8 +31,9 @@ class Node(NamedTuple):
         """Nodes may share an address, so Ray's id tells them apart."""
         return f"{self.address}/{self.id[:8]}"
 
-    def affinity(self, soft: bool = False) -> NodeAffinitySchedulingStrategy:
-        return NodeAffinitySchedulingStrategy(self.id, soft=soft)
+    def affinity(self) -> NodeAffinitySchedulingStrategy:
+        """Hard, since Ray ignores a soft one for an actor that takes no resources."""
+        return NodeAffinitySchedulingStrategy(self.id, soft=False)
 
 
 def live_nodes(suspects: Collection[Node] = ()) -> set[Node]:

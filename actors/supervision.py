@@ -29,7 +29,7 @@ class Supervision:
             # Beside the driver, and so off the pools that may be taken away.
             self._actor = CoordinatorActor.options(
                 name=f"{self._prefix}/{next(self._numbers)}/{COORDINATOR}",
-                scheduling_strategy=Node.here().affinity(soft=True),
+                scheduling_strategy=Node.here().affinity(),
             ).remote(self._job)
         return self._actor
 

@@ -120,6 +120,32 @@ def saves(report, folder):
     report.ratio("Call to commit", took["ours commit"], "a buffered write", took["write"])
 
 
+def time_snapshots(folder):
+    model, optimizer, _ = build()
+    tensors, watch = local_tensors(model, optimizer), Stopwatch()
+    with (
+        Checkpointer(folder / "saved", model, optimizer, keep_last=1) as saved,
+        Checkpointer(folder / "kept", model, optimizer) as kept,
+    ):
+        for _ in range(2):  # each of its buffers is paid for once
+            kept.snapshot(0).wait()
+        for step in range(3 * ROUNDS + 1):
+            for name, call in (("save", saved.save), ("snapshot", kept.snapshot)):
+                change(tensors)
+                watch.start()
+                handle = call(step)
+                watch.lap(name)
+                handle.wait()
+                watch.lap(f"{name} ends")
+    return watch.medians()
+
+
+def snapshots(report, folder):
+    took = quietly(time_snapshots, folder)
+    report.ratio("Stall of a snapshot", took["snapshot"], "that of a save", took["save"], 1)
+    report.ratio("Call to a whole snapshot", took["snapshot ends"], "a commit", took["save ends"])
+
+
 def time_restores(folder):
     model, optimizer, state = build()
     watch = Stopwatch()
@@ -246,7 +272,7 @@ def loop(report, folder):
 
 
 if __name__ == "__main__":
-    for part in (saves, restores, zero3, lora, loop):
+    for part in (saves, snapshots, restores, zero3, lora, loop):
         if part.__name__ in sys.argv or len(sys.argv) == 1:
             with scratch() as home:
                 part(Report(f"saving-{part.__name__}"), home)

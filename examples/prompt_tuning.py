@@ -87,8 +87,11 @@ def train(options, text):
             engine.backward(loss)
             engine.step()
             say(f"step {step}: loss {loss.item():.4f}")
-            if step % options.save_every == 0 or step == options.steps:
+            if checkpoints.should_stop() or step % options.save_every == 0 or step == options.steps:
                 checkpoints.save(step, metrics={"loss": loss})
+            if checkpoints.stopped:
+                say(f"stopped at step {step}; the same command goes on from there")
+                sys.exit(1)
         return checkpoints.export(options.output).wait()
 
 

@@ -16,7 +16,7 @@ from orchestrator.hf import ManagedSaves
 
 
 class MyTrainer(ManagedSaves, Trainer):
-    pass
+    snapshot_steps = 1  # with --max-restarts, a failure then costs at most one step
 
 
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
@@ -46,4 +46,6 @@ trainer = MyTrainer(
     data_collator=torch.utils.data.default_collate,
 )
 trainer.train(resume_from_checkpoint=True)
+if trainer.stopped:
+    raise SystemExit("stopped early; the same command goes on from there")
 trainer.save_model(f"{options.run}/adapter")

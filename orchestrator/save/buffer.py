@@ -51,6 +51,8 @@ class SnapshotBuffer:
         layout = [(info, region) for info, region, _ in pieces]
         if self.host is None or layout != self._layout:
             self._lay_out(layout)
+        for kind, memory in self._memory.items():  # each time, or damage to one would last
+            memory[: len(self._headers[kind].raw)] = self._headers[kind].raw
         pairs = zip(self._targets, pieces, strict=True)
         return [(target, piece) for target, piece in pairs if target is not None]
 
@@ -98,9 +100,7 @@ class SnapshotBuffer:
             self.host = HostBuffer(size, self.is_shared)
 
         for kind, start in starts.items():
-            header = self._headers[kind]
-            self._memory[kind] = self.host.view[start:][: header.slots[TABLE].start]
-            self._memory[kind][: len(header.raw)] = header.raw
+            self._memory[kind] = self.host.view[start:][: self._headers[kind].slots[TABLE].start]
         for kind, name in self._places:
             slot, target = self._headers[kind].slots[name], None
             if kind in starts:

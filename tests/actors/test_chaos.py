@@ -15,25 +15,35 @@ import ray
 import torch
 import torch.distributed as dist
 import xxhash
+from helpers import eventually
+from keepers import flip_byte_in
 from nodes import cluster_in
+from recovering import our_actors
 
 import orchestrator
 
 pytestmark = pytest.mark.release
 
-STRIKES = int(os.environ.get("CHAOS_STRIKES", 10))
 TIMEOUT = 4
-HANG_SECONDS = 120
+HANG_SECONDS = 150
 # How often each kind comes, after once in this order. A pause is a SIGSTOP within the time-out.
 KINDS = {
-    "kill rank": 36,
-    "pause rank": 30,
-    "stop rank": 8,
-    "kill coordinator": 12,
+    "kill rank": 22,
+    "kill keeper": 8,
+    "flip keeper": 6,
+    "kill standby": 6,
     "kill node": 7,
-    "stop coordinator": 4,
+    "kill recovery": 8,
+    "pause rank": 14,
+    "stop rank": 5,
+    "kill coordinator": 7,
+    "kill nodes": 3,
+    "stop keeper": 4,
+    "stop standby": 4,
+    "stop coordinator": 3,
     "stop node": 3,
 }
+STRIKES = int(os.environ.get("CHAOS_STRIKES", len(KINDS)))
 
 
 class Run:
@@ -63,7 +73,7 @@ def train(folder):
             log.write(json.dumps({"event": event, **facts}) + "\n")
 
     run, step = Run(seed=1), 0
-    options = {"keep_last": 1, "timeout": TIMEOUT}
+    options = {"keep_last": 2, "timeout": TIMEOUT}
     with orchestrator.Checkpointer(
         folder / "run", run.model, run.optimizer, **options
     ) as checkpoints:
@@ -72,17 +82,25 @@ def train(folder):
         )
         node = ray.get_runtime_context().get_node_id()
         note("opened", pid=os.getpid(), node=node, coordinator=ray.get(coordinator))
-        step = checkpoints.restore()
-        note("restored", step=step, digest=run.digest())
-        while not checkpoints.should_stop():
+        first = step = checkpoints.restore()
+        tier = checkpoints.restored and checkpoints.restored.tier
+        note("restored", step=step, digest=run.digest(), tier=tier)
+        while not has_had_enough(folder):
             run.step()
             step += 1
-            checkpoints.wait()
-            note("committed", step=step - 1)
-            checkpoints.save(step)
-            if (folder / "enough").exists():
-                signal.raise_signal(signal.SIGTERM)
+            if step % 4 == 1:
+                checkpoints.save(step)
+            else:
+                checkpoints.snapshot(step)
+            if step % 4 == 3 and step > first + 2:
+                checkpoints.wait()
+                note("committed", step=step - 2)
     return step, run.digest()
+
+
+def has_had_enough(folder):
+    dist.all_reduce(seen := torch.tensor(int((folder / "enough").exists())))
+    return bool(seen)
 
 
 def train_unbroken(wanted):
@@ -113,25 +131,55 @@ class Striker:
 
     def strike(self, kind):
         ranks = self.wait_for_ranks()
-        time.sleep(self.rng.choice([0.03, 0.3, 1.5]) * self.rng.random())  # some land in a restore
-        victim, (action, target) = self.rng.choice(ranks), kind.split()
-        node = next(n for n in self.nodes.cluster.worker_nodes if n.node_id == victim["node"])
-        pids = [victim["coordinator" if target == "coordinator" else "pid"]]
-        if target == "node":
-            raylet = psutil.Process(node.all_processes["raylet"][0].process.pid)
-            pids = [process.pid for process in (raylet, *raylet.children(recursive=True))]
-        self.send(pids, signal.SIGKILL if action == "kill" else signal.SIGSTOP)
+        # Snapshots and copies take most of a step. Short waits land in a restore.
+        time.sleep(self.rng.choice([0.03, 0.3, 1.5, 8]) * self.rng.random())
+        ranks = self.wait_for_ranks()
+        self.rng.shuffle(ranks)
+        action, target = kind.split()
+        number = signal.SIGKILL if action == "kill" else signal.SIGSTOP
         self.counts[kind] += 1
+        pids, nodes = [ranks[0]["coordinator" if target == "coordinator" else "pid"]], []
+        if target in ("node", "nodes"):
+            struck = {rank["node"] for rank in ranks[: 1 + (target == "nodes")]}
+            nodes = [node for node in self.nodes.cluster.worker_nodes if node.node_id in struck]
+            raylets = [psutil.Process(n.all_processes["raylet"][0].process.pid) for n in nodes]
+            pids = [p.pid for raylet in raylets for p in (raylet, *raylet.children(recursive=True))]
+        elif action == "flip":
+            self.flip_a_byte(ranks[0]["node"])
+        elif target in ("keeper", "standby"):
+            self.send([self.one_of(target.title(), ranks)], number)
+            if self.rng.random() < 0.5:
+                return  # otherwise a rank goes too, just when that one would be needed
         if action == "pause":
+            self.send(pids, signal.SIGSTOP)
             time.sleep(TIMEOUT / 4)
             self.send(pids, signal.SIGCONT)
             return
-        self.struck |= {pid for rank in ranks for pid in (rank["pid"], rank["coordinator"])}
+        self.send(pids, signal.SIGKILL if target in ("keeper", "standby") else number)
+        self.struck |= {rank["pid"] for rank in ranks}
+        if target == "recovery":
+            time.sleep(self.rng.choice([0.5, 3]) * self.rng.random())
+            self.send([self.one_of(self.rng.choice(["Standby", "Keeper"]), ranks)], signal.SIGKILL)
         self.wait_for_ranks()
-        if target == "node":
+        for node in nodes:
             self.send(pids, signal.SIGKILL)
             self.nodes.remove(node)
             self.nodes.add()
+
+    def one_of(self, kind, ranks):
+        def others():
+            pids = {process.pid for process in our_actors().get(kind, ())}
+            return sorted(pids - {rank["pid"] for rank in ranks})
+
+        return self.rng.choice(eventually(others, HANG_SECONDS, f"a {kind}"))
+
+    def flip_a_byte(self, node):
+        def name():
+            return [name for name in ray.util.list_named_actors() if f"keeper-{node[:8]}" in name]
+
+        keeper, where = ray.get_actor(*eventually(name)), (self.rng.randrange(2), self.rng.random())
+        with suppress(ValueError):  # it holds nothing yet
+            ray.get(keeper.answer.remote(flip_byte_in, *where))
 
     def send(self, pids, number):
         for pid in pids:
@@ -153,12 +201,14 @@ class Striker:
 @pytest.mark.timeout(120 + 60 * STRIKES)
 def test_a_job_that_is_struck_again_and_again_ends_as_an_unbroken_one(tmp_path):
     with cluster_in(tmp_path) as nodes:
-        for _ in range(3):
+        for _ in range(4):
             nodes.add()
         results, striker = [], Striker(nodes, tmp_path)
         job = threading.Thread(
             target=lambda: results.extend(
-                orchestrator.launch(train, tmp_path, ranks=2, max_restarts=2 * STRIKES)
+                orchestrator.launch(
+                    train, tmp_path, ranks=2, max_restarts=3 * STRIKES, standby=True
+                )
             ),
             daemon=True,
         )
@@ -172,13 +222,17 @@ def test_a_job_that_is_struck_again_and_again_ends_as_an_unbroken_one(tmp_path):
         loads = [events(tmp_path, rank, "restored") for rank in (0, 1)]
         wanted = {results[0][0], *(load["step"] for own in loads for load in own)}
         unbroken = orchestrator.launch(train_unbroken, wanted, ranks=2)
-        assert not [pid for pid in striker.struck if not is_gone(pid)], "processes were left behind"
+        eventually(lambda: not our_actors(), 30, "the end of every process")
 
     for rank, (step, digest) in enumerate(results):
         assert digest == unbroken[rank][step]
         assert all(load["digest"] == unbroken[rank][load["step"]] for load in loads[rank])
-        steps = [event["step"] for event in events(tmp_path, rank, "committed", "restored")]
-        assert steps == sorted(steps), "a commit was lost"
-    assert len(list(tmp_path.glob("run/step-*"))) == 1
-    print(f"\n{dict(striker.counts)}\n{len(loads[0])} restores and {results[0][0]} steps")
+        committed = 0
+        for event in events(tmp_path, rank, "committed", "restored"):
+            assert event["step"] >= committed, "a commit was lost"
+            committed = event["step"] if event["event"] == "committed" else committed
+    assert len(list(tmp_path.glob("run/step-*/manifest.json"))) == 2
+    tiers = Counter(load["tier"] for load in loads[0])
+    assert tiers["memory"] > tiers["storage"]
+    print(f"\n{dict(striker.counts)}\nrestores from {dict(tiers)}, and {results[0][0]} steps")
     print(f"the slowest recovery took {striker.slowest:.0f} s")

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import subprocess
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -49,6 +50,7 @@ def job(head, prometheus, tmp_path_factory):
     options = ("--no-wait", "--submission-id", "watched")
     head.submit(*run, ROOT / "tests/actors/watched_job.py", folder, options=options)
     eventually(lambda: list(folder.glob("run/step-00000600*/rank-00000-state*")), 150)
+    time.sleep(1)  # for the snapshot that goes with that save
     yield SimpleNamespace(folder=folder, run=str(folder / "run"))
     (folder / "hang").unlink(missing_ok=True)
     head.call("ray", "job", "stop", "--address", head.url, "watched")
@@ -64,6 +66,9 @@ def test_status_shows_whom_the_save_waits_for(head, job):
     (run,) = json.loads(result.stdout)
     assert (run["run"], run["restarts"]) == (job.run, 1)
     assert (run["last_commit"]["step"], run["last_commit"]["slowest_rank"]) == (500, 1)
+    assert (run["last_snapshot"]["step"], run["steps_at_risk"]) == (600, 100)
+    (recovery,) = run["recoveries"]
+    assert (recovery["step"], recovery["tier"]) == (300, "memory")
     (call,) = run["in_flight"]
     waiting = {step["name"]: step["waiting_for"] for step in call["steps"] if step["waiting_for"]}
     assert (call["call"], waiting) == ("save(step=600)", {"write_shards": [1]})
@@ -133,8 +138,7 @@ def test_the_dashboard_in_a_browser(head, job):
         page.get_by_text("Hide finished").click(timeout=60_000)
         page.locator("div:has(> div > [data-testid=progress-bar-segment]) > svg").first.click()
         coordinators = page.get_by_role("row").filter(has_text="watched_job coordinator")
-        for row, icon in ((0, 0), (1, 0), (0, 1)):  # the group, and then each attempt's own
-            coordinators.nth(row).locator("svg").nth(icon).click()
+        coordinators.first.locator("svg").first.click()
         for name in ("step-600/write_shards", "step-300/write_shards", "watched_job rank 1"):
             expect(page.get_by_text(name).first).to_be_visible()
         if file := os.environ.get("SCREENSHOT"):  # for docs/images/dashboard.png

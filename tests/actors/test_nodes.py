@@ -37,6 +37,8 @@ def surroundings(*names):
     ask = ray.get_actor(name).__ray_call__.remote
     coordinators = ray.get(ask(lambda _: ray.get_runtime_context().get_accelerator_ids()))
     assert not any(coordinators.values()), "the coordinator should take no accelerator"
+    (head,) = (n["NodeID"] for n in ray.nodes() if "node:__internal_head__" in n["Resources"])
+    assert ray.get(ask(lambda _: ray.get_runtime_context().get_node_id())) == head
     return ray.get_runtime_context().get_node_id(), *(os.environ.get(name) for name in names)
 
 

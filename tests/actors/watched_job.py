@@ -30,6 +30,7 @@ model = torch.nn.Sequential(torch.nn.Linear(512, 512).requires_grad_(False), tor
 with orchestrator.Checkpointer(folder / "run", model, keep_last=2) as checkpoints:
     step = checkpoints.restore()
     while not checkpoints.should_stop():
+        checkpoints.snapshot(step + 50)
         step += 100
         checkpoints.save(step).wait()
         time.sleep(0.5)

@@ -139,6 +139,18 @@ def test_a_flipped_byte_is_never_loaded(job, run, has_saved, rank, at):
         assert restored(job, "ab", run) == (3, "memory")  # from the copy
 
 
+def test_damage_to_a_snapshot_does_not_outlast_it(job, run):
+    def train(rank):
+        with Checkpointer(run, filled(4), state={"note": Box(4)}) as checkpoints:
+            for step in (1, 2):
+                checkpoints.snapshot(step).wait()
+                flip_byte_in(job.links["a"].keeper, 0, 0.02)
+            checkpoints.save(4)
+
+    job.attempt("a", train)
+    assert restored(KeptJob(), "a", run) == (4, "storage")
+
+
 def test_with_both_copies_damaged_the_snapshot_before_is_taken(job, run):
     job.attempt("ab", training(run, ("save", 1), 2, 3))
     for link in (job.links["a"], job.links["b"]):

@@ -50,8 +50,10 @@ class Standby(Rank):
         super().__init__(name, driver, logs_imports=True)
         self._of_node = dict(os.environ)
         self._set(variables.over(self._of_node))
-        self._log, self._left_out = log, left_out
+        self._left_out = left_out
         self._reader: ImportLogReader | None = None
+        with suppress(OSError):  # the rank is gone already, and torch is still worth importing
+            self._reader = ImportLogReader(log)
         self._read = set(_READ_NATIVELY)  # the variables on which the imports depend
         self._failure: str | None = None
 
@@ -59,9 +61,8 @@ class Standby(Rank):
     def catch_up(self) -> Progress:
         with _noting_reads(self._read):
             importlib.import_module("orchestrator.actors.process_group")
-            self._reader = self._reader or ImportLogReader(self._log)
             imported, deadline = 0, time.monotonic() + _TURN_SECONDS
-            for name, surroundings in self._reader.news():
+            for name, surroundings in self._reader.news() if self._reader else ():
                 if name in sys.modules or self._is_left_out(name):
                     continue
                 try:

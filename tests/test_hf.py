@@ -11,6 +11,7 @@ import pytest
 import torch
 import transformers
 from helpers import assert_same, exported, flip_byte, listed, on_write, steps_of
+from keepers import KeptJob
 from peft import PeftModel
 from training import VOCABULARY, Setup, deepspeed_config, import_deepspeed, transformer
 from transformers.trainer_utils import get_last_checkpoint
@@ -207,5 +208,23 @@ def test_sigterm_makes_it_save_once_more_and_end(run):
     trainer = make_trainer(Managed, LONE, run)
     trainer.add_callback(Preempt())
     trainer.train()
-    assert steps_of(run) == [2, 3]
+    assert trainer.stopped and steps_of(run) == [2, 3]
     assert train(Managed, LONE, run, seed=2, resume=True) == unbroken
+
+
+def test_a_restart_goes_on_from_its_snapshot(run):
+    class Keeping(Managed):
+        snapshot_steps = 1
+
+        def training_step(self, *arguments):
+            steps.append(self.state.global_step + 1)
+            assert steps != [1, 2, 3, 4, 5, 6], "a failure"
+            return super().training_step(*arguments)
+
+    job, steps = KeptJob(), []
+    with pytest.raises(AssertionError, match="a failure"):
+        job.attempt("a", lambda rank: train(Keeping, LONE, run, save_steps=4))
+    with patch.dict(os.environ, TORCHELASTIC_RESTART_COUNT="1"):
+        (losses,) = job.attempt("a", lambda rank: train(Keeping, LONE, run, 2, save_steps=4))
+    assert steps[6:] == [6, 7, 8] and steps_of(run) == [4, 8]
+    assert losses == train(Managed, LONE, run / "unbroken")

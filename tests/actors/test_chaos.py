@@ -130,9 +130,10 @@ class Striker:
         self.counts, self.slowest, self.struck = Counter(), 0, set()
 
     def strike(self, kind):
-        ranks = self.wait_for_ranks()
-        # Snapshots and copies take most of a step. Short waits land in a restore.
-        time.sleep(self.rng.choice([0.03, 0.3, 1.5, 8]) * self.rng.random())
+        # Snapshots and copies take most of a step. Strikes that do not wait land in a restore.
+        if has_settled := self.rng.random() < 0.75:
+            self.wait_for("committed", more=2)
+        time.sleep(self.rng.choice([0.03, 0.3, 1.5, 6]) * self.rng.random())
         ranks = self.wait_for_ranks()
         self.rng.shuffle(ranks)
         action, target = kind.split()
@@ -147,7 +148,7 @@ class Striker:
         elif action == "flip":
             self.flip_a_byte(ranks[0]["node"])
         elif target in ("keeper", "standby"):
-            self.send([self.one_of(target.title(), ranks)], number)
+            self.send([self.one_of([target.title()], ranks)], number)
             if self.rng.random() < 0.5:
                 return  # otherwise a rank goes too, just when that one would be needed
         if action == "pause":
@@ -157,21 +158,28 @@ class Striker:
             return
         self.send(pids, signal.SIGKILL if target in ("keeper", "standby") else number)
         self.struck |= {rank["pid"] for rank in ranks}
-        if target == "recovery":
+        if target == "recovery":  # and then one of those that are to bring the job back
             time.sleep(self.rng.choice([0.5, 3]) * self.rng.random())
-            self.send([self.one_of(self.rng.choice(["Standby", "Keeper"]), ranks)], signal.SIGKILL)
+            self.send([self.one_of(["Rank", "Standby", "Keeper"], ranks)], signal.SIGKILL)
         self.wait_for_ranks()
+        if has_settled and target in ("rank", "keeper", "standby", "coordinator"):
+            self.wait_for("committed")
+            assert events(self.folder, 0, "restored")[-1]["tier"] == "memory", kind
         for node in nodes:
             self.send(pids, signal.SIGKILL)
             self.nodes.remove(node)
             self.nodes.add()
 
-    def one_of(self, kind, ranks):
+    def wait_for(self, event, more=1):
+        enough = len(events(self.folder, 0, event)) + more
+        eventually(lambda: len(events(self.folder, 0, event)) >= enough, HANG_SECONDS, event)
+
+    def one_of(self, kinds, ranks):
         def others():
-            pids = {process.pid for process in our_actors().get(kind, ())}
+            pids = {process.pid for kind in kinds for process in our_actors().get(kind, ())}
             return sorted(pids - {rank["pid"] for rank in ranks})
 
-        return self.rng.choice(eventually(others, HANG_SECONDS, f"a {kind}"))
+        return self.rng.choice(eventually(others, HANG_SECONDS, kinds))
 
     def flip_a_byte(self, node):
         def name():

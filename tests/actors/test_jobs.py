@@ -1,5 +1,6 @@
 """The examples and commands as users run them, on a head started with `ray start`."""
 
+import re
 import signal
 import subprocess
 import textwrap
@@ -8,7 +9,7 @@ from contextlib import suppress
 import psutil
 import pytest
 import torch
-from helpers import assert_same, eventually, exported, listed, save_steps
+from helpers import assert_same, eventually, exported, listed, save_steps, steps_of
 
 from orchestrator import Checkpointer
 
@@ -39,6 +40,12 @@ def test_the_trainer_under_orchestrator_run(head, distilgpt2, run):
     assert result.returncode == 0, result.stdout
     assert [(entry["step"], entry["ranks"]) for entry in listed(run)] == [(4, 2), (6, 2)]
     assert (run / "adapter/adapter_model.safetensors").exists()
+
+
+def test_the_example_of_a_killed_job(head, run):
+    result = head.submit("python", "recovery.py", "--run", run, "--steps", 12, "--kill-at", 5)
+    assert result.returncode == 0, result.stdout
+    assert re.search("back at step [34] from memory", result.stdout) and steps_of(run) == [12]
 
 
 def test_a_script_that_makes_its_own_process_group_and_exit_status(head, run, tmp_path):

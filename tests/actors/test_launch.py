@@ -35,7 +35,16 @@ def test_a_cluster_without_room_says_what_it_lacks():
     assert cluster.is_embedded()
 
 
-@pytest.mark.parametrize("options", [{"ranks": 0}, {"max_restarts": -1}, {"accelerator": "npu"}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"ranks": 0},
+        {"ranks": (3, 2)},
+        {"ranks": "1:2"},
+        {"max_restarts": -1},
+        {"accelerator": "npu"},
+    ],
+)
 def test_bad_arguments(options):
     with pytest.raises(orchestrator.CheckpointError, match=next(iter(options))):
         orchestrator.launch(print, **options)

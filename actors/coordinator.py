@@ -25,7 +25,7 @@ COORDINATOR = "coordinator"  # how its name ends, by which `status` finds it
 _TICK_SECONDS = 1.0
 
 
-class Attempt(NamedTuple):
+class JobAttempt(NamedTuple):
     number: int
     nodes: tuple[Node, ...]  # of each rank
     restarts: int = 0  # those that were used up
@@ -49,7 +49,7 @@ class Coordinator:
 
     def __init__(self, job: str) -> None:
         self._job = job
-        self._attempt = Attempt(0, ())
+        self._attempt = JobAttempt(0, ())
         self._sessions: Sessions | None = None  # None between attempts
         self._registered: dict[int, Node] = {}
         self._keepers: Keepers | None = None
@@ -68,7 +68,7 @@ class Coordinator:
     # For the driver:
 
     @hidden_task
-    async def begin(self, attempt: Attempt, recovery: Recovery | None) -> None:
+    async def begin(self, attempt: JobAttempt, recovery: Recovery | None) -> None:
         self._history.begin(recovery)
         self._begin(attempt)
 
@@ -96,6 +96,10 @@ class Coordinator:
             self._notify()
 
     @hidden_task
+    async def step(self) -> int:
+        return sum(health.trained for health in self._history.runs.values())
+
+    @hidden_task
     async def end(self, failure: str | None, recovery: Recovery | None) -> None:
         self._sessions = None
         self._history.end(failure, recovery)
@@ -119,7 +123,7 @@ class Coordinator:
         if len(self._registered) < size:
             await self._next_change(POLL_SECONDS)
         elif not self._sessions:
-            self._begin(Attempt(0, tuple(self._registered[rank] for rank in range(size))))
+            self._begin(JobAttempt(0, tuple(self._registered[rank] for rank in range(size))))
         return self._registered
 
     @hidden_task
@@ -166,7 +170,7 @@ class Coordinator:
     async def dag_step(self, key: int) -> None:
         await self._tasks.last(key)
 
-    def _begin(self, attempt: Attempt) -> None:
+    def _begin(self, attempt: JobAttempt) -> None:
         self._attempt = attempt
         self._sessions = Sessions(tuple(node.name for node in attempt.nodes), self._watch)
         self._sessions.stop.can_restart = attempt.can_restart

@@ -5,7 +5,7 @@ import time
 from typing import Any, Self
 
 from orchestrator.actors import cluster, last_word, variables
-from orchestrator.actors.coordinator import Attempt, News
+from orchestrator.actors.coordinator import JobAttempt, News
 from orchestrator.actors.driver import say
 from orchestrator.actors.group import RankGroup
 from orchestrator.actors.keepers import KeeperPool
@@ -37,7 +37,8 @@ class Job:
         self._prefix = f"{name}-{self._id[:4]}"  # of its actors' names
         self._driver = cluster.driver_context()
         self._restarts = Restarts(max_restarts)
-        self._room = (SliceReservation if request.accelerator == "tpu" else Reservation)(request)
+        is_tpu = request.accelerator == "tpu"
+        self._room = SliceReservation(request) if is_tpu else Reservation(request, max_restarts > 0)
         self._coordinator = Supervision(name, self._prefix)
         self._keepers = KeeperPool(name, self._prefix, self._driver)
         self._standbys = Standbys(name, self._prefix, self._driver)
@@ -45,14 +46,15 @@ class Job:
         self._ranks: RankGroup | None = None
         self._last_ranks: RankGroup | None = None
         self._recovery: Recovery | None = None
-        self._is_whole = False  # whether it has run to its end
+        self._has_finished = False
 
     def run(self, packed: bytes) -> list[Any]:
         """One return value for each rank, or the failure that caused the others."""
         while True:
             ending = self.attempt(packed)
-            if not (cause := self._restarts.after(ending)):
-                self._is_whole = not (ending.error or ending.has_stopped)
+            step = self._coordinator.step() if ending.has_stopped else None
+            if not (cause := self._restarts.after(ending, step)):
+                self._has_finished = not (ending.error or ending.has_stopped)
                 return ending.results()
             self._recover(cause, ending)
 
@@ -73,7 +75,7 @@ class Job:
         try:
             self._end_ranks()
             self._standbys.close()
-            if not self._is_whole:
+            if not self._has_finished:
                 last_word.commit_all(self._keepers)
             elif self._restarts.attempt:
                 last_word.commit_restored(self._keepers, self._restarts.attempt)
@@ -120,7 +122,7 @@ class Job:
         self._end_phase("start")
         if self._recovery:
             self._recovery.standbys = len(warm)
-        attempt = Attempt(restarts.attempt, nodes, restarts.used, restarts.are_allowed)
+        attempt = JobAttempt(restarts.attempt, nodes, restarts.used, restarts.are_allowed)
         self._coordinator.begin(attempt, self._recovery, self._request.start_timeout)
         if self._has_standbys:
             attempts = restarts.attempt + 1, restarts.most_attempts
@@ -130,7 +132,9 @@ class Job:
 
     def _new_rank(self, placement: Placement, rank: int) -> Any:
         name = f"{self._prefix}/{secrets.token_hex(2)}/rank-{rank}"
-        options = RankActor.options(name=name, **placement.options(placement.bundles[rank].index))
+        options = RankActor.options(
+            name=name, **placement.bundles[rank].options(placement.resources)
+        )
         return options.remote(f"{self._name} rank {rank}", self._driver, self._has_standbys)
 
     def _tend(self, sigterm: Sigterm) -> bool:

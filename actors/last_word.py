@@ -1,4 +1,4 @@
-"""When the driver has the keepers commit their newest snapshots. Its failures are only told."""
+"""When the driver has the keepers commit their newest snapshots."""
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
@@ -14,7 +14,8 @@ from orchestrator.run.sigterm import Sigterm
 
 def commit_all(pool: KeeperPool) -> None:
     """For a job that ends before its time."""
-    _commit(pool, lambda newest: True)
+    for fault in _commit(pool, lambda newest: True):
+        say(fault)
 
 
 def commit_restored(pool: KeeperPool, attempt: int) -> None:
@@ -22,18 +23,26 @@ def commit_restored(pool: KeeperPool, attempt: int) -> None:
 
     If it resumed there, the failure came after its last step, and may have cost its last save.
     """
-    _commit(pool, lambda newest: newest is not None and newest.id.attempt < attempt)
+    if faults := _commit(pool, lambda newest: newest is not None and newest.id.attempt < attempt):
+        raise CheckpointError("\n".join(faults))
 
 
 def commit_endangered(pool: KeeperPool, leaving: Collection[Node]) -> None:
     """For snapshots that would not be whole without those nodes."""
     names = {node.name for node in leaving}
-    _commit(pool, lambda newest: bool(newest and any({*on} <= names for _, on in newest.holders)))
+
+    def is_endangered(newest: Kept | None) -> bool:
+        return newest is not None and any({*nodes} <= names for _, nodes in newest.holders)
+
+    for fault in _commit(pool, is_endangered):
+        say(fault)
 
 
-def _commit(pool: KeeperPool, is_due: Callable[[Kept | None], bool]) -> None:
+def _commit(pool: KeeperPool, is_due: Callable[[Kept | None], bool]) -> list[str]:
+    """Returns what has failed."""
+    faults: list[str] = []
     if not pool.nodes:
-        return
+        return faults
     with _holding_sigterm():
         survey = Survey(pool.on(live_nodes(suspects=pool.nodes)))
         for run in sorted(survey.runs):
@@ -42,7 +51,9 @@ def _commit(pool: KeeperPool, is_due: Callable[[Kept | None], bool]) -> None:
                     step, folder = done
                     say(printable(f"committed the snapshot of step {step} to {folder}"))
             except (CheckpointError, OSError) as error:
-                say(printable(f"could not commit the last snapshot of {run}: {describe(error)}"))
+                fault = f"could not commit the last snapshot of {run}: {describe(error)}"
+                faults.append(printable(fault))
+    return faults
 
 
 @contextmanager

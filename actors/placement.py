@@ -1,21 +1,18 @@
-"""Reserves room for the ranks, or says what the cluster lacks."""
+"""Where ranks are placed, and the wait for room, which says what the cluster lacks."""
 
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import ray
-from ray.util.placement_group import placement_group, placement_group_table, remove_placement_group
+from ray.util.placement_group import placement_group_table
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from orchestrator.actors import cluster
 from orchestrator.actors.driver import say
 from orchestrator.actors.nodes import Node
-from orchestrator.actors.starting import NodeLost, get_while_starting
-from orchestrator.errors import CheckpointError, format_list
+from orchestrator.errors import CheckpointError
 
 _WAIT_SECONDS = 1  # at a time, since Ray lets no signal through meanwhile
 _REPORT_SECONDS = 10
@@ -41,36 +38,35 @@ class ResourceRequest:
         return max(self.timeout or 0, _DEFAULT_TIMEOUT)
 
 
-@dataclass(frozen=True, order=True)
+@dataclass(frozen=True)
 class Bundle:
-    """One rank's place in the placement group."""
+    """One rank's place in a placement group."""
 
-    node: Node
-    gpu: str  # its id, if it has one
+    group: Any
     index: int
+    node: Node
+    gpu: str = ""  # its id
+
+    def options(self, resources: dict[str, float]) -> dict[str, Any]:
+        """For an actor or a task that is to fill it."""
+        others = dict(resources)
+        return {
+            "num_cpus": others.pop("CPU"),
+            "num_gpus": others.pop("GPU", 0),
+            "resources": others,
+            "scheduling_strategy": PlacementGroupSchedulingStrategy(self.group, self.index),
+        }
 
 
 @dataclass(frozen=True)
 class Placement:
-    group: Any
     resources: dict[str, float]  # of each rank
     bundles: list[Bundle]  # in rank order: the ranks of a node are neighbours
-    release: Callable[[], None]
 
     @property
     def nodes(self) -> tuple[Node, ...]:
         """Of each rank."""
         return tuple(bundle.node for bundle in self.bundles)
-
-    def options(self, bundle: int) -> dict[str, Any]:
-        """For an actor or a task that is to fill that bundle."""
-        others = dict(self.resources)
-        return {
-            "num_cpus": others.pop("CPU"),
-            "num_gpus": others.pop("GPU", 0),
-            "resources": others,
-            "scheduling_strategy": PlacementGroupSchedulingStrategy(self.group, bundle),
-        }
 
 
 def choose_accelerator(accelerator: str, topology: str | None) -> str:
@@ -95,67 +91,14 @@ def resources_of_a_rank(request: ResourceRequest) -> dict[str, float]:
     return {"CPU": cpus} | ({"GPU": 1.0} if request.accelerator == "gpu" else {})
 
 
-def place(request: ResourceRequest, ranks: int) -> Placement:
-    """On as few nodes as possible. It waits for room."""
-    resources = resources_of_a_rank(request)
-    timeout = choose_timeout(request, ranks, resources)
-    group = placement_group([resources] * ranks, strategy="PACK")
-    with _released_on_failure(group):
-        wait_for_room(group.wait, partial(current_shortage, ranks, resources), timeout)
-        return _placement_in(group, request)
-
-
-def place_on(request: ResourceRequest, nodes: list[Node], seconds: float) -> Placement | None:
-    """With a node for each rank. None if they have no room in time."""
-    selectors = [{"ray.io/node-id": node.id} for node in nodes]
-    bundles = [resources_of_a_rank(request)] * len(nodes)
-    group = placement_group(bundles, bundle_label_selector=selectors)
-    with _released_on_failure(group):
-        if group.wait(seconds):
-            return _placement_in(group, request)
-    remove_placement_group(group)
-    return None
-
-
 def bundles_in(group: Any) -> list[Bundle]:
+    """None unless all of them are placed."""
+    table = placement_group_table(group)
+    if table["state"] != "CREATED":
+        return []
     known = {node.id: node for node in map(Node.of, ray.nodes())}
-    nodes = placement_group_table(group)["bundles_to_node_id"]
-    if not all(node in known for node in nodes.values()):
-        raise NodeLost("a node was lost as the ranks were placed")
-    return [Bundle(known[node], "", index) for index, node in sorted(nodes.items())]
-
-
-@contextmanager
-def _released_on_failure(group: Any) -> Iterator[None]:
-    try:
-        yield
-    except BaseException:
-        remove_placement_group(group)
-        raise
-
-
-def _placement_in(group: Any, request: ResourceRequest) -> Placement:
-    bundles, release = bundles_in(group), partial(remove_placement_group, group)
-    placed = Placement(group, resources_of_a_rank(request), bundles, release)
-    if request.accelerator == "gpu":
-        # Tasks ask, since a standby that becomes a rank is not in the bundle that it uses.
-        calls = [_own_gpu.options(**placed.options(bundle.index)).remote() for bundle in bundles]
-        nodes = placed.nodes
-
-        def who(late: list[int]) -> str:
-            return f"the workers on {format_list({nodes[index].name for index in late})}"
-
-        gpus = get_while_starting(calls, who, nodes, request.start_timeout)
-        bundles = [replace(bundle, gpu=gpu) for bundle, gpu in zip(bundles, gpus, strict=True)]
-    return replace(placed, bundles=sorted(bundles))
-
-
-def _find_own_gpu() -> str:
-    return str(ray.get_runtime_context().get_accelerator_ids()["GPU"][0])
-
-
-_options: Any = {"enable_task_events": False, "max_calls": 0}  # it leaves no CUDA context behind
-_own_gpu: Any = ray.remote(**_options)(_find_own_gpu)
+    nodes = sorted(table["bundles_to_node_id"].items())
+    return [Bundle(group, index, known[node]) for index, node in nodes]
 
 
 def choose_timeout(request: ResourceRequest, ranks: int, resources: dict[str, float]) -> float:

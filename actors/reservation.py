@@ -1,92 +1,145 @@
-"""A job's room on CPUs or GPUs, held from one attempt to the next. It shrinks and grows."""
+"""A job's room on CPUs or GPUs, held from one attempt to the next. It shrinks and grows.
+
+Ray frees a placement group only as a whole, and another job may take what is freed. So a job that
+may be placed again holds a group on each node, and gives up only those of the nodes that it loses.
+"""
 
 import time
 from collections import Counter
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import ray
-from ray.util.placement_group import placement_group, placement_group_table, remove_placement_group
+from ray.util.placement_group import placement_group, remove_placement_group
 
 from orchestrator.actors import placement
-from orchestrator.actors.nodes import Node, usable_nodes
-from orchestrator.actors.placement import Placement, ResourceRequest
+from orchestrator.actors.nodes import usable_nodes
+from orchestrator.actors.placement import Bundle, Placement, ResourceRequest
+from orchestrator.actors.starting import get_while_starting
+from orchestrator.errors import format_list
 
+_GRANT_SECONDS = 0.5  # for room that is free
+_REGROUP_SECONDS = 5.0
 _LOOK_SECONDS = 1.0
 _SETTLE_SECONDS = 2.0  # nodes often come several at once, and each resize is a restart
-_CLAIM_SECONDS = 3.0  # for room that looked free
 
 
 class Reservation:
-    def __init__(self, request: ResourceRequest) -> None:
+    def __init__(self, request: ResourceRequest, can_restart: bool) -> None:
         self._request = request
         self._most = request.ranks or 1
         self._least = request.least or self._most
+        self._holds_by_node = can_restart or self._least < self._most
         self._resources = placement.resources_of_a_rank(request)
-        self._held: Placement | None = None
+        self._groups: set[Any] = set()  # all that are not given back yet
+        self._held: list[Bundle] = []
         # One group for each rank that it lacks. While pending, they make an autoscaler add nodes.
         self._wishes: list[Any] = []
         self._granted = 0
         self._looked_at = self._granted_at = 0.0
 
     def renew(self) -> Placement:
-        """As many places as there are, on the nodes that it had if it can."""
-        if not (self._held and self._move()):
-            self.release()
-            self._held = placement.place(self._request, self._least)
-            if self._least < self._most and not self._move():
-                self._held = placement.place(self._request, self._least)
-        assert self._held
-        missing = self._most - len(self._held.bundles) - len(self._wishes)
-        self._wishes += [placement_group([self._resources]) for _ in range(missing)]
-        return self._held
+        """As many places as there are, among them all that it had and can still use."""
+        usable = usable_nodes(suspects={bundle.node for bundle in self._held})
+        lost = {bundle.group for bundle in self._held if bundle.node not in usable}
+        self._held = [bundle for bundle in self._held if bundle.group not in lost]
+        self._give_back(lost)
+        if self._missing and not self._wishes:  # together, so as to get few nodes
+            group = self._ask_for(self._missing)
+            if group.wait(_GRANT_SECONDS):
+                self._hold(group)
+            else:
+                self._give_back({group})
+        if self._held:
+            self._take_single_places()
+        while len(self._held) < self._least:
+            self.release()  # jobs that each held a part could wait for one another
+            self._wait_for_least()
+            self._take_single_places()
+        if "GPU" in self._resources:
+            self._find_gpus()
+        return Placement(self._resources, sorted(self._held, key=lambda b: (b.node, b.gpu)))
 
     def has_more_room(self) -> bool:
         now = time.monotonic()
         if self._wishes and now > self._looked_at + _LOOK_SECONDS:
-            granted = self._places_in(self._wishes, usable_nodes()).total()
-            if granted != self._granted:
+            if (granted := len(self._granted_wishes())) != self._granted:
                 self._granted, self._granted_at = granted, now
             self._looked_at = now
         is_settled = self._granted == len(self._wishes) or now > self._granted_at + _SETTLE_SECONDS
         return self._granted > 0 and is_settled
 
     def release(self) -> None:
-        held, self._held, self._granted = self._held, None, 0
-        while self._wishes:
-            remove_placement_group(self._wishes.pop())
-        if held:
-            held.release()
+        self._held, self._wishes, self._granted = [], [], 0
+        self._give_back({*self._groups})
 
-    def _move(self) -> bool:
-        """To the best places that there are just now. False if those are too few."""
-        assert self._held
-        before = Counter(self._held.nodes)
-        usable = usable_nodes(suspects=before)
-        room = self._places_in([self._held.group, *self._wishes], usable) + self._free(usable)
-        # Ranks stay where their snapshots and standbys are. New ones go on as few nodes as can be.
-        staying = before & room
-        others = sorted((room - staying).items(), key=lambda own: (-before[own[0]], -own[1]))
-        chosen = [*staying.elements(), *Counter(dict(others)).elements()][: self._most]
-        if Counter(chosen) == before:
-            self._granted = 0
-            return True
-        self.release()
-        if len(chosen) >= self._least:
-            self._held = placement.place_on(self._request, chosen, _CLAIM_SECONDS)
-        return self._held is not None
+    @property
+    def _missing(self) -> int:
+        return self._most - len(self._held)
 
-    def _free(self, usable: set[Node]) -> Counter[Node]:
-        free = ray._private.state.available_resources_per_node()  # Ray has no public way to ask
+    def _ask_for(self, ranks: int, **options: Any) -> Any:
+        group = placement_group([self._resources] * ranks, strategy="PACK", **options)
+        self._groups.add(group)
+        return group
 
-        def places(node: Node) -> int:
-            have = free.get(node.id, {})
-            fitting = (have.get(name, 0) / amount for name, amount in self._resources.items())
-            return min(int(min(fitting) + 1e-6), self._most)
+    def _give_back(self, groups: set[Any]) -> None:
+        for group in groups:
+            self._groups.remove(group)
+            remove_placement_group(group)
 
-        return Counter({node: places(node) for node in sorted(usable)})
+    def _wait_for_least(self) -> None:
+        timeout = placement.choose_timeout(self._request, self._least, self._resources)
+        group = self._ask_for(self._least)
+        shortage = partial(placement.current_shortage, self._least, self._resources)
+        placement.wait_for_room(group.wait, shortage, timeout)
+        self._hold(group)
 
-    def _places_in(self, groups: list[Any], usable: set[Node]) -> Counter[Node]:
-        by_id = {node.id: node for node in usable}
-        tables = (placement_group_table(group) for group in groups)
-        ids = (id for table in tables for id in table["bundles_to_node_id"].values())
-        return Counter(by_id[id] for id in ids if id in by_id)
+    def _hold(self, group: Any) -> None:
+        """It holds none of that room if another job gets in between."""
+        bundles = placement.bundles_in(group)
+        counts = Counter(bundle.node for bundle in bundles)
+        if len(counts) <= 1 or not self._holds_by_node:
+            self._held += bundles
+            return
+        own = {
+            self._ask_for(ranks, bundle_label_selector=[{"ray.io/node-id": node.id}] * ranks)
+            for node, ranks in counts.items()
+        }
+        self._give_back({group})
+        if all(each.wait(_REGROUP_SECONDS) for each in own):
+            self._held += [bundle for each in own for bundle in placement.bundles_in(each)]
+        else:
+            self._give_back(own)
+
+    def _take_single_places(self) -> None:
+        new = [self._ask_for(1) for _ in range(self._missing - len(self._wishes))]
+        self._wishes += new
+        all(wish.wait(_GRANT_SECONDS) for wish in new)
+        granted, self._granted = self._granted_wishes(), 0
+        self._held += granted
+        self._wishes = [wish for wish in self._wishes if wish not in {b.group for b in granted}]
+
+    def _granted_wishes(self) -> list[Bundle]:
+        usable = usable_nodes() if self._wishes else set()
+        return [b for wish in self._wishes for b in placement.bundles_in(wish) if b.node in usable]
+
+    def _find_gpus(self) -> None:
+        """Tasks ask, since a standby that becomes a rank is not in the bundle that it uses."""
+        new = [bundle for bundle in self._held if not bundle.gpu]
+        calls = [_own_gpu.options(**bundle.options(self._resources)).remote() for bundle in new]
+
+        def who(late: list[int]) -> str:
+            return f"the workers on {format_list({new[index].node.name for index in late})}"
+
+        gpus = get_while_starting(calls, who, [b.node for b in new], self._request.start_timeout)
+        known = [bundle for bundle in self._held if bundle.gpu]
+        self._held = known + [replace(b, gpu=gpu) for b, gpu in zip(new, gpus, strict=True)]
+
+
+def _find_own_gpu() -> str:
+    return str(ray.get_runtime_context().get_accelerator_ids()["GPU"][0])
+
+
+_options: Any = {"enable_task_events": False, "max_calls": 0}  # it leaves no CUDA context behind
+_own_gpu: Any = ray.remote(**_options)(_find_own_gpu)

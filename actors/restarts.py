@@ -7,6 +7,10 @@ from orchestrator.actors.outcomes import Ending
 from orchestrator.actors.placement import NoRoom
 from orchestrator.errors import describe
 
+# SIGTERMs in a row with no step between them. Then something is wrong, and they count.
+_MOST_IDLE_STOPS = 5
+_SIGTERM = "a rank got SIGTERM"
+
 
 @dataclass
 class Restarts:
@@ -15,6 +19,8 @@ class Restarts:
     attempt: int = 0
     is_stopped: bool = False  # the driver, which is final
     is_draining: bool = False  # a node of this attempt
+    _idle_stops: int = 0
+    _step: int | None = None
 
     @property
     def are_allowed(self) -> bool:
@@ -29,15 +35,17 @@ class Restarts:
         """Unless more come free."""
         return self.attempt + 1 + self.most - self.used
 
-    def after(self, ending: Ending) -> str | None:
+    def after(self, ending: Ending, step: int | None) -> str | None:
         """The cause of the next attempt, or None if the job ends."""
         error = ending.error
         if self.is_stopped or isinstance(error, NoRoom) or not (error or ending.has_stopped):
             return None
+        self._idle_stops = self._idle_stops + 1 if step == self._step else 0
+        self._step = step
         if cause := self._free_cause(ending):
             say(f"placing the job again after {cause}")
-        elif isinstance(error, Exception) and self.are_left:
-            cause, self.used = describe(error), self.used + 1
+        elif self.are_left and isinstance(error, Exception | None):
+            cause, self.used = describe(error) if error else _SIGTERM, self.used + 1
             say(f"restart {self.used} of {self.most} after {cause}")
         else:
             return None
@@ -49,4 +57,5 @@ class Restarts:
             return "a node was drained"
         if ending.is_resized:
             return "room for more ranks has come"
-        return "a rank got SIGTERM" if ending.has_stopped and self.are_allowed else None
+        is_free = ending.has_stopped and self.are_allowed and self._idle_stops < _MOST_IDLE_STOPS
+        return _SIGTERM if is_free else None

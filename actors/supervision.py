@@ -1,12 +1,13 @@
 """The driver's side of the coordinator, which lasts as long as the job unless it fails itself."""
 
+from contextlib import suppress
 from itertools import count
 from typing import Any
 
 import ray
 from ray.exceptions import RayActorError, RayError
 
-from orchestrator.actors.coordinator import COORDINATOR, Attempt, CoordinatorActor, News
+from orchestrator.actors.coordinator import COORDINATOR, CoordinatorActor, JobAttempt, News
 from orchestrator.actors.nodes import Node
 from orchestrator.actors.starting import get_while_starting
 from orchestrator.control.keepers import Keepers
@@ -33,7 +34,7 @@ class Supervision:
             ).remote(self._job)
         return self._actor
 
-    def begin(self, attempt: Attempt, recovery: Recovery | None, timeout: float) -> None:
+    def begin(self, attempt: JobAttempt, recovery: Recovery | None, timeout: float) -> None:
         self._checking = None
         beginning = self.actor.begin.remote(attempt, recovery)
         get_while_starting([beginning], lambda _: "the coordinator", (), timeout)
@@ -55,6 +56,12 @@ class Supervision:
 
     def provide(self, attempt: int, keepers: Keepers) -> None:
         self.actor.provide.remote(attempt, keepers)
+
+    def step(self) -> int | None:
+        """A number that changes as the job saves or keeps later steps."""
+        with suppress(RayError):
+            return int(ray.get(self.actor.step.remote(), timeout=_ANSWER_SECONDS))
+        return None
 
     def end(self, failure: str | None, recovery: Recovery) -> None:
         try:

@@ -2,8 +2,6 @@
 
 import re
 from concurrent.futures import Future, wait
-from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,9 +9,8 @@ import ray
 from ray.util.tpu import SlicePlacementGroup, get_tpu_worker_resources
 
 from orchestrator.actors import placement
-from orchestrator.actors.nodes import usable_nodes
-from orchestrator.actors.placement import NoRoom, Placement, ResourceRequest
-from orchestrator.actors.starting import NodeLost
+from orchestrator.actors.nodes import Node, usable_nodes
+from orchestrator.actors.placement import Bundle, NoRoom, Placement, ResourceRequest
 from orchestrator.errors import CheckpointError, format_names
 from orchestrator.util.threads import spawn
 
@@ -26,36 +23,74 @@ class SliceReservation:
     def __init__(self, request: ResourceRequest) -> None:
         self._request = request
         self._kind: tuple[str, str] | None = None  # the cluster may not show it again
-        self._held: Placement | None = None
+        self._slice: Any = None
+        self._hosts: tuple[Node, ...] = ()
 
     def renew(self) -> Placement:
         self._kind = self._kind or _choose_slice(self._request.topology)
-        if held := self._held:
-            usable = usable_nodes(suspects=held.nodes)
-            if usable.issuperset(held.nodes):
-                return held
-            # Ray picks a slice by its first host. Holding that keeps it from picking this again.
-            if held.nodes[0] not in usable:
-                self.release()
-        new = _place(self._request, *self._kind, broken=self._held)
-        if self._held and self._held.group is not new.group:
+        hosts, resources = _count_hosts(self._request, *self._kind)
+        # Ray picks a slice by its first host. While we hold that, it picks another slice.
+        if self._hosts and self._hosts[0] not in usable_nodes(suspects=self._hosts):
             self.release()
-        self._held = new
-        return new
+        while not (bundles := self._bundles()):
+            self._wait_for_a_slice(*self._kind, hosts, resources)
+        placed = Placement(resources, bundles)
+        self._hosts = placed.nodes
+        return placed
 
     def has_more_room(self) -> bool:
         return False
 
     def release(self) -> None:
-        held, self._held = self._held, None
+        held, self._slice, self._hosts = self._slice, None, ()
         if held:
-            held.release()
+            held.shutdown()
+
+    def _bundles(self) -> list[Bundle]:
+        """If the slice is whole. Ray ties them to the hosts in order of worker id."""
+        bundles = placement.bundles_in(self._slice.placement_group) if self._slice else []
+        nodes = {bundle.node for bundle in bundles}
+        return bundles if nodes and nodes <= usable_nodes(suspects=nodes) else []
+
+    def _wait_for_a_slice(
+        self, version: str, topology: str, hosts: int, resources: dict[str, float]
+    ) -> None:
+        """A new one, or the broken one if that gets a new host first."""
+        timeout = placement.choose_timeout(self._request, hosts, resources)
+
+        def shortage() -> str:
+            lacking = placement.current_shortage(hosts, resources)
+            return f"a whole {version}:{topology} slice: {lacking}"
+
+        # Ray's call blocks in silence until it has a slice's first host.
+        reserve = partial(SlicePlacementGroup, head_reservation_timeout_s=timeout)
+        reserving: Future[Any] = spawn(partial(reserve, topology, version))
+
+        def is_ready(seconds: float) -> bool:
+            is_pending = wait([reserving], seconds).not_done
+            has_head = not (is_pending or isinstance(reserving.exception(), TimeoutError))
+            if has_head and reserving.result().placement_group.wait(seconds):
+                self.release()
+                self._slice = reserving.result()
+                return True
+            return bool(self._bundles())
+
+        def give_back_unless_taken(done: Future[Any]) -> None:
+            if not done.exception() and done.result() is not self._slice:
+                done.result().shutdown()
+
+        try:
+            placement.wait_for_room(is_ready, shortage, timeout)
+        except ValueError as error:
+            raise NoRoom(f"{version}:{topology} is no TPU slice: {error}") from None
+        finally:
+            reserving.add_done_callback(give_back_unless_taken)
 
 
-def _place(
-    request: ResourceRequest, version: str, topology: str, broken: Placement | None
-) -> Placement:
-    """A new slice, or the broken one if it gets a new host first."""
+def _count_hosts(
+    request: ResourceRequest, version: str, topology: str
+) -> tuple[int, dict[str, float]]:
+    """And the resources of each."""
     try:
         hosts, resources = get_tpu_worker_resources(topology, version)
     except ValueError as error:
@@ -65,49 +100,7 @@ def _place(
             f"a {version}:{topology} slice has {hosts} hosts and takes one rank on each, not "
             f"{request.ranks} in all. Leave out the number of ranks."
         )
-    timeout = placement.choose_timeout(request, hosts, resources)
-
-    def shortage() -> str:
-        return f"a whole {version}:{topology} slice: {placement.current_shortage(hosts, resources)}"
-
-    # Ray's call blocks in silence until it has a slice's first host.
-    reserve = partial(SlicePlacementGroup, head_reservation_timeout_s=timeout)
-    reserving: Future[Any] = spawn(partial(reserve, topology, version))
-
-    def give_back() -> None:
-        reserving.add_done_callback(lambda done: done.exception() or done.result().shutdown())
-
-    mended: list[Placement] = []
-
-    def is_ready(seconds: float) -> bool:
-        mended.extend(filter(None, [broken and _mended(broken)]))
-        if mended:
-            return True
-        if wait([reserving], seconds).not_done or isinstance(reserving.exception(), TimeoutError):
-            return False
-        return bool(reserving.result().placement_group.wait(seconds))
-
-    try:
-        placement.wait_for_room(is_ready, shortage, timeout)
-    except BaseException as error:
-        give_back()
-        if isinstance(error, ValueError):
-            raise NoRoom(f"{version}:{topology} is no TPU slice: {error}") from None
-        raise
-    if mended:
-        give_back()
-        return mended[0]
-    reserved = reserving.result()
-    group = reserved.placement_group  # Ray ties its bundles to the hosts in order of worker id
-    return Placement(group, resources, placement.bundles_in(group), reserved.shutdown)
-
-
-def _mended(broken: Placement) -> Placement | None:
-    with suppress(NodeLost):
-        now = replace(broken, bundles=placement.bundles_in(broken.group))
-        if now.nodes != broken.nodes and usable_nodes().issuperset(now.nodes):
-            return now
-    return None
+    return hosts, resources
 
 
 def _choose_slice(typed: str | None) -> tuple[str, str]:

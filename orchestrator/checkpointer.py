@@ -151,7 +151,8 @@ class Checkpointer:
         )
         is_shared = shared_storage or not run.is_node_local
         about_run = RunNote(opened.elsewhere, opened.folders, is_shared, retention, opened.job)
-        self._kept = KeptSnapshots(context.keepers, session, about_run) if context.keepers else None
+        service = context.keepers
+        self._kept = KeptSnapshots(service, session, about_run, opened.is_new) if service else None
         self._lacks_keepers = False
         self._sigterm = Sigterm.listen()
         self._unseen_metric: str | None = retention.best.metric if retention.best else None
@@ -222,7 +223,7 @@ class Checkpointer:
             self._settle_snapshot(stacklevel=4)
             if not kept.has_failed:
                 self._end_attempt(scope.cut)
-        return Handle(future, self._callers, needs_copy=len(set(self._context.nodes)) > 1)
+        return Handle(future, self._callers)
 
     @guarded(takes_turns=True)
     def export(
@@ -277,7 +278,7 @@ class Checkpointer:
         self._wait()
         self._workspace.step_guard.wait()
         session, state, kept = self._session, self._workspace.state, self._kept
-        memory = Memory(kept.service.running, kept.note) if kept and kept.service.running else None
+        memory = Memory(kept.keepers, kept.note) if kept and kept.keepers else None
         loaded = restore(session, state, self._writer, memory, request)
         self.restored = loaded.restored
         if kept and loaded.snapshot:

@@ -11,12 +11,9 @@ from orchestrator.save.reports import Outcome
 class Handle:
     """A call that goes on in the background."""
 
-    def __init__(
-        self, future: CallFuture[Outcome], callers: Callers, needs_copy: bool = False
-    ) -> None:
+    def __init__(self, future: CallFuture[Outcome], callers: Callers) -> None:
         self._future = future
         self._callers = callers
-        self._needs_copy = needs_copy
         self._has_warned = False
 
     @guarded(takes_turns=False)
@@ -33,7 +30,7 @@ class Handle:
 
     def _result(self, stacklevel: int) -> str:
         outcome = self._future.result()
-        if self._needs_copy and (reason := outcome.without_copy):
+        if reason := outcome.without_copy:
             raise CheckpointError(f"{outcome.path} would not survive its node: {reason}")
         has_warned, self._has_warned = self._has_warned, True
         for note in () if has_warned else outcome.warnings:

@@ -54,6 +54,7 @@ class ManagedSaves(Trainer):
 
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **keywords: Any) -> Any:
         self._resume, stock = self._resolve_resume(resume_from_checkpoint)
+        self._is_from_stock = stock is not None
         self._saved_step: int | None = None
         self._kept_step: int | None = None
         self._found_step: int | None = None  # that of `best_model_checkpoint`
@@ -92,8 +93,11 @@ class ManagedSaves(Trainer):
                 return {}, None
         if not wanted:
             return None, None
-        if commits and os.path.realpath(wanted) == commits[-1].path:
-            return {}, None  # as `get_last_checkpoint` finds it, whether or not it is sound
+        # `get_last_checkpoint` gives the last link, be it sound or not. A last word has none.
+        linked = {os.path.realpath(link) for link in Path(output_dir).glob("checkpoint-*")}
+        paths = [commit.path for commit in commits]
+        if os.path.realpath(wanted) in paths[-1:] + [path for path in paths if path in linked][-1:]:
+            return {}, None
         if os.path.isfile(os.path.join(os.path.expanduser(wanted), _TRAINER_STATE)):
             return None, str(wanted)
         return {"source": wanted}, None
@@ -186,7 +190,10 @@ class ManagedSaves(Trainer):
                 self._save_checkpoint(model, trial)
             self.stopped = self.control.should_training_stop = True
         elif every and step % every == 0 and step not in (self._saved_step, self._kept_step):
-            self._checkpoints.snapshot(step)
+            if self._is_from_stock and self._saved_step is None:  # or a restart would go back there
+                self._save_checkpoint(model, trial)
+            else:
+                self._checkpoints.snapshot(step)
             self._kept_step = step
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:

@@ -35,6 +35,7 @@ class KeeperLink(Protocol):
 class Keepers:
     links: Mapping[str, KeeperLink]  # by node
     timeout: float = _ANSWER_SECONDS
+    restarts_silent: bool = True
 
     def allowing(self, size: int, bytes_a_second: float) -> "Keepers":
         """For questions that take as long as there are bytes."""
@@ -69,7 +70,8 @@ class Keepers:
     def _wait(self, asked: Mapping[str, Future[Any]]) -> None:
         _wait(asked.values(), self.timeout)
         for node in (node for node, future in asked.items() if not future.done()):
-            self.links[node].restart()
+            if self.restarts_silent:
+                self.links[node].restart()
 
 
 @dataclass

@@ -3,7 +3,7 @@
 import errno
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from orchestrator.control.keepers import KeeperError, Keepers
 from orchestrator.errors import DamageError, describe
@@ -21,7 +21,9 @@ class Parts:
     def __init__(
         self, keepers: Keepers, snapshot: SnapshotId, holders: Holders, here: str | None = None
     ) -> None:
-        self._keepers, self._snapshot, self._holders, self._here = keepers, snapshot, holders, here
+        # Many ranks may queue at a keeper that has the last copy.
+        self._keepers = replace(keepers, restarts_silent=False)
+        self._snapshot, self._holders, self._here = snapshot, holders, here
         self._opened: dict[int, tuple[Extents, SharedMemory | None]] = {}
 
     @property

@@ -26,15 +26,18 @@ def commit_newest(survey: Survey, run: str) -> tuple[int, str] | None:
     if not (kept and note):
         raise CheckpointError("no snapshot is whole any more")
     keepers = replace(survey.keepers, timeout=_STORAGE_SECONDS)
+    checkpoint = Checkpoint(kept.folder(keepers))
+    # The ranks' nodes are known to see the storage. The driver's, which may have a copy, is not.
+    of_ranks = checkpoint.manifest.nodes
     shares: dict[str, list[PartId]] = defaultdict(list)
     for rank, nodes in kept.holders:
         if rank != RECORD:
-            shares[nodes[0]].append(PartId(kept.id, rank))
+            writer = of_ranks[rank] if of_ranks[rank] in nodes else nodes[0]
+            shares[writer].append(PartId(kept.id, rank))
     disks = list(shares)[:1] if note.is_shared else list(shares)
     if _is_committed(kept, keepers.only(disks) if note.is_shared else keepers, note):
         return None
 
-    checkpoint = Checkpoint(kept.folder(keepers))
     small_files = {name: checkpoint.read_file(name) for name in checkpoint.manifest.files}
     # An epoch of its own: a save that the ranks left unfinished may have taken any name in theirs.
     epoch = max(keepers.ask(node, _claim_epoch, note, node) for node in disks)
@@ -46,9 +49,9 @@ def commit_newest(survey: Survey, run: str) -> tuple[int, str] | None:
     }
     keepers.allowing(kept.size, _SLOWEST_STORAGE).collect(writing)
     folders = [keepers.ask(node, _commit, note, node, manifest) for node in disks]
-    for node in disks:
-        keepers.ask(node, _prune, note, node)
-    return kept.step, folders[0]
+    if note.is_shared:  # on the nodes' own disks, older ones may be the only ones with copies
+        keepers.ask(disks[0], _prune, note, disks[0])
+    return kept.step, folders[0] if disks[0] in of_ranks else f"{disks[0]}:{folders[0]}"
 
 
 def _is_committed(kept: Kept, keepers: Keepers, note: RunNote) -> bool:
@@ -114,8 +117,12 @@ def _commit(keeper: Keeper, note: RunNote, node: str, manifest: Manifest) -> str
 
 
 def _prune(keeper: Keeper, note: RunNote, node: str) -> None:
-    for expired in note.retention.expired(_run_on(note, node)):
-        expired.delete()
+    """The job's own last save stays: its script may look for that, as by the Trainer's links."""
+    run = _run_on(note, node)
+    spared = run.commits()[-2:]
+    for expired in note.retention.expired(run):
+        if expired not in spared:
+            expired.delete()
 
 
 def _run_on(note: RunNote, node: str) -> Run:

@@ -36,7 +36,7 @@ class Health:
     snapshot_stall: float | None = None
     goodput: Goodput = field(default_factory=lambda: Goodput(time.monotonic()))
     recovery: Recovery | None = None  # the one that this run's next restore ends
-    _trained: int = 0  # the newest step that the run is known to have reached
+    trained: int = 0  # the newest step that the run is known to have reached
     _stored: int = 0
     _choice: Choice | None = None  # of the restore under way
     _counts: Counter[str] = field(default_factory=Counter)
@@ -44,7 +44,7 @@ class Health:
     @property
     def steps_at_risk(self) -> int:
         """Those that storage does not have, as of the last save or snapshot."""
-        return max(self._trained - self._stored, 0)
+        return max(self.trained - self._stored, 0)
 
     def watch(self, call: Call, passed: str | None) -> None:
         self.watched_at = time.monotonic()
@@ -63,7 +63,7 @@ class Health:
             case Paused(step=int(step)):
                 stall = max(paused.stall for paused in reports.values())
                 self.goodput.pause(step, stall, "commit" in call.steps, time.monotonic())
-                self._trained = step
+                self.trained = step
             case Sealed(step=step, stall=stall):
                 self.snapshot_step, self.snapshot_at, self.snapshot_stall = step, time.time(), stall
             case Committed():
@@ -132,8 +132,8 @@ class Health:
         if choice.is_warm_start:  # its source is on storage, too
             self._stored = step
         # A restore in the middle of training, as of the best weights, takes no time back.
-        if self.recovery or not self._trained:
-            self._trained = step
+        if self.recovery or not self.trained:
+            self.trained = step
             self.goodput.resume(step, time.monotonic())
         if recovery := self.recovery:
             recovery.end_phase("restore")

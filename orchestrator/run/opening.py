@@ -25,6 +25,7 @@ class Probe(NamedTuple):
 
     token: str
     run: str  # as that rank's node calls it
+    is_first: bool  # in a run that had nothing
     is_placed: bool = True  # not in a run that can only be read
 
     def file_in(self, run: Location) -> Location:
@@ -38,6 +39,7 @@ class Opened:
     token: str
     job: Job
     elsewhere: str  # as rank 0 has it
+    is_new: bool
 
 
 def open_plan(
@@ -56,9 +58,9 @@ def open_plan(
 
 def place_probe(run: Location) -> Probe:
     # Listing comes first, because some object stores create a missing bucket on a write.
-    if not run.names() and run.is_file():
+    if (is_first := not run.names()) and run.is_file():
         raise CheckpointError(f"{run} is a file; a run needs a folder")
-    probe = Probe(new_token(), str(run))
+    probe = Probe(new_token(), str(run), is_first)
     try:
         probe.file_in(run).write([])
     except (OSError, CheckpointError) as error:
@@ -93,4 +95,5 @@ def read_epoch(
     folders = {rank.world.nodes[main]: probe.run for main, probe in probes.items()}
     pooled = Run(rank.disks.pool(run, folders, elsewhere))
     job = Job(pooled.latest_epoch(), time.time_ns())
-    return Opened(mains, folders, probes[0].token, job, elsewhere)
+    is_new = not job.epoch_seen and any(probe.is_first for probe in probes.values())
+    return Opened(mains, folders, probes[0].token, job, elsewhere, is_new)

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 from itertools import count
 from typing import NamedTuple
 
-from orchestrator.control.keepers import KeeperService
+from orchestrator.control.keepers import Keepers, KeeperService
 from orchestrator.control.runner import CallFuture
 from orchestrator.control.session import Session
 from orchestrator.memory.finding import RunNote
@@ -26,7 +26,9 @@ class _InFlight(NamedTuple):
 class KeptSnapshots:
     """Every rank's goes through the same states, since a call ends alike on all."""
 
-    def __init__(self, service: KeeperService, session: Session, note: RunNote) -> None:
+    def __init__(
+        self, service: KeeperService, session: Session, note: RunNote, is_new: bool
+    ) -> None:
         self.service, self.note = service, note
         self.is_in_use = False  # from then on, saves are kept too
         self.has_failed = False  # the last one
@@ -37,7 +39,16 @@ class KeptSnapshots:
         self._lease = ExitStack()  # on that one
         self._in_flight: _InFlight | None = None
         self._lacks_copy = False
+        # As in a sweep that empties its folder between trials.
+        self._was_deleted = is_new and note.run in service.closed_runs
+        if self._was_deleted and service.running and session.rank.index == 0:
+            service.running.ask_all(Keeper.forget, note.run)
         service.closed_runs.discard(note.run)
+
+    @property
+    def keepers(self) -> Keepers | None:
+        """Unless they cannot have anything of this run."""
+        return None if self._was_deleted and not self.is_in_use else self.service.running
 
     def request(self, save: SaveRequest) -> KeepRequest:
         new = SnapshotId(self.note.run, self.service.attempt, self._session, next(self._numbers))

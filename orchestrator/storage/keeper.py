@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from orchestrator.errors import CheckpointError
-from orchestrator.tensors.dtypes import Array
 from orchestrator.util.shared_memory import Reference, SharedMemory
 from orchestrator.util.units import format_size
 
@@ -59,7 +59,7 @@ class Turnover(NamedTuple):
             return False
         if (old.attempt, old.session) == (self.new.attempt, self.new.session):
             return part.rank == rank
-        return self.whole is not None
+        return self.whole is not None and old < self.new  # a past attempt's rank may wake up
 
 
 @dataclass
@@ -101,11 +101,14 @@ class Keeper:
         present = spare.files if spare and spare.is_complete else {}
         return [name for name, extent in files.items() if present.get(name) != extent]
 
-    def write(self, part: PartId, offset: int, data: Array) -> None:
+    def write(self, part: PartId, offset: int, data: NDArray[np.uint8]) -> None:
         self.parts[part].memory.write(offset, data.data)
 
     def end_copy(self, part: PartId) -> None:
         self.parts[part].is_complete = True
+
+    def forget(self, run: str) -> None:
+        self.parts = {key: part for key, part in self.parts.items() if key.snapshot.run != run}
 
     def holdings(self) -> list[PartId]:
         return [key for key, part in self.parts.items() if part.is_complete]
@@ -113,7 +116,7 @@ class Keeper:
     def describe(self, part: PartId) -> tuple[Reference, Extents]:
         return self.parts[part].memory.reference, self.parts[part].files
 
-    def read(self, part: PartId, offset: int, length: int) -> Array:
+    def read(self, part: PartId, offset: int, length: int) -> NDArray[np.uint8]:
         out = np.empty(length, np.uint8)
         self.parts[part].memory.read_into(offset, out.data)
         return out

@@ -1,6 +1,7 @@
 """`snapshot`, and a restore from the keepers' memory. Recoveries on Ray are in actors/."""
 
 import math
+import shutil
 import threading
 import warnings
 from contextlib import suppress
@@ -107,6 +108,19 @@ def test_a_later_jobs_commit_wins_and_another_job_sees_nothing(job, run):
     KeptJob().attempt("a", training(run, ("save", 2)))
     assert restored(job, "ab", run) == (2, "storage")
     assert job.last_word() == [None] and steps_of(run) == [1, 2]
+
+
+def test_a_run_that_is_deleted_and_opened_again_is_new(job, run):
+    def sweep(rank):
+        training(run, 5)(rank)
+        with Checkpointer(run, filled(0), state={"note": Box()}) as checkpoints:
+            assert checkpoints.restore() == 5
+        shutil.rmtree(run)
+        with Checkpointer(run, filled(0)) as checkpoints, warnings.catch_warnings(action="error"):
+            assert checkpoints.restore() == 0
+
+    job.attempt("a", sweep)
+    assert job.last_word() == []
 
 
 def test_a_snapshot_goes_before_a_warm_start(job, run, tmp_path):
@@ -252,9 +266,8 @@ def test_a_snapshot_without_a_copy_warns(job, run, nodes, peer):
     with pytest.warns(CheckpointWarning, match="would not survive its node.*full") as caught:
         job.attempt(nodes, training(run, 1, 2))
     assert len(caught) == 1 and restored(job, nodes, run) == (2, "memory")
-    if len(nodes) > 1:
-        with pytest.raises(CheckpointError, match="would not"), pytest.warns(CheckpointWarning):
-            job.attempt(nodes, wait)
+    with pytest.raises(CheckpointError, match="would not"), pytest.warns(CheckpointWarning):
+        job.attempt(nodes, wait)
 
 
 def test_a_diverged_state_does_not_displace_a_sound_one(job, run):

@@ -38,7 +38,7 @@ class Parts:
         with _any_doubt_is_damage():
             if memory:
                 memory.read_into(offset, out)
-            else:
+            elif out:
                 node, part = self._holders[rank][0], PartId(self._snapshot, rank)
                 out[:] = self._keepers.ask(node, Keeper.read, part, offset, len(out)).data
 

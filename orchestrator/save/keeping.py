@@ -100,12 +100,11 @@ def _copy_to_peer(rank: Rank, request: KeepRequest, index: int, packed: Packed) 
 
 
 def _send(keepers: Keepers, peer: str, part: PartId, packed: Packed) -> None:
-    """One chunk travels while the next is read."""
+    """One chunk travels while the next is sent off."""
     under_way: dict[str, Future[Any]] = {}
     for start, stop in packed.ranges():
         for offset in range(start, stop, _CHUNK_BYTES):
-            chunk = np.empty(min(_CHUNK_BYTES, stop - offset), np.uint8)
-            packed.memory.read_into(offset, chunk.data)
+            chunk = np.asarray(packed.memory.view(offset, min(_CHUNK_BYTES, stop - offset)))
             sent = {peer: keepers.links[peer].submit(Keeper.write, part, offset, chunk)}
             keepers.collect(under_way)
             under_way = sent

@@ -117,9 +117,7 @@ class Keeper:
         return self.parts[part].memory.reference, self.parts[part].files
 
     def read(self, part: PartId, offset: int, length: int) -> NDArray[np.uint8]:
-        out = np.empty(length, np.uint8)
-        self.parts[part].memory.read_into(offset, out.data)
-        return out
+        return np.asarray(self.parts[part].memory.view(offset, length))
 
     def size(self, attempt: int, session: int) -> int:
         """Of all that it holds, but for what the ranks of that session share with it."""

@@ -30,7 +30,7 @@ def test_the_job_brings_the_same_cluster_and_a_command_that_parses(monkeypatch):
     assert JOB["spec"]["rayClusterSpec"] == CLUSTER["spec"]
     monkeypatch.chdir(ROOT)
     _, _, *arguments = shlex.split(JOB["spec"]["entrypoint"].replace("/opt/orchestrator/", ""))
-    assert run_command.make_context("run", arguments).params["ranks"] == 8
+    assert run_command.make_context("run", arguments).params["ranks"] == (8, 8)
 
 
 def test_rays_autoscaler_understands_both_pools():

@@ -136,7 +136,8 @@ def test_a_tpu_slice_is_replaced_whole(nodes, tmp_path):
 def test_a_stop_of_the_driver_is_final_and_frees_the_memory(nodes, tmp_path, number):
     nodes.add()
     code = (
-        "import sys, pathlib, orchestrator, recovering\n"
+        "import signal, sys, pathlib, orchestrator, recovering\n"
+        "signal.signal(signal.SIGINT, signal.default_int_handler)\n"  # a shell's `&` ignores it
         "orchestrator.launch(recovering.count_up, pathlib.Path(sys.argv[1]), max_restarts=9)"
     )
     environment = os.environ | {"RAY_ADDRESS": nodes.cluster.address}

@@ -1,7 +1,5 @@
 """A rank's link to the coordinator actor."""
 
-import logging
-import sys
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
@@ -71,12 +69,3 @@ def get_answer(pending: Any, timeout: float) -> Any:
             "Checkpointer(timeout=...)."
         )
     return answers[0]
-
-
-def log_to_stdout() -> None:
-    """Each save's line then reaches the job's log, unless the user has set up the logger."""
-    log = logging.getLogger("orchestrator")
-    if not log.handlers:
-        log.addHandler(logging.StreamHandler(sys.stdout))
-        log.setLevel(logging.INFO)
-        log.propagate = False

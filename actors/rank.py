@@ -13,10 +13,11 @@ from ray import cloudpickle
 from orchestrator.actors.dashboard import hidden_task
 from orchestrator.actors.driver import DriverContext
 from orchestrator.actors.imports import ImportLog
-from orchestrator.actors.link import Contacts, log_to_stdout
+from orchestrator.actors.link import Contacts
 from orchestrator.actors.outcomes import RankFailed, RemoteError, Returned
 from orchestrator.actors.variables import Variables
 from orchestrator.run.stopping import Restarting
+from orchestrator.util.logs import log_to_stdout
 from orchestrator.util.shared_memory import Reference
 
 _EXIT_SECONDS = 10

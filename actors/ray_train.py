@@ -1,17 +1,19 @@
 """Gives a coordinator to Ray workers that something else has started, such as Ray Train."""
 
 import os
+import sys
 import time
+from contextlib import suppress
 from typing import Any
 
 import ray
-import torch.distributed as dist
 
 from orchestrator.actors.coordinator import COORDINATOR, CoordinatorActor
-from orchestrator.actors.link import Contacts, get_answer, log_to_stdout
+from orchestrator.actors.link import Contacts, get_answer
 from orchestrator.actors.nodes import Node
 from orchestrator.control.context import RankContext
 from orchestrator.errors import CheckpointError, format_ranks
+from orchestrator.util.logs import log_to_stdout
 from orchestrator.util.waiting import wait_with_notices
 
 _START_SECONDS = 30  # for the coordinator's process
@@ -19,23 +21,25 @@ _START_SECONDS = 30  # for the coordinator's process
 _joined: dict[str, RankContext] = {}
 
 
-def join_workers(timeout: float) -> RankContext | None:
-    """None if this process is no such worker."""
-    if not (ray.is_initialized() and dist.is_initialized()):
-        return None
-    runtime = ray.get_runtime_context()
-    if runtime.get_actor_id() is None:
-        return None
+def join_workers(rank: int, size: int, timeout: float) -> RankContext:
     # A group's rendezvous is the one thing that its workers share and that others do not.
-    group = f"{runtime.get_job_id()}-{os.getenv('MASTER_ADDR')}:{os.getenv('MASTER_PORT')}"
+    job = ray.get_runtime_context().get_job_id()
+    group = f"{job}-{os.getenv('MASTER_ADDR')}:{os.getenv('MASTER_PORT')}"
     if group not in _joined:
-        rank, size = dist.get_rank(), dist.get_world_size()
         log_to_stdout()
         named = CoordinatorActor.options(name=f"train-{group}/{COORDINATOR}", get_if_exists=True)
         coordinator = named.remote("Ray Train")
         nodes = _wait_for_all(coordinator, {rank: Node.here()}, size, timeout)
         _joined[group] = Contacts(coordinator, 0, nodes).context_of(rank)
     return _joined[group]
+
+
+def is_preempted() -> bool:
+    """Read in place, since `ray.train.get_preemption_info` is a barrier with no time-out."""
+    with suppress(KeyError, RuntimeError, AttributeError):  # no Ray Train, or one without notices
+        context = sys.modules["ray.train.v2._internal.execution.context"].get_train_context()
+        return context.preemption_context.preemption_info is not None
+    return False
 
 
 def _wait_for_all(

@@ -1,4 +1,4 @@
-"""Runs a script on a rank as `python SCRIPT ARGS` would."""
+"""Runs a program on a rank as `python SCRIPT ARGS` or `python -m MODULE ARGS` would."""
 
 import os
 import runpy
@@ -24,3 +24,20 @@ class Script:
         sys.argv = [self.path, *self.arguments]
         sys.path.insert(0, os.path.dirname(os.path.realpath(self.path)))
         runpy.run_path(self.path, run_name="__main__")
+
+
+@dataclass
+class Module:
+    name: str
+    arguments: Sequence[str]
+
+    def __post_init__(self) -> None:
+        self.__name__ = self.name
+        self._directory = os.getcwd()
+
+    def __call__(self) -> None:
+        if os.path.isdir(self._directory):
+            os.chdir(self._directory)
+        sys.argv = [self.name, *self.arguments]
+        sys.path.insert(0, os.getcwd())
+        runpy.run_module(self.name, run_name="__main__", alter_sys=True)

@@ -1,6 +1,9 @@
 """`orchestrator run`."""
 
+import os
 import re
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
 from typing import Any
 
 import click
@@ -19,6 +22,23 @@ def _parse_ranks(
     if not 1 <= least <= most:
         raise click.BadParameter(f"{typed!r} must begin at 1 or more, and end no lower")
     return least, most
+
+
+def _check_script(path: str) -> None:
+    try:
+        click.Path(exists=True, dir_okay=False).convert(path, None, None)
+    except click.BadParameter as error:
+        error.param_hint = "'SCRIPT'"
+        raise
+
+
+def _check_module(name: str) -> None:
+    """Without importing its packages, which would run the user's code on the driver."""
+    top = name.partition(".")[0]
+    if name.endswith(".py") or not all(name.split(".")) or "/" in name:
+        raise click.UsageError(f"-m takes a name such as project.train; leave it out for {name!r}")
+    if not (PathFinder.find_spec(top, [os.getcwd()]) or find_spec(top)):
+        raise click.UsageError(f"there is no module {top!r}, here or among those installed")
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -43,22 +63,26 @@ def _parse_ranks(
     help="Start the script again this often after a failure.",
 )
 @click.option("--standby", is_flag=True, help="Keep spare ranks, with their imports done.")
-@click.argument("script", type=click.Path(exists=True, dir_okay=False))
+@click.option("-m", "--module", is_flag=True, help="SCRIPT is a module, as for `python -m`.")
+@click.argument("script")
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
-def run(script: str, arguments: tuple[str, ...], **options: Any) -> None:
+def run(script: str, arguments: tuple[str, ...], module: bool, **options: Any) -> None:
     """Run a torchrun-style SCRIPT on rank actors.
 
     \b
     Example:
       orchestrator run --ranks 2 train.py --steps 100
+      orchestrator run --ranks 2 -m project.train --steps 100
     """
+    (_check_module if module else _check_script)(script)
+
     from orchestrator.actors.launching import launch
     from orchestrator.actors.outcomes import RankExit, RankTraceback
-    from orchestrator.actors.script import Script
+    from orchestrator.actors.script import Module, Script
     from orchestrator.errors import CheckpointError
 
     try:
-        launch(Script(script, arguments), **options)
+        launch((Module if module else Script)(script, arguments), **options)
     except Exception as error:
         if isinstance(error, CheckpointError):
             report = f"error: {error}"

@@ -32,7 +32,7 @@ from orchestrator.memory.finding import RunNote
 from orchestrator.restore.choosing import Memory, RestoreRequest
 from orchestrator.restore.matching import Restored
 from orchestrator.restore.plan import restore
-from orchestrator.run.opening import open_plan
+from orchestrator.run.opening import open_run
 from orchestrator.run.retention import Retention
 from orchestrator.run.sigterm import Sigterm
 from orchestrator.run.stopping import Restarting, stop_plan
@@ -118,7 +118,6 @@ class Checkpointer:
         self._context = context = find_context(timeout)
         nodes = context.nodes
         world = World(nodes) if shared_storage else World.with_a_disk_per_node(nodes)
-        session = Session(context, world, str(run), timeout)
 
         def prepare() -> Workspace:
             given = TrainingState(model, optimizer, state or {})
@@ -127,15 +126,7 @@ class Checkpointer:
             files = files_written_by(tokenizer.save_pretrained) if wants_files else {}
             return Workspace(given, files, budget, world.size)
 
-        try:
-            plan = open_plan(session.rank, run, elsewhere, timeout, prepare)
-            self._workspace, opened = runner.run(session, plan)
-        except BaseException as error:
-            session.leave(f"could not open the Checkpointer: {describe(error)}")
-            raise
-        if opened.mains != world.mains:
-            session.leave("has found that nodes share a disk")
-            session = Session(context, World(nodes, opened.mains), str(run), timeout)
+        session, self._workspace, opened = open_run(context, world, run, elsewhere, timeout, prepare)
 
         def pooled() -> Run:
             return Run(session.rank.disks.pool(run, opened.folders, elsewhere))
@@ -389,6 +380,7 @@ class Checkpointer:
             self._context.on_exit.remove(self.close)
             atexit.unregister(self._close_at_exit)
             self._session.leave(reason)
+            self._context.release(reason)
             self._workspace.step_guard.remove()
             del self._workspace
             if self._kept:

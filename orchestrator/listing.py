@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from orchestrator.formats.ours.run import Attempt, Run
-from orchestrator.launchers import DEFAULT_TIMEOUT, find_context
+from orchestrator.launchers import find_mounts
 from orchestrator.storage import Address, locate, path_on_other_nodes
 from orchestrator.storage.nodes import Disks
 
@@ -20,7 +20,7 @@ def list_checkpoints(path: Address, *, shared_storage: bool = True) -> list[Comm
     One checkpoint counts as a run of one. With `shared_storage=False`, a rank also finds those
     on the other nodes' disks.
     """
-    disks = Disks(None if shared_storage else find_context(DEFAULT_TIMEOUT).mount_nodes)
+    disks = Disks(None if shared_storage else find_mounts())
     folder = disks.pool(locate(path), {}, path_on_other_nodes(path))
     itself = Attempt.named(folder.name, folder.parent)
     attempts = [itself] if itself else Run(folder).attempts()

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from orchestrator.control.dag import ARRIVE, TRAINING, Dag, Decision, Step
-from orchestrator.control.messages import Failure, Timeline
+from orchestrator.control.messages import Failure, Reply, Timeline
 from orchestrator.control.world import World
 from orchestrator.util.waiting import NOTICE_SECONDS
 
@@ -71,6 +71,11 @@ class Call:
 
     def decisions_for(self, rank: int, names: tuple[str, ...]) -> dict[str, Any]:
         return {name: self.decisions[name].for_rank(rank) for name in names}
+
+    def ending(self, rank: int) -> Reply:
+        if self.failures:
+            return Reply({}, self.failure)
+        return Reply(self.decisions_for(rank, self.dag.decisions))
 
     def duration(self, name: str) -> float:
         """Of a step that has passed."""

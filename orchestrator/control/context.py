@@ -35,6 +35,8 @@ class RankContext:
     mount_nodes: MountNodes = mount_this_machine
     runtime: Runtime = field(default_factory=Runtime)
     keepers: KeeperService | None = None
+    is_preempted: Callable[[], bool] = lambda: False  # by the launcher's own notice
+    release: Callable[[str], None] = lambda reason: None  # for a Checkpointer that is done
     has_stopped: bool = False  # early, because it was asked to
     # A rank numbers its sessions as it opens them, which all ranks do in the same order.
     session_numbers: Iterator[int] = field(default_factory=count)

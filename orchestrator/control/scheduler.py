@@ -39,16 +39,16 @@ class Scheduler:
         self.world = context.world
         self.timeout = timeout
         self.changes = 0  # grows whenever a waiting rank may have an answer
+        self.left: dict[int, str] = {}  # why, by rank
         self._context = context
         self._watch = watch
         self._calls: dict[int, Call] = {}
         self._latest_call = 0
         self._liveness: dict[int, _Liveness] = {}
-        self._left: dict[int, str] = {}
 
     @property
     def is_closed(self) -> bool:
-        return len(self._left) == self.world.size
+        return len(self.left) == self.world.size
 
     def receive(self, message: Message, now: float) -> None:
         rank = message.rank
@@ -73,7 +73,7 @@ class Scheduler:
                         call.progressed_at = now
                 liveness.progress, liveness.stacks = message.progress, message.stacks
             case Leave():
-                self._left[rank] = message.reason
+                self.left[rank] = message.reason
                 for call in self._calls.values():
                     self._fail_if_abandoned(call)
 
@@ -107,8 +107,12 @@ class Scheduler:
         return [
             rank
             for rank, liveness in self._liveness.items()
-            if rank not in self._left and now - liveness.heard_at > seconds
+            if rank not in self.left and now - liveness.heard_at > seconds
         ]
+
+    def endings_for(self, rank: int) -> dict[int, Reply]:
+        """Of the calls that have ended, for a coordinator that cannot stay to be asked."""
+        return {number: call.ending(rank) for number, call in self._calls.items() if call.ended}
 
     def _call_of(self, message: Arrive | Abandon, now: float) -> Call:
         if (number := message.call) not in self._calls:
@@ -180,9 +184,7 @@ class Scheduler:
         call.notified.add(question.rank)
         if len(call.notified) == self.world.size and not call.in_collective:
             del self._calls[question.call]
-        if call.failures:
-            return Reply({}, call.failure)
-        return Reply(call.decisions_for(question.rank, call.dag.decisions))
+        return call.ending(question.rank)
 
     def _reply_to_heartbeat(self, heartbeat: Heartbeat, now: float) -> HeartbeatReply:
         wants_stacks, notices = False, []
@@ -207,10 +209,10 @@ class Scheduler:
         )
 
     def _fail_if_abandoned(self, call: Call) -> None:
-        for step in call.dag.steps if self._left and not call.ended else ():
-            for rank in self._left.keys() & call.pending_ranks(step):
+        for step in call.dag.steps if self.left and not call.ended else ():
+            for rank in self.left.keys() & call.pending_ranks(step):
                 who = self.world.name([rank])
-                self._fail(call, step.name, f"cannot pass {step.name!r}: {who} {self._left[rank]}")
+                self._fail(call, step.name, f"cannot pass {step.name!r}: {who} {self.left[rank]}")
 
     def _time_out(self, call: Call, step: Step, now: float) -> None:
         late = call.pending_ranks(step)

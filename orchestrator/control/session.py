@@ -54,8 +54,8 @@ class Session:
 
     def leave(self, reason: str) -> None:
         """The other ranks' calls that need this one then fail at once, giving `reason`."""
-        self._has_left.set_result(None)
-        with suppress(Exception):  # with the coordinator gone, nobody is left to tell
+        with suppress(Exception):  # it has left already, or nobody is left to tell
+            self._has_left.set_result(None)
             self.link.request(Leave(*self.sender, reason), POLL_SECONDS)
 
     def _send_heartbeats(self) -> None:

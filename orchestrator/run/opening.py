@@ -7,10 +7,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, TypeVar
 
+from orchestrator.control import runner
+from orchestrator.control.context import RankContext
 from orchestrator.control.dag import ARRIVE, TRAINING, from_all_ranks, from_first_rank
 from orchestrator.control.plan import Plan, PlanBuilder, combine
 from orchestrator.control.rank import Rank
-from orchestrator.control.world import FIRST, MAIN
+from orchestrator.control.session import Session
+from orchestrator.control.world import FIRST, MAIN, World
 from orchestrator.errors import CheckpointError, describe, printable
 from orchestrator.formats.ours.run import CONTROL, Job, Run
 from orchestrator.storage import Location, new_token
@@ -40,6 +43,31 @@ class Opened:
     job: Job
     elsewhere: str  # as rank 0 has it
     is_new: bool
+
+
+def open_run(
+    context: RankContext,
+    world: World,
+    run: Location,
+    elsewhere: str,
+    timeout: float,
+    prepare: Callable[[], T],
+) -> tuple[Session, T, Opened]:
+    session = None
+    try:
+        session = Session(context, world, str(run), timeout)
+        plan = open_plan(session.rank, run, elsewhere, timeout, prepare)
+        prepared, opened = runner.run(session, plan)
+        if opened.mains != world.mains:
+            session.leave("has found that nodes share a disk")
+            session = Session(context, World(world.nodes, opened.mains), str(run), timeout)
+    except BaseException as error:
+        reason = f"could not open the Checkpointer: {describe(error)}"
+        if session:
+            session.leave(reason)
+        context.release(reason)
+        raise
+    return session, prepared, opened
 
 
 def open_plan(

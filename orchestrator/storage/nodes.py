@@ -1,10 +1,11 @@
-"""Folders on several nodes' disks, read as if they were one."""
+"""Folders on other nodes' disks, and several of them read as if they were one."""
 
 import errno
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Self, TypeVar
+from functools import cached_property, partial
+from operator import methodcaller
+from typing import Any, Protocol, Self, TypeVar
 
 from orchestrator.storage import locate
 from orchestrator.storage.base import Location, ReadOnlyLocation
@@ -39,6 +40,53 @@ class Disks:
     def format_path(self, location: Location) -> str:
         """A path as it stands in a call, which must read the same on every rank."""
         return "<node-local path>" if self.mount else repr(str(location))
+
+
+class Reachable(Protocol):
+    """A node, as its launcher reaches it. It can be pickled."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def is_here(self) -> bool: ...
+
+    def run(self, work: Callable[[], Any]) -> Any: ...
+
+
+@dataclass(frozen=True, repr=False)
+class RemotePath(ReadOnlyLocation):
+    node: Reachable
+
+    def __str__(self) -> str:
+        return str(locate(self.path)) if self.is_local else f"{self.node.name}:{self.path}"
+
+    @property
+    def is_local(self) -> bool:
+        return self.node.is_here
+
+    def names(self) -> list[str]:
+        return list(self._ask("names"))
+
+    def is_folder(self) -> bool:
+        return bool(self._ask("is_folder"))
+
+    def size(self) -> int:
+        return int(self._ask("size"))
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        if self.is_local:
+            locate(self.path).read_into(offset, out)
+        else:
+            out[:] = self._ask("read", offset, len(out))
+
+    def _ask(self, method: str, *arguments: int) -> Any:
+        work = partial(_on_disk, self.path, methodcaller(method, *arguments))
+        return work() if self.is_local else self.node.run(work)
+
+
+def _on_disk(path: str, question: Callable[[Location], Answer]) -> Answer:
+    return question(locate(path))
 
 
 @dataclass(frozen=True, repr=False)

@@ -6,7 +6,7 @@ DEMO ?= $(CURDIR)/runs/demo
 DEMO_STEPS ?= 6
 CHAOS_STRIKES ?= 100
 
-.PHONY: setup demo test test-slow test-release test-s3 test-xla test-gpu chaos lint bench
+.PHONY: setup demo test test-slow test-release test-s3 test-xla test-oldest test-gpu chaos lint bench
 
 setup: .venv/.ready
 
@@ -16,7 +16,7 @@ setup: .venv/.ready
 	@echo "Installing the libraries into .venv. The first time, this takes a few minutes."
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet "$$(grep '^torch==' constraints.txt)"
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[deepspeed,hf,s3,gcs,dev]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[deepspeed,hf,lightning,s3,gcs,dev]'
 	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps timm
 	touch $@
 
@@ -31,6 +31,15 @@ setup: .venv/.ready
 .venv-xla/.ready: pyproject.toml constraints.txt | .venv-xla/bin/python
 	grep -E '^(accelerate|hypothesis|peft|pytest|ray|torchdata|transformers)' constraints.txt \
 		| xargs .venv-xla/bin/python -m pip install --quiet torch_xla==2.9.0 --editable .
+	touch $@
+
+.venv-oldest/bin/python:
+	$(CONDA_ENV) "$(CURDIR)/.venv-oldest" python=3.12 'pytorch=2.9.1=cpu_generic*' pip
+
+.venv-oldest/.ready: pyproject.toml constraints.txt | .venv-oldest/bin/python
+	.venv-oldest/bin/python -m pip install --quiet --editable . \
+		$$(grep -E '^(hypothesis|pytest|torchdata)' constraints.txt) \
+		$$(.venv-oldest/bin/python tools/lower_bounds.py deepspeed hf lightning)
 	touch $@
 
 demo: setup
@@ -61,6 +70,10 @@ test-xla: setup .venv-xla/.ready
 	.venv-xla/bin/python -m pytest -k 'not zero' tests/engines/xla \
 		tests/test_checkpointer.py tests/state tests/restore/test_restore.py \
 		tests/formats/test_our_format.py tests/save/test_fast_paths.py
+
+# The lower bounds of pyproject.toml, on Python 3.12.
+test-oldest: .venv-oldest/.ready
+	.venv-oldest/bin/python -m pytest tests/hf tests/test_lightning.py
 
 test-gpu: setup
 	$(BIN)/python -m pytest tests/tensors/gpu

@@ -3,10 +3,12 @@
 import re
 from concurrent.futures import Future, wait
 from functools import partial
+from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 import ray
-from ray.util.tpu import SlicePlacementGroup, get_tpu_worker_resources
+from packaging.version import Version
 
 from orchestrator.actors import placement
 from orchestrator.actors.nodes import Node, usable_nodes
@@ -14,6 +16,7 @@ from orchestrator.actors.placement import Bundle, NoRoom, Placement, ResourceReq
 from orchestrator.errors import CheckpointError, format_names
 from orchestrator.util.threads import spawn
 
+_OLDEST_RAY = (2, 61)
 _TOPOLOGY = re.compile(r"(?:(v\w+)[:/ ])?([1-9][0-9]*(?:x[1-9][0-9]*){1,2})")
 
 
@@ -63,7 +66,7 @@ class SliceReservation:
             return f"a whole {version}:{topology} slice: {lacking}"
 
         # Ray's call blocks in silence until it has a slice's first host.
-        reserve = partial(SlicePlacementGroup, head_reservation_timeout_s=timeout)
+        reserve = partial(_ray_tpu().SlicePlacementGroup, head_reservation_timeout_s=timeout)
         reserving: Future[Any] = spawn(partial(reserve, topology, version))
 
         def is_ready(seconds: float) -> bool:
@@ -87,12 +90,20 @@ class SliceReservation:
             reserving.add_done_callback(give_back_unless_taken)
 
 
+def _ray_tpu() -> ModuleType:
+    """Only a TPU job needs a Ray this new."""
+    if Version(ray.__version__).release < _OLDEST_RAY:
+        oldest = ".".join(map(str, _OLDEST_RAY))
+        raise CheckpointError(f"TPU slices need Ray {oldest} or later, not {ray.__version__}")
+    return import_module("ray.util.tpu")
+
+
 def _count_hosts(
     request: ResourceRequest, version: str, topology: str
 ) -> tuple[int, dict[str, float]]:
     """And the resources of each."""
     try:
-        hosts, resources = get_tpu_worker_resources(topology, version)
+        hosts, resources = _ray_tpu().get_tpu_worker_resources(topology, version)
     except ValueError as error:
         raise CheckpointError(f"{version}:{topology} is no TPU slice: {error}") from None
     if request.ranks and not (request.least or request.ranks) <= hosts <= request.ranks:

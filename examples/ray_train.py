@@ -16,14 +16,17 @@ import orchestrator
 def train(config):
     model = prepare_model(torch.nn.Linear(8, 1))
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.1)
-    with orchestrator.Checkpointer(config["run"], model, optimizer, keep_last=2) as checkpoints:
+    options = {"save_every": 1, "keep_last": 2}
+    with orchestrator.Checkpointer(config["run"], model, optimizer, **options) as checkpoints:
         for step in range(checkpoints.restore() + 1, config["steps"] + 1):
             inputs = torch.randn(16, 8, device=get_device())
             loss = (model(inputs) - inputs.sum(1, keepdim=True)).square().mean()
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
-            checkpoints.save(step, metrics={"loss": loss})
+            checkpoints.maybe_save(step, metrics={"loss": loss})
+            if checkpoints.stopped:  # to return would tell Ray Train that the run is finished
+                raise RuntimeError(f"preempted at step {step}")
 
 
 if __name__ == "__main__":

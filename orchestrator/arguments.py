@@ -1,5 +1,6 @@
 """Checks of what a training loop passes to a `Checkpointer`."""
 
+import inspect
 import numbers
 from contextlib import suppress
 from typing import Any
@@ -11,6 +12,11 @@ from orchestrator.formats.ours.manifest import Metric
 def check_timeout(timeout: Any) -> None:
     if not isinstance(timeout, numbers.Real) or not 0 < float(timeout) < 1e9:
         raise CheckpointError(f"timeout must be a number of seconds above 0, not {timeout!r}")
+
+
+def check_on_commit(function: Any) -> None:
+    if function is not None and (not callable(function) or inspect.iscoroutinefunction(function)):
+        raise CheckpointError(f"on_commit must be a plain function of one commit, not {function!r}")
 
 
 def check_step(step: Any) -> int:

@@ -5,13 +5,20 @@ import inspect
 import sys
 import time
 import warnings
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from datetime import timedelta
 from functools import partial
 from types import TracebackType
 from typing import Any, NoReturn, Self, cast
 
-from orchestrator.arguments import check_metrics, check_overlap, check_step, check_timeout
+from orchestrator.arguments import (
+    check_metrics,
+    check_on_commit,
+    check_overlap,
+    check_step,
+    check_timeout,
+)
 from orchestrator.control import runner
 from orchestrator.control.callers import SET_A_FLAG, Callers, guarded, interrupted_code
 from orchestrator.control.context import RankContext
@@ -23,23 +30,27 @@ from orchestrator.errors import CheckpointError, CheckpointWarning, describe, fo
 from orchestrator.export.layout import DEFAULT_SHARD_SIZE, ExportOptions
 from orchestrator.export.staging import Staging
 from orchestrator.export.steps import ExportRequest
-from orchestrator.formats.ours.manifest import Metric
+from orchestrator.formats.ours.manifest import Metric, Uptime
 from orchestrator.formats.ours.run import Run
 from orchestrator.handle import Handle
 from orchestrator.launchers import DEFAULT_TIMEOUT, find_context
+from orchestrator.libraries.owners import has_adapters
 from orchestrator.libraries.scratch import files_written_by
 from orchestrator.memory.finding import RunNote
 from orchestrator.restore.choosing import Memory, RestoreRequest
 from orchestrator.restore.matching import Restored
 from orchestrator.restore.plan import restore
+from orchestrator.run.hooks import Commit, CommitHook
 from orchestrator.run.opening import open_run
 from orchestrator.run.retention import Retention
+from orchestrator.run.schedule import Due, Schedule
 from orchestrator.run.sigterm import Sigterm
-from orchestrator.run.stopping import Restarting, stop_plan
+from orchestrator.run.stopping import Restarting, Vote, vote_plan
 from orchestrator.run.writer import RunWriter
 from orchestrator.save.assignment import EXPORT, SAVE, SNAPSHOT
 from orchestrator.save.capture import Scope
 from orchestrator.save.commit import SaveRequest
+from orchestrator.save.frozen import frozen_plan
 from orchestrator.save.own_export import own_export
 from orchestrator.save.plan import KeepPlan, export_plan, keep_plan, save_plan, snapshot_plan
 from orchestrator.save.reports import Outcome
@@ -48,12 +59,17 @@ from orchestrator.save.workspace import Workspace
 from orchestrator.state.training_state import TrainingState
 from orchestrator.storage import Address, locate, locate_for_writing, path_on_other_nodes
 from orchestrator.tensors.dtypes import parse_float_type
+from orchestrator.tensors.shares import Shares
 from orchestrator.util.exiting import fail_at_exit
 from orchestrator.util.units import parse_size
 
 _NO_KEEPERS = (
     "snapshot() does nothing here, since no keeper outlives this process. Start the job with "
     "`orchestrator run` or orchestrator.launch()."
+)
+_GOES_ON = (
+    "step {step} was saved because the job is asked to stop, but training goes on. Leave the loop "
+    "once `checkpoints.stopped` is set."
 )
 
 
@@ -66,6 +82,10 @@ class Checkpointer:
         optimizer: An optimizer, or a dict of them. A DeepSpeed engine brings its own.
         state: Further things by name: dicts, generators, and objects with `state_dict`.
         tokenizer: Goes into every checkpoint and export, as it is now.
+        save_every: For `maybe_save`: a number of steps, a time such as `"10min"`, or `"auto"`.
+        snapshot_every: Likewise.
+        on_commit: Called with each commit, on rank 0 and in the background.
+        save_frozen: False leaves the frozen weights out, and records their digests.
         keep_last: Keep this many of the newest checkpoints.
         keep_best: Keep the best by a metric: `("loss", "min")`, or `("accuracy", "max", 3)`.
         keep_every: Keep the steps that are multiples of this. With no `keep_*`, all are kept.
@@ -84,6 +104,7 @@ class Checkpointer:
     _is_open: bool
     _kept: KeptSnapshots | None
     _overlap: bool
+    _schedule: Schedule
     _session: Session
     _sigterm: Sigterm
     _workspace: Workspace
@@ -97,6 +118,10 @@ class Checkpointer:
         *,
         state: Mapping[str, Any] | None = None,
         tokenizer: Any = None,
+        save_every: int | str | timedelta | None = None,
+        snapshot_every: int | str | timedelta | None = None,
+        on_commit: Callable[[Commit], object] | None = None,
+        save_frozen: bool = True,
         keep_last: int | None = None,
         keep_best: str | tuple[str, str] | tuple[str, str, int] | None = None,
         keep_every: int | None = None,
@@ -109,6 +134,8 @@ class Checkpointer:
         memory_budget: int | str | None = None,
     ) -> None:
         check_timeout(timeout)
+        check_on_commit(on_commit)
+        self._schedule = Schedule(save_every, snapshot_every)
         if replicate and shared_storage:
             raise CheckpointError("replicate=True is for node-local disks: shared_storage=False")
         retention = Retention.parse(keep_last, keep_total, keep_best, keep_every)
@@ -124,9 +151,11 @@ class Checkpointer:
             given.inspect()
             wants_files = tokenizer is not None and context.rank in world.disks
             files = files_written_by(tokenizer.save_pretrained) if wants_files else {}
-            return Workspace(given, files, budget, world.size)
+            return Workspace(given, files, budget, world.size, bool(save_frozen))
 
-        session, self._workspace, opened = open_run(context, world, run, elsewhere, timeout, prepare)
+        session, self._workspace, opened = open_run(
+            context, world, run, elsewhere, timeout, prepare
+        )
 
         def pooled() -> Run:
             return Run(session.rank.disks.pool(run, opened.folders, elsewhere))
@@ -140,21 +169,24 @@ class Checkpointer:
         self._writer = RunWriter(
             Run(run), pooled, retention, reuse, opened.job, opened.token, mirrors, opened.folders
         )
+        self._writer.hook = CommitHook(on_commit if context.rank == 0 else None)
         is_shared = shared_storage or not run.is_node_local
         about_run = RunNote(opened.elsewhere, opened.folders, is_shared, retention, opened.job)
         service = context.keepers
         self._kept = KeptSnapshots(service, session, about_run, opened.is_new) if service else None
-        self._lacks_keepers = False
+        self._warned: set[str] = set()
         self._sigterm = Sigterm.listen()
         self._unseen_metric: str | None = retention.best.metric if retention.best else None
         self._in_flight: Handle | None = None
         self._callers = Callers()
         self.restored: Restored | None = None
-        self.stopped = False  # whether `should_stop` has said yes
+        self.stopped = False  # whether `should_stop` or `maybe_save` has found a stop asked
+        self._stop_step: int | None = None  # that was saved for it
         self._is_open = True
         # A job that ends without `close` must still get its last save.
         context.on_exit.append(self.close)
         atexit.register(self._close_at_exit)
+        self._find_omissible("Checkpointer(save_frozen=False)")
 
     @guarded(takes_turns=True)
     def save(
@@ -182,15 +214,51 @@ class Checkpointer:
         if export is not None:
             exporting = self._export_request(export, None, ExportOptions(live_dtypes=True))
             call = f"save(step={step}, export={self._format_destination(exporting)})"
-        request = SaveRequest(step, self._writer.next_sequence(), metrics, called_at)
+        # An export is made from the checkpoint, and only an adapter's can do without the base.
+        if not exporting or has_adapters(self._workspace.state.engines[exporting.model].module):
+            scope.omissible = self._find_omissible(call)
+        request = SaveRequest(
+            step, self._writer.next_sequence(), metrics, called_at, self._uptime()
+        )
         rank = self._session.rank
         handle = self._start(save_plan(call, rank, scope, self._writer, request, exporting), scope)
         if kept and scope.is_kept:
             with suppress(CheckpointError):  # the save has failed on this rank, and will say so
                 self._keep(kept, keep_plan, scope, request)
+        self._schedule.mark("save", step)
         if scope.cut:
             self._end_attempt(scope.cut)
         return handle
+
+    def maybe_save(self, step: int, metrics: Mapping[str, Any] | None = None) -> Handle | None:
+        """Save or take a snapshot if one is due, or save if a stop was asked. Call it at each step.
+
+        Leave the loop once `stopped` is set.
+        """
+        if not (due := self.due(step)):
+            return None
+        return self.save(step, metrics) if due == "save" else self.snapshot(step, metrics)
+
+    @guarded(takes_turns=True)
+    def due(self, step: int) -> Due | None:
+        """What `maybe_save` would do, alike on all ranks. It is then taken to be done."""
+        step, in_flight, schedule = check_step(step), self._in_flight, self._schedule
+        self._check_signal_handler("maybe_save")
+        has_failed = bool(in_flight and in_flight._future.is_unseen_failure())
+        agreed = self._vote(f"maybe_save(step={step})", schedule.due(step), has_failed)
+        if agreed.has_failed:
+            self._wait()
+        due = agreed.due
+        if self.stopped and self._stop_step is None:
+            self._stop_step, due = step, None if schedule.is_saved(step) else "save"
+        elif self._stop_step is not None and step > self._stop_step:
+            self._warn_once(_GOES_ON.format(step=self._stop_step), stacklevel=5)
+        if due:
+            schedule.mark(due, step)
+        if due == "snapshot" and not self._kept:
+            self._warn_once(_NO_KEEPERS, stacklevel=5)
+            return None
+        return due
 
     @guarded(takes_turns=True)
     def snapshot(self, step: int, metrics: Mapping[str, Any] | None = None) -> Handle:
@@ -203,13 +271,17 @@ class Checkpointer:
         self._check_open()
         step = check_step(step)
         if not (kept := self._kept):
-            return self._without_keepers()
+            self._warn_once(_NO_KEEPERS, stacklevel=4)
+            return Handle(runner.CallFuture.of(self._session, Outcome("")), self._callers)
         self._settle_snapshot(stacklevel=4)
         scope, metrics = self._scope(SNAPSHOT, called_at, step, metrics, self._overlap)
         scope.is_kept, scope.measure_room = True, partial(kept.measure_room, self._workspace)
-        request = SaveRequest(step, self._writer.sequence, metrics, called_at)
+        scope.omissible = self._find_omissible(f"snapshot(step={step})")
+        request = SaveRequest(step, self._writer.sequence, metrics, called_at, self._uptime())
         future = self._keep(kept, snapshot_plan, scope, request)
         kept.is_in_use = True
+        self._schedule.mark("snapshot", step)
+        self._schedule.measure("snapshot", time.monotonic() - called_at, future.outcome)
         if scope.cut:
             self._settle_snapshot(stacklevel=4)
             if not kept.has_failed:
@@ -272,6 +344,7 @@ class Checkpointer:
         memory = Memory(kept.keepers, kept.note) if kept and kept.keepers else None
         loaded = restore(session, state, self._writer, memory, request)
         self.restored = loaded.restored
+        self._schedule.resume(loaded.done, loaded.committed, loaded.uptime)
         if kept and loaded.snapshot:
             kept.go_on_from(loaded.snapshot.id)
             self._writer.follow(*loaded.snapshot.after)
@@ -285,16 +358,13 @@ class Checkpointer:
 
         Every rank must call it, and all get the same answer. It does not wait for a save.
         """
-        self._check_open()
-        self._sigterm.is_polled = True
-        self.stopped = runner.run(self._session, stop_plan(self._sigterm.is_received))
-        self._context.has_stopped |= self.stopped
-        return self.stopped
+        return self._vote("should_stop()").should_stop
 
     @guarded(takes_turns=False)
     def wait(self) -> None:
-        """Wait for all that is in flight. Raises a save's or export's failure if nothing has."""
+        """Wait for all that is in flight. Raises its failure, if nothing has."""
         self._wait()
+        self._writer.hook.wait(self._session.timeout)
 
     def close(self) -> None:
         """Wait for everything in flight, and free the snapshot. Leaving `with` does this."""
@@ -338,6 +408,28 @@ class Checkpointer:
             return
         raise CheckpointError(f"{call}() was called from a signal handler, {where}. {SET_A_FLAG}")
 
+    def _vote(self, call: str, due: Due | None = None, has_failed: bool = False) -> Vote:
+        def vote() -> Vote:
+            if failure := self._writer.hook.take_failure():
+                raise failure
+            return Vote(self._sigterm.is_received or self._context.is_preempted(), due, has_failed)
+
+        self._check_open()
+        self._sigterm.is_polled = True
+        agreed = runner.run(self._session, vote_plan(call, vote))
+        self.stopped = agreed.should_stop
+        self._context.has_stopped |= self.stopped
+        return agreed
+
+    def _find_omissible(self, call: str) -> Mapping[str, Shares]:
+        if not (frozen := self._workspace.frozen):
+            return {}
+        runner.run(self._session, frozen_plan(call, frozen, self._workspace.state.is_lazy))
+        return frozen.shares
+
+    def _uptime(self) -> Uptime:
+        return self._schedule.uptime(self.stopped)
+
     def _wait(self) -> None:
         self._check_open()
         self._settle_snapshot(stacklevel=5)
@@ -373,19 +465,24 @@ class Checkpointer:
     def _close_in_turn(self, reason: str) -> None:
         if not self._is_open:
             return
-        try:
+        # Last to first, and each whatever becomes of the others. The other ranks need not wait
+        # for `on_commit`.
+        with ExitStack() as steps:
+            steps.callback(self._sigterm.release)
+            steps.callback(self._writer.hook.wait, self._session.timeout)
+            steps.callback(self._leave, reason)
             self._wait()
-        finally:
-            self._is_open = False
-            self._context.on_exit.remove(self.close)
-            atexit.unregister(self._close_at_exit)
-            self._session.leave(reason)
-            self._context.release(reason)
-            self._workspace.step_guard.remove()
-            del self._workspace
-            if self._kept:
-                self._kept.close()
-            self._sigterm.release()
+
+    def _leave(self, reason: str) -> None:
+        self._is_open = False
+        self._context.on_exit.remove(self.close)
+        atexit.unregister(self._close_at_exit)
+        self._session.leave(reason)
+        self._context.release(reason)
+        self._workspace.step_guard.remove()
+        del self._workspace
+        if self._kept:
+            self._kept.close()
 
     def _scope(
         self, purpose: str, called_at: float, step: int, metrics: Any, overlap: bool
@@ -393,6 +490,7 @@ class Checkpointer:
         overlap = check_overlap(overlap, self._workspace.buffers.budget is not None)
         scope = Scope(self._workspace, purpose, called_at, step, overlap=overlap)
         scope.is_signalled = self._sigterm.is_received
+        scope.refusal = self._writer.hook.take_failure()
         try:
             return scope, check_metrics(metrics)
         except CheckpointError as error:  # they differ by rank, so the other ranks must hear of it
@@ -404,6 +502,7 @@ class Checkpointer:
             self._in_flight = Handle(future, self._callers)
 
         future = runner.start(self._session, plan, track)
+        self._schedule.measure("save", time.monotonic() - scope.called_at, future.outcome)
         if scope.snapshot:
             scope.snapshot.lease_until(future.outcome)
         return cast(Handle, self._in_flight)
@@ -415,11 +514,10 @@ class Checkpointer:
         plan = make_plan(call, self._session.rank, scope, self._writer, request)
         return runner.start(self._session, plan, partial(kept.track, request, scope))
 
-    def _without_keepers(self) -> Handle:
-        has_said, self._lacks_keepers = self._lacks_keepers, True
-        if not has_said and self._session.rank.index == 0:
-            warnings.warn(_NO_KEEPERS, CheckpointWarning, stacklevel=4)
-        return Handle(runner.CallFuture.of(self._session, Outcome("")), self._callers)
+    def _warn_once(self, note: str, stacklevel: int) -> None:
+        if note not in self._warned and self._session.rank.index == 0:
+            self._warned.add(note)
+            warnings.warn(note, CheckpointWarning, stacklevel=stacklevel)
 
     def _end_attempt(self, cut: Cut) -> NoReturn:
         self._wait()

@@ -1,6 +1,6 @@
 """`list_checkpoints`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from orchestrator.formats.ours.run import Attempt, Run
 from orchestrator.launchers import find_mounts
@@ -12,6 +12,11 @@ from orchestrator.storage.nodes import Disks
 class Commit:
     step: int
     path: str
+    _attempt: Attempt = field(compare=False, repr=False)
+
+    @property
+    def is_finite(self) -> bool:
+        return not self._attempt.has_diverged()
 
 
 def list_checkpoints(path: Address, *, shared_storage: bool = True) -> list[Commit]:
@@ -24,4 +29,4 @@ def list_checkpoints(path: Address, *, shared_storage: bool = True) -> list[Comm
     folder = disks.pool(locate(path), {}, path_on_other_nodes(path))
     itself = Attempt.named(folder.name, folder.parent)
     attempts = [itself] if itself else Run(folder).attempts()
-    return [Commit(each.step, str(each.folder)) for each in attempts if each.is_committed()]
+    return [Commit(each.step, str(each.folder), each) for each in attempts if each.is_committed()]

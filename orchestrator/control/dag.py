@@ -54,6 +54,10 @@ def from_all_ranks(reports: Mapping[int, T], context: DecisionContext) -> Decisi
     return Decision(dict(reports))
 
 
+def union_of_all(reports: Mapping[int, set[T]], context: DecisionContext) -> Decision[set[T]]:
+    return Decision(set[T]().union(*reports.values()))
+
+
 def from_own_main(reports: Mapping[int, T], context: DecisionContext) -> Decision[T]:
     mains = context.world.mains
     return Decision(reports[0], {rank: reports[main] for rank, main in enumerate(mains)})

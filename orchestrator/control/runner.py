@@ -50,6 +50,9 @@ class CallFuture(Generic[R]):
     def done(self) -> bool:
         return self.outcome.done()
 
+    def is_unseen_failure(self) -> bool:
+        return self.done() and not self.has_raised and self.outcome.exception() is not None
+
     def join(self) -> None:
         with self.blocking():
             self._session.runtime.wait([self.outcome])

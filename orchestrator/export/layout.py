@@ -59,6 +59,11 @@ def read_recipe(model: Model) -> Recipe:
 
 
 def _lay_out_full(model: Model, recipe: Recipe, options: ExportOptions) -> Export:
+    if model.omitted:
+        raise CheckpointError(
+            f"it was saved with save_frozen=False, and lacks {format_names(model.omitted)}. "
+            "Restore it onto its base, and export that model."
+        )
     tensors, sources = dict(model.tensors), {name: name for name in model.tensors}
     if options.merge:
         tensors, sources = merge_adapters(model.tensors, recipe)

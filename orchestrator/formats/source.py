@@ -29,6 +29,7 @@ class Model:
     # Those that the model's `state_dict()` made, where the format tells them from its weights.
     derived: frozenset[str] | None = None
     live_dtypes: Mapping[str, str] = field(default_factory=dict)
+    omitted: Mapping[str, str] = field(default_factory=dict)  # digests of frozen weights, by name
     # Entries of its state dict that our format keeps apart. None for one that is no tensor.
     extra_state: Callable[[], Mapping[str, Readable | None]] = dict
     files: Mapping[str, Callable[[], bytes]] = field(default_factory=dict)  # config, tokenizer

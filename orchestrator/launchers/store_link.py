@@ -129,7 +129,9 @@ class StoreLink:
                     ticked_at += elapsed
                     self._tick()
         except Exception as error:
-            self._lose(Gone(0, f"is gone, or cannot be reached ({describe(error).splitlines()[0]})"))
+            self._lose(
+                Gone(0, f"is gone, or cannot be reached ({describe(error).splitlines()[0]})")
+            )
         else:
             self._lose(Gone(0, reason))
         self._mail.close(POLL_SECONDS, None if self._host else Gone(self._rank, reason))

@@ -9,7 +9,7 @@ from orchestrator.control.progress import track_progress
 from orchestrator.control.rank import Rank
 from orchestrator.errors import CheckpointError, format_list
 from orchestrator.formats.detect import resolve_source
-from orchestrator.formats.ours.run import Attempt, Run
+from orchestrator.formats.ours.run import Attempt, Run, holds_commits
 from orchestrator.memory.finding import Kept, RunNote, Survey, leave_note
 from orchestrator.run.writer import RunWriter
 from orchestrator.storage import Location
@@ -96,7 +96,9 @@ def _newest_snapshot(
 
 def _names_a_commit(source: Location | None, writer: RunWriter) -> bool:
     run = writer.run.folder
-    return bool(source and source.parent == run and Attempt.named(source.name, run))
+    if not (source and Attempt.named(source.name, run)):
+        return False
+    return source.parent == run or (source.parent.parent == run and holds_commits(source.parent))
 
 
 def _choose_stored(
@@ -110,6 +112,10 @@ def _choose_stored(
     source = request.source
     if not commits:
         writer.check_not_deleted()
+    if source and source.parent == writer.run.folder and holds_commits(source):
+        inside = [commit for commit in commits if commit.within == source.name]
+        if inside:
+            return _best(inside, run.folder, request.step, tried, is_asked_for=True)
     if source and _names_a_commit(source, writer):
         named = [commit for commit in commits if commit.name == source.name]
         if not named:

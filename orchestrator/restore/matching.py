@@ -10,7 +10,7 @@ from orchestrator.errors import CheckpointError, format_names, parsing, reading
 from orchestrator.export.selection import usual_model
 from orchestrator.formats.detect import is_ours, open_source
 from orchestrator.formats.ours.checkpoint import Checkpoint
-from orchestrator.formats.ours.manifest import Metric
+from orchestrator.formats.ours.manifest import Metric, Uptime
 from orchestrator.formats.source import Model, Source
 from orchestrator.restore.choosing import RestoreRequest
 from orchestrator.restore.documents import StoredDocuments
@@ -45,6 +45,7 @@ class Match:
     verify_reads: Callable[[], None] = lambda: None  # as in `Source`
     models: list[ModelMatch] = field(default_factory=list)
     documents: dict[str, Any] = field(default_factory=dict)  # decoded, by name
+    uptime: Uptime = field(default=Uptime())
 
 
 def match(rank: Rank, targets: Targets, folder: Location, request: RestoreRequest) -> Match:
@@ -60,6 +61,7 @@ def _match_ours(
     manifest, mismatches = checkpoint.manifest, Mismatches(request.strict)
     restored = Restored(manifest.step, str(checkpoint.folder), manifest.metrics)
     found = Match(restored, request.weights_only, mismatches, checkpoint.entries)
+    found.uptime = manifest.uptime
     if manifest.non_finite:
         mismatches.notes.add(f"it has diverged: {format_names(manifest.non_finite)} are not finite")
     stored = StoredDocuments(checkpoint, rank, targets.gpu)

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from orchestrator.control.dag import Decision, DecisionContext
 from orchestrator.errors import CheckpointError, format_list, format_names
+from orchestrator.tensors.regions import Shape
+from orchestrator.tensors.shares import Shares, digests_of
 
 _LENIENT = "Pass strict=False to load what matches, or weights_only=True for weights alone."
 
@@ -26,6 +28,8 @@ class Mismatches:
     unexpected: set[str] = field(default_factory=set)
     untrained: dict[str, set[str]] = field(default_factory=dict)  # by optimizer
     conflicts: set[str] = field(default_factory=set)
+    digests: dict[str, str] = field(default_factory=dict)  # of the frozen weights that it lacks
+    omitted: dict[str, tuple[Shape, Shares]] = field(default_factory=dict)  # what those are here
     # Warnings.
     absent: set[str] = field(default_factory=set)  # what a model adds to its state dict
     unused: set[str] = field(default_factory=set)  # whole models, optimizers and `state=` entries
@@ -56,6 +60,12 @@ def check_match(reports: Mapping[int, Mismatches], context: DecisionContext) -> 
         faults.append(f"missing from the checkpoint: {format_names(missing)}")
     if unexpected := _common(own.unexpected for own in ranks):
         faults.append(f"unexpected in the checkpoint: {format_names(unexpected)}")
+    here = digests_of(own.omitted for own in ranks)
+    if other := [name for name, saved in reports[0].digests.items() if here.get(name) != saved]:
+        faults.append(
+            f"it was saved with save_frozen=False, on a base with other values or dtypes in "
+            f"{format_names(other)} (load that base before restore())"
+        )
     if wrong_shape := _union(own.wrong_shape for own in ranks):
         faults.append(f"of another shape: {format_list(wrong_shape)}")
     if wrong_shape or refusals or (faults and reports[0].strict):

@@ -11,9 +11,11 @@ from orchestrator.formats.source import Model
 from orchestrator.libraries.merged_adapters import tuner_layers
 from orchestrator.restore.documents import StoredDocuments
 from orchestrator.restore.mismatches import Mismatches
+from orchestrator.state.frozen import shares_of
 from orchestrator.state.module import EXTRA_STATE, ModuleState
 from orchestrator.tensors.devices import boxed, load
 from orchestrator.tensors.info import BUFFER
+from orchestrator.tensors.live import LiveTensor
 from orchestrator.tensors.pieces import Readable
 
 
@@ -75,7 +77,10 @@ def _match_tensors(found: ModelMatch, stored: Model, mismatches: Mismatches) -> 
         ]
         saved = [stored.tensors[name] for name in names if name not in found.tensors]
         used.update(map(id, saved))
-        if not saved:
+        if omitted := stored.omitted.keys() & info.names:
+            name, shares = omitted.pop(), shares_of(LiveTensor(info, weight.pieces))
+            mismatches.omitted[prefix + name] = (info.shape, shares)
+        elif not saved:
             is_needed = id(weight) not in left_out and info.name not in found.optional
             if is_needed and not (names and weight.is_live):
                 mismatches.missing.add(prefix + info.name)
@@ -91,6 +96,7 @@ def _match_tensors(found: ModelMatch, stored: Model, mismatches: Mismatches) -> 
         elif id(weight) not in left_out:
             shapes = f"{list(saved[0].shape)} saved, {list(info.shape)} here"
             mismatches.wrong_shape.add(f"{prefix + info.name!r} ({shapes})")
+    mismatches.digests |= {prefix + name: digest for name, digest in stored.omitted.items()}
     for name, tensor in stored.tensors.items():
         if id(tensor) not in used:
             used.add(id(tensor))

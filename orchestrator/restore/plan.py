@@ -11,6 +11,7 @@ from orchestrator.control.rank import Rank
 from orchestrator.control.session import Session
 from orchestrator.control.world import FIRST
 from orchestrator.errors import CheckpointError, DamageError, format_list
+from orchestrator.formats.ours.manifest import Uptime
 from orchestrator.formats.ours.run import MOST_REREADS, PRUNED_TOO_FAST, Attempt
 from orchestrator.memory.finding import Kept
 from orchestrator.restore.choosing import Choice, Memory, RestoreRequest, choose
@@ -28,6 +29,8 @@ class Result(NamedTuple):
     restored: Restored | None
     notes: list[str]  # the warnings to give
     snapshot: Kept | None = None
+    committed: int = 0  # of those steps, the ones that storage has
+    uptime: Uptime = Uptime()
 
 
 def choose_plan(
@@ -97,8 +100,10 @@ def restore(
     notes = [f"restoring {folder}: {note}" for note in (*passed_over, *choice.notes, *notes)]
     done = 0 if choice.is_warm_start and loaded.is_weights_only else loaded.restored.step or 0
     if isinstance(candidate, Kept):
-        return Result(done, replace(loaded.restored, tier="memory"), notes, candidate)
-    return Result(done, loaded.restored, notes)
+        restored = replace(loaded.restored, tier="memory")
+        return Result(done, restored, notes, candidate, choice.committed, loaded.uptime)
+    uptime = Uptime() if choice.is_warm_start else loaded.uptime
+    return Result(done, loaded.restored, notes, None, done, uptime)
 
 
 def _folder_of(candidate: Kept | Attempt | Location, memory: Memory | None, rank: Rank) -> Location:

@@ -1,10 +1,12 @@
-"""How ranks stop early: together, and at the same step."""
+"""How ranks agree to stop early or to save: together, and at the same step."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 from orchestrator.control.coordinator import Stop
 from orchestrator.control.dag import ARRIVE, TRAINING, Decision, DecisionContext
 from orchestrator.control.plan import Plan, PlanBuilder
+from orchestrator.run.schedule import Due
 
 
 class Restarting(BaseException):
@@ -18,15 +20,20 @@ class Restarting(BaseException):
         self.is_resize = is_resize
 
 
-def stop_plan(is_signalled: bool) -> Plan[bool]:
-    plan = PlanBuilder("should_stop()")
-    signalled = plan.step(lambda: is_signalled, name=ARRIVE, thread=TRAINING)
-    return plan.build(plan.decide(_anyone, signalled))
+class Vote(NamedTuple):
+    should_stop: bool
+    due: Due | None = None
+    has_failed: bool = False  # the save in flight
 
 
-def _anyone(reports: Mapping[int, bool], context: DecisionContext) -> Decision[bool]:
+def vote_plan(call: str, vote: Callable[[], Vote]) -> Plan[Vote]:
+    plan = PlanBuilder(call)
+    return plan.build(plan.decide(_count, plan.step(vote, name=ARRIVE, thread=TRAINING)))
+
+
+def _count(votes: Mapping[int, Vote], context: DecisionContext) -> Decision[Vote]:
     stop = context.memory(Stop)
     stop.is_polled = True
-    if any(reports.values()):
-        stop.is_requested = True
-    return Decision(stop.is_requested)
+    stop.is_requested |= any(vote.should_stop for vote in votes.values())
+    has_failed = any(vote.has_failed for vote in votes.values())
+    return Decision(Vote(stop.is_requested, votes[0].due, has_failed))

@@ -1,6 +1,6 @@
 """Begins, commits and prunes the checkpoints of one job, behind its epoch."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from typing import NamedTuple
@@ -10,6 +10,7 @@ from orchestrator.control.progress import track_progress
 from orchestrator.errors import CheckpointError
 from orchestrator.formats.ours.run import MARK, Attempt, Job, Run
 from orchestrator.formats.ours.shard import checksum
+from orchestrator.run.hooks import CommitHook
 from orchestrator.run.retention import Retention, debris
 from orchestrator.storage import Location
 
@@ -21,7 +22,7 @@ class Begun(NamedTuple):
     sequence: int
     step: int
     created: str
-    previous: str | None  # the name of the commit whose files may be reused
+    previous: str | None  # the commit whose files may be reused, as a path within the run
     was_deleted: bool = False  # the run's folder, since this job's last save
 
 
@@ -61,6 +62,7 @@ class RunWriter:
     token: str
     mirrors: bool = False  # whether each node-local disk gets a copy of another's shards
     folders: Mapping[str, str] = field(default_factory=dict)  # the run's path, by node
+    hook: CommitHook = field(default_factory=CommitHook)
     damaged: set[Attempt] = field(default_factory=set)  # found by a restore, not yet marked
     _sequence: int = 0
     _epoch: int | None = None
@@ -108,7 +110,7 @@ class RunWriter:
         self._previous = attempt
         attempt.begin(small_files)
         reusable = self.run.newest_intact_commit() if self.reuses else None
-        previous = reusable.name if reusable else None
+        previous = reusable.path if reusable else None
         return Begun(self._epoch, sequence, step, _now(), previous, was_deleted)
 
     def target(self, begun: Begun) -> Target:
@@ -131,10 +133,11 @@ class RunWriter:
             "or save again."
         )
 
-    def prune(self, committed: Target) -> None:
+    def prune(self, committed: Target, held: Collection[str]) -> None:
         self.run.check_not_superseded(committed.attempt.epoch)
         for expired in track_progress(self.retention.expired(self.run)):
-            expired.delete()
+            if expired.name not in held and not self.hook.delete_later(expired):
+                expired.delete()
 
 
 def _now() -> str:

@@ -5,7 +5,7 @@ fails on all of them.
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from orchestrator.control.coordinator import Cut
@@ -25,6 +25,7 @@ from orchestrator.state.training_state import Models, TrainingState
 from orchestrator.tensors.devices import check_holds_values, fingerprint
 from orchestrator.tensors.info import MOMENT
 from orchestrator.tensors.live import LiveTensor
+from orchestrator.tensors.shares import Omitted, Shares
 from orchestrator.util.lease import Leased
 
 
@@ -39,6 +40,7 @@ class Scope:
     only: str | None = None
     merged: str | None = None  # a model whose adapters the call will fold in
     overlap: bool = False
+    omissible: Mapping[str, Shares] = field(default_factory=dict)  # frozen weights, by key
     is_kept: bool = False  # whether keepers are to hold the snapshot
     is_signalled: bool = False
     measure_room: Callable[[], Room] | None = None
@@ -88,6 +90,7 @@ class Capture:
     documents: Mapping[str, Document]
     arrival: Arrival
     fingerprints: Mapping[PieceId, bytes]  # those that the offering has needed
+    omitted: Omitted
 
 
 def arrive(scope: Scope) -> Capture:
@@ -104,6 +107,12 @@ def arrive(scope: Scope) -> Capture:
     if scope.merged:
         files[scope.merged].check_mergeable()
     tensors = [t for n in models for t in _tensors_of(scope, models[n], derived[n], files[n])]
+    omissible = scope.omissible.keys() - {
+        k for f in files.values() if f.adapters for k in f.adapters.needed
+    }
+    omitted = {live.info for live in tensors if live.info.key in omissible}
+    tensors = [live for live in tensors if live.info not in omitted] if omitted else tensors
+    frozen = {info.key: (info.shape, scope.omissible[info.key]) for info in omitted}
     optimizers, documents = [], dict(_extra_state(models))
     if only is None:
         optimizers = state.optimizers(models)
@@ -118,7 +127,9 @@ def arrive(scope: Scope) -> Capture:
     offering = Offering(scope.offers.purpose, offer, digests_of(whole, parts))
     room = scope.measure_room() if offer and scope.measure_room else None
     arrival = Arrival(offering, scope.is_signalled, room)
-    return Capture(scope, models, files, optimizers, tensors, documents, arrival, whole | parts)
+    return Capture(
+        scope, models, files, optimizers, tensors, documents, arrival, whole | parts, frozen
+    )
 
 
 def transfer(scope: Scope) -> Capture:

@@ -9,7 +9,7 @@ from orchestrator.control.messages import Timeline
 from orchestrator.control.progress import track_progress
 from orchestrator.control.rank import Rank
 from orchestrator.errors import CheckpointError, format_names, printable
-from orchestrator.formats.ours.manifest import MANIFEST, Manifest, Metric
+from orchestrator.formats.ours.manifest import MANIFEST, Manifest, Metric, Uptime
 from orchestrator.run.writer import Begun, RunWriter, Target
 from orchestrator.save.reports import Collected, Committed, StoredFiles
 from orchestrator.save.snapshot import Snapshot
@@ -28,6 +28,7 @@ class SaveRequest:
     sequence: int
     metrics: dict[str, Metric]
     called_at: float
+    uptime: Uptime
 
 
 @dataclass(frozen=True)
@@ -54,8 +55,9 @@ def commit(
     target.attempt.check_current()
     writer.check_not_deleted(target.attempt)
     _check_and_sync(target.folder, contents)
-    manifest = make_manifest(rank, target, contents, request.metrics, timeline)
+    manifest = make_manifest(rank, target, contents, request, timeline)
     target.attempt.commit(manifest)
+    writer.hook.add(target.attempt, manifest.metrics)
 
     step, stall, took = request.step, contents.ranks.stall, time.monotonic() - request.called_at
     message = "step %d: %s, stall %.3f s, committed after %.2f s, %s"
@@ -64,9 +66,8 @@ def commit(
     own = StoredFiles.join([contents.ranks.on_this_disk, contents.main.files])
     slowest = contents.ranks.slowest_rank
     counts = (own.written_bytes, own.reused_bytes)
-    return Committed(
-        str(target.folder), step, stall, slowest, *counts, (*_warnings(target, manifest),)
-    )
+    notes = tuple(_warnings(target, manifest))
+    return Committed(str(target.folder), step, stall, slowest, *counts, notes, writer.hook.held)
 
 
 def _warnings(target: Target, manifest: Manifest) -> Iterator[str]:
@@ -88,18 +89,20 @@ def commit_to_scratch(rank: Rank, target: Target, contents: Contents) -> None:
     if keys := contents.ranks.non_finite:
         log.warning("exporting weights that are not finite: %s", printable(format_names(keys)))
     _check_and_sync(target.folder, contents)
-    (target.folder / MANIFEST).write_atomic(make_manifest(rank, target, contents, {}, {}).encode())
+    (target.folder / MANIFEST).write_atomic(
+        make_manifest(rank, target, contents, None, {}).encode()
+    )
 
 
 def make_manifest(
-    rank: Rank, target: Target, contents: Contents, metrics: dict[str, Metric], timeline: Timeline
+    rank: Rank, target: Target, contents: Contents, request: SaveRequest | None, timeline: Timeline
 ) -> Manifest:
     return Manifest(
         step=target.attempt.step,
         epoch=target.attempt.epoch,
         sequence=target.attempt.sequence,
         created=target.created,
-        metrics=metrics,
+        metrics=request.metrics if request else {},
         nodes=list(rank.world.nodes),
         parameters=contents.main.parameters,
         models=contents.main.models,
@@ -109,6 +112,8 @@ def make_manifest(
         timeline=timeline,
         per_rank=contents.ranks.per_rank,
         non_finite=contents.ranks.non_finite,
+        omitted=contents.ranks.omitted,
+        uptime=request.uptime if request else Uptime(),
     )
 
 

@@ -67,7 +67,7 @@ def seal(
         main = SmallFiles(digests, snapshot.models, snapshot.assignment.parameters)
     save = request.save
     target = writer.position(save.step, save.sequence)
-    manifest = make_manifest(rank, target, Contents(ranks, main), save.metrics, timeline)
+    manifest = make_manifest(rank, target, Contents(ranks, main), save, timeline)
     record = _pack({MANIFEST: manifest.encode(), **{n: file.data for n, file in files.items()}})
     keepers = request.service.started()
     keepers.ask(rank.node, leave_note, request.note)

@@ -63,9 +63,10 @@ def save_plan(
         folder = target.map(_folder_of)
         claim = claim_staging(plan, rank, export, folder, name="begin_export", after=committed)
         add_export(plan, rank, export, claim, folder, after=committed)
+    outcome = plan.decide(share_outcome, committed)
     if writer.retention:
-        plan.step(writer.prune, target, on=MAIN, after=[committed])
-    return plan.build(plan.decide(share_outcome, committed))
+        plan.step(writer.prune, target, outcome.map(lambda outcome: outcome.held), on=MAIN)
+    return plan.build(outcome)
 
 
 def snapshot_plan(

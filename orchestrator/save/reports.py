@@ -9,6 +9,7 @@ from orchestrator.errors import CheckpointError, format_ranks
 from orchestrator.formats.ours.shard import FileDigest
 from orchestrator.save.assignment import SAVE, Assignments
 from orchestrator.save.replicas import dissenters
+from orchestrator.tensors.shares import Omitted, digests_of
 
 
 class StoredFiles(NamedTuple):
@@ -37,6 +38,7 @@ class Written(NamedTuple):
     stall: float
     non_finite: Sequence[str] = ()
     purpose: str = SAVE
+    omitted: Omitted = {}
 
 
 class Paused(NamedTuple):
@@ -56,6 +58,7 @@ class Collected(NamedTuple):
     non_finite: list[str]
     stall: float
     slowest_rank: int
+    omitted: dict[str, str]
 
 
 class Committed(NamedTuple):
@@ -68,6 +71,7 @@ class Committed(NamedTuple):
     written_bytes: int
     reused_bytes: int
     warnings: tuple[str, ...] = ()
+    held: tuple[str, ...] = ()  # the commits that `on_commit` is not done with
 
 
 class Sealed(NamedTuple):
@@ -85,6 +89,7 @@ class Outcome(NamedTuple):
     path: str
     warnings: tuple[str, ...] = ()
     without_copy: str | None = None  # why some part of a snapshot is on one node alone
+    held: tuple[str, ...] = ()  # for the main ranks but rank 0, which knows better
 
 
 def collect(reports: Mapping[int, Written], context: DecisionContext) -> Decision[Collected]:
@@ -100,7 +105,10 @@ def collect(reports: Mapping[int, Written], context: DecisionContext) -> Decisio
     non_finite = list(dict.fromkeys(key for own in in_order for key in own.non_finite))[:8]
     stall = max(written.stall for written in in_order)
     *_, slowest = reports  # they are in the order in which they came
-    common = Collected(shards, StoredFiles({}), state_ranks, per_rank, non_finite, stall, slowest)
+    omitted = digests_of(written.omitted for written in in_order)
+    common = Collected(
+        shards, StoredFiles({}), state_ranks, per_rank, non_finite, stall, slowest, omitted
+    )
     return Decision(
         by_rank={
             main: common._replace(on_this_disk=StoredFiles.join(reports[r].shards for r in ranks))
@@ -111,7 +119,7 @@ def collect(reports: Mapping[int, Written], context: DecisionContext) -> Decisio
 
 def share_outcome(reports: Mapping[int, Committed], context: DecisionContext) -> Decision[Outcome]:
     warnings = tuple(dict.fromkeys(note for main in reports.values() for note in main.warnings))
-    outcomes = {rank: Outcome(committed.path) for rank, committed in reports.items()}
+    outcomes = {rank: Outcome(own.path, held=reports[0].held) for rank, own in reports.items()}
     decision = from_own_main(outcomes, context)
     return Decision(decision.shared, {**decision.by_rank, 0: Outcome(reports[0].path, warnings)})
 

@@ -26,6 +26,7 @@ from orchestrator.save.replicas import PieceId
 from orchestrator.save.reports import Paused, StoredFiles, Written
 from orchestrator.tensors.devices import HostBuffer, StreamFence, copy_to_host, fingerprint
 from orchestrator.tensors.info import STATISTIC, TensorInfo
+from orchestrator.tensors.shares import Omitted
 from orchestrator.util.lease import Leased
 
 
@@ -45,6 +46,7 @@ class Snapshot:
     _tokenizer_files: Mapping[str, bytes]
     _models: Mapping[str, tuple[ModelFiles, Any]]  # each with copies of its configs
     _adapters: AdapterWeights
+    _omitted: Omitted
 
     @property
     def shards(self) -> dict[str, ShardFile]:
@@ -84,7 +86,7 @@ class Snapshot:
         }
         # A document with one digest on all its ranks can be restored at any world size.
         digests = {name: document.digest() for name, document in self._documents.items()}
-        return Written(shards, by_group, digests, stall, non_finite, self._purpose)
+        return Written(shards, by_group, digests, stall, non_finite, self._purpose, self._omitted)
 
     def non_finite(self) -> list[str]:
         self._copied.result()
@@ -156,6 +158,7 @@ def take_snapshot(
         _tokenizer_files=workspace.tokenizer_files,
         _models=models,
         _adapters=adapters,
+        _omitted=capture.omitted,
     )
     unbuffered = {shard_name(rank.index, kind): shard for kind, shard in streamed.items()}
     live = [(i.key, i.role, view) for i, _, view in pieces if FILE_KINDS[i.role] in streamed]

@@ -4,6 +4,7 @@ from orchestrator.libraries.model_files import ModelFiles, Outline
 from orchestrator.save.assignment import EXPORT, SAVE, SNAPSHOT, Offers
 from orchestrator.save.buffer import BufferPool
 from orchestrator.save.overlap import StepGuard
+from orchestrator.state.frozen import FrozenWeights
 from orchestrator.state.module import ModuleState
 from orchestrator.state.training_state import TrainingState
 
@@ -15,9 +16,11 @@ class Workspace:
         tokenizer_files: dict[str, bytes],
         budget: int | None,
         ranks: int,
+        saves_frozen: bool,
     ) -> None:
         self.state = state
         self.ranks = ranks
+        self.frozen = None if saves_frozen else FrozenWeights(state)
         self.tokenizer_files = tokenizer_files
         self.buffers = BufferPool(budget)
         self.step_guard = StepGuard(state.torch_optimizers)

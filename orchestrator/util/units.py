@@ -6,6 +6,9 @@ from decimal import Decimal
 from orchestrator.errors import CheckpointError
 
 _SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
+_SECONDS = {"ms|msecs?": 0.001, "s|secs?|seconds?": 1, "m|mins?|minutes?": 60}
+_SECONDS |= {"h|hrs?|hours?": 3600, "d|days?": 86400}
+_DURATION = re.compile(rf"\s*(\d+\.?\d*|\.\d+)\s*({'|'.join(_SECONDS)})(?![a-z])\s*")
 
 
 def parse_size(size: int | str) -> int:
@@ -18,6 +21,18 @@ def parse_size(size: int | str) -> int:
     if count < 1:
         raise CheckpointError(f"{size!r} is not a size; write it like 5GB, 1.5GB or 500MiB")
     return count
+
+
+def parse_seconds(text: str) -> float | None:
+    """Such as `30s`, `10 min`, `1.5h` or `1h30m`. None if it is no time."""
+    if _DURATION.sub("", text):
+        return None
+    return sum(
+        float(number) * seconds
+        for number, unit in _DURATION.findall(text)
+        for names, seconds in _SECONDS.items()
+        if re.fullmatch(names, unit)
+    )
 
 
 def format_size(count: float) -> str:

@@ -5,6 +5,7 @@ import threading
 import time
 from datetime import timedelta
 
+import helpers
 import pytest
 import torch
 import torch.distributed as dist
@@ -12,7 +13,6 @@ from helpers import (
     NODES,
     exported,
     filled,
-    on_threads,
     on_write,
     restored_value,
     save_steps,
@@ -23,7 +23,12 @@ from helpers import (
 from orchestrator import Checkpointer, CheckpointError, CheckpointWarning
 
 
-def test_a_rank_that_skips_a_save_is_named_with_its_node_and_stack(run):
+@pytest.fixture(params=[helpers.on_threads, helpers.on_a_store])
+def on_threads(request):
+    return request.param
+
+
+def test_a_rank_that_skips_a_save_is_named_with_its_node_and_stack(on_threads, run):
     others_failed = threading.Barrier(3)
 
     def loading_the_next_batch():
@@ -53,7 +58,7 @@ def test_a_rank_that_skips_a_save_is_named_with_its_node_and_stack(run):
         ("leaves", "closed"),
     ],
 )
-def test_the_others_fail_at_once_when_they_can_know(run, fault, words):
+def test_the_others_fail_at_once_when_they_can_know(on_threads, run, fault, words):
     def train(rank):
         with Checkpointer(run, filled(1), timeout=1000) as checkpoints:
             if rank == 2 and fault == "raises":
@@ -82,7 +87,7 @@ def test_a_slow_save_that_makes_progress_is_no_time_out(run):
     assert time.monotonic() - started > 3 and steps_of(run) == [1]
 
 
-def test_a_stuck_disk_fails_every_rank_and_shows_where(run):
+def test_a_stuck_disk_fails_every_rank_and_shows_where(on_threads, run):
     release = threading.Event()
 
     def dead_mount(chunks):
@@ -100,7 +105,7 @@ def test_a_stuck_disk_fails_every_rank_and_shows_where(run):
         assert "'write_shards'" in error and "rank 1 (on beta)" in error and "dead_mount" in error
 
 
-def test_a_full_disk_on_one_rank_fails_all_at_their_next_call_and_loses_nothing(run):
+def test_a_full_disk_on_one_rank_fails_all_at_their_next_call_and_loses_nothing(on_threads, run):
     def full(chunks):
         raise OSError(errno.ENOSPC, "No space left on device")
         yield

@@ -19,6 +19,8 @@ from orchestrator.cli.main import main
 from orchestrator.control.context import RankContext
 from orchestrator.control.coordinator import Coordinator
 from orchestrator.control.link import LocalLink
+from orchestrator.launchers.rendezvous import Member
+from orchestrator.launchers.store_link import join_over_store
 from orchestrator.storage.local import LocalPath
 
 ROOT = Path(__file__).parents[2]
@@ -132,6 +134,24 @@ def on_threads(size, function, nodes=None, keepers=lambda: None):
                 return error
 
     with ThreadPoolExecutor(size) as pool:
+        return list(pool.map(as_rank, range(size)))
+
+
+def on_a_store(size, function, nodes=None, timeout=30, connect=None):
+    """Like `on_threads`, but linked as under torchrun. Each rank may open one Checkpointer."""
+    nodes = nodes or ("here",) * size
+    server = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+
+    def as_rank(rank):
+        own = Member.here()._replace(host=nodes[rank])
+        try:
+            store = connect() if connect else server.clone()
+            with join_over_store(store, rank, size, timeout, own).activate():
+                return function(rank)
+        except Exception as error:
+            return error
+
+    with patch("orchestrator.launchers.store_link.log_to_stdout"), ThreadPoolExecutor(size) as pool:
         return list(pool.map(as_rank, range(size)))
 
 

@@ -93,11 +93,13 @@ class Checkpoint:
             for name in (info.name, *info.aliases)
         }
         paths = self.manifest.models[component]
+        omitted, prefix = self.manifest.omitted.items(), f"{component}/"
         return Model(
             tensors={name: stored for name, (_, stored) in named.items()},
             buffers=frozenset(name for name, (info, _) in named.items() if info.role == BUFFER),
             derived=frozenset(name for name, (info, _) in named.items() if info.is_derived),
             live_dtypes={name: info.live_dtype for name, (info, _) in named.items()},
+            omitted={key.removeprefix(prefix): d for key, d in omitted if key.startswith(prefix)},
             extra_state=partial(self._extra_state, component),
             files={name: partial(self.read_file, path) for name, path in paths.items()},
         )

@@ -4,7 +4,7 @@ import json
 import math
 import re
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from orchestrator.errors import CheckpointError, DamageError, parsing
 from orchestrator.formats import limits
@@ -21,6 +21,13 @@ Metric = bool | int | float | str | None
 # The manifest's own checksum is its first field, and covers every byte after that field.
 _OPENING = re.compile(rb'\{"checksum": "([0-9a-f]{16})",')
 _VERSION_FIELD = re.compile(rb'(?<="version": )[0-9]+')
+
+
+class Uptime(NamedTuple):
+    """Of the jobs that have led to a checkpoint."""
+
+    seconds: float = 0.0
+    failures: int = 0
 
 
 @dataclass(frozen=True)
@@ -42,6 +49,8 @@ class Manifest:
     timeline: dict[str, tuple[int, list[tuple[int, int]]]]
     per_rank: list[str] = field(default_factory=list)  # optimizers and models; see docs/format.md
     non_finite: list[str] = field(default_factory=list)  # the first few such tensors
+    omitted: dict[str, str] = field(default_factory=dict)  # digests of frozen weights, by key
+    uptime: Uptime = field(default=Uptime())
     version: int = VERSION
 
     @property
@@ -78,6 +87,7 @@ class Manifest:
             step, epoch, sequence = limits.integers(
                 document[name] for name in ("step", "epoch", "sequence")
             )
+            seconds, failures = document.get("uptime", Uptime())
             return cls(
                 step=step,
                 epoch=epoch,
@@ -96,6 +106,8 @@ class Manifest:
                 },
                 per_rank=[str(name) for name in document.get("per_rank", ())],
                 non_finite=[str(key) for key in document.get("non_finite", ())],
+                omitted={str(k): str(v) for k, v in document.get("omitted", {}).items()},
+                uptime=Uptime(float(seconds), int(failures)),
                 version=document["version"],
             )
 

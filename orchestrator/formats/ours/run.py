@@ -1,6 +1,7 @@
 """A run's folder: its attempts at checkpoints, their order, and the epochs that fence jobs."""
 
 import json
+import posixpath
 import re
 from collections.abc import Collection, Iterable
 from contextlib import suppress
@@ -16,6 +17,7 @@ CONTROL = ".orchestrator"
 MARK = ".orchestrator-attempt"
 _DAMAGED = ".orchestrator-damaged"
 _ATTEMPT = re.compile(r"step-([0-9]+)_e([0-9]+)_s([0-9]+)")
+_TRAINERS = re.compile(r"checkpoint-[0-9]+")  # a commit may be moved into such a folder
 _EPOCH = re.compile(r"epoch-([0-9]+)")
 _JOB = re.compile(r"job-([0-9]+)-([0-9]+)")
 _ALWAYS_OURS = re.compile(
@@ -38,11 +40,12 @@ class Attempt:
     sequence: int
     step: int
     run: Location = field(compare=False)
+    within: str = field(default="", compare=False)  # a folder of the run
 
     @classmethod
-    def named(cls, name: str, run: Location) -> "Attempt | None":
+    def named(cls, name: str, run: Location, within: str = "") -> "Attempt | None":
         match = _ATTEMPT.fullmatch(name)
-        attempt = cls(int(match[2]), int(match[3]), int(match[1]), run) if match else None
+        attempt = cls(int(match[2]), int(match[3]), int(match[1]), run, within) if match else None
         return attempt if attempt and attempt.name == name else None
 
     @property
@@ -50,8 +53,12 @@ class Attempt:
         return f"step-{self.step:08}_e{self.epoch}_s{self.sequence}"
 
     @property
+    def path(self) -> str:
+        return posixpath.join(self.within, self.name)
+
+    @property
     def folder(self) -> Location:
-        return self.run / self.name
+        return self.run / self.path
 
     def begin(self, files: Iterable[str]) -> None:
         """`files` are those that we will write, besides the shards and the manifest."""
@@ -82,7 +89,8 @@ class Attempt:
 
     def is_ours(self) -> bool:
         """Whether it lies here, and bears our mark. We delete nothing else."""
-        return not self.folder.is_link() and self._mark() is not None
+        is_linked = self.folder.is_link() or (self.within and self.folder.parent.is_link())
+        return not is_linked and self._mark() is not None
 
     def is_marked_damaged(self) -> bool:
         return (self.folder / _DAMAGED).is_file()
@@ -126,6 +134,11 @@ class Attempt:
         return {} if names == [MARK] and opening.startswith(text[: len(opening)]) else None
 
 
+def holds_commits(folder: Location) -> bool:
+    """Whether a run looks into this folder of its own."""
+    return bool(_TRAINERS.fullmatch(folder.name))
+
+
 def _remove_files(folder: Location, paths: Collection[str]) -> None:
     """And the folders that this empties. It follows no link."""
     for name in folder.names():
@@ -158,7 +171,12 @@ class Run:
         return (self.folder / CONTROL).is_folder() or bool(self.attempts())
 
     def attempts(self) -> list[Attempt]:
-        return sorted(filter(None, (Attempt.named(n, self.folder) for n in self.folder.names())))
+        names = self.folder.names()
+        found = [Attempt.named(name, self.folder) for name in names]
+        for within in filter(_TRAINERS.fullmatch, names):
+            inside = (self.folder / within).names()
+            found += [Attempt.named(name, self.folder, within) for name in inside]
+        return sorted(filter(None, found))
 
     def commits(self) -> list[Attempt]:
         listed, attempts = None, self.attempts()

@@ -1,0 +1,144 @@
+"""Real processes under the real launchers."""
+
+import os
+import subprocess
+import sys
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import pytest
+from helpers import ROOT, free_port, listed, steps_of
+
+pytestmark = pytest.mark.slow
+
+JOB = Path(__file__).with_name("faulty_job.py")
+LOOP = ROOT / "examples/loop.py"
+
+
+@contextmanager
+def started(*command, cwd=None, **variables):
+    process = subprocess.Popen(
+        list(map(str, command)),
+        env=os.environ | {name: str(value) for name, value in variables.items()},
+        cwd=cwd,
+        text=True,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+    )
+    try:
+        yield process
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            for child in psutil.Process(process.pid).children(recursive=True):
+                child.kill()
+        process.kill()
+        process.wait()
+
+
+def output_of(process, status=0):
+    output = process.communicate(timeout=120)[0]
+    assert process.returncode == status, output
+    return output
+
+
+def succeed(*command, **variables):
+    with started(*command, **variables) as process:
+        return output_of(process)
+
+
+def torchrun(ranks=2):
+    return (
+        "torchrun",
+        "--master-addr=127.0.0.1",
+        f"--master-port={free_port()}",
+        f"--nproc-per-node={ranks}",
+    )
+
+
+@contextmanager
+def bare_ranks(*command):
+    """As srun starts them: rank 0 has the store, and nothing ends the others when one dies."""
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": 2}
+    with ExitStack() as ranks:
+        yield [ranks.enter_context(started(*command, RANK=rank, **shared)) for rank in range(2)]
+
+
+def test_one_run_goes_from_launcher_to_launcher(run, tmp_path):
+    job = ("--run", run, "--steps")
+    output = succeed(*torchrun(), LOOP, *job, 7)
+    assert [output.count(f"step {step} is safe") for step in (5, 7)] == [1, 1]
+
+    (tmp_path / "hosts").write_text("localhost slots=2")
+    deepspeed = ("deepspeed", "--no_local_rank", "--hostfile", tmp_path / "hosts", "--no_ssh_check")
+    succeed(*deepspeed, "--master_addr=127.0.0.1", f"--master_port={free_port()}", LOOP, *job, 8)
+
+    accelerate = ("accelerate", "launch", "--multi_gpu", "--num_processes=2")
+    output = succeed(*accelerate, f"--main_process_port={free_port()}", LOOP, *job, 9)
+    assert "step 5" not in output
+
+    module = ("orchestrator", "run", "--accelerator=cpu", "-m", "examples.loop")
+    succeed(*module, *job, 10, cwd=ROOT)
+    assert [(entry["step"], entry["ranks"]) for entry in listed(run)] == [(9, 2), (10, 1)]
+
+
+def test_a_restart_by_torchrun_goes_on_from_the_last_commit_and_never_imports_ray(run):
+    output = succeed(*torchrun(), "--max-restarts=1", JOB, run, "SIGKILL")
+    assert output.count("has 21 at step 6 of attempt 1") == 2 and steps_of(run) == [2, 4, 6]
+
+
+def test_sigterm_on_one_rank_saves_and_stops_all(run):
+    with bare_ranks(sys.executable, JOB, run, "SIGTERM") as ranks:
+        assert all("has 6 at step 3" in output_of(rank) for rank in ranks)
+    assert steps_of(run) == [2, 3]
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ("SIGKILL", ("caught: ",)),
+        ("SIGSTOP", ("caught: ", "has not answered for 2 s")),
+        ("SIGSTOP before a collective", ("error: ", "has not answered for 2 s")),
+    ],
+)
+def test_a_lost_rank_0_fails_the_others_by_name(run, fault, words):
+    with bare_ranks(sys.executable, JOB, run, fault) as (_, other):
+        output = output_of(other, status=1)
+    assert all(word in output for word in (*words, "rank 0 (on ", "runs the coordinator")), output
+    assert steps_of(run) == [2]
+
+
+def test_two_nodes_with_a_disk_each_swap_their_ranks(tmp_path):
+    (tmp_path / "job.py").write_text(
+        "import sys, torch, orchestrator\n"
+        "from torch.distributed.fsdp import fully_shard\n"
+        "torch.distributed.init_process_group('gloo')\n"
+        "torch.manual_seed(int(sys.argv[1]))\n"
+        "model = fully_shard(torch.nn.Linear(2000, 2000))\n"
+        "with orchestrator.Checkpointer('run', model, shared_storage=False) as checkpoints:\n"
+        "    if not checkpoints.restore():\n"
+        "        checkpoints.save(1)\n"
+        "print('weights:', model.weight.full_tensor()[::400, 0].tolist())\n"
+        "torch.distributed.destroy_process_group()\n"
+    )
+
+    def weights(disks, seed):
+        launcher = (*torchrun(1), "--nnodes=2")
+        with ExitStack() as stack:
+            nodes = []
+            for node, disk in enumerate(disks):
+                (tmp_path / disk).mkdir(exist_ok=True)
+                command = (*launcher, f"--node-rank={node}", tmp_path / "job.py", seed)
+                nodes.append(stack.enter_context(started(*command, cwd=tmp_path / disk)))
+            return [output_of(node).split("weights:")[1].splitlines()[0] for node in nodes]
+
+    assert weights("ab", seed=1) == weights("ba", seed=2)
+    assert [file.name for file in tmp_path.glob("b/run/*/rank-*-model.*")] == [
+        "rank-00001-model.safetensors"
+    ]
+
+
+def test_the_lightning_example(run):
+    port = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    succeed(sys.executable, ROOT / "examples/lightning_fit.py", "--run", run, **port)
+    assert [(entry["step"], entry["ranks"]) for entry in listed(run)] == [(15, 2), (16, 2)]

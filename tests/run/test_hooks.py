@@ -1,0 +1,70 @@
+"""`on_commit`."""
+
+import threading
+
+import pytest
+from helpers import command, eventually, filled, on_a_store, on_threads, steps_of
+
+from orchestrator import Checkpointer, CheckpointError
+
+
+@pytest.mark.parametrize("on_link", [on_threads, on_a_store])
+def test_it_runs_once_for_each_commit_on_the_main_rank(on_link, run, tmp_path):
+    def train(rank):
+        def record(commit):
+            assert threading.current_thread() is not training
+            calls.append((commit.step, commit.metrics, command("verify", commit.path).exit_code))
+
+        calls, training = [], threading.current_thread()
+        with Checkpointer(run, filled(0), on_commit=record, keep_last=1) as checkpoints:
+            for step in (1, 2, 3):
+                checkpoints.save(step, {"loss": step / 2})
+            checkpoints.export(tmp_path / "out")
+        return calls
+
+    assert on_link(2, train) == [[(step, {"loss": step / 2}, 0) for step in (1, 2, 3)], []]
+    assert steps_of(run) == [3]
+
+
+def test_a_slow_one_holds_its_checkpoint_but_not_the_training(run):
+    release = threading.Event()
+    options = {"on_commit": lambda commit: release.wait(60), "keep_last": 1}
+    with Checkpointer(run, filled(0), **options) as checkpoints:
+        for step in (1, 2, 3):
+            checkpoints.save(step).wait()
+        held = steps_of(run)
+        release.set()
+    assert held == [1, 2, 3] and steps_of(run) == [3]
+
+
+@pytest.mark.parametrize("call", ["save", "maybe_save"])
+def test_its_exception_reaches_the_loop_of_every_rank(run, call):
+    def upload(commit):
+        raise ConnectionError("the bucket is gone")
+
+    def train(rank):
+        with Checkpointer(run, filled(0), on_commit=upload) as checkpoints:
+            checkpoints.save(1).wait()
+            eventually(lambda: not checkpoints._writer.hook.held)
+            getattr(checkpoints, call)(2)
+
+    for error in on_threads(2, train):
+        assert isinstance(error, CheckpointError)
+        assert "on_commit of step 1 raised ConnectionError: the bucket is gone" in str(error)
+    assert steps_of(run) == [1]
+
+
+def test_the_last_one_fails_the_close(run):
+    with pytest.raises(CheckpointError, match="ZeroDivisionError") as raised:
+        with Checkpointer(run, filled(0), on_commit=lambda commit: 1 / 0) as checkpoints:
+            checkpoints.save(1)
+    assert isinstance(raised.value.__cause__, ZeroDivisionError)
+
+
+def test_a_stuck_one_does_not_hang_the_close(run):
+    release = threading.Event()
+    options = {"on_commit": lambda commit: release.wait(60), "timeout": 1}
+    with pytest.raises(CheckpointError, match="on_commit of step 1 has not returned"):
+        with Checkpointer(run, filled(0), **options) as checkpoints:
+            checkpoints.save(1)
+    release.set()

@@ -1,6 +1,7 @@
 """The Hugging Face Trainer with managed saves.
 
     orchestrator run --ranks 2 examples/trainer.py --run /tmp/trainer-demo
+    torchrun --nproc-per-node 2 examples/trainer.py --run /tmp/trainer-demo
 
 Run it again with more --steps, on any number of ranks, and it resumes.
 """
@@ -16,7 +17,7 @@ from orchestrator.hf import ManagedSaves
 
 
 class MyTrainer(ManagedSaves, Trainer):
-    snapshot_steps = 1  # with --max-restarts, a failure then costs at most one step
+    snapshot_every = 1  # on Ray, a restart then costs at most one step
 
 
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])

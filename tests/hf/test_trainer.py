@@ -8,67 +8,15 @@ from pathlib import Path
 from unittest.mock import patch
 
 import pytest
-import torch
 import transformers
 from helpers import assert_same, exported, flip_byte, listed, on_write, steps_of
 from keepers import KeptJob
 from peft import PeftModel
-from training import VOCABULARY, Setup, deepspeed_config, import_deepspeed, transformer
+from trainers import DATA, LONE, TOKENS, Managed, folders_in, make_trainer, train
+from training import Setup, transformer
 from transformers.trainer_utils import get_last_checkpoint
 
 from orchestrator import CheckpointError, CheckpointWarning
-from orchestrator.hf import ManagedSaves
-
-TOKENS = torch.randint(3, VOCABULARY, (24, 6), generator=torch.Generator().manual_seed(0))
-DATA = [{"input_ids": row, "labels": row} for row in TOKENS]
-
-
-class Managed(ManagedSaves, transformers.Trainer):
-    pass
-
-
-def make_trainer(kind, setup, run, seed=1, **options):
-    from accelerate.state import AcceleratorState, GradientState
-
-    AcceleratorState._reset_state(reset_partial_state=True)
-    GradientState._reset_state()
-    transformers.integrations.deepspeed.unset_hf_deepspeed_config()
-    model = setup.plain_model(seed)
-    if setup.engine.startswith("zero"):
-        import_deepspeed()
-        options["deepspeed"] = deepspeed_config(setup.engine) | {
-            "gradient_accumulation_steps": "auto"
-        }
-    defaults = {
-        "max_steps": 8,
-        "save_steps": 2,
-        "logging_steps": 1,
-        "learning_rate": 0.02,
-        "max_grad_norm": 0.0,
-        "per_device_train_batch_size": 2,
-    }
-    arguments = transformers.TrainingArguments(
-        str(run),
-        use_cpu=True,
-        disable_tqdm=True,
-        optim="adamw_torch",
-        **defaults | options,
-    )
-    return kind(model=model, args=arguments, train_dataset=DATA, eval_dataset=DATA[:4])
-
-
-def losses_of(trainer):
-    return {entry["step"]: entry["loss"] for entry in trainer.state.log_history if "loss" in entry}
-
-
-def train(kind, setup, run, seed=1, resume=None, out=None, **options):
-    with patch.dict(os.environ):  # TrainingArguments leaves its settings there
-        trainer = make_trainer(kind, setup, run, seed, **options)
-        trainer.train(resume_from_checkpoint=resume)
-        if out:
-            trainer.save_model(str(out))
-        transformers.integrations.deepspeed.unset_hf_deepspeed_config()
-    return losses_of(trainer)
 
 
 @pytest.mark.parametrize(
@@ -91,10 +39,11 @@ def test_it_saves_trains_on_and_resumes_exactly(on_ranks, run, tmp_path, setup):
             on_ranks(2, train, Managed, setup, run, seed=2, resume=resume, save_strategy="no")[0]
             == stock
         )
-    if setup.peft:
-        PeftModel.from_pretrained(transformer("gpt2"), tmp_path / "out")
-    else:
-        transformers.GPT2LMHeadModel.from_pretrained(tmp_path / "out")
+    for folder in (tmp_path / "out", run / "checkpoint-8"):
+        if setup.peft:
+            PeftModel.from_pretrained(transformer("gpt2"), folder)
+        else:
+            transformers.GPT2LMHeadModel.from_pretrained(folder)
 
 
 def test_it_resumes_at_another_world_size_and_engine(on_ranks, run):
@@ -106,20 +55,13 @@ def test_it_resumes_at_another_world_size_and_engine(on_ranks, run):
     assert list(resumed) == [1, 2, 3, 4, 5, 6] and first.items() < resumed.items()
 
 
-LONE = Setup("plain", 1, model="gpt2", dropout=0.2)
-
-
-def test_limit_links_and_damage(run):
+def test_limit_and_damage(run):
     unbroken = train(
         Managed, LONE, run, resume=True, save_total_limit=2, gradient_accumulation_steps=2
     )
     assert steps_of(run) == [6, 8]
-    assert sorted(path.name for path in run.glob("checkpoint-*")) == [
-        "checkpoint-6",
-        "checkpoint-8",
-    ]
-    newest = Path(get_last_checkpoint(run)).resolve()
-    assert str(newest) == listed(run)[-1]["path"]
+    newest = Path(listed(run)[-1]["path"])
+    assert folders_in(run) == [6, 8] and get_last_checkpoint(run) == str(newest.parent)
     flip_byte(newest / "rank-00000-model.safetensors", 9000)
     with pytest.warns(CheckpointWarning, match="damaged"):
         assert (
@@ -143,11 +85,8 @@ def test_the_best_model_is_kept_and_loaded_at_the_end(run, tmp_path):
     ours = make_trainer(Managed, LONE, run, **options)
     ours.train()
     ours.save_model()
-    kept = sorted(
-        int(path.name.split("-")[1]) for path in (tmp_path / "stock").glob("checkpoint-*")
-    )
-    assert steps_of(run) == kept == [2, 8]
-    assert ours.state.best_model_checkpoint == listed(run)[0]["path"]
+    assert steps_of(run) == folders_in(tmp_path / "stock") == [2, 8]
+    assert ours.state.best_model_checkpoint == str(run / "checkpoint-2")
     assert_same(ours.model.state_dict(), stock.model.state_dict())
     assert_same(exported(run), exported(stock.state.best_model_checkpoint))
 
@@ -155,8 +94,8 @@ def test_the_best_model_is_kept_and_loaded_at_the_end(run, tmp_path):
 @pytest.mark.parametrize("form", ["{}", "{}/", "file://{}"])
 def test_an_older_checkpoint_of_the_run_is_found_however_it_is_typed(run, form):
     train(Managed, LONE, run, max_steps=4)
-    train(Managed, LONE, run, resume=form.format(listed(run)[0]["path"]), max_steps=4)
-    assert steps_of(run) == [2, 4, 4]
+    train(Managed, LONE, run, resume=form.format(listed(run)[0]["path"]), max_steps=3)
+    assert steps_of(run) == [2, 4, 3]
 
 
 @pytest.mark.filterwarnings("error::orchestrator.CheckpointWarning")
@@ -195,7 +134,7 @@ def test_it_takes_over_from_the_stock_trainer(run):
     unbroken = train(transformers.Trainer, LONE, run)
     assert train(Managed, LONE, run, seed=2, resume=str(run / "checkpoint-4")) == unbroken
     assert steps_of(run) == [6, 8]
-    assert not (run / "checkpoint-8").is_symlink()
+    assert not (run / "checkpoint-8/optimizer.pt").exists(), "it would be that of the earlier run"
 
 
 def test_sigterm_makes_it_save_once_more_and_end(run):
@@ -214,7 +153,7 @@ def test_sigterm_makes_it_save_once_more_and_end(run):
 
 def test_a_restart_goes_on_from_its_snapshot(run):
     class Keeping(Managed):
-        snapshot_steps = 1
+        snapshot_every = 1
 
         def training_step(self, *arguments):
             steps.append(self.state.global_step + 1)
@@ -228,3 +167,26 @@ def test_a_restart_goes_on_from_its_snapshot(run):
         (losses,) = job.attempt("a", lambda rank: train(Keeping, LONE, run, 2, save_steps=4))
     assert steps[6:] == [6, 7, 8] and steps_of(run) == [4, 8]
     assert losses == train(Managed, LONE, run / "unbroken")
+
+
+def test_it_saves_by_time_and_without_the_frozen_base(run):
+    class Frugal(Managed):
+        save_every, save_frozen = "0.000001s", False
+
+    lora = Setup("plain", 1, model="llama", peft="lora")
+    train(Frugal, lora, run, save_strategy="no", max_steps=2, lr_scheduler_type="constant")
+    assert folders_in(run)[0] == 1 and not list(run.rglob("*-frozen.safetensors"))
+    resumed = train(Frugal, lora, run, resume=True, lr_scheduler_type="constant")
+    assert resumed == train(transformers.Trainer, lora, run / "stock", lr_scheduler_type="constant")
+
+
+@pytest.mark.parametrize("change", ["gone", "other parameters"])
+def test_it_refuses_a_trainer_whose_steps_have_moved(run, monkeypatch, change):
+    trainer, name = make_trainer(Managed, LONE, run), "_save_checkpoint"
+    if change == "gone":
+        monkeypatch.delattr(transformers.Trainer, name)
+    else:
+        monkeypatch.setattr(transformers.Trainer, name, lambda self, renamed: None)
+    with pytest.raises(CheckpointError, match=rf"{name}\(\).*Install 'transformers>="):
+        trainer.train()
+    assert trainer.state.global_step == 0

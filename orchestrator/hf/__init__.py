@@ -1,0 +1,18 @@
+"""Managed saves for the Hugging Face `Trainer`.
+
+The Trainer has no public seam for saving, so this overrides its private steps. Of this package it
+uses the public names alone, as any other integration could.
+"""
+
+from orchestrator import CheckpointError
+
+try:
+    from transformers import Trainer  # noqa: F401
+except ImportError as error:
+    raise CheckpointError(
+        'orchestrator.hf needs transformers. In your clone, run: pip install ".[hf]"'
+    ) from error
+
+from orchestrator.hf.trainer import ManagedSaves
+
+__all__ = ["ManagedSaves"]

@@ -1,0 +1,116 @@
+"""`checkpoint-N`, beside that of the stock Trainer."""
+
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import transformers
+from helpers import ROOT, assert_same, command, exported, steps_of
+from trainers import LONE, Managed, folders_in, train
+from training import Setup
+
+
+@pytest.fixture(scope="module")
+def stock(tmp_path_factory):
+    run = tmp_path_factory.mktemp("stock")
+    return run, train(transformers.Trainer, LONE, run)
+
+
+def test_it_holds_what_the_stock_one_holds(stock, run):
+    train(Managed, LONE, run)
+    ours, theirs = run / "checkpoint-4", stock[0] / "checkpoint-4"
+    assert_same(exported(ours), exported(theirs))
+    for name in ("trainer_state.json", "config.json", "generation_config.json"):
+        assert json.loads((ours / name).read_text()) == json.loads((theirs / name).read_text())
+    assert not any(path.is_symlink() for path in run.rglob("*"))
+    assert {path.name for path in run.glob("[!.]*")} == {f"checkpoint-{n}" for n in (2, 4, 6, 8)}
+    assert command("verify", ours).exit_code == 0
+
+
+@pytest.mark.parametrize("into", ["another run", "the same run", "nowhere"])
+def test_a_copy_resumes(stock, run, tmp_path, into):
+    train(Managed, LONE, run)
+    copy = tmp_path / "backup/checkpoint-4"
+    copy.parent.mkdir()
+    subprocess.run(["cp", "-r", run / "checkpoint-4", copy], check=True)
+    if into != "the same run":
+        shutil.rmtree(run)
+    output, resume = (copy.parent, True) if into == "nowhere" else (run, str(copy))
+    counter = Counter()
+    assert train(Managed, LONE, output, seed=2, resume=resume, callbacks=[counter]) == stock[1]
+    assert counter.steps == [5, 6, 7, 8]
+
+
+class Counter(transformers.TrainerCallback):
+    def __init__(self):
+        self.steps = []
+
+    def on_step_end(self, args, state, control, **others):
+        self.steps.append(state.global_step)
+
+
+def test_deleting_it_rolls_back(stock, run):
+    train(Managed, LONE, run)
+    for step in (6, 8):
+        shutil.rmtree(run / f"checkpoint-{step}")
+    counter = Counter()
+    assert train(Managed, LONE, run, seed=2, resume=True, callbacks=[counter]) == stock[1]
+    assert counter.steps == [5, 6, 7, 8]
+
+
+class Upload(transformers.TrainerCallback):
+    def on_save(self, args, state, control, model, **others):
+        folder = Path(args.output_dir, f"checkpoint-{state.global_step}")
+        loaded = type(model).from_pretrained(folder)
+        assert_same(loaded.state_dict(), model.state_dict())
+        with (folder / f"seen-by-{args.process_index}").open("x"):  # once each
+            assert (folder / "trainer_state.json").exists()
+
+
+def train_and_upload(run):
+    train(Managed, Setup("ddp", model="gpt2"), run, max_steps=4, callbacks=[Upload()])
+
+
+def test_on_save_finds_it_whole_on_every_rank_and_may_write_into_it(on_ranks, run):
+    on_ranks(2, train_and_upload, run)
+    with pytest.warns(match="has changed"):
+        train(Managed, LONE, run, resume=str(run / "checkpoint-2"), max_steps=4)
+    assert len(list(run.glob("checkpoint-[24]/seen-by-[01]"))) == 4
+
+
+def test_a_reporter_is_told_of_each_save_later_with_the_state_of_its_step(run):
+    class Reporter(transformers.TrainerCallback):
+        def on_save(self, args, state, control, **others):
+            saved = run / f"checkpoint-{state.global_step}/trainer_state.json"
+            told.append((state.global_step, json.loads(saved.read_text())["global_step"]))
+
+    Reporter.on_save.__module__, told = "transformers.integrations.integration_utils", []
+    train(Managed, LONE, run, callbacks=[Reporter()], save_total_limit=1)
+    assert told == [(step, step) for step in (2, 4, 6, 8)]
+
+
+def test_the_limit_counts_earlier_stock_checkpoints_and_spares_other_folders(stock, run):
+    for step in (2, 4):
+        shutil.copytree(stock[0] / f"checkpoint-{step}", run / f"checkpoint-{step}")
+    (run / "checkpoint-best").mkdir()
+    assert train(Managed, LONE, run, seed=2, resume=True, save_total_limit=3) == stock[1]
+    (run / "checkpoint-best").rmdir()
+    assert folders_in(run) == [4, 6, 8]
+
+
+def test_save_only_model(stock, run):
+    train(Managed, LONE, run, save_only_model=True, save_total_limit=2)
+    assert folders_in(run) == [6, 8] and not list(run.rglob("rank-*"))
+    assert_same(exported(run / "checkpoint-6"), exported(stock[0] / "checkpoint-6"))
+
+
+@pytest.mark.parametrize("resume", [True, "checkpoint-4"])
+def test_a_run_of_the_first_releases_mixin_resumes(run, resume):
+    shutil.copytree(ROOT / "tests/fixtures/trainer-1", run, symlinks=True)
+    saved = json.loads((run / "losses.json").read_text())
+    resume, counter = resume if resume is True else str(run / resume), Counter()
+    losses = train(Managed, LONE, run, 2, resume, save_total_limit=2, callbacks=[counter])
+    assert list(losses.values()) == pytest.approx(saved, rel=1e-4)
+    assert counter.steps == [5, 6, 7, 8] and folders_in(run) == steps_of(run) == [6, 8]

@@ -1,0 +1,73 @@
+"""`hub_strategy`, with the real client and a local stand-in for the Hub."""
+
+import base64
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import huggingface_hub
+import pytest
+import transformers
+from helpers import assert_same, exported
+from trainers import LONE, Managed, train
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self._reply({"id": "me/model", "sha": "0" * 40})
+
+    def do_POST(self):
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        repo = f"{self.server.url}/me/model"
+        if "/preupload/" in self.path:
+            mode = {"uploadMode": "regular", "shouldIgnore": False}
+            self._reply({"files": [file | mode for file in json.loads(body)["files"]]})
+        elif "/commit/" in self.path:
+            for line in map(json.loads, body.splitlines()):
+                if line["key"] == "file":
+                    file = self.server.folder / line["value"]["path"]
+                    file.parent.mkdir(parents=True, exist_ok=True)
+                    file.write_bytes(base64.b64decode(line["value"]["content"]))
+            self._reply({"commitUrl": f"{repo}/commit/{'1' * 40}", "commitOid": "1" * 40})
+        else:
+            self._reply({"url": repo})
+
+    def _reply(self, document):
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(json.dumps(document).encode())
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.url, server.folder = f"http://127.0.0.1:{server.server_port}", tmp_path / "hub"
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_XET", True)
+        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", server.url)
+        yield server.folder
+        server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("strategy", "folders"),
+    [
+        ("every_save", set()),
+        ("checkpoint", {"last-checkpoint"}),
+        ("all_checkpoints", {"checkpoint-4", "checkpoint-8"}),
+    ],
+)
+def test_the_hub_gets_the_model_and_checkpoints_that_resume(hub, run, tmp_path, strategy, folders):
+    options = {"hub_model_id": "me/model", "hub_token": "none", "hub_always_push": True}
+    losses = train(
+        Managed, LONE, run, save_steps=4, push_to_hub=True, hub_strategy=strategy, **options
+    )
+    assert {path.name for path in hub.iterdir() if path.is_dir()} == folders
+    assert_same(exported(hub), exported(run / "checkpoint-8"))
+    transformers.AutoModelForCausalLM.from_pretrained(hub)
+    for folder in folders:
+        assert train(Managed, LONE, tmp_path / folder, seed=2, resume=str(hub / folder)) == losses

@@ -1,0 +1,54 @@
+"""`ManagedCheckpoint`."""
+
+import inspect
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from orchestrator import Checkpointer
+from orchestrator.lightning.fit import Fit
+from orchestrator.lightning.internals import callback_class, check_internals
+
+Callback: Any = callback_class()
+
+
+class ManagedCheckpoint(Callback):
+    """Has `Trainer.fit` resume from the run at `path`, and save to it.
+
+    The other arguments are those of `Checkpointer`. Without `save_every`, each epoch is saved.
+    """
+
+    def __init__(self, path: Any, **checkpointer_arguments: Any) -> None:
+        inspect.signature(Checkpointer).bind(path, "model", "optimizer", **checkpointer_arguments)
+        self._path, self._options = path, checkpointer_arguments
+        self.stopped = False  # whether `fit` has returned early, because it was asked to stop
+
+    def on_fit_start(self, trainer: Any, module: Any) -> None:
+        if not trainer.fast_dev_run:
+            check_internals(trainer)
+            trainer.fit_loop.run = partial(self._run, trainer)
+
+    def _run(self, trainer: Any) -> None:
+        """By now Lightning has loaded any `ckpt_path`, so the run's own checkpoints win."""
+        del trainer.fit_loop.run
+        with _without_lightnings_sigterm(trainer):
+            fit = Fit(trainer, self._path, self._options)
+            fit.run(trainer.fit_loop.run)
+            self.stopped = fit.checkpoints.stopped
+
+
+@contextmanager
+def _without_lightnings_sigterm(trainer: Any) -> Iterator[None]:
+    """Its handler starts a collective wherever the rank is, and ends the fit with no save."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    original = trainer._signal_connector._original_handlers.get(signal.SIGTERM)
+    lightnings = signal.signal(signal.SIGTERM, original or signal.SIG_DFL)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, lightnings)

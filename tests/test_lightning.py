@@ -87,7 +87,7 @@ class Diary(lightning.Callback):
 
 
 def strategy_for(name):
-    """Lightning refuses its FSDP and DeepSpeed strategies on CPUs, though both libraries run there."""
+    """Lightning refuses FSDP and DeepSpeed on CPUs, though both libraries run there."""
     options = {"cluster_environment": TorchElasticEnvironment(), "process_group_backend": "gloo"}
     if name == "ddp":
         return strategies.DDPStrategy(**options)
@@ -104,13 +104,9 @@ def strategy_for(name):
 
     class DeepSpeed(strategies.DeepSpeedStrategy):
         def setup_environment(self):
-            strategies.DDPStrategy.setup_environment(self)
-
-        def _setup_model_and_optimizer(self, model, optimizer, lr_scheduler=None):
-            engine, optimizer, *_ = import_deepspeed().initialize(
-                config=self.config, model=model, optimizer=optimizer, lr_scheduler=lr_scheduler
-            )
-            return engine, optimizer
+            self.accelerator.setup_device(self.root_device)
+            self.set_world_ranks()
+            import_deepspeed().init_distributed("gloo")
 
     return DeepSpeed(config=deepspeed_config(name), **options)
 
@@ -209,6 +205,15 @@ def test_it_resumes_at_another_world_size(on_ranks, run):
     with pytest.warns(CheckpointWarning, match="number of ranks"):
         resumed = fit(ManagedCheckpoint(run), seed=2)
     assert resumed[:9] == first[:9] and steps_of(run)[-1] == 12
+
+
+def test_with_larger_batches_it_goes_on_from_the_same_share_of_the_epoch(run):
+    def doubled(data, size, shuffle):
+        return DataLoader(data, 2 * size, shuffle)
+
+    fit(ManagedCheckpoint(run), max_steps=2)
+    fit(ManagedCheckpoint(run), loader=doubled, max_epochs=1)
+    assert steps_of(run) == [2, 3]
 
 
 def test_a_lightning_whose_loops_have_moved_is_refused(run, monkeypatch):

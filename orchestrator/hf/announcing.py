@@ -26,7 +26,7 @@ def announce(trainer: Any, folder: str, state: Any) -> None:
     try:
         if trainer.args.push_to_hub:
             with keeping_the_run_off_the_hub(trainer.args.output_dir):
-                trainer._push_from_checkpoint(folder)
+                trainer._push_from_checkpoint(folder)  # noqa: SLF001
         handler = trainer.callback_handler
         trainer.control = type(handler).on_save(handler, trainer.args, state, trainer.control)
     finally:

@@ -28,11 +28,7 @@ _STEPS = {
 }
 
 
-def check_seams(kind: type, mixin: type) -> None:
-    order = kind.__mro__
-    for base in order[1 : order.index(mixin)]:
-        if issubclass(base, transformers.Trainer) and not issubclass(base, mixin):
-            raise CheckpointError(f"put {mixin.__name__} before {base.__name__} among the bases")
+def check_seams() -> None:
     stock = vars(transformers.Trainer)
     called = {name for method in stock.values() for name in _names_in(method)}
     for name, expected in _STEPS.items():

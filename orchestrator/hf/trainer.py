@@ -39,7 +39,7 @@ class ManagedSaves(Trainer):
     _in_flight: _InFlight | None = None
 
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **keywords: Any) -> Any:
-        check_seams(type(self), ManagedSaves)
+        check_seams()
         self._resume = resolve_resume(self.args.output_dir, resume_from_checkpoint, self._is_shared)
         self._saved_step: int | None = None
         self.stopped = False
@@ -161,6 +161,7 @@ class ManagedSaves(Trainer):
         if not self._checkpoints:
             raise CheckpointError("checkpoints are saved only during train(); use save_model()")
         self._finish_save()
+        self.control.should_save = True  # which telling of the last save has cleared
         if self.hp_search_backend is None and trial is None:
             self.store_flos()
         state, step, folders = self.state, self.state.global_step, self._folders
@@ -179,7 +180,7 @@ class ManagedSaves(Trainer):
                 folders.rotate(limit, spared=[folders.of(step), state.best_model_checkpoint])
 
         self._in_flight = _InFlight(state, self._worker.submit(publish))
-        is_extended = type(self)._save_checkpoint is not ManagedSaves._save_checkpoint
+        is_extended = type(self)._save_checkpoint is not ManagedSaves._save_checkpoint  # noqa: SLF001
         if is_extended or any(map(needs_its_step, self.callback_handler.callbacks)):
             self._wait_for_folder()
 

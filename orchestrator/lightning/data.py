@@ -62,7 +62,7 @@ class DataPlace:
                 generator.set_state(state)
 
     def _generators(self) -> list[torch.Generator]:
-        found = [torch.default_generator]
+        found: list[object] = [torch.default_generator]
         for loader in self._loop._combined_loader.flattened:
             batcher = getattr(loader, "batch_sampler", None)
             samplers = (getattr(each, "sampler", None) for each in (loader, batcher))

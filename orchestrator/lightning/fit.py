@@ -4,6 +4,7 @@ No hook fires at those moments, when validation, the schedulers and every callba
 this wraps the loops' own steps.
 """
 
+import math
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -30,9 +31,8 @@ class Fit:
         self._resumed: dict[str, Any] | None = None  # until the loops have caught up with it
         state = {"lightning": self._progress, "data": self._data, **(options.get("state") or {})}
         optimizers = {str(index): each for index, each in enumerate(trainer.optimizers)}
-        self.checkpoints = Checkpointer(
-            path, trainer.strategy.model, optimizers, **options | {"state": state}
-        )
+        options = options | {"state": state}
+        self.checkpoints = Checkpointer(path, trainer.strategy.model, optimizers, **options)
 
     def run(self, run_loop: Callable[[], None]) -> None:
         fit, epoch = self._loop, self._loop.epoch_loop
@@ -80,13 +80,16 @@ class Fit:
         if saved := self._resumed:
             self._resumed = None
             self._progress.place_loops(saved)  # the epoch's start has reset them
-            self._data.go_to(self._rescale_batches(saved["world_size"]))
+            self._data.go_to(self._rescale_batches(saved))
 
-    def _rescale_batches(self, saved_size: int) -> int:
-        """At another world size, the same share of the epoch is another number of batches."""
+    def _rescale_batches(self, saved: dict[str, Any]) -> int:
+        """With another global batch size, the same share of the epoch is another number of them."""
         trainer, done = self._trainer, self._loop.epoch_loop.batch_progress.current
-        if saved_size != trainer.world_size:
-            batches = min(done.ready * saved_size // trainer.world_size, self._loop.max_batches - 1)
+        before, now = saved["batches_per_epoch"], trainer.num_training_batches
+        if math.inf in (before, now):  # then take each rank's batch size to be as it was
+            before, now = trainer.world_size, saved["world_size"]
+        if before != now or saved["world_size"] != trainer.world_size:
+            batches = done.ready * now // before
             batches -= batches % trainer.accumulate_grad_batches
             done.ready = done.started = done.processed = done.completed = batches
             self._data.saved = {}

@@ -24,6 +24,7 @@ class Progress(MainRankState):
             "global_step": trainer.global_step,
             "pytorch-lightning_version": module_of(trainer, "").__version__,
             "world_size": trainer.world_size,
+            "batches_per_epoch": trainer.num_training_batches,
             "state_dict": weights,
             "optimizer_states": [],
             "loops": {"fit_loop": loop},
@@ -59,7 +60,7 @@ class Progress(MainRankState):
         self.place_loops(saved)
 
     def place_loops(self, saved: dict[str, Any]) -> None:
-        """As if they had run there. Lightning's own restart repeats some hooks, and skips others."""
+        """As if they had run there. Lightning's own restart repeats some hooks and skips some."""
         fit = self._trainer.fit_loop
         fit.load_state_dict(saved["loops"]["fit_loop"])
         epoch = fit.epoch_loop

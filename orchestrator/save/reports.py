@@ -38,7 +38,7 @@ class Written(NamedTuple):
     stall: float
     non_finite: Sequence[str] = ()
     purpose: str = SAVE
-    omitted: Omitted = {}
+    omitted: Omitted = {}  # noqa: RUF012 (it is never changed)
 
 
 class Paused(NamedTuple):

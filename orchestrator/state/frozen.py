@@ -1,6 +1,6 @@
 """The weights that `save_frozen=False` leaves out: frozen, and as they were on opening.
 
-The script builds those again before it restores. One that has changed since, as in an EMA, is saved.
+The script builds those again before it restores. One that has changed, as in an EMA, is saved.
 """
 
 from collections.abc import Iterator

@@ -43,12 +43,15 @@ class Hub(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
+    real = huggingface_hub.constants.ENDPOINT
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.url, server.folder = f"http://127.0.0.1:{server.server_port}", tmp_path / "hub"
         threading.Thread(target=server.serve_forever, daemon=True).start()
         monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", server.url)
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_XET", True)
-        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", server.url)
+        # On the class, since clients that were made earlier have an endpoint of their own.
+        endpoint = property(lambda api: server.url, lambda api, _: vars(api).update(endpoint=real))
+        monkeypatch.setattr(huggingface_hub.HfApi, "endpoint", endpoint, raising=False)
         yield server.folder
         server.shutdown()
 

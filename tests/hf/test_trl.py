@@ -14,6 +14,7 @@ from orchestrator.hf import ManagedSaves
 
 pytestmark = pytest.mark.slow
 
+STOCK, MIXIN_FIRST, MIXIN_LAST = 0, 1, -1
 WORDS = [f"w{index}" for index in range(VOCABULARY)]
 
 
@@ -22,12 +23,12 @@ def text(seed):
     return "".join(f" {WORDS[index]}" for index in picks)
 
 
-def train(method, is_managed, has_lora, base, run, resume=None):
+def train(method, order, has_lora, base, run, resume=None):
     import peft
     import trl
 
     stock = getattr(trl, f"{method}Trainer")
-    kind = type("Managed", (ManagedSaves, stock), {}) if is_managed else stock
+    kind = type("Managed", (ManagedSaves, stock)[::order], {}) if order else stock
     words = Tokenizer(models.WordLevel({word: index for index, word in enumerate(WORDS)}, "w0"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
     tokens = {"pad_token": "w0", "bos_token": "w1", "eos_token": "w2"}
@@ -48,13 +49,13 @@ def train(method, is_managed, has_lora, base, run, resume=None):
 
 
 @pytest.mark.parametrize("method", ["SFT", "DPO"])
-@pytest.mark.parametrize("has_lora", [False, True])
-def test_a_resumed_run_equals_the_stock_trainers(run, tmp_path, method, has_lora):
+@pytest.mark.parametrize(("has_lora", "order"), [(False, MIXIN_FIRST), (True, MIXIN_LAST)])
+def test_a_resumed_run_equals_the_stock_trainers(run, tmp_path, method, has_lora, order):
     base, stock = tmp_path / "base", tmp_path / "stock"
     transformer("llama", dropout=0.1).save_pretrained(base)
-    losses = train(method, False, has_lora, base, stock)
-    assert train(method, True, has_lora, base, run) == losses
-    assert train(method, True, has_lora, base, run, str(run / "checkpoint-2")) == losses
+    losses = train(method, STOCK, has_lora, base, stock)
+    assert train(method, order, has_lora, base, run) == losses
+    assert train(method, order, has_lora, base, run, str(run / "checkpoint-2")) == losses
     weights = f"checkpoint-6/{'adapter_' if has_lora else ''}model.safetensors"
     assert_same(load_file(run / weights), load_file(stock / weights))
-    assert (run / "README.md").exists() == (stock / "README.md").exists()
+    assert (run / "README.md").exists() == (order == MIXIN_LAST), "TRL's own step writes it"

@@ -1,10 +1,10 @@
 """A plain loop that saves by policy, under any launcher.
 
-    torchrun --nproc-per-node 2 examples/loop.py --run /tmp/loop-demo
-    accelerate launch --multi_gpu examples/loop.py --run /tmp/loop-demo
-    deepspeed --no_local_rank examples/loop.py --run /tmp/loop-demo
-    MASTER_ADDR=$(hostname) MASTER_PORT=29500 srun -n 2 python examples/loop.py --run /tmp/loop-demo
-    orchestrator run --ranks 2 examples/loop.py --run /tmp/loop-demo
+    torchrun --nproc-per-node 2 examples/loop.py /tmp/loop-demo
+    accelerate launch --multi_gpu examples/loop.py /tmp/loop-demo
+    deepspeed --no_local_rank examples/loop.py /tmp/loop-demo
+    MASTER_ADDR=$(hostname) MASTER_PORT=29500 srun -n 2 python examples/loop.py /tmp/loop-demo
+    orchestrator run --ranks 2 examples/loop.py /tmp/loop-demo
 
 Run it again with more --steps, under another launcher, and it resumes.
 """
@@ -18,7 +18,7 @@ import torch.distributed as dist
 import orchestrator
 
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-parser.add_argument("--run", required=True)
+parser.add_argument("run")
 parser.add_argument("--steps", type=int, default=20)
 parser.add_argument("--save-every", default="5", help="steps, a time such as 10min, or auto")
 options = parser.parse_args()

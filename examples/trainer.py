@@ -1,7 +1,7 @@
 """The Hugging Face Trainer with managed saves.
 
     orchestrator run --ranks 2 examples/trainer.py --run /tmp/trainer-demo
-    torchrun --nproc-per-node 2 examples/trainer.py --run /tmp/trainer-demo
+    torchrun --nproc-per-node 2 -- examples/trainer.py --run /tmp/trainer-demo
 
 Run it again with more --steps, on any number of ranks, and it resumes.
 """

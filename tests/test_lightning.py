@@ -108,6 +108,10 @@ def strategy_for(name):
             self.set_world_ranks()
             import_deepspeed().init_distributed("gloo")
 
+        def _setup_model_and_optimizer(self, model, optimizer, lr_scheduler=None):
+            parts = {"model": model, "optimizer": optimizer, "lr_scheduler": lr_scheduler}
+            return import_deepspeed().initialize(config=self.config, **parts)[:2]
+
     return DeepSpeed(config=deepspeed_config(name), **options)
 
 

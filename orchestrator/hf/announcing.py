@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import transformers.trainer
 from huggingface_hub import HfApi
 from transformers import TrainerCallback
 
@@ -36,15 +37,17 @@ def announce(trainer: Any, folder: str, state: Any) -> None:
 @contextmanager
 def keeping_the_run_off_the_hub(output_dir: str) -> Iterator[None]:
     """The Trainer uploads all of `output_dir`, where a save may be in flight."""
-    upload = HfApi.upload_folder
+    # Older versions of transformers import the function by name.
+    owner = transformers.trainer if hasattr(transformers.trainer, "upload_folder") else HfApi
+    upload = owner.upload_folder
 
-    def upload_folder(api: HfApi, **options: Any) -> Any:
+    def upload_folder(*api: HfApi, **options: Any) -> Any:
         if options.get("folder_path") == output_dir:
             options["ignore_patterns"] = [*options.get("ignore_patterns", ()), *_NOT_FOR_THE_HUB]
-        return upload(api, **options)
+        return upload(*api, **options)
 
-    HfApi.upload_folder = upload_folder
+    owner.upload_folder = upload_folder
     try:
         yield
     finally:
-        HfApi.upload_folder = upload
+        owner.upload_folder = upload

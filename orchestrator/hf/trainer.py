@@ -91,6 +91,8 @@ class ManagedSaves(Trainer):
         Path(self._handover, TRAINER_STATE).write_text(self._progress.restored)
         position = initialise(max_steps, steps_per_epoch, epochs, self._handover, trial)
         self._find_best_again(json.loads(self._progress.restored))
+        if self.state.global_step >= max_steps:  # the Trainer would take one more step
+            return epochs, 0
         return self._progress.place_in_data(position, self._loader, max_steps)
 
     def _open_and_restore(self, run: str) -> None:

@@ -23,6 +23,7 @@ try:
             model.weight.data += step
             if step == 3 and attempt == "0":
                 checkpoints.wait()
+                dist.barrier()
                 if rank == 0:
                     os.kill(os.getpid(), getattr(signal, fault.split()[0]))
                 if "collective" in fault:

@@ -65,7 +65,7 @@ def bare_ranks(*command):
 
 
 def test_one_run_goes_from_launcher_to_launcher(run, tmp_path):
-    job = ("--run", run, "--steps")
+    job = (run, "--steps")
     output = succeed(*torchrun(), LOOP, *job, 7)
     assert [output.count(f"step {step} is safe") for step in (5, 7)] == [1, 1]
 

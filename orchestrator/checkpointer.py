@@ -1,7 +1,6 @@
 """`Checkpointer`: what a training loop talks to."""
 
 import atexit
-import inspect
 import sys
 import time
 import warnings
@@ -10,7 +9,7 @@ from contextlib import ExitStack, suppress
 from datetime import timedelta
 from functools import partial
 from types import TracebackType
-from typing import Any, NoReturn, Self, cast
+from typing import Any, Self, cast
 
 from orchestrator.arguments import (
     check_metrics,
@@ -20,17 +19,15 @@ from orchestrator.arguments import (
     check_timeout,
 )
 from orchestrator.control import runner
-from orchestrator.control.callers import SET_A_FLAG, Callers, guarded, interrupted_code
+from orchestrator.control.callers import Callers, check_signal_handler, guarded
 from orchestrator.control.context import RankContext
-from orchestrator.control.coordinator import Cut
 from orchestrator.control.plan import Plan
 from orchestrator.control.session import Session
 from orchestrator.control.world import World
 from orchestrator.errors import CheckpointError, CheckpointWarning, describe, format_names
-from orchestrator.export.layout import DEFAULT_SHARD_SIZE, ExportOptions
-from orchestrator.export.staging import Staging
+from orchestrator.export.layout import DEFAULT_SHARD_SIZE
 from orchestrator.export.steps import ExportRequest
-from orchestrator.formats.ours.manifest import Metric, Uptime
+from orchestrator.formats.ours.manifest import Metric
 from orchestrator.formats.ours.run import Run
 from orchestrator.handle import Handle
 from orchestrator.launchers import DEFAULT_TIMEOUT, find_context
@@ -42,23 +39,21 @@ from orchestrator.restore.matching import Restored
 from orchestrator.restore.plan import restore
 from orchestrator.run.hooks import Commit, CommitHook
 from orchestrator.run.opening import open_run
+from orchestrator.run.policy import Policy
 from orchestrator.run.retention import Retention
 from orchestrator.run.schedule import Due, Schedule
-from orchestrator.run.sigterm import Sigterm
-from orchestrator.run.stopping import Restarting, Vote, vote_plan
 from orchestrator.run.writer import RunWriter
 from orchestrator.save.assignment import EXPORT, SAVE, SNAPSHOT
 from orchestrator.save.capture import Scope
 from orchestrator.save.commit import SaveRequest
+from orchestrator.save.export_call import export_request, format_options
 from orchestrator.save.frozen import frozen_plan
-from orchestrator.save.own_export import own_export
 from orchestrator.save.plan import KeepPlan, export_plan, keep_plan, save_plan, snapshot_plan
 from orchestrator.save.reports import Outcome
 from orchestrator.save.turnover import KeptSnapshots
 from orchestrator.save.workspace import Workspace
 from orchestrator.state.training_state import TrainingState
 from orchestrator.storage import Address, locate, locate_for_writing, path_on_other_nodes
-from orchestrator.tensors.dtypes import parse_float_type
 from orchestrator.tensors.shares import Shares
 from orchestrator.util.exiting import fail_at_exit
 from orchestrator.util.units import parse_size
@@ -104,9 +99,8 @@ class Checkpointer:
     _is_open: bool
     _kept: KeptSnapshots | None
     _overlap: bool
-    _schedule: Schedule
+    _policy: Policy
     _session: Session
-    _sigterm: Sigterm
     _workspace: Workspace
     _writer: RunWriter
 
@@ -135,7 +129,7 @@ class Checkpointer:
     ) -> None:
         check_timeout(timeout)
         check_on_commit(on_commit)
-        self._schedule = Schedule(save_every, snapshot_every)
+        schedule = Schedule(save_every, snapshot_every)
         if replicate and shared_storage:
             raise CheckpointError("replicate=True is for node-local disks: shared_storage=False")
         retention = Retention.parse(keep_last, keep_total, keep_best, keep_every)
@@ -175,13 +169,11 @@ class Checkpointer:
         service = context.keepers
         self._kept = KeptSnapshots(service, session, about_run, opened.is_new) if service else None
         self._warned: set[str] = set()
-        self._sigterm = Sigterm.listen()
+        self._policy = Policy(session, context, schedule, self._writer.hook)
         self._unseen_metric: str | None = retention.best.metric if retention.best else None
         self._in_flight: Handle | None = None
         self._callers = Callers()
         self.restored: Restored | None = None
-        self.stopped = False  # whether `should_stop` or `maybe_save` has found a stop asked
-        self._stop_step: int | None = None  # that was saved for it
         self._is_open = True
         # A job that ends without `close` must still get its last save.
         context.on_exit.append(self.close)
@@ -202,8 +194,7 @@ class Checkpointer:
         The main rank's `metrics` are recorded. With `export`, the model is exported there too.
         `overlap` overrides the Checkpointer's setting.
         """
-        called_at = time.monotonic()
-        self._check_signal_handler("save")
+        called_at = self._begin("save")
         self._wait()
         step, kept = check_step(step), self._kept
         overlap = self._overlap if overlap is None else overlap
@@ -212,22 +203,24 @@ class Checkpointer:
         self._check_best_metric(metrics)
         call, exporting = f"save(step={step})", None
         if export is not None:
-            exporting = self._export_request(export, None, ExportOptions(live_dtypes=True))
+            exporting = export_request(self._workspace, self._writer.next_token(), export)
             call = f"save(step={step}, export={self._format_destination(exporting)})"
         # An export is made from the checkpoint, and only an adapter's can do without the base.
         if not exporting or has_adapters(self._workspace.state.engines[exporting.model].module):
             scope.omissible = self._find_omissible(call)
         request = SaveRequest(
-            step, self._writer.next_sequence(), metrics, called_at, self._uptime()
+            step, self._writer.next_sequence(), metrics, called_at, self._policy.uptime()
         )
         rank = self._session.rank
         handle = self._start(save_plan(call, rank, scope, self._writer, request, exporting), scope)
         if kept and scope.is_kept:
             with suppress(CheckpointError):  # the save has failed on this rank, and will say so
                 self._keep(kept, keep_plan, scope, request)
-        self._schedule.mark("save", step)
+        self._policy.schedule.mark("save", step)
+        self._writer.hook.raise_failure(scope.hook_failure)
         if scope.cut:
-            self._end_attempt(scope.cut)
+            self._wait()
+            self._policy.end_attempt(scope.cut)
         return handle
 
     def maybe_save(self, step: int, metrics: Mapping[str, Any] | None = None) -> Handle | None:
@@ -242,19 +235,18 @@ class Checkpointer:
     @guarded(takes_turns=True)
     def due(self, step: int) -> Due | None:
         """What `maybe_save` would do, alike on all ranks. It is then taken to be done."""
-        step, in_flight, schedule = check_step(step), self._in_flight, self._schedule
-        self._check_signal_handler("maybe_save")
-        has_failed = bool(in_flight and in_flight._future.is_unseen_failure())
-        agreed = self._vote(f"maybe_save(step={step})", schedule.due(step), has_failed)
-        if agreed.has_failed:
-            self._wait()
-        due = agreed.due
-        if self.stopped and self._stop_step is None:
-            self._stop_step, due = step, None if schedule.is_saved(step) else "save"
-        elif self._stop_step is not None and step > self._stop_step:
-            self._warn_once(_GOES_ON.format(step=self._stop_step), stacklevel=5)
-        if due:
-            schedule.mark(due, step)
+        self._begin("maybe_save")
+        step, policy = check_step(step), self._policy
+        unseen = (
+            self._in_flight if self._in_flight and self._in_flight._future.is_unseen() else None
+        )
+        has_failed = bool(unseen and unseen._future.has_failed())
+        agreed = policy.vote(f"maybe_save(step={step})", policy.schedule.due(step), has_failed)
+        if unseen and agreed.has_failed:
+            unseen._result(stacklevel=5)
+        due = policy.settle(step, agreed.due)
+        if policy.stop_step is not None and step > policy.stop_step:
+            self._warn_once(_GOES_ON.format(step=policy.stop_step), stacklevel=5)
         if due == "snapshot" and not self._kept:
             self._warn_once(_NO_KEEPERS, stacklevel=5)
             return None
@@ -266,9 +258,7 @@ class Checkpointer:
 
         It touches no storage, and waits for the previous snapshot but not for a save.
         """
-        called_at = time.monotonic()
-        self._check_signal_handler("snapshot")
-        self._check_open()
+        called_at = self._begin("snapshot")
         step = check_step(step)
         if not (kept := self._kept):
             self._warn_once(_NO_KEEPERS, stacklevel=4)
@@ -277,15 +267,19 @@ class Checkpointer:
         scope, metrics = self._scope(SNAPSHOT, called_at, step, metrics, self._overlap)
         scope.is_kept, scope.measure_room = True, partial(kept.measure_room, self._workspace)
         scope.omissible = self._find_omissible(f"snapshot(step={step})")
-        request = SaveRequest(step, self._writer.sequence, metrics, called_at, self._uptime())
+        request = SaveRequest(
+            step, self._writer.sequence, metrics, called_at, self._policy.uptime()
+        )
         future = self._keep(kept, snapshot_plan, scope, request)
         kept.is_in_use = True
-        self._schedule.mark("snapshot", step)
-        self._schedule.measure("snapshot", time.monotonic() - called_at, future.outcome)
+        self._policy.schedule.mark("snapshot", step)
+        self._policy.schedule.measure("snapshot", time.monotonic() - called_at, future.outcome)
+        self._writer.hook.raise_failure(scope.hook_failure)
         if scope.cut:
             self._settle_snapshot(stacklevel=4)
             if not kept.has_failed:
-                self._end_attempt(scope.cut)
+                self._wait()
+                self._policy.end_attempt(scope.cut)
         return Handle(future, self._callers)
 
     @guarded(takes_turns=True)
@@ -302,17 +296,12 @@ class Checkpointer:
 
         `model` names one of several, `dtype` casts floats, and `merge` folds LoRA into the base.
         """
-        called_at = time.monotonic()
-        self._check_signal_handler("export")
+        called_at = self._begin("export")
         self._wait()
-        dtype = None if dtype is None else parse_float_type(dtype)
-        options = ExportOptions(dtype, True, merge, parse_size(max_shard_size))
-        request = self._export_request(dst, model, options)
-        given: dict[str, Any] = {"model": model, "dtype": dtype, "merge": merge}
-        if options.max_shard_size != DEFAULT_SHARD_SIZE:
-            given["max_shard_size"] = max_shard_size
-        arguments = "".join(f", {name}={value!r}" for name, value in given.items() if value)
-        call = f"export({self._format_destination(request)}{arguments})"
+        token = self._writer.next_token()
+        request = export_request(self._workspace, token, dst, model, dtype, merge, max_shard_size)
+        options = format_options(request.options, model, max_shard_size)
+        call = f"export({self._format_destination(request)}{options})"
         scope = Scope(self._workspace, EXPORT, called_at, only=request.model)
         scope.merged = request.model if merge else None
         return self._start(export_plan(call, self._session.rank, scope, request), scope)
@@ -337,14 +326,14 @@ class Checkpointer:
             bool(weights_only),
             bool(strict),
         )
-        self._check_signal_handler("restore")
+        self._begin("restore")
         self._wait()
         self._workspace.step_guard.wait()
         session, state, kept = self._session, self._workspace.state, self._kept
         memory = Memory(kept.keepers, kept.note) if kept and kept.keepers else None
         loaded = restore(session, state, self._writer, memory, request)
         self.restored = loaded.restored
-        self._schedule.resume(loaded.done, loaded.committed, loaded.uptime)
+        self._policy.schedule.resume(loaded.done, loaded.committed, loaded.uptime)
         if kept and loaded.snapshot:
             kept.go_on_from(loaded.snapshot.id)
             self._writer.follow(*loaded.snapshot.after)
@@ -358,7 +347,13 @@ class Checkpointer:
 
         Every rank must call it, and all get the same answer. It does not wait for a save.
         """
-        return self._vote("should_stop()").should_stop
+        self._check_open()
+        return self._policy.vote("should_stop()").should_stop
+
+    @property
+    def stopped(self) -> bool:
+        """Whether `should_stop` or `maybe_save` has found that the job is asked to end."""
+        return self._policy.is_stopped
 
     @guarded(takes_turns=False)
     def wait(self) -> None:
@@ -391,35 +386,13 @@ class Checkpointer:
         if not self._is_open:
             raise CheckpointError("this Checkpointer is closed; open a new one")
 
-    def _check_signal_handler(self, call: str) -> None:
-        if not (interrupted := interrupted_code()):
-            return
+    def _begin(self, call: str) -> float:
+        """The time, once it is clear that `call` may be made now."""
+        called_at = time.monotonic()
         self._check_open()
-        steps = (
-            getattr(type(each), "step", None) for each in self._workspace.state.torch_optimizers
-        )
-        if self._session.rank.world.size > 1:
-            where = "while the other ranks may be anywhere, even in a collective"
-        elif any(
-            getattr(inspect.unwrap(step), "__code__", None) in interrupted for step in steps if step
-        ):
-            where = "in the middle of the optimizer's step"
-        else:
-            return
-        raise CheckpointError(f"{call}() was called from a signal handler, {where}. {SET_A_FLAG}")
-
-    def _vote(self, call: str, due: Due | None = None, has_failed: bool = False) -> Vote:
-        def vote() -> Vote:
-            if failure := self._writer.hook.take_failure():
-                raise failure
-            return Vote(self._sigterm.is_received or self._context.is_preempted(), due, has_failed)
-
-        self._check_open()
-        self._sigterm.is_polled = True
-        agreed = runner.run(self._session, vote_plan(call, vote))
-        self.stopped = agreed.should_stop
-        self._context.has_stopped |= self.stopped
-        return agreed
+        optimizers = self._workspace.state.torch_optimizers
+        check_signal_handler(call, self._session.rank.world.size, optimizers)
+        return called_at
 
     def _find_omissible(self, call: str) -> Mapping[str, Shares]:
         if not (frozen := self._workspace.frozen):
@@ -427,13 +400,10 @@ class Checkpointer:
         runner.run(self._session, frozen_plan(call, frozen, self._workspace.state.is_lazy))
         return frozen.shares
 
-    def _uptime(self) -> Uptime:
-        return self._schedule.uptime(self.stopped)
-
     def _wait(self) -> None:
         self._check_open()
         self._settle_snapshot(stacklevel=5)
-        if self._in_flight and not self._in_flight._future.has_raised:
+        if self._in_flight and not self._in_flight._future.raised_on:
             self._in_flight._result(stacklevel=5)
 
     def _settle_snapshot(self, stacklevel: int) -> None:
@@ -468,7 +438,7 @@ class Checkpointer:
         # Last to first, and each whatever becomes of the others. The other ranks need not wait
         # for `on_commit`.
         with ExitStack() as steps:
-            steps.callback(self._sigterm.release)
+            steps.callback(self._policy.sigterm.release)
             steps.callback(self._writer.hook.wait, self._session.timeout)
             steps.callback(self._leave, reason)
             self._wait()
@@ -489,8 +459,8 @@ class Checkpointer:
     ) -> tuple[Scope, dict[str, Metric]]:
         overlap = check_overlap(overlap, self._workspace.buffers.budget is not None)
         scope = Scope(self._workspace, purpose, called_at, step, overlap=overlap)
-        scope.is_signalled = self._sigterm.is_received
-        scope.refusal = self._writer.hook.take_failure()
+        scope.is_signalled = self._policy.sigterm.is_received
+        scope.hook_failure = self._writer.hook.failure()
         try:
             return scope, check_metrics(metrics)
         except CheckpointError as error:  # they differ by rank, so the other ranks must hear of it
@@ -502,7 +472,7 @@ class Checkpointer:
             self._in_flight = Handle(future, self._callers)
 
         future = runner.start(self._session, plan, track)
-        self._schedule.measure("save", time.monotonic() - scope.called_at, future.outcome)
+        self._policy.schedule.measure("save", time.monotonic() - scope.called_at, future.outcome)
         if scope.snapshot:
             scope.snapshot.lease_until(future.outcome)
         return cast(Handle, self._in_flight)
@@ -519,23 +489,5 @@ class Checkpointer:
             self._warned.add(note)
             warnings.warn(note, CheckpointWarning, stacklevel=stacklevel)
 
-    def _end_attempt(self, cut: Cut) -> NoReturn:
-        self._wait()
-        self._context.has_stopped = self._sigterm.is_polled = True
-        raise Restarting(is_resize=cut is Cut.RESIZE)
-
     def _format_destination(self, request: ExportRequest) -> str:
         return self._session.rank.disks.format_path(request.staging.destination)
-
-    def _export_request(
-        self, dst: Address, model: str | None, options: ExportOptions
-    ) -> ExportRequest:
-        state = self._workspace.state
-        if model is None and len(state.main_models) == 1:
-            model = state.main_models[0]
-        if model is None or model not in state.engines:
-            choices = format_names(state.engines)
-            raise CheckpointError(f"say which model to export with export(model=...): {choices}")
-        staging = Staging(locate_for_writing(dst), self._writer.next_token())
-        own = None if options.merge else own_export(self._workspace, model)
-        return ExportRequest(staging, model, options, own)

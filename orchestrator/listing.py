@@ -9,7 +9,7 @@ from orchestrator.storage.nodes import Disks
 
 
 @dataclass(frozen=True)
-class Commit:
+class Listed:
     step: int
     path: str
     _attempt: Attempt = field(compare=False, repr=False)
@@ -19,7 +19,7 @@ class Commit:
         return not self._attempt.has_diverged()
 
 
-def list_checkpoints(path: Address, *, shared_storage: bool = True) -> list[Commit]:
+def list_checkpoints(path: Address, *, shared_storage: bool = True) -> list[Listed]:
     """The committed checkpoints of the run at `path`, oldest first; none if there is no run.
 
     One checkpoint counts as a run of one. With `shared_storage=False`, a rank also finds those
@@ -29,4 +29,4 @@ def list_checkpoints(path: Address, *, shared_storage: bool = True) -> list[Comm
     folder = disks.pool(locate(path), {}, path_on_other_nodes(path))
     itself = Attempt.named(folder.name, folder.parent)
     attempts = [itself] if itself else Run(folder).attempts()
-    return [Commit(each.step, str(each.folder), each) for each in attempts if each.is_committed()]
+    return [Listed(each.step, str(each.folder), each) for each in attempts if each.is_committed()]

@@ -3,6 +3,7 @@
 import os
 import signal
 import warnings
+from functools import partial
 from unittest.mock import patch
 
 import lightning
@@ -39,7 +40,10 @@ class Module(lightning.LightningModule):
         self.log("val", self.net(tokens, tokens)["loss"], sync_dist=True)
 
     def configure_optimizers(self):
-        optimizer = torch.optim.AdamW(self.parameters(), lr=0.02)
+        optimizer = torch.optim.AdamW([p for p in self.parameters() if p.requires_grad], lr=0.02)
+        if self.interval == "cosine":
+            steps = self.trainer.estimated_stepping_batches
+            return [optimizer], [torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)]
         if self.interval == "plateau":
             schedule = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, "max", patience=0)
             return [optimizer], [{"scheduler": schedule, "monitor": "val"}]
@@ -191,6 +195,37 @@ def test_early_stopping_keeps_its_count(run):
     fit(stopping(), ManagedCheckpoint(run), max_epochs=2)
     assert fit(stopping(), ManagedCheckpoint(run), seed=2, max_epochs=9) == unbroken
     assert "epoch 8 begins" not in unbroken
+    assert fit(stopping(), ManagedCheckpoint(run), seed=3, max_epochs=9) == unbroken
+
+
+class Unfreezing(callbacks.BaseFinetuning):
+    def freeze_before_training(self, module):
+        self.freeze(next(module.net.children()))
+
+    def finetune_function(self, module, epoch, optimizer):
+        if epoch == 1:
+            self.unfreeze_and_add_param_group(next(module.net.children()), optimizer)
+
+
+@pytest.mark.parametrize("at", [4, 6, 8])
+def test_layers_that_were_unfrozen_stay_so(run, at):
+    options = {"interval": "plateau"}
+    with pytest.raises(AssertionError, match="a failure"):
+        fit(Unfreezing(), ManagedCheckpoint(run, save_every=1), diary=Diary(at), **options)
+    resumed = fit(Unfreezing(), ManagedCheckpoint(run), seed=2, **options)
+    assert resumed == fit(Unfreezing(), **options)
+
+
+@pytest.mark.parametrize("at", [2, 6])
+def test_a_loader_with_workers_that_configure_optimizers_has_started(run, at):
+    loader = partial(DataLoader, num_workers=1, persistent_workers=True)
+    options = {"loader": loader, "interval": "cosine", "max_epochs": 2}
+    assert broken_fit(run, at, **options) == fit(**options)
+
+
+def test_state_cannot_take_our_own_names(run):
+    with pytest.raises(CheckpointError, match="rename yours"):
+        ManagedCheckpoint(run, state={"lightning": {}})
 
 
 def test_sigterm_saves_and_returns(run):

@@ -1,11 +1,12 @@
 """Keeps other threads, signal handlers and forked children from tangling a rank's calls."""
 
 import functools
+import inspect
 import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from types import CodeType, FrameType
 from typing import Concatenate, ParamSpec, Protocol, TypeVar
@@ -15,7 +16,7 @@ from orchestrator.errors import CheckpointError
 P = ParamSpec("P")
 R = TypeVar("R")
 
-SET_A_FLAG = (
+_SET_A_FLAG = (
     "Have the handler set a flag, and save from the training loop. For SIGTERM, should_stop() "
     "does that, alike on all ranks."
 )
@@ -42,7 +43,7 @@ class Callers:
         if threading.get_ident() in self.threads:
             raise CheckpointError(
                 f"{call}() was called from a signal handler or a hook, inside another call of the "
-                f"Checkpointer, which goes on. {SET_A_FLAG}"
+                f"Checkpointer, which goes on. {_SET_A_FLAG}"
             )
 
 
@@ -75,7 +76,20 @@ def guarded(*, takes_turns: bool) -> Callable[[Method[Owner, P, R]], Method[Owne
     return decorate
 
 
-def interrupted_code() -> set[CodeType]:
+def check_signal_handler(call: str, ranks: int, optimizers: Iterable[object]) -> None:
+    if not (interrupted := _interrupted_code()):
+        return
+    steps = filter(None, (getattr(type(each), "step", None) for each in optimizers))
+    if ranks > 1:
+        where = "while the other ranks may be anywhere, even in a collective"
+    elif any(getattr(inspect.unwrap(step), "__code__", None) in interrupted for step in steps):
+        where = "in the middle of the optimizer's step"
+    else:
+        return
+    raise CheckpointError(f"{call}() was called from a signal handler, {where}. {_SET_A_FLAG}")
+
+
+def _interrupted_code() -> set[CodeType]:
     """If this is a signal handler, the functions that it has interrupted. Otherwise none."""
     handlers = {_code_of(signal.getsignal(number)) for number in range(1, signal.NSIG)}
     for frame in _frames(sys._getframe()):

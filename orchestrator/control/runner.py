@@ -36,9 +36,9 @@ class CallFuture(Generic[R]):
     def __init__(self, session: Session, number: int) -> None:
         self.number = number
         self.outcome: Future[R] = Future()
-        self.has_raised = False
+        self.raised_on: set[int] = set()  # threads
         self._session = session
-        self._caller = threading.get_ident()
+        self.caller = threading.get_ident()
 
     @classmethod
     def of(cls, session: Session, result: R) -> "CallFuture[R]":
@@ -50,8 +50,12 @@ class CallFuture(Generic[R]):
     def done(self) -> bool:
         return self.outcome.done()
 
-    def is_unseen_failure(self) -> bool:
-        return self.done() and not self.has_raised and self.outcome.exception() is not None
+    def has_failed(self) -> bool:
+        return self.done() and self.outcome.exception() is not None
+
+    def is_unseen(self) -> bool:
+        """By this thread, if it is a failure."""
+        return threading.get_ident() not in self.raised_on
 
     def join(self) -> None:
         with self.blocking():
@@ -59,13 +63,14 @@ class CallFuture(Generic[R]):
 
     def result(self) -> R:
         self.join()
-        self.has_raised = self.outcome.exception() is not None
+        if self.has_failed():
+            self.raised_on.add(threading.get_ident())
         return self.outcome.result()
 
     @contextmanager
     def blocking(self) -> Iterator[None]:
         """Have heartbeats say that this call holds training up, unless another thread waits."""
-        blocked_on = self._session.blocked_on if threading.get_ident() == self._caller else []
+        blocked_on = self._session.blocked_on if threading.get_ident() == self.caller else []
         blocked_on.append(self.number)
         try:
             yield
@@ -141,7 +146,8 @@ class _Runner(Generic[R]):
             failure = self._end()
             # Where other ranks learn of it only at their next call, this one must raise there too.
             is_alone = self._session.rank.world.size == 1
-            self.future.has_raised = bool(failure and (failure.at_call or is_alone))
+            if failure and (failure.at_call or is_alone):
+                self.future.raised_on.add(self.future.caller)
         finally:
             with suppress(InvalidStateError):
                 self.future.outcome.set_exception(CheckpointError(_CANCELLED))

@@ -8,7 +8,8 @@ import transformers.trainer
 from huggingface_hub import HfApi
 from transformers import TrainerCallback
 
-_NOT_FOR_THE_HUB = [".orchestrator*", "step-*_e*_s*/*"]
+_COMMITS = "step-*_e*_s*/*"
+_NOT_FOR_THE_HUB = [".orchestrator*", _COMMITS]
 
 
 def needs_its_step(callback: Any) -> bool:
@@ -44,6 +45,8 @@ def keeping_the_run_off_the_hub(output_dir: str) -> Iterator[None]:
     def upload_folder(*api: HfApi, **options: Any) -> Any:
         if options.get("folder_path") == output_dir:
             options["ignore_patterns"] = [*options.get("ignore_patterns", ()), *_NOT_FOR_THE_HUB]
+        elif options.get("path_in_repo"):  # `last-checkpoint` would gather every commit
+            options["delete_patterns"] = [_COMMITS]
         return upload(*api, **options)
 
     owner.upload_folder = upload_folder

@@ -29,7 +29,9 @@ _TRAINERS_OWN = re.compile(
 
 class Folders:
     def __init__(self, output_dir: str) -> None:
-        self._home = Path(output_dir)
+        home = output_dir.removeprefix("file://")
+        self.is_remote = "://" in home  # then there are none, but only the commits
+        self._home = Path(home)
         self._work = self._home / _WORK
         self.empty_run = self._work / "resuming"
 
@@ -43,12 +45,14 @@ class Folders:
     def staged(self, step: int) -> Path:
         return self._work / self.of(step).name
 
-    def publish(self, step: int, state: str, commit: str | None) -> bool:
+    def publish(self, step: int, state: str, commit: str | None, has_rivals: bool) -> bool:
         """False if another node has done it, on a disk that they share."""
         try:
             new = self._set_aside(self.staged(step))
         except FileNotFoundError:
-            return False
+            if has_rivals:
+                return False
+            raise
         with (new / TRAINER_STATE).open("w") as file:
             file.write(state)
             file.flush()
@@ -85,7 +89,7 @@ class Folders:
             if folder.is_symlink():
                 target = folder.resolve()
                 folder.unlink()
-                if target.parent != self._home.resolve():
+                if target not in {each.resolve() for each in paths}:  # the user's own link
                     continue
                 folder = target
             shutil.rmtree(self._set_aside(folder))

@@ -28,6 +28,16 @@ def metrics_of(state: Any) -> dict[str, float]:
     return metrics
 
 
+def retention_of(args: Any) -> dict[str, Any]:
+    """The Trainer's limit, as arguments of a `Checkpointer`."""
+    if (args.save_total_limit or 0) < 1:
+        return {}
+    best = None
+    if metric := args.metric_for_best_model:
+        best = (f"eval_{metric.removeprefix('eval_')}", "max" if args.greater_is_better else "min")
+    return {"keep_total": args.save_total_limit, "keep_best": best}
+
+
 class Progress(MainRankState):
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer

@@ -1,5 +1,6 @@
 """What `resume_from_checkpoint` means, among our checkpoints and the stock Trainer's."""
 
+import json
 import os
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -49,7 +50,9 @@ def resolve_resume(output_dir: str, wanted: Any, shared_storage: bool) -> Resume
         return Resume(source=own[-1].path)
     if not (path / TRAINER_STATE).is_file():
         return Resume(source=wanted)
-    if inside := list_checkpoints(path):
+    # A folder that was copied over an earlier one has the commits of both.
+    step = json.loads((path / TRAINER_STATE).read_bytes())["global_step"]
+    if inside := [commit for commit in list_checkpoints(path) if commit.step == step]:
         return Resume(copy=inside[-1].path)
     # The job may have died just before it moved the commit in.
     return Resume(newest=True) if is_last and commits[-1].step == last else Resume(stock=str(path))

@@ -13,7 +13,7 @@ from transformers import Trainer
 from orchestrator import Checkpointer, CheckpointError, list_checkpoints
 from orchestrator.hf.announcing import announce, keeping_the_run_off_the_hub, needs_its_step
 from orchestrator.hf.folders import TRAINER_STATE, Folders
-from orchestrator.hf.progress import Progress, metrics_of, state_as_json
+from orchestrator.hf.progress import Progress, metrics_of, retention_of, state_as_json
 from orchestrator.hf.resuming import resolve_resume
 from orchestrator.hf.seams import check_seams
 
@@ -90,7 +90,8 @@ class ManagedSaves(Trainer):
         self._save_rng_state(self._handover)
         Path(self._handover, TRAINER_STATE).write_text(self._progress.restored)
         position = initialise(max_steps, steps_per_epoch, epochs, self._handover, trial)
-        self._find_best_again(json.loads(self._progress.restored))
+        if not self._find_best() and json.loads(self._progress.restored)["best_model_checkpoint"]:
+            self.state.best_metric = self.state.best_global_step = None
         if self.state.global_step >= max_steps:  # the Trainer would take one more step
             return epochs, 0
         return self._progress.place_in_data(position, self._loader, max_steps)
@@ -103,23 +104,22 @@ class ManagedSaves(Trainer):
         if self.args.should_save:
             self._folders.clear_debris()
         options |= {"save_every": self.save_every, "snapshot_every": self.snapshot_every}
-        self._checkpoints = self._open(run, save_frozen=self.save_frozen, **options)
+        retention = retention_of(self.args) if self._folders.is_remote else {}
+        self._checkpoints = self._open(run, save_frozen=self.save_frozen, **options, **retention)
         if resume.copy:  # by way of an empty run, since one with commits would prefer its own
             with self._open(str(self._folders.empty_run), **options) as checkpoints:
                 checkpoints.restore(resume.copy)
         elif resume.is_ours:
             self._checkpoints.restore(resume.source)
 
-    def _find_best_again(self, saved: dict[str, Any]) -> None:
+    def _find_best(self) -> bool:
         """A save that a failure overtook has no folder, or not even a commit."""
-        if not (step := self.state.best_global_step):
-            return
-        found = [commit.path for commit in self._commits() if commit.step == step]
-        found += [str(self._folders.of(step))] if self._folders.of(step).is_dir() else []
-        if found:
-            self.state.best_model_checkpoint = found[-1]
-        elif saved["best_model_checkpoint"] and not self.state.best_model_checkpoint:
-            self.state.best_metric = self.state.best_global_step = None
+        if step := self.state.best_global_step:
+            found = [commit.path for commit in self._commits() if commit.step == step]
+            found += [str(self._folders.of(step))] if self._folders.of(step).is_dir() else []
+            if found:
+                self.state.best_model_checkpoint = found[-1]
+        return not step or bool(self.state.best_model_checkpoint)
 
     def _prepare_for_training(self, *arguments: Any) -> Any:
         prepared, self._prepared = self._prepared, None
@@ -152,11 +152,12 @@ class ManagedSaves(Trainer):
             is_first = self._saved_step is None and (self._resume.stock or self._resume.copy)
             if due == "save" or is_first:
                 self._save_checkpoint(model, trial)
+                self.control.should_save = False  # or the epoch's end would save again
             else:
                 self._checkpoints.snapshot(step)
         published = self._in_flight.published if self._in_flight else None
         if published and published.done() and not published.exception():
-            self._finish_save()  # a failure waits for the next save, where all ranks raise it
+            self._finish_save()  # a failure is left to `due`, where all ranks raise it
         self.control.should_training_stop |= self.stopped
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
@@ -169,16 +170,19 @@ class ManagedSaves(Trainer):
         state, step, folders = self.state, self.state.global_step, self._folders
         if (best := state.best_global_step) and (best == step or folders.of(best).is_dir()):
             state.best_model_checkpoint = str(folders.of(best))
-        if is_whole := self.stopped or not self.args.save_only_model:
-            handle = self._checkpoints.save(step, metrics_of(state), export=folders.staged(step))
+        export = None if folders.is_remote else folders.staged(step)
+        if is_whole := self.stopped or not export or not self.args.save_only_model:
+            handle = self._checkpoints.save(step, metrics_of(state), export=export)
         else:
             handle = self._checkpoints.export(folders.staged(step))
         self._saved_step, text, state = step, state_as_json(self), copy.deepcopy(state)
 
         def publish() -> None:
             path, limit = handle.wait(), self.args.save_total_limit or 0
+            if not (export and self.args.should_save):
+                return
             commit = path if is_whole else None
-            if self.args.should_save and folders.publish(step, text, commit) and limit > 0:
+            if folders.publish(step, text, commit, has_rivals=not self._is_shared) and limit > 0:
                 folders.rotate(limit, spared=[folders.of(step), state.best_model_checkpoint])
 
         self._in_flight = _InFlight(state, self._worker.submit(publish))
@@ -196,6 +200,8 @@ class ManagedSaves(Trainer):
         in_flight, self._in_flight = self._in_flight, None
         if in_flight:
             in_flight.published.result()
+            if self._folders.is_remote:
+                self._find_best()
             step = in_flight.state.global_step
             state = self.state if step == self.state.global_step else in_flight.state
             announce(self, str(self._folders.of(step)), state)

@@ -8,8 +8,9 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from orchestrator import Checkpointer
-from orchestrator.lightning.fit import Fit
+from orchestrator import Checkpointer, CheckpointError
+from orchestrator.lightning.data import DataPlace
+from orchestrator.lightning.fit import OWN_STATE, Fit
 from orchestrator.lightning.internals import callback_class, check_internals
 
 Callback: Any = callback_class()
@@ -23,19 +24,29 @@ class ManagedCheckpoint(Callback):
 
     def __init__(self, path: Any, **checkpointer_arguments: Any) -> None:
         inspect.signature(Checkpointer).bind(path, "model", "optimizer", **checkpointer_arguments)
+        if taken := [
+            name for name in OWN_STATE if name in (checkpointer_arguments.get("state") or ())
+        ]:
+            raise CheckpointError(f"state[{taken[0]!r}] is ManagedCheckpoint's own; rename yours")
         self._path, self._options = path, checkpointer_arguments
         self.stopped = False  # whether `fit` has returned early, because it was asked to stop
 
-    def on_fit_start(self, trainer: Any, module: Any) -> None:
-        if not trainer.fast_dev_run:
+    def setup(self, trainer: Any, module: Any, stage: str) -> None:
+        """Early, since `estimated_stepping_batches` starts the loader."""
+        if stage == "fit" and not trainer.fast_dev_run:
             check_internals(trainer)
-            trainer.fit_loop.run = partial(self._run, trainer)
+            self._data = DataPlace(trainer.fit_loop)
 
-    def _run(self, trainer: Any) -> None:
+    def on_fit_start(self, trainer: Any, module: Any) -> None:
+        """No earlier, or the trial runs of a tuner would be saved."""
+        if not trainer.fast_dev_run:
+            trainer.fit_loop.run = partial(self._run, trainer, self.__dict__.pop("_data"))
+
+    def _run(self, trainer: Any, data: DataPlace) -> None:
         """By now Lightning has loaded any `ckpt_path`, so the run's own checkpoints win."""
         del trainer.fit_loop.run
         with _without_lightnings_sigterm(trainer):
-            fit = Fit(trainer, self._path, self._options)
+            fit = Fit(trainer, data, self._path, self._options)
             fit.run(trainer.fit_loop.run)
             self.stopped = fit.checkpoints.stopped
 

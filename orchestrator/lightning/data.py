@@ -15,6 +15,11 @@ class DataPlace:
         self._loop = fit_loop
         self._marks: dict[str, Any] = {}
         self.saved: dict[str, Any] = {}
+        fit_loop._load_combined_loader_states = self._before_first_iterator
+
+    def _before_first_iterator(self) -> None:
+        type(self._loop)._load_combined_loader_states(self._loop)
+        self.mark("iter")
 
     def mark(self, moment: str) -> None:
         """A loader draws its seeds at "iter", and its sampler at the first "next"."""
@@ -45,6 +50,9 @@ class DataPlace:
             iter(fetcher)
             fetcher.fetched += batches
         elif batches:
+            for loader in self._loop._combined_loader.flattened:
+                if getattr(loader, "persistent_workers", False) and self._is_first_epoch():
+                    loader._iterator = None  # only a new one draws its workers' seed
             self._rewind("iter")
             iter(fetcher)
             self._rewind("next")
@@ -52,6 +60,9 @@ class DataPlace:
                 if isinstance(batch := next(fetcher), Iterator):  # for a `dataloader_iter`
                     next(batch)
         self._rewind("now")
+
+    def _is_first_epoch(self) -> bool:
+        return not self._loop.trainer.current_epoch
 
     def _rewind(self, moment: str) -> None:
         if moment in self._marks:

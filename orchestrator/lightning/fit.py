@@ -11,9 +11,11 @@ from typing import Any
 
 from orchestrator import Checkpointer
 from orchestrator.lightning.data import DataPlace
+from orchestrator.lightning.finetuning import unfreeze_as_saved
 from orchestrator.lightning.internals import around, module_of
 from orchestrator.lightning.progress import Progress
 
+OWN_STATE = ("lightning", "lightning_data")
 # They keep no state, and need to hear of an epoch that they join halfway.
 _TOLD_OF_EPOCH = {"ProgressBar", "GradientAccumulationScheduler"}
 
@@ -23,13 +25,15 @@ class _Stopped(BaseException):
 
 
 class Fit:
-    def __init__(self, trainer: Any, path: Any, options: dict[str, Any]) -> None:
+    def __init__(self, trainer: Any, data: DataPlace, path: Any, options: dict[str, Any]) -> None:
         self._trainer, self._loop = trainer, trainer.fit_loop
-        self._progress, self._data = Progress(trainer), DataPlace(self._loop)
+        self._progress, self._data = Progress(trainer), data
         self._saves_epochs = options.get("save_every") is None
         self._saved_step: int | None = None
         self._resumed: dict[str, Any] | None = None  # until the loops have caught up with it
-        state = {"lightning": self._progress, "data": self._data, **(options.get("state") or {})}
+        own = dict(zip(OWN_STATE, (self._progress, data), strict=True))
+        state = {**own, **(options.get("state") or {})}
+        unfreeze_as_saved(trainer, path, options | {"state": own}, self._progress)
         optimizers = {str(index): each for index, each in enumerate(trainer.optimizers)}
         options = options | {"state": state}
         self.checkpoints = Checkpointer(path, trainer.strategy.model, optimizers, **options)
@@ -42,7 +46,6 @@ class Fit:
                 self._progress.hand_over(saved)
                 self._resumed = saved
             for loop, name, wrapper in (
-                (fit, "_load_combined_loader_states", self._before_first_iterator),
                 (fit, "on_advance_start", self._begin_epoch),
                 (epoch, "on_run_start", self._begin_batches),
                 (epoch, "on_advance_end", self._end_batch),
@@ -53,10 +56,6 @@ class Fit:
                 run_loop()
             if self.checkpoints.stopped:
                 fit.on_run_end()
-
-    def _before_first_iterator(self, step: Callable[[], None]) -> None:
-        step()
-        self._data.mark("iter")
 
     def _begin_epoch(self, step: Callable[[], None]) -> None:
         fit, trainer = self._loop, self._trainer

@@ -58,6 +58,10 @@ class Progress(MainRankState):
         connector._loaded_checkpoint = {}
         trainer.callback_metrics.update(saved["callback_metrics"])
         self.place_loops(saved)
+        trainer.should_stop |= any(
+            each.stopped_epoch > 0 or each.wait_count >= max(each.patience, 1)
+            for each in trainer.early_stopping_callbacks
+        )
 
     def place_loops(self, saved: dict[str, Any]) -> None:
         """As if they had run there. Lightning's own restart repeats some hooks and skips some."""

@@ -59,8 +59,13 @@ class CommitHook:
                 self._held[attempt] = True
             return attempt in self._held
 
-    def take_failure(self) -> CheckpointError | None:
-        return self._failures.pop(0) if self._failures else None
+    def failure(self) -> str | None:
+        """The oldest that has not been raised, for the other ranks."""
+        return str(self._failures[0]) if self._failures else None
+
+    def raise_failure(self, failure: str | None) -> None:
+        if failure:
+            raise self._failures.pop(0) if self._failures else CheckpointError(failure)
 
     def wait(self, timeout: float) -> None:
         """Only a wait has a time-out: we cannot tell a long upload from one that is stuck."""
@@ -73,21 +78,19 @@ class CommitHook:
                     f"{what} has not returned after a wait of {timeout:g} s. The checkpoint is "
                     "committed. To wait longer, raise Checkpointer(timeout=...)."
                 )
-        if failure := self.take_failure():
-            raise failure
+        self.raise_failure(self.failure())
 
     def _run(self, attempt: Attempt, call: Callable[[], object], after: list[Future[None]]) -> None:
         wait(after)
         try:
             call()
         except BaseException as error:
-            self._failures.append(
-                CheckpointError(
-                    f"on_commit of step {attempt.step} raised {describe(error)}. The checkpoint "
-                    "itself is committed."
-                )
+            failure = CheckpointError(
+                f"on_commit of step {attempt.step} raised {describe(error)}. The checkpoint "
+                "itself is committed."
             )
-            self._failures[-1].__cause__ = error
+            failure.__cause__ = error
+            self._failures.append(failure)
         with self._lock:
             is_expired = self._held.pop(attempt)
         if is_expired:

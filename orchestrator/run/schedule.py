@@ -27,6 +27,7 @@ class Cadence:
     steps: int | None = None
     seconds: float | None = None
     last_step: int | None = None
+    since: int | None = None  # the step after which a multiple counts
     last_at: float = 0.0
     cost: float | None = None
     is_busy: bool = False
@@ -51,9 +52,9 @@ class Cadence:
         if step == self.last_step:
             return False
         if self.steps:  # a multiple counts although the loop has stepped over it
-            is_onward = self.last_step is not None and self.last_step < step
-            before = self.last_step or 0 if is_onward else max(step - 1, 0)
-            return step // self.steps > before // self.steps
+            if self.since is None or self.since >= step:
+                self.since = max(step - 1, 0)
+            return step // self.steps > self.since // self.steps
         if self.is_busy:  # to wait for the last one would stall training
             return False
         if self.seconds:
@@ -85,7 +86,7 @@ class Schedule:
         """A save stands for a snapshot too."""
         for each in {kind, "snapshot"}:
             cadence = self._cadences[each]
-            cadence.last_step, cadence.last_at = step, self._clock()
+            cadence.last_step, cadence.since, cadence.last_at = step, step, self._clock()
 
     def is_saved(self, step: int) -> bool:
         return self._cadences["save"].last_step == step
@@ -105,7 +106,7 @@ class Schedule:
         self.mark("save", step)
         saves = self._cadences["save"]
         if committed < step:  # or restarts that come often enough would put off saving for ever
-            saves.last_step, saves.last_at = committed, -1e18
+            saves.last_step, saves.since, saves.last_at = committed, committed, -1e18
         if uptime.seconds:
             self._began_at = self._clock() - uptime.seconds
             self._failures = max(uptime.failures, _restarts())

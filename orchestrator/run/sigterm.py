@@ -8,8 +8,11 @@ import time
 from types import FrameType
 from typing import Any
 
+from orchestrator.run.loader_workers import outlive_sigterm
+
 # How long a signal waits for a job that has never called `should_stop`.
 _TIMEOUT_SECONDS = 10.0
+_TORCHS = "torch.utils.data._utils.signal_handling"
 
 
 class Sigterm:
@@ -38,6 +41,7 @@ class Sigterm:
         self._timer.daemon = True
         self._process = os.getpid()
         self._previous: Any = None
+        self._on_child: Any = None
 
     def is_ignored_for(self, seconds: float) -> bool:
         """Whether a signal has waited that long for the job to ask, and will end the process."""
@@ -50,18 +54,23 @@ class Sigterm:
             return
         Sigterm._of_process = None
         self._timer.cancel()
+        if self._on_child:
+            signal.signal(signal.SIGCHLD, self._on_child)
         if signal.getsignal(signal.SIGTERM) == self._on_signal:
             signal.signal(signal.SIGTERM, self._previous)
             if self.is_received and not self.is_polled and self._previous_ends_the_process:
                 signal.raise_signal(signal.SIGTERM)
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
-        # A forked data loader worker inherits this handler, and must still be able to end.
+        # A forked child inherits this handler, and must still be able to end.
         if self._is_overdue or not self._listeners or os.getpid() != self._process:
             signal.signal(signal.SIGTERM, self._previous)
             signal.raise_signal(signal.SIGTERM)
             return
         is_first, self.is_received = not self.is_received, True
+        # torch's handler would raise for the workers that we could not keep alive.
+        if is_first and getattr(signal.getsignal(signal.SIGCHLD), "__module__", "") == _TORCHS:
+            self._on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         if not self._previous_ends_the_process:
             if callable(self._previous):
                 self._previous(number, frame)
@@ -78,6 +87,14 @@ class Sigterm:
     def _previous_ends_the_process(self) -> bool:
         module = getattr(self._previous, "__module__", None) or ""
         return self._previous is signal.SIG_DFL or module.partition(".")[0] == "ray"
+
+
+def _after_fork() -> None:
+    if Sigterm._of_process:
+        outlive_sigterm()
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 def _is_main_thread() -> bool:

@@ -24,6 +24,7 @@ class Vote(NamedTuple):
     should_stop: bool
     due: Due | None = None
     has_failed: bool = False  # the save in flight
+    hook_failure: str | None = None
 
 
 def vote_plan(call: str, vote: Callable[[], Vote]) -> Plan[Vote]:
@@ -36,4 +37,4 @@ def _count(votes: Mapping[int, Vote], context: DecisionContext) -> Decision[Vote
     stop.is_polled = True
     stop.is_requested |= any(vote.should_stop for vote in votes.values())
     has_failed = any(vote.has_failed for vote in votes.values())
-    return Decision(Vote(stop.is_requested, votes[0].due, has_failed))
+    return Decision(Vote(stop.is_requested, votes[0].due, has_failed, votes[0].hook_failure))

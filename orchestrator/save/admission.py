@@ -28,11 +28,13 @@ class Arrival(NamedTuple):
     offering: Offering
     is_signalled: bool = False
     room: Room | None = None  # with a new offer for a snapshot
+    hook_failure: str | None = None
 
 
 class Admission(NamedTuple):
     assignment: Assignment | None  # None if it is as it was
     cut: Cut | None
+    hook_failure: str | None
 
 
 def admit(reports: Mapping[int, Arrival], context: DecisionContext) -> Decision[Admission]:
@@ -42,8 +44,9 @@ def admit(reports: Mapping[int, Arrival], context: DecisionContext) -> Decision[
         _check_room(rooms, context.memory(Assignments).by_purpose[purpose].sizes, context.world)
     is_signalled = any(arrival.is_signalled for arrival in reports.values())
     cut = None if purpose == EXPORT else context.memory(Stop).ends_attempt(is_signalled)
-    own = {rank: Admission(assignment, cut) for rank, assignment in assigned.by_rank.items()}
-    return Decision(Admission(None, cut), own)
+    common = Admission(None, cut, reports[0].hook_failure)
+    own = {rank: common._replace(assignment=each) for rank, each in assigned.by_rank.items()}
+    return Decision(common, own)
 
 
 def _check_room(rooms: Mapping[int, Room], sizes: Sequence[int], world: World) -> None:

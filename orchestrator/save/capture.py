@@ -43,6 +43,7 @@ class Scope:
     omissible: Mapping[str, Shares] = field(default_factory=dict)  # frozen weights, by key
     is_kept: bool = False  # whether keepers are to hold the snapshot
     is_signalled: bool = False
+    hook_failure: str | None = None  # this rank's, and after the arrival, rank 0's
     measure_room: Callable[[], Room] | None = None
     refusal: CheckpointError | None = None  # of an argument, for the first step to raise
     # What the steps on the training thread leave for the caller:
@@ -62,7 +63,7 @@ class Scope:
         self.has_budget = workspace.buffers.budget is not None
 
     def accept(self, admission: Admission) -> Assignment:
-        self.cut = admission.cut
+        self.cut, self.hook_failure = admission.cut, admission.hook_failure
         return self.offers.accept(admission.assignment)
 
 
@@ -126,7 +127,7 @@ def arrive(scope: Scope) -> Capture:
     whole, parts = _fingerprints(scope, tensors, last)
     offering = Offering(scope.offers.purpose, offer, digests_of(whole, parts))
     room = scope.measure_room() if offer and scope.measure_room else None
-    arrival = Arrival(offering, scope.is_signalled, room)
+    arrival = Arrival(offering, scope.is_signalled, room, scope.hook_failure)
     return Capture(
         scope, models, files, optimizers, tensors, documents, arrival, whole | parts, frozen
     )

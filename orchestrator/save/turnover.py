@@ -69,7 +69,7 @@ class KeptSnapshots:
         self._in_flight, had_failed, lacked_copy = None, self.has_failed, self._lacks_copy
         self.has_failed = (error := last.future.outcome.exception()) is not None
         if error or not last.scope.snapshot:
-            is_news = not (had_failed or last.future.has_raised)
+            is_news = not (had_failed or last.future.raised_on)
             return [f"{error}\nTraining goes on without this snapshot."] if is_news else []
         self._lease.close()
         self._lease.enter_context(last.scope.snapshot.lease())

@@ -1,15 +1,20 @@
 """`checkpoint-N`, beside that of the stock Trainer."""
 
+import errno
 import json
+import os
 import shutil
 import subprocess
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import transformers
-from helpers import ROOT, assert_same, command, exported, steps_of
-from trainers import LONE, Managed, folders_in, train
+from helpers import ROOT, assert_same, command, exported, on_write, steps_of
+from trainers import LONE, Managed, folders_in, make_trainer, train
 from training import Setup
+
+from orchestrator import CheckpointError, list_checkpoints
 
 
 @pytest.fixture(scope="module")
@@ -40,6 +45,15 @@ def test_a_copy_resumes(stock, run, tmp_path, into):
     output, resume = (copy.parent, True) if into == "nowhere" else (run, str(copy))
     counter = Counter()
     assert train(Managed, LONE, output, seed=2, resume=resume, callbacks=[counter]) == stock[1]
+    assert counter.steps == [5, 6, 7, 8]
+
+
+def test_a_copy_over_that_of_another_run_resumes_from_its_own_step(stock, run, tmp_path):
+    train(Managed, LONE, run)
+    for step in (6, 4):
+        shutil.copytree(run / f"checkpoint-{step}", tmp_path / "last", dirs_exist_ok=True)
+    counter, last = Counter(), str(tmp_path / "last")
+    assert train(Managed, LONE, tmp_path / "new", 2, last, callbacks=[counter]) == stock[1]
     assert counter.steps == [5, 6, 7, 8]
 
 
@@ -98,6 +112,47 @@ def test_the_limit_counts_earlier_stock_checkpoints_and_spares_other_folders(sto
     assert train(Managed, LONE, run, seed=2, resume=True, save_total_limit=3) == stock[1]
     (run / "checkpoint-best").rmdir()
     assert folders_in(run) == [4, 6, 8]
+
+
+def test_the_limit_spares_what_a_link_of_the_users_points_at(stock, run):
+    shutil.copytree(stock[0] / "checkpoint-2", run / "keep")
+    (run / "checkpoint-1").symlink_to("keep")
+    train(Managed, LONE, run, save_total_limit=1)
+    assert folders_in(run) == [8] and (run / "keep/model.safetensors").exists()
+
+
+def test_a_file_uri_has_folders_too(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # the Trainer takes it for a relative path, and makes that
+    train(Managed, LONE, f"file://{run}", save_total_limit=2)
+    assert folders_in(run) == [6, 8]
+
+
+def test_an_object_store_has_commits_under_the_same_limit(stock, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run = f"memory://{tmp_path.name}/run"
+    best = {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True}
+    best |= {"metric_for_best_model": "loss", "greater_is_better": True, "save_total_limit": 2}
+    train(transformers.Trainer, LONE, "theirs", out="theirs/best", **best)
+    train(Managed, LONE, run, out="best", **best)
+    assert [commit.step for commit in list_checkpoints(run)] == folders_in(tmp_path / "theirs")
+    assert_same(exported(tmp_path / "best"), exported(tmp_path / "theirs/best"))
+    assert train(Managed, LONE, run, seed=2, resume=True).keys() == stock[1].keys()
+
+
+def test_a_failed_save_ends_training_at_the_next_step(run):
+    def full(chunks):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    class Patient(Counter):
+        def on_step_begin(self, args, state, control, **others):
+            if trainer._in_flight:
+                trainer._in_flight.published.exception()
+
+    with patch.dict(os.environ), on_write("rank-", full):
+        trainer = make_trainer(Managed, LONE, run, callbacks=[counter := Patient()], save_steps=4)
+        with pytest.raises(CheckpointError, match="step=4.*No space left"):
+            trainer.train()
+    assert counter.steps[-1] <= 5
 
 
 def test_save_only_model(stock, run):

@@ -14,7 +14,10 @@ from trainers import LONE, Managed, train
 
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
-        self._reply({"id": "me/model", "sha": "0" * 40})
+        files = (each for each in self.server.folder.rglob("*") if each.is_file())
+        paths = (str(file.relative_to(self.server.folder)) for file in files)
+        tree = [{"type": "file", "path": path, "size": 0, "oid": "0"} for path in paths]
+        self._reply(tree if "/tree/" in self.path else {"id": "me/model", "sha": "0" * 40})
 
     def do_POST(self):
         body = self.rfile.read(int(self.headers["Content-Length"]))
@@ -28,6 +31,8 @@ class Hub(BaseHTTPRequestHandler):
                     file = self.server.folder / line["value"]["path"]
                     file.parent.mkdir(parents=True, exist_ok=True)
                     file.write_bytes(base64.b64decode(line["value"]["content"]))
+                elif line["key"] == "deletedFile":
+                    (self.server.folder / line["value"]["path"]).unlink()
             self._reply({"commitUrl": f"{repo}/commit/{'1' * 40}", "commitOid": "1" * 40})
         else:
             self._reply({"url": repo})
@@ -73,4 +78,5 @@ def test_the_hub_gets_the_model_and_checkpoints_that_resume(hub, run, tmp_path, 
     assert_same(exported(hub), exported(run / "checkpoint-8"))
     transformers.AutoModelForCausalLM.from_pretrained(hub)
     for folder in folders:
+        assert len(list((hub / folder).glob("*/manifest.json"))) == 1
         assert train(Managed, LONE, tmp_path / folder, seed=2, resume=str(hub / folder)) == losses

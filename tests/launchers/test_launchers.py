@@ -73,7 +73,7 @@ def test_one_run_goes_from_launcher_to_launcher(run, tmp_path):
     deepspeed = ("deepspeed", "--no_local_rank", "--hostfile", tmp_path / "hosts", "--no_ssh_check")
     succeed(*deepspeed, "--master_addr=127.0.0.1", f"--master_port={free_port()}", LOOP, *job, 8)
 
-    accelerate = ("accelerate", "launch", "--multi_gpu", "--num_processes=2")
+    accelerate = ("accelerate-launch", "--multi_gpu", "--num_processes=2")
     output = succeed(*accelerate, f"--main_process_port={free_port()}", LOOP, *job, 9)
     assert "step 5" not in output
 

@@ -37,13 +37,17 @@ def test_a_slow_one_holds_its_checkpoint_but_not_the_training(run):
     assert held == [1, 2, 3] and steps_of(run) == [3]
 
 
-@pytest.mark.parametrize("call", ["save", "maybe_save"])
-def test_its_exception_reaches_the_loop_of_every_rank(run, call):
+@pytest.mark.parametrize(
+    ("call", "every", "saved"),
+    [("save", None, [1, 2]), ("maybe_save", 2, [1, 2]), ("maybe_save", 5, [1])],
+)
+def test_its_exception_reaches_the_loop_of_every_rank_but_costs_no_save(run, call, every, saved):
     def upload(commit):
-        raise ConnectionError("the bucket is gone")
+        if commit.step == 1:
+            raise ConnectionError("the bucket is gone")
 
     def train(rank):
-        with Checkpointer(run, filled(0), on_commit=upload) as checkpoints:
+        with Checkpointer(run, filled(0), on_commit=upload, save_every=every) as checkpoints:
             checkpoints.save(1).wait()
             eventually(lambda: not checkpoints._writer.hook.held)
             getattr(checkpoints, call)(2)
@@ -51,7 +55,7 @@ def test_its_exception_reaches_the_loop_of_every_rank(run, call):
     for error in on_threads(2, train):
         assert isinstance(error, CheckpointError)
         assert "on_commit of step 1 raised ConnectionError: the bucket is gone" in str(error)
-    assert steps_of(run) == [1]
+    assert steps_of(run) == saved
 
 
 def test_the_last_one_fails_the_close(run):

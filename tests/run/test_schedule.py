@@ -65,7 +65,7 @@ def test_failures_are_remembered_from_job_to_job_but_stops_are_not(run):
     for is_stopped in (False, False, True, False):
         with Checkpointer(run, filled(0), save_every=1) as checkpoints:
             step = checkpoints.restore() + 1
-            counted.append(checkpoints._schedule._failures)
+            counted.append(checkpoints._policy.schedule._failures)
             if is_stopped:
                 signal.raise_signal(signal.SIGTERM)
             checkpoints.maybe_save(step)
@@ -80,13 +80,20 @@ def test_steps_are_multiples_even_where_the_loop_steps_over_them(run):
     assert steps_of(run) == [3, 7, 9] and [bool(each) for each in handles] == [False, False, True]
 
 
+def test_so_they_are_in_a_loop_that_never_restores(run):
+    with Checkpointer(run, filled(0), save_every=10) as checkpoints:
+        for step in range(4, 25, 7):
+            checkpoints.maybe_save(step)
+    assert steps_of(run) == [11]
+
+
 def test_ranks_whose_clocks_disagree_decide_alike(run):
     clocks = [Clock(), Clock(), Clock()]
     schedules = [partial(Schedule, clock=clock) for clock in clocks]
 
     def train(rank):
         with Checkpointer(run, filled(0)) as checkpoints:
-            checkpoints._schedule = schedules[rank]("10s", None)
+            checkpoints._policy.schedule = schedules[rank]("10s", None)
             saved = []
             for step in range(1, 12):
                 clocks[rank].now += (2, 7, 0)[rank]

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 
+import pytest
 import torch.distributed as dist
 from helpers import (
     filled,
@@ -39,6 +40,29 @@ def test_sigterm_still_ends_a_job_that_never_asks(run):
         "time.sleep(200)"
     )
     assert subprocess.run([sys.executable, "-c", code, run]).returncode == -signal.SIGTERM
+
+
+LOADING = """
+import os, sys, torch, orchestrator
+loader = torch.utils.data.DataLoader(range(40), num_workers=1)
+early = iter(loader) if sys.argv[2] == "opening" else None
+with orchestrator.Checkpointer(sys.argv[1], torch.nn.Linear(1, 1)) as checkpoints:
+    for step, batch in enumerate(early or loader):
+        if step == 3:
+            os.system("kill -TERM 0; sleep 1")
+        if step < 3 or early or step == 9:
+            checkpoints.maybe_save(step)
+        if checkpoints.stopped:
+            checkpoints.wait()
+            os._exit(0)
+"""
+
+
+@pytest.mark.parametrize(("workers_precede", "saved"), [("opening", 3), ("nothing", 9)])
+def test_a_signal_to_the_data_loaders_workers_too_costs_no_save(run, workers_precede, saved):
+    command = [sys.executable, "-c", LOADING, run, workers_precede]
+    subprocess.run(command, start_new_session=True, check=True)
+    assert steps_of(run) == [saved]
 
 
 def test_the_users_own_sigterm_handler_still_runs_and_is_put_back(run):

@@ -71,9 +71,13 @@ test-xla: setup .venv-xla/.ready
 		tests/test_checkpointer.py tests/state tests/restore/test_restore.py \
 		tests/formats/test_our_format.py tests/save/test_fast_paths.py
 
-# The lower bounds of pyproject.toml, on Python 3.12.
+# The lower bounds of pyproject.toml, on Python 3.12. Left out are the models and loading rules that
+# those libraries lack, and cases in which the old PEFT, as the oracle, loses biases or ties.
 test-oldest: .venv-oldest/.ready
-	.venv-oldest/bin/python -m pytest tests/hf tests/test_lightning.py
+	.venv-oldest/bin/python -m pytest tests/hf/test_trainer.py tests/hf/test_hub.py \
+		tests/test_lightning.py tests/engines/test_engines.py tests/actors/test_launch.py \
+		tests/export/test_adapters.py tests/export/test_architectures.py \
+		-k 'not (nomic or unet or vae or passes_over or biases or head-of-a-tie)'
 
 test-gpu: setup
 	$(BIN)/python -m pytest tests/tensors/gpu

@@ -87,16 +87,13 @@ def load(twin: Any, stored: Mapping[str, Readable], is_on_disk: bool) -> Loaded:
     transforms = get_model_conversion_mapping(twin) if is_on_disk else []
     renamings = [each for each in transforms if isinstance(each, conversions.WeightRenaming)]
     converters = [each for each in transforms if isinstance(each, conversions.WeightConverter)]
-    find = partial(
-        conversions.rename_source_key,
-        base_model_prefix=twin.base_model_prefix,
-        meta_state_dict=wanted,
-    )
     tensors: dict[str, Readable] = {}
     unexpected: dict[str, str] = {}
     groups: dict[str, dict[str, str]] = defaultdict(dict)  # by target: each key and its pattern
     for key in sorted(stored, key=conversions.dot_natural_key):
-        name, pattern = find(key, renamings, converters)
+        name, pattern = conversions.rename_source_key(
+            key, renamings, converters, twin.base_model_prefix, wanted
+        )
         if name not in wanted and key in wanted:
             name, pattern = key, None
         if name not in wanted or name in tensors:

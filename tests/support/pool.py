@@ -2,7 +2,6 @@
 
 import os
 import sys
-from importlib.util import find_spec
 
 import ray
 import torch.distributed as dist
@@ -78,11 +77,11 @@ def _regroup(rank, size, name):
 
 def _forget_groups():
     """These libraries remember groups, and meshes of them, for the life of a process."""
-    # The XLA suite's torch lacks these calls, and its tests make no mesh.
-    if "torch.distributed.tensor" in sys.modules and not find_spec("torch_xla"):
-        from torch.distributed.tensor import _redistribute, debug
+    if "torch.distributed.tensor" in sys.modules:
+        from torch.distributed.tensor import DTensor, _redistribute, debug
 
-        debug._clear_sharding_prop_cache()
+        of_torch_2_9 = DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache
+        getattr(debug, "_clear_sharding_prop_cache", of_torch_2_9.cache_clear)()
         _redistribute._gen_transform_infos.cache_clear()
     if deepspeed := sys.modules.get("deepspeed"):
         deepspeed.comm.comm.cdb = deepspeed.utils.groups._WORLD_GROUP = None

@@ -47,5 +47,5 @@ def _fold(layer: Any, adapter: str) -> Fold:
     if not isinstance(layer, lora.ParamWrapper):
         return Fold(adapter, scale, is_transposed)
     if layer.get_param().ndim == 3:
-        is_transposed = not layer._did_swap_in_out_features
+        is_transposed = not getattr(layer, "_did_swap_in_out_features", False)  # 0.18 never does
     return Fold(adapter, scale, is_transposed, layer.parameter_name)

@@ -72,7 +72,7 @@ def test_a_lone_process_never_imports_ray_and_commits_without_close(run):
 
 def test_one_of_several_processes_never_acts_as_a_lone_rank(run, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
-    with pytest.raises(CheckpointError, match="one of 2 ranks.*orchestrator run"):
+    with pytest.raises(CheckpointError, match="one of 2 ranks.*init_process_group"):
         Checkpointer(run, filled(0))
     assert not run.exists()
 

@@ -41,7 +41,8 @@ def test_the_dag_is_drawn_from_the_real_plan(run):
 
 def test_the_reference_has_the_whole_public_surface():
     checkpointer, text = orchestrator.Checkpointer, page("reference")
-    methods = [name for name in vars(checkpointer) if not name.startswith("_")]
+    public = [name for name in vars(checkpointer) if not name.startswith("_")]
+    methods = [name for name in public if callable(getattr(checkpointer, name))]
     names = [f"orchestrator.{name}" for name in orchestrator.__all__] + [f"`{m}(" for m in methods]
     for function in (
         orchestrator.launch,
@@ -50,7 +51,7 @@ def test_the_reference_has_the_whole_public_surface():
         *(getattr(checkpointer, m) for m in methods),
     ):
         names += set(inspect.signature(function).parameters) - {"self"}
-    assert [name for name in names if name not in text] == []
+    assert [name for name in (*public, *names) if name not in text] == []
     for name in (*metrics._GAUGES, *metrics._COUNTERS):
         assert f"`{name}" in page("monitoring")
 
@@ -60,7 +61,7 @@ def test_each_command_has_an_example_and_its_options_are_in_the_reference(name):
     assert f"Example:\n    orchestrator {name} " in command(name, "--help").stdout
     (row,) = re.findall(rf"^\| `orchestrator {name}\b.*", page("reference"), re.MULTILINE)
     options = {flag for option in main.commands[name].params for flag in option.opts}
-    assert set(re.findall(r"--[a-z-]+", row)) == {flag for flag in options if flag[0] == "-"}
+    assert set(re.findall(r"`(--?[a-z-]+)", row)) == {flag for flag in options if flag[0] == "-"}
 
 
 def test_help_imports_nothing_heavy():
@@ -85,4 +86,6 @@ def test_links_lead_somewhere():
             assert path.exists(), (file.name, target)
             if anchor:
                 headings = re.findall(r"^#+ (.+)", path.read_text().lower(), re.MULTILINE)
-                assert anchor in [heading.replace(" ", "-") for heading in headings], file.name
+                assert anchor in [each.replace(" ", "-").replace("`", "") for each in headings], (
+                    file
+                )

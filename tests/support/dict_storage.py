@@ -1,6 +1,7 @@
 """A storage back end with only the methods that one must supply."""
 
 import errno
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from unittest.mock import patch
 
@@ -39,6 +40,11 @@ class DictPath(Location):
                 del self.files[path]
 
 
+@contextmanager
 def stored_in(root):
     """While this is active, a Checkpointer's paths lie under `root`."""
-    return patch("orchestrator.checkpointer.locate_for_writing", lambda path: root / path)
+    with (
+        patch("orchestrator.checkpointer.locate_for_writing", root.__truediv__),
+        patch("orchestrator.save.export_call.locate_for_writing", root.__truediv__),
+    ):
+        yield

@@ -52,6 +52,7 @@ def _parse_dtype(text: str) -> str:
     help="Take the config and tokenizer from here, and check shapes against the model.",
 )
 @click.option("--merge-adapter", is_flag=True, help="Fold LoRA into the base model.")
+@click.option("--base", metavar="DIR", help="Take the weights that SRC lacks from this model.")
 @click.option("--dry-run", is_flag=True, help="List the files, and write nothing.")
 @click.option(
     "--workers", type=click.IntRange(1, 64), help="Threads that read.  [default: up to 4]"
@@ -65,6 +66,7 @@ def consolidate(
     select: str | None,
     config: str | None,
     merge_adapter: bool,
+    base: str | None,
     dry_run: bool,
     workers: int | None,
     address: str | None,
@@ -83,12 +85,12 @@ def consolidate(
     from orchestrator.storage import Location, locate, locate_for_writing
 
     options = ExportOptions(dtype, merge=merge_adapter, max_shard_size=max_shard_size)
-    config_folder = None if config is None else locate(config)
+    config_at, base_at = (None if each is None else locate(each) for each in (config, base))
 
     def read(path_chain: tuple[Location, ...]) -> None:
         destination = locate_for_writing(dst)
         work = Consolidation(
-            ConsolidationRequest(path_chain, destination, options, select, config_folder)
+            ConsolidationRequest(path_chain, destination, options, select, config_at, base_at)
         )
         step = "" if work.source.step is None else f", step {work.source.step}"
         echo(f"reading {work.source.folder} ({work.source.format}{step})")

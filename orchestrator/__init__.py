@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from orchestrator.sampler import ElasticSampler
     from orchestrator.state.counting import count_parameters
     from orchestrator.state.extras import MainRankState
+    from orchestrator.tensors.places import declare
 
 __all__ = [
     "CheckpointError",
@@ -19,6 +20,7 @@ __all__ = [
     "ElasticSampler",
     "MainRankState",
     "count_parameters",
+    "declare",
     "launch",
     "list_checkpoints",
 ]
@@ -31,6 +33,7 @@ _HOMES = {
     "ElasticSampler": "sampler",
     "MainRankState": "state.extras",
     "count_parameters": "state.counting",
+    "declare": "tensors.places",
     "launch": "actors.launching",
     "list_checkpoints": "listing",
 }

@@ -37,6 +37,7 @@ from orchestrator.memory.finding import RunNote
 from orchestrator.restore.choosing import Memory, RestoreRequest
 from orchestrator.restore.matching import Restored
 from orchestrator.restore.plan import restore
+from orchestrator.run.experts import Samples
 from orchestrator.run.hooks import Commit, CommitHook
 from orchestrator.run.opening import open_run
 from orchestrator.run.policy import Policy
@@ -52,6 +53,7 @@ from orchestrator.save.plan import KeepPlan, export_plan, keep_plan, save_plan, 
 from orchestrator.save.reports import Outcome
 from orchestrator.save.turnover import KeptSnapshots
 from orchestrator.save.workspace import Workspace
+from orchestrator.state.experts import sample_experts
 from orchestrator.state.training_state import TrainingState
 from orchestrator.storage import Address, locate, locate_for_writing, path_on_other_nodes
 from orchestrator.tensors.shares import Shares
@@ -73,8 +75,9 @@ class Checkpointer:
 
     Args:
         path: The run's folder.
-        model: A module as it is trained (DDP, FSDP, a DeepSpeed engine, PEFT), or a dict of them.
-        optimizer: An optimizer, or a dict of them. A DeepSpeed engine brings its own.
+        model: A module as it is trained (DDP, FSDP, a DeepSpeed engine, PEFT), a list of the parts
+            of one model, or a dict of several models.
+        optimizer: An optimizer, a list or a dict of them. A DeepSpeed engine brings its own.
         state: Further things by name: dicts, generators, and objects with `state_dict`.
         tokenizer: Goes into every checkpoint and export, as it is now.
         save_every: For `maybe_save`: a number of steps, a time such as `"10min"`, or `"auto"`.
@@ -140,12 +143,12 @@ class Checkpointer:
         nodes = context.nodes
         world = World(nodes) if shared_storage else World.with_a_disk_per_node(nodes)
 
-        def prepare() -> Workspace:
+        def prepare() -> tuple[Workspace, Samples]:
             given = TrainingState(model, optimizer, state or {})
-            given.inspect()
+            samples = Samples(*sample_experts(given.inspect().values(), context.rank))
             wants_files = tokenizer is not None and context.rank in world.disks
             files = files_written_by(tokenizer.save_pretrained) if wants_files else {}
-            return Workspace(given, files, budget, world.size, bool(save_frozen))
+            return Workspace(given, files, budget, world.size, bool(save_frozen)), samples
 
         session, self._workspace, opened = open_run(
             context, world, run, elsewhere, timeout, prepare

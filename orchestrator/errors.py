@@ -6,6 +6,11 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import groupby
 
+DECLARE = (
+    "Say what each is in the whole model, after sharding: orchestrator.declare(tensor, name=...), "
+    "or orchestrator.declare(tensor, shape=..., offset=...) for a slice."
+)
+
 
 class CheckpointError(Exception):
     """A save, restore or export failed. The message names the step, rank, file or tensor."""

@@ -1,16 +1,32 @@
 """One file for each way of training. `engine_for` tells from a model's objects which it is."""
 
+from typing import Any
+
 from torch import nn
 
 from orchestrator.engines import deepspeed
-from orchestrator.engines.plain import Engine
+from orchestrator.engines.plain import Engine, ModelParts
 from orchestrator.errors import CheckpointError
-from orchestrator.libraries.wrappers import is_a
+from orchestrator.libraries.wrappers import is_a, is_dtensor
+
+
+def as_module(model: Any) -> nn.Module:
+    """A list is the parts of one model."""
+    if isinstance(model, list | tuple):
+        parts = [as_module(part) for part in model]
+        if not parts:
+            raise CheckpointError("the list of the model's parts is empty")
+        if len(parts) > 1 and any(is_a(part, "deepspeed", "DeepSpeedEngine") for part in parts):
+            raise CheckpointError("a DeepSpeed engine is a whole model; give several as a dict")
+        return ModelParts(parts) if len(parts) > 1 else parts[0]
+    if is_a(model, "torch.distributed.pipelining.stage", "_PipelineStageBase"):
+        model = model.submod
+    if not isinstance(model, nn.Module):
+        raise CheckpointError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
+    return model
 
 
 def engine_for(model: nn.Module) -> Engine:
-    if not isinstance(model, nn.Module):
-        raise CheckpointError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
     if is_a(model, "deepspeed", "DeepSpeedEngine"):
         return deepspeed.DeepSpeedEngine(model)
     # torch's distributed packages take a second to import, so those engines load on demand.
@@ -24,7 +40,7 @@ def engine_for(model: nn.Module) -> Engine:
 
         return XlaEngine(model)
     if any(is_a(m, "torch.distributed.fsdp", "FSDPModule") for m in model.modules()) or any(
-        is_a(tensor, "torch.distributed.tensor", "DTensor") for tensor in tensors
+        map(is_dtensor, tensors)
     ):
         from orchestrator.engines.dtensor import DTensorEngine
 

@@ -15,6 +15,9 @@ from torch.optim import Optimizer
 
 from orchestrator.engines.plain import Engine, Holding, Weight, cut_span, cut_whole
 from orchestrator.errors import CheckpointError
+from orchestrator.libraries import deepspeed
+from orchestrator.libraries.wrappers import walk
+from orchestrator.tensors.places import Place
 
 _COUNTERS = ("global_steps", "global_samples", "skipped_steps")
 _SCALER = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
@@ -24,7 +27,7 @@ _FLAT_GROUPS = {
     "DeepSpeedZeroOptimizer": ("bit16_groups", "single_partition_of_fp32_groups"),
     "BF16_Optimizer": ("bf16_groups", "fp32_groups_flat_partition"),
 }
-_UNSHARDED_MASTERS = "FP16_UnfusedOptimizer"
+_STAGE_0 = (_UNFUSED, _FUSED) = ("FP16_UnfusedOptimizer", "FP16_Optimizer")  # in half precision
 _NO_OPTIMIZER = ("NoneType", "DeepSpeedZeRoOffload", "DummyOptim")
 
 
@@ -55,17 +58,16 @@ class DeepSpeedEngine(PartitionedEngine):
         self._kind = type(self._zero).__name__
         self._trained: list[Tensor] = []
         self._masters: dict[int, Holding] = {}
-        self.is_sharded = engine.zero_optimization_stage() > 0
+        is_sliced = engine.autotp_size() > 1
+        self.is_sharded = (
+            engine.zero_optimization_stage() > 0 or self._kind in _FLAT_GROUPS or is_sliced
+        )
 
     def check_supported(self) -> None:
-        Engine.check_supported(self)
         engine = self._engine
         offloads = [engine.zero_offload_optimizer(), engine.zero_offload_param()]
-        known = self._kind in (_STAGE_3, _UNSHARDED_MASTERS, *_FLAT_GROUPS, *_NO_OPTIMIZER)
+        known = self._kind in (_STAGE_3, *_STAGE_0, *_FLAT_GROUPS, *_NO_OPTIMIZER)
         refused = {
-            "pipeline parallelism": engine.pipeline_parallelism,
-            "expert parallelism": engine.has_moe_layers,
-            "tensor parallelism": engine.autotp_size() > 1 or engine.mp_world_size > 1,
             "NVMe offload": any(offload and offload.device == "nvme" for offload in offloads),
             "partial optimizer offload": self._kind == _STAGE_3 and 0 < self._offload_ratio() < 1,
             "quantized frozen weights": engine.zero_quantized_nontrainable_weights(),
@@ -83,6 +85,9 @@ class DeepSpeedEngine(PartitionedEngine):
         self._trained = [parameter for parameter, _ in found]
         self._masters = {id(parameter): holding for parameter, holding in found}
         return super().weights(component)
+
+    def places_in(self, part: nn.Module) -> Iterable[tuple[Any, Place]]:
+        return (*super().places_in(part), *deepspeed.places_in(walk(part)))
 
     def hold(self, tensor: Any) -> Holding:
         return self._masters.get(id(tensor)) or super().hold(tensor)
@@ -113,7 +118,7 @@ class DeepSpeedEngine(PartitionedEngine):
 
     def for_part(self, module: nn.Module) -> Engine:
         part = copy.copy(self)
-        part._module = module
+        part._parts = [module]
         return part
 
     @torch.no_grad()
@@ -133,7 +138,8 @@ class DeepSpeedEngine(PartitionedEngine):
             zero.update_lp_params()
         else:
             for parameter, master in self._find_masters():
-                parameter.copy_(master.holder)
+                for _, values in master.cut(master.holder):
+                    parameter.copy_(values.view(parameter.shape))
 
     def after_optimizer_load(self) -> None:
         if self._kind in _FLAT_GROUPS:
@@ -149,7 +155,7 @@ class DeepSpeedEngine(PartitionedEngine):
         return {
             "autocast_scaler": autocast.state_dict() if autocast else {},
             "counters": {name: getattr(self._engine, name) for name in _COUNTERS},
-            "scaler": {name: getattr(scaler, name) for name in _SCALER if scaler},
+            "scaler": {name: getattr(scaler, name) for name in _SCALER if hasattr(scaler, name)},
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -166,7 +172,7 @@ class DeepSpeedEngine(PartitionedEngine):
 
     def _drop_secondary_partitions(self) -> None:
         """ZeRO++ gathers from these. A step drops them too, but not those of frozen weights."""
-        parameters: Iterator[Any] = self.module.parameters()
+        parameters: Iterator[Any] = self._engine.module.parameters()
         for parameter in parameters:
             parameter.ds_secondary_tensor = None
 
@@ -175,6 +181,8 @@ class DeepSpeedEngine(PartitionedEngine):
         return of_optimizer or self._engine.torch_autocast_z0_gradscaler
 
     def _loss_scaler(self) -> Any:
+        if config := getattr(self._zero, "loss_scale_config", None):  # at stage 0
+            return config if config.dynamic_loss_scale else None
         scaler = getattr(self._zero, "loss_scaler", None)
         return scaler if getattr(scaler, "dynamic", False) else None
 
@@ -196,10 +204,17 @@ class DeepSpeedEngine(PartitionedEngine):
             for group, flat in zip(groups, flats, strict=True):
                 for parameter in group:
                     yield parameter, _fragment_holding(parameter, flat)
-        elif self._kind == _UNSHARDED_MASTERS:
+        elif self._kind == _UNFUSED:
             for group, masters in zip(zero.fp16_groups, zero.fp32_groups, strict=True):
                 for low, master in zip(group, masters, strict=True):
                     yield low, Holding(tuple(low.shape), master, cut_whole, low.dtype)
+        elif self._kind == _FUSED:
+            for group, flat in zip(zero.fp16_groups, zero.fp32_groups_flat, strict=True):
+                offset = 0
+                for low in group:
+                    cut = cut_span(0, low.numel(), offset)
+                    yield low, Holding(tuple(low.shape), flat, cut, low.dtype)
+                    offset += low.numel()
 
 
 def _stage_3_holding(parameter: Any, flat: Tensor, offset: int) -> Holding:
@@ -215,4 +230,5 @@ def _fragment_holding(parameter: nn.Parameter, flat: Tensor) -> Holding:
     if fragment := getattr(parameter, "_hp_mapping", None):
         place = fragment.lp_fragment_address
         cut = cut_span(place.start, place.numel, fragment.hp_fragment_address.start)
-    return Holding(tuple(parameter.shape), flat, cut, parameter.dtype)
+    is_tied = getattr(parameter, "ds_pipe_replicated", False)  # to a layer of an earlier stage
+    return Holding(tuple(parameter.shape), flat, cut, parameter.dtype, is_copy=is_tied)

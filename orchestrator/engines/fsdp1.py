@@ -16,12 +16,21 @@ from orchestrator.engines.plain import Engine, Holding, cut_span
 from orchestrator.errors import CheckpointError
 from orchestrator.libraries.wrappers import unwrap
 from orchestrator.tensors.info import FROZEN, TRAINABLE
+from orchestrator.tensors.places import Place, declared_place
 
 
 @dataclass
 class _Member:
     flat: Any
     index: int
+
+    @property
+    def original(self) -> Any:
+        return self.flat._params[self.index] if self.flat._params else self.flat
+
+    @property
+    def requires_grad(self) -> bool:
+        return bool(self.original.requires_grad)
 
 
 class Fsdp1Engine(Engine):
@@ -39,15 +48,19 @@ class Fsdp1Engine(Engine):
                 self._flattened[unwrap(module)][name] = self._flattened[unwrap(owner)][owner_name]
 
     def check_supported(self) -> None:
-        super().check_supported()
         if any(any(handle.flat_param._param_extensions) for handle in self._handles):
             raise CheckpointError("FSDP1 over tensor parallelism is not supported; use FSDP2")
+
+    def places_in(self, part: nn.Module) -> Iterator[tuple[Any, Place]]:
+        yield from super().places_in(part)
+        for member in (m for members in self._flattened.values() for m in members.values()):
+            if place := declared_place(member.original):
+                yield member, place
 
     def members(self, module: nn.Module) -> Iterator[tuple[str, Any, str]]:
         flattened = self._flattened.get(module, {})
         for name, member in flattened.items():
-            original = member.flat._params[member.index] if member.flat._params else member.flat
-            yield name, member, TRAINABLE if original.requires_grad else FROZEN
+            yield name, member, TRAINABLE if member.requires_grad else FROZEN
         for name, tensor, role in super().members(module):
             if name not in flattened and name != "_flat_param":
                 yield name, tensor, role

@@ -1,7 +1,8 @@
 """Plain modules and DDP, and the interface that the other engines refine."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -9,10 +10,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from orchestrator.errors import CheckpointError
-from orchestrator.libraries.wrappers import is_a, unwrap, walk, without_unloaded_peft
+from orchestrator.libraries import bitsandbytes, megatron
+from orchestrator.libraries.assembly import Assembly, Member
+from orchestrator.libraries.wrappers import unwrap, walk, without_unloaded_peft
 from orchestrator.tensors.devices import dtype_name
 from orchestrator.tensors.info import BUFFER, FROZEN, TRAINABLE, TensorInfo
 from orchestrator.tensors.live import LiveTensor, Pieces
+from orchestrator.tensors.places import Place, declared_place
 from orchestrator.tensors.regions import Box, Shape, Span
 
 
@@ -34,12 +38,21 @@ class Holding:
     live_dtype: torch.dtype
     values: Tensor | None = None  # where the values are, if not in `holder`
     cut_statistic: Callable[[Tensor], Pieces] = cut_whole  # for optimizer state of another shape
+    is_copy: bool = False  # whether another stage has the same weight, and saves it
+
+    def placed(self, place: Place) -> "Holding":
+        """As a part of a larger weight."""
+        if place.shape is None:
+            return self
+        return replace(self, shape=place.shape, cut=lambda t: place.move(self.cut(t), self.shape))
 
 
 @dataclass
 class Weight(LiveTensor):
     holding: Holding
     member: Any  # the parameter or buffer, or what stands for it where the engine has flattened it
+    is_placed: bool = False  # whether something has said what it is in the whole model
+    left_to_others: Pieces = field(default_factory=list)  # in a save, the pieces of a copy
 
     @property
     def is_live(self) -> bool:
@@ -55,24 +68,35 @@ def cut_span(start: int, length: int, offset: int) -> Callable[[Tensor], Pieces]
     return lambda flat: [(span, flat.view(-1)[offset : offset + length])]
 
 
+class ModelParts(nn.ModuleList):
+    """Of one model, such as a rank's stages of a pipeline."""
+
+
 class Engine:
     is_sharded = False  # whether a rank may lack part of a weight; the same on every rank
     is_lazy = False  # whether all ranks must `fetch` before any has pieces
 
     def __init__(self, model: nn.Module) -> None:
-        self._module = unwrap(model)
+        given = list(model) if isinstance(model, ModelParts) else [model]
+        self._parts = [unwrap(part) for part in given]
+        # The names of the parameters whose gradients DDP is told not to average.
+        self.unsynced = {
+            name for part in given for name in vars(part).get("parameters_to_ignore", ())
+        }
+        self.assembly: Assembly | None = None
 
     @property
     def module(self) -> nn.Module:
-        return without_unloaded_peft(self._module)
+        """All that this rank has of the model, as of the last `weights`."""
+        return self.assembly.module if self.assembly else without_unloaded_peft(self._parts[0])
 
     @torch.no_grad()
     def weights(self, component: str) -> list[Weight]:
         """Parameters and persistent buffers. Only one object under several names is a tie."""
+        members, places = self._assemble()
         found: dict[int, tuple[Any, str, list[str]]] = {}
-        for prefix, module in walk(self.module):
-            for name, tensor, role in self.members(module):
-                found.setdefault(id(tensor), (tensor, role, []))[2].append(prefix + name)
+        for name, tensor, role in members:
+            found.setdefault(id(tensor), (tensor, role, []))[2].append(name)
         weights = []
         for tensor, role, (name, *aliases) in found.values():
             try:
@@ -80,17 +104,45 @@ class Engine:
                     raise CheckpointError(
                         "its lazy module is not initialised. Run one forward pass first."
                     )
-                holding = self.hold(tensor)
+                holding, place = self.hold(tensor), places.get(id(tensor))
+                holding = holding.placed(place) if place else holding
                 values = holding.holder if holding.values is None else holding.values
                 dtype, live_dtype = dtype_name(values.dtype), dtype_name(holding.live_dtype)
                 key = f"{component}/{name}"
                 info = TensorInfo(key, role, dtype, holding.shape, live_dtype, tuple(aliases))
-                weights.append(Weight(info, holding.cut(values), holding, tensor))
+                weights.append(Weight(info, holding.cut(values), holding, tensor, bool(place)))
             except CheckpointError as error:
                 raise CheckpointError(f"cannot checkpoint {name!r}: {error}") from None
         return weights
 
-    def members(self, module: nn.Module) -> Iterator[tuple[str, Any, str]]:
+    def _assemble(self) -> tuple[list[Member], dict[int, Place]]:
+        """The members under their names in the whole model, and the places of some, by id."""
+        parts = [without_unloaded_peft(part) for part in self._parts]
+        members = [member for part in parts for member in self._members_in(part)]
+        places = {id(tensor): place for tensor, place in self._library_places}
+        places |= {id(t): place for _, t, _ in members if (place := declared_place(t))}
+        names = {key: place.name for key, place in places.items() if place.name}
+        self.assembly = None
+        if len(parts) > 1 or any(names.get(id(t), name) != name for name, t, _ in members):
+            self.assembly = Assembly(parts, self.members, names)
+            members = [*self._members_in(self.assembly.module), *self.assembly.duplicates]
+        return members, places
+
+    def _members_in(self, root: nn.Module) -> Iterator[Member]:
+        for prefix, module in walk(root):
+            for name, tensor, role in self.members(module):
+                yield prefix + name, tensor, role
+
+    @cached_property
+    def _library_places(self) -> list[tuple[Any, Place]]:
+        return [found for part in self._parts for found in self.places_in(part)]
+
+    def places_in(self, part: nn.Module) -> Iterable[tuple[Any, Place]]:
+        """Of the tensors that a library has sharded without DTensor."""
+        return megatron.places_in(part)
+
+    def members(self, module: nn.Module) -> Iterator[Member]:
+        bitsandbytes.unpack(module)
         for name, parameter in module._parameters.items():
             if parameter is not None:
                 yield name, parameter, TRAINABLE if parameter.requires_grad else FROZEN
@@ -103,15 +155,6 @@ class Engine:
 
     def check_supported(self) -> None:
         """Refuse, by name, a set-up that could not be saved rightly."""
-        for prefix, module in walk(self.module):
-            # Their `load_state_dict` does not take back all that their `state_dict` gives.
-            if any(
-                is_a(module, "bitsandbytes.nn", name) for name in ("Linear4bit", "Linear8bitLt")
-            ):
-                raise CheckpointError(
-                    f"{type(module).__name__} at {prefix.rstrip('.')!r} is quantized, which is "
-                    "not supported."
-                )
 
     def own_optimizer(self) -> Optimizer | None:
         return None

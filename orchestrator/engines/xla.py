@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch_xla import runtime
 
 from orchestrator.engines.plain import Engine, Holding, cut_span, cut_whole
-from orchestrator.libraries.wrappers import is_a, unwrap, walk
+from orchestrator.libraries.wrappers import is_a, unwrap
 from orchestrator.tensors.info import FROZEN, TRAINABLE
 from orchestrator.tensors.live import Pieces
 from orchestrator.tensors.regions import Shape
@@ -30,6 +30,10 @@ class _Member:
     rank: int
     shape: Shape
     offset: int
+
+    @property
+    def requires_grad(self) -> bool:
+        return self.shard.requires_grad
 
 
 class XlaEngine(Engine):
@@ -48,7 +52,7 @@ class XlaEngine(Engine):
     def members(self, module: nn.Module) -> Iterator[tuple[str, Any, str]]:
         sharded = self._members.get(module, {})
         for name, member in sharded.items():
-            yield name, member, TRAINABLE if member.shard.requires_grad else FROZEN
+            yield name, member, TRAINABLE if member.requires_grad else FROZEN
         yield from (found for found in super().members(module) if found[0] not in sharded)
 
     def hold(self, tensor: Any) -> Holding:
@@ -68,7 +72,7 @@ class XlaEngine(Engine):
         return Holding(tensor.shape, holder, cut_member, holder.dtype, cut_statistic=cut)
 
     def fetch(self, state_of: Callable[[Tensor], Iterable[object]]) -> None:
-        found = (member for _, module in walk(self.module) for member in self.members(module))
+        found = (member for part in self._parts for member in self._members_in(part))
         holders = [_holder(tensor) for _, tensor, _ in found]
         state = [value for holder in holders for value in state_of(holder)]
         tensors = {id(t): t for t in (*holders, *state) if isinstance(t, Tensor)}

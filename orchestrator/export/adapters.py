@@ -81,7 +81,7 @@ def merge_recipe_by_names(model: Model) -> Recipe:
             return Recipe(unmergeable="the adapter lies beside the model; use PEFT's own merge")
         is_adapter = any(".lora_" in name for name in model.tensors)
         return (
-            Recipe(unmergeable="this is an adapter without its base model")
+            Recipe(unmergeable="this is an adapter without its base model (give that with --base)")
             if is_adapter
             else Recipe()
         )

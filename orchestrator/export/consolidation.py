@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 
 from orchestrator.errors import CheckpointError
 from orchestrator.export.asking import Answer, ask, check_complete
+from orchestrator.export.base import onto_base
 from orchestrator.export.layout import ExportOptions, lay_out
 from orchestrator.export.selection import select
 from orchestrator.export.staging import Staging
-from orchestrator.formats.detect import open_resolved
+from orchestrator.formats.detect import open_resolved, open_source
 from orchestrator.formats.foreign.companions import Companions
 from orchestrator.formats.source import Model
 from orchestrator.libraries.hf_names import (
@@ -35,6 +36,7 @@ class ConsolidationRequest:
     options: ExportOptions
     prefix: str | None = None
     config: Location | None = None
+    base: Location | None = None
     answer: Answer | None = None  # once the model's library has been asked
 
 
@@ -43,20 +45,27 @@ class Consolidation:
         self.source = source = open_resolved(request.path_chain)
         chosen = select(source, request.prefix)
         model = _apart_from(chosen, source.folder, request.destination)
+        self._sources, self.notes = [source], list(source.notes)
+        if request.base:
+            self._sources.append(base := open_source(request.base))
+            model, notes = onto_base(model, select(base, None), request.options.merge)
+            self.notes += notes
         if request.config:
             model = _with_files_of(model, request.config, request.options)
         if request.answer is None:
-            check_complete(source)
+            for each in self._sources:
+                check_complete(each)
             request = replace(request, answer=ask(model, request.options, bool(request.config)))
         assert request.answer
         self.request = request
         self.export = lay_out(request.answer.apply(model), request.options)
-        self.notes = [*source.notes, *request.answer.notes, *self.export.notes]
+        self.notes += [*request.answer.notes, *self.export.notes]
         offered = (name for each in source.models.values() for name in (*each.files, *each.parts))
         written = {*self.export.names, *map(set_of, self.export.names), RECIPE}
         self.left_out = sorted({*source.left_out, *offered} - written)
         self.other_models = [name for name, each in source.models.items() if each is not chosen]
-        self._protect_source()
+        for each in self._sources:
+            self._protect(each.folder)
 
     def run(self, write: Callable[[Staging], None]) -> list[str]:
         """`write` stages every file. Returns what became of the destination's files, as text."""
@@ -80,10 +89,11 @@ class Consolidation:
 
         for name, chunks in self.export.share(index, writers, workers).items():
             staging.write(name, counted(chunks))
-        self.source.verify_reads()
+        for source in self._sources:
+            source.verify_reads()
 
-    def _protect_source(self) -> None:
-        folder, destination = self.source.folder, self.request.destination
+    def _protect(self, folder: Location) -> None:
+        destination = self.request.destination
         touched = {str((destination / name).parent) for name in self.export.names}
         # `locate` follows links, through which the source may keep its files in the destination.
         homes = {

@@ -24,6 +24,7 @@ from orchestrator.libraries.hf_names import (
 from orchestrator.libraries.recipe import RECIPE, Recipe
 from orchestrator.tensors import dtypes, expressions
 from orchestrator.tensors.derived import cast
+from orchestrator.tensors.info import PART
 from orchestrator.tensors.pieces import Readable, byte_size, have_same_bytes
 
 T = TypeVar("T")
@@ -62,7 +63,12 @@ def _lay_out_full(model: Model, recipe: Recipe, options: ExportOptions) -> Expor
     if model.omitted:
         raise CheckpointError(
             f"it was saved with save_frozen=False, and lacks {format_names(model.omitted)}. "
-            "Restore it onto its base, and export that model."
+            "Name the model that it was trained on with --base."
+        )
+    if composite := {name.partition(PART)[0] for name in model.tensors if PART in name}:
+        raise CheckpointError(
+            f"only the model that saved them can put {format_names(composite)} together. "
+            "Restore it, and use its own library to save the weights."
         )
     tensors, sources = dict(model.tensors), {name: name for name in model.tensors}
     if options.merge:

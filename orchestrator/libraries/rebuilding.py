@@ -59,6 +59,10 @@ class Rebuilt:
                 "may be missing, or the config is another model's"
             )
 
+    def load(self, tensors: Mapping[str, Readable]) -> dict[str, Readable]:
+        """Under the twin's names."""
+        return dict(self.library.load(self.twin, tensors, self.is_on_disk).tensors)
+
     def recipe(self, tensors: Mapping[str, Readable]) -> Recipe:
         if not self.is_on_disk:
             recipe = recipe_of(self.library, self.twin, tensors)

@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from orchestrator.libraries.owners import base_of, has_adapters
-from orchestrator.libraries.wrappers import ENGINE_CODE, is_users_hook, unwrap
+from orchestrator.libraries.wrappers import is_users_hook, plain_class, unwrap
 from orchestrator.tensors.devices import placeholder
 from orchestrator.tensors.info import BUFFER, TRAINABLE, TensorInfo
 
@@ -59,9 +59,7 @@ def copy_structure(
 ) -> nn.Module:
     module = unwrap(module)
     if module not in copies:
-        # FSDP2 swaps in a subclass.
-        kind = next(k for k in type(module).__mro__ if not k.__module__.startswith(ENGINE_CODE))
-        copies[module] = object.__new__(kind)
+        copies[module] = object.__new__(plain_class(module))
         state = vars(copies[module])
         for name, value in vars(module).items():
             is_state_hook = name in ("_state_dict_hooks", "_state_dict_pre_hooks")

@@ -20,6 +20,8 @@ _WRAPPERS = {
         "ActivationWrapper",
     ): "_checkpoint_wrapped_module",
     ("deepspeed", "DeepSpeedEngine"): "module",
+    ("megatron.core.distributed", "DistributedDataParallel"): "module",
+    ("megatron.core.transformer.module", "Float16Module"): "module",
     ("torch_xla.distributed.fsdp", "XlaFullyShardedDataParallel"): "_fsdp_wrapped_module",
     (
         "torch_xla.distributed.fsdp.xla_flatten_params_wrapper",
@@ -37,6 +39,10 @@ def is_a(value: object, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
+def is_dtensor(value: object) -> bool:
+    return is_a(value, "torch.distributed.tensor", "DTensor")
+
+
 def unwrap(module: nn.Module) -> nn.Module:
     while attribute := _wrapped_attribute(cast(type, type(module))):
         module = getattr(module, attribute)
@@ -49,6 +55,11 @@ def _wrapped_attribute(kind: type) -> str | None:
         if issubclass(kind, getattr(sys.modules.get(library), name, ())):
             return attribute
     return None
+
+
+def plain_class(module: nn.Module) -> type:
+    """FSDP2 swaps in a subclass."""
+    return next(k for k in type(module).__mro__ if not k.__module__.startswith(ENGINE_CODE))
 
 
 def without_unloaded_peft(module: Any) -> nn.Module:

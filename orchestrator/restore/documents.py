@@ -1,6 +1,6 @@
 """Finds a document in the ranks' state files. It belongs to its name, and not to a rank."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -45,11 +45,11 @@ class StoredDocuments:
             return ranks
         return [self._own, *(r for r in ranks if r != self._own and len(ranks) > 1)]
 
-    def read(self, name: str, rank: int, package: str | None = None) -> Any:
+    def read(self, name: str, rank: int, packages: Collection[str] = ()) -> Any:
         file = self._file(rank)
         with parsing(file.file):
             document = bytes_of(raw_array(_read(file, name))).tobytes()
-            return codec.decode(document, partial(_read_indexed, file, name), package, self._gpu)
+            return codec.decode(document, partial(_read_indexed, file, name), packages, self._gpu)
 
     def under(self, prefix: str) -> list[str]:
         return [name.removeprefix(prefix) for name in self.names if name.startswith(prefix)]

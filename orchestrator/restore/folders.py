@@ -57,9 +57,9 @@ def as_loaded(live: ModuleState, stored: Model, mismatches: Mismatches) -> Loade
 
 def _under_adapters(base: Loaded, names: set[str], module: Any, mismatches: Mismatches) -> Loaded:
     """A base model's weights, for that model with adapters attached."""
-    from orchestrator.libraries.peft.loading import has_changed_the_base
+    from orchestrator.libraries.peft.loading import changes_the_base
 
-    if any(map(has_changed_the_base, module.peft_config.values())):
+    if changes_the_base(*(vars(c).get("init_lora_weights") for c in module.peft_config.values())):
         mismatches.refusals.add(
             "the adapter's initialisation changes the base; load the base first"
         )

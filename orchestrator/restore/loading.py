@@ -13,7 +13,7 @@ from orchestrator.restore.mismatches import Leftovers
 from orchestrator.restore.targets import Targets
 from orchestrator.state import unsaved_buffers
 from orchestrator.state.extras import load_document
-from orchestrator.state.optimizer import OptimizerState
+from orchestrator.state.optimizer_set import OptimizerSet
 from orchestrator.storage import Location
 from orchestrator.tensors.devices import boxed, load_into, wait_for_gpus
 from orchestrator.util.threads import prefetch_map
@@ -29,9 +29,9 @@ def load(rank: Rank, targets: Targets, folder: Location, matched: Match) -> Load
         tensors += [(weight.pieces, stored) for weight, stored in model.weights]
         tensors += [(live.cut(rooms[name]), stored) for name, stored in model.tensors.items()]
     with reading():
-        for name in matched.documents:
-            if isinstance(optimizer := targets.documents[name], OptimizerState):
-                tensors += optimizer.prepare(matched.entries)
+        for name, saved in matched.documents.items():
+            if isinstance(optimizer := targets.documents[name], OptimizerSet):
+                tensors += optimizer.prepare(saved, matched.entries)
         chunks = (
             (target, stored, box)
             for pieces, stored in tensors

@@ -18,8 +18,9 @@ from orchestrator.restore.folders import as_loaded
 from orchestrator.restore.mismatches import Mismatches
 from orchestrator.restore.models import ModelMatch, match_model
 from orchestrator.restore.targets import Targets
-from orchestrator.state import codec
-from orchestrator.state.optimizer import Entries, OptimizerState, merge_documents
+from orchestrator.state.extras import misfit
+from orchestrator.state.optimizer import Entries
+from orchestrator.state.optimizer_set import OptimizerSet, merge, parts_in
 from orchestrator.state.training_state import RNG
 from orchestrator.storage import Location
 
@@ -148,10 +149,13 @@ def _match_documents(found: Match, targets: Targets, stored: StoredDocuments) ->
         kind, _, key = name.partition("/")
         if name not in stored.names:
             mismatches.missing |= {key} if kind != "engine" else set()
-        elif isinstance(value, OptimizerState):
+        elif isinstance(value, OptimizerSet):
             _match_optimizer(found, name, value, stored)
         elif kind == "engine" or stored.is_own(name) or len(stored.versions(name)) == 1:
-            found.documents[name] = stored.read(name, stored.versions(name)[0])
+            state = stored.read(name, stored.versions(name)[0])
+            if fault := misfit(key, value, state):
+                mismatches.refusals.add(fault)
+            found.documents[name] = state
         else:
             mismatches.dropped_rank_state.add("RNG" if name == RNG else key)
     for kind in ("optimizer/", "state/"):
@@ -159,34 +163,27 @@ def _match_documents(found: Match, targets: Targets, stored: StoredDocuments) ->
 
 
 def _match_optimizer(
-    found: Match, name: str, optimizer: OptimizerState, stored: StoredDocuments
+    found: Match, name: str, optimizers: OptimizerSet, stored: StoredDocuments
 ) -> None:
-    mismatches = found.mismatches
-    versions = [stored.read(name, rank, optimizer.package) for rank in stored.versions(name)]
+    mismatches, matched = found.mismatches, []
+    versions = [stored.read(name, rank, optimizers.packages) for rank in stored.versions(name)]
     with parsing(name):
-        saved = merge_documents(versions)
-        mismatches.conflicts.update(optimizer.conflicts(saved))
-        if not optimizer.is_same_kind(saved):
+        documents, found.entries = optimizers.follow_ties(parts_in(versions), found.entries)
+        for optimizer, own in optimizers.pair(documents):
+            if others := [each for each in own if not optimizer.is_same_kind(each)]:
+                mismatches.conflicts.add(optimizer.describe_other_kind(others[0]))
+                continue
+            matched.append((optimizer, saved := merge(own)))
+            mismatches.conflicts.update(optimizer.conflicts(saved))
+            mismatches.refusals.update(optimizer.refusals(saved, found.entries))
+            if optimizer.is_incomplete(saved):
+                mismatches.notes.add(
+                    f"it was saved in format 1, which lacks whatever {optimizer.name!r} adds to "
+                    "its state_dict(). That part starts afresh."
+                )
+        if not matched:
             return
-        mismatches.untrained[optimizer.name] = optimizer.no_longer_trained(saved)
-        if not stored.is_own(name) and _disagree(versions, optimizer.package):
-            mismatches.from_first_rank.add(optimizer.name)
-    if optimizer.is_incomplete(saved):
-        mismatches.notes.add(
-            f"it was saved in format 1, which lacks whatever {optimizer.name!r} adds to its "
-            "state_dict(). That part starts afresh."
-        )
-    found.documents[name] = saved
-
-
-def _disagree(versions: list[dict[str, Any]], package: str) -> bool:
-    """Ranks that train different parameters have different documents, and yet may agree."""
-    seen: dict[str, str] = {}
-    for version in versions if len(versions) > 1 else ():
-        settings = {key: g["settings"] for g in version["groups"] for key in g["parameters"]}
-        parts = {key: (own, version["objects"].get(key)) for key, own in settings.items()}
-        for key, value in (parts | {"": version.get("frame")}).items():
-            digest = codec.encode(value, key, package).digest()
-            if seen.setdefault(key, digest) != digest:
-                return True
-    return False
+        mismatches.untrained[optimizers.name] = optimizers.no_longer_trained(documents)
+        if not stored.is_own(name) and optimizers.disagree(documents):
+            mismatches.from_first_rank.add(optimizers.name)
+    found.documents[name] = matched

@@ -15,7 +15,6 @@ from orchestrator.state.frozen import shares_of
 from orchestrator.state.module import EXTRA_STATE, ModuleState
 from orchestrator.tensors.devices import boxed, load
 from orchestrator.tensors.info import BUFFER
-from orchestrator.tensors.live import LiveTensor
 from orchestrator.tensors.pieces import Readable
 
 
@@ -43,12 +42,15 @@ def match_model(
     if documents:
         found.format_1_extra_state = documents[0].format_1_extra_state(documents[1])
     _match_tensors(found, stored, mismatches)
+    if stored.omitted:
+        _match_omitted(found, stored, mismatches)
     if documents:
         _match_documents(found, *documents, mismatches)
     live = found.live
     members = {name for weight in live.members for name in weight.info.names}
     wanted = {*live.objects, *(name for name, t in live.derived.items() if not t.is_meta)}
     absent = wanted - members - found.optional - found.tensors.keys() - found.objects.keys()
+    absent -= stored.omitted.keys()
     if found.format_1_extra_state:
         absent = {name for name in absent if not name.endswith(EXTRA_STATE)}
     mismatches.absent |= {found.prefix + name for name in absent}
@@ -73,17 +75,21 @@ def _match_tensors(found: ModelMatch, stored: Model, mismatches: Mismatches) -> 
     for weight in (*live.weights, *live.left_out):
         info = weight.info
         names = [
-            n for n in dict.fromkeys(info.names + members[id(weight.member)]) if n in stored.tensors
+            name
+            for name in dict.fromkeys(info.names + members.get(id(weight.member), ()))
+            if name in stored.tensors
         ]
         saved = [stored.tensors[name] for name in names if name not in found.tensors]
         used.update(map(id, saved))
-        if omitted := stored.omitted.keys() & info.names:
-            name, shares = omitted.pop(), shares_of(LiveTensor(info, weight.pieces))
-            mismatches.omitted[prefix + name] = (info.shape, shares)
-        elif not saved:
+        if stored.omitted.keys() & info.names:
+            continue
+        if not saved:
             is_needed = id(weight) not in left_out and info.name not in found.optional
             if is_needed and not (names and weight.is_live):
                 mismatches.missing.add(prefix + info.name)
+        elif info.role != BUFFER and _is_integer(saved[0].dtype) != _is_integer(info.dtype):
+            dtypes = f"{saved[0].dtype} saved, {info.dtype} here"
+            mismatches.refusals.add(f"{prefix + info.name!r} is quantized on one side ({dtypes})")
         elif all(tensor.shape == info.shape for tensor in saved):
             found.weights.append((weight, saved[0]))
             if _differ(weight, saved):
@@ -96,7 +102,6 @@ def _match_tensors(found: ModelMatch, stored: Model, mismatches: Mismatches) -> 
         elif id(weight) not in left_out:
             shapes = f"{list(saved[0].shape)} saved, {list(info.shape)} here"
             mismatches.wrong_shape.add(f"{prefix + info.name!r} ({shapes})")
-    mismatches.digests |= {prefix + name: digest for name, digest in stored.omitted.items()}
     for name, tensor in stored.tensors.items():
         if id(tensor) not in used:
             used.add(id(tensor))
@@ -104,6 +109,19 @@ def _match_tensors(found: ModelMatch, stored: Model, mismatches: Mismatches) -> 
                 found.tensors[name] = tensor  # or register it
             else:
                 mismatches.unexpected.add(prefix + name)
+
+
+def _match_omitted(found: ModelMatch, stored: Model, mismatches: Mismatches) -> None:
+    live, prefix = found.live, found.prefix
+    mismatches.digests |= {prefix + name: digest for name, digest in stored.omitted.items()}
+    for each in (*live.weights, *live.left_out, *live.derived_tensors()):
+        for name in stored.omitted.keys() & each.info.names:
+            _, shares = mismatches.omitted.get(prefix + name, ((), {}))
+            mismatches.omitted[prefix + name] = (each.info.shape, {**shares, **shares_of(each)})
+
+
+def _is_integer(dtype: str) -> bool:
+    return dtype.startswith(("I", "U"))
 
 
 def _differ(weight: Weight, saved: Sequence[Readable]) -> bool:

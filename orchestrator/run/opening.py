@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from operator import itemgetter
 from typing import NamedTuple, TypeVar
 
 from orchestrator.control import runner
@@ -16,9 +17,11 @@ from orchestrator.control.session import Session
 from orchestrator.control.world import FIRST, MAIN, World
 from orchestrator.errors import CheckpointError, describe, printable
 from orchestrator.formats.ours.run import CONTROL, Job, Run
+from orchestrator.run.experts import Samples, check_experts
 from orchestrator.storage import Location, new_token
 
 T = TypeVar("T")
+Prepare = Callable[[], tuple[T, Samples]]
 
 log = logging.getLogger("orchestrator")
 
@@ -51,7 +54,7 @@ def open_run(
     run: Location,
     elsewhere: str,
     timeout: float,
-    prepare: Callable[[], T],
+    prepare: Prepare[T],
 ) -> tuple[Session, T, Opened]:
     session = None
     try:
@@ -71,17 +74,20 @@ def open_run(
 
 
 def open_plan(
-    rank: Rank, run: Location, elsewhere: str, timeout: float, prepare: Callable[[], T]
+    rank: Rank, run: Location, elsewhere: str, timeout: float, prepare: Prepare[T]
 ) -> Plan[tuple[T, Opened]]:
     """If `prepare` fails on one rank, it does on all. `elsewhere` is the run on other nodes."""
     plan = PlanBuilder(f"Checkpointer({rank.disks.format_path(run)})")
     prepared = plan.step(prepare, name=ARRIVE, thread=TRAINING)
-    placed = plan.step(place_probe, run, on=MAIN)
+    checked = plan.decide(check_experts, prepared.map(itemgetter(1)))
+    placed = plan.step(place_probe, run, on=MAIN, after=[checked])
     plan.on_end(partial(remove_probe, run), placed)
     probes = plan.decide(from_all_ranks, placed)
     found = plan.decide(from_all_ranks, plan.step(find_probe, rank, run, probes, timeout))
     opened = plan.step(read_epoch, rank, run, elsewhere, probes, found, on=FIRST)
-    return plan.build(combine(lambda a, b: (a, b), prepared, plan.decide(from_first_rank, opened)))
+    return plan.build(
+        combine(lambda a, b: (a[0], b), prepared, plan.decide(from_first_rank, opened))
+    )
 
 
 def place_probe(run: Location) -> Probe:

@@ -13,6 +13,7 @@ from orchestrator.errors import CheckpointError
 from orchestrator.libraries.model_files import OtherStages
 from orchestrator.save.assignment import Assignment
 from orchestrator.save.capture import Capture
+from orchestrator.state.duplicates import joined
 from orchestrator.tensors.devices import to_host, torch_dtype
 from orchestrator.tensors.info import TensorInfo
 from orchestrator.tensors.live import Pieces
@@ -45,15 +46,16 @@ def gather(capture: Capture, assignment: Assignment) -> AdapterWeights:
         if not (adapters := files.adapters):
             continue
         model = capture.models[name]
-        is_spread = model.engine.is_sharded or assignment.has_stages
+        is_sliced = any(w.is_placed and not w.is_live for w in model.members)
+        is_spread = model.engine.is_sharded or assignment.has_stages or is_sliced
         mine = []
-        for weight in (w for w in model.members if w.info.key in adapters.needed):
+        for weight in joined([w for w in model.members if w.info.key in adapters.needed]):
             info, dtype = weight.info, torch_dtype(weight.info.live_dtype)
             pieces = assignment.select(info.key, weight.pieces) if is_spread else weight.pieces
             copies = [(region, to_host(view).to(dtype)) for region, view in pieces]
             mine.append(_Offer(info, adapters.places.get(info.key), copies))
         shares = [(mine, adapters.merge_recipe if assignment.has_stages else None)]
-        if is_spread:
+        if is_spread and not capture.scope.is_alone:
             shares *= dist.get_world_size()
             dist.all_gather_object(shares, shares[0])
         by_key = defaultdict(list)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from orchestrator.control.dag import Decision, DecisionContext
 from orchestrator.control.world import MAIN
-from orchestrator.errors import CheckpointError
+from orchestrator.errors import DECLARE, CheckpointError
 from orchestrator.formats.ours.catalog import Catalog, Layout, parse_info
 from orchestrator.save.replicas import Digests, PieceId, any_differ
 from orchestrator.tensors import dtypes
@@ -193,10 +193,7 @@ def _holdings(offers: dict[int, Offer]) -> tuple[list[tuple[TensorInfo, Holders,
         for info, column in zip(map(parse_info, json.loads(text)), regions, strict=True):
             known, rank = infos.setdefault(info.key, (info, ranks[0]))
             if info != known:
-                raise CheckpointError(
-                    f"ranks disagree about {info.key!r}: rank {rank} has {_sketch(known)}, "
-                    f"but rank {ranks[0]} has {_sketch(info)}"
-                )
+                infos[info.key] = (_reconcile(known, rank, info, ranks[0]), rank)
             columns[info.key].append((group, column))
 
     seen: dict[Any, tuple[Holders, bool]] = {}  # most tensors are sharded like some other
@@ -211,6 +208,16 @@ def _holdings(offers: dict[int, Offer]) -> tuple[list[tuple[TensorInfo, Holders,
         holdings.append((info, *known_pattern))
     weights = (key for key, (info, _) in infos.items() if info.role in WEIGHT_ROLES)
     return holdings, any(len(columns[key]) < len(groups) for key in weights)
+
+
+def _reconcile(first: TensorInfo, rank: int, second: TensorInfo, other: int) -> TensorInfo:
+    """One stage may know a weight by more names than another."""
+    if first._replace(aliases=()) != second._replace(aliases=()):
+        raise CheckpointError(
+            f"ranks disagree about {first.key!r}: rank {rank} has {_sketch(first)}, "
+            f"but rank {other} has {_sketch(second)}. {DECLARE}"
+        )
+    return first._replace(aliases=(*dict.fromkeys(first.aliases + second.aliases),))
 
 
 def _holders(

@@ -18,9 +18,10 @@ from orchestrator.save.assignment import Assignment, Offering
 from orchestrator.save.replicas import PieceId, digests_of
 from orchestrator.save.workspace import Workspace
 from orchestrator.state import codec
+from orchestrator.state.duplicates import joined
 from orchestrator.state.extras import MainRankState, belongs_to_rank
 from orchestrator.state.module import ModuleState
-from orchestrator.state.optimizer import OptimizerState
+from orchestrator.state.optimizer_set import OptimizerSet
 from orchestrator.state.training_state import Models, TrainingState
 from orchestrator.tensors.devices import check_holds_values, fingerprint
 from orchestrator.tensors.info import MOMENT
@@ -86,7 +87,7 @@ class Capture:
     scope: Scope
     models: Models
     model_files: Mapping[str, ModelFiles]
-    optimizers: list[OptimizerState]
+    optimizers: list[OptimizerSet]
     tensors: list[LiveTensor]  # all that are to be saved
     documents: Mapping[str, Document]
     arrival: Arrival
@@ -113,7 +114,11 @@ def arrive(scope: Scope) -> Capture:
     }
     omitted = {live.info for live in tensors if live.info.key in omissible}
     tensors = [live for live in tensors if live.info not in omitted] if omitted else tensors
-    frozen = {info.key: (info.shape, scope.omissible[info.key]) for info in omitted}
+    frozen = {
+        f"{info.component}/{name}": (info.shape, scope.omissible[info.key])
+        for info in omitted
+        for name in info.names
+    }
     optimizers, documents = [], dict(_extra_state(models))
     if only is None:
         optimizers = state.optimizers(models)
@@ -122,6 +127,7 @@ def arrive(scope: Scope) -> Capture:
     for live in tensors:
         for _, view in live.pieces:
             check_holds_values(live.info.key, view)
+    tensors = joined(tensors)
     held = [(live.info, tuple(region for region, _ in live.pieces)) for live in tensors]
     offer, last = scope.offers.make(held)
     whole, parts = _fingerprints(scope, tensors, last)
@@ -174,12 +180,12 @@ def _documents_of(state: TrainingState, models: Models) -> Iterator[tuple[str, D
 
 
 def _documents(
-    state: TrainingState, optimizers: list[OptimizerState]
+    state: TrainingState, optimizers: list[OptimizerSet]
 ) -> Iterator[tuple[str, Document]]:
     for name, value in state.documents(optimizers).items():
         kind, _, key = name.partition("/")
-        package = value.package if isinstance(value, OptimizerState) else None
-        encoded = codec.encode(value.state_dict(), f"{kind}[{key!r}]", package)
+        packages = value.packages if isinstance(value, OptimizerSet) else ()
+        encoded = codec.encode(value.state_dict(), f"{kind}[{key!r}]", packages)
         yield name, Document(encoded, belongs_to_rank(value), isinstance(value, MainRankState))
 
 

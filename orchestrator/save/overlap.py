@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from orchestrator.errors import CheckpointError
-from orchestrator.state.optimizer import OptimizerState
+from orchestrator.state.optimizer_set import OptimizerSet
 from orchestrator.tensors.info import FROZEN, MOMENT
 from orchestrator.tensors.live import LiveTensor
 from orchestrator.util.threads import spawn
@@ -18,13 +18,13 @@ from orchestrator.util.threads import spawn
 T = TypeVar("T")
 
 
-def guarded_keys(tensors: Sequence[LiveTensor], optimizers: Sequence[OptimizerState]) -> set[str]:
+def guarded_keys(tensors: Sequence[LiveTensor], optimizers: Sequence[OptimizerSet]) -> set[str]:
     """The tensors that stay as they are until a step of one of these optimizers.
 
     A model that none of them trains, such as an EMA, could change at any time.
     """
-    guarded = [each for each in optimizers if _runs_step_hooks(each.optimizer)]
-    trained = set().union(*(optimizer.trained_keys() for optimizer in guarded))
+    guarded = [e for e in optimizers if all(_runs_step_hooks(p.optimizer) for p in e.optimizers)]
+    trained = set().union(*(part.trained_keys() for each in guarded for part in each.optimizers))
     names = {optimizer.name for optimizer in guarded}
     models = {key.partition("/")[0] for key in trained}
     return trained | {

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from orchestrator.control.dag import Decision, DecisionContext, from_own_main
-from orchestrator.errors import CheckpointError, format_ranks
+from orchestrator.errors import DECLARE, CheckpointError, format_ranks
 from orchestrator.formats.ours.shard import FileDigest
 from orchestrator.save.assignment import SAVE, Assignments
 from orchestrator.save.replicas import dissenters
@@ -144,8 +144,7 @@ def _compare_replicas(reports: Mapping[int, Written], assignments: Assignments) 
             if key not in assigned.may_differ:
                 raise CheckpointError(
                     f"{key!r} should be the same on every rank that holds it, but {fault}. Keep "
-                    "replicas in step, or give each rank's own weights a name of their own or "
-                    "make them a DTensor."
+                    f"replicas in step. Or are they experts, stages or slices? {DECLARE}"
                 )
             if not assigned.is_per_rank:
                 assigned.have_differed = True

@@ -5,7 +5,7 @@ An instance is made by its built-in base, so none of the class's own code runs.
 """
 
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -58,20 +58,22 @@ def plain_value(value: Any) -> Any:
     return next((plain(value) for base, plain in _BASES.items() if isinstance(value, base)), None)
 
 
-def attributes_of(value: Any, plain: Any, package: str | None) -> dict[str, Any] | None:
+def attributes_of(value: Any, plain: Any, packages: Collection[str]) -> dict[str, Any] | None:
     """None if they are its items. Raises TypeError if it could not be put together."""
     kind = type(value)
-    if not _can_make(kind, object if plain is None else type(plain), package):
+    if not _can_make(kind, object if plain is None else type(plain), packages):
         raise TypeError
     _make(kind, plain)  # which fails for a class written in C
     attributes = vars(value) if kind.__dictoffset__ else {}
     return None if attributes is value else dict(attributes)
 
 
-def put_together(module: str, name: str, plain: Any, attributes: Any, package: str | None) -> Any:
+def put_together(
+    module: str, name: str, plain: Any, attributes: Any, packages: Collection[str]
+) -> Any:
     base = object if plain is None else type(plain)
     kind = find(base, module, name)
-    if not (base is object or base in _BASES) or not _can_make(kind, base, package):
+    if not (base is object or base in _BASES) or not _can_make(kind, base, packages):
         raise CheckpointError(f"the saved state holds a {module}.{name}, which is not plain data")
     value = _make(kind, plain)
     if attributes is None:
@@ -81,12 +83,12 @@ def put_together(module: str, name: str, plain: Any, attributes: Any, package: s
     return value
 
 
-def _can_make(kind: type, base: type, package: str | None) -> bool:
+def _can_make(kind: type, base: type, packages: Collection[str]) -> bool:
     own = [each for each in kind.__mro__ if each not in base.__mro__]
     if any(vars(each).get("__slots__") or "__del__" in vars(each) for each in own):
         return False
     return base is not object or (
-        kind.__module__.partition(".")[0] == package and bool(kind.__dictoffset__)
+        kind.__module__.partition(".")[0] in packages and bool(kind.__dictoffset__)
     )
 
 

@@ -8,7 +8,7 @@ import json
 import math
 import warnings
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from enum import Enum, Flag
 from pathlib import Path, PosixPath, PurePosixPath
@@ -52,9 +52,9 @@ class Encoded:
         return checksum(self.document, *(bytes_of(raw_array(tensor)) for tensor in self.tensors))
 
 
-def encode(state: Any, path: str, package: str | None = None) -> Encoded:
-    """Plain objects are saved only if their class is of `package`."""
-    encoder = _Encoder(package)
+def encode(state: Any, path: str, packages: Collection[str] = ()) -> Encoded:
+    """Plain objects are saved only if their class is of `packages`."""
+    encoder = _Encoder(packages)
     document = encoder.encode(state, path, 0)
     return Encoded(json.dumps(document, separators=(",", ":")).encode(), encoder.tensors)
 
@@ -62,9 +62,9 @@ def encode(state: Any, path: str, package: str | None = None) -> Encoded:
 class _Encoder:
     """It goes by exact types, so that nothing comes back as its base class."""
 
-    def __init__(self, package: str | None) -> None:
+    def __init__(self, packages: Collection[str]) -> None:
         self.tensors: list[Tensor] = []
-        self._package = package
+        self._packages = packages
 
     def encode(self, value: Any, path: str, depth: int) -> Any:
         kind = type(value)
@@ -133,7 +133,7 @@ class _Encoder:
         plain = classes.plain_value(value)
         encoded, held = one(plain), len(self.tensors)
         try:
-            attributes = one(classes.attributes_of(value, plain, self._package))
+            attributes = one(classes.attributes_of(value, plain, self._packages))
             return {"instance": [*classes.name_of(kind), encoded, attributes]}
         except (TypeError, _RefusalError) as error:
             if plain is None:
@@ -185,7 +185,7 @@ def _refusal(path: str, what: str) -> CheckpointError:
 def decode(
     document: bytes,
     tensor: Callable[[int], Tensor],
-    package: str | None = None,
+    packages: Collection[str] = (),
     gpu: torch.device | None = None,
 ) -> Any:
     """Tensors that were on a GPU go to `gpu`."""
@@ -235,7 +235,7 @@ def decode(
                 return tuple.__new__(classes.find(tuple, *body[:2]), body[2])
             case "instance":
                 module, name, plain, attributes = body
-                return classes.put_together(module, name, plain, attributes, package)
+                return classes.put_together(module, name, plain, attributes, packages)
         raise ValueError(f"unknown tag {tag!r}")
 
     return json.loads(document, object_hook=rebuild)

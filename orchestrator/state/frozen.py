@@ -5,6 +5,7 @@ The script builds those again before it restores. One that has changed, as in an
 
 from collections.abc import Iterator
 
+from orchestrator.state.duplicates import joined
 from orchestrator.state.training_state import TrainingState
 from orchestrator.tensors.devices import boxed, fingerprint, raw_array, to_host
 from orchestrator.tensors.info import FROZEN
@@ -38,9 +39,8 @@ class FrozenWeights:
 
     def _frozen(self) -> Iterator[LiveTensor]:
         for model in self._state.models().values():
-            for weight in model.weights:
-                if weight.info.role == FROZEN:
-                    yield LiveTensor(weight.info, weight.pieces)
+            tensors = (*model.weights, *model.derived_tensors())
+            yield from joined([live for live in tensors if live.info.role == FROZEN])
 
 
 def shares_of(live: LiveTensor) -> Shares:

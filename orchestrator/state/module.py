@@ -10,59 +10,30 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Se
 from contextlib import ExitStack, contextmanager
 from copy import copy
 from dataclasses import replace
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from math import prod
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from orchestrator.engines.plain import Engine, Weight, cut_whole
 from orchestrator.errors import CheckpointError
+from orchestrator.libraries import bitsandbytes
+from orchestrator.libraries.assembly import Assembly
 from orchestrator.libraries.model_files import Outline
 from orchestrator.libraries.owners import has_adapters
-from orchestrator.libraries.wrappers import is_a, is_users_hook, unwrap, walk
+from orchestrator.libraries.rules import has_own_rules
+from orchestrator.libraries.wrappers import is_dtensor, unwrap, walk
+from orchestrator.state import codec, subclasses
+from orchestrator.state.weight_parts import stored_parts
 from orchestrator.tensors.devices import dtype_name, placeholder, to_host, torch_dtype
-from orchestrator.tensors.info import BUFFER, TensorInfo
+from orchestrator.tensors.info import BUFFER, FROZEN, TensorInfo
 from orchestrator.tensors.live import LiveTensor, Pieces
 from orchestrator.tensors.pieces import Readable
 
 EXTRA_STATE = "_extra_state"
 _UNAVAILABLE = object()
-
-_METHODS = {
-    "state_dict",
-    "_save_to_state_dict",
-    "get_extra_state",
-    "load_state_dict",
-    "_load_from_state_dict",
-}
-# Their overrides only read the state dicts of old versions of torch.
-_KNOWN_CODE = (
-    "torch.nn.modules.module",
-    "torch.nn.modules.batchnorm",
-    "torch.nn.modules.instancenorm",
-)
-
-
-def has_hooks(module: nn.Module) -> bool:
-    kinds: tuple[Mapping[int, Any], ...] = (
-        module._state_dict_pre_hooks,
-        module._state_dict_hooks,
-        module._load_state_dict_pre_hooks,
-        module._load_state_dict_post_hooks,
-    )
-    return any(kinds) and any(is_users_hook(hook) for hooks in kinds for hook in hooks.values())
-
-
-def _has_own_rules(module: nn.Module) -> bool:
-    is_patched = not vars(module).keys().isdisjoint(_METHODS)
-    return _overrides(cast(type, type(module))) or is_patched or has_hooks(module)
-
-
-@cache
-def _overrides(kind: type) -> bool:
-    return any(getattr(kind, name).__module__ not in _KNOWN_CODE for name in _METHODS)
 
 
 class ModuleState:
@@ -71,8 +42,11 @@ class ModuleState:
     def __init__(self, name: str, engine: Engine, is_for_save: bool, asks: bool = True) -> None:
         self.name, self.engine = name, engine
         self.members = engine.weights(name)  # all parameters and buffers, under their own names
-        self.modules = list(walk(engine.module))
-        self.has_own_rules = asks and any(_has_own_rules(module) for _, module in self.modules)
+        if is_for_save:
+            self.members = [_without_pieces(w) if w.holding.is_copy else w for w in self.members]
+        self._root, self._assembly = engine.module, engine.assembly
+        self.modules = list(walk(self._root))
+        self.has_own_rules = asks and any(has_own_rules(module) for _, module in self.modules)
         self.weights = self.members  # those to be saved, under the state dict's names
         self.left_out: list[Weight] = []
         self.derived: dict[str, Tensor] = {}  # its other tensors; on `meta` if they cannot be had
@@ -91,6 +65,10 @@ class ModuleState:
             with self._as_plain_model() as root:
                 self._state = root.state_dict()
             self._sort()
+            self.derived = dict(bitsandbytes.scales(self.modules)) | self.derived
+            if is_for_save and self._assembly:
+                _check_extra_states(self._assembly)
+        self.weights = [part for weight in self.weights for part in stored_parts(weight)]
 
     def keep(self, trained: Container[int]) -> None:
         """Also save what is trained, by these ids, and of which the state dict has no trace."""
@@ -101,6 +79,7 @@ class ModuleState:
     def derived_tensors(self) -> list[LiveTensor]:
         """Those to be saved. One that stands in for a weight has that weight's role."""
         kept = {name for weight in self.weights for name in weight.info.names}
+        quantized = tuple(prefix for prefix, m in self.modules if bitsandbytes.is_quantized(m))
         tensors = []
         for name, tensor in self.derived.items():
             if not tensor.is_meta and name not in kept:
@@ -109,6 +88,7 @@ class ModuleState:
                 except CheckpointError as error:
                     raise CheckpointError(f"cannot checkpoint {name!r}: {error}") from None
                 role = source.info.role if (source := self._source_of(name)) else BUFFER
+                role = FROZEN if name.startswith(quantized) else role  # its scales
                 key, shape = f"{self.name}/{name}", tuple(tensor.shape)
                 info = TensorInfo(key, role, dtype, shape, dtype, is_derived=True)
                 on_xla = tensor.device.type == "xla"
@@ -127,18 +107,22 @@ class ModuleState:
     def room_for(self, name: str, stored: Readable) -> Tensor:
         """For a tensor that is to go through `load_state_dict`."""
         live, dtype = self.derived.get(name), torch_dtype(stored.dtype)
-        if live is not None and _is_dtensor(live) and live.shape == stored.shape:
+        if live is not None and is_dtensor(live) and live.shape == stored.shape:
             return torch.empty_like(live, dtype=dtype)
         return torch.empty(stored.shape, dtype=dtype, device="cpu")
 
     @torch.no_grad()
     def cut(self, tensor: Tensor) -> Pieces:
-        return self.engine.hold(tensor).cut(tensor) if _is_dtensor(tensor) else cut_whole(tensor)
+        return self.engine.hold(tensor).cut(tensor) if is_dtensor(tensor) else cut_whole(tensor)
 
     def load(self, entries: Mapping[str, Any], filled: Iterable[Weight]) -> set[str]:
         """Once the weights in `filled` are in place. Returns the names that it had no use for."""
+        for weight in self.members:
+            subclasses.forget_caches(weight.member)
         if not self.has_own_rules:
             return set(entries)
+        taken = bitsandbytes.take_scales(self.modules, entries)
+        entries = {name: value for name, value in entries.items() if name not in taken}
         with self._as_plain_model() as root, torch.no_grad():
             # Hooks that prepare a save may overwrite a weight, so they run again only if what they
             # had derived is out of date.
@@ -161,6 +145,8 @@ class ModuleState:
             # Weights that the state dict leaves out would count as missing.
             lenient = {"strict": False} if _accepts(root.load_state_dict, "strict") else {}
             result = root.load_state_dict(state, **lenient)
+        if self._assembly:
+            self._assembly.write_back()
         if hasattr(result, "unexpected_keys"):
             return entries.keys() & set(result.unexpected_keys)
         held = {name for weight in self.engine.weights(self.name) for name in weight.info.names}
@@ -212,7 +198,7 @@ class ModuleState:
                 names[self._shown[name].info.key].append(name)
             else:
                 self.derived[name] = value
-        if has_adapters(self.engine.module):
+        if has_adapters(self._root):
             return  # PEFT finds its adapters by the members' names
         self.weights = []
         for weight in self.members:
@@ -252,7 +238,21 @@ class ModuleState:
                 for table, stand_ins in tables.items():
                     held = {k: v for k, v in dict.items(vars(module)[table]) if k != "_flat_param"}
                     swap(vars(module), table, held | stand_ins)
-            yield self.engine.module
+            yield self._root
+
+
+def _without_pieces(weight: Weight) -> Weight:
+    holding = replace(weight.holding, cut=lambda _: [])
+    return replace(weight, pieces=[], left_to_others=weight.pieces, holding=holding)
+
+
+def _check_extra_states(assembly: Assembly) -> None:
+    for name, modules in assembly.sharing_extra_state():
+        if len({codec.encode(each.get_extra_state(), name).digest() for each in modules}) > 1:
+            raise CheckpointError(
+                f"the parts of the model differ in {name + EXTRA_STATE!r}, of which a whole model "
+                "has one. Keep what is a part's own in one of its layers."
+            )
 
 
 def _if_available(get_extra_state: Callable[[], Any]) -> Any:
@@ -280,13 +280,9 @@ def _placeholder(info: TensorInfo) -> Tensor:
     return empty if info.role == BUFFER else nn.Parameter(empty, requires_grad=False)
 
 
-def _is_dtensor(tensor: Tensor) -> bool:
-    return is_a(tensor, "torch.distributed.tensor", "DTensor")
-
-
 def _memory_of(tensor: Any) -> Any:
     """What a detached copy shares with its original."""
-    local = tensor._local_tensor if _is_dtensor(tensor) else tensor
+    local = next(iter(subclasses.leaves(tensor).values()))
     if local.layout is not torch.strided or local.device.type == "xla":
         return None
     place = (local.untyped_storage()._cdata, local.storage_offset())

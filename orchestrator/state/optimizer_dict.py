@@ -7,12 +7,14 @@ groups. Those are cut out, so that they can be stored by name. What remains is t
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, count
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from orchestrator.libraries.optimizers import inner_optimizer
 
 # In a frame: (_TABLE, its number, what its keys are, its other entries) and (_GROUPS, its number).
 _TABLE, _GROUPS = "__table__", "__groups__"
@@ -41,6 +43,12 @@ def is_optimizer(value: object) -> bool:
     return all(hasattr(value, name) for name in ("param_groups", "state_dict", "load_state_dict"))
 
 
+def packages_of(optimizer: Any) -> set[str]:
+    """Those of its code. Its state may hold plain objects of their classes, as GaLore's does."""
+    kinds = {kind for each in _nested(optimizer, set()) for kind in type(each).__mro__}
+    return {kind.__module__.partition(".")[0] for kind in kinds - {torch.optim.Optimizer, object}}
+
+
 def has_own_state_dict(optimizer: Any) -> bool:
     usual = torch.optim.Optimizer.state_dict
     is_overridden = getattr(optimizer.state_dict, "__func__", None) is not usual
@@ -48,6 +56,12 @@ def has_own_state_dict(optimizer: Any) -> bool:
 
 
 def read_parts(optimizer: Any, groups: Groups) -> Parts:
+    if (inner := inner_optimizer(optimizer)) is not optimizer:  # whose `state_dict` would gather
+        own = read_parts(inner, held := [group["params"] for group in inner.param_groups])
+        by_id = dict(zip(map(id, chain(*held)), own.slots, strict=True))
+        # A scheduler has set the outer groups, which reach the inner ones at the next step.
+        settings = [a | b for a, b in zip(own.settings, optimizer.param_groups, strict=True)]
+        return Parts([by_id.get(id(tensor), {}) for tensor in chain(*groups)], settings, own.frame)
     if _is_known(optimizer):
         others = {k: v for k, v in optimizer.state.items() if not isinstance(k, Tensor)}
         slots = [optimizer.state.get(tensor, {}) for tensor in chain(*groups)]
@@ -58,7 +72,13 @@ def read_parts(optimizer: Any, groups: Groups) -> Parts:
 
 def load_parts(optimizer: Any, groups: Groups, parts: Parts) -> None:
     """`parts.settings` need only hold what is to change."""
-    if parts.frame is None:
+    if (inner := inner_optimizer(optimizer)) is not optimizer:
+        held = [group["params"] for group in inner.param_groups]
+        by_id = dict(zip(map(id, chain(*groups)), parts.slots, strict=True))
+        load_parts(inner, held, replace(parts, slots=[by_id[id(each)] for each in chain(*held)]))
+        for group, loaded in zip(optimizer.param_groups, inner.param_groups, strict=True):
+            _update_group(group, _settings_in(loaded))
+    elif parts.frame is None:
         _load_directly(optimizer, groups, parts, {})
     elif _is_known(optimizer) and parts.frame.keys() == _usual_frame({}).keys():
         _load_directly(optimizer, groups, parts, parts.frame["state"][-1])

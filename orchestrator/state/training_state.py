@@ -10,14 +10,16 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
-from orchestrator.engines import engine_for
+from orchestrator.engines import as_module, engine_for
 from orchestrator.engines.plain import Engine, Weight
 from orchestrator.errors import CheckpointError, CheckpointWarning, describe, format_names
+from orchestrator.libraries.rules import has_hooks
 from orchestrator.libraries.wrappers import is_a, unwrap
 from orchestrator.state.extras import Stateful, as_stateful
-from orchestrator.state.module import ModuleState, has_hooks
+from orchestrator.state.module import ModuleState
 from orchestrator.state.optimizer import OptimizerState
 from orchestrator.state.optimizer_dict import Parts, is_optimizer, read_parts
+from orchestrator.state.optimizer_set import OptimizerSet
 from orchestrator.state.rng import RandomState
 from orchestrator.state.unsaved_buffers import UnsavedBuffers
 from orchestrator.tensors.info import TRAINABLE
@@ -27,6 +29,7 @@ RNG = "rng"
 LOOSE = "optimizer-parameters"
 
 Models = dict[str, ModuleState]
+Paired = list[tuple[Any, Engine]]  # optimizers, each with the engine that knows its parameters
 
 
 class TrainingState:
@@ -34,8 +37,9 @@ class TrainingState:
         if not isinstance(state, Mapping):
             raise CheckpointError("state must be a dict, such as {'scheduler': scheduler}")
         models = dict(model) if isinstance(model, Mapping) else {"model": model}
+        models = {name: as_module(each) for name, each in models.items()}
         given = optimizer if isinstance(optimizer, Mapping) else {"optimizer": optimizer}
-        optimizers = {name: value for name, value in given.items() if value is not None}
+        optimizers = {name: value for name, value in given.items() if value not in (None, [], ())}
         for name in (*models, *optimizers, *state):
             if not isinstance(name, str) or not name or "/" in name:
                 raise CheckpointError(f"the name {name!r} must be text without a slash")
@@ -61,19 +65,19 @@ class TrainingState:
             raise CheckpointError(f"a model cannot be called {format_names(clash)}")
         self._adopt_schedulers()
         self._unasked: set[str] = set()  # models whose state_dict() does not work
-        self._fetched: dict[str, Parts] = {}
+        self._fetched: dict[int, Parts] = {}
         self.rng = RandomState(on_xla=self.is_lazy)
         self.unsaved_buffers: dict[str, UnsavedBuffers] = defaultdict(UnsavedBuffers)
 
     @property
     def torch_optimizers(self) -> list[Any]:
-        return [optimizer for optimizer, _ in self._optimizers.values()]
+        return [optimizer for optimizer, _ in self._each_optimizer()]
 
     @property
     def is_lazy(self) -> bool:
         return any(engine.is_lazy for engine in self.engines.values())
 
-    def inspect(self) -> None:
+    def inspect(self) -> Models:
         """On opening: refuse what a save would refuse, and take a first look at the buffers."""
         for name, engine in list(self.engines.items()):
             try:
@@ -92,13 +96,14 @@ class TrainingState:
         self.optimizers(models)
         for name, model in models.items():
             self.unsaved_buffers[name].samples(model.modules)
+        return models
 
     def fetch(self, only: str | None = None) -> None:
         """Collective. With `only`, for that model's weights alone."""
         state: dict[int, list[Any]] = defaultdict(list)
-        for name, (optimizer, engine) in () if only else self._optimizers.items():
+        for optimizer, engine in () if only else self._each_optimizer():
             groups = engine.holders_by_group(optimizer)
-            self._fetched[name] = parts = read_parts(optimizer, groups)
+            self._fetched[id(optimizer)] = parts = read_parts(optimizer, groups)
             for holder, slots in zip(chain(*groups), parts.slots, strict=True):
                 state[id(holder)] += tree_leaves(slots)
         for name, engine in self.engines.items():
@@ -116,28 +121,32 @@ class TrainingState:
     def models(self, is_for_save: bool = False) -> Models:
         models = {name: self.model(name, is_for_save) for name in self.engines if name != LOOSE}
         if is_for_save and any(model.left_out for model in models.values()):
-            trained = {id(t) for each, e in self._optimizers.values() for t in e.trained_by(each)}
+            trained = {id(t) for each, e in self._each_optimizer() for t in e.trained_by(each)}
             for model in models.values():
                 model.keep(trained)
         if loose := self._find_loose_parameters(models):
             models[LOOSE] = ModuleState(LOOSE, loose, is_for_save)
         return models
 
-    def optimizers(self, models: Models) -> list[OptimizerState]:
+    def optimizers(self, models: Models) -> list[OptimizerSet]:
         # A module that two models share is trained under the first of its names.
         owned: dict[tuple[int, Any], Weight] = {}
         for weight in _members(models):
             holding = weight.holding
             is_flat = tuple(holding.holder.shape) != holding.shape
             owned.setdefault((id(holding.holder), is_flat and weight.info.key), weight)
-        states = []
-        for name, (optimizer, engine) in self._optimizers.items():
-            groups = engine.holders_by_group(optimizer)
-            parts = self._fetched.get(name) or read_parts(optimizer, groups)
-            states.append(OptimizerState(name, optimizer, groups, parts, list(owned.values())))
-        return states
 
-    def documents(self, optimizers: list[OptimizerState]) -> dict[str, Stateful]:
+        def view(name: str, optimizer: Any, engine: Engine) -> OptimizerState:
+            groups = engine.holders_by_group(optimizer)
+            parts = self._fetched.get(id(optimizer)) or read_parts(optimizer, groups)
+            return OptimizerState(name, optimizer, groups, parts, list(owned.values()))
+
+        return [
+            OptimizerSet(name, [view(name, *each) for each in listed])
+            for name, listed in self._optimizers.items()
+        ]
+
+    def documents(self, optimizers: list[OptimizerSet]) -> dict[str, Stateful]:
         """All that is saved whole by each rank. RNG is last: the others may draw from it."""
         return {
             **{f"engine/{name}": e for name, e in self.engines.items() if name != LOOSE},
@@ -150,7 +159,8 @@ class TrainingState:
         known = {id(each) for w in _members(models) for each in (w.member, w.holding.holder)}
         trained = {
             id(tensor): (name, tensor, engine)
-            for name, (optimizer, engine) in self._optimizers.items()
+            for name, listed in self._optimizers.items()
+            for optimizer, engine in listed
             for tensor in engine.trained_by(optimizer)
         }
         loose = [found for key, found in trained.items() if key not in known]
@@ -168,26 +178,30 @@ class TrainingState:
             self.engines[LOOSE] = loose[0][2].for_part(module) or engine_for(module)
         return self.engines[LOOSE]
 
-    def _pair_with_engines(self, given: dict[str, Any]) -> dict[str, tuple[Any, Engine]]:
+    def _each_optimizer(self) -> Paired:
+        return list(chain(*self._optimizers.values()))
+
+    def _pair_with_engines(self, given: dict[str, Any]) -> dict[str, Paired]:
         engines = self.engines
-        paired = {name: (own, e) for name, e in engines.items() if (own := e.own_optimizer())}
-        for name, optimizer in given.items():
-            while is_a(optimizer, "accelerate.optimizer", "AcceleratedOptimizer"):
-                optimizer = optimizer.optimizer
-            if any(engine.is_own_optimizer(optimizer) for engine in engines.values()):
-                continue
-            is_deepspeeds = is_a(
-                optimizer, "deepspeed.runtime.base_optimizer", "DeepSpeedOptimizer"
-            )
-            is_sharding = is_a(optimizer, "torch.distributed.optim", "ZeroRedundancyOptimizer")
-            if not is_optimizer(optimizer) or is_deepspeeds or is_sharding:
-                raise CheckpointError(f"{type(optimizer).__name__} is not a supported optimizer")
-            if name in paired:
-                raise CheckpointError(f"the DeepSpeed engine {name!r} brings its own optimizer")
-            paired[name] = (optimizer, Engine(nn.Module()))
+        paired = {name: [(own, e)] for name, e in engines.items() if (own := e.own_optimizer())}
+        for name, listed in given.items():
+            for optimizer in listed if isinstance(listed, list | tuple) else [listed]:
+                while is_a(optimizer, "accelerate.optimizer", "AcceleratedOptimizer"):
+                    optimizer = optimizer.optimizer
+                if any(engine.is_own_optimizer(optimizer) for engine in engines.values()):
+                    continue
+                is_deepspeeds = is_a(
+                    optimizer, "deepspeed.runtime.base_optimizer", "DeepSpeedOptimizer"
+                )
+                if not is_optimizer(optimizer) or is_deepspeeds:
+                    kind = type(optimizer).__name__
+                    raise CheckpointError(f"{kind} is not a supported optimizer")
+                if name in engines and engines[name].own_optimizer():
+                    raise CheckpointError(f"the DeepSpeed engine {name!r} brings its own optimizer")
+                paired.setdefault(name, []).append((optimizer, Engine(nn.Module())))
         if len(paired) == 1:
             return {"optimizer": next(iter(paired.values()))}
-        return {f"optimizer.{name}": pair for name, pair in paired.items()}
+        return {f"optimizer.{name}": listed for name, listed in paired.items()}
 
     def _adopt_schedulers(self) -> None:
         """A DeepSpeed engine's scheduler goes under the name that other engines' users give."""

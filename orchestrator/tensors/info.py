@@ -15,6 +15,9 @@ NUMBER = "number"  # optimizer state that was a Python number
 WEIGHT_ROLES = (TRAINABLE, FROZEN, BUFFER)
 ROLES = (*WEIGHT_ROLES, MOMENT, STATISTIC, NUMBER)
 
+# In a weight's name: what follows is a part that only the model that saved it can make sense of.
+PART = "::"
+
 
 class TensorInfo(NamedTuple):
     key: str  # `model/layer.weight`, or `optimizer/model/layer.weight/exp_avg`

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from orchestrator.tensors.dtypes import Array
+from orchestrator.tensors.pieces import Readable, chunk_boxes, read_raw
 from orchestrator.tensors.regions import Box, Region, Shape
 
 Shares = Mapping[Region, int]
@@ -31,6 +32,11 @@ def digests_of(ranks: Iterable[Omitted]) -> dict[str, str]:
         name: f"{'x'.join(map(str, shape))}:{sum(share for _, share in own) % (1 << 64):016x}"
         for (name, shape), own in sorted(pieces.items(), key=lambda item: item[0])
     }
+
+
+def digest_of(tensor: Readable) -> str:
+    shares: Shares = {box: share_of(box, read_raw(tensor, box)) for box in chunk_boxes(tensor)}
+    return digests_of([{"": (tensor.shape, shares)}])[""]
 
 
 def _mix(values: Array) -> Array:

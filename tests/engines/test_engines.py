@@ -95,15 +95,7 @@ def test_a_shard_of_several_stripes(on_ranks, run, tmp_path):
 
 def refusal(run, feature):
     deepspeed = import_deepspeed()
-    with patch.dict(vars(deepspeed.utils.groups)):  # a pipeline leaves its topology there
-        return refusal_of(deepspeed, run, feature)
-
-
-def refusal_of(deepspeed, run, feature):
     model, config = filled(0), deepspeed_config("zero1")
-    if feature == "pipeline":
-        deepspeed.init_distributed()
-        model = deepspeed.pipe.PipelineModule(list(model), num_stages=2, loss_fn=nn.MSELoss())
     optimizer = torch.optim.Adam(model.parameters())
     engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
     if feature == "NVMe":  # a real one needs libaio and minutes of compiling
@@ -115,13 +107,13 @@ def refusal_of(deepspeed, run, feature):
     return str(refused.value)
 
 
-@pytest.mark.parametrize("feature", ["pipeline", "NVMe", "Pass the engine"])
+@pytest.mark.parametrize("feature", ["NVMe", "Pass the engine"])
 def test_what_cannot_be_saved_rightly_is_refused_on_opening(on_ranks, run, feature):
     assert all(feature in message for message in on_ranks(2, refusal, run, feature))
 
 
-def factored_state_into_shards(run):
-    training = Training(Setup("fsdp2", optimizer="adafactor"), seed=1)
+def factored_state_into_flat_shards(run):
+    training = Training(Setup("zero2", optimizer="adafactor"), seed=1)
     with training.checkpointer(run) as checkpoints, pytest.raises(CheckpointError) as refused:
         checkpoints.restore()
     return str(refused.value)
@@ -129,8 +121,8 @@ def factored_state_into_shards(run):
 
 def test_optimizer_state_that_cannot_be_mapped_is_refused(on_ranks, run):
     train_and_save(Setup("plain", 1, optimizer="adafactor"), run)
-    for message in on_ranks(2, factored_state_into_shards, run):
-        assert "_var" in message and "cannot be mapped" in message
+    for message in on_ranks(2, factored_state_into_flat_shards, run):
+        assert "'blocks.0.down.weight'" in message and "cannot be mapped" in message
 
 
 def test_replicas_are_written_once_and_evenly(run):
@@ -149,12 +141,12 @@ def test_replicas_are_written_once_and_evenly(run):
 
 def test_different_bytes_under_a_replicated_name_are_an_error_on_every_rank(run):
     def save(rank):
-        model = nn.ModuleDict({"shared": filled(1), "expert": filled(rank == 2)})
+        model = nn.ModuleDict({"shared": filled(1), "own": filled(rank == 2)})
         with Checkpointer(run, model) as checkpoints:
             checkpoints.save(1)
 
     for error in on_threads(3, save):
-        assert "'model/expert.0.weight'" in str(error) and "differs from rank 2" in str(error)
+        assert "'model/own.0.weight'" in str(error) and "differs from rank 2" in str(error)
     assert not list(run.glob("*/manifest.json"))
 
 

@@ -1,6 +1,7 @@
 """Real processes under the real launchers."""
 
 import os
+import re
 import subprocess
 import sys
 from contextlib import ExitStack, contextmanager, suppress
@@ -142,3 +143,13 @@ def test_the_lightning_example(run):
     port = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     succeed(sys.executable, ROOT / "examples/lightning_fit.py", "--run", run, **port)
     assert [(entry["step"], entry["ranks"]) for entry in listed(run)] == [(15, 2), (16, 2)]
+
+
+def test_the_example_of_experts_resumes_on_another_shape(tmp_path):
+    def losses(ranks, run, stages, steps):
+        job = (ROOT / "examples/moe.py", tmp_path / run, "--stages", stages, "--steps", steps)
+        found = re.findall(r"step \d: loss (.*)", succeed(*torchrun(ranks), *job))
+        return [*map(float, found)]
+
+    broken = losses(4, "run", 2, 4) + losses(2, "run", 1, 8)
+    assert len(broken) == 8 and broken == pytest.approx(losses(1, "whole", 1, 8), abs=2e-4)

@@ -4,7 +4,8 @@ import warnings
 
 import pytest
 from helpers import assert_same
-from training import Setup, restore_and_train, train_and_save
+from parts import KINDS
+from training import Setup, Training, restore_and_train, train_and_save
 
 RELEASE = pytest.mark.release
 SETUPS = [
@@ -18,6 +19,9 @@ SETUPS = [
     Setup("tp", 2),
     Setup("fsdp2+tp", 4),
     Setup("fsdp1", 4),
+    Setup("pipeline", 2),
+    Setup("declared", 2),
+    Setup("ddp+zro", 3),
 ]
 BF16 = [
     Setup("zero1+bf16", 2),
@@ -45,7 +49,8 @@ def saved(on_ranks, tmp_path_factory):
     def save(setup):
         if setup not in runs:
             run = tmp_path_factory.mktemp("run")
-            runs[setup] = (run, *on_ranks(setup.ranks, train_and_save, setup, run)[0])
+            kind = KINDS.get(setup.engine, Training)
+            runs[setup] = (run, *on_ranks(setup.ranks, train_and_save, setup, run, kind=kind)[0])
         return runs[setup]
 
     return save
@@ -53,7 +58,7 @@ def saved(on_ranks, tmp_path_factory):
 
 def restore_quietly(setup, run):
     with warnings.catch_warnings(action="ignore"):
-        return restore_and_train(setup, run)
+        return restore_and_train(setup, run, kind=KINDS.get(setup.engine, Training))
 
 
 def check_crossing(on_ranks, saved, source, target, tolerance):

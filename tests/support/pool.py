@@ -1,6 +1,7 @@
 """One pool of rank actors for all tests. Starting a rank and its imports take many seconds."""
 
 import os
+import re
 import sys
 
 import ray
@@ -89,3 +90,13 @@ def _forget_groups():
         deepspeed.zero.Init.param_id = 0
         offload = deepspeed.runtime.zero.parameter_offload.DeepSpeedZeRoOffload
         offload._register_deepspeed_module.__defaults__ = ([0],)
+
+
+def forget_deepspeeds_groups():
+    """It keeps those of experts and of tensor parallelism in globals, for any later engine."""
+    if deepspeed := sys.modules.get("deepspeed"):
+        groups = vars(deepspeed.utils.groups)
+        for name, value in groups.items():
+            if name in ("mpu", "mesh_device") or re.fullmatch(r"_[A-Z_]+", name):
+                groups[name] = {} if isinstance(value, dict) else None
+        deepspeed.module_inject.layers.set_autotp_mode(training=False)

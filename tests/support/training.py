@@ -305,9 +305,9 @@ def deepspeed_engine(model, optimizer, scheduler, engine):
     return initialize(model=model, optimizer=optimizer, lr_scheduler=scheduler, config=config)[0]
 
 
-def train_and_save(setup, run, steps=2, more=2):
+def train_and_save(setup, run, steps=2, more=2, kind=Training):
     """Returns the state at the save, and the losses that follow it."""
-    training = Training(setup, seed=1)
+    training = kind(setup, seed=1)
     with training.checkpointer(run) as checkpoints:
         training.steps(1, steps)
         state = training.full_state()
@@ -315,8 +315,8 @@ def train_and_save(setup, run, steps=2, more=2):
         return state, training.steps(steps + 1, steps + more)
 
 
-def restore_and_train(setup, run, more=2):
-    training = Training(setup, seed=2)
+def restore_and_train(setup, run, more=2, kind=Training):
+    training = kind(setup, seed=2)
     with training.checkpointer(run) as checkpoints:
         done = checkpoints.restore()
     return training.full_state(), training.steps(done + 1, done + more)

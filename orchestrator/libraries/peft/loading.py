@@ -40,16 +40,13 @@ def other_settings(config: Any, saved: Mapping[str, Any]) -> list[str]:
     return [
         f"{name} ({saved[name]} saved, {value} here)"
         for name, value in config.to_dict().items()
-        if _COMPUTING.fullmatch(name) or (name == _INIT and _either_changes(value, saved.get(name)))
+        if _COMPUTING.fullmatch(name)
+        or (name == _INIT and changes_the_base(value, saved.get(name)))
         if name in saved and saved[name] != json.loads(json.dumps(value))
     ]
 
 
-def has_changed_the_base(config: Any) -> bool:
-    return _either_changes(getattr(config, _INIT, None))
-
-
-def _either_changes(*initialisations: object) -> bool:
+def changes_the_base(*initialisations: object) -> bool:
     return any(str(each).lower().startswith(_CHANGES_THE_BASE) for each in initialisations)
 
 

@@ -11,8 +11,9 @@ import torch
 from orchestrator.errors import CheckpointError, describe, format_names
 from orchestrator.libraries.hf_names import ADAPTER_WEIGHTS, GENERATION_CONFIG, base_names
 from orchestrator.libraries.model_files import recipe_of
+from orchestrator.libraries.peft import loading
 from orchestrator.libraries.peft.adapters import Adapters
-from orchestrator.libraries.rebuilding import Rebuilt, quietly_on_meta
+from orchestrator.libraries.rebuilding import Rebuilt, quietly_on_meta, rebuild
 from orchestrator.libraries.recipe import RECIPE
 from orchestrator.libraries.twin import make_meta_twin
 from orchestrator.tensors.devices import load
@@ -76,6 +77,30 @@ def describe_adapters(
     base_files = [name for name in recipe.base_files if name not in shared]
     recipe = replace(recipe, adapters=contents, base_files=base_files).with_merge([merge])
     return files | {RECIPE: recipe.encode()}
+
+
+def attach_adapter(
+    config_file: bytes,
+    base: Mapping[str, Readable],
+    adapter_config: dict[str, Any],
+    adapter: Mapping[str, Readable],
+) -> dict[str, Readable]:
+    """From two folders, the state dict of the model that `PeftModel.from_pretrained` makes."""
+    if loading.changes_the_base(adapter_config.get("init_lora_weights")):
+        raise CheckpointError("the adapter's initialisation changes the base; use PEFT's own merge")
+    rebuilt = rebuild(config_file, base, may_be_on_disk=True)
+    rebuilt.check_fits()
+    loaded = rebuilt.load(base)
+    twin = _adapt(rebuilt.twin, {"default": adapter_config}, is_wrapped=True)
+    sources = base_names(live := twin.state_dict(keep_vars=True), ["default"])
+    try:
+        own = loading.load(twin, "default", adapter)
+    except (KeyError, ValueError, RuntimeError) as error:
+        raise CheckpointError(f"PEFT cannot load the adapter ({describe(error)[:300]})") from None
+    # The adapter's file has a tie under one name. A grown vocabulary is that of both.
+    by_tensor = {id(live[name]): stored for name, stored in own.items() if name in live}
+    own |= {name: by_tensor[id(each)] for name, each in live.items() if id(each) in by_tensor}
+    return {source: loaded[name] for name, source in sources.items() if name in loaded} | own
 
 
 def _info(name: str, stored: Readable | None, placeholder: torch.Tensor) -> TensorInfo:

@@ -290,6 +290,6 @@ def test_the_trainer(run):
     setup = Setup("xla", 1, model="llama", peft="prompt")
     ((stock, managed, resumed),) = orchestrator.launch(train_with_the_trainer, setup, run)
     assert stock == managed == resumed
-    assert steps_of(run) == [2, 4, 4]
+    assert steps_of(run) == [2, 4]  # `checkpoint-4` is replaced, as by the stock Trainer
     last = Path(listed(run)[-1]["path"])
     assert_same(*(load_file(f / "adapter_model.safetensors") for f in (run / "adapter", last)))

@@ -1,0 +1,51 @@
+"""bitsandbytes' quantized layers. Their `load_state_dict` does not take all their `state_dict`."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from orchestrator.libraries.wrappers import is_a
+
+_CODE = "bitsandbytes.nn"
+
+
+def is_quantized(module: object) -> bool:
+    return is_a(module, _CODE, "Linear4bit") or is_a(module, _CODE, "Linear8bitLt")
+
+
+def unpack(module: Any) -> None:
+    """Inference on a CPU rearranges a 4-bit weight, and its state dict puts it back."""
+    if getattr(vars(module).get("quant_state"), "packing_format_for_cpu", False):
+        module.state_dict()
+
+
+def scales(modules: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    """Of 4-bit weights. Once one is sharded, the state dict lacks them."""
+    for prefix, layer in modules:
+        if state := _quant_state(layer):
+            yield from ((f"{prefix}weight.{n}", t) for n, t in state.as_dict(packed=True).items())
+
+
+def take_scales(modules: Iterable[tuple[str, Any]], entries: Mapping[str, Any]) -> set[str]:
+    """Before `load_state_dict`. Returns the names of the entries that it has used."""
+    taken: set[str] = set()
+    for prefix, layer in modules:
+        if is_a(layer, _CODE, "Linear8bitLt") and layer.state.SCB is not None:
+            # The first forward has moved them to where the load does not look.
+            layer.weight.CB, layer.weight.SCB = layer.weight.data, layer.state.SCB
+        elif state := _quant_state(layer):
+            names = (f"{prefix}weight.{name}" for name in state.valid_qs_keys + _packed(state))
+            if own := {name: entries[name] for name in names if name in entries}:
+                taken.update(own)
+                # In place, since the layer, its weight and FSDP's views of that all hold it.
+                vars(state).update(vars(type(state).from_dict(own, state.absmax.device)))
+    return taken
+
+
+def _quant_state(layer: Any) -> Any:
+    if not is_a(layer, _CODE, "Linear4bit"):
+        return None
+    return getattr(getattr(layer, "weight", None), "quant_state", None) or layer.quant_state
+
+
+def _packed(state: Any) -> list[str]:
+    return [f"quant_state.{kind}" for kind in state.valid_qs_type_keys]

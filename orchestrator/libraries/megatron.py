@@ -1,0 +1,60 @@
+"""Where megatron-core says that its modules' tensors belong, by their `sharded_state_dict()`."""
+
+import re
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+from orchestrator.libraries.wrappers import is_a, unwrap
+from orchestrator.tensors.places import Block, Place, index_at
+from orchestrator.tensors.regions import Box
+
+_MAPPING = "megatron.core.dist_checkpointing.mapping"
+# That of a layer or an expert: `layers.3.`, and `weight3` in a grouped layer.
+_INDEX = re.compile(r"(?:^|(?<=\.)|(?<=\.weight)|(?<=\.bias))\d+(?=\.|$)")
+
+
+def places_in(module: nn.Module) -> Iterator[tuple[Any, Place]]:
+    for prefix, owner in _owners(module, "") if _MAPPING in sys.modules else ():
+        members = dict(owner.named_parameters(prefix[:-1])) | dict(owner.named_buffers(prefix[:-1]))
+        for name, entry in owner.sharded_state_dict(prefix=prefix).items():
+            # A factory cuts one tensor, such as a gated layer's, into several shards.
+            is_factory = is_a(entry, _MAPPING, "ShardedTensorFactory")
+            shards = tree_leaves(entry.build()) if is_factory else [entry]
+            if name in members and all(is_a(each, _MAPPING, "ShardedTensor") for each in shards):
+                yield members[name], _place(name, members[name], shards)
+
+
+def _owners(module: nn.Module, prefix: str) -> Iterator[tuple[str, Any]]:
+    if hasattr(module := unwrap(module), "sharded_state_dict"):
+        yield prefix, module
+        return
+    for name, child in module.named_children():
+        yield from _owners(child, f"{prefix}{name}.")
+
+
+def _place(name: str, tensor: Any, shards: list[Any]) -> Place:
+    stacked = shards[0].prepend_axis_num
+    blocks = tuple(
+        Block(
+            Box(
+                index_at(shard.data.storage_offset() - tensor.storage_offset(), (*tensor.shape,)),
+                (*shard.data.shape,),
+            ),
+            (*shard.global_offset[stacked:],),
+        )
+        for shard in shards
+    )
+    whole_name, shape = _whole_name(name, shards[0]), (*shards[0].global_shape[stacked:],)
+    return Place(whole_name) if shape == tensor.shape else Place(whole_name, shape, blocks)
+
+
+def _whole_name(name: str, shard: Any) -> str:
+    """Megatron stacks layers and experts along leading axes. We put the indices into the name."""
+    indices = [*_INDEX.findall(shard.key), *map(str, shard.global_offset[: shard.prepend_axis_num])]
+    if not indices or len(indices) != len(_INDEX.findall(name)):
+        return ".".join([shard.key, *indices[len(indices) - shard.prepend_axis_num :]])
+    return _INDEX.sub(lambda _: indices.pop(0), name)

@@ -1,0 +1,114 @@
+"""The optimizers that go by one name. State goes with a parameter, whichever trains it."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from orchestrator.errors import CheckpointError, format_names
+from orchestrator.state import codec
+from orchestrator.state.optimizer import Document, Entries, OptimizerState
+from orchestrator.state.slots import is_bound
+from orchestrator.tensors.live import LiveTensor, Pieces
+from orchestrator.tensors.pieces import Readable
+
+Matched = list[tuple[OptimizerState, Document]]
+
+
+class OptimizerSet:
+    def __init__(self, name: str, optimizers: Sequence[OptimizerState]) -> None:
+        self.name, self.optimizers = name, optimizers
+        self.packages = {package for optimizer in optimizers for package in optimizer.packages}
+        self._weights = [weight for optimizer in optimizers for weight in optimizer.weights]
+        self._keys = {weight.info.key for weight in self._weights}
+        trained = Counter(id(weight.member) for weight in self._weights)
+        if len(optimizers) > 1 and max(trained.values(), default=0) > 1:
+            shared = {w.info.name for w in self._weights if trained[id(w.member)] > 1}
+            raise CheckpointError(
+                f"two optimizers of the list train {format_names(shared)}. Give them as a dict."
+            )
+
+    def tensors(self) -> list[LiveTensor]:
+        return [live for optimizer in self.optimizers for live in optimizer.tensors()]
+
+    def state_dict(self) -> dict[str, Any]:
+        documents = [optimizer.state_dict() for optimizer in self.optimizers]
+        return documents[0] if len(documents) == 1 else {"parts": documents}
+
+    def follow_ties(
+        self, saved: list[Document], entries: Entries
+    ) -> tuple[list[Document], Entries]:
+        """Under the live keys. A tie has one key in a whole model, and two once it is split."""
+        stored = {(i.component, name): i.key for i, _ in entries.values() for name in i.names}
+        heirs: dict[str, list[str]] = defaultdict(list)  # the live keys, by a saved one
+        for info in (weight.info for weight in self._weights):
+            for key in {stored.get((info.component, name), info.key) for name in info.names}:
+                heirs[key].append(info.key)
+        heirs = {key: live for key, live in heirs.items() if live != [key]}
+        if not heirs:
+            return saved, entries
+        inherited = {}
+        for info, tensor in entries.values():
+            key, _, slot = info.name.rpartition("/")
+            for heir in heirs.get(key, ()) if info.component == self.name else ():
+                renamed = info._replace(key=f"{self.name}/{heir}/{slot}")
+                inherited[renamed.key] = (renamed, tensor)
+        return [_renamed(document, heirs) for document in saved], inherited | {**entries}
+
+    def pair(self, saved: Sequence[Document]) -> Iterator[tuple[OptimizerState, list[Document]]]:
+        """Each with those that trained its parameters or, if none did, with its own kind."""
+        for optimizer in self.optimizers:
+            keys = optimizer.trained_keys()
+            own = [each for each in saved if not keys.isdisjoint(_keys_of(each))]
+            yield optimizer, own or [*filter(optimizer.is_same_kind, saved)] or [*saved]
+
+    def no_longer_trained(self, saved: Sequence[Document]) -> set[str]:
+        return {key for each in saved for key in _keys_of(each)} - self._keys
+
+    def disagree(self, saved: Sequence[Document]) -> bool:
+        """Ranks that train different parameters have different documents, and yet may agree."""
+        seen: dict[Any, str] = {}
+        for document in saved if len(saved) > 1 else ():
+            for group in document["groups"]:
+                for key in group["parameters"]:
+                    common = {"": (group["settings"], document.get("frame"))}
+                    for slot, value in (document["objects"].get(key, {}) | common).items():
+                        digest = codec.encode(value, key, self.packages).digest()
+                        if seen.setdefault((key, slot), digest) != digest:
+                            return True
+        return False
+
+    def prepare(self, matched: Matched, entries: Entries) -> list[tuple[Pieces, Readable]]:
+        return [load for optimizer, saved in matched for load in optimizer.prepare(saved, entries)]
+
+    def load_state_dict(self, matched: Any) -> None:
+        for optimizer, saved in matched:
+            optimizer.load_state_dict(saved)
+
+
+def parts_in(documents: Sequence[dict[str, Any]]) -> list[Document]:
+    return [part for document in documents for part in document.get("parts", [document])]
+
+
+def merge(documents: Sequence[Document]) -> Document:
+    """Of ranks or parts that train different parameters. The first prevails."""
+    objects: dict[str, dict[Any, Any]] = {}
+    for document in reversed(documents):
+        for key, slots in document["objects"].items():
+            bound = {n: v for n, v in objects.get(key, {}).items() if is_bound(n)}
+            objects[key] = bound | slots
+    groups = [group for document in reversed(documents) for group in document["groups"]]
+    return documents[0] | {"groups": groups, "objects": objects}
+
+
+def _renamed(document: Document, heirs: Mapping[str, list[str]]) -> Document:
+    groups = [
+        group
+        | {"parameters": [new for key in group["parameters"] for new in heirs.get(key, [key])]}
+        for group in document["groups"]
+    ]
+    objects = {new: v for key, v in document["objects"].items() for new in heirs.get(key, [key])}
+    return document | {"groups": groups, "objects": objects}
+
+
+def _keys_of(document: Document) -> Iterator[str]:
+    return (key for group in document["groups"] for key in group["parameters"])

@@ -1,0 +1,171 @@
+"""A parameter's optimizer state as it is stored: flat, and of plain tensors.
+
+What has a meaning for the whole weight is stored so, and resumes under any sharding. Other state of
+a sharded parameter is stored under the name of its layout, and resumes on that layout alone.
+"""
+
+import re
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from orchestrator.errors import CheckpointError
+from orchestrator.libraries.wrappers import is_dtensor
+from orchestrator.state import subclasses
+from orchestrator.state.holder import Holder, describe_placement, local_of
+from orchestrator.state.subclasses import KIND, is_composite
+from orchestrator.tensors.regions import Shape
+
+Slots = dict[Any, Any]
+
+_NESTED = "::"  # joins the keys of dicts within a parameter's state
+_BOUND = re.compile(r"layout-[0-9a-f]{12}")
+_PLACED = "__placements__"
+
+
+class _NotPortableError(Exception):
+    pass
+
+
+def to_stored(holder: Holder, slots: Slots, is_quantized: bool) -> Slots:
+    if holder.is_whole:
+        return dict(_flatten(_opened(holder, slots)))
+    try:
+        # The size of a rank's share decides what is quantized, so uneven shares may disagree.
+        if slots and is_quantized and not holder.has_even_rows:
+            raise _NotPortableError
+        return dict(_flatten(_portable(holder, slots)))
+    except _NotPortableError:
+        return dict(_flatten({holder.layout: _opened(holder, slots)}))
+
+
+def from_stored(holder: Holder, stored: Slots, packages: Collection[str]) -> Slots:
+    def closed(value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(closed, value))
+        if type(value) is not dict:
+            return value
+        parts = {key: closed(each) for key, each in value.items()}
+        if _PLACED in parts:
+            return holder.distribute(parts["local"], *parts[_PLACED])
+        if KIND not in parts:
+            return parts
+        is_spread = any(map(is_dtensor, parts.values()))
+        inner = {key: local_of(each) for key, each in parts.items()}
+        tensor = subclasses.join(inner, holder.local.shape, packages)
+        return holder.distribute(tensor) if is_spread else tensor
+
+    slots = _unflatten(stored)
+    joined: Slots = closed(slots if holder.is_whole else slots.get(holder.layout, slots))
+    return joined
+
+
+def is_bound(slot: object) -> bool:
+    return isinstance(slot, str) and bool(_BOUND.fullmatch(slot.partition(_NESTED)[0]))
+
+
+def unbound(slot: str) -> str:
+    return slot.partition(_NESTED)[2] if is_bound(slot) else slot
+
+
+def is_for(holder: Holder, slot: Any) -> bool:
+    return not is_bound(slot) or slot.partition(_NESTED)[0] == holder.layout
+
+
+def place_in_kind(slots: Mapping[Any, Any], slot: str) -> str | None:
+    """For a part of a tensor subclass: "blockwise" or "constant", if its layout says so."""
+    owner, _, part = slot.rpartition(_NESTED)
+    kind = slots.get(f"{owner}{_NESTED}{KIND}") if owner and not is_bound(slot) else None
+    layout = subclasses.arrangement_of(kind) if kind else None
+    return (
+        next((n for n, parts in layout._asdict().items() if part in parts), None)
+        if layout
+        else None
+    )
+
+
+def is_factor(holder: Holder, shape: Shape) -> bool:
+    """As Adafactor's. Under a DTensor parameter, every rank has the whole of it."""
+    whole = holder.tensor.shape
+    fits = len(shape) == len(whole) > 1 and all(
+        n in (1, w) for n, w in zip(shape, whole, strict=True)
+    )
+    return fits and is_dtensor(holder.tensor)
+
+
+def is_scalar(slot: object, value: object) -> bool:
+    """Whether an object holds alike for every shard of its parameter."""
+    if isinstance(slot, str) and slot.endswith(KIND):
+        return subclasses.arrangement_of(value) is not None
+    is_empty = isinstance(value, dict) and not value
+    return value is None or is_empty or isinstance(value, str | bool | int | float | np.generic)
+
+
+def _opened(holder: Holder, value: Any) -> Any:
+    if type(value) is dict:
+        return {key: _opened(holder, each) for key, each in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_opened(holder, each) for each in value)
+    if is_dtensor(value):
+        return {"local": _opened(holder, local_of(value)), _PLACED: _placing(holder, value)}
+    if is_composite(value) and value.shape == holder.local.shape:
+        return _opened(holder, subclasses.split(value))
+    return value
+
+
+def _placing(holder: Holder, value: Any) -> tuple[Any, Any]:
+    if not is_dtensor(holder.tensor) or value.device_mesh != holder.tensor.device_mesh:
+        raise CheckpointError(f"the state of {holder.name!r} is on another mesh than itself")
+    if value.placements == holder.tensor.placements:
+        return None, tuple(value.shape)
+    return [*map(describe_placement, value.placements)], tuple(value.shape)
+
+
+def _portable(holder: Holder, value: Any) -> Any:
+    if type(value) is dict and all(map(_is_name, value)):
+        return {key: _portable(holder, each) for key, each in value.items()}
+    if not isinstance(value, Tensor):
+        if is_scalar(None, value):
+            return value
+    elif is_composite(local := local_of(value)):
+        parts = subclasses.split(local)
+        if (layout := subclasses.arrangement_of(parts[KIND])) and holder.has_even_rows:
+            spread = parts.keys() - {KIND, *layout.blockwise, *layout.constant}
+            return parts | {name: holder.distribute(parts[name]) for name in spread}
+    elif value.shape == holder.tensor.shape or (value.numel() == 1 and not is_dtensor(value)):
+        return value
+    elif _is_replicated(value) and is_factor(holder, tuple(value.shape)):
+        return local
+    raise _NotPortableError
+
+
+def _is_replicated(value: Any) -> bool:
+    return is_dtensor(value) and all(each.is_replicate() for each in value.placements)
+
+
+def _is_name(key: object) -> bool:
+    return type(key) is str and "/" not in key and _NESTED not in key
+
+
+def _flatten(slots: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[Any, Any]]:
+    """A key that cannot be part of a tensor's name is wrapped in a tuple."""
+    for key, value in slots.items():
+        if not _is_name(key):
+            yield (key,), value
+        elif type(value) is dict and value and all(map(_is_name, value)):
+            yield from _flatten(value, f"{prefix}{key}{_NESTED}")
+        else:
+            yield prefix + key, value
+
+
+def _unflatten(flat: Mapping[Any, Any]) -> Slots:
+    slots: Slots = {}
+    for slot, value in flat.items():
+        *path, key = slot.split(_NESTED) if isinstance(slot, str) else slot
+        place = slots
+        for part in path:
+            place = place.setdefault(part, {})
+        place[key] = value
+    return slots

@@ -214,8 +214,9 @@ class LlamaPipeline(Pipeline):
         pass
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lora", [False, True])
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("ranks", [1, 2])
 def test_the_stages_of_a_transformer_export_as_the_whole(on_ranks, tmp_path, ranks, lora):
     from peft import PeftModel
     from transformers import AutoModelForCausalLM

@@ -93,6 +93,7 @@ class Trained(Split):
         self.optimizer = OPTIMIZERS[optimizer](module)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["adafactor", "muon", "torchao-8", "torchao-fp8"])
 def test_under_fsdp2_and_at_other_sizes(on_ranks, tmp_path, name):
     shapes = (2, Trained, "fsdp2", name), (4, Trained, "fsdp2", name), (1, Trained, "plain", name)
@@ -100,6 +101,7 @@ def test_under_fsdp2_and_at_other_sizes(on_ranks, tmp_path, name):
     check_resumes(on_ranks, tmp_path / "back", shapes[2], shapes[0], tolerance=1e-3, export=False)
 
 
+@pytest.mark.slow
 def test_bitsandbytes_under_ddp(on_ranks, tmp_path):
     shapes = [(ranks, Trained, "ddp", "bitsandbytes") for ranks in (2, 4)]
     check_resumes(on_ranks, tmp_path, *shapes, export=False)
@@ -117,6 +119,7 @@ def refusal(*arguments):
     return str(refused.value)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["torchao-4", "normed"])
 def test_state_that_cannot_be_resharded_resumes_on_its_own_layout_alone(on_ranks, tmp_path, name):
     check_resumes(on_ranks, tmp_path, (2, Trained, "fsdp2", name), export=False)

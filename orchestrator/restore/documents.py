@@ -32,7 +32,10 @@ class StoredDocuments:
 
     def is_own(self, name: str) -> bool:
         """Whether this very rank saved it, in a job of this size."""
-        return self._own is not None and name in self._file(self._own).slots
+        return self._own is not None and self.is_of(name, self._own)
+
+    def is_of(self, name: str, rank: int) -> bool:
+        return name in self._file(rank).slots
 
     def versions(self, name: str) -> Sequence[int]:
         """A rank for each value that it had, this one's first. None if it was a rank's own."""

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from orchestrator.control.rank import Rank
@@ -17,8 +18,9 @@ from orchestrator.restore.documents import StoredDocuments
 from orchestrator.restore.folders import as_loaded
 from orchestrator.restore.mismatches import Mismatches
 from orchestrator.restore.models import ModelMatch, match_model
+from orchestrator.restore.schedulers import Scheduled
 from orchestrator.restore.targets import Targets
-from orchestrator.state.extras import misfit
+from orchestrator.state.listed import items_of, states_in
 from orchestrator.state.optimizer import Entries
 from orchestrator.state.optimizer_set import OptimizerSet, merge, parts_in
 from orchestrator.state.training_state import RNG
@@ -144,31 +146,42 @@ def _match_models(
 
 
 def _match_documents(found: Match, targets: Targets, stored: StoredDocuments) -> None:
-    mismatches = found.mismatches
+    mismatches, scheduled = found.mismatches, []
     for name, value in targets.documents.items():
         kind, _, key = name.partition("/")
         if name not in stored.names:
             mismatches.missing |= {key} if kind != "engine" else set()
         elif isinstance(value, OptimizerSet):
-            _match_optimizer(found, name, value, stored)
-        elif kind == "engine" or stored.is_own(name) or len(stored.versions(name)) == 1:
-            state = stored.read(name, stored.versions(name)[0])
-            if fault := misfit(key, value, state):
-                mismatches.refusals.add(fault)
+            scheduled.append(_match_optimizer(found, name, value, stored))
+        elif (state := _regrouped(name, value, scheduled, stored)) is not None:
             found.documents[name] = state
+        elif kind == "engine" or stored.is_own(name) or len(stored.versions(name)) == 1:
+            found.documents[name] = state = stored.read(name, stored.versions(name)[0])
+            if (saved := len(states_in(state, live := len(items_of(value))))) != live:
+                fault = f"state[{key!r}] was a list of {saved} that differed, and has {live} here"
+                mismatches.refusals.add(fault)
         else:
             mismatches.dropped_rank_state.add("RNG" if name == RNG else key)
     for kind in ("optimizer/", "state/"):
         mismatches.unused |= {n for n in stored.under(kind) if kind + n not in targets.documents}
 
 
+def _regrouped(name: str, value: Any, scheduled: list[Scheduled], stored: StoredDocuments) -> Any:
+    for each in scheduled:
+        if each.has_moved(value) and all(stored.is_of(name, rank) for rank in each.saved):
+            with parsing(name):
+                return each.regrouped(name.partition("/")[2], partial(stored.read, name))
+    return None
+
+
 def _match_optimizer(
     found: Match, name: str, optimizers: OptimizerSet, stored: StoredDocuments
-) -> None:
+) -> Scheduled:
     mismatches, matched = found.mismatches, []
-    versions = [stored.read(name, rank, optimizers.packages) for rank in stored.versions(name)]
+    versions = {r: stored.read(name, r, optimizers.packages) for r in stored.versions(name)}
     with parsing(name):
-        documents, found.entries = optimizers.follow_ties(parts_in(versions), found.entries)
+        documents = parts_in([*versions.values()])
+        documents, found.entries = optimizers.follow_ties(documents, found.entries)
         for optimizer, own in optimizers.pair(documents):
             if others := [each for each in own if not optimizer.is_same_kind(each)]:
                 mismatches.conflicts.add(optimizer.describe_other_kind(others[0]))
@@ -181,9 +194,11 @@ def _match_optimizer(
                     f"it was saved in format 1, which lacks whatever {optimizer.name!r} adds to "
                     "its state_dict(). That part starts afresh."
                 )
-        if not matched:
-            return
-        mismatches.untrained[optimizers.name] = optimizers.no_longer_trained(documents)
-        if not stored.is_own(name) and optimizers.disagree(documents):
-            mismatches.from_first_rank.add(optimizers.name)
-    found.documents[name] = matched
+        if matched:
+            mismatches.untrained[optimizers.name] = optimizers.no_longer_trained(documents)
+            if not stored.is_own(name) and optimizers.disagree(documents):
+                mismatches.from_first_rank.add(optimizers.name)
+            found.documents[name] = matched
+        groups = ([group["parameters"] for group in each["groups"]] for each in documents)
+        by_rank = {rank: [next(groups) for _ in parts_in([own])] for rank, own in versions.items()}
+    return Scheduled(optimizers, by_rank, stored.is_own(name))

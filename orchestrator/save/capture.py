@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from orchestrator.control.coordinator import Cut
-from orchestrator.errors import CheckpointError
+from orchestrator.errors import CheckpointError, describe
 from orchestrator.libraries.merged_adapters import merge_state, tuner_layers
 from orchestrator.libraries.model_files import ModelFiles
 from orchestrator.libraries.owners import has_adapters, learns_prompts, writes_own_folder
@@ -19,7 +19,7 @@ from orchestrator.save.replicas import PieceId, digests_of
 from orchestrator.save.workspace import Workspace
 from orchestrator.state import codec
 from orchestrator.state.duplicates import joined
-from orchestrator.state.extras import MainRankState, belongs_to_rank
+from orchestrator.state.extras import MainRankState, Stateful, belongs_to_rank
 from orchestrator.state.module import ModuleState
 from orchestrator.state.optimizer_set import OptimizerSet
 from orchestrator.state.training_state import Models, TrainingState
@@ -185,8 +185,18 @@ def _documents(
     for name, value in state.documents(optimizers).items():
         kind, _, key = name.partition("/")
         packages = value.packages if isinstance(value, OptimizerSet) else ()
-        encoded = codec.encode(value.state_dict(), f"{kind}[{key!r}]", packages)
+        label = f"{kind}[{key!r}]"
+        encoded = codec.encode(_state_of(value, label), label, packages)
         yield name, Document(encoded, belongs_to_rank(value), isinstance(value, MainRankState))
+
+
+def _state_of(value: Stateful, label: str) -> Any:
+    try:
+        return value.state_dict()
+    except CheckpointError:
+        raise
+    except Exception as error:
+        raise CheckpointError(f"the state_dict() of {label} failed: {describe(error)}") from error
 
 
 def _fingerprints(

@@ -1,8 +1,7 @@
 """What may stand in `state=`, besides modules and optimizers."""
 
 import random
-from collections.abc import Callable, Sequence
-from copy import deepcopy
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
@@ -12,10 +11,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from orchestrator.errors import CheckpointError
-from orchestrator.state import codec
+from orchestrator.state.listed import Listed
 from orchestrator.state.rng import RandomState
-
-_UNEQUAL = "__list__"
 
 
 @runtime_checkable
@@ -38,36 +35,6 @@ class _Adapted:
     load_state_dict: Callable[[Any], Any]
 
 
-@dataclass
-class _Listed:
-    """One for each part of a model, as schedulers are. If they agree, they count as one."""
-
-    name: str
-    items: Sequence[Stateful]
-
-    def state_dict(self) -> Any:
-        states = [item.state_dict() for item in self.items]
-        digests = {codec.encode(state, f"state[{self.name!r}]").digest() for state in states}
-        return states[0] if len(digests) == 1 else {_UNEQUAL: states}
-
-    def load_state_dict(self, state: Any) -> None:
-        states = _unequal_states(state) or [deepcopy(state) for _ in self.items]
-        for item, own in zip(self.items, states, strict=True):
-            load_document(item, own)
-
-
-def misfit(name: str, value: object, state: Any) -> str | None:
-    """Why a list's saved states cannot be dealt to the live objects."""
-    live = len(value.items) if isinstance(value, _Listed) else 1
-    if (saved := len(_unequal_states(state))) and saved != live:
-        return f"state[{name!r}] was a list of {saved} that differed, and has {live} here"
-    return None
-
-
-def _unequal_states(state: Any) -> list[Any]:
-    return state[_UNEQUAL] if type(state) is dict and state.keys() == {_UNEQUAL} else []
-
-
 def as_stateful(name: str, value: Any) -> Stateful:
     # By the class, since a dict with `__getattr__` seems to have any method.
     if isinstance(value, dict) and not hasattr(type(value), "state_dict"):
@@ -84,7 +51,7 @@ def as_stateful(name: str, value: Any) -> Stateful:
     if isinstance(value, Stateful):
         return value
     if isinstance(value, list | tuple) and value and all(isinstance(v, Stateful) for v in value):
-        return _Listed(name, value) if len(value) > 1 else as_stateful(name, value[0])
+        return Listed(name, list(value)) if len(value) > 1 else as_stateful(name, value[0])
     raise CheckpointError(
         f"state[{name!r}] is a {type(value).__name__}, which lacks state_dict() and "
         f"load_state_dict(). Put it into a dict, which is updated in place: {{{name!r}: {{...}}}}"

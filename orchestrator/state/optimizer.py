@@ -82,13 +82,19 @@ class OptimizerState:
                     objects[weight.info.key][slot] = value
         groups = [
             {"parameters": keys, "settings": _portable(group, group)}
-            for keys, group in zip(self._keys_by_group(), self._parts.settings, strict=True)
+            for keys, group in zip(self.keys_by_group(), self._parts.settings, strict=True)
         ]
         frame = self._parts.frame
         return {"family": self._family, "groups": groups, "objects": dict(objects), "frame": frame}
 
     def trained_keys(self) -> set[str]:
         return {weight.info.key for weight in self.weights}
+
+    def keys_by_group(self) -> list[list[str]]:
+        groups: list[list[str]] = [[] for _ in self._groups]
+        for holder in self._holders:
+            groups[holder.group] += [weight.info.key for weight in holder.weights]
+        return groups
 
     def is_same_kind(self, saved: Document) -> bool:
         return bool(saved["family"] == self._family)
@@ -105,7 +111,7 @@ class OptimizerState:
         settings = _settings_by_parameter(saved)
         if untrained := self.trained_keys() - settings.keys():
             yield f"{self.name!r} did not train {format_names(untrained)}"
-        for index, keys in enumerate(self._keys_by_group()):
+        for index, keys in enumerate(self.keys_by_group()):
             joined = {id(settings[key]): settings[key] for key in keys if key in settings}
             if len(joined) > 1 and len(set(map(repr, joined.values()))) > 1:
                 yield f"group {index} of {self.name!r} joins groups that had different settings"
@@ -158,7 +164,7 @@ class OptimizerState:
         by_parameter = _settings_by_parameter(saved)
         settings = [
             _portable(next((by_parameter[key] for key in keys if key in by_parameter), {}), group)
-            for keys, group in zip(self._keys_by_group(), self._parts.settings, strict=True)
+            for keys, group in zip(self.keys_by_group(), self._parts.settings, strict=True)
         ]
         state = [
             slots.from_stored(holder, stored, self.packages)
@@ -220,12 +226,6 @@ class OptimizerState:
         on_device = code.startswith("torch_xla") or group.get("capturable") or group.get("fused")
         on_host = slot in ("step", "mu_product") and not on_device
         return value if on_host else value.to(holder.tensor.device)
-
-    def _keys_by_group(self) -> list[list[str]]:
-        groups: list[list[str]] = [[] for _ in self._groups]
-        for holder in self._holders:
-            groups[holder.group] += [weight.info.key for weight in holder.weights]
-        return groups
 
 
 def _portable(settings: Mapping[str, Any], group: Mapping[str, Any]) -> dict[str, Any]:

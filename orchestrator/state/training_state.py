@@ -16,6 +16,7 @@ from orchestrator.errors import CheckpointError, CheckpointWarning, describe, fo
 from orchestrator.libraries.rules import has_hooks
 from orchestrator.libraries.wrappers import is_a, unwrap
 from orchestrator.state.extras import Stateful, as_stateful
+from orchestrator.state.listed import Listed
 from orchestrator.state.module import ModuleState
 from orchestrator.state.optimizer import OptimizerState
 from orchestrator.state.optimizer_dict import Parts, is_optimizer, read_parts
@@ -64,6 +65,8 @@ class TrainingState:
         if clash := self.engines.keys() & {*self._optimizers, LOOSE}:
             raise CheckpointError(f"a model cannot be called {format_names(clash)}")
         self._adopt_schedulers()
+        for listed in (extra for extra in self.extras.values() if isinstance(extra, Listed)):
+            listed.order_like(self.torch_optimizers)
         self._unasked: set[str] = set()  # models whose state_dict() does not work
         self._fetched: dict[int, Parts] = {}
         self.rng = RandomState(on_xla=self.is_lazy)

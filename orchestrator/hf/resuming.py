@@ -2,10 +2,11 @@
 
 import json
 import os
+import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from orchestrator import CheckpointError, list_checkpoints
+from orchestrator import CheckpointError, CheckpointWarning, list_checkpoints
 from orchestrator.hf.folders import TRAINER_STATE, Folders
 
 
@@ -56,6 +57,17 @@ def resolve_resume(output_dir: str, wanted: Any, shared_storage: bool) -> Resume
         return Resume(copy=inside[-1].path)
     # The job may have died just before it moved the commit in.
     return Resume(newest=True) if is_last and commits[-1].step == last else Resume(stock=str(path))
+
+
+def warn_unless_whole(stock: Path) -> None:
+    """The Trainer would go on without a word. DeepSpeed keeps its optimizer in `global_step*`."""
+    if not any(stock.glob("*optimizer*")) and not any(stock.glob("global_step*")):
+        warnings.warn(
+            f"{stock} has no optimizer, so that starts afresh. If it is a copy, copy its "
+            "subfolders too.",
+            CheckpointWarning,
+            stacklevel=3,
+        )
 
 
 def _later_stock_folder(folders: dict[int, Path], commit: Any) -> Path | None:

@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import sys
 import tempfile
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -14,7 +15,7 @@ from orchestrator import Checkpointer, CheckpointError, list_checkpoints
 from orchestrator.hf.announcing import announce, keeping_the_run_off_the_hub, needs_its_step
 from orchestrator.hf.folders import TRAINER_STATE, Folders
 from orchestrator.hf.progress import Progress, metrics_of, retention_of, state_as_json
-from orchestrator.hf.resuming import resolve_resume
+from orchestrator.hf.resuming import resolve_resume, warn_unless_whole
 from orchestrator.hf.seams import check_seams
 
 
@@ -41,6 +42,8 @@ class ManagedSaves(Trainer):
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **keywords: Any) -> Any:
         check_seams()
         self._resume = resolve_resume(self.args.output_dir, resume_from_checkpoint, self._is_shared)
+        if self._resume.stock and not self.args.save_only_model and self.is_world_process_zero():
+            warn_unless_whole(Path(self._resume.stock))
         self._saved_step: int | None = None
         self.stopped = False
         # What we restore reaches the Trainer through this folder, as its own files.
@@ -73,13 +76,16 @@ class ManagedSaves(Trainer):
 
     def set_initial_training_values(self, args: Any, dataloader: Any, *others: Any) -> Any:
         self._loader = dataloader
-        return super().set_initial_training_values(args, dataloader, *others)
+        self._epochs, *values = super().set_initial_training_values(args, dataloader, *others)
+        # It counts the epochs to `max_steps` as if the batch had always had this size.
+        is_open_ended = args.max_steps > 0 and self._resume.is_ours
+        return (sys.maxsize if is_open_ended else self._epochs, *values)
 
     def _init_training_state(
-        self, max_steps: int, steps_per_epoch: int, epochs: int, _: str | None, trial: Any
+        self, max_steps: int, steps_per_epoch: int, end: int, _: str | None, trial: Any
     ) -> Any:
         """Prepares the model early: which step to resume at is known only after the restore."""
-        initialise, stock = super()._init_training_state, self._resume.stock
+        initialise, stock, epochs = super()._init_training_state, self._resume.stock, self._epochs
         position = initialise(max_steps, steps_per_epoch, epochs, stock, trial)
         self._prepared = super()._prepare_for_training(max_steps, self._loader, stock)
         self._close()
@@ -93,7 +99,7 @@ class ManagedSaves(Trainer):
         if not self._find_best() and json.loads(self._progress.restored)["best_model_checkpoint"]:
             self.state.best_metric = self.state.best_global_step = None
         if self.state.global_step >= max_steps:  # the Trainer would take one more step
-            return epochs, 0
+            return end, 0
         return self._progress.place_in_data(position, self._loader, max_steps)
 
     def _open_and_restore(self, run: str) -> None:

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 import signal
 import warnings
 from pathlib import Path
@@ -128,6 +129,22 @@ def test_the_data_goes_on_where_it_was_when_the_batch_size_has_changed(run):
     with pytest.warns(CheckpointWarning, match="batch size has changed from 4 to 2"):
         second = rows_seen(2, steps=4)
     assert sorted(first + second + rows_seen(2, steps=10)) == list(range(len(DATA)))
+
+
+def test_a_smaller_batch_still_trains_to_max_steps(run):
+    train(Managed, LONE, run, per_device_train_batch_size=len(DATA), max_steps=4)
+    trainer = make_trainer(Managed, LONE, run, per_device_train_batch_size=2, max_steps=6)
+    with pytest.warns(CheckpointWarning, match="batch size has changed"):
+        assert trainer.train(resume_from_checkpoint=True).global_step == 6
+
+
+def test_a_copy_without_its_subfolder_warns_of_the_optimizer(run, tmp_path):
+    train(Managed, LONE, run, max_steps=2)
+    copy = shutil.copytree(
+        run / "checkpoint-2", tmp_path / "copy", ignore=shutil.ignore_patterns("step-*")
+    )
+    with pytest.warns(CheckpointWarning, match="has no optimizer"):
+        train(Managed, LONE, tmp_path / "other", resume=str(copy), max_steps=3)
 
 
 def test_it_takes_over_from_the_stock_trainer(run):

@@ -47,7 +47,8 @@ class RemoteError:
         with suppress(Exception):
             error = cloudpickle.loads(self.error or b"")
         if isinstance(error, SystemExit):  # raised in the driver, it would end the caller too
-            error = RankExit(f"{where} exited with status {error.code}", error.code)
+            how = "saying" if isinstance(error.code, str) else "with status"
+            error = RankExit(f"{where} exited {how} {error.code!r}", error.code)
         error.__cause__ = RankTraceback(f"on {where}:\n{self.trace}")
         return error
 

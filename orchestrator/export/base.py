@@ -34,7 +34,7 @@ def onto_base(model: Model, base: Model, is_merged: bool) -> tuple[Model, list[s
     left_out = {RECIPE, *recipe.base_files, *adapters}
     own = {name: read for name, read in model.files.items() if name not in left_out}
     files = {name: read for name, read in base.files.items() if name != RECIPE} | own
-    note = "nothing records this base's values, so only its names and shapes were checked"
+    note = "this may be another base than it was trained on: only its names and shapes were checked"
     return Model(tensors, files=files), [note]
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import assert_same, consolidate, exported
+from helpers import assert_refused, assert_same, command, consolidate, exported
 from splits import Split, check_export, check_outputs, check_resumes, cross_entropy, resume, tokens
 from torch import nn
 from training import adapted
@@ -228,6 +228,8 @@ def test_qlora_merges_into_the_model_that_its_base_was_made_from(tmp_path, bases
     model = adapted(quantized(bases / "1", "4-bit"), "lora")
     with Checkpointer(tmp_path / "run", model, save_frozen=save_frozen) as checkpoints:
         adapter = checkpoints.save(1).wait()
+    refused = command("consolidate", tmp_path / "run", tmp_path / "ours", "--merge-adapter")
+    assert_refused(refused, "--base")
     consolidate(tmp_path / "run", tmp_path / "ours", "--merge-adapter", "--base", bases / "1")
     theirs = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(bases / "1"), adapter)
     ours = AutoModelForCausalLM.from_pretrained(tmp_path / "ours")

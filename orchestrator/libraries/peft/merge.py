@@ -6,6 +6,7 @@ from peft.tuners.lora import layer as lora
 from peft.tuners.lora import variants
 from peft.tuners.trainable_tokens import TrainableTokensLayer
 
+from orchestrator.libraries import bitsandbytes
 from orchestrator.libraries.merged_adapters import tuner_layers
 from orchestrator.libraries.recipe import Fold, Recipe
 
@@ -26,7 +27,9 @@ def describe_merge(twin: Any, active: list[str]) -> Recipe:
                     folds.setdefault(name, []).append(Fold(adapter, rows=list(rows)))
             elif adapter in getattr(layer, "scaling", ()):
                 if kind := _unknown_kind(layer, adapter):
-                    return Recipe(unmergeable=f"{name!r} is a {kind}, which is not supported")
+                    is_quantized = bitsandbytes.is_quantized(layer.get_base_layer())
+                    hint = " (consolidate can, with the unquantized model as --base)" * is_quantized
+                    return Recipe(unmergeable=f"{name!r} is a {kind}, which is not supported{hint}")
                 folds.setdefault(name, []).append(_fold(layer, adapter))
     return Recipe(active_adapters=active, folds=folds)
 

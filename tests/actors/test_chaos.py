@@ -162,7 +162,9 @@ class Striker:
             time.sleep(self.rng.choice([0.5, 3]) * self.rng.random())
             self.send([self.one_of(["Rank", "Standby", "Keeper"], ranks)], signal.SIGKILL)
         self.wait_for_ranks()
-        if has_settled and target in ("rank", "keeper", "standby", "coordinator"):
+        # A byte that flips before the copy is made spoils both, and then storage may be the newest.
+        is_in_memory = target in ("rank", "keeper", "standby", "coordinator") and action != "flip"
+        if has_settled and is_in_memory:
             self.wait_for("committed")
             assert events(self.folder, 0, "restored")[-1]["tier"] == "memory", kind
         for node in nodes:

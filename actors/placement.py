@@ -16,6 +16,7 @@ from orchestrator.errors import CheckpointError
 
 _WAIT_SECONDS = 1  # at a time, since Ray lets no signal through meanwhile
 _REPORT_SECONDS = 10
+_TRY_SECONDS, _POLL_SECONDS = 2.0, 0.01
 _DEFAULT_TIMEOUT = 600
 # For a cluster that shows no sign of being able to grow. Its nodes may still be starting.
 _SHORT_TIMEOUT = 30
@@ -99,6 +100,17 @@ def bundles_in(group: Any) -> list[Bundle]:
     known = {node.id: node for node in map(Node.of, ray.nodes())}
     nodes = sorted(table["bundles_to_node_id"].items())
     return [Bundle(group, index, known[node]) for index, node in nodes]
+
+
+def is_granted(group: Any) -> bool:
+    """Waits for Ray's attempt to place it, but not for room."""
+    deadline = time.monotonic() + _TRY_SECONDS
+    while (table := placement_group_table(group))["state"] != "CREATED":
+        is_being_tried = table["stats"]["scheduling_state"] in ("QUEUED", "SCHEDULING_STARTED")
+        if not is_being_tried or time.monotonic() > deadline:
+            return False
+        time.sleep(_POLL_SECONDS)
+    return True
 
 
 def choose_timeout(request: ResourceRequest, ranks: int, resources: dict[str, float]) -> float:

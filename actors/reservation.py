@@ -19,8 +19,7 @@ from orchestrator.actors.placement import Bundle, Placement, ResourceRequest
 from orchestrator.actors.starting import get_while_starting
 from orchestrator.errors import format_list
 
-_GRANT_SECONDS = 0.5  # for room that is free
-_REGROUP_SECONDS = 5.0
+_REGROUP_SECONDS = 5  # Ray's `wait` rounds down to whole seconds
 _LOOK_SECONDS = 1.0
 _SETTLE_SECONDS = 2.0  # nodes often come several at once, and each resize is a restart
 
@@ -47,7 +46,7 @@ class Reservation:
         self._give_back(lost)
         if self._missing and not self._wishes:  # together, so as to get few nodes
             group = self._ask_for(self._missing)
-            if group.wait(_GRANT_SECONDS):
+            if placement.is_granted(group):
                 self._hold(group)
             else:
                 self._give_back({group})
@@ -84,7 +83,9 @@ class Reservation:
         return group
 
     def _give_back(self, groups: set[Any]) -> None:
+        # Ray loses the room of a group that is removed while it is being placed.
         for group in groups:
+            placement.is_granted(group)
             self._groups.remove(group)
             remove_placement_group(group)
 
@@ -115,7 +116,7 @@ class Reservation:
     def _take_single_places(self) -> None:
         new = [self._ask_for(1) for _ in range(self._missing - len(self._wishes))]
         self._wishes += new
-        all(wish.wait(_GRANT_SECONDS) for wish in new)
+        all(map(placement.is_granted, new))
         granted, self._granted = self._granted_wishes(), 0
         self._held += granted
         self._wishes = [wish for wish in self._wishes if wish not in {b.group for b in granted}]

@@ -15,6 +15,11 @@ pytest.register_assert_rewrite("architectures", "helpers")
 pytest_plugins = ["head"]
 
 
+def pytest_collection_modifyitems(items):
+    """The pool's Ray lasts, and slow tests that bring a cluster would mistake it for theirs."""
+    items.sort(key=lambda item: "on_ranks" in item.fixturenames and "slow" in item.keywords)
+
+
 @pytest.fixture(scope="session")
 def on_ranks():
     """`on_ranks(2, function, ...)` is `launch` on ranks that are already running."""

@@ -6,6 +6,7 @@ Run it again with more --steps and it resumes. The same command works under `ray
 """
 
 import argparse
+import logging
 import os
 import sys
 import warnings
@@ -25,9 +26,12 @@ def read_text(path):
 
 def quieten_libraries():
     """Leaves the log to the training's own lines, and to warnings that you could act on."""
-    from transformers.utils import logging
+    from transformers.utils.logging import disable_progress_bar
 
-    logging.disable_progress_bar()
+    disable_progress_bar()
+    # transformers imports torchao if it is there, which reports kernels that we do not use.
+    for name in ("torchao", "torch.utils._pytree"):
+        logging.getLogger(name).setLevel(logging.ERROR)
     # DeepSpeed calls collectives that torch has renamed, and torch says so at every step.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
 
@@ -55,6 +59,7 @@ def build_engine(model_name):
 
 
 def train(options, text):
+    quieten_libraries()
     import torch
     from transformers import AutoTokenizer
 
@@ -64,7 +69,6 @@ def train(options, text):
         if rank == 0:
             print(message, flush=True)
 
-    quieten_libraries()
     say(f"loading {options.model} (a model from the Hub is downloaded the first time)")
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     tokens = torch.tensor(tokenizer(text, verbose=False)["input_ids"])
@@ -113,10 +117,10 @@ def main():
     except (orchestrator.CheckpointError, OSError) as error:
         sys.exit(f"error: {error}")
 
+    quieten_libraries()
     from peft import PeftModel
     from transformers import AutoModelForCausalLM
 
-    quieten_libraries()
     model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(options.model), adapter)
     prompt = model.get_prompt(batch_size=1)
     print(f"PeftModel.from_pretrained loaded {adapter}: a prompt of shape {list(prompt.shape[1:])}")

@@ -8,12 +8,15 @@ from orchestrator.formats.foreign.naming import plain_model
 from orchestrator.formats.source import Model, Source
 
 Value = TypeVar("Value")
+_USUAL_NAMES = ("model", "state_dict", "model_state_dict", "model_state", "module")
 
 
 def usual_model(source: Source) -> Model | None:
-    """The only model, or the only one that is called `model`."""
-    called = [name for name in source.models if name.rpartition(".")[2] == "model"]
-    names = list(source.models) if len(source.models) == 1 else called
+    """The only model, or the only one that is called `model`, or else as people often do."""
+    names = list(source.models)
+    for usual in _USUAL_NAMES if len(names) > 1 else ():
+        if called := [name for name in names if name.rpartition(".")[2] == usual]:
+            return source.models[called[0]] if len(called) == 1 else None
     return source.models[names[0]] if len(names) == 1 else None
 
 

@@ -9,26 +9,39 @@ from typing import TypeVar
 from orchestrator.errors import CheckpointError, DamageError, format_names
 from orchestrator.formats import limits
 from orchestrator.formats.containers.lfs import check_not_lfs_pointer
-from orchestrator.formats.foreign import dcp, dcp_safetensors, huggingface, series, xla_fsdp, zero
+from orchestrator.formats.foreign import (
+    dcp,
+    dcp_safetensors,
+    huggingface,
+    megatron,
+    series,
+    torch_save,
+    verl,
+    xla_fsdp,
+)
 from orchestrator.formats.foreign.companions import (
     Companions,
     verify_left_out,
 )
+from orchestrator.formats.foreign.deepspeed import checkpoint as deepspeed
 from orchestrator.formats.foreign.naming import visible_names
+from orchestrator.formats.foreign.training_files import with_training_files
 from orchestrator.formats.ours.catalog import CATALOG
 from orchestrator.formats.ours.checkpoint import Checkpoint
 from orchestrator.formats.ours.manifest import MANIFEST
 from orchestrator.formats.ours.run import MARK, MOST_REREADS, PRUNED_TOO_FAST, Attempt, Run
 from orchestrator.formats.source import Source
-from orchestrator.libraries.hf_names import ADAPTER_CONFIG, set_of
+from orchestrator.libraries.hf_names import ADAPTER_CONFIG
 from orchestrator.storage import Location
 
 T = TypeVar("T")
 
 # Each has `recognises(names)` and `read(folder)`. Sharded formats come first, since a Trainer
 # leaves a rounded or stale copy of the weights beside them.
-_FOREIGN = (zero, dcp_safetensors, dcp, xla_fsdp, huggingface)
+_FOREIGN = (deepspeed, verl, dcp_safetensors, megatron, dcp, xla_fsdp, huggingface)
 _TRAINERS_FSDP = "pytorch_model_fsdp_0"
+# Files in which DeepSpeed, Megatron and verl name the newest checkpoint whose save has finished.
+_POINTERS = (*_, _ITERATION) = ("latest", "latest_universal", "latest_checkpointed_iteration.txt")
 
 
 def is_ours(folder: Location) -> bool:
@@ -84,18 +97,24 @@ def open_resolved(path_chain: Sequence[Location]) -> Source:
 def _with_companions(source: Source, path_chain: Sequence[Location]) -> Source:
     is_one_file = path_chain[-1].is_file()
     found = Companions()
+    if source.format == verl.FORMAT:
+        found.add(source.folder / verl.MODEL_FILES, ())
+    if not is_one_file or source.format in huggingface.FORMATS:
+        source = with_training_files(source, source.folder)
     found.add(source.folder, source.own_files)
     folders = [source.folder, *reversed(path_chain[:-1])]
     # A Trainer's checkpoint has its shards in a folder of their own.
     if source.format.startswith("DeepSpeed") or source.folder.name == _TRAINERS_FSDP:
         is_named, outer, left_out = len(folders) > 1, source.folder.parent, dict(found.left_out)
-        found.add(outer, [source.folder.name, "latest"])
+        found.add(outer, [source.folder.name, *_POINTERS])
+        if len(_numbered_names(outer)) < 2:  # or else they could be another step's
+            source = with_training_files(source, outer)
         found.left_out = found.left_out if is_named else left_out
         folders = folders[1:]
     others = _numbered_names(source.folder.parent) | _numbered_names(source.folder)
     to_verify = [file for name, file in found.left_out.items() if name not in others]
     for inner, outer in pairwise(folders):
-        found.add(outer, [inner.name, "latest"], is_run=True)
+        found.add(outer, [inner.name, *_POINTERS], is_run=True)
     unchecked: list[str] = []
 
     def verify_rest() -> None:
@@ -106,7 +125,7 @@ def _with_companions(source: Source, path_chain: Sequence[Location]) -> Source:
             unchecked.extend(_verify_other(place))
 
     notes = []
-    is_final = source.format == "safetensors" and not is_one_file
+    is_final = source.format in huggingface.FORMATS and not is_one_file
     if is_final and (checkpoints := series.beside_final(source.folder)):
         notes.append(f"this is the final model, and not {checkpoints[max(checkpoints)]}")
     models = {n: replace(m, files=found.files, parts=found.parts) for n, m in source.models.items()}
@@ -148,11 +167,10 @@ def resolve_source(place: Location, finite: bool = False) -> tuple[Location, ...
 
 def _inner(folder: Location) -> Location | None:
     names = visible_names(folder)
-    if (folder / "latest").is_file():
-        tag = limits.read_small(folder / "latest").decode("utf-8-sig", "replace").strip()
-        if not (folder / tag).is_folder():
-            raise DamageError(f"{folder / 'latest'} names {tag[:200]!r}, which is not there")
-        return folder / tag
+    for pointer in (name for name in _POINTERS if name in names and (folder / name).is_file()):
+        return _pointed_at(folder / pointer)
+    if "actor" in names and verl.recognises(visible_names(folder / "actor")):
+        return folder / "actor"
     if _TRAINERS_FSDP in names:
         return folder / _TRAINERS_FSDP
     if format := _format_of(folder):
@@ -163,6 +181,16 @@ def _inner(folder: Location) -> Location | None:
     if len(inside) == 1 and (folder / inside[0] / ADAPTER_CONFIG).is_file():
         return folder / inside[0]  # PEFT gives an adapter with a name a folder of that name
     raise _nothing_found(folder)
+
+
+def _pointed_at(pointer: Location) -> Location:
+    tag = limits.read_small(pointer).decode("utf-8-sig", "replace").strip()
+    if pointer.name == _ITERATION and tag.isdecimal():
+        series_of = series.numbered(pointer.parent).values()
+        tag = next((each[n].name for each in series_of for n in each if str(n) == tag), tag)
+    if not (pointer.parent / tag).is_folder():
+        raise DamageError(f"{pointer} names {tag[:200]!r}, which is not there")
+    return pointer.parent / tag
 
 
 def _format_of(folder: Location) -> ModuleType | None:
@@ -179,10 +207,16 @@ def _read_foreign(place: Location) -> Source:
         if format := _format_of(place):
             source: Source = format.read(place)
             return source
-        if set_of(place.name) and place.is_file() and not is_ours(place.parent):
+        if huggingface.is_its_file(place.name) and place.is_file() and not is_ours(place.parent):
             return huggingface.read_file(place)
         if xla_fsdp.recognises([place.name]):
             return xla_fsdp.read(place.parent, like=place.name)
+        if place.is_file() and (
+            deepspeed.recognises([place.name]) or verl.recognises([place.name])
+        ):
+            raise CheckpointError(f"{place} is one part of a checkpoint; name its folder")
+        if place.is_file() and torch_save.is_its_file(place):
+            return torch_save.read_file(place)
     except DamageError:
         folder = place.parent if place.is_file() else place
         for name in visible_names(folder):
@@ -203,10 +237,10 @@ def _nothing_found(folder: Location) -> CheckpointError:
         return CheckpointError(f"{folder} is another tool's checkpoint; try `orchestrator inspect`")
     elif inside := _models_inside(folder):
         return CheckpointError(f"{folder} has models in folders; name one: {format_names(inside)}")
-    elif files := [name for name in names if name.endswith((".safetensors", "model.bin"))]:
+    elif files := [n for n in names if n.endswith(".safetensors") or torch_save.NAME.fullmatch(n)]:
         return CheckpointError(
-            f"{folder} holds no checkpoint that we know, but {format_names(files)}. Name a "
-            "safetensors file itself; other formats are not supported."
+            f"{folder} holds no checkpoint that we know, but {format_names(files)}. Name the file "
+            "that has the weights."
         )
     elif not folder.name.isdigit() and folder.name in _numbered_names(folder.parent):
         return CheckpointError(

@@ -1,6 +1,6 @@
 """What a checkpoint offers, whichever tool wrote it."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ from orchestrator.util.threads import default_workers, prefetch_map
 
 OTHER_STEPS = "whether all ranks' files are from the same step"
 NO_CHECKSUMS = "flipped bytes, or shards from another step"
+MASTER = "fp32_param"  # among a parameter's optimizer state: the weight itself, before rounding
 
 
 class WeightSet(NamedTuple):
@@ -68,6 +69,9 @@ class Source:
     missing_index: Location | None = None  # if it is one shard of several
     left_out: Mapping[str, Location] = field(default_factory=dict)  # files that no model takes
     notes: tuple[str, ...] = ()
+    # Another tool's optimizers, schedulers and so on, as plain values with tensors still unread.
+    state: Mapping[str, Callable[[], Any]] = field(default_factory=dict)
+    random_states: Sequence[Callable[[], Any]] = ()  # likewise, by rank
     # Faults of which it would hold no evidence. Reading may bring more to light.
     unchecked: Callable[[], list[str]] = list
     verify_reads: Callable[[], None] = lambda: None  # what was read is verified only after this

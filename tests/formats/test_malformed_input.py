@@ -55,7 +55,7 @@ def test_plain_data_parses_as_pickle_does(value, protocol):
 def test_a_crc_is_checked_from_reads_in_any_order(tmp_path_factory, data, reads, damaged):
     file = tmp_path_factory.getbasetemp() / "record"
     file.write_bytes(b"pad" + data)
-    record = Record(locate(file), "x", 3, len(data), zlib.crc32(data) ^ damaged)
+    record = Record(locate(file), "x", lambda: 3, len(data), zlib.crc32(data) ^ damaged, set())
     for start, length in reads:
         if start + length <= len(data):
             record.read(start, memoryview(bytearray(length)))
@@ -185,7 +185,7 @@ def test_a_format_without_them_is_refused_or_gives_what_its_library_reads(tmp_pa
 
 
 def read_archive(folder):
-    archive = Archive(locate(folder / "state.pt"))
+    archive = Archive(locate(folder / "state.pt"), set())
     with parsing("the file"):
         found = {name: archive.tensor(node) for name, node in archive.root.items()}
         stored = {name: tensor.stored(name) for name, tensor in found.items() if tensor}

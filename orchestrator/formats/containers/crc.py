@@ -1,6 +1,7 @@
 """Checks a zip record's CRC-32 from reads that come in any order, so that it is read only once."""
 
 import zlib
+from collections.abc import Callable
 from functools import lru_cache
 
 from orchestrator.errors import DamageError
@@ -14,36 +15,55 @@ _ONE = 1 << 31  # polynomials are stored with their bits reversed
 class Record:
     """A stretch of a file with a known CRC. No read counts until `verify_reads` passes."""
 
-    def __init__(self, file: Location, name: str, start: int, size: int, crc: int) -> None:
+    def __init__(
+        self,
+        file: Location,
+        name: str,
+        find_start: Callable[[], int],
+        size: int,
+        crc: int,
+        unverified: set["Record"],
+    ) -> None:
+        """It is in `unverified` from its first read until it has passed."""
         self.size = size
-        self.is_touched = False
         self._file = file
         self._name = name
-        self._start = start
-        self._crc = crc
+        self._find_start, self._start = find_start, -1
+        self._crc = crc  # 0 once it has passed, and see `Archive.has_crcs`
+        self._unverified = unverified
         self._seen: dict[int, tuple[int, int]] = {}  # by offset: length and CRC
 
     def read(self, offset: int, out: memoryview) -> None:
         if offset + len(out) > self.size:
             raise DamageError(f"{self._file} is malformed: a tensor overruns {self._name!r}")
-        self._file.read_into(self._start + offset, out)
-        self.is_touched = True
-        if out:
+        self._file.read_into(self._located() + offset, out)
+        if out and self._crc:
             self._seen[offset] = (len(out), zlib.crc32(out))
+            self._unverified.add(self)
 
     def verify_reads(self) -> None:
-        if not self._crc:
-            return  # see `Archive.has_crcs`
+        if (expected := self._crc) and self._whole_crc() != expected:
+            raise DamageError(f"{self._file} is damaged: its record {self._name!r} fails its CRC")
+        self._crc = 0
+        self._unverified.discard(self)
+
+    def _located(self) -> int:
+        if self._start < 0:
+            self._start = self._find_start()  # which costs a read
+        return self._start
+
+    def _whole_crc(self) -> int:
         position = crc = 0
         for stop in (*sorted(self._seen), self.size):
             while position < stop or position in self._seen:
-                if position not in self._seen:
-                    self.read(position, memoryview(bytearray(min(stop - position, CHUNK_BYTES))))
-                length, part = self._seen[position]
+                if position in self._seen:
+                    length, part = self._seen[position]
+                else:
+                    length = min(stop - position, CHUNK_BYTES)
+                    part = zlib.crc32(self._file.read(self._located() + position, length))
                 crc = _multiply(crc, _shift(length)) ^ part
                 position += length
-        if crc != self._crc:
-            raise DamageError(f"{self._file} is damaged: its record {self._name!r} fails its CRC")
+        return crc
 
 
 @lru_cache(maxsize=4096)

@@ -2,12 +2,12 @@
 
 `pickletools` splits the stream into opcodes, and this file builds plain data from those. Nothing
 is imported or called: a short allowlist of containers becomes dicts and lists, and every other
-object an inert `Stub`. Tuples and sets become lists, so nothing nested is ever hashed.
+object an inert `Stub`. Tuples and sets become kinds of list, so nothing nested is ever hashed.
 """
 
 import pickletools
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, BinaryIO
 
 _DICTS = {"collections.OrderedDict", "collections.defaultdict", "builtins.dict"}
 _LISTS = {"torch.Size"}
@@ -19,6 +19,7 @@ _LITERALS = {
 } - {"GET", "BINGET", "LONG_BINGET", "GLOBAL", "PERSID", "EXT1", "EXT2", "EXT4"}
 
 PERSISTENT = "persistent id"
+KEY = "key"  # of a dict, that is itself a container
 
 
 @dataclass(eq=False, repr=False, slots=True)
@@ -28,10 +29,25 @@ class Stub:
     name: str
     arguments: list[Any] = field(default_factory=list)
     state: Any = None
+    items: dict[Any, Any] | None = None  # if it is a kind of dict
 
 
-def parse(data: bytes) -> Any:
-    """Malformed input raises ValueError, LookupError or TypeError."""
+class Tuple(list[Any]):
+    __slots__ = ()
+
+
+class Set(list[Any]):
+    __slots__ = ()
+
+
+_KINDS = {"LIST": list, "TUPLE": Tuple, "SET": Set, "FROZENSET": Set}
+
+
+def parse(data: bytes | BinaryIO, persistent: list[Any] | None = None) -> Any:
+    """Malformed input raises ValueError, LookupError or TypeError.
+
+    `persistent` receives the persistent ids.
+    """
     stack: list[Any] = []
     outer: list[list[Any]] = []  # the stacks that each MARK has set aside
     memo: dict[int, Any] = {}
@@ -54,9 +70,9 @@ def parse(data: bytes) -> Any:
                 outer.append(stack)
                 stack = []
             case "TUPLE" | "LIST" | "FROZENSET" | "EMPTY_TUPLE" | "EMPTY_LIST" | "EMPTY_SET":
-                stack.append(marked)
+                stack.append(_KINDS[name.removeprefix("EMPTY_")](marked))
             case "TUPLE1" | "TUPLE2" | "TUPLE3":
-                stack.append([stack.pop() for _ in range(int(name[-1]))][::-1])
+                stack.append(Tuple([stack.pop() for _ in range(int(name[-1]))][::-1]))
             case "EMPTY_DICT" | "DICT":
                 stack.append(_set_items({}, marked))
             case "SETITEM" | "SETITEMS":
@@ -82,6 +98,8 @@ def parse(data: bytes) -> Any:
                     stack[-1].state = state
             case "BINPERSID":
                 stack.append(Stub(PERSISTENT, stack.pop()))
+                if persistent is not None:
+                    persistent.append(stack[-1].arguments)
             case "POP":
                 stack.pop()
             case "DUP":
@@ -96,12 +114,20 @@ def parse(data: bytes) -> Any:
 def _call(function: Any, arguments: list[Any]) -> Any:
     name = function.name if isinstance(function, Stub) else ""
     if name in _DICTS:
-        return {}
+        pairs = arguments[0] if arguments and isinstance(arguments[0], list) else []  # Python 2's
+        return _set_items({}, [each for key, value in pairs for each in (key, value)])
     return arguments[0] if name in _LISTS else Stub(name, arguments)
 
 
 def _set_items(target: Any, items: list[Any]) -> Any:
-    if isinstance(target, dict):
+    if isinstance(target, Stub):
+        target.items = _set_items(target.items or {}, items)
+    elif isinstance(target, dict):
         for key, value in zip(items[::2], items[1::2], strict=True):
-            target[Stub("key", [key]) if isinstance(key, list | dict) else key] = value
+            target[Stub(KEY, [key]) if isinstance(key, list | dict) else key] = value
     return target
+
+
+def fields_of(node: Stub) -> dict[str, Any]:
+    """An object's attributes. With slots, its state is a pair of dicts."""
+    return dict(node.state[1] if isinstance(node.state, list) else node.state)

@@ -7,13 +7,14 @@ import zlib
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from math import prod
 from typing import Any
 
 from orchestrator.errors import CheckpointError, DamageError, format_names, parsing
 from orchestrator.formats import limits
-from orchestrator.formats.containers import pickles
+from orchestrator.formats.containers import pickles, torch_legacy
 from orchestrator.formats.containers.crc import Record
 from orchestrator.formats.containers.pickles import Stub
 from orchestrator.storage import Location
@@ -24,6 +25,7 @@ from orchestrator.tensors.regions import Box, Region, Shape, Span, strides_of
 _STORAGE_TYPES = {
     "Bool": "BOOL",
     "Byte": "U8",
+    "Untyped": "U8",
     "Char": "I8",
     "Short": "I16",
     "Int": "I32",
@@ -34,6 +36,7 @@ _STORAGE_TYPES = {
     "Double": "F64",
     "ComplexFloat": "C64",
 }
+_BUILDERS = ("torch._utils._rebuild", "torch._tensor._rebuild")
 _WRAP_A_TENSOR = {
     "_rebuild_parameter",
     "_rebuild_parameter_with_state",
@@ -95,43 +98,63 @@ class Concatenation:
 class Archive:
     """A whole file, or the stretch of one that DCP gives to a chunk."""
 
-    def __init__(self, file: Location, start: int = 0, size: int | None = None) -> None:
+    def __init__(
+        self, file: Location, unverified: set[Record], start: int = 0, size: int | None = None
+    ) -> None:
         self.file = file
+        self._unverified = unverified
         self._start = start
         self._size = file.size() if size is None else size
         self._records: dict[str, Record] = {}
+        self._entries: dict[str, zipfile.ZipInfo] = {}
+        self.has_crcs = False  # torch can be told to omit them, and its old format has none
         with parsing(file):
-            try:
-                entries = zipfile.ZipFile(_Window(file, start, self._size)).infolist()
-            except (zipfile.BadZipFile, NotImplementedError) as error:
-                raise DamageError(
-                    f"{file} is cut short, damaged or not from torch.save ({error})"
-                ) from None
-            self._entries = {entry.filename.partition("/")[2]: entry for entry in entries}
-            if "byteorder" in self._entries and self._read("byteorder") != b"little":
-                raise CheckpointError(f"{file} is big-endian, which is not supported")
-            self.has_crcs = bool(self._entries["data.pkl"].CRC)  # torch can be told to omit them
-            self.root = pickles.parse(self._read("data.pkl"))
+            is_old = size is None and torch_legacy.is_legacy(file)
+            self.root: Any = self._open_legacy() if is_old else self._open_zip()
+
+    def _open_zip(self) -> Any:
+        try:
+            entries = zipfile.ZipFile(_Window(self.file, self._start, self._size)).infolist()
+        except (zipfile.BadZipFile, NotImplementedError) as error:
+            raise DamageError(
+                f"{self.file} is cut short, damaged or not from torch.save ({error})"
+            ) from None
+        self._entries = {entry.filename.partition("/")[2]: entry for entry in entries}
+        if "constants.pkl" in self._entries:
+            raise CheckpointError(f"{self.file} is TorchScript; save the model's state_dict()")
+        if "byteorder" in self._entries and self._read("byteorder") != b"little":
+            raise CheckpointError(f"{self.file} is big-endian, which is not supported")
+        self.has_crcs = bool(self._entries["data.pkl"].CRC)
+        return pickles.parse(self._read("data.pkl"))
+
+    def _open_legacy(self) -> Any:
+        root, storages = torch_legacy.read(self.file, lambda kind: dtypes.size_of(_stored_as(kind)))
+        for key, (start, size) in storages.items():
+            record = Record(self.file, key, partial(int, start), size, 0, self._unverified)
+            self._records["data/" + key] = record
+        return root
 
     def tensor(self, node: Any) -> ZipTensor | None:
         """The tensor that a part of `root` describes, if it is one."""
-        if not isinstance(node, Stub) or not node.name.startswith("torch._"):
+        if not isinstance(node, Stub) or not node.name.startswith(_BUILDERS):
             return None
         builder, arguments = node.name.rpartition(".")[2], node.arguments
         if builder in _WRAP_A_TENSOR:
             return self.tensor(arguments[0])
+        if kind := wrapped_kind(node):
+            raise CheckpointError(
+                f"{self.file} holds a {kind}, of which a file has only one rank's part or a packed "
+                "form. Name the folder of all ranks' files, or save plain tensors."
+            )
         if builder == "_rebuild_from_type_v2":
             return self.tensor(Stub(arguments[0].name, arguments[2]))
-        if builder not in ("_rebuild_tensor_v2", "_rebuild_tensor_v3"):
+        if builder not in ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3"):
             raise CheckpointError(
                 f"{self.file} holds a kind of tensor that we cannot read: {builder}"
             )
         storage, offset, shape, strides = arguments[:4]
         _, kind, key, *_ = storage.arguments
-        if builder.endswith("v3"):
-            dtype = dtype_of(arguments[6])
-        else:
-            dtype = _STORAGE_TYPES[kind.name.rpartition(".")[2].removesuffix("Storage")]
+        dtype = dtype_of(arguments[6]) if builder.endswith("v3") else _stored_as(kind)
         (offset,), shape, strides = (
             limits.integers([offset]),
             limits.shape(shape),
@@ -148,11 +171,6 @@ class Archive:
         if tensor := self.tensor(node):
             return tensor
         raise ValueError("expected a tensor")
-
-    def verify_reads(self) -> None:
-        for record in list(self._records.values()):
-            if record.is_touched:
-                record.verify_reads()
 
     def verify(self) -> None:
         with parsing(self.file):
@@ -175,29 +193,46 @@ class Archive:
                 raise ValueError(f"{name!r} is compressed, which torch.save never does")
             if not 0 <= entry.header_offset <= self._size - _LOCAL_HEADER.size:
                 raise ValueError(f"the record {name!r} lies outside the file")
-            header = self.file.read(self._start + entry.header_offset, _LOCAL_HEADER.size)
-            magic, *lengths = _LOCAL_HEADER.unpack(header)
-            start = entry.header_offset + len(header) + sum(lengths)
-            if magic != _MAGIC or start + entry.file_size > self._size:
-                raise ValueError(f"the record {name!r} is not where the directory says")
-            record = Record(self.file, name, self._start + start, entry.file_size, entry.CRC)
+            start = partial(self._find_start, name)
+            record = Record(self.file, name, start, entry.file_size, entry.CRC, self._unverified)
             self._records.setdefault(name, record)
         return self._records[name]
 
+    def _find_start(self, name: str) -> int:
+        entry = self._entries[name]
+        header = self.file.read(self._start + entry.header_offset, _LOCAL_HEADER.size)
+        magic, *lengths = _LOCAL_HEADER.unpack(header)
+        start = entry.header_offset + len(header) + sum(lengths)
+        if magic != _MAGIC or start + entry.file_size > self._size:
+            raise DamageError(
+                f"{self.file} is malformed: the record {name!r} is not where the directory says"
+            )
+        return self._start + int(start)
 
-class Archives(list[Archive]):
+
+class Archives:
     """All that a source has opened."""
 
+    def __init__(self) -> None:
+        self._opened: list[Archive] = []
+        self._unverified: set[Record] = set()
+
+    def open(self, file: Location, start: int = 0, size: int | None = None) -> Archive:
+        if size is None and not file.is_file():
+            raise DamageError(f"{file} is {'a link to nothing' if file.is_link() else 'missing'}")
+        self._opened.append(archive := Archive(file, self._unverified, start, size))
+        return archive
+
     def verify_reads(self) -> None:
-        for archive in self:
-            archive.verify_reads()
+        for record in list(self._unverified):
+            record.verify_reads()
 
     def verify(self) -> None:
-        for archive in self:
+        for archive in self._opened:
             archive.verify()
 
     def unchecked(self) -> list[str]:
-        names = {archive.file.name for archive in self if not archive.has_crcs}
+        names = {archive.file.name for archive in self._opened if not archive.has_crcs}
         return [_describe_without_crcs(names)] if names else []
 
 
@@ -221,7 +256,26 @@ def check_zip(file: Location) -> list[str]:
 
 
 def _describe_without_crcs(names: Iterable[str]) -> str:
-    return f"flipped bytes in {format_names(names)}, which torch.save wrote with CRCs turned off"
+    return (
+        f"flipped bytes in {format_names(names)}, which torch.save wrote with CRCs turned off, or "
+        "in its old format"
+    )
+
+
+def wrapped_kind(node: Stub) -> str | None:
+    """The class of a tensor that has no storage of its own, such as `DTensor`."""
+    is_typed = node.name.endswith("._rebuild_from_type_v2") and node.arguments
+    if is_typed and node.arguments[0].name.endswith("._rebuild_wrapper_subclass"):
+        return str(node.arguments[1].name.rpartition(".")[2])
+    return None
+
+
+def _stored_as(kind: Stub) -> str:
+    """By the class of a storage."""
+    name = kind.name.rpartition(".")[2].removesuffix("Storage")
+    if name not in _STORAGE_TYPES:
+        raise CheckpointError(f"it has a {kind.name}, which safetensors cannot hold")
+    return _STORAGE_TYPES[name]
 
 
 def dtype_of(node: Stub) -> str:

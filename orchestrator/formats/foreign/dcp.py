@@ -6,21 +6,24 @@ data file ends in a safetensors file that has all its tensors.
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from math import prod
 from typing import Any, NamedTuple
 
 from orchestrator.errors import CheckpointError, DamageError, format_names, parsing
 from orchestrator.formats import limits
 from orchestrator.formats.containers import pickles
+from orchestrator.formats.containers.pickles import fields_of
 from orchestrator.formats.containers.safetensors import Header, piece_in, read_header
 from orchestrator.formats.containers.torch_zip import Archive, Archives, dtype_of, is_zip
+from orchestrator.formats.containers.values import value_of
+from orchestrator.formats.foreign import trees
 from orchestrator.formats.foreign.naming import models_in, visible_names
 from orchestrator.formats.source import NO_CHECKSUMS, OTHER_STEPS, Source
 from orchestrator.storage import Location
-from orchestrator.tensors.pieces import Piece, StoredTensor, Tiling, read_numbers
+from orchestrator.tensors.pieces import Piece, Readable, StoredTensor, Tiling, read_numbers
 from orchestrator.tensors.regions import Box, Shape
 
 _METADATA = ".metadata"
@@ -40,29 +43,26 @@ class _Listing:
 
     tensors: dict[str, tuple[str, Shape, dict[Box, _Place]]] = field(default_factory=dict)
     chunks: list[tuple[str, _Place]] = field(default_factory=list)  # every copy, by tensor
-    objects: list[_Place] = field(default_factory=list)
+    objects: list[tuple[str, _Place]] = field(default_factory=list)  # likewise
     paths: dict[str, Sequence[str | int]] = field(default_factory=dict)
     keys: set[str] = field(default_factory=set)
 
     @property
     def places(self) -> list[_Place]:
-        return [*self.objects, *(place for _, place in self.chunks)]
+        return [place for _, place in (*self.objects, *self.chunks)]
 
     def add(self, file: Location) -> None:
-        metadata = _fields(pickles.parse(limits.read_small(file)))
+        metadata = fields_of(pickles.parse(limits.read_small(file)))
         entries = metadata["state_dict_metadata"]
         limits.check_count(len(entries))
         places = dict(map(_place, metadata["storage_data"].items()))
         for key, entry in entries.items():
             if entry.name.endswith(".TensorStorageMetadata"):
-                self._add_tensor(key, _fields(entry), places)
+                self._add_tensor(key, fields_of(entry), places)
             elif not entry.name.endswith(".BytesStorageMetadata"):
                 raise ValueError(f"{key!r} is neither a tensor nor bytes")
         for (key, _), place in places.items():
-            if key in self.tensors:
-                self.chunks.append((key, place))
-            else:
-                self.objects.append(place)
+            (self.chunks if key in self.tensors else self.objects).append((key, place))
         paths = metadata.get("planner_data") or {}
         self.paths |= {key: _path(key, path) for key, path in paths.items()}
         self.keys.update(entries)
@@ -74,7 +74,7 @@ class _Listing:
         dtype = dtype_of(properties["dtype"] if isinstance(properties, dict) else properties[0])
         shape = limits.shape(entry["size"])
         *first, boxes = self.tensors.setdefault(key, (dtype, shape, {}))
-        for chunk in map(_fields, entry["chunks"] if first == [dtype, shape] else ()):
+        for chunk in map(fields_of, entry["chunks"] if first == [dtype, shape] else ()):
             box = Box(limits.integers(chunk["offsets"]), limits.shape(chunk["sizes"]))
             if not prod(box.size):
                 continue
@@ -100,7 +100,11 @@ def read(folder: Location) -> Source:
         )
     with parsing(folder / metadata[0]):
         chunks = _Chunks(folder, listing)
-        tensors = {key: chunks.join(key, *entry) for key, entry in listing.tensors.items()}
+        # The paths are in the order of the state dict.
+        keys = dict.fromkeys(
+            key for key in (*listing.paths, *listing.tensors) if key in listing.tensors
+        )
+        tensors = {key: chunks.join(key, *listing.tensors[key]) for key in keys}
         models = models_in(tensors, listing.paths)
         counted = _check_one_step(listing, chunks)
         files = {place.file for place in listing.places}
@@ -111,7 +115,7 @@ def read(folder: Location) -> Source:
         unchecked.append(f"whether ranks after {len(metadata) - 1} had tensors of their own")
 
     def verify_rest() -> None:
-        for place in listing.objects if chunks.headers else listing.places:
+        for _, place in listing.objects if chunks.headers else (*listing.objects, *listing.chunks):
             chunks.archive(place).verify()
 
     return Source(
@@ -121,10 +125,23 @@ def read(folder: Location) -> Source:
         models=models,
         ranks=len(ranks) or None,
         own_files={*files, *metadata},
+        state=_state(listing, tensors, chunks),
         unchecked=lambda: unchecked + chunks.opened.unchecked(),
         verify_reads=chunks.opened.verify_reads,
         verify_rest=verify_rest,
     )
+
+
+def _state(listing: _Listing, tensors: Mapping[str, Readable], chunks: "_Chunks") -> trees.Lazy:
+    def read_object(place: _Place) -> Any:
+        return value_of(archive := chunks.archive(place), archive.root)
+
+    leaves: dict[str, Callable[[], Any]] = {
+        key: partial(read_object, place) for key, place in reversed(listing.objects)
+    }
+    leaves |= trees.lazy(tensors)
+    keys = dict.fromkeys([*listing.paths, *leaves])
+    return trees.nest([(listing.paths.get(k) or [k], leaves[k]) for k in keys if k in leaves])
 
 
 def _is_metadata(name: str) -> bool:
@@ -159,7 +176,7 @@ class _Chunks:
         first = listing.chunks[0][1] if listing.chunks else None
         is_zipped = not first or is_zip(files[first.file], first.start)
         ends = dict.fromkeys(files, 0)
-        for place in listing.places if is_zipped else listing.objects:
+        for _, place in (*listing.objects, *listing.chunks) if is_zipped else listing.objects:
             ends[place.file] = max(ends[place.file], place.start + place.size)
         for name, file in files.items():
             if not is_zipped:
@@ -195,14 +212,7 @@ class _Chunks:
             return tensor.dtype, tensor.shape, tensor.piece()
 
     def _open(self, place: _Place) -> Archive:
-        archive = Archive(self.folder / place.file, place.start, place.size)
-        self.opened.append(archive)
-        return archive
-
-
-def _fields(node: pickles.Stub) -> dict[str, Any]:
-    """A dataclass's fields. With slots, its state is a pair of dicts."""
-    return dict(node.state[1] if isinstance(node.state, list) else node.state)
+        return self.opened.open(self.folder / place.file, place.start, place.size)
 
 
 def _path(key: str, parts: Sequence[Any]) -> Sequence[str | int]:
@@ -215,7 +225,7 @@ def _path(key: str, parts: Sequence[Any]) -> Sequence[str | int]:
 
 
 def _place(item: tuple[Any, Any]) -> tuple[tuple[str, Shape], _Place]:
-    index, info = map(_fields, item)
+    index, info = map(fields_of, item)
     if info.get("transform_descriptors"):
         raise CheckpointError(
             "a stream extension compresses or encrypts it, which is not supported"

@@ -1,4 +1,4 @@
-"""Hugging Face safetensors: one file, or shards with an index."""
+"""Hugging Face weights, as safetensors or from `torch.save`: one file, or shards with an index."""
 
 import re
 from collections import defaultdict
@@ -8,6 +8,8 @@ from dataclasses import replace
 from orchestrator.errors import CheckpointError, DamageError, format_names, parsing
 from orchestrator.formats import limits
 from orchestrator.formats.containers.safetensors import piece_in, read_header
+from orchestrator.formats.containers.torch_zip import Archives
+from orchestrator.formats.foreign import torch_save
 from orchestrator.formats.foreign.naming import plain_model, visible_names
 from orchestrator.formats.source import NO_CHECKSUMS, Model, Source, WeightSet
 from orchestrator.libraries.hf_names import (
@@ -20,13 +22,29 @@ from orchestrator.libraries.hf_names import (
 from orchestrator.storage import Location
 from orchestrator.tensors.pieces import Readable, StoredTensor
 
-_USUAL = (WEIGHTS, DIFFUSERS_WEIGHTS, ADAPTER_WEIGHTS)
-_VARIANT = re.compile(r"(?<=model)\.[\w-]+(?=\.safetensors$)")  # as in model.fp16.safetensors
-_ACCELERATES = re.compile(r"(model_[0-9]+)\.safetensors")  # its second model, and further ones
+FORMATS = (_SAFE, _PICKLED) = ("safetensors", "pytorch_model.bin")
+# By preference, each with the name that it has in an export.
+_USUAL = (
+    {name: name for name in (WEIGHTS, DIFFUSERS_WEIGHTS, ADAPTER_WEIGHTS)},
+    {
+        "pytorch_model.bin": WEIGHTS,
+        "pytorch_model_fsdp.bin": WEIGHTS,
+        "diffusion_pytorch_model.bin": DIFFUSERS_WEIGHTS,
+        "adapter_model.bin": ADAPTER_WEIGHTS,
+    },
+)
+_VARIANT = re.compile(r"(?<=model)\.[\w-]+(?=\.(safetensors|bin)$)")  # as in model.fp16.bin
+# Its second model, and further ones.
+_ACCELERATES = re.compile(r"(?:pytorch_)?(model_[0-9]+)\.(?:safetensors|bin)")
 
 
 def recognises(names: Sequence[str]) -> bool:
     return bool(_candidates(names))
+
+
+def is_its_file(name: str) -> bool:
+    whole = _set_of(name)
+    return bool(set_of(name) or (whole and (whole != name or _VARIANT.sub("", whole) in _USUAL[1])))
 
 
 def main_file(folder: Location) -> Location:
@@ -40,9 +58,9 @@ def main_file(folder: Location) -> Location:
 
 
 def read(folder: Location) -> Source:
-    source = read_file(main_file(folder))
+    source = read_file(main_file(folder), archives := Archives())
     others = {
-        match[1]: read_file(folder / name)
+        match[1]: read_file(folder / name, archives)
         for name in visible_names(folder)
         if (match := _ACCELERATES.fullmatch(name))
     }
@@ -53,49 +71,50 @@ def read(folder: Location) -> Source:
         source,
         tensors={**source.tensors, **tensors},
         models={"model": source.models[""], **{key: o.models[""] for key, o in others.items()}},
-        own_files=[*source.own_files, *(f"{key}.safetensors" for key in others)],
+        own_files=[name for each in (source, *others.values()) for name in each.own_files],
     )
 
 
-def read_file(file: Location) -> Source:
+def read_file(file: Location, archives: Archives | None = None) -> Source:
     """One shard stands for all that its index lists."""
-    whole = set_of(file.name) or file.name
+    whole, archives = _set_of(file.name) or file.name, archives or Archives()
     if file.name != whole and not file.name.endswith(".json"):
         if file.name.startswith("shard-") and "DCP_SHARDING_INFO" in read_header(file).metadata:
             raise CheckpointError(f"{file} is one shard of several; name its folder")
         if not (index := _index(file.parent, whole)).is_file():
-            return replace(_read(file, whole), missing_index=index)
-        if file.name not in (source := _read(index, whole)).own_files:
+            return replace(_read(file, whole, archives), missing_index=index)
+        if file.name not in (source := _read(index, whole, archives)).own_files:
             raise CheckpointError(f"{file} is a shard of another save than {index}")
         return source
-    return _read(file, whole)
+    return _read(file, whole, archives)
 
 
-def _read(file: Location, whole: str) -> Source:
+def _read(file: Location, whole: str, archives: Archives) -> Source:
     absent: dict[str, str] = {}
     own_files = [file.name]
-    weights = _indexed(file, absent, own_files) if file.name.endswith(".json") else _single(file)
-    name = _VARIANT.sub("", whole)
+    weights, is_safe = _weights(file, archives, absent, own_files), whole.endswith(".safetensors")
     model: Model = replace(
         plain_model(weights.tensors),
-        file_name=name if name in _USUAL else WEIGHTS,
+        file_name=(_USUAL[0] | _USUAL[1]).get(_VARIANT.sub("", whole), WEIGHTS),
         metadata=weights.metadata,
     )
     return Source(
-        "safetensors",
+        _SAFE if is_safe else _PICKLED,
         file.parent,
         model.tensors,
         {"": model},
         own_files=own_files,
         absent=absent,
-        unchecked=lambda: [NO_CHECKSUMS],
+        unchecked=lambda: [NO_CHECKSUMS] * is_safe + archives.unchecked(),
+        verify_reads=archives.verify_reads,
+        verify_rest=archives.verify,
     )
 
 
 def read_set(folder: Location, name: str) -> WeightSet:
     """By the name that it would have as one file."""
     file, absent = _entry_point(folder, name), dict[str, str]()
-    weights = _indexed(file, absent, []) if file.name.endswith(".json") else _single(file)
+    weights = _weights(file, Archives(), absent, [])
     if absent:
         raise describe_absent(absent)
     return weights
@@ -108,14 +127,25 @@ def describe_absent(absent: dict[str, str]) -> DamageError:
 
 
 def _candidates(names: Sequence[str]) -> list[str]:
-    sets = {whole for name in names if (whole := set_of(name))}
-    usual = [name for name in _USUAL if name in sets]
-    return usual[:1] or sorted(name for name in sets if _VARIANT.sub("", name) in _USUAL)
+    sets = {whole for name in names if (whole := _set_of(name))}
+    for usual in _USUAL:
+        plain = [name for name in usual if name in sets]
+        if found := plain[:1] or sorted(name for name in sets if _VARIANT.sub("", name) in usual):
+            return found
+    return []
+
+
+def _set_of(name: str) -> str | None:
+    """Both kinds of file name their shards and their index alike."""
+    if whole := set_of(name):
+        return whole
+    whole = set_of(re.sub(r"\.bin(?=$|\.index)", ".safetensors", name))
+    return whole and whole.removesuffix("safetensors") + "bin"
 
 
 def _entry_point(folder: Location, whole: str) -> Location:
     if whole not in folder.names():
-        is_sharded = any(name != whole and set_of(name) == whole for name in visible_names(folder))
+        is_sharded = any(name != whole and _set_of(name) == whole for name in visible_names(folder))
         return _index(folder, whole) if is_sharded else folder / whole
     if (folder / index_of(whole)).is_file():
         raise DamageError(
@@ -127,12 +157,21 @@ def _entry_point(folder: Location, whole: str) -> Location:
 
 def _index(folder: Location, whole: str) -> Location:
     for name in visible_names(folder):
-        if name.endswith(".json") and set_of(name) == whole:
+        if name.endswith(".json") and _set_of(name) == whole:
             return folder / name
     return folder / index_of(whole)
 
 
-def _single(file: Location) -> WeightSet:
+def _weights(
+    file: Location, archives: Archives, absent: dict[str, str], own_files: list[str]
+) -> WeightSet:
+    is_index = file.name.endswith(".json")
+    return _indexed(file, archives, absent, own_files) if is_index else _single(file, archives)
+
+
+def _single(file: Location, archives: Archives) -> WeightSet:
+    if file.name.endswith(".bin"):
+        return WeightSet(torch_save.load_state_dict(file, archives))
     if not file.is_file():
         raise DamageError(f"{file} is {'a link to nothing' if file.is_link() else 'missing'}")
     header = read_header(file)
@@ -143,7 +182,9 @@ def _single(file: Location) -> WeightSet:
     return WeightSet(tensors, header.metadata)
 
 
-def _indexed(index: Location, absent: dict[str, str], own_files: list[str]) -> WeightSet:
+def _indexed(
+    index: Location, archives: Archives, absent: dict[str, str], own_files: list[str]
+) -> WeightSet:
     """Some tools list a tied tensor that they leave out. Only the model can tell that from loss."""
     if not index.is_file():
         raise DamageError(f"{index} is missing: the save did not finish")
@@ -158,7 +199,7 @@ def _indexed(index: Location, absent: dict[str, str], own_files: list[str]) -> W
         for file, names in listed.items():
             if "/" in file:
                 raise DamageError(f"the file name {file!r} leads out of {index.parent}")
-            shard = _single(index.parent / file)
+            shard = _single(index.parent / file, archives)
             if unlisted := shard.tensors.keys() - names:
                 raise describe_absent(dict.fromkeys(unlisted, str(index.parent / file)))
             absent |= dict.fromkeys(sorted(names - shard.tensors.keys()), str(index.parent / file))

@@ -1,17 +1,19 @@
 """Another tool's run: numbered checkpoints, and perhaps a final model beside them."""
 
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 from orchestrator.errors import CheckpointError, format_names
 from orchestrator.formats import limits
-from orchestrator.formats.foreign import huggingface
+from orchestrator.formats.foreign import huggingface, torch_save
 from orchestrator.formats.foreign.naming import visible_names
+from orchestrator.formats.foreign.training_files import TRAINER_STATE
 from orchestrator.storage import Location
 
 _NUMBERED = re.compile(r"(checkpoint|global_step|step|iter|epoch|)[-_]?([0-9]+)")
-_TRAINER_STATE = "trainer_state.json"
+_NUMBER_IN_FILE = re.compile(r"(?:step|iter|epoch|checkpoint|ckpt)[-_=]?([0-9]{1,18})")
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
 
 
@@ -25,12 +27,28 @@ def numbered(folder: Location) -> dict[str, dict[int, Location]]:
     return series
 
 
-def newest(folder: Location) -> Location | None:
+def checkpoints_in(folder: Location) -> list[Location]:
+    """Oldest first."""
     series = numbered(folder)
     if len(series) > 1:
         names = (each.name for checkpoints in series.values() for each in checkpoints.values())
         raise CheckpointError(f"{folder} holds several series; name one of {format_names(names)}")
-    return next((each for checkpoints in series.values() for each in checkpoints.values()), None)
+    folders = [each for checkpoints in series.values() for each in checkpoints.values()]
+    return folders[::-1] or [folder / name for name in _files_in_order(visible_names(folder))]
+
+
+def _files_in_order(names: Sequence[str]) -> list[str]:
+    """Of `torch.save`, if their names differ in numbers alone. Lightning's `last` repeats one."""
+    files = [name for name in names if torch_save.NAME.fullmatch(name)]
+    files = [name for name in files if name != "last.ckpt"] or files
+    numbers = {tuple(map(int, _NUMBER_IN_FILE.findall(name))): name for name in files}
+    is_series = len({re.sub("[0-9]+", "", name) for name in files}) == 1
+    return [numbers[n] for n in sorted(numbers)] if is_series and len(numbers) == len(files) else []
+
+
+def newest(folder: Location) -> Location | None:
+    last = folder / "last.ckpt"
+    return last if last.is_file() else next(reversed(checkpoints_in(folder)), None)
 
 
 def beside_final(folder: Location) -> dict[int, Location]:
@@ -63,7 +81,7 @@ def newer_than_final(folder: Location) -> Location | None:
 
 def _trainer_state(folder: Location) -> dict[str, Any]:
     with suppress(OSError, CheckpointError, ValueError, TypeError):
-        return dict(limits.parse_json(limits.read_small(folder / _TRAINER_STATE)))
+        return dict(limits.parse_json(limits.read_small(folder / TRAINER_STATE)))
     return {}
 
 

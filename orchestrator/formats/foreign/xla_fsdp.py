@@ -24,7 +24,8 @@ def recognises(names: Sequence[str]) -> bool:
 
 def read(folder: Location, like: str | None = None) -> Source:
     """`like` is any one file of the save that is meant, where the folder holds several."""
-    archives = Archives(map(Archive, _files(folder, like)))
+    opened = Archives()
+    archives = [opened.open(file) for file in _files(folder, like)]
     main = archives[0]
     for rank, archive in enumerate(archives):
         with parsing(archive.file):
@@ -55,9 +56,9 @@ def read(folder: Location, like: str | None = None) -> Source:
         step=counters.get("step", counters.get("global_step")),
         ranks=len(archives),
         own_files=[archive.file.name for archive in archives],
-        unchecked=lambda: ([] if counters else [OTHER_STEPS]) + archives.unchecked(),
-        verify_reads=archives.verify_reads,
-        verify_rest=archives.verify,
+        unchecked=lambda: ([] if counters else [OTHER_STEPS]) + opened.unchecked(),
+        verify_reads=opened.verify_reads,
+        verify_rest=opened.verify,
     )
 
 

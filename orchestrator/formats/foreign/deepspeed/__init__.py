@@ -1,0 +1,1 @@
+"""DeepSpeed's own checkpoints: ZeRO, pipelines, experts and the universal layout."""

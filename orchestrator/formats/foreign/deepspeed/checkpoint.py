@@ -1,0 +1,261 @@
+"""Finds the files of one save, and checks that they belong together.
+
+Trainable weights come from the optimizer's fp32 masters, where it has those by name.
+"""
+
+import re
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from math import prod
+from typing import Any
+
+from orchestrator.errors import CheckpointError, DamageError, format_ranks, parsing
+from orchestrator.formats import limits
+from orchestrator.formats.containers.pickles import Stub
+from orchestrator.formats.containers.torch_zip import Archive, Archives
+from orchestrator.formats.containers.values import value_of
+from orchestrator.formats.foreign import torch_save
+from orchestrator.formats.foreign.deepspeed import modules, partitions, universal
+from orchestrator.formats.foreign.deepspeed.partitions import Buffer, inner_state, zero_state
+from orchestrator.formats.foreign.naming import plain_model, visible_names
+from orchestrator.formats.source import MASTER, OTHER_STEPS, Model, Source
+from orchestrator.storage import Location
+
+_OPTIMIZER = re.compile(r"(bf16_)?zero_pp_rank_([0-9]+)_mp_rank_([0-9]+)_optim_states\.pt")
+_MODEL = re.compile(r"(zero_pp_rank_[0-9]+_)?mp_rank_[0-9]+_model_states\.pt")
+_UNSHARDED_MODEL = "mp_rank_{:02}_model_states.pt"
+_SHARDED_MODEL = "zero_pp_rank_{}_mp_rank_00_model_states.pt"
+_SLICED = re.compile(
+    r"layer_[0-9]+-model_(?!00-)[0-9]+-.*|(zero_pp_rank|layer)_.*_mp_rank_(?!00_)[0-9]+_model_.*"
+)
+_OF_THE_MODULE = re.compile(r"module|optimizer|buffer_names|shared_params|(frozen_)?param_\w+")
+
+
+def recognises(names: Sequence[str]) -> bool:
+    return any(name.endswith(("model_states.pt", "_optim_states.pt")) for name in names)
+
+
+def read(folder: Location) -> Source:
+    with parsing(folder):
+        return _Save(folder).as_source()
+
+
+class _Save:
+    def __init__(self, folder: Location) -> None:
+        self.folder, self.archives = folder, Archives()
+        self.names = [name for name in visible_names(folder) if name.endswith("_states.pt")]
+        self.open = cache(lambda name: self.archives.open(folder / name))
+        self.is_universal = (folder / universal.FOLDER).is_folder()
+        first_ranks = self._open_optimizers(0)
+        self.is_stage_3 = any(
+            name.startswith("zero_") and _MODEL.fullmatch(name) for name in self.names
+        ) or any("fp32_flat_groups" in zero_state(each) for each in first_ranks[:1])
+        self.main = self.open((_SHARDED_MODEL if self.is_stage_3 else _UNSHARDED_MODEL).format(0))
+        with parsing(self.main.file):
+            self.is_pipeline = self.main.root["module"] is None
+            self.models = self._open_models(len(first_ranks))
+        self.stages = self.models if self.is_pipeline else [self.main]
+        self.optimizers = [first_ranks, *map(self._open_optimizers, range(1, len(self.stages)))]
+        self.shapes = [partitions.shapes_by_buffer(stage.root) for stage in self.stages]
+        self.universal = (
+            universal.Universal(folder, self.shapes, self.archives) if self.is_universal else None
+        )
+        self.buffers = [] if self.universal else self._find_buffers()
+
+    def as_source(self) -> Source:
+        _check_one_step(self.models, [model.root.get("global_steps") for model in self.models])
+        dated = [_check_optimizer_steps(ranks) for ranks in self.optimizers]
+        counted = all(dated) and not (self.is_pipeline or self.main.root.get("num_experts"))
+        model, step = self._model(), self.main.root.get("global_steps")
+        stage = "3" if self.is_stage_3 else "1/2" if self.buffers else "0"
+        return Source(
+            format="DeepSpeed universal" if self.universal else f"DeepSpeed ZeRO-{stage}",
+            folder=self.folder,
+            tensors=model.tensors,
+            models={"": model},
+            step=step if type(step) is int else None,
+            ranks=sum(map(len, self.optimizers)) or None,
+            own_files=[*self.names, universal.FOLDER],
+            state=self._state(),
+            unchecked=lambda: ([] if counted else [OTHER_STEPS]) + self.archives.unchecked(),
+            verify_reads=self.archives.verify_reads,
+            verify_rest=self._verify_rest,
+        )
+
+    def _open_models(self, ranks: int) -> list[Archive]:
+        root = self.main.root
+        (size,) = limits.integers([root.get("mp_world_size", 1)])
+        stages = root.get("checkpoint_parallel_dimensions", {}).get("pp_degree", size)
+        is_sliced = size > (stages if self.is_pipeline else 1) or any(
+            map(_SLICED.fullmatch, self.names)
+        )
+        is_whole = self.is_universal and not root.get("frozen_param_shapes")
+        if (is_sliced and not is_whole) or root.get("ds_autoep_layers"):
+            raise CheckpointError(
+                f"{self.folder} is from tensor parallelism or AutoEP, whose files do not say how "
+                "the weights were cut. Convert it with DeepSpeed's ds_to_universal first."
+            )
+        (ranks,) = limits.integers([ranks or root.get("dp_world_size", 1)])
+        pattern, count = (_SHARDED_MODEL, ranks) if self.is_stage_3 else (_UNSHARDED_MODEL, size)
+        limits.check_count(count)
+        present = [
+            name for name in self.names if _MODEL.fullmatch(name) and not _SLICED.fullmatch(name)
+        ]
+        return self._open_exactly([pattern.format(index) for index in range(count)], present)
+
+    def _open_optimizers(self, stage: int) -> list[Archive]:
+        found = [m for m in map(_OPTIMIZER.fullmatch, self.names) if m and int(m[3]) == stage]
+        if not found:
+            return []
+        first = min(found, key=lambda match: int(match[2]))
+        size = _world_size(self.open(first[0]))
+        name = f"{first[1] or ''}zero_pp_rank_{{}}_mp_rank_{stage:02}_optim_states.pt"
+        archives = self._open_exactly([*map(name.format, range(size))], [m[0] for m in found])
+        for archive in archives:
+            if _world_size(archive) != size:
+                raise DamageError(
+                    f"{archive.file} is stale: it is from a run on another number of ranks"
+                )
+        return archives
+
+    def _open_exactly(self, wanted: Sequence[str], present: Sequence[str]) -> list[Archive]:
+        if missing := sorted(set(wanted) - set(present)):
+            raise DamageError(f"{self.folder / missing[0]} is missing")
+        if stale := sorted(set(present) - set(wanted)):
+            raise DamageError(
+                f"{self.folder / stale[0]} is stale: it belongs to another save. Remove it."
+            )
+        return [self.open(name) for name in wanted]
+
+    def _find_buffers(self) -> list[Buffer]:
+        found: list[Buffer] = []
+        config = self.main.root.get("ds_config") or {}
+        is_data_first = bool(config.get("use_data_before_expert_parallelism"))
+        for stage, (shapes, ranks) in enumerate(zip(self.shapes, self.optimizers, strict=True)):
+            if shapes and not ranks:
+                raise DamageError(
+                    f"{self.folder} lacks its *_mp_rank_{stage:02}_optim_states.pt files, which "
+                    "hold the weights"
+                )
+            if self.is_stage_3:
+                found += partitions.stage_3_buffers(shapes, ranks)
+            elif ranks:
+                found += partitions.flat_buffers(shapes, ranks, is_data_first)
+        return found
+
+    def _model(self) -> Model:
+        root = self.main.root
+        masters = self.universal.masters() if self.universal else {}
+        for buffer in reversed(self.buffers):  # a tie's first stage prevails
+            masters |= buffer.cut(buffer.masters)
+        tensors = modules.of_module(
+            self.models if self.is_stage_3 else [self.main], self.is_stage_3
+        )
+        if self.is_pipeline and not self.universal:
+            tensors = modules.of_layers(self.folder, self.names, masters, self.archives)
+            if not masters:
+                modules.check_layers_are_there(self.folder, self.stages, tensors)
+        for name in modules.expert_files(self.main):
+            tensors |= torch_save.load_state_dict(self.folder / name, self.archives)
+        # A tie has its master under one name alone.
+        replaced = {id(tensors[name]): each for name, each in masters.items() if name in tensors}
+        tensors = {name: replaced.get(id(each), each) for name, each in tensors.items()} | masters
+        for alias, owner in (root.get("shared_params") or {}).items():
+            if (
+                owner in tensors
+                and tensors.get(alias, tensors[owner]).shape == tensors[owner].shape
+            ):
+                tensors[alias] = tensors[owner]
+        buffers = [name for stage in self.stages for name in stage.root["buffer_names"]]
+        for name, node in (root["module"] or {}).items():
+            if name not in tensors and self.main.tensor(node):
+                raise DamageError(f"{self.main.file} holds only a placeholder for {name!r}")
+        if self.is_pipeline and self.universal and buffers:
+            raise DamageError(f"{self.folder} lacks the buffer {buffers[0]!r}; name the original")
+        order = [*(root["module"] or ()), *tensors]
+        return plain_model({name: tensors[name] for name in order if name in tensors}, buffers)
+
+    def _state(self) -> dict[str, Callable[[], Any]]:
+        """The engine's counters, its scheduler, and whatever was given as `client_state`."""
+        state: dict[str, Callable[[], Any]] = {
+            name: partial(value_of, self.main, node)
+            for name, node in self.main.root.items()
+            if isinstance(name, str) and node is not None and not _OF_THE_MODULE.fullmatch(name)
+        }
+        if self.buffers or self.universal or self.main.root.get("optimizer"):
+            state["optimizer"] = cache(self._optimizer)
+        scaler = zero_state(self.optimizers[0][0]).get("loss_scaler") if self.buffers else None
+        if isinstance(scaler, Stub) and scaler.state.get("dynamic"):
+            state["loss_scaler"] = partial(value_of, self.optimizers[0][0], scaler.state)
+        return state
+
+    def _optimizer(self) -> dict[str, Any]:
+        with parsing(self.folder):
+            if self.universal:
+                return self.universal.optimizer()
+            if self.buffers:
+                return partitions.optimizer_of(self.buffers)
+            if self.is_pipeline or self.main.root.get("num_experts"):
+                raise CheckpointError(
+                    f"without ZeRO, {self.folder} has optimizer state by position on each stage or "
+                    "expert rank, which does not say whose it is"
+                )
+            saved = value_of(self.main, self.main.root["optimizer"])
+            optimizer = saved.get("optimizer_state_dict", saved)  # wrapped, in half precision
+            for group, masters in zip(
+                optimizer["param_groups"], saved.get("fp32_groups", ()), strict=False
+            ):
+                for index, master in zip(group["params"], masters, strict=True):
+                    optimizer["state"].setdefault(index, {})[MASTER] = master
+            return dict(optimizer)
+
+    def _verify_rest(self) -> None:
+        if self.universal:
+            self._optimizer()
+        for name in self.names:
+            if name.startswith("expp_rank_"):
+                self.open(name)
+        self.archives.verify()
+
+
+def _world_size(archive: Archive) -> int:
+    with parsing(archive.file):
+        count = zero_state(archive)["partition_count"]
+        size = max(limits.integers(count if isinstance(count, list) else [count]))
+        limits.check_count(size)
+        return max(size, 1)
+
+
+def _check_one_step(archives: Sequence[Archive], marks: Sequence[Any]) -> None:
+    usual = max(marks, key=marks.count)
+    for archive, mark in zip(archives, marks, strict=True):
+        if mark != usual:
+            others = format_ranks(rank for rank, other in enumerate(marks) if other == usual)
+            first = archives[marks.index(usual)].file.name
+            raise DamageError(f"{archive.file} is from another step than {first} ({others})")
+
+
+def _check_optimizer_steps(optimizers: Sequence[Archive]) -> bool:
+    """Whether the optimizer counts its steps. Those and the learning rates must agree."""
+    marks = []
+    for archive in optimizers:
+        with parsing(archive.file):
+            inner = inner_state(zero_state(archive)) or {"state": {}, "param_groups": []}
+            groups = inner["param_groups"]
+            steps = [
+                holder["step"] for holder in (*inner["state"].values(), *groups) if "step" in holder
+            ]
+            values = (
+                [_number(archive, n) for n in nodes]
+                for nodes in (steps, (g.get("lr") for g in groups))
+            )
+            marks.append(tuple(values))
+    if marks:
+        _check_one_step(optimizers, marks)
+    return len(marks) < 2 or bool(marks[0][0])
+
+
+def _number(archive: Archive, node: Any) -> float | None:
+    if tensor := archive.tensor(node):
+        return tensor.item() if prod(tensor.shape) == 1 else None
+    return node if isinstance(node, int | float) else None

@@ -1,0 +1,192 @@
+"""verl's FSDP checkpoints: each rank's `state_dict()` in a file of its own."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from functools import cache, partial
+from math import prod
+from typing import Any
+
+from orchestrator.errors import CheckpointError, DamageError, parsing
+from orchestrator.formats import limits
+from orchestrator.formats.containers.shards import Shard, join, shard_in
+from orchestrator.formats.containers.torch_zip import Archives
+from orchestrator.formats.containers.values import value_of
+from orchestrator.formats.foreign import torch_save, trees
+from orchestrator.formats.foreign.naming import plain_model, visible_names
+from orchestrator.formats.source import OTHER_STEPS, Source
+from orchestrator.storage import Location
+from orchestrator.tensors.derived import Concat, Reshape, narrow
+from orchestrator.tensors.pieces import Readable
+from orchestrator.tensors.regions import Shape
+
+FORMAT = "verl"
+MODEL_FILES = "huggingface"  # a folder, with the config and tokenizer
+_FILE = re.compile(r"(model|optim|extra_state)_world_size_([0-9]{1,8})_rank_([0-9]{1,8})\.pt")
+_STEP = re.compile(r"global_step_([0-9]{1,18})")
+_LAYER = re.compile(r".*?\.[0-9]+\.")
+
+
+def recognises(names: Sequence[str]) -> bool:
+    return any(map(_FILE.fullmatch, names))
+
+
+def read(folder: Location) -> Source:
+    found = [match for name in visible_names(folder) if (match := _FILE.fullmatch(name))]
+    names, size = {match[0] for match in found}, int(found[0][2])
+    for match in found:
+        if int(match[2]) != size or int(match[3]) >= size:
+            raise DamageError(
+                f"{folder / match[0]} and {found[0][0]} belong to different saves. Remove the "
+                "stale one's files."
+            )
+    archives = Archives()
+
+    def files(kind: str) -> list[Location]:
+        wanted = [f"{kind}_world_size_{size}_rank_{r}.pt" for r in range(min(size, len(names) + 1))]
+        if missing := [name for name in wanted if name not in names]:
+            raise DamageError(f"{folder / missing[0]} is missing")
+        return [folder / name for name in wanted]
+
+    ranks = [_load(file, archives) for file in files("model")]
+    with parsing(folder):
+        _check_same_keys(files("model"), ranks)
+        limits.check_count(len(ranks[0]))
+        joined = {name: _joined(name, [rank[name] for rank in ranks]) for name in ranks[0]}
+        model = plain_model({name: t for name, t in joined.items() if trees.is_tensor(t)})
+        sharded = {name: each for name, each in ranks[0].items() if isinstance(each, Shard)}
+        shapes = {name: each.shape for name, each in sharded.items()}
+        holders = next((_first_replica([rank[name] for rank in ranks]) for name in sharded), [0])
+
+    @cache
+    def extra(rank: int) -> Any:
+        return torch_save.load(files("extra_state")[rank], archives)
+
+    @cache
+    def optimizer() -> Any:
+        saved = [_load(file, archives) for file in files("optim")]
+        with parsing(folder):
+            return _optimizer(files("optim"), saved, holders, shapes)
+
+    def verify_rest() -> None:
+        if "optim" in kinds:
+            optimizer()
+        for rank in range(size) if "extra_state" in kinds else ():
+            extra(rank)
+        archives.verify()
+
+    kinds = {match[1] for match in found}
+    state: dict[str, Any] = {"optimizer": optimizer} if "optim" in kinds else {}
+    state |= (
+        {"lr_scheduler": lambda: extra(0).get("lr_scheduler")} if "extra_state" in kinds else {}
+    )
+    step = _STEP.fullmatch(folder.parent.name) or _STEP.fullmatch(folder.name)
+    return Source(
+        format=FORMAT,
+        folder=folder,
+        tensors=model.tensors,
+        models={"": model},
+        step=int(step[1]) if step else None,
+        ranks=size,
+        own_files={*names, MODEL_FILES, "fsdp_config.json"},
+        state=state,
+        random_states=[
+            partial(lambda rank: extra(rank).get("rng"), rank)
+            for rank in range(size if "extra_state" in kinds else 0)
+        ],
+        unchecked=lambda: [OTHER_STEPS] * (size > 1) + archives.unchecked(),
+        verify_reads=archives.verify_reads,
+        verify_rest=verify_rest,
+    )
+
+
+def _load(file: Location, archives: Archives) -> Any:
+    archive = archives.open(file)
+    root, archive.root = archive.root, None  # of many ranks, those would not fit into memory
+    return value_of(archive, root, partial(shard_in, archive))
+
+
+def _check_same_keys(files: Sequence[Location], ranks: Sequence[Any]) -> None:
+    for file, rank in zip(files, ranks, strict=True):
+        if rank.keys() != ranks[0].keys():
+            raise DamageError(f"{file} holds other tensors than {files[0].name}")
+
+
+def _joined(name: str, ranks: Sequence[Any]) -> Any:
+    return join(name, ranks) if isinstance(ranks[0], Shard) else ranks[0]
+
+
+def _first_replica(shards: Sequence[Shard]) -> list[int]:
+    """The ranks that hold the model once between them."""
+    axes = [axis for axis, (kind, _) in enumerate(shards[0].placements) if kind == "Replicate"]
+    return [rank for rank, s in enumerate(shards) if not any(s.coordinate[axis] for axis in axes)]
+
+
+def _optimizer(
+    files: Sequence[Location], ranks: Sequence[Any], holders: list[int], shapes: Mapping[str, Shape]
+) -> dict[str, Any]:
+    if ranks[0].keys() != {"state", "param_groups"}:
+        raise CheckpointError(f"{files[0]} is not laid out as the state dict of an optimizer")
+    for file, rank in zip(files, ranks, strict=True):
+        if [g["lr"] for g in rank["param_groups"]] != [g["lr"] for g in ranks[0]["param_groups"]]:
+            raise DamageError(f"{file} is from another step than {files[0].name}")
+    slots: dict[Any, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
+    for number, rank in enumerate(ranks):
+        for index, own in rank["state"].items():
+            for slot, value in own.items():
+                if isinstance(value, Shard) or number in holders:
+                    slots[index][slot].append(value)
+    state = {
+        index: {slot: _joined_slot(f"{index}.{slot}", values) for slot, values in own.items()}
+        for index, own in slots.items()
+    }
+    groups = ranks[0]["param_groups"]
+    if len(groups) == 1 and (named := _by_unit(state, groups[0]["params"], shapes, len(holders))):
+        return {"state": named, "param_groups": [groups[0] | {"params": list(named)}]}
+    return {"state": state, "param_groups": groups}
+
+
+def _joined_slot(name: str, ranks: Sequence[Any]) -> Any:
+    """FSDP1 leaves each rank a flat stretch, as a plain tensor."""
+    is_flat = trees.is_tensor(ranks[0]) and len(ranks[0].shape) == 1
+    return Concat(ranks, 0) if is_flat else _joined(name, ranks)
+
+
+def _by_unit(
+    state: Mapping[Any, Any], indices: Sequence[Any], shapes: Mapping[str, Shape], ranks: int
+) -> dict[str, Any] | None:
+    """Without `use_orig_params`, FSDP1 steps one buffer for each layer, and first one for the rest.
+
+    Nothing records that, so it is believed only if every buffer has exactly the size that follows.
+    """
+    units: dict[str, list[str]] = {"": []}
+    for name in shapes:
+        units.setdefault(layer[0] if (layer := _LAYER.match(name)) else "", []).append(name)
+    rest, *layers = units.values()
+    for root in (rest, [name for name in rest if name != "lm_head.weight"]):  # if that is tied
+        sizes = [sum(prod(shapes[name]) for name in unit) for unit in (root, *layers)]
+        found = [{t.shape for t in state.get(i, {}).values() if _is_moment(t)} for i in indices]
+        if found == [{(size + -size % ranks,)} for size in sizes]:
+            return {
+                name: own
+                for index, unit in zip(indices, (root, *layers), strict=True)
+                for name, own in _cut(state[index], {name: shapes[name] for name in unit}).items()
+            }
+    return None
+
+
+def _is_moment(value: Any) -> bool:
+    return trees.is_tensor(value) and bool(value.shape)
+
+
+def _cut(slots: Mapping[str, Readable], shapes: Mapping[str, Shape]) -> dict[str, Any]:
+    found, start = {}, 0
+    for name, shape in shapes.items():
+        found[name] = {
+            slot: Reshape(narrow(value, 0, start, prod(shape)), shape)
+            if _is_moment(value)
+            else value
+            for slot, value in slots.items()
+        }
+        start += prod(shape)
+    return found

@@ -35,7 +35,7 @@ from orchestrator.libraries.owners import has_adapters
 from orchestrator.libraries.scratch import files_written_by
 from orchestrator.memory.finding import RunNote
 from orchestrator.restore.choosing import Memory, RestoreRequest
-from orchestrator.restore.matching import Restored
+from orchestrator.restore.match import Restored
 from orchestrator.restore.plan import restore
 from orchestrator.run.experts import Samples
 from orchestrator.run.hooks import Commit, CommitHook
@@ -317,17 +317,22 @@ class Checkpointer:
         step: int | None = None,
         weights_only: bool = False,
         strict: bool = True,
+        resume: bool = False,
     ) -> int:
         """Load the newest whole snapshot or checkpoint and return its step, or 0 on a new run.
 
         `source` is one of this run's checkpoints, or else a warm start. That is used only while
         this run is empty, and the other arguments then apply to it. From weights alone, it gives 0.
+        With `resume`, another tool's optimizer, scheduler and step are taken over too.
         """
+        if resume and weights_only:
+            raise CheckpointError("resume=True takes more than the weights; leave out weights_only")
         request = RestoreRequest(
             None if source is None else locate(source),
             None if step is None else check_step(step),
             bool(weights_only),
             bool(strict),
+            bool(resume),
         )
         self._begin("restore")
         self._wait()

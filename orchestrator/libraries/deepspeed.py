@@ -1,12 +1,13 @@
 """Where the tensors of DeepSpeed's expert and tensor parallel layers belong."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch.distributed as dist
 
 from orchestrator.libraries.wrappers import is_a
 from orchestrator.tensors.info import PART
+from orchestrator.tensors.pieces import Readable
 from orchestrator.tensors.places import Block, Place, index_at
 from orchestrator.tensors.regions import Box, strides_of
 
@@ -19,6 +20,20 @@ def places_in(modules: Iterable[tuple[str, Any]]) -> Iterator[tuple[Any, Place]]
             for name, parameter in module.named_parameters(recurse=False):
                 if module.tp_world_size > 1 and (place := _slice(prefix + name, module, parameter)):
                     yield parameter, place
+
+
+def name_ties(module: Any, saved: Mapping[str, Readable]) -> dict[str, Readable]:
+    """Without ZeRO, a pipeline's checkpoint has a tied layer under its number alone."""
+    specs = (
+        module._layer_specs
+        if is_a(module, "deepspeed.runtime.pipe.module", "PipelineModule")
+        else ()
+    )
+    tied = {
+        str(n): f"tied_modules.{spec.key}" for n, spec in enumerate(specs) if hasattr(spec, "key")
+    }
+    parts = ((*name.partition("."), tensor) for name, tensor in saved.items())
+    return {tied.get(first, first) + dot + rest: tensor for first, dot, rest, tensor in parts}
 
 
 def _experts(prefix: str, layer: Any) -> Iterator[tuple[Any, Place]]:

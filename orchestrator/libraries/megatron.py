@@ -2,13 +2,15 @@
 
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from orchestrator.libraries.wrappers import is_a, unwrap
+from orchestrator.tensors.derived import Part
+from orchestrator.tensors.pieces import Readable
 from orchestrator.tensors.places import Block, Place, index_at
 from orchestrator.tensors.regions import Box
 
@@ -18,6 +20,24 @@ _INDEX = re.compile(r"(?:^|(?<=\.)|(?<=\.weight)|(?<=\.bias))\d+(?=\.|$)")
 
 
 def places_in(module: nn.Module) -> Iterator[tuple[Any, Place]]:
+    return ((member, _place(name, member, shards)) for name, member, shards in _sharded(module))
+
+
+def unstack(module: nn.Module, saved: Mapping[str, Readable]) -> dict[str, Readable]:
+    """The tensors of Megatron's own checkpoint, under the names that `places_in` gives."""
+    found, used = {}, set()
+    for name, _, (shard, *_) in _sharded(module):
+        whole, stacked = saved.get(shard.key), shard.prepend_axis_num
+        if whole and whole.shape[:stacked] == tuple(shard.global_shape[:stacked]):
+            box = Box.whole(whole.shape)
+            for dim, index in enumerate(shard.global_offset[:stacked]):
+                box = box.narrow(dim, index, 1)
+            found[_whole_name(name, shard)] = Part(whole, box, (*range(stacked, len(box.size)),))
+            used.add(shard.key)
+    return {name: tensor for name, tensor in saved.items() if name not in used} | found
+
+
+def _sharded(module: nn.Module) -> Iterator[tuple[str, Any, list[Any]]]:
     for prefix, owner in _owners(module, "") if _MAPPING in sys.modules else ():
         members = dict(owner.named_parameters(prefix[:-1])) | dict(owner.named_buffers(prefix[:-1]))
         for name, entry in owner.sharded_state_dict(prefix=prefix).items():
@@ -25,7 +45,7 @@ def places_in(module: nn.Module) -> Iterator[tuple[Any, Place]]:
             is_factory = is_a(entry, _MAPPING, "ShardedTensorFactory")
             shards = tree_leaves(entry.build()) if is_factory else [entry]
             if name in members and all(is_a(each, _MAPPING, "ShardedTensor") for each in shards):
-                yield members[name], _place(name, members[name], shards)
+                yield name, members[name], shards
 
 
 def _owners(module: nn.Module, prefix: str) -> Iterator[tuple[str, Any]]:

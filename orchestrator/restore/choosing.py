@@ -8,7 +8,7 @@ from orchestrator.control.keepers import Keepers
 from orchestrator.control.progress import track_progress
 from orchestrator.control.rank import Rank
 from orchestrator.errors import CheckpointError, format_list
-from orchestrator.formats.detect import resolve_source
+from orchestrator.formats.detect import is_ours, resolve_source
 from orchestrator.formats.ours.run import Attempt, Run, holds_commits
 from orchestrator.memory.finding import Kept, RunNote, Survey, leave_note
 from orchestrator.run.writer import RunWriter
@@ -22,6 +22,7 @@ class RestoreRequest:
     step: int | None = None
     weights_only: bool = False
     strict: bool = True
+    resume: bool = False
 
     def format_call(self, disks: Disks) -> str:
         given = {
@@ -29,6 +30,7 @@ class RestoreRequest:
             "step": self.step,
             "weights_only": self.weights_only or None,
             "strict": None if self.strict else False,
+            "resume": self.resume or None,
         }
         shown = (f"{name}={value}" for name, value in given.items() if value is not None)
         return f"restore({', '.join(shown)})"
@@ -129,7 +131,7 @@ def _choose_stored(
     source = rank.disks.pool(source, {}, str(source))
     if commits := Run(source).commits():
         return replace(_best(commits, source, request.step, tried), is_warm_start=True)
-    if request.step is not None:
+    if request.step is not None and not (request.resume and not is_ours(source)):
         raise CheckpointError(f"step= picks among a run's checkpoints, but {source} is no run")
     return Choice(resolve_source(source)[-1], is_warm_start=True)
 

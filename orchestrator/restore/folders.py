@@ -1,11 +1,12 @@
 """Gives another tool's tensors the live model's names, as its own library would on loading."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from orchestrator.errors import CheckpointError, describe, format_list
 from orchestrator.formats.source import Model
-from orchestrator.libraries import own_folder
+from orchestrator.libraries import deepspeed, megatron, own_folder
 from orchestrator.libraries.hf_names import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
@@ -25,11 +26,27 @@ from orchestrator.state.module import ModuleState
 from orchestrator.tensors.pieces import Readable
 
 
+def inside_wrapper(live: ModuleState, stored: Model) -> tuple[str, Model]:
+    """The model that a LightningModule or the like holds as one attribute, and its prefix there."""
+    names = {info.name for info in live.outline().members}
+    if names and not stored.file_name and names.isdisjoint(stored.tensors):
+        prefixes = {name.partition(".")[0] + "." for name in stored.tensors}
+        fitting = [p for p in prefixes if all(p + name in stored.tensors for name in names)]
+        if len(fitting) == 1:
+            tensors = {name.removeprefix(fitting[0]): t for name, t in stored.tensors.items()}
+            return fitting[0], replace(stored, tensors=tensors)
+    return "", stored
+
+
 def as_loaded(live: ModuleState, stored: Model, mismatches: Mismatches) -> Loaded:
     module, outline = live.engine.module, live.outline()
     names = {name for info in (*outline.members, *outline.saved) for name in info.names}
     names |= {*live.derived, *live.objects}
     as_it_is = Loaded(dict(stored.tensors), set())
+    if not stored.file_name and not stored.tensors.keys() <= names:
+        as_it_is = Loaded(
+            megatron.unstack(module, deepspeed.name_ties(module, stored.tensors)), set()
+        )
     if stored.file_name and own_folder.can_rehearse(module) and not stored.tensors.keys() <= names:
         return _own_folder(live, stored, names) or as_it_is
     if stored.file_name == ADAPTER_WEIGHTS and not stored.tensors.keys() <= names:

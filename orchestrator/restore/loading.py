@@ -8,7 +8,7 @@ from orchestrator.control.progress import track_progress
 from orchestrator.control.rank import Rank
 from orchestrator.errors import reading
 from orchestrator.libraries.merged_adapters import load_merge_state, tuner_layers
-from orchestrator.restore.matching import Match
+from orchestrator.restore.match import Match
 from orchestrator.restore.mismatches import Leftovers
 from orchestrator.restore.targets import Targets
 from orchestrator.state import unsaved_buffers

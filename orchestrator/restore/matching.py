@@ -1,8 +1,8 @@
 """Pairs a checkpoint's tensors and documents with the live state. It changes nothing yet."""
 
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,51 +11,30 @@ from orchestrator.errors import CheckpointError, format_names, parsing, reading
 from orchestrator.export.selection import usual_model
 from orchestrator.formats.detect import is_ours, open_source
 from orchestrator.formats.ours.checkpoint import Checkpoint
-from orchestrator.formats.ours.manifest import Metric, Uptime
 from orchestrator.formats.source import Model, Source
 from orchestrator.restore.choosing import RestoreRequest
 from orchestrator.restore.documents import StoredDocuments
-from orchestrator.restore.folders import as_loaded
+from orchestrator.restore.folders import as_loaded, inside_wrapper
+from orchestrator.restore.match import Match, Restored
 from orchestrator.restore.mismatches import Mismatches
 from orchestrator.restore.models import ModelMatch, match_model
+from orchestrator.restore.optimizers import match_optimizers
+from orchestrator.restore.resuming import match_training
 from orchestrator.restore.schedulers import Scheduled
 from orchestrator.restore.targets import Targets
 from orchestrator.state.listed import items_of, states_in
-from orchestrator.state.optimizer import Entries
-from orchestrator.state.optimizer_set import OptimizerSet, merge, parts_in
+from orchestrator.state.optimizer_set import OptimizerSet
 from orchestrator.state.training_state import RNG
 from orchestrator.storage import Location
 
 _OPTIMIZER_FILE = re.compile(r"(.*[-_])?optim(izer|_states)?([-_].*)?(\.(pt|pth|bin))?")
 
 
-@dataclass(frozen=True)
-class Restored:
-    """The checkpoint that `restore` loaded."""
-
-    step: int | None
-    path: str
-    metrics: dict[str, Metric]
-    tier: str = "storage"  # or "memory"
-
-
-@dataclass
-class Match:
-    restored: Restored
-    is_weights_only: bool
-    mismatches: Mismatches
-    entries: Entries = field(default_factory=dict)  # where optimizers find their tensors
-    verify_reads: Callable[[], None] = lambda: None  # as in `Source`
-    models: list[ModelMatch] = field(default_factory=list)
-    documents: dict[str, Any] = field(default_factory=dict)  # decoded, by name
-    uptime: Uptime = field(default=Uptime())
-
-
 def match(rank: Rank, targets: Targets, folder: Location, request: RestoreRequest) -> Match:
     with reading():
         if is_ours(folder) or not (folder.is_folder() or folder.is_file()):  # or was, until pruned
             return _match_ours(rank, targets, Checkpoint(folder), request)
-        return _match_foreign(targets, folder, request)
+        return _match_foreign(rank, targets, folder, request)
 
 
 def _match_ours(
@@ -94,30 +73,36 @@ def _is_sharded_as_saved(found: Match, checkpoint: Checkpoint) -> bool:
     )
 
 
-def _match_foreign(targets: Targets, folder: Location, request: RestoreRequest) -> Match:
+def _match_foreign(
+    rank: Rank, targets: Targets, folder: Location, request: RestoreRequest
+) -> Match:
     source, main_models = open_source(folder), targets.state.main_models
     models = dict(source.models)
     if len(main_models) == 1 and (usual := usual_model(source)):
         models.setdefault(main_models[0], usual)
     restored = Restored(source.step, str(folder), {})
-    found = Match(restored, True, Mismatches(request.strict), verify_reads=source.verify_reads)
+    found = Match(restored, not request.resume, Mismatches(request.strict))
+    found.verify_reads = source.verify_reads
     found.mismatches.notes.update(source.notes)
-    _match_models(found, targets, models, None)
-    if targets.state.torch_optimizers and not request.weights_only and _has_optimizer(source):
+    used = [models[name] for name in _match_models(found, targets, models, None)]
+    if request.resume:
+        match_training(found, rank, targets, source, request.step)
+        found.mismatches.unused |= {n for n, model in source.models.items() if model not in used}
+        source.verify_reads()  # of the small state, before it is believed
+    elif targets.state.torch_optimizers and not request.weights_only and _has_optimizer(source):
         found.mismatches.notes.add(
             "only the weights were loaded. The source's optimizer is another tool's, so this one "
-            "and the step start afresh. If that is meant, pass weights_only=True."
+            "and the step start afresh. Pass resume=True to continue that run or, if this is "
+            "meant, weights_only=True."
         )
     return found
 
 
 def _has_optimizer(source: Source) -> bool:
     of_models = {id(t) for model in source.models.values() for t in model.tensors.values()}
-    others = (name for name, tensor in source.tensors.items() if id(tensor) not in of_models)
-    names = source.folder.names()
-    if source.folder.name.startswith("pytorch_model_fsdp"):  # the Trainer's optimizer lies beside
-        names += source.folder.parent.names()
-    return any("optim" in name for name in others) or any(map(_OPTIMIZER_FILE.fullmatch, names))
+    others = [name for name, tensor in source.tensors.items() if id(tensor) not in of_models]
+    beside = filter(_OPTIMIZER_FILE.fullmatch, source.folder.names())
+    return any("optim" in name for name in (*others, *source.state, *beside))
 
 
 def _match_models(
@@ -129,12 +114,13 @@ def _match_models(
         saved_as = next(iter(models)) if len(models) == 1 and main_models == [name] else name
         if saved_as in models:
             used.add(saved_as)
-            found.models.append(ModelMatch(live, f"{name}/" if len(targets.models) > 1 else ""))
-            model, documents = models[saved_as], (stored, saved_as) if stored else None
+            own = ModelMatch(live, models[saved_as], f"{name}/" if len(targets.models) > 1 else "")
             if not stored:
-                tensors, found.models[-1].optional = as_loaded(live, model, found.mismatches)
-                model = replace(model, tensors=tensors)
-            match_model(found.models[-1], model, documents, found.mismatches)
+                own.inside, own.stored = inside_wrapper(live, own.stored)
+                tensors, own.optional = as_loaded(live, own.stored, found.mismatches)
+                own.stored = replace(own.stored, tensors=tensors)
+            match_model(own, (stored, saved_as) if stored else None, found.mismatches)
+            found.models.append(own)
         elif not found.is_weights_only:
             found.mismatches.missing.add(name)
         elif name in main_models:
@@ -152,7 +138,8 @@ def _match_documents(found: Match, targets: Targets, stored: StoredDocuments) ->
         if name not in stored.names:
             mismatches.missing |= {key} if kind != "engine" else set()
         elif isinstance(value, OptimizerSet):
-            scheduled.append(_match_optimizer(found, name, value, stored))
+            versions = {r: stored.read(name, r, value.packages) for r in stored.versions(name)}
+            scheduled.append(match_optimizers(found, name, value, versions, stored.is_own(name)))
         elif (state := _regrouped(name, value, scheduled, stored)) is not None:
             found.documents[name] = state
         elif kind == "engine" or stored.is_own(name) or len(stored.versions(name)) == 1:
@@ -172,33 +159,3 @@ def _regrouped(name: str, value: Any, scheduled: list[Scheduled], stored: Stored
             with parsing(name):
                 return each.regrouped(name.partition("/")[2], partial(stored.read, name))
     return None
-
-
-def _match_optimizer(
-    found: Match, name: str, optimizers: OptimizerSet, stored: StoredDocuments
-) -> Scheduled:
-    mismatches, matched = found.mismatches, []
-    versions = {r: stored.read(name, r, optimizers.packages) for r in stored.versions(name)}
-    with parsing(name):
-        documents = parts_in([*versions.values()])
-        documents, found.entries = optimizers.follow_ties(documents, found.entries)
-        for optimizer, own in optimizers.pair(documents):
-            if others := [each for each in own if not optimizer.is_same_kind(each)]:
-                mismatches.conflicts.add(optimizer.describe_other_kind(others[0]))
-                continue
-            matched.append((optimizer, saved := merge(own)))
-            mismatches.conflicts.update(optimizer.conflicts(saved))
-            mismatches.refusals.update(optimizer.refusals(saved, found.entries))
-            if optimizer.is_incomplete(saved):
-                mismatches.notes.add(
-                    f"it was saved in format 1, which lacks whatever {optimizer.name!r} adds to "
-                    "its state_dict(). That part starts afresh."
-                )
-        if matched:
-            mismatches.untrained[optimizers.name] = optimizers.no_longer_trained(documents)
-            if not stored.is_own(name) and optimizers.disagree(documents):
-                mismatches.from_first_rank.add(optimizers.name)
-            found.documents[name] = matched
-        groups = ([group["parameters"] for group in each["groups"]] for each in documents)
-        by_rank = {rank: [next(groups) for _ in parts_in([own])] for rank, own in versions.items()}
-    return Scheduled(optimizers, by_rank, stored.is_own(name))

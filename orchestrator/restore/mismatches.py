@@ -33,6 +33,7 @@ class Mismatches:
     # Warnings.
     absent: set[str] = field(default_factory=set)  # what a model adds to its state dict
     unused: set[str] = field(default_factory=set)  # whole models, optimizers and `state=` entries
+    afresh: set[str] = field(default_factory=set)  # `state=` entries that another tool lacks
     dropped_rank_state: set[str] = field(default_factory=set)
     from_first_rank: set[str] = field(default_factory=set)
     notes: set[str] = field(default_factory=set)
@@ -77,6 +78,11 @@ def check_match(reports: Mapping[int, Mismatches], context: DecisionContext) -> 
         warnings.append(
             f"the number of ranks has changed, so this per-rank state starts afresh: "
             f"{format_names(dropped)}. Weights, optimizers and shared state are restored."
+        )
+    if afresh := _union(own.afresh for own in ranks):
+        warnings.append(
+            f"it has nothing for {format_names(afresh)} of state=, which starts afresh. Set that "
+            "from the step, or from orchestrator.read(source).state(name)."
         )
     if first := _union(own.from_first_rank for own in ranks):
         warnings.append(

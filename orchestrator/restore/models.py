@@ -21,7 +21,9 @@ from orchestrator.tensors.pieces import Readable
 @dataclass
 class ModelMatch:
     live: ModuleState
+    stored: Model
     prefix: str  # of its names in messages
+    inside: str = ""  # the prefix that it had in the source, where that is a wrapper's state dict
     weights: list[tuple[Weight, Readable]] = field(default_factory=list)  # filled in place
     tensors: dict[str, Readable] = field(default_factory=dict)  # for its `load_state_dict`
     objects: dict[str, Any] = field(default_factory=dict)  # likewise
@@ -34,11 +36,11 @@ class ModelMatch:
 
 def match_model(
     found: ModelMatch,
-    stored: Model,
     documents: tuple[StoredDocuments, str] | None,
     mismatches: Mismatches,
 ) -> None:
     """`documents` are those of our own format, with the name that the model has there."""
+    stored = found.stored
     if documents:
         found.format_1_extra_state = documents[0].format_1_extra_state(documents[1])
     _match_tensors(found, stored, mismatches)

@@ -16,7 +16,8 @@ from orchestrator.formats.ours.run import MOST_REREADS, PRUNED_TOO_FAST, Attempt
 from orchestrator.memory.finding import Kept
 from orchestrator.restore.choosing import Choice, Memory, RestoreRequest, choose
 from orchestrator.restore.loading import apply, load
-from orchestrator.restore.matching import Match, Restored, match
+from orchestrator.restore.match import Match, Restored
+from orchestrator.restore.matching import match
 from orchestrator.restore.mismatches import check_leftovers, check_match
 from orchestrator.restore.targets import arrive, transfer
 from orchestrator.run.writer import RunWriter

@@ -46,7 +46,7 @@ class OptimizerState:
         self.optimizer = optimizer
         self._groups, self._parts = groups, parts
         self._inner = inner = inner_optimizer(optimizer)
-        self._family = "Adam" if type(inner).__name__ in _ADAMS else type(inner).__name__
+        self.family = "Adam" if type(inner).__name__ in _ADAMS else type(inner).__name__
         self.packages = packages_of(inner)
         held = defaultdict(list)
         for weight in weights:
@@ -62,6 +62,10 @@ class OptimizerState:
     @property
     def weights(self) -> list[Weight]:
         return [weight for holder in self._holders for weight in holder.weights]
+
+    @property
+    def setting_names(self) -> set[str]:
+        return set(portable(getattr(self._inner, "defaults", {})))
 
     @torch.no_grad()
     def tensors(self) -> list[LiveTensor]:
@@ -81,30 +85,33 @@ class OptimizerState:
                 for weight in () if _is_numeric(holder, slot, value) else _owners(holder, slot):
                     objects[weight.info.key][slot] = value
         groups = [
-            {"parameters": keys, "settings": _portable(group, group)}
+            {"parameters": keys, "settings": portable(group)}
             for keys, group in zip(self.keys_by_group(), self._parts.settings, strict=True)
         ]
         frame = self._parts.frame
-        return {"family": self._family, "groups": groups, "objects": dict(objects), "frame": frame}
+        return {"family": self.family, "groups": groups, "objects": dict(objects), "frame": frame}
 
     def trained_keys(self) -> set[str]:
         return {weight.info.key for weight in self.weights}
 
-    def keys_by_group(self) -> list[list[str]]:
-        groups: list[list[str]] = [[] for _ in self._groups]
+    def weights_by_group(self) -> list[list[Weight]]:
+        groups: list[list[Weight]] = [[] for _ in self._groups]
         for holder in self._holders:
-            groups[holder.group] += [weight.info.key for weight in holder.weights]
+            groups[holder.group] += holder.weights
         return groups
 
+    def keys_by_group(self) -> list[list[str]]:
+        return [[weight.info.key for weight in group] for group in self.weights_by_group()]
+
     def is_same_kind(self, saved: Document) -> bool:
-        return bool(saved["family"] == self._family)
+        return bool(saved["family"] == self.family)
 
     def is_incomplete(self, saved: Document) -> bool:
         """Format 1 never asked the optimizer for its state dict."""
         return "frame" not in saved and has_own_state_dict(self.optimizer)
 
     def describe_other_kind(self, saved: Document) -> str:
-        return f"{self.name!r} is {self._family}, but {saved['family']} was saved"
+        return f"{self.name!r} is {self.family}, but {saved['family']} was saved"
 
     def conflicts(self, saved: Document) -> Iterator[str]:
         """Why a saved `state_dict` does not belong to this optimizer."""
@@ -127,7 +134,7 @@ class OptimizerState:
         }
         if faults:
             yield (
-                f"{self._family}'s state for {format_names(faults)} cannot be mapped onto another "
+                f"{self.family}'s state for {format_names(faults)} cannot be mapped onto another "
                 "sharding (resume with the engine and ranks of the save, or with weights_only=True)"
             )
 
@@ -163,7 +170,7 @@ class OptimizerState:
         """After `prepare`."""
         by_parameter = _settings_by_parameter(saved)
         settings = [
-            _portable(next((by_parameter[key] for key in keys if key in by_parameter), {}), group)
+            portable(next((by_parameter[key] for key in keys if key in by_parameter), {}), group)
             for keys, group in zip(self.keys_by_group(), self._parts.settings, strict=True)
         ]
         state = [
@@ -217,7 +224,7 @@ class OptimizerState:
         slot = slots.unbound(slot)
         group, code = self.optimizer.param_groups[holder.group], type(self._inner).__module__
         # DeepSpeed's Adams count in an int, torch's in a tensor.
-        if slot == "step" and self._family == "Adam" and code.startswith("deepspeed"):
+        if slot == "step" and self.family == "Adam" and code.startswith("deepspeed"):
             return int(value)
         if info.role == NUMBER:
             if slot != "step" or not isinstance(self._inner, torch.optim.Adam):
@@ -228,8 +235,9 @@ class OptimizerState:
         return value if on_host else value.to(holder.tensor.device)
 
 
-def _portable(settings: Mapping[str, Any], group: Mapping[str, Any]) -> dict[str, Any]:
-    own = _NOT_SETTINGS | _OF_EXPERTS if group.get("moe") else _NOT_SETTINGS
+def portable(settings: Mapping[str, Any], group: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """Those that can go to another process or, given that, to `group`."""
+    own = _NOT_SETTINGS | _OF_EXPERTS if (group or settings).get("moe") else _NOT_SETTINGS
     return {name: value for name, value in settings.items() if name not in own}
 
 

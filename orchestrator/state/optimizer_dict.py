@@ -65,7 +65,7 @@ def read_parts(optimizer: Any, groups: Groups) -> Parts:
     if _is_known(optimizer):
         others = {k: v for k, v in optimizer.state.items() if not isinstance(k, Tensor)}
         slots = [optimizer.state.get(tensor, {}) for tensor in chain(*groups)]
-        return Parts(slots, list(optimizer.param_groups), _usual_frame(others))
+        return Parts(slots, list(optimizer.param_groups), usual_frame(others))
     with _stepping(optimizer, groups):
         return _Cutter(groups).take_apart(optimizer.state_dict())
 
@@ -80,7 +80,7 @@ def load_parts(optimizer: Any, groups: Groups, parts: Parts) -> None:
             _update_group(group, _settings_in(loaded))
     elif parts.frame is None:
         _load_directly(optimizer, groups, parts, {})
-    elif _is_known(optimizer) and parts.frame.keys() == _usual_frame({}).keys():
+    elif _is_known(optimizer) and parts.frame.keys() == usual_frame({}).keys():
         _load_directly(optimizer, groups, parts, parts.frame["state"][-1])
     else:
         with _stepping(optimizer, groups), _keeping_references(optimizer):
@@ -97,7 +97,7 @@ def _is_known(optimizer: Any) -> bool:
     )
 
 
-def _usual_frame(others: dict[Any, Any]) -> dict[str, Any]:
+def usual_frame(others: dict[Any, Any]) -> dict[str, Any]:
     return {"state": (_TABLE, 0, _BY_INDEX, others), "param_groups": (_GROUPS, 0)}
 
 

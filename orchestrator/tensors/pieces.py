@@ -133,6 +133,16 @@ def _read_strided(read: ReadAt, first: int, strides: Shape, out: Array) -> None:
     out[...] = np.ndarray(out.shape, out.dtype, scratch.data, strides=steps)
 
 
+def from_array(array: Array) -> StoredTensor:
+    """Of booleans, 64-bit integers or doubles."""
+    data, dtype = array.tobytes(), {"b": "BOOL", "i": "I64", "f": "F64"}[array.dtype.kind]
+
+    def read(offset: int, out: memoryview) -> None:
+        out[:] = data[offset : offset + len(out)]
+
+    return StoredTensor.whole("an array", dtype, array.shape, Piece(read))
+
+
 def bytes_of(array: Array) -> memoryview:
     return array.reshape(-1).view(np.uint8).data
 

@@ -24,16 +24,21 @@ def visible_names(folder: Location) -> list[str]:
     return [name for name in folder.names() if not name.startswith("._")]
 
 
-def plain_model(tensors: Mapping[str, Readable], buffers: Iterable[str] = ()) -> Model:
+def plain_names(wrapped: Iterable[str]) -> dict[str, str]:
     names = {
         name: ".".join(part for part in name.split(".") if part not in _WRAPPERS)
-        for name in tensors
+        for name in wrapped
     }
     # Unlike the others, DDP's wrapper has a name that a real submodule may have.
     if all(name.startswith("module.") for name in names.values()):
         names = {name: plain.removeprefix("module.") for name, plain in names.items()}
     if len(set(names.values())) < len(names):
         raise CheckpointError("two tensors have the same name once their wrappers are removed")
+    return names
+
+
+def plain_model(tensors: Mapping[str, Readable], buffers: Iterable[str] = ()) -> Model:
+    names = plain_names(tensors)
     return Model(
         {names[name]: tensor for name, tensor in tensors.items()},
         frozenset(names[name] for name in buffers if name in names),

@@ -138,7 +138,7 @@ def _misfit(archive: Archive) -> DamageError:
 def optimizer_of(buffers: Sequence[Buffer]) -> dict[str, Any]:
     """As torch's `get_state_dict` would give it: whole tensors, by name."""
     state: dict[str, dict[str, Any]] = {}
-    groups = []
+    groups: dict[int, dict[str, Any]] = {}
     for buffer in buffers:
         first = buffer.ranks[0]
         with parsing(first.file):
@@ -148,20 +148,21 @@ def optimizer_of(buffers: Sequence[Buffer]) -> dict[str, Any]:
                     f"{first.file} has its optimizer in the layout of `elastic_checkpoint`, which "
                     "is not supported"
                 )
-            key, group = group_of(inners[0]["param_groups"], buffer.index)
+            key, number = place_of(listed := inners[0]["param_groups"], buffer.index)
             names = list(buffer.cut(buffer.masters))
-            groups.append(value_of(first, group) | {"params": names})
+            group = groups.setdefault(number, value_of(first, listed[number]) | {"params": []})
+            group["params"] += names
             slots = [(inner or {})["state"].get(key, {}) for inner in inners]
             for slot in slots[0]:
                 for name, value in _slot(buffer, names, [own[slot] for own in slots]).items():
                     state.setdefault(name, {})[slot] = value
-    return {"state": state, "param_groups": groups}
+    return {"state": state, "param_groups": [groups[n] for n in sorted(groups)]}
 
 
-def group_of(groups: Sequence[Any], buffer: int) -> tuple[Any, Any]:
-    """A buffer's key in the optimizer's state, and its group."""
-    listed = [(key, group) for group in groups for key in group["params"]]
-    return listed[buffer] if listed or len(groups) > 1 else (buffer, groups[0])
+def place_of(groups: Sequence[Any], buffer: int) -> tuple[Any, int]:
+    """A buffer's key in the optimizer's state, and the number of its group."""
+    listed = [(key, number) for number, group in enumerate(groups) for key in group["params"]]
+    return listed[buffer] if listed or len(groups) > 1 else (buffer, 0)
 
 
 def _slot(buffer: Buffer, names: Sequence[str], nodes: Sequence[Any]) -> Mapping[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 from orchestrator.errors import DamageError, parsing
 from orchestrator.formats.containers.torch_zip import Archives
 from orchestrator.formats.foreign import torch_save, trees
-from orchestrator.formats.foreign.deepspeed.partitions import Shapes, group_of, inner_state
+from orchestrator.formats.foreign.deepspeed.partitions import Shapes, inner_state, place_of
 from orchestrator.formats.foreign.naming import visible_names
 from orchestrator.storage import Location
 from orchestrator.tensors.derived import Reshape
@@ -40,10 +40,10 @@ class Universal:
         common = self.common()
         inner = inner_state(common) or {"state": {}, "param_groups": common["param_groups"]}
         files = {f for name in self._shapes for f in visible_names(self._folder / name)} - {_MASTER}
-        state, groups = {}, []
+        state, groups = {}, [group | {"params": []} for group in inner["param_groups"]]
         for index, shapes in (each for stage in self._stages for each in enumerate(stage)):
-            key, group = group_of(inner["param_groups"], index)
-            groups.append(group | {"params": list(shapes)})
+            key, number = place_of(inner["param_groups"], index)
+            groups[number]["params"] += shapes
             # At stage 3, the step is only in the first rank's flat state.
             step = {k: v for k, v in inner["state"].get(key, {}).items() if k == "step"}
             for name, shape in shapes.items():

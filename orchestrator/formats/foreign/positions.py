@@ -1,0 +1,103 @@
+"""Whose is the state that an optimizer has saved by position? Shapes and order are the evidence."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from itertools import pairwise
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from orchestrator.errors import CheckpointError
+from orchestrator.formats.foreign import trees
+from orchestrator.formats.foreign.progress import Member, SavedOptimizer
+from orchestrator.formats.source import Model
+from orchestrator.tensors.regions import Shape
+
+_STATISTICS = ("running_mean", "running_var")  # of batch norms: floats, but never trained
+_MOST_TRIES = 500_000
+
+Counts = tuple[int, ...]  # how many members of each group have their weight
+Choices = tuple[Any, ...]  # (the earlier ones, member, name), or nothing
+
+
+class UncertainError(CheckpointError):
+    """The state may be of these weights, but that is not the only reading."""
+
+
+class Positions:
+    def __init__(self, optimizer: SavedOptimizer) -> None:
+        self._optimizer = optimizer
+        self._shapes = {member: _shape_of(own) for member, own in optimizer.state.items()}
+        # FSDP1 keeps even the state of its original parameters flat.
+        self._is_flat = all(len(shape) == 1 for shape in self._shapes.values() if shape)
+
+    @property
+    def has_state(self) -> bool:
+        return bool(self._shapes)
+
+    def fit(self, members: Sequence[Member], shapes: Sequence[Shape]) -> bool:
+        return len(members) == len(shapes) and all(
+            self._shapes.get(member) in (None, self._as_saved(shape))
+            for member, shape in zip(members, shapes, strict=True)
+        )
+
+    def in_model_order(self, weights: Mapping[str, Shape]) -> dict[Member, str] | None:
+        """The one way in which each group lists some of `weights` in their order, if any."""
+        queues = [
+            [m for m in group.members if m in self._shapes] for group in self._optimizer.groups
+        ]
+        spare = Counter(map(self._as_saved, weights.values()))
+        spare.subtract(filter(None, self._shapes.values()))
+        ways: dict[Counts, list[Choices]] = {(0,) * len(queues): [()]}
+        tries = 0
+        for left, (name, shape) in zip(range(len(weights), 0, -1), weights.items(), strict=True):
+            before, ways = ways, {}
+            for counts, found in before.items():
+                if spare[self._as_saved(shape)] > 0 and len(self._shapes) - sum(counts) < left:
+                    ways[counts] = (ways.get(counts, []) + found)[:2]
+                for group, (queue, count) in enumerate(zip(queues, counts, strict=True)):
+                    if self.fit(queue[count : count + 1], [shape]):
+                        after = (*counts[:group], count + 1, *counts[group + 1 :])
+                        taken = [(earlier, queue[count], name) for earlier in found]
+                        ways[after] = (ways.get(after, []) + taken)[:2]
+            if (tries := tries + len(before) * len(queues)) > _MOST_TRIES:
+                raise UncertainError("too many weights have the same shapes to tell them apart")
+        readings = [_unrolled(choices) for choices in ways.get(tuple(map(len, queues)), [])]
+        for first, other in pairwise(readings):
+            member = next(member for member in first if first[member] != other[member])
+            raise UncertainError(
+                f"its entry {member} fits both {first[member]!r} and {other[member]!r}"
+            )
+        return readings[0] if readings else None
+
+    def _as_saved(self, shape: Shape) -> Shape:
+        return (prod(shape),) if self._is_flat and shape else shape
+
+
+def trainable_in(model: Model) -> dict[str, Shape]:
+    """What may have been trained, in the model's order, and a tie once."""
+    found: dict[int, tuple[str, Shape]] = {}
+    for name, tensor in model.tensors.items():
+        if "F" in tensor.dtype and name not in model.buffers and not name.endswith(_STATISTICS):
+            found.setdefault(id(tensor), (name, tensor.shape))
+    return dict(found.values())
+
+
+def _shape_of(slots: Mapping[str, Any]) -> Shape | None:
+    """That of the parameter, as far as its state tells."""
+    shapes = {name: t.shape for name, t in slots.items() if trees.is_tensor(t) and t.shape}
+    if shapes.keys() >= {"exp_avg_sq_row", "exp_avg_sq_col"}:  # transformers' Adafactor
+        return (*shapes["exp_avg_sq_row"], shapes["exp_avg_sq_col"][-1])
+    with suppress(ValueError):
+        return np.broadcast_shapes(*shapes.values()) or None
+    return tuple(max(shapes.values(), key=prod))
+
+
+def _unrolled(choices: Choices) -> dict[Member, str]:
+    names = {}
+    while choices:
+        choices, member, name = choices
+        names[member] = name
+    return names

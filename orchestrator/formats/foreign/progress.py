@@ -1,0 +1,149 @@
+"""Finds the optimizers and the step among what another tool has saved beside the weights."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import islice
+from math import prod
+from numbers import Real
+from typing import Any, NamedTuple
+
+from orchestrator.errors import parsing
+from orchestrator.formats.foreign import trees
+from orchestrator.formats.foreign.naming import plain_names
+from orchestrator.formats.source import Source
+from orchestrator.tensors.pieces import read_numbers
+from orchestrator.tensors.regions import Box
+
+_STEP_KEYS = (
+    "global_step",
+    "step",
+    "completed_steps",
+    "train_step",
+    "iteration",
+    "iter_num",
+    "iter",
+)
+_COUNTS_OTHER_STEPS = re.compile(r"optim|sched|scaler|sampler|loader|dl_|config|args|hyper|hparams")
+_NAMED_BY_STEP = re.compile(r"(?:global_step|step|iter)[-_]?([0-9]{1,18})")
+_SAMPLES = 32
+
+Member = str | int  # a parameter's name, or only its position
+
+
+class Group(NamedTuple):
+    members: list[Member]
+    settings: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class SavedOptimizer:
+    groups: list[Group]
+    state: Mapping[Member, dict[str, Any]]  # tensors are still unread
+    shared_state: dict[Any, Any] = field(default_factory=dict)  # in `state`, but of no parameter
+    extras: dict[str, Any] = field(default_factory=dict)  # beside `state` and `param_groups`
+
+    @property
+    def members(self) -> list[Member]:
+        return [member for group in self.groups for member in group.members]
+
+    @property
+    def is_named(self) -> bool:
+        return not any(isinstance(member, int) for member in self.members)
+
+    def renamed(self, names: Mapping[Any, str]) -> "SavedOptimizer":
+        """Without the members that get no name."""
+        groups = [
+            Group([names[m] for m in g.members if m in names], g.settings) for g in self.groups
+        ]
+        state: Any = {names[member]: own for member, own in self.state.items() if member in names}
+        return SavedOptimizer(groups, state, self.shared_state, self.extras)
+
+
+def dicts_in(source: Source) -> Iterator[tuple[str, dict[Any, Any]]]:
+    """Each with its dotted name, except for those inside an optimizer."""
+    for name, read in source.state.items():
+        inside: trees.Path | None = None
+        for path, node in trees.walk(read(), (name,)):
+            if isinstance(node, dict) and not (inside and path[: len(inside)] == inside):
+                inside = path if _is_optimizer(node) else None
+                yield trees.dotted(path), node
+
+
+def optimizers_in(source: Source) -> dict[str, SavedOptimizer]:
+    with parsing(source.folder):
+        return {name: _optimizer(node) for name, node in dicts_in(source) if _is_optimizer(node)}
+
+
+def _is_optimizer(node: Mapping[Any, Any]) -> bool:
+    is_flat = any(str(key).startswith("param_groups.") for key in node)
+    return is_flat or isinstance(node.get("param_groups"), list)
+
+
+def _optimizer(node: Mapping[Any, Any]) -> SavedOptimizer:
+    node = node if "param_groups" in node else _unflattened(node)
+    # DCP turns keys into text, and leaves out what is empty.
+    saved = {str(key): (key, own) for key, own in node.get("state", {}).items()}
+    groups, state = [], {}
+    for group in node["param_groups"]:
+        members = list(group.get("param_names") or group.get("params", ()))
+        settings = {k: v for k, v in group.items() if k not in ("params", "param_names")}
+        counted = {"step": settings["step"]} if "step" in settings else {}  # as Apex does
+        for member, key in zip(members, group.get("params", ()), strict=True):
+            if own := saved.get(str(key), (key, {}))[1]:
+                state[member] = counted | own
+        groups.append(Group(members, settings))
+    listed = {str(key) for group in node["param_groups"] for key in group.get("params", ())}
+    shared = dict(each for key, each in saved.items() if key not in listed)
+    extras = {key: value for key, value in node.items() if key not in ("state", "param_groups")}
+    found = SavedOptimizer(groups, state, shared, extras) if groups else SavedOptimizer([], shared)
+    names: Any = [*found.members, *found.state]
+    return found.renamed(plain_names(names)) if found.is_named else found
+
+
+def _unflattened(node: Mapping[str, Any]) -> dict[str, Any]:
+    """`flatten_optimizer_state_dict` gives `state.NAME.SLOT` and `param_groups.NAME.SETTING`."""
+    tables: dict[str, dict[str, dict[str, Any]]] = defaultdict(lambda: defaultdict(dict))
+    for key, value in node.items():
+        table, _, rest = key.partition(".")
+        name, _, entry = rest.rpartition(".")
+        tables[table][name][entry] = value
+    groups: dict[str, dict[str, Any]] = {}
+    for name, settings in tables["param_groups"].items():
+        settings.pop("param_names", None)
+        groups.setdefault(repr(settings), settings | {"params": []})["params"].append(name)
+    return {"state": tables["state"], "param_groups": list(groups.values())}
+
+
+def step_of(source: Source) -> int | None:
+    """As the run recorded it, or else as its optimizers counted, or as the folder's name says."""
+    if source.step is not None:
+        return source.step
+    with parsing(source.folder):
+        if (recorded := next(_recorded_steps(source), None)) is not None:
+            return recorded
+        slots = (islice(each.state.values(), _SAMPLES) for each in optimizers_in(source).values())
+        counts = [_whole_number(own.get("step")) or 0 for each in slots for own in each]
+    named = _NAMED_BY_STEP.fullmatch(source.folder.name)
+    return max(counts, default=0) or (int(named[1]) if named else None)
+
+
+def _recorded_steps(source: Source) -> Iterator[int]:
+    def steps_in(entries: trees.Lazy) -> Iterator[int]:
+        found = (_whole_number(entries[key]()) for key in _STEP_KEYS if key in entries)
+        return (step for step in found if step is not None)
+
+    yield from steps_in(source.state)
+    for name, read in source.state.items():
+        if not _COUNTS_OTHER_STEPS.search(name) and isinstance(inner := read(), dict):
+            yield from steps_in(trees.lazy(inner))
+
+
+def _whole_number(value: Any) -> int | None:
+    if trees.is_tensor(value):
+        value = (
+            read_numbers(value, Box.whole(value.shape)).item() if prod(value.shape) == 1 else None
+        )
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    return int(value) if is_number and float(value).is_integer() and value >= 0 else None

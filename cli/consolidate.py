@@ -1,66 +1,35 @@
 """`orchestrator consolidate`."""
 
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
-from orchestrator.cli.output import echo, echo_table, echo_unchecked
-from orchestrator.errors import CheckpointError, format_names
-from orchestrator.util.threads import default_workers
-from orchestrator.util.units import format_size, parse_size
+from orchestrator.cli.exporting import account_for_files, export_options, progress_bar, write
+from orchestrator.cli.output import echo, echo_unchecked
+from orchestrator.errors import format_names
+from orchestrator.util.units import format_size
 
 if TYPE_CHECKING:
-    from orchestrator.export.consolidation import Consolidation
+    from orchestrator.formats.source import Source
     from orchestrator.storage import Location
-
-
-def _parsed(parse: Callable[[str], Any]) -> Callable[..., Any]:
-    def callback(context: click.Context, parameter: click.Parameter, value: str | None) -> Any:
-        try:
-            return None if value is None else parse(value)
-        except CheckpointError as error:
-            raise click.BadParameter(str(error)) from None
-
-    return callback
-
-
-def _parse_dtype(text: str) -> str:
-    from orchestrator.tensors.dtypes import parse_float_type
-
-    return parse_float_type(text)
 
 
 @click.command()
 @click.argument("src")
 @click.argument("dst")
-@click.option("--dtype", callback=_parsed(_parse_dtype), help="Cast floats, for example to bf16.")
 @click.option(
-    "--max-shard-size",
-    metavar="SIZE",
-    default="5GB",
+    "--format",
+    type=click.Choice(["hf", "dcp"], case_sensitive=False),
+    default="hf",
     show_default=True,
-    callback=_parsed(parse_size),
-    help="Split the weights into files of at most this size.",
+    help="A Hugging Face folder, or weights and optimizer for torch.distributed.checkpoint.",
 )
-@click.option("--select", metavar="PREFIX", help="Take this model, or the tensors under this name.")
-@click.option(
-    "--config",
-    metavar="DIR",
-    help="Take the config and tokenizer from here, and check shapes against the model.",
-)
-@click.option("--merge-adapter", is_flag=True, help="Fold LoRA into the base model.")
-@click.option("--base", metavar="DIR", help="Take the weights that SRC lacks from this model.")
-@click.option("--dry-run", is_flag=True, help="List the files, and write nothing.")
-@click.option(
-    "--workers", type=click.IntRange(1, 64), help="Threads that read.  [default: up to 4]"
-)
+@export_options
 @click.option("--address", help="Spread the files over the Ray cluster at this address.")
 def consolidate(
     src: str,
     dst: str,
+    format: str,
     dtype: str | None,
     max_shard_size: int,
     select: str | None,
@@ -71,9 +40,10 @@ def consolidate(
     workers: int | None,
     address: str | None,
 ) -> None:
-    """Turn the checkpoint SRC into a Hugging Face folder DST.
+    """Turn the checkpoint SRC into a Hugging Face folder, or a DCP checkpoint, DST.
 
-    SRC is a run or one checkpoint, from this tool, DCP, DeepSpeed, XLA FSDP or transformers.
+    SRC is a run or one checkpoint, from this tool, torch.save, DCP, DeepSpeed, Megatron, verl,
+    XLA FSDP, Lightning, Accelerate or transformers.
 
     \b
     Example:
@@ -84,30 +54,33 @@ def consolidate(
     from orchestrator.formats.detect import read_newest
     from orchestrator.storage import Location, locate, locate_for_writing
 
+    if format == "dcp" and (config or merge_adapter or address):
+        raise click.UsageError("--config, --merge-adapter and --address go with --format hf alone")
     options = ExportOptions(dtype, merge=merge_adapter, max_shard_size=max_shard_size)
     config_at, base_at = (None if each is None else locate(each) for each in (config, base))
 
     def read(path_chain: tuple[Location, ...]) -> None:
         destination = locate_for_writing(dst)
+        if format == "dcp":
+            _to_dcp(path_chain, destination, select, dtype, base_at, dry_run)
+            return
         work = Consolidation(
             ConsolidationRequest(path_chain, destination, options, select, config_at, base_at)
         )
-        step = "" if work.source.step is None else f", step {work.source.step}"
-        echo(f"reading {work.source.folder} ({work.source.format}{step})")
-        _note_divergence(path_chain)
-        _account_for_files(work)
-        if dry_run:
-            _list_files(work)
-        else:
-            _write(work, workers, address)
+        _announce(work.source, path_chain)
+        account_for_files(work)
+        write(work, dry_run, workers, address)
         echo_unchecked(work.source.unchecked())
 
     read_newest(locate(src), read, finite=True)
 
 
-def _note_divergence(path_chain: "tuple[Location, ...]") -> None:
+def _announce(source: "Source", path_chain: "tuple[Location, ...]") -> None:
     from orchestrator.formats.ours.run import Attempt, Run
 
+    step = "" if source.step is None else f", step {source.step}"
+    place = path_chain[-1] if path_chain[-1].is_file() else source.folder
+    echo(f"reading {place} ({source.format}{step})")
     if not (read := Attempt.named(path_chain[-1].name, path_chain[-1].parent)):
         return
     if len(path_chain) > 1:
@@ -116,58 +89,26 @@ def _note_divergence(path_chain: "tuple[Location, ...]") -> None:
                 echo(f"note: passed over {newer.folder}, which is not finite", error=True)
 
 
-def _list_files(work: "Consolidation") -> None:
-    export = work.export
-    rows = [[file.name, len(file.tensors), format_size(file.size)] for file in export.weights]
-    echo_table(["WOULD WRITE", "TENSORS", "SIZE"], rows + [[n, "", ""] for n in export.small_files])
+def _to_dcp(
+    path_chain: "tuple[Location, ...]",
+    destination: "Location",
+    select: str | None,
+    dtype: str | None,
+    base: "Location | None",
+    dry_run: bool,
+) -> None:
+    from orchestrator.reading.opened import Opened
+    from orchestrator.reading.to_dcp import DcpExport, check_destination
 
-
-def _write(work: "Consolidation", workers: int | None, address: str | None) -> None:
-    from orchestrator.export.staging import Staging
-
-    export, readers = work.export, workers or work.source.folder.readers(default_workers())
-    with _progress(export.size) as advance:
-
-        def write(staging: Staging) -> None:
-            if address is None:
-                work.write_share(staging, 0, 1, readers, advance)
-            else:
-                from orchestrator.actors.consolidating import write_on_cluster
-
-                write_on_cluster(address, work, staging, readers, advance)
-
-        done = work.run(write)
-    for line in done:
-        echo(line)
-    tensors = sum(len(file.tensors) for file in export.weights)
-    echo(f"wrote {tensors} tensors ({format_size(export.size)}) to {work.request.destination}")
-
-
-def _account_for_files(work: "Consolidation") -> None:
-    for note in work.notes:
+    check_destination(destination)
+    opened = Opened(path_chain, select, option="--select")
+    _announce(opened.source, path_chain)
+    export = DcpExport(opened, dtype, base)
+    for note in (*opened.source.notes, *export.notes):
         echo(f"note: {note}", error=True)
-    if work.other_models and work.request.prefix is None:
-        echo(f"left out the models {format_names(work.other_models)}; choose one with --select")
-    if work.export.small_files:
-        echo(f"with {', '.join(map(repr, work.export.small_files))}")
-    if work.left_out:
-        echo(f"left out {', '.join(map(repr, work.left_out))}")
-
-
-@contextmanager
-def _progress(total: int) -> Iterator[Callable[[int], None]]:
-    if not sys.stderr.isatty():
-        yield lambda count: None
-        return
-    from rich import progress
-    from rich.console import Console
-
-    columns = (
-        progress.BarColumn(),
-        progress.DownloadColumn(True),
-        progress.TransferSpeedColumn(),
-        progress.TimeRemainingColumn(),
-    )
-    with progress.Progress(*columns, console=Console(stderr=True), transient=True) as bar:
-        task = bar.add_task("", total=total)
-        yield lambda count: bar.advance(task, count)
+    if not dry_run:
+        with progress_bar(export.size) as advance:
+            export.write(destination, advance)
+    what = f"{format_names(export.keys)} ({format_size(export.size)}) to {destination}"
+    echo(f"would write {what}" if dry_run else f"wrote {what}")
+    echo_unchecked(opened.source.unchecked())

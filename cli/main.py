@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from orchestrator.cli.average import average
 from orchestrator.cli.consolidate import consolidate
 from orchestrator.cli.examine import diff, inspect, verify
 from orchestrator.cli.output import echo
@@ -33,7 +34,8 @@ class _Commands(click.Group):
 
 
 @click.group(
-    cls=_Commands, commands=[run, consolidate, list_run, inspect, verify, diff, prune, status]
+    cls=_Commands,
+    commands=[run, consolidate, average, list_run, inspect, verify, diff, prune, status],
 )
 @click.version_option(package_name="ray-checkpoint-orchestrator")
 def main() -> None:

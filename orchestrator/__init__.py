@@ -8,6 +8,8 @@ if TYPE_CHECKING:
     from orchestrator.checkpointer import Checkpointer
     from orchestrator.errors import CheckpointError, CheckpointWarning
     from orchestrator.listing import list_checkpoints
+    from orchestrator.reading.following import follow
+    from orchestrator.reading.weights import read
     from orchestrator.sampler import ElasticSampler
     from orchestrator.state.counting import count_parameters
     from orchestrator.state.extras import MainRankState
@@ -21,8 +23,10 @@ __all__ = [
     "MainRankState",
     "count_parameters",
     "declare",
+    "follow",
     "launch",
     "list_checkpoints",
+    "read",
 ]
 
 # Imported on first use: torch and Ray take seconds, and most commands need neither.
@@ -34,8 +38,10 @@ _HOMES = {
     "MainRankState": "state.extras",
     "count_parameters": "state.counting",
     "declare": "tensors.places",
+    "follow": "reading.following",
     "launch": "actors.launching",
     "list_checkpoints": "listing",
+    "read": "reading.weights",
 }
 
 

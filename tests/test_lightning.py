@@ -10,13 +10,13 @@ import lightning
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import steps_of
+from helpers import assert_same, steps_of
 from lightning.fabric.plugins.environments import TorchElasticEnvironment
 from lightning.pytorch import callbacks, strategies
 from torch.utils.data import DataLoader
 from training import VOCABULARY, Net, deepspeed_config, import_deepspeed
 
-from orchestrator import CheckpointError, CheckpointWarning
+from orchestrator import Checkpointer, CheckpointError, CheckpointWarning
 from orchestrator.lightning import ManagedCheckpoint
 
 pytestmark = pytest.mark.filterwarnings(
@@ -259,3 +259,26 @@ def test_a_lightning_whose_loops_have_moved_is_refused(run, monkeypatch):
     monkeypatch.delattr(lightning.pytorch.loops._FitLoop, "_load_combined_loader_states")
     with pytest.raises(CheckpointError, match="_load_combined_loader_states.*Install"):
         fit(ManagedCheckpoint(run))
+
+
+@pytest.mark.filterwarnings("error::orchestrator.CheckpointWarning")
+def test_a_loop_continues_lightnings_own_checkpoint(run, tmp_path):
+    """With the inner model alone, and a batch that is always the same."""
+    module, tokens = Module("step"), TOKENS[:2]
+    module.net.eval()  # Lightning keeps no random state
+    saving = callbacks.ModelCheckpoint(tmp_path / "theirs", every_n_train_steps=3)
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    trainer = lightning.Trainer(accelerator="cpu", max_steps=5, callbacks=[saving], **quiet)
+    trainer.fit(module, DataLoader(tokens.repeat(5, 1), batch_size=2))
+
+    net = Net(dropout=0.0).requires_grad_(True)
+    optimizer = torch.optim.AdamW(net.parameters())
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.1)
+    with Checkpointer(run, net, optimizer, state={"scheduler": scheduler}) as checkpoints:
+        done = checkpoints.restore(tmp_path / "theirs", resume=True)
+    for _ in range(done, 5):
+        net(tokens, tokens)["loss"].backward()
+        for each in (optimizer.step, scheduler.step, optimizer.zero_grad):
+            each()
+    assert done == 3
+    assert_same(net.state_dict(), module.net.state_dict())

@@ -118,7 +118,7 @@ class DeepSpeedEngine(PartitionedEngine):
 
     def for_part(self, module: nn.Module) -> Engine:
         part = copy.copy(self)
-        part._parts = [module]
+        part.parts = [module]
         return part
 
     @torch.no_grad()

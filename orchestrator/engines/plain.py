@@ -78,7 +78,7 @@ class Engine:
 
     def __init__(self, model: nn.Module) -> None:
         given = list(model) if isinstance(model, ModelParts) else [model]
-        self._parts = [unwrap(part) for part in given]
+        self.parts = [unwrap(part) for part in given]
         # The names of the parameters whose gradients DDP is told not to average.
         self.unsynced = {
             name for part in given for name in vars(part).get("parameters_to_ignore", ())
@@ -88,7 +88,7 @@ class Engine:
     @property
     def module(self) -> nn.Module:
         """All that this rank has of the model, as of the last `weights`."""
-        return self.assembly.module if self.assembly else without_unloaded_peft(self._parts[0])
+        return self.assembly.module if self.assembly else without_unloaded_peft(self.parts[0])
 
     @torch.no_grad()
     def weights(self, component: str) -> list[Weight]:
@@ -117,7 +117,7 @@ class Engine:
 
     def _assemble(self) -> tuple[list[Member], dict[int, Place]]:
         """The members under their names in the whole model, and the places of some, by id."""
-        parts = [without_unloaded_peft(part) for part in self._parts]
+        parts = [without_unloaded_peft(part) for part in self.parts]
         members = [member for part in parts for member in self._members_in(part)]
         places = {id(tensor): place for tensor, place in self._library_places}
         places |= {id(t): place for _, t, _ in members if (place := declared_place(t))}
@@ -135,7 +135,7 @@ class Engine:
 
     @cached_property
     def _library_places(self) -> list[tuple[Any, Place]]:
-        return [found for part in self._parts for found in self.places_in(part)]
+        return [found for part in self.parts for found in self.places_in(part)]
 
     def places_in(self, part: nn.Module) -> Iterable[tuple[Any, Place]]:
         """Of the tensors that a library has sharded without DTensor."""

@@ -72,7 +72,7 @@ class XlaEngine(Engine):
         return Holding(tensor.shape, holder, cut_member, holder.dtype, cut_statistic=cut)
 
     def fetch(self, state_of: Callable[[Tensor], Iterable[object]]) -> None:
-        found = (member for part in self._parts for member in self._members_in(part))
+        found = (member for part in self.parts for member in self._members_in(part))
         holders = [_holder(tensor) for _, tensor, _ in found]
         state = [value for holder in holders for value in state_of(holder)]
         tensors = {id(t): t for t in (*holders, *state) if isinstance(t, Tensor)}

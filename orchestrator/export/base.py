@@ -23,7 +23,7 @@ def onto_base(model: Model, base: Model, is_merged: bool) -> tuple[Model, list[s
     if adapters and not is_merged:
         raise CheckpointError("an adapter needs no --base, unless you add --merge-adapter")
     if model.omitted and not (adapters and _is_quantized(model)):
-        return _with_omitted(model, base), []
+        return with_omitted(model, base), []
     if ADAPTER_WEIGHTS not in adapters or not (model.file_name or _is_quantized(model)):
         raise CheckpointError("the checkpoint holds all its weights; leave out --base")
     with _asking():
@@ -42,7 +42,7 @@ def _is_quantized(model: Model) -> bool:
     return CONFIG in model.files and "quantization_config" in model.read_json(CONFIG)
 
 
-def _with_omitted(model: Model, base: Model) -> Model:
+def with_omitted(model: Model, base: Model) -> Model:
     offered = base.tensors
     if CONFIG in base.files and _lacking(model.omitted, offered):  # it has other names on disk
         with _asking():

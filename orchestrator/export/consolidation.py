@@ -45,15 +45,15 @@ class Consolidation:
         self.source = source = open_resolved(request.path_chain)
         chosen = select(source, request.prefix)
         model = _apart_from(chosen, source.folder, request.destination)
-        self._sources, self.notes = [source], list(source.notes)
+        self.sources, self.notes = [source], list(source.notes)
         if request.base:
-            self._sources.append(base := open_source(request.base))
+            self.sources.append(base := open_source(request.base))
             model, notes = onto_base(model, select(base, None), request.options.merge)
             self.notes += notes
         if request.config:
             model = _with_files_of(model, request.config, request.options)
         if request.answer is None:
-            for each in self._sources:
+            for each in self.sources:
                 check_complete(each)
             request = replace(request, answer=ask(model, request.options, bool(request.config)))
         assert request.answer
@@ -64,7 +64,7 @@ class Consolidation:
         written = {*self.export.names, *map(set_of, self.export.names), RECIPE}
         self.left_out = sorted({*source.left_out, *offered} - written)
         self.other_models = [name for name, each in source.models.items() if each is not chosen]
-        for each in self._sources:
+        for each in self.sources:
             self._protect(each.folder)
 
     def run(self, write: Callable[[Staging], None]) -> list[str]:
@@ -89,7 +89,7 @@ class Consolidation:
 
         for name, chunks in self.export.share(index, writers, workers).items():
             staging.write(name, counted(chunks))
-        for source in self._sources:
+        for source in self.sources:
             source.verify_reads()
 
     def _protect(self, folder: Location) -> None:

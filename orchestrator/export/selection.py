@@ -20,16 +20,16 @@ def usual_model(source: Source) -> Model | None:
     return source.models[names[0]] if len(names) == 1 else None
 
 
-def select(source: Source, prefix: str | None) -> Model:
+def select(source: Source, prefix: str | None, option: str = "--select") -> Model:
     usual = usual_model(source)
     if prefix is None:
         if usual:
             return usual
         if not source.models:
-            raise CheckpointError(f"{source.folder} holds no model; choose tensors with --select")
+            raise CheckpointError(f"{source.folder} holds no model; choose tensors with {option}")
         choices = format_names(source.models)
         raise CheckpointError(
-            f"{source.folder} holds several models; choose with --select: {choices}"
+            f"{source.folder} holds several models; choose with {option}: {choices}"
         )
     prefix = prefix.strip().removesuffix(".")
     if prefix in source.models:

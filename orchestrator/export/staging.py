@@ -1,12 +1,14 @@
 """An export is built whole in a staging folder, then swapped into its destination.
 
-The old entry points go first and the new ones land last, so after a crash the destination is old,
-new, or refuses to load. It is never a mix.
+Where one file differs, as a rule the weights, a single rename replaces it. Otherwise the old entry
+points go first and the new ones land last, so after a crash the destination is old, new, or refuses
+to load. It is never a mix.
 """
 
 import posixpath
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from orchestrator.control.progress import track_progress
@@ -32,7 +34,9 @@ _ENTRY_POINTS = {
     WEIGHTS,
     DIFFUSERS_WEIGHTS,
     *map(index_of, (WEIGHTS, DIFFUSERS_WEIGHTS)),
+    ".metadata",  # DCP's
 }
+_MOST_COMPARED = 64 << 20  # bytes, which any tokenizer stays below
 _TEMPLATES = "additional_chat_templates"
 
 
@@ -76,7 +80,8 @@ class Staging:
         full = stale.old_weights(set(present) - set(doomed), [WEIGHTS, DIFFUSERS_WEIGHTS])
         if full and stale.is_only_an_adapter(names) and self._replaces_full_model(full, names):
             doomed += [*full, *{CONFIG}.intersection(present)]
-        for group in _entry_points_apart(doomed):
+        is_same_layout = not aside and set(doomed) <= set(names)  # then `publish` replaces them
+        for group in () if is_same_layout else _entry_points_apart(doomed):
             for name in group:
                 (self.destination / name).remove()
             self._sync(group)
@@ -92,7 +97,17 @@ class Staging:
 
     def publish(self, names: Sequence[str]) -> None:
         kept = self._kept(names)
-        for group in reversed(_entry_points_apart([name for name in names if name not in kept])):
+        changed = [n for n in track_progress(names) if n not in kept and not self._is_in_place(n)]
+        if len(changed) > 1:
+            entry_points, _ = _entry_points_apart(names)
+            changed = list(dict.fromkeys(changed + entry_points))
+            self._put_off_freeing(changed)
+            for name in entry_points:
+                (self.destination / name).remove()
+            self._sync(
+                [name for name in entry_points if (self.destination / name).parent.is_folder()]
+            )
+        for group in reversed(_entry_points_apart(changed)):
             for name in track_progress(group):
                 (self._output / name).move_to(self.destination / name)
             self._sync(group)
@@ -100,6 +115,18 @@ class Staging:
 
     def discard(self) -> None:
         self.folder.remove()
+
+    def _is_in_place(self, name: str) -> bool:
+        old, new = self.destination / name, self._output / name
+        if not old.is_file() or old.is_link() or not old.size() == new.size() <= _MOST_COMPARED:
+            return False
+        return old.read() == new.read()
+
+    def _put_off_freeing(self, names: Sequence[str]) -> None:
+        """Freeing a large file takes long, and meanwhile the destination would not load."""
+        for name in names if self.destination.is_local else ():
+            with suppress(OSError):
+                (self.destination / name).link_to(self.folder / "old" / name)
 
     def _replaces_full_model(self, full: Sequence[str], names: Sequence[str]) -> bool:
         """An adapter replaces a merged export of ours, but never what may be its base model."""

@@ -68,6 +68,17 @@ def run_at(folder: Location) -> Run:
     return Run(folder)
 
 
+def run_to_follow(folder: Location) -> Run:
+    """It need not exist yet."""
+    if is_ours(folder) or folder.is_file():
+        return run_at(folder)
+    if not Run(folder).exists() and (_format_of(folder) or series.checkpoints_in(folder)):
+        raise CheckpointError(
+            f"{folder} is another tool's, whose saves do not show when they are whole; use read()"
+        )
+    return Run(folder)
+
+
 def open_source(place: Location) -> Source:
     """Open a checkpoint of any format. Of several in a run, the newest."""
     return open_resolved(resolve_source(place))
@@ -88,9 +99,13 @@ def read_newest(
     raise CheckpointError(f"cannot read {place}: {PRUNED_TOO_FAST}")
 
 
+def open_ours(folder: Location) -> Checkpoint:
+    return Checkpoint(checkpoints_of(folder)[0], hold=True)
+
+
 def open_resolved(path_chain: Sequence[Location]) -> Source:
     if is_ours(path_chain[-1]):
-        return Checkpoint(checkpoints_of(path_chain[-1])[0]).as_source()
+        return open_ours(path_chain[-1]).as_source()
     return _with_companions(_read_foreign(path_chain[-1]), path_chain)
 
 

@@ -39,6 +39,7 @@ class Model:
     # Of a Hugging Face folder: the name of the weights' file, and that file's metadata.
     file_name: str | None = None
     metadata: Mapping[str, str] = field(default_factory=dict)
+    is_ordered: bool = True  # as its state dict was
 
     @property
     def parameters(self) -> int:

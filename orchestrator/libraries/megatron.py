@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import nn
@@ -23,10 +23,10 @@ def places_in(module: nn.Module) -> Iterator[tuple[Any, Place]]:
     return ((member, _place(name, member, shards)) for name, member, shards in _sharded(module))
 
 
-def unstack(module: nn.Module, saved: Mapping[str, Readable]) -> dict[str, Readable]:
+def unstack(parts: Sequence[nn.Module], saved: Mapping[str, Readable]) -> dict[str, Readable]:
     """The tensors of Megatron's own checkpoint, under the names that `places_in` gives."""
     found, used = {}, set()
-    for name, _, (shard, *_) in _sharded(module):
+    for name, _, (shard, *_) in (each for part in parts for each in _sharded(part)):
         whole, stacked = saved.get(shard.key), shard.prepend_axis_num
         if whole and whole.shape[:stacked] == tuple(shard.global_shape[:stacked]):
             box = Box.whole(whole.shape)

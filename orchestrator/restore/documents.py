@@ -18,10 +18,12 @@ from orchestrator.tensors.pieces import bytes_of
 
 
 class StoredDocuments:
-    def __init__(self, checkpoint: Checkpoint, rank: Rank, gpu: torch.device | None) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, rank: Rank | None = None, gpu: torch.device | None = None
+    ) -> None:
         self._checkpoint, self._gpu = checkpoint, gpu
         self._manifest = manifest = checkpoint.manifest
-        self._own = rank.index if len(manifest.nodes) == rank.world.size else None
+        self._own = rank.index if rank and len(manifest.nodes) == rank.world.size else None
 
     @cached_property
     def names(self) -> set[str]:

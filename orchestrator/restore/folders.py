@@ -44,9 +44,8 @@ def as_loaded(live: ModuleState, stored: Model, mismatches: Mismatches) -> Loade
     names |= {*live.derived, *live.objects}
     as_it_is = Loaded(dict(stored.tensors), set())
     if not stored.file_name and not stored.tensors.keys() <= names:
-        as_it_is = Loaded(
-            megatron.unstack(module, deepspeed.name_ties(module, stored.tensors)), set()
-        )
+        tensors = deepspeed.name_ties(live.engine.parts[0], stored.tensors)
+        as_it_is = Loaded(megatron.unstack(live.engine.parts, tensors), set())
     if stored.file_name and own_folder.can_rehearse(module) and not stored.tensors.keys() <= names:
         return _own_folder(live, stored, names) or as_it_is
     if stored.file_name == ADAPTER_WEIGHTS and not stored.tensors.keys() <= names:

@@ -158,7 +158,7 @@ class Pairing:
             }
             here = {name for weight in model.live.members for name in weight.info.names}
             stored = trainable_in(model.stored)
-            if stored.keys() - here and not model.stored.file_name:  # which has lost the order
+            if stored.keys() - here and model.stored.is_ordered:
                 own = {n: shape for n, shape in stored.items() if n in own or n not in here}
             weights |= {f"{model.live.name}/{name}": shape for name, shape in own.items()}
         return positions.in_model_order(weights)

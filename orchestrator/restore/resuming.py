@@ -12,7 +12,7 @@ from orchestrator.control.rank import Rank
 from orchestrator.errors import CheckpointError, format_names, parsing
 from orchestrator.formats.containers.values import Opaque
 from orchestrator.formats.foreign import progress, trees
-from orchestrator.formats.foreign.progress import SavedOptimizer
+from orchestrator.formats.foreign.progress import SavedOptimizer, kind_of
 from orchestrator.formats.source import MASTER, Source
 from orchestrator.restore.match import Match
 from orchestrator.restore.optimizers import match_optimizers
@@ -31,11 +31,6 @@ from orchestrator.tensors.info import MOMENT, NUMBER, STATISTIC, TensorInfo
 from orchestrator.tensors.pieces import Readable, from_array
 from orchestrator.tensors.regions import Box
 
-# By these keys, a state dict is known whatever its name.
-_MARKS = {
-    "scheduler": {"last_epoch", "last_batch_iteration", "_schedulers"},
-    "scaler": {"growth_factor"},
-}
 _GENERATORS = {
     "python": ("python", "random", "random_state"),
     "numpy": ("numpy", "numpy_random_seed"),
@@ -157,44 +152,34 @@ def _match_state(
     found: Match, targets: Targets, source: Source, scheduled: list[Scheduled], ranks: int
 ) -> None:
     """Schedulers and scalers by their kind, and all else by its name."""
-    with parsing(source.folder):
-        dicts = dict(progress.dicts_in(source))
-    kinds = {name: kind for name, each in dicts.items() if (kind := _kind(each))}
-    kinds = {n: k for n, k in kinds.items() if not any(n.startswith(f"{o}.") for o in kinds)}
+    helpers = progress.helpers_in(source)
     live = {
         name: [item.state_dict() for item in items_of(value)]
         for name, value in targets.state.extras.items()
     }
-    totals = Counter(_kind(state) for states in live.values() for state in states)
+    totals = Counter(kind_of(state) for states in live.values() for state in states)
     places, used = Counter[str | None](), set()
     for name, states in live.items():
         value, restored = targets.state.extras[name], []
         for state in states:
-            kind = _kind(state)
-            if kind and (alike := [n for n in kinds if kinds[n] == kind]):
-                same = [n for n in alike if _has_same_keys(state, dicts[n])]
+            kind = kind_of(state)
+            if kind and (alike := [n for n in helpers if helpers[n].kind == kind]):
+                same = [n for n in alike if _has_same_keys(state, helpers[n].state)]
                 if not same:
                     found.mismatches.conflicts.add(
                         f"{name!r} is another kind of {kind} than {alike[0]!r} was"
                     )
                     break
                 used.add(chosen := choose(name, (places[kind], totals[kind]), same))
-                restored.append(_loaded(name, dicts[chosen], state))
+                restored.append(_loaded(name, helpers[chosen].state, state))
                 places[kind] += 1
             elif not belongs_to_rank(value) or ranks == 1:
-                restored += [
-                    _loaded(name, each, state) for each in _by_name(name, state, source, dicts)
-                ]
+                restored += [_loaded(name, each, state) for each in _by_name(name, state, source)]
         if len(restored) == len(states):
             found.documents[f"state/{name}"] = _regrouped(name, value, restored, scheduled)
         elif any(states):  # a scaler that is turned off has none
             found.mismatches.afresh.add(name)
-    found.mismatches.unused |= kinds.keys() - used
-
-
-def _kind(state: Any) -> str | None:
-    is_dict = isinstance(state, dict)
-    return next((kind for kind, marks in _MARKS.items() if is_dict and marks & state.keys()), None)
+    found.mismatches.unused |= helpers.keys() - used
 
 
 def _has_same_keys(live: Mapping[str, Any], saved: Mapping[str, Any]) -> bool:
@@ -212,11 +197,11 @@ def _length(value: Any) -> int:
     return len(value) if isinstance(value, list) else 0
 
 
-def _by_name(name: str, live: Any, source: Source, dicts: Mapping[str, Any]) -> list[Any]:
+def _by_name(name: str, live: Any, source: Source) -> list[Any]:
     """The one entry of that name or, for a dict, the entries that its keys name."""
     if name in source.state:
         return [source.state[name]()]
-    if len(inner := [each[name] for each in dicts.values() if name in each]) == 1:
+    if len(inner := [each[name] for _, each in progress.dicts_in(source) if name in each]) == 1:
         return inner
     if isinstance(live, dict) and live and live.keys() <= source.state.keys():
         return [{key: source.state[key]() for key in live}]
@@ -224,7 +209,7 @@ def _by_name(name: str, live: Any, source: Source, dicts: Mapping[str, Any]) -> 
 
 
 def _regrouped(name: str, value: Any, states: list[Any], scheduled: list[Scheduled]) -> Any:
-    rates = [len(state.get("base_lrs", ())) if _kind(state) else 0 for state in states]
+    rates = [len(state.get("base_lrs", ())) if kind_of(state) else 0 for state in states]
     for each in scheduled:
         if each.has_moved(value) and rates == [len(groups) for groups in each.saved[0]]:
             return each.regrouped(name, lambda _: as_one(states)) or as_one(states)

@@ -29,6 +29,11 @@ class _NotPortableError(Exception):
     pass
 
 
+def is_packed(slot: object) -> bool:
+    """Whether only `from_stored` can make sense of it."""
+    return _NESTED in str(slot)
+
+
 def to_stored(holder: Holder, slots: Slots, is_quantized: bool) -> Slots:
     if holder.is_whole:
         return dict(_flatten(_opened(holder, slots)))

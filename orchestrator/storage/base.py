@@ -84,6 +84,10 @@ class Location(ABC):
         """Make `target` a file of the same bytes, without writing them again."""
         raise OSError(errno.ENOTSUP, "This storage cannot link files", str(self))
 
+    def holding(self, names: Iterable[str]) -> "Location":
+        """This folder, in which those files can be read even once deleted, if that can be had."""
+        return self
+
     def sync(self) -> None:  # noqa: B027
         """Make this folder's entries durable."""
 

@@ -3,11 +3,13 @@
 import errno
 import fcntl
 import os
+import resource
 import shutil
 import stat
+import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
@@ -98,6 +100,9 @@ class LocalPath(Location):
         target.parent._make_folder()
         os.link(self.path, target.path)
 
+    def holding(self, names: Iterable[str]) -> Location:
+        return _Holding(self.path, files=_OpenFiles((self / name).path for name in names))
+
     def sync(self) -> None:
         try:
             with self._open(os.O_RDONLY) as folder:
@@ -124,9 +129,12 @@ class LocalPath(Location):
             Path(self.path).mkdir(exist_ok=True)
             self.parent.sync()
 
+    def _descriptor(self, flags: int) -> int:
+        return os.open(self.path, flags, 0o666)
+
     @contextmanager
     def _open(self, flags: int) -> Iterator[int]:
-        descriptor = os.open(self.path, flags, 0o666)
+        descriptor = self._descriptor(flags)
         try:
             yield descriptor
         except OSError as error:
@@ -134,6 +142,43 @@ class LocalPath(Location):
             raise
         finally:
             os.close(descriptor)
+
+
+class _OpenFiles:
+    """As many as half of the process's descriptors allow. They close with the last reference."""
+
+    def __init__(self, paths: Iterable[str] = ()) -> None:
+        self.descriptors: dict[str, int] = {}
+        weakref.finalize(self, _close_all, self.descriptors)
+        limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        for path in paths:
+            with suppress(OSError):  # whoever reads it will say so
+                if os.path.isfile(path):
+                    self.descriptors[path] = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+            if self.descriptors.get(path, 0) > limit // 2 > 0:
+                os.close(self.descriptors.pop(path))
+                break
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _OpenFiles, ()  # descriptors mean nothing to another process
+
+
+def _close_all(descriptors: dict[str, int]) -> None:
+    for descriptor in descriptors.values():
+        os.close(descriptor)
+
+
+@dataclass(frozen=True, repr=False)
+class _Holding(LocalPath):
+    files: _OpenFiles = field(default_factory=_OpenFiles, compare=False)
+
+    def size(self) -> int:
+        held = self.files.descriptors.get(self.path)
+        return super().size() if held is None else os.fstat(held).st_size
+
+    def _descriptor(self, flags: int) -> int:
+        held = self.files.descriptors.get(self.path)
+        return super()._descriptor(flags) if held is None else os.dup(held)
 
 
 class _Writer:

@@ -143,6 +143,10 @@ def from_array(array: Array) -> StoredTensor:
     return StoredTensor.whole("an array", dtype, array.shape, Piece(read))
 
 
+def zeros(dtype: str, shape: Shape) -> StoredTensor:
+    return StoredTensor.whole("zeros", dtype, shape, Piece(lambda _, out: np.asarray(out).fill(0)))
+
+
 def bytes_of(array: Array) -> memoryview:
     return array.reshape(-1).view(np.uint8).data
 

@@ -4,10 +4,13 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from helpers import assert_refused, command, consolidate
 from pool import forget_deepspeeds_groups
-from splits import Split, check_export, check_outputs, check_resumes, cross_entropy
+from splits import LAST, SAVED_AT, Split, check_export, check_outputs, check_resumes, cross_entropy
 from torch import nn
 from training import VOCABULARY, Block, deepspeed_config, import_deepspeed
+
+from orchestrator import Checkpointer, CheckpointError
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::orchestrator.CheckpointWarning")]
 
@@ -207,3 +210,45 @@ def test_stage_0_in_half_precision_crosses_with_plain_adamw(on_ranks, tmp_path, 
     half, plain = (2, Half, is_flat), (1, Plain)
     check_resumes(on_ranks, tmp_path / "there", half, plain, tolerance=0.03)
     check_resumes(on_ranks, tmp_path / "back", plain, half, tolerance=0.03)
+
+
+def save_with_deepspeed(folder, kind, *shape):
+    training = kind(1, *shape)
+    training.steps(1, SAVED_AT)
+    training.model.save_checkpoint(folder)
+    return training.steps(SAVED_AT + 1, LAST)
+
+
+def take_over(source, run, resume, kind, *shape):
+    training = kind(2, *shape)
+    with Checkpointer(run, training.model) as checkpoints:
+        checkpoints.restore(source, resume=resume, weights_only=not resume)
+    return training.steps(SAVED_AT + 1, LAST)
+
+
+@pytest.mark.parametrize(
+    ("kind", "engine", "lost"),
+    [
+        (Pipeline, "zero0", "layer_02-model_states.pt"),
+        (Pipeline, "zero1", "layer_02-model_states.pt"),
+        (Experts, "zero0", "layer_0_expert_3_mp_rank_00_model_states.pt"),
+        (Experts, "zero2", "zero_pp_rank_3_mp_rank_00_optim_states.pt"),
+    ],
+)
+def test_deepspeeds_own_checkpoint(on_ranks, tmp_path, kind, engine, lost):
+    theirs, has_zero = tmp_path / "theirs", engine != "zero0"
+    unbroken = on_ranks(4, save_with_deepspeed, theirs, kind, engine, 2)[-1]
+    other = kind, "zero1", 1 if kind is Experts else 2
+    losses = on_ranks(2, take_over, theirs, tmp_path / "run", has_zero, *other)[-1]
+    compared = slice(None if has_zero else 1)
+    assert losses[compared] == pytest.approx(unbroken[compared], rel=1e-4)
+    consolidate(theirs, tmp_path / "export")
+    if kind is Experts:
+        on_ranks(1, check_experts_export, tmp_path, unbroken[0])
+    elif has_zero:
+        check_export(tmp_path, Unsplit(), unbroken[0])
+    if not has_zero:
+        with pytest.raises(CheckpointError, match="does not say whose it is"):
+            on_ranks(2, take_over, theirs, tmp_path / "run", True, *other)
+    next(theirs.glob(f"*/{lost}")).unlink()
+    assert_refused(command("inspect", theirs), lost if has_zero else "layer_")

@@ -1,14 +1,19 @@
 """megatron-core trains only on a GPU. Its layers are built here, and given values by position."""
 
 import warnings
+from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 import torch
-from helpers import assert_same, exported
+from helpers import assert_same, consolidate, exported
 
+import orchestrator
 from orchestrator import Checkpointer
 
 pytestmark = pytest.mark.slow
+
+HEAD = "output_layer.weight"
 
 
 def gpt(tensor_size, stages, experts_size):
@@ -65,10 +70,10 @@ def save(run, *shape):
         checkpoints.save(1, export=run.parent / "export")
 
 
-def restore(run, *shape):
+def restore(run, *shape, source=None):
     with Checkpointer(run, model := gpt(*shape)) as checkpoints:
         with warnings.catch_warnings(action="ignore"):
-            checkpoints.restore()
+            checkpoints.restore(source)
     for data, values in shards_with_their_values(model):
         assert_same(data.detach(), values)
     return {name: tensor.detach() for name, tensor in model.named_parameters()}
@@ -82,3 +87,36 @@ def test_it_resumes_at_other_sizes_and_exports_whole(on_ranks, run, saved, resum
     on_ranks(4, save, run, *saved)
     on_ranks(4, restore, run, *resumed)
     assert_same(exported(run.parent / "export"), on_ranks(1, restore, run, *whole)[0])
+
+
+def save_with_megatron(folder):
+    """The optimizer, which needs a GPU, is stood in for by tensors under its two kinds of key."""
+    from megatron.core import dist_checkpointing
+    from megatron.core.dist_checkpointing.mapping import ShardedTensor
+
+    with torch.no_grad():
+        for data, values in shards_with_their_values(model := gpt(2, 1, 2)):
+            data.copy_(values)
+    state, rank = model.sharded_state_dict(), torch.distributed.get_rank()
+    flat = (
+        "optimizer.distributed.dp_group_idx_0.gbuf_idx_0.dtype_(torch.float32).bucket_idx_0.param"
+    )
+    optimizer = {
+        "flat": ShardedTensor.from_rank_offsets(flat, torch.ones(5), (0, rank, 4)),
+        "moment": replace(state[HEAD], key=f"optimizer.state.exp_avg.{HEAD}"),
+    }
+    with patch("torch.cuda.synchronize"), patch("torch.cuda.current_device", lambda: "cpu"):
+        dist_checkpointing.save({"model": state, "optimizer": optimizer, "iteration": 7}, folder)
+
+
+def test_megatrons_own_checkpoint(on_ranks, run, tmp_path):
+    (folder := tmp_path / "theirs/iter_0000007").mkdir(parents=True)
+    on_ranks(4, save_with_megatron, str(folder))
+    (folder.parent / "latest_checkpointed_iteration.txt").write_text("7")
+    on_ranks(2, restore, run, 1, 2, 1, source=folder.parent)
+    consolidate(folder.parent, tmp_path / "out")
+    weights = orchestrator.read(folder.parent)
+    assert exported(tmp_path / "out").keys() == weights.keys()
+    assert not any("optimizer" in name for name in weights)
+    assert_same(weights.optimizer_state(HEAD), {"exp_avg": weights[HEAD]})
+    assert weights.step == 7

@@ -97,6 +97,7 @@ def _read(file: Location, whole: str, archives: Archives) -> Source:
         plain_model(weights.tensors),
         file_name=(_USUAL[0] | _USUAL[1]).get(_VARIANT.sub("", whole), WEIGHTS),
         metadata=weights.metadata,
+        is_ordered=file.name.endswith(".bin"),
     )
     return Source(
         _SAFE if is_safe else _PICKLED,

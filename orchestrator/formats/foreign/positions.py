@@ -72,6 +72,18 @@ class Positions:
             )
         return readings[0] if readings else None
 
+    def by_shape_alone(self, weights: Mapping[str, Shape]) -> dict[Member, str] | None:
+        """For weights whose order is lost."""
+        found = {
+            m: [n for n, shape in weights.items() if self.fit([m], [shape])] for m in self._shapes
+        }
+        if not all(found.values()):
+            return None
+        for member, (first, *others) in found.items():
+            if others:
+                raise UncertainError(f"its entry {member} fits both {first!r} and {others[0]!r}")
+        return {member: name for member, (name,) in found.items()}
+
     def _as_saved(self, shape: Shape) -> Shape:
         return (prod(shape),) if self._is_flat and shape else shape
 

@@ -1,4 +1,4 @@
-"""Finds the optimizers and the step among what another tool has saved beside the weights."""
+"""Finds the optimizers, schedulers and step in what another tool saved beside the weights."""
 
 import re
 from collections import defaultdict
@@ -28,6 +28,11 @@ _STEP_KEYS = (
 _COUNTS_OTHER_STEPS = re.compile(r"optim|sched|scaler|sampler|loader|dl_|config|args|hyper|hparams")
 _NAMED_BY_STEP = re.compile(r"(?:global_step|step|iter)[-_]?([0-9]{1,18})")
 _SAMPLES = 32
+# By these keys, a state dict is known whatever its name.
+_MARKS = {
+    "scheduler": {"last_epoch", "last_batch_iteration", "_schedulers"},
+    "scaler": {"growth_factor"},
+}
 
 Member = str | int  # a parameter's name, or only its position
 
@@ -114,6 +119,23 @@ def _unflattened(node: Mapping[str, Any]) -> dict[str, Any]:
         settings.pop("param_names", None)
         groups.setdefault(repr(settings), settings | {"params": []})["params"].append(name)
     return {"state": tables["state"], "param_groups": list(groups.values())}
+
+
+class Helper(NamedTuple):
+    kind: str
+    state: dict[str, Any]
+
+
+def helpers_in(source: Source) -> dict[str, Helper]:
+    """Schedulers and loss scalers, but not those inside another."""
+    with parsing(source.folder):
+        found = {n: Helper(kind, each) for n, each in dicts_in(source) if (kind := kind_of(each))}
+    return {n: each for n, each in found.items() if not n.startswith((*(f"{o}." for o in found),))}
+
+
+def kind_of(state: Any) -> str | None:
+    is_dict = isinstance(state, dict)
+    return next((kind for kind, marks in _MARKS.items() if is_dict and marks & state.keys()), None)
 
 
 def step_of(source: Source) -> int | None:

@@ -21,7 +21,7 @@ from orchestrator.formats.ours.manifest import MANIFEST, Manifest
 from orchestrator.formats.ours.shard import FileDigest, ShardReader, checksum
 from orchestrator.formats.source import Model, Source
 from orchestrator.storage import Location
-from orchestrator.tensors.info import BUFFER, WEIGHT_ROLES, TensorInfo
+from orchestrator.tensors.info import BUFFER, TRAINABLE, WEIGHT_ROLES, TensorInfo
 from orchestrator.tensors.pieces import Piece, Readable, StoredTensor, Tiling, read_raw
 from orchestrator.tensors.regions import Box, Shape
 
@@ -32,14 +32,18 @@ _A_TENSOR = (b'{"tensor":0}', b'{"cuda_tensor":0}')  # as a document
 class Checkpoint:
     """One commit. A shard's header is read only when one of its pieces is wanted."""
 
-    def __init__(self, folder: Location, just_written: bool = False) -> None:
-        self.folder = folder
+    def __init__(self, folder: Location, just_written: bool = False, hold: bool = False) -> None:
+        """With `hold`, it keeps its files open, so that a job may prune it meanwhile."""
+        self.folder = self._files = folder
         self._just_written = just_written
         self._readers: dict[str, ShardReader] = {}
         self._adapters: dict[str, dict[str, StoredTensor]] = {}
         self._rank: int | None = None
         with self._expecting(MANIFEST):
             self.manifest = Manifest.read(folder)
+        if hold:
+            shards = sorted(self.manifest.shards, key=lambda n: FILE_KINDS[TRAINABLE] not in n)
+            self._files = folder.holding([*self.manifest.files, *shards])
 
     @cached_property
     def entries(self) -> dict[str, tuple[TensorInfo, StoredTensor]]:
@@ -70,7 +74,7 @@ class Checkpoint:
         self._rank = rank
 
     def read_file(self, name: str) -> bytes:
-        file = self.folder / name
+        file = self._files / name
         with self._expecting(name):
             data = limits.read_small(file) if name == CATALOG else file.read()
         if FileDigest(len(data), checksum(data)) != self.manifest.files.get(name):
@@ -82,7 +86,7 @@ class Checkpoint:
             if name not in self.manifest.shards:
                 raise DamageError(f"the manifest of {self.folder} does not list {name!r}")
             with self._expecting(name):
-                self._readers[name] = ShardReader(self.folder / name, self.manifest.shards[name])
+                self._readers[name] = ShardReader(self._files / name, self.manifest.shards[name])
         return self._readers[name]
 
     def model(self, component: str) -> Model:

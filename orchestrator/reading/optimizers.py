@@ -1,0 +1,132 @@
+"""A checkpoint's optimizers by the names of one model, with no live optimizer to go by."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from math import prod
+from typing import Any
+
+from orchestrator.errors import CheckpointError, parsing
+from orchestrator.formats.foreign import progress, trees
+from orchestrator.formats.foreign.positions import Positions, UncertainError, trainable_in
+from orchestrator.formats.foreign.progress import Group, Member, SavedOptimizer
+from orchestrator.formats.ours.checkpoint import Checkpoint
+from orchestrator.formats.source import Model, Source
+from orchestrator.libraries.hf_names import CONFIG
+from orchestrator.restore.documents import StoredDocuments
+from orchestrator.state.optimizer import Document
+from orchestrator.state.optimizer_dict import usual_frame
+from orchestrator.state.optimizer_set import merge, parts_in
+from orchestrator.tensors.derived import Reshape
+from orchestrator.tensors.info import FROZEN, NUMBER, WEIGHT_ROLES
+from orchestrator.tensors.pieces import read_numbers
+from orchestrator.tensors.regions import Box
+
+
+def of_ours(checkpoint: Checkpoint, model: Model) -> list[SavedOptimizer]:
+    documents, by_tensor = StoredDocuments(checkpoint), _first_names(model)
+    slots: dict[str, dict[Member, dict[str, Any]]] = defaultdict(lambda: defaultdict(dict))
+    names = {}
+    for info, tensor in checkpoint.entries.values():
+        if info.role not in WEIGHT_ROLES:
+            key, _, slot = info.name.rpartition("/")
+            number = info.role == NUMBER and read_numbers(tensor, Box((), ())).item()
+            slots[info.component][key][slot] = number if info.role == NUMBER else tensor
+        elif id(tensor) in by_tensor and info.role != FROZEN:
+            names[info.key] = by_tensor[id(tensor)]
+    found = []
+    for name in sorted(documents.under("optimizer/")):
+        ranks = documents.versions(entry := f"optimizer/{name}")
+        with parsing(entry):
+            # Ranks that hold different layers each have their share of the same groups.
+            for shares in zip(*(parts_in([documents.read(entry, r)]) for r in ranks), strict=False):
+                found.append(_joined(shares, slots[name]).renamed(names))
+    return [each for each in found if each.members]
+
+
+def _joined(shares: Sequence[Document], slots: Mapping[Member, dict[str, Any]]) -> SavedOptimizer:
+    groups: dict[int, Group] = {}
+    for number, group in (each for share in shares for each in enumerate(share["groups"])):
+        members = groups.setdefault(number, Group([], group["settings"])).members
+        members[:] = dict.fromkeys([*members, *group["parameters"]])
+    document = merge(shares)
+    state = {
+        key: own
+        for group in groups.values()
+        for key in group.members
+        if (own := slots[key] | document["objects"].get(key, {}))
+    }
+    frame = document.get("frame") or usual_frame({})
+    extras = {} if frame == usual_frame({}) else {"frame": frame}
+    return SavedOptimizer(list(groups.values()), state, extras=extras)
+
+
+def of_another_tool(source: Source, model: Model) -> list[SavedOptimizer]:
+    saved = progress.optimizers_in(source)
+    if not all(each.is_named for each in saved.values()):
+        model = as_in_memory(model)
+    found = [
+        each.renamed(names) for each in saved.values() if (names := _names(each, model, source))
+    ]
+    if sum(len(each.members) for each in found) > len({m for each in found for m in each.members}):
+        raise _uncertain(source, "several optimizers fit this model")
+    if saved and not found and len(source.models) == 1:
+        raise _uncertain(source, "that is not the order of the model's weights")
+    return [_in_shape(each, model) for each in found]
+
+
+def _names(saved: SavedOptimizer, model: Model, source: Source) -> Mapping[Member, str] | None:
+    if saved.is_named:
+        own = _first_names(model)  # which may be a part of one of the source's
+        names = {
+            name: own[id(tensor)]
+            for each in (*source.models.values(), model)
+            for name, tensor in each.tensors.items()
+            if id(tensor) in own
+        }
+        return {m: names[str(m)] for m in (*saved.members, *saved.state) if m in names}
+    positions = Positions(saved)
+    match = positions.in_model_order if model.is_ordered else positions.by_shape_alone
+    try:
+        return match(trainable_in(model))
+    except UncertainError as error:
+        raise _uncertain(source, str(error)) from None
+
+
+def _uncertain(source: Source, why: str) -> CheckpointError:
+    return CheckpointError(
+        f"{source.folder} has optimizer state only by position, and {why}. Your script knows the "
+        "order: restore it there with resume=True, and save."
+    )
+
+
+def _in_shape(saved: SavedOptimizer, model: Model) -> SavedOptimizer:
+    def shaped(name: Any, value: Any) -> Any:
+        shape = model.tensors[name].shape
+        is_flat = trees.is_tensor(value) and len(shape) > 1 and value.shape == (prod(shape),)
+        return Reshape(value, shape) if is_flat else value
+
+    state = {n: {slot: shaped(n, v) for slot, v in own.items()} for n, own in saved.state.items()}
+    return replace(saved, state=state)
+
+
+def as_in_memory(model: Model) -> Model:
+    """A folder has lost the state dict's order, ties and some names. Its config has them."""
+    if model.file_name and CONFIG in model.files:
+        with suppress(ImportError, CheckpointError):
+            from orchestrator.libraries.rebuilding import offline, rebuild
+
+            with offline():
+                rebuilt = rebuild(model.files[CONFIG](), model.tensors, may_be_on_disk=True)
+            rebuilt.check_fits()
+            live, loaded = rebuilt.twin.state_dict(keep_vars=True), rebuilt.load(model.tensors)
+            stored = {id(live[name]): loaded[name] for name in reversed(live) if name in loaded}
+            tensors = {name: stored[id(t)] for name, t in live.items() if id(t) in stored}
+            buffers = frozenset(name for name, _ in rebuilt.twin.named_buffers())
+            return Model(tensors, buffers)
+    return model
+
+
+def _first_names(model: Model) -> dict[int, str]:
+    return {id(tensor): name for name, tensor in reversed([*model.tensors.items()])}

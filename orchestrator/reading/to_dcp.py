@@ -1,0 +1,170 @@
+"""`consolidate --format dcp`: what `dcp.save` writes for the dicts of `get_state_dict`.
+
+`dcp.save` itself wants every tensor in memory, so this writes chunk by chunk with its classes.
+"""
+
+import io
+import pickle
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint import metadata as dcp
+from torch.distributed.checkpoint._nested_dict import flatten_state_dict
+from torch.distributed.checkpoint.filesystem import CURRENT_DCP_VERSION, _StorageInfo
+
+from orchestrator.errors import CheckpointError, format_names
+from orchestrator.export.base import with_omitted
+from orchestrator.export.selection import select
+from orchestrator.export.staging import Staging
+from orchestrator.formats.containers.values import Opaque
+from orchestrator.formats.detect import open_source
+from orchestrator.formats.foreign import progress, trees
+from orchestrator.formats.foreign.progress import SavedOptimizer
+from orchestrator.formats.source import MASTER
+from orchestrator.reading.opened import Opened, loaded
+from orchestrator.reading.optimizers import as_in_memory
+from orchestrator.state import slots
+from orchestrator.storage import Location, new_token
+from orchestrator.tensors import dtypes
+from orchestrator.tensors.derived import cast
+from orchestrator.tensors.devices import load, torch_dtype
+from orchestrator.tensors.info import PART
+from orchestrator.tensors.pieces import CHUNK_BYTES, byte_size, zeros
+from orchestrator.tensors.regions import Box, chunks_of
+
+_FILES = (_DATA, _METADATA) = ("orchestrator.distcp", ".metadata")
+# `dcp.load` wants every setting that the live optimizer has. These are torch's defaults.
+_OF_A_PROCESS = {"foreach": None, "fused": None, "capturable": False, "differentiable": False}
+_OF_ADAMW = {"amsgrad": False, "maximize": False, "decoupled_weight_decay": True}
+
+
+class DcpExport:
+    def __init__(self, opened: Opened, dtype: str | None, base: Location | None) -> None:
+        self._opened, self._base = opened, base and open_source(base)
+        model = opened.model
+        if self._base and not model.omitted:
+            raise CheckpointError("the checkpoint holds all its weights; leave out --base")
+        if model.omitted:
+            if not self._base:
+                raise CheckpointError(
+                    "it was saved with save_frozen=False; name the model that it was trained on "
+                    "with --base"
+                )
+            model = with_omitted(model, select(self._base, None))
+        model = as_in_memory(model)
+        weights = {**model.tensors, **{n: t for n, t in model.extra_state().items() if t}}
+        if composite := {name.partition(PART)[0] for name in weights if PART in name}:
+            raise CheckpointError(
+                f"only the model that saved them can load {format_names(composite)}"
+            )
+        self.notes = [] if opened.optimizers else ["it holds no optimizer for this model"]
+        optimizer = _optimizer(opened.optimizers, weights)
+        state: dict[str, Any] = {"model": {n: cast(t, dtype) for n, t in weights.items()}}
+        state |= {"optimizer": optimizer} if opened.optimizers else {}
+        state |= {} if opened.step is None else {"step": opened.step}
+        self.keys = [*(state := self._others() | state)]
+        self._entries, self._paths = flatten_state_dict(state)
+        self.size = sum(byte_size(t) for t in self._entries.values() if trees.is_tensor(t))
+
+    def write(self, destination: Location, advance: Callable[[int], None]) -> None:
+        staging = Staging(destination, new_token())
+        listing = dcp.Metadata({}, self._paths, {}, dcp.StorageMeta(), CURRENT_DCP_VERSION)
+        try:
+            staging.begin()
+            with self._opened.verified():
+                staging.write(_DATA, self._chunks(listing, advance))
+            if self._base:
+                self._base.verify_reads()
+            staging.write(_METADATA, [pickle.dumps(listing)])
+            staging.publish(_FILES)
+        finally:
+            staging.discard()
+
+    def _others(self) -> dict[str, Any]:
+        """All of our `state=`. Of another tool's, the schedulers and scalers."""
+        opened = self._opened
+        if opened.checkpoint:
+            return {name: opened.state(name) for name in opened.state_names}
+        found: dict[str, Any] = {}
+        for kind, state in progress.helpers_in(opened.source).values():
+            number = sum(name.startswith(kind) for name in found)
+            found[f"{kind}_{number}" if number else kind] = loaded(state)
+        return found
+
+    def _chunks(
+        self, listing: dcp.Metadata, advance: Callable[[int], None]
+    ) -> Iterator[memoryview]:
+        position = 0
+        for key, value in self._entries.items():
+            listing.state_dict_metadata[key], parts = _described(key, value)
+            for start, part in parts:
+                torch.save(part, buffer := io.BytesIO())
+                place = _StorageInfo(_DATA, position, buffer.tell())
+                listing.storage_data[dcp.MetadataIndex(key, start)] = place
+                position += buffer.tell()
+                yield buffer.getbuffer()
+                advance(part.nbytes if trees.is_tensor(value) else 0)
+
+
+def _described(key: str, value: Any) -> tuple[Any, Iterator[tuple[Sequence[int] | None, Any]]]:
+    """Its metadata, and its chunks with their offsets."""
+    if isinstance(value, Opaque):
+        raise CheckpointError(f"{key!r} is a {value.class_name}, which only its own code can write")
+    if not (is_stored := trees.is_tensor(value)) and not isinstance(value, torch.Tensor):
+        return dcp.BytesStorageMetadata(), iter([(None, value)])
+    whole = Box.whole(tuple(value.shape))
+    if is_stored and all(whole.size):
+        boxes = list(chunks_of(whole, 4 * CHUNK_BYTES // dtypes.size_of(value.dtype)))
+    else:
+        boxes = [whole]
+    chunks = [dcp.ChunkStorageMetadata(*map(torch.Size, box)) for box in boxes]
+    properties = dcp.TensorProperties(torch_dtype(value.dtype) if is_stored else value.dtype)
+    parts = ((box.start, load(value, box) if is_stored else value) for box in boxes)
+    return dcp.TensorStorageMetadata(properties, torch.Size(whole.size), chunks), parts
+
+
+def _optimizer(saved: Sequence[SavedOptimizer], weights: dict[str, Any]) -> dict[str, Any]:
+    """Several are joined, as `get_state_dict` joins them. Masters go into `weights`."""
+    state: dict[Any, Any] = {}
+    groups = []
+    for optimizer in saved:
+        names = {slot for own in optimizer.state.values() for slot in own}
+        if optimizer.extras or optimizer.shared_state or any(map(slots.is_packed, names)):
+            raise CheckpointError(
+                "its optimizer has state that is quantized, bound to a sharding or of no "
+                "parameter. Restore it in your script, and call dcp.save there."
+            )
+        for group in optimizer.groups:
+            is_adam = "bias_correction" in group.settings  # DeepSpeed's or Apex's
+            settings = _OF_A_PROCESS | (_OF_ADAMW if is_adam else {}) | loaded(group.settings)
+            groups.append(settings | {"params": group.members})
+            example = next((m for m in group.members if m in optimizer.state), None)
+            for name in map(str, group.members):
+                own = dict(
+                    optimizer.state.get(name) or _unstepped(optimizer, example, weights, name)
+                )
+                weights[name] = own.pop(MASTER, weights[name])
+                if isinstance(own.get("step"), int | float):
+                    own["step"] = torch.tensor(float(own["step"]))
+                state[name] = own
+    return {"state": state, "param_groups": groups}
+
+
+def _unstepped(
+    optimizer: SavedOptimizer, example: Any, weights: Mapping[str, Any], name: str
+) -> dict[str, Any]:
+    """`get_state_dict` asks for state even of a parameter that never had a gradient."""
+    own = optimizer.state.get(example, {})
+    if not own.keys() <= {"step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer"}:
+        return {}  # zeros may not be how this optimizer starts
+    return {
+        slot: 0 if slot == "step" else zeros(weights[name].dtype, weights[name].shape)
+        for slot in own
+    }
+
+
+def check_destination(folder: Location) -> None:
+    """Only an earlier output of ours is replaced."""
+    if (names := set(folder.names())) not in (set(), {_DATA}, set(_FILES)):
+        raise CheckpointError(f"{folder} already holds {format_names(names)}; name an empty folder")

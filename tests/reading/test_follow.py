@@ -2,14 +2,18 @@
 
 import os
 import shutil
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import patch
 
 import pytest
 import torch
-from helpers import assert_same, consolidate, exported, fill, filled, save_steps, value_of
+import transformers
+from helpers import ROOT, assert_same, consolidate, exported, fill, filled, save_steps, value_of
 from safetensors.torch import load_file
-from training import Setup
+from tokenizers import Tokenizer, models
+from training import VOCABULARY, Setup
 
 from orchestrator import Checkpointer, CheckpointError, CheckpointWarning, follow
 from orchestrator.storage.local import LocalPath
@@ -99,3 +103,26 @@ def test_a_repeated_export_takes_away_no_more_than_it_must(run, tmp_path, size, 
     with patch("os.replace", looking):
         consolidate(run, out, "--max-shard-size", size)
     assert (missing, value_of(exported(out).values())) == (ever_missing, 2)
+
+
+@pytest.mark.slow
+def test_the_example_serves_fresh_weights(run, tmp_path):
+    model = Setup("plain", 1, "mixtral").plain_model(seed=1)
+    words = Tokenizer(models.WordLevel({f"w{n}": n for n in range(VOCABULARY)}, "w0"))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words)
+    for each in (tokenizer, model.config):
+        each.save_pretrained(tmp_path / "base")
+    script = [sys.executable, ROOT / "examples/serve.py", run, tmp_path / "base"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with (
+        subprocess.Popen(script, **pipes) as server,
+        Checkpointer(run, model, keep_last=1) as saves,
+    ):
+        for step in (1, 2):
+            model.load_state_dict(Setup("plain", 1, "mixtral").plain_model(step).state_dict())
+            saves.save(step).wait()
+            assert server.stdout.readline() == f"serving step {step}\n"
+            print("w5", file=server.stdin, flush=True)
+            tokens = model.generate(torch.tensor([[5]]), max_new_tokens=8)
+            assert server.stdout.readline() == f"step {step}: {tokenizer.decode(tokens[0])!r}\n"
+    assert server.returncode == 0

@@ -39,7 +39,7 @@ def sharded(model):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
-    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),), mesh_dim_names=("fsdp",))
     for module in (*(m for m in model.modules() if type(m).__name__ == "LlamaDecoderLayer"), model):
         fully_shard(module, mesh=mesh)
     return model

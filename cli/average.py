@@ -38,7 +38,7 @@ def average(
     Example:
       orchestrator average /mnt/runs/demo /mnt/models/demo --last 3
     """
-    from orchestrator.export.averaging import Averaging
+    from orchestrator.export.averaging import Averaging, check_is_no_checkpoint
     from orchestrator.export.consolidation import ConsolidationRequest
     from orchestrator.export.layout import ExportOptions
     from orchestrator.formats.detect import resolve_source
@@ -55,6 +55,8 @@ def average(
     request = ConsolidationRequest(
         chains[-1], locate_for_writing(dst), options, select, config_at, base_at
     )
+    if not last:
+        check_is_no_checkpoint(request.destination)
     work = Averaging(request, chains[:-1])
     for chain in chains:
         echo(f"reading {chain[-1]}")

@@ -7,7 +7,9 @@ import numpy as np
 
 from orchestrator.errors import CheckpointError, format_names
 from orchestrator.export.consolidation import Consolidation, ConsolidationRequest
-from orchestrator.export.files import Export
+from orchestrator.export.files import Export, WeightFile
+from orchestrator.formats.containers.safetensors import read_header
+from orchestrator.formats.detect import holds_checkpoint
 from orchestrator.libraries.hf_names import set_of
 from orchestrator.storage import Location
 from orchestrator.tensors import dtypes
@@ -16,6 +18,8 @@ from orchestrator.tensors.pieces import Readable, have_same_bytes, read_numbers
 from orchestrator.tensors.regions import Box, Shape
 
 _COUNTERS = ("I64", "BOOL")  # and masks; other types may be quantized weights
+
+_MARK = "mean_of"  # in the metadata of the files
 
 Tensors = dict[tuple[str, str], Readable]  # by the name of their file, were it not sharded
 
@@ -58,7 +62,11 @@ class Averaging(Consolidation):
             self._check_alike(part, tensors, own)
         means = {key: self._mean(key[1], [each[key] for each in exports], own[key]) for key in own}
         files = [
-            replace(file, tensors={name: means[_set(file.name), name] for name in file.tensors})
+            WeightFile(
+                file.name,
+                {name: means[_set(file.name), name] for name in file.tensors},
+                {**file.metadata, _MARK: str(len(chains))},
+            )
             for file in self.export.weights
         ]
         self.export = replace(self.export, weights=files)
@@ -87,6 +95,14 @@ class Averaging(Consolidation):
                 "so it has no mean. Average the weights before they are quantized."
             )
         return last
+
+
+def check_is_no_checkpoint(destination: Location) -> None:
+    """After `average checkpoint-*`, the last of them would be taken for the destination."""
+    files = [destination / name for name in destination.names() if name.endswith(".safetensors")]
+    is_a_mean = any(_MARK in read_header(file).metadata for file in files)
+    if holds_checkpoint(destination) and not is_a_mean:
+        raise CheckpointError(f"{destination} holds a checkpoint; name a new folder as DST")
 
 
 def _tensors_of(export: Export) -> Tensors:

@@ -25,6 +25,7 @@ from orchestrator.libraries.hf_names import (
     DIFFUSERS_WEIGHTS,
     WEIGHTS,
     index_of,
+    set_of,
 )
 from orchestrator.storage import Location
 from orchestrator.storage.base import Bytes
@@ -37,6 +38,7 @@ _ENTRY_POINTS = {
     ".metadata",  # DCP's
 }
 _MOST_COMPARED = 64 << 20  # bytes, which any tokenizer stays below
+PREFIX = ".orchestrator-export-"  # of a staging folder
 _TEMPLATES = "additional_chat_templates"
 
 
@@ -80,11 +82,8 @@ class Staging:
         full = stale.old_weights(set(present) - set(doomed), [WEIGHTS, DIFFUSERS_WEIGHTS])
         if full and stale.is_only_an_adapter(names) and self._replaces_full_model(full, names):
             doomed += [*full, *{CONFIG}.intersection(present)]
-        is_same_layout = not aside and set(doomed) <= set(names)  # then `publish` replaces them
-        for group in () if is_same_layout else _entry_points_apart(doomed):
-            for name in group:
-                (self.destination / name).remove()
-            self._sync(group)
+        if aside or not set(doomed) <= set(names):  # otherwise `publish` replaces them
+            self._remove(doomed)
         for name in aside:
             (self.destination / name).move_to(self.destination / f"{name}.stale")
         self._sync(aside)
@@ -101,12 +100,9 @@ class Staging:
         if len(changed) > 1:
             entry_points, _ = _entry_points_apart(names)
             changed = list(dict.fromkeys(changed + entry_points))
-            self._put_off_freeing(changed)
-            for name in entry_points:
-                (self.destination / name).remove()
-            self._sync(
-                [name for name in entry_points if (self.destination / name).parent.is_folder()]
-            )
+            # Some loaders need no index, so old shards must not stand beside new ones either.
+            weights = [name for name in changed if set_of(name) or name in entry_points]
+            self._remove([name for name in weights if (self.destination / name).is_file()])
         for group in reversed(_entry_points_apart(changed)):
             for name in track_progress(group):
                 (self._output / name).move_to(self.destination / name)
@@ -122,11 +118,15 @@ class Staging:
             return False
         return old.read() == new.read()
 
-    def _put_off_freeing(self, names: Sequence[str]) -> None:
-        """Freeing a large file takes long, and meanwhile the destination would not load."""
+    def _remove(self, names: Sequence[str]) -> None:
+        # Freeing a large file takes long, so a link puts that off until the destination loads.
         for name in names if self.destination.is_local else ():
             with suppress(OSError):
                 (self.destination / name).link_to(self.folder / "old" / name)
+        for group in _entry_points_apart(names):
+            for name in group:
+                (self.destination / name).remove()
+            self._sync(group)
 
     def _replaces_full_model(self, full: Sequence[str], names: Sequence[str]) -> bool:
         """An adapter replaces a merged export of ours, but never what may be its base model."""
@@ -163,7 +163,7 @@ class Staging:
     @property
     def _prefix(self) -> str:
         name = checksum(self.destination.name.encode(errors="surrogateescape"))
-        return f".orchestrator-export-{name[:8]}-"
+        return f"{PREFIX}{name[:8]}-"
 
 
 def _entry_points_apart(names: Sequence[str]) -> tuple[list[str], list[str]]:

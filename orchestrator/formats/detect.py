@@ -1,6 +1,7 @@
 """Finds the checkpoint that a path means, its format, and the small files beside it."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
 from types import ModuleType
@@ -77,6 +78,12 @@ def run_to_follow(folder: Location) -> Run:
             f"{folder} is another tool's, whose saves do not show when they are whole; use read()"
         )
     return Run(folder)
+
+
+def holds_checkpoint(folder: Location) -> bool:
+    with suppress(CheckpointError):
+        return bool(resolve_source(folder))
+    return False
 
 
 def open_source(place: Location) -> Source:

@@ -3,12 +3,10 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
-from math import prod
 from typing import Any
 
-from orchestrator.errors import CheckpointError, parsing
-from orchestrator.formats.foreign import progress, trees
+from orchestrator.errors import CheckpointError, format_names, parsing
+from orchestrator.formats.foreign import owners, progress
 from orchestrator.formats.foreign.positions import Positions, UncertainError, trainable_in
 from orchestrator.formats.foreign.progress import Group, Member, SavedOptimizer
 from orchestrator.formats.ours.checkpoint import Checkpoint
@@ -18,7 +16,6 @@ from orchestrator.restore.documents import StoredDocuments
 from orchestrator.state.optimizer import Document
 from orchestrator.state.optimizer_dict import usual_frame
 from orchestrator.state.optimizer_set import merge, parts_in
-from orchestrator.tensors.derived import Reshape
 from orchestrator.tensors.info import FROZEN, NUMBER, WEIGHT_ROLES
 from orchestrator.tensors.pieces import read_numbers
 from orchestrator.tensors.regions import Box
@@ -63,17 +60,24 @@ def _joined(shares: Sequence[Document], slots: Mapping[Member, dict[str, Any]]) 
 
 
 def of_another_tool(source: Source, model: Model) -> list[SavedOptimizer]:
-    saved = progress.optimizers_in(source)
+    saved, twins = progress.optimizers_in(source), owners.twins_of(source, model)
+    claims = {name: owners.owners_of(name, twins) or [model] for name in saved}
+    saved = {name: each for name, each in saved.items() if model in claims[name]}
     if not all(each.is_named for each in saved.values()):
         model = as_in_memory(model)
-    found = [
-        each.renamed(names) for each in saved.values() if (names := _names(each, model, source))
-    ]
+    shapes, found = {name: tensor.shape for name, tensor in model.tensors.items()}, []
+    for name, each in saved.items():
+        if (names := _names(each, model, source)) and (
+            own := Positions(each.renamed(names)).in_shape(shapes)
+        ):
+            if len(claims[name]) > 1:
+                raise _uncertain(source, f"{name!r} fits each of {format_names(twins)}")
+            found.append(own)
     if sum(len(each.members) for each in found) > len({m for each in found for m in each.members}):
         raise _uncertain(source, "several optimizers fit this model")
     if saved and not found and len(source.models) == 1:
-        raise _uncertain(source, "that is not the order of the model's weights")
-    return [_in_shape(each, model) for each in found]
+        raise _uncertain(source, "it fits neither the names nor the order of the weights")
+    return found
 
 
 def _names(saved: SavedOptimizer, model: Model, source: Source) -> Mapping[Member, str] | None:
@@ -86,29 +90,21 @@ def _names(saved: SavedOptimizer, model: Model, source: Source) -> Mapping[Membe
             if id(tensor) in own
         }
         return {m: names[str(m)] for m in (*saved.members, *saved.state) if m in names}
-    positions = Positions(saved)
-    match = positions.in_model_order if model.is_ordered else positions.by_shape_alone
+    positions, weights = Positions(saved), trainable_in(model)
+    with suppress(UncertainError):
+        if model.is_ordered and (found := positions.in_model_order(weights, unstepped=True)):
+            return found
     try:
-        return match(trainable_in(model))
+        return (positions.in_model_order if model.is_ordered else positions.by_shape_alone)(weights)
     except UncertainError as error:
-        raise _uncertain(source, str(error)) from None
+        raise _uncertain(source, f"it has them only by position, and {error}") from None
 
 
 def _uncertain(source: Source, why: str) -> CheckpointError:
     return CheckpointError(
-        f"{source.folder} has optimizer state only by position, and {why}. Your script knows the "
-        "order: restore it there with resume=True, and save."
+        f"cannot tell which weights the optimizer in {source.folder} trained: {why}. Your script "
+        "knows: restore it there with resume=True, and save."
     )
-
-
-def _in_shape(saved: SavedOptimizer, model: Model) -> SavedOptimizer:
-    def shaped(name: Any, value: Any) -> Any:
-        shape = model.tensors[name].shape
-        is_flat = trees.is_tensor(value) and len(shape) > 1 and value.shape == (prod(shape),)
-        return Reshape(value, shape) if is_flat else value
-
-    state = {n: {slot: shaped(n, v) for slot, v in own.items()} for n, own in saved.state.items()}
-    return replace(saved, state=state)
 
 
 def as_in_memory(model: Model) -> Model:

@@ -16,7 +16,7 @@ from torch.distributed.checkpoint.filesystem import CURRENT_DCP_VERSION, _Storag
 from orchestrator.errors import CheckpointError, format_names
 from orchestrator.export.base import with_omitted
 from orchestrator.export.selection import select
-from orchestrator.export.staging import Staging
+from orchestrator.export.staging import PREFIX, Staging
 from orchestrator.formats.containers.values import Opaque
 from orchestrator.formats.detect import open_source
 from orchestrator.formats.foreign import progress, trees
@@ -166,5 +166,6 @@ def _unstepped(
 
 def check_destination(folder: Location) -> None:
     """Only an earlier output of ours is replaced."""
-    if (names := set(folder.names())) not in (set(), {_DATA}, set(_FILES)):
+    names = {name for name in folder.names() if not name.startswith(PREFIX)}
+    if names not in (set(), {_DATA}, set(_FILES)):
         raise CheckpointError(f"{folder} already holds {format_names(names)}; name an empty folder")

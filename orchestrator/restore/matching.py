@@ -15,11 +15,11 @@ from orchestrator.formats.source import Model, Source
 from orchestrator.restore.choosing import RestoreRequest
 from orchestrator.restore.documents import StoredDocuments
 from orchestrator.restore.folders import as_loaded, inside_wrapper
+from orchestrator.restore.foreign.training import match_training
 from orchestrator.restore.match import Match, Restored
 from orchestrator.restore.mismatches import Mismatches
 from orchestrator.restore.models import ModelMatch, match_model
 from orchestrator.restore.optimizers import match_optimizers
-from orchestrator.restore.resuming import match_training
 from orchestrator.restore.schedulers import Scheduled
 from orchestrator.restore.targets import Targets
 from orchestrator.state.listed import items_of, states_in
@@ -114,7 +114,8 @@ def _match_models(
         saved_as = next(iter(models)) if len(models) == 1 and main_models == [name] else name
         if saved_as in models:
             used.add(saved_as)
-            own = ModelMatch(live, models[saved_as], f"{name}/" if len(targets.models) > 1 else "")
+            prefix = f"{name}/" if len(targets.models) > 1 else ""
+            own = ModelMatch(live, models[saved_as], models[saved_as], prefix)
             if not stored:
                 own.inside, own.stored = inside_wrapper(live, own.stored)
                 tensors, own.optional = as_loaded(live, own.stored, found.mismatches)

@@ -21,7 +21,8 @@ from orchestrator.tensors.pieces import Readable
 @dataclass
 class ModelMatch:
     live: ModuleState
-    stored: Model
+    original: Model  # as the source has it
+    stored: Model  # under the live names
     prefix: str  # of its names in messages
     inside: str = ""  # the prefix that it had in the source, where that is a wrapper's state dict
     weights: list[tuple[Weight, Readable]] = field(default_factory=list)  # filled in place

@@ -78,6 +78,6 @@ def test_no_source_is_overwritten(tmp_path):
     for seed in (1, 2):
         Setup("plain", 1, "gpt2").plain_model(seed).save_pretrained(tmp_path / str(seed))
     before = contents(tmp_path / "1")
-    assert_refused(command("average", *(tmp_path / name for name in "121")), "source's own files")
+    assert_refused(command("average", *(tmp_path / name for name in "121")), "holds a checkpoint")
     assert command("average", tmp_path / "2", tmp_path / "1").exit_code == 2  # DST was forgotten
     assert contents(tmp_path / "1") == before

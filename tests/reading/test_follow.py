@@ -89,20 +89,21 @@ def test_only_our_runs_can_be_followed(run, tmp_path):
         follow(tmp_path)
 
 
-@pytest.mark.parametrize(("size", "ever_missing"), [("5GB", set()), ("200B", {"index.json"})])
-def test_a_repeated_export_takes_away_no_more_than_it_must(run, tmp_path, size, ever_missing):
+@pytest.mark.parametrize(("size", "is_always_whole"), [("5GB", True), ("200B", False)])
+def test_a_repeated_export_is_one_rename_or_never_a_mix(run, tmp_path, size, is_always_whole):
     save_steps(run, [1])
     consolidate(run, out := tmp_path / "out", "--max-shard-size", size)
     save_steps(run, [2])
     names, missing, replace = set(os.listdir(out)), set(), os.replace
 
     def looking(*paths):
-        missing.update(name.partition("safetensors.")[2] for name in names - set(os.listdir(out)))
+        missing.update(names - set(os.listdir(out)))
+        assert len({value_of(load_file(f).values()) for f in out.glob("*.safetensors")}) <= 1
         replace(*paths)
 
     with patch("os.replace", looking):
         consolidate(run, out, "--max-shard-size", size)
-    assert (missing, value_of(exported(out).values())) == (ever_missing, 2)
+    assert (not missing, value_of(exported(out).values())) == (is_always_whole, 2)
 
 
 @pytest.mark.slow

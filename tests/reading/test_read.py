@@ -1,5 +1,6 @@
 """`orchestrator.read`. The oracle is the live state, by each library's own means."""
 
+import os
 import subprocess
 import sys
 from unittest.mock import patch
@@ -141,3 +142,14 @@ def test_it_needs_neither_ray_nor_a_process_group(run):
         "assert 'ray' not in sys.modules and not torch.distributed.is_initialized()"
     )
     subprocess.run([sys.executable, "-c", script, run], check=True)
+
+
+def test_a_file_that_is_saved_over_is_not_read_as_the_old_one(tmp_path):
+    torch.save({"a": torch.ones(9), "b": torch.ones(9)}, file := tmp_path / "last.ckpt")
+    weights = orchestrator.read(file)
+    assert weights["a"].sum() == 9
+    torch.save({"a": torch.zeros(9), "b": torch.zeros(9)}, file)
+    os.utime(file, (0, 0))  # the clock may be too coarse
+    for name, fault in (("a", "has changed since"), ("b", "fails its CRC")):
+        with pytest.raises(CheckpointError, match=fault):
+            weights[name]

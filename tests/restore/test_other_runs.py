@@ -13,6 +13,7 @@ from torch.optim import lr_scheduler
 from trainers import DATA, LONE, make_trainer
 from training import OPTIMIZERS, Setup, Training
 
+import orchestrator
 from orchestrator import Checkpointer, CheckpointError, CheckpointWarning
 
 pytestmark = pytest.mark.filterwarnings("error::orchestrator.CheckpointWarning")
@@ -112,8 +113,9 @@ def go_on_in_a_loop(setup, source, run):
     with Checkpointer(run, model, optimizer, state={"schedule": scheduler}) as checkpoints:
         done = checkpoints.restore(source, resume=True)
     losses, tokens = [], DATA[0]["input_ids"].repeat(2, 1)
+    count = 12 if setup.model == "gpt2" else 10  # of labels, as the Trainer counts them
     for _ in range(done, 6):
-        (loss := model(tokens, labels=tokens).loss).backward()
+        (loss := model(tokens, labels=tokens, num_items_in_batch=count).loss).backward()
         for each in (optimizer.step, scheduler.step, optimizer.zero_grad):
             each()
         losses.append(loss.item())
@@ -124,8 +126,7 @@ def go_on_in_a_loop(setup, source, run):
 def test_the_stock_trainer(tmp_path, run, setup):
     unbroken = train_with_the_trainer(setup, tmp_path / "theirs")
     resumed = go_on_in_a_loop(setup, tmp_path / "theirs/checkpoint-2", run)
-    scale = 5 / 6 if setup.model == "gpt2" else 1  # the Trainer counts the unused label too
-    assert [loss * scale for loss in resumed] == pytest.approx(unbroken[2:], rel=1e-4)
+    assert resumed == pytest.approx(unbroken[2:], rel=1e-4)
 
 
 class Loop:
@@ -296,3 +297,67 @@ def test_without_resume_it_is_a_warm_start_and_with_it_only_until_the_first_save
         assert not loop.optimizer.state
         checkpoints.save(9)
         assert checkpoints.restore(tmp_path / "theirs.pt", resume=True) == 9
+
+
+def test_groups_that_nothing_tells_apart_must_be_in_the_models_order(tmp_path):
+    Loop(1, lambda model: [{"params": each.parameters()} for each in model]).save(tmp_path)
+    with pytest.raises(CheckpointError, match="only by position"):
+        Loop(2, lambda model: [{"params": each.parameters()} for each in model[::-1]]).resume(
+            tmp_path
+        )
+
+
+def test_names_from_submodules_are_passed_over(tmp_path):
+    def groups(model):
+        return [{"params": each.named_parameters()} for each in model]
+
+    unbroken = Loop(1, groups).save(tmp_path)
+    assert Loop(2, groups).resume(tmp_path) == unbroken
+
+
+def test_numbered_optimizers_of_twins_go_by_the_sources_order(tmp_path, run):
+    saved = {"actor": Loop(1).saved(), "critic": Loop(2).saved()}
+    state = {name: each["model"] for name, each in saved.items()}
+    torch.save(
+        state | {"optimizers": [each["optimizer"] for each in saved.values()]}, tmp_path / "a.pt"
+    )
+    live = {"critic": Loop(3), "actor": Loop(4)}
+    models, optimizers = (
+        {n: getattr(v, a) for n, v in live.items()} for a in ("model", "optimizer")
+    )
+    with (
+        Checkpointer(run, models, optimizers) as checkpoints,
+        pytest.raises(CheckpointError, match="fits each"),
+    ):
+        checkpoints.restore(tmp_path / "a.pt", resume=True)
+
+
+def test_a_teacher_does_not_get_its_students_optimizer(tmp_path, run):
+    student, teacher = Loop(1).saved(), Loop(2)
+    state = {"student": student["model"], "student_optimizer": student["optimizer"]}
+    torch.save(state | {"teacher": teacher.model.state_dict()}, file := tmp_path / "a.pt")
+    assert orchestrator.read(file, "student").optimizer_state("0.bias")["step"] == SAVED_AT
+    with pytest.raises(CheckpointError, match="holds no optimizer"):
+        orchestrator.read(file, "teacher").optimizer_state("0.bias")
+    with (
+        Checkpointer(run, {"teacher": teacher.model}, teacher.optimizer) as checkpoints,
+        pytest.raises(CheckpointError, match="no optimizer in the source fits"),
+    ):
+        checkpoints.restore(file, resume=True)
+
+
+def test_a_parameter_that_is_no_longer_trained_is_named(tmp_path):
+    outside = ("temperature", nn.Parameter(torch.ones(())))
+    Loop(1, lambda model: [*model.named_parameters(), outside]).save(tmp_path)
+    with pytest.raises(CheckpointError, match="no longer trains 'temperature'"):
+        Loop(2).resume(tmp_path)
+
+
+def test_factors_that_are_as_large_as_their_weight(tmp_path):
+    loops = Loop(1), Loop(2)
+    for loop in loops:
+        loop.model[2] = nn.Linear(4, 1)
+        loop.optimizer = transformers.Adafactor(loop.model.parameters())
+    unbroken = loops[0].save(tmp_path, best={"step": 1}, epoch=3)
+    assert loops[1].resume(tmp_path, extras := {"epoch": {"epoch": 0}}) == unbroken
+    assert extras == {"epoch": {"epoch": 3}}

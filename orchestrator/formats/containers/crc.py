@@ -24,12 +24,13 @@ class Record:
         crc: int,
         unverified: set["Record"],
     ) -> None:
-        """It is in `unverified` from its first read until it has passed."""
+        """It is in `unverified` from each read until it is checked."""
         self.size = size
         self._file = file
         self._name = name
         self._find_start, self._start = find_start, -1
-        self._crc = crc  # 0 once it has passed, and see `Archive.has_crcs`
+        self._crc = crc  # 0 if there is none; see `Archive.has_crcs`
+        self._passed: tuple[int, float | None] | None = None  # the file's size and time then
         self._unverified = unverified
         self._seen: dict[int, tuple[int, int]] = {}  # by offset: length and CRC
 
@@ -38,14 +39,26 @@ class Record:
             raise DamageError(f"{self._file} is malformed: a tensor overruns {self._name!r}")
         self._file.read_into(self._located() + offset, out)
         if out and self._crc:
-            self._seen[offset] = (len(out), zlib.crc32(out))
+            if not self._passed:
+                self._seen[offset] = (len(out), zlib.crc32(out))
             self._unverified.add(self)
 
     def verify_reads(self) -> None:
-        if (expected := self._crc) and self._whole_crc() != expected:
-            raise DamageError(f"{self._file} is damaged: its record {self._name!r} fails its CRC")
-        self._crc = 0
-        self._unverified.discard(self)
+        """The CRC once. Later, that the file has not been written since, as `last.ckpt` is."""
+        try:
+            if self._passed and self._passed != self._stamp():
+                raise DamageError(f"{self._file} has changed since it was opened; open it again")
+            if self._crc and not self._passed and self._whole_crc() != self._crc:
+                self._seen.clear()
+                raise DamageError(
+                    f"{self._file} is damaged: its record {self._name!r} fails its CRC"
+                )
+            self._passed = self._stamp()
+        finally:
+            self._unverified.discard(self)
+
+    def _stamp(self) -> tuple[int, float | None]:
+        return (self._file.size(), self._file.modified()) if self._file.is_local else (0, None)
 
     def _located(self) -> int:
         if self._start < 0:

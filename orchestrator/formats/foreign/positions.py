@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import pairwise
 from math import prod
 from typing import Any
@@ -13,9 +14,11 @@ from orchestrator.errors import CheckpointError
 from orchestrator.formats.foreign import trees
 from orchestrator.formats.foreign.progress import Member, SavedOptimizer
 from orchestrator.formats.source import Model
+from orchestrator.tensors.derived import Reshape
 from orchestrator.tensors.regions import Shape
 
 _STATISTICS = ("running_mean", "running_var")  # of batch norms: floats, but never trained
+_MOMENTS = ("exp_avg", "momentum_buffer")
 _MOST_TRIES = 500_000
 
 Counts = tuple[int, ...]  # how many members of each group have their weight
@@ -43,11 +46,31 @@ class Positions:
             for member, shape in zip(members, shapes, strict=True)
         )
 
-    def in_model_order(self, weights: Mapping[str, Shape]) -> dict[Member, str] | None:
-        """The one way in which each group lists some of `weights` in their order, if any."""
-        queues = [
-            [m for m in group.members if m in self._shapes] for group in self._optimizer.groups
-        ]
+    def in_shape(self, shapes: Mapping[str, Shape]) -> SavedOptimizer | None:
+        """Of one that has names: with no state flat. None if a moment is of another size."""
+        state = {member: dict(slots) for member, slots in self._optimizer.state.items()}
+        for name in shapes.keys() & state.keys():
+            slots, size = state[name], prod(shapes[name])
+            for slot, value in slots.items():
+                if slot in _MOMENTS and trees.is_tensor(value) and prod(value.shape) != size:
+                    return None
+                if (
+                    self._is_flat
+                    and trees.is_tensor(value)
+                    and value.shape == (size,) != shapes[name]
+                ):
+                    slots[slot] = Reshape(value, shapes[name])
+        return replace(self._optimizer, state=state)
+
+    def in_model_order(
+        self, weights: Mapping[str, Shape], unstepped: bool = False
+    ) -> dict[Member, str] | None:
+        """The one way in which each group lists some of `weights` in their order, if any.
+
+        Members that have no state are passed over, unless `unstepped`.
+        """
+        groups = self._optimizer.groups
+        queues = [[m for m in group.members if unstepped or m in self._shapes] for group in groups]
         spare = Counter(map(self._as_saved, weights.values()))
         spare.subtract(filter(None, self._shapes.values()))
         ways: dict[Counts, list[Choices]] = {(0,) * len(queues): [()]}
@@ -55,7 +78,7 @@ class Positions:
         for left, (name, shape) in zip(range(len(weights), 0, -1), weights.items(), strict=True):
             before, ways = ways, {}
             for counts, found in before.items():
-                if spare[self._as_saved(shape)] > 0 and len(self._shapes) - sum(counts) < left:
+                if spare[self._as_saved(shape)] > 0 and sum(map(len, queues)) - sum(counts) < left:
                     ways[counts] = (ways.get(counts, []) + found)[:2]
                 for group, (queue, count) in enumerate(zip(queues, counts, strict=True)):
                     if self.fit(queue[count : count + 1], [shape]):

@@ -25,7 +25,9 @@ _STEP_KEYS = (
     "iter_num",
     "iter",
 )
-_COUNTS_OTHER_STEPS = re.compile(r"optim|sched|scaler|sampler|loader|dl_|config|args|hyper|hparams")
+_COUNTS_OTHER_STEPS = re.compile(
+    r"optim|sched|scaler|sampler|loader|dl_|config|args|hyper|hparams|best"
+)
 _NAMED_BY_STEP = re.compile(r"(?:global_step|step|iter)[-_]?([0-9]{1,18})")
 _SAMPLES = 32
 # By these keys, a state dict is known whatever its name.
@@ -77,8 +79,16 @@ def dicts_in(source: Source) -> Iterator[tuple[str, dict[Any, Any]]]:
 
 
 def optimizers_in(source: Source) -> dict[str, SavedOptimizer]:
+    known = {
+        prefix + name
+        for key, model in source.models.items()
+        for name in model.tensors
+        for prefix in ("", f"{key}.")
+    }
     with parsing(source.folder):
-        return {name: _optimizer(node) for name, node in dicts_in(source) if _is_optimizer(node)}
+        return {
+            name: _optimizer(each, known) for name, each in dicts_in(source) if _is_optimizer(each)
+        }
 
 
 def _is_optimizer(node: Mapping[Any, Any]) -> bool:
@@ -86,13 +96,16 @@ def _is_optimizer(node: Mapping[Any, Any]) -> bool:
     return is_flat or isinstance(node.get("param_groups"), list)
 
 
-def _optimizer(node: Mapping[Any, Any]) -> SavedOptimizer:
+def _optimizer(node: Mapping[Any, Any], known: set[str]) -> SavedOptimizer:
     node = node if "param_groups" in node else _unflattened(node)
     # DCP turns keys into text, and leaves out what is empty.
     saved = {str(key): (key, own) for key, own in node.get("state", {}).items()}
+    given = [name for group in node["param_groups"] for name in group.get("param_names", ())]
+    # Those of a submodule's `named_parameters()` mean nothing in the whole model.
+    has_names = len(set(given)) == len(given) and not known.isdisjoint(plain_names(given).values())
     groups, state = [], {}
     for group in node["param_groups"]:
-        members = list(group.get("param_names") or group.get("params", ()))
+        members = list(group.get("param_names" if has_names else "params", ()))
         settings = {k: v for k, v in group.items() if k not in ("params", "param_names")}
         counted = {"step": settings["step"]} if "step" in settings else {}  # as Apex does
         for member, key in zip(members, group.get("params", ()), strict=True):
@@ -138,28 +151,32 @@ def kind_of(state: Any) -> str | None:
     return next((kind for kind, marks in _MARKS.items() if is_dict and marks & state.keys()), None)
 
 
-def step_of(source: Source) -> int | None:
-    """As the run recorded it, or else as its optimizers counted, or as the folder's name says."""
-    if source.step is not None:
-        return source.step
+def recorded_step(source: Source) -> int | None:
+    """Where there is no doubt what the number means."""
     with parsing(source.folder):
-        if (recorded := next(_recorded_steps(source), None)) is not None:
-            return recorded
+        trainers = source.state.get("trainer_state", dict)()
+        steps = (source.step, _step_in(source.state), _step_in(trees.lazy(trainers)))
+    return next((step for step in steps if step is not None), None)
+
+
+def step_of(source: Source) -> int | None:
+    """Failing that: from a dict in the source, its optimizers' count, or the folder's name."""
+    if (step := recorded_step(source)) is not None:
+        return step
+    with parsing(source.folder):
+        for name, read in source.state.items():
+            inner = None if _COUNTS_OTHER_STEPS.search(name) else read()
+            if isinstance(inner, dict) and (step := _step_in(trees.lazy(inner))) is not None:
+                return step
         slots = (islice(each.state.values(), _SAMPLES) for each in optimizers_in(source).values())
         counts = [_whole_number(own.get("step")) or 0 for each in slots for own in each]
     named = _NAMED_BY_STEP.fullmatch(source.folder.name)
     return max(counts, default=0) or (int(named[1]) if named else None)
 
 
-def _recorded_steps(source: Source) -> Iterator[int]:
-    def steps_in(entries: trees.Lazy) -> Iterator[int]:
-        found = (_whole_number(entries[key]()) for key in _STEP_KEYS if key in entries)
-        return (step for step in found if step is not None)
-
-    yield from steps_in(source.state)
-    for name, read in source.state.items():
-        if not _COUNTS_OTHER_STEPS.search(name) and isinstance(inner := read(), dict):
-            yield from steps_in(trees.lazy(inner))
+def _step_in(entries: trees.Lazy) -> int | None:
+    found = (_whole_number(entries[key]()) for key in _STEP_KEYS if key in entries)
+    return next((step for step in found if step is not None), None)
 
 
 def _whole_number(value: Any) -> int | None:

@@ -47,8 +47,10 @@ def _files_in_order(names: Sequence[str]) -> list[str]:
 
 
 def newest(folder: Location) -> Location | None:
-    last = folder / "last.ckpt"
-    return last if last.is_file() else next(reversed(checkpoints_in(folder)), None)
+    lasts = [name for name in folder.names() if re.fullmatch(r"last(-v[0-9]+)?\.ckpt", name)]
+    if len(lasts) > 1:  # Lightning has been run twice in this folder
+        raise CheckpointError(f"{folder} holds several runs; name one of {format_names(lasts)}")
+    return folder / lasts[0] if lasts else next(reversed(checkpoints_in(folder)), None)
 
 
 def beside_final(folder: Location) -> dict[int, Location]:

@@ -4,58 +4,58 @@ It never guesses: state on the wrong parameter would train on without any sign o
 """
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from orchestrator.engines.plain import Weight
 from orchestrator.errors import CheckpointError, format_list, format_names
+from orchestrator.formats.foreign.owners import owners_of, twins_of, words_in
 from orchestrator.formats.foreign.positions import Positions, UncertainError, trainable_in
 from orchestrator.formats.foreign.progress import Member, SavedOptimizer
+from orchestrator.formats.source import Source
 from orchestrator.restore.models import ModelMatch
 from orchestrator.state.optimizer import OptimizerState
 from orchestrator.tensors.info import TRAINABLE
 from orchestrator.tensors.regions import Shape
 
-_GENERIC = {"optimizer", "scheduler", "lr", "state", "dict"}
-
 Keys = dict[Member, str]
 
 
-def choose(live: str, place: tuple[int, int], candidates: Sequence[str]) -> str:
-    """Among saved things that all fit `live`, which is number `place[0]` of `place[1]` such."""
-    named = [name for name in candidates if _words(live) and _words(live) <= _words(name)]
-    numbered = sorted(candidates, key=lambda name: (len(name), name))
-    if len(candidates) == place[1] == 1 or len(named) == 1:
+def choose(live: str, candidates: Sequence[str], place: tuple[int, int] | None) -> str:
+    """Among saved things that all fit `live`. If it is known, that is number `place[0]` of
+    `place[1]` such, in the order in which Lightning and Accelerate would number them."""
+    named = [name for name in candidates if set() < words_in(live) <= words_in(name)]
+    if len(named) == 1 or len(candidates) == 1:
         return (named or candidates)[0]
-    if (
-        len({re.sub(r"[._][0-9]+", "", name) for name in numbered}) == 1
-        and len(numbered) == place[1]
-    ):
-        return numbered[place[0]]  # as Lightning and Accelerate list them
-    if len(candidates) == 1:
-        return candidates[0]
+    are_numbered = len({re.sub(r"[._][0-9]+", "", name) for name in candidates}) == 1
+    if are_numbered and place and len(candidates) == place[1]:
+        return sorted(candidates, key=in_numeric_order)[place[0]]
     raise CheckpointError(
         f"{live!r} fits each of the source's {format_names(candidates)}. Name it after one, as in "
         f"{{{candidates[0].rpartition('.')[2]!r}: ...}}."
     )
 
 
-def _words(name: str) -> set[str]:
-    return set(re.findall(r"[a-z]+|[0-9]+", name.lower())) - _GENERIC
+def in_numeric_order(name: str) -> tuple[int, str]:
+    return len(name), name
 
 
 @dataclass
 class Pairing:
+    source: Source
     models: Sequence[ModelMatch]
     saved: Mapping[str, SavedOptimizer]
     order_in_groups: Callable[[Weight], int]  # ZeRO's optimizer no longer lists the parameters
 
     def pair(self, live: Sequence[OptimizerState]) -> list[tuple[str, SavedOptimizer]]:
         """For each, also the name that it has in the source."""
-        pairs = [self._pair(each, (place, len(live))) for place, each in enumerate(live)]
+        is_in_order = self._are_in_the_sources_order(live)
+        pairs = [
+            self._pair(each, (place, len(live)) if is_in_order else None)
+            for place, each in enumerate(live)
+        ]
         takers: dict[tuple[str, Member], str] = {}
-        for optimizer, (name, keys) in zip(live, pairs, strict=True):
+        for optimizer, (name, keys, _) in zip(live, pairs, strict=True):
             own = optimizer.trained_keys()
             for member, key in keys.items():
                 if key in own and takers.setdefault((name, member), key) != key:
@@ -63,11 +63,33 @@ class Pairing:
                         f"the source's {name!r} fits both {takers[name, member]!r} and {key!r}, "
                         "and nothing says whose it is. Resume one model at a time."
                     )
-        return [(name, self.saved[name].renamed(keys)) for name, keys in pairs]
+        return [(name, renamed) for name, _, renamed in pairs]
 
-    def _pair(self, live: OptimizerState, place: tuple[int, int]) -> tuple[str, Keys]:
-        fitting: dict[str, Keys] = {}
+    def _are_in_the_sources_order(self, live: Sequence[OptimizerState]) -> bool:
+        tensors = (t for model in self.source.models.values() for t in model.tensors.values())
+        places = {id(tensor): place for place, tensor in enumerate(tensors)}
+        by_key = {w.info.key: places.get(id(t), 0) for m in self.models for w, t in m.weights}
+        firsts = [
+            min((by_key.get(key, 0) for key in each.trained_keys()), default=0) for each in live
+        ]
+        return firsts == sorted(firsts)
+
+    def _renamed(self, name: str, keys: Keys) -> SavedOptimizer | None:
+        shapes = {w.info.key: w.info.shape for model in self.models for w in model.live.members}
+        return Positions(self.saved[name].renamed(keys)).in_shape(shapes)
+
+    def _is_anothers(self, name: str, live: OptimizerState) -> bool:
+        """Whether it is named after a twin of the model, such as its teacher."""
+        own = [model.original for model in self._trained_by(live)]
+        return not any(each in owners_of(name, twins_of(self.source, each)) for each in own)
+
+    def _pair(
+        self, live: OptimizerState, place: tuple[int, int] | None
+    ) -> tuple[str, Keys, SavedOptimizer]:
+        fitting: dict[str, tuple[Keys, SavedOptimizer]] = {}
         for name, saved in self.saved.items():
+            if self._is_anothers(name, live):
+                continue
             try:
                 keys = (
                     self._by_name(live, saved) if saved.is_named else self._by_position(live, saved)
@@ -78,8 +100,9 @@ class Pairing:
                     "Build the optimizer as that run did, with the same groups, or save it again "
                     "from one that was given model.named_parameters()."
                 ) from None
-            if keys and not live.trained_keys().isdisjoint(keys.values()):
-                fitting[name] = keys
+            is_its_own = keys and not live.trained_keys().isdisjoint(keys.values())
+            if keys and is_its_own and (renamed := self._renamed(name, keys)):
+                fitting[name] = keys, renamed
         if not fitting:
             sizes = [len(group) for group in live.keys_by_group()]
             others = (
@@ -90,8 +113,8 @@ class Pairing:
                 f"parameters of {live.name!r}. It has groups of {sizes}; {format_list([*others])}. "
                 "Build it as that run did."
             )
-        name = choose(live.name, place, list(fitting))
-        return name, fitting[name]
+        name = choose(live.name, list(fitting), place)
+        return name, *fitting[name]
 
     def _trained_by(self, live: OptimizerState) -> list[ModelMatch]:
         components = {weight.info.component for weight in live.weights}
@@ -108,27 +131,36 @@ class Pairing:
                 key = here.get(name) or tied.get(id(tensor), f"{component}/{name}")
                 for each in (name, model.inside + name, f"{component}.{name}"):
                     keys.setdefault(each, key)
-        return {member: keys[str(member)] for member in saved.members if member in keys}
+        return {member: keys.get(str(member), str(member)) for member in saved.members}
 
     def _by_position(self, live: OptimizerState, saved: SavedOptimizer) -> Keys | None:
         positions = Positions(saved)
         groups = [sorted(group, key=self.order_in_groups) for group in live.weights_by_group()]
-        if not _has_swapped_groups(live, saved):
+        marks = list(_marks_of_groups(live, saved))
+        if not any(here != there and sorted(here) == sorted(there) for here, there in marks):
+            is_marked = any(here == there and len(set(here)) == len(here) for here, there in marks)
             listed = [group.members for group in saved.groups]
             stepped = [[member for member in group if member in saved.state] for group in listed]
             trained = [[w for w in group if w.info.role == TRAINABLE] for group in groups]
             # One side may list frozen weights, and empty groups, that the other leaves out.
             for members, weights in ((listed, groups), (stepped, trained)):
                 if keys := self._as_listed(
-                    positions, [*filter(None, members)], [*filter(None, weights)]
+                    positions, [*filter(None, members)], [*filter(None, weights)], is_marked
                 ):
                     return keys
         return self._in_model_order(positions, live)
 
     def _as_listed(
-        self, positions: Positions, members: list[list[Member]], groups: list[list[Weight]]
+        self,
+        positions: Positions,
+        members: list[list[Member]],
+        groups: list[list[Weight]],
+        is_marked: bool,
     ) -> Keys | None:
-        """As torch's `load_state_dict` would, if the shapes bear it out."""
+        """As torch's `load_state_dict` would, if the shapes bear it out.
+
+        `is_marked` says that their settings tell the groups apart.
+        """
 
         def fit(groups: list[list[Weight]]) -> bool:
             shapes = ([weight.info.shape for weight in group] for group in groups)
@@ -139,14 +171,15 @@ class Pairing:
         places = {
             w.info.key: at for at, w in enumerate(w for m in self.models for w in m.live.members)
         }
-        usual = [
-            sorted(group, key=lambda weight: places.get(weight.info.key, 0)) for group in groups
+        inside = [
+            sorted(each, key=lambda weight: places.get(weight.info.key, 0)) for each in groups
         ]
-        keys, usual_keys = (
-            [w.info.key for group in each for w in group] for each in (groups, usual)
-        )
-        if keys != usual_keys and positions.has_state and fit(usual):
-            raise UncertainError("it fits both the order that they have here and the model's own")
+        across = sorted(inside, key=lambda group: places.get(group[0].info.key, 0))
+        keys = [weight.info.key for group in groups for weight in group]
+        for usual in [inside] if is_marked else [inside, across]:
+            is_other = keys != [weight.info.key for group in usual for weight in group]
+            if is_other and positions.has_state and fit(usual):
+                raise UncertainError("it fits both the order that they have here and the model's")
         return dict(zip((member for group in members for member in group), keys, strict=True))
 
     def _in_model_order(self, positions: Positions, live: OptimizerState) -> Keys | None:
@@ -164,13 +197,11 @@ class Pairing:
         return positions.in_model_order(weights)
 
 
-def _has_swapped_groups(live: OptimizerState, saved: SavedOptimizer) -> bool:
-    def marks(groups: Sequence[Mapping[str, Any]], rate: str) -> list[str]:
-        return [repr((group.get(rate), group.get("weight_decay"))) for group in groups]
-
-    settings = [group.settings for group in saved.groups]
-    pairs = (
-        (marks(live.optimizer.param_groups, r), marks(settings, r))
-        for r in ("initial_lr", "lr", "")
-    )
-    return any(here != there and sorted(here) == sorted(there) for here, there in pairs)
+def _marks_of_groups(
+    live: OptimizerState, saved: SavedOptimizer
+) -> Iterator[tuple[list[str], list[str]]]:
+    """Several ways to know a group by its settings: for each, the live marks and the saved."""
+    sides = live.optimizer.param_groups, [group.settings for group in saved.groups]
+    for rate in ("initial_lr", "lr", ""):
+        here, there = ([repr((g.get(rate), g.get("weight_decay"))) for g in side] for side in sides)
+        yield here, there

@@ -32,6 +32,20 @@ def measure(folder, tensors, mebibytes, saves):
         return watch.medians() | {"peak": memory("VmHWM") - before, "levels": levels}
 
 
+def beside_many(folder, kept):
+    """The median save of a tiny model, once the run keeps so many checkpoints."""
+    watch = Stopwatch()
+    with Checkpointer(folder, torch.nn.Linear(2, 2), keep_last=kept) as checkpoints:
+        for step in range(kept):
+            checkpoints.save(step)
+        for step in range(kept, kept + 50):
+            checkpoints.wait()
+            watch.start()
+            checkpoints.save(step).wait()
+            watch.lap("commit")
+    return watch.medians()["commit"]
+
+
 def run(*workload):
     with scratch() as folder:
         return quietly(measure, folder, *workload)
@@ -49,6 +63,9 @@ if __name__ == "__main__":
         report.ratio(
             "Extra memory per rank", result["peak"], "its state", size, 1 + 128 / size, "MiB"
         )
+    with scratch() as folder:
+        few, most = (beside_many(folder / str(kept), kept) for kept in (100, 3000))
+    report.ratio("A save with 3,000 checkpoints kept", most, "one with 100", few, 3)
     levels = run(220, 130, 200)["levels"]
     report.figure(
         "Extra memory at saves 10, 100, 200",

@@ -8,7 +8,7 @@ from orchestrator.control.keepers import Keepers
 from orchestrator.errors import CheckpointError
 from orchestrator.formats.ours.checkpoint import Checkpoint
 from orchestrator.formats.ours.manifest import Manifest
-from orchestrator.formats.ours.run import MARK, Attempt, Run
+from orchestrator.formats.ours.run import MARK, Attempt, Run, newest_intact_commit
 from orchestrator.memory.finding import Kept, RunNote, Survey
 from orchestrator.memory.folder import HeldFile
 from orchestrator.storage import locate
@@ -73,7 +73,7 @@ def _note_of(keeper: Keeper, run: str) -> RunNote | None:
 
 def _newest_commit(keeper: Keeper, note: RunNote, node: str) -> tuple[Attempt, list[str]] | None:
     """And the nodes that wrote it."""
-    commit = _run_on(note, node).newest_intact_commit()
+    commit = newest_intact_commit(_run_on(note, node).attempts())
     manifest = Manifest.read(commit.folder) if commit else None
     return (commit, manifest.nodes) if commit and manifest and not manifest.non_finite else None
 

@@ -1,14 +1,26 @@
 """Which checkpoints of a run may be deleted."""
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from orchestrator.errors import CheckpointError, DamageError
 from orchestrator.formats.ours.checkpoint import Checkpoint
-from orchestrator.formats.ours.manifest import Manifest
+from orchestrator.formats.ours.manifest import Manifest, Metric
 from orchestrator.formats.ours.run import Attempt, Run
+
+_ALWAYS_REREAD = 16  # of the newest commits
+
+
+class Verdict(NamedTuple):
+    """What retention needs of a manifest."""
+
+    metrics: Mapping[str, Metric]
+    non_finite: bool
+
+
+Verdicts = dict[Attempt, Verdict]
 
 
 @dataclass(frozen=True)
@@ -30,7 +42,7 @@ class Best:
             "('accuracy', 'max', 3)"
         )
 
-    def pick(self, manifests: dict[Attempt, Manifest]) -> list[Attempt]:
+    def pick(self, manifests: Verdicts) -> list[Attempt]:
         sign = 1 if self.direction == "min" else -1
         scored = [
             (sign * score, attempt)
@@ -67,11 +79,25 @@ class Retention:
     def __bool__(self) -> bool:
         return any((self.last, self.best, self.every))
 
-    def expired(self, run: Run, corrupt: Collection[Attempt] = ()) -> list[Attempt]:
-        """`corrupt` are commits that the caller has found damaged."""
+    def expired(
+        self, run: Run, corrupt: Collection[Attempt] = (), known: Verdicts | None = None
+    ) -> list[Attempt]:
+        """`corrupt` are commits that the caller has found damaged.
+
+        In `known` it remembers manifests from call to call, except for the newest and the best:
+        those are why others may go.
+        """
         if not self:
             return []
-        readable, damaged = _manifests(run, corrupt)
+        known = {} if known is None else known
+        for attempt in (
+            *list(known)[-_ALWAYS_REREAD:],
+            *(self.best.pick(known) if self.best else ()),
+        ):
+            known.pop(attempt, None)
+        readable, damaged = _manifests(run, corrupt, known)
+        known.clear()
+        known.update(readable)
         # With none that is finite, the infinities may well be meant.
         intact = {attempt: m for attempt, m in readable.items() if not m.non_finite} or readable
         # Those that have diverged are counted apart, so that they displace no finite one.
@@ -128,16 +154,22 @@ def prunable(run: Run, retention: Retention) -> tuple[list[Attempt], list[Attemp
 
 
 def _manifests(
-    run: Run, corrupt: Collection[Attempt] = ()
-) -> tuple[dict[Attempt, Manifest], list[Attempt]]:
+    run: Run, corrupt: Collection[Attempt] = (), known: Mapping[Attempt, Verdict] = {}
+) -> tuple[Verdicts, list[Attempt]]:
     """The intact commits with their manifests, and the damaged ones."""
     intact, damaged = {}, []
-    for commit in run.commits():
+    for commit in run.attempts():
+        if verdict := known.get(commit):
+            intact[commit] = verdict
+            continue
         try:
+            if not commit.is_committed():
+                continue
             if commit in corrupt or commit.is_marked_damaged():
                 damaged.append(commit)
             else:
-                intact[commit] = Manifest.read(commit.folder)
+                manifest = Manifest.read(commit.folder)
+                intact[commit] = Verdict(manifest.metrics, bool(manifest.non_finite))
         except DamageError:
             damaged.append(commit)
         except (CheckpointError, FileNotFoundError):

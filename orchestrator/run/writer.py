@@ -1,5 +1,6 @@
 """Begins, commits and prunes the checkpoints of one job, behind its epoch."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
@@ -8,10 +9,10 @@ from typing import NamedTuple
 from orchestrator.control.dag import Decision, DecisionContext, from_own_main
 from orchestrator.control.progress import track_progress
 from orchestrator.errors import CheckpointError
-from orchestrator.formats.ours.run import MARK, Attempt, Job, Run
+from orchestrator.formats.ours.run import MARK, Attempt, Job, Run, newest_intact_commit
 from orchestrator.formats.ours.shard import checksum
 from orchestrator.run.hooks import CommitHook
-from orchestrator.run.retention import Retention, debris
+from orchestrator.run.retention import Retention, Verdicts, debris
 from orchestrator.storage import Location
 
 
@@ -24,6 +25,7 @@ class Begun(NamedTuple):
     created: str
     previous: str | None  # the commit whose files may be reused, as a path within the run
     was_deleted: bool = False  # the run's folder, since this job's last save
+    turn: int = 0  # says which part of a reused file is read back
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class Target:
     created: str
     previous: Location | None
     was_deleted: bool = False
+    turn: int = 0
 
     @classmethod
     def scratch(cls, folder: Location) -> "Target":
@@ -65,6 +68,8 @@ class RunWriter:
     hook: CommitHook = field(default_factory=CommitHook)
     damaged: set[Attempt] = field(default_factory=set)  # found by a restore, not yet marked
     _sequence: int = 0
+    _saves: int = 0  # unlike `_sequence`, without the snapshots
+    _verdicts: Verdicts = field(default_factory=dict)
     _epoch: int | None = None
     _previous: Attempt | None = None
 
@@ -100,24 +105,28 @@ class RunWriter:
             self.run.reclaim_epoch(self._epoch)
         attempt = Attempt(self._epoch, sequence, step, self.run.folder)
         while self.damaged:
+            self._verdicts.clear()
             replace(self.damaged.pop(), run=self.run.folder).mark_damaged()
         # Before writing, so that a save that filled the disk does not starve the next.
-        unseen = [a for a in self.run.attempts() if not self._previous or a >= self._previous]
+        attempts = self.run.attempts()
+        unseen = attempts[bisect_left(attempts, self._previous) if self._previous else 0 :]
         for dead in track_progress(debris(unseen, before=attempt)):
             # With node-local disks, a manifest on any one node is a commit.
             if not replace(dead, run=self.pooled().folder).is_committed():
                 dead.delete()
         self._previous = attempt
         attempt.begin(small_files)
-        reusable = self.run.newest_intact_commit() if self.reuses else None
+        reusable = newest_intact_commit(attempts) if self.reuses else None
         previous = reusable.path if reusable else None
-        return Begun(self._epoch, sequence, step, _now(), previous, was_deleted)
+        self._saves += 1
+        turn = self._epoch + self._saves  # so that jobs of one save each take turns too
+        return Begun(self._epoch, sequence, step, _now(), previous, was_deleted, turn)
 
     def target(self, begun: Begun) -> Target:
         folder = self.run.folder
         attempt = Attempt(begun.epoch, begun.sequence, begun.step, folder)
         previous = folder / begun.previous if begun.previous else None
-        return Target(attempt, begun.created, previous, begun.was_deleted)
+        return Target(attempt, begun.created, previous, begun.was_deleted, begun.turn)
 
     def check_not_deleted(self, attempt: Attempt | None = None) -> None:
         """The run, or the folder of a save in flight."""
@@ -135,7 +144,7 @@ class RunWriter:
 
     def prune(self, committed: Target, held: Collection[str]) -> None:
         self.run.check_not_superseded(committed.attempt.epoch)
-        for expired in track_progress(self.retention.expired(self.run)):
+        for expired in track_progress(self.retention.expired(self.run, known=self._verdicts)):
             if expired.name not in held and not self.hook.delete_later(expired):
                 expired.delete()
 

@@ -57,6 +57,7 @@ def write_main(leased: Leased[Snapshot], target: Target) -> SmallFiles:
 def _store_all(files: Mapping[str, ShardFile | SmallFile], target: Target) -> StoredFiles:
     reused = 0
     for name, file in files.items():
-        if store(file, target.folder / name, target.previous and target.previous / name):
+        earlier = target.previous and target.previous / name
+        if store(file, target.folder / name, earlier, target.turn):
             reused += file.size
     return StoredFiles({name: file.digest() for name, file in files.items()}, reused)

@@ -19,6 +19,7 @@ from training import Setup, Training, restore_and_train
 
 from orchestrator import Checkpointer, CheckpointError, CheckpointWarning
 from orchestrator.save import snapshot
+from orchestrator.storage.local import LocalPath
 from orchestrator.tensors.devices import HostBuffer
 
 FROZEN = "rank-00000-frozen.safetensors"
@@ -62,11 +63,27 @@ def test_a_frozen_tensor_that_changes_through_data_is_written_again(run, place):
     assert_restores(run, model)
 
 
-def test_a_file_that_has_rotted_is_not_passed_on(run):
+@pytest.mark.parametrize("saves_in_a_job", [1, 9])
+@pytest.mark.parametrize("place", [10_000, 500_000, 1_000_000])
+def test_a_file_that_has_rotted_is_replaced_within_eight_saves(run, place, saves_in_a_job):
     model = half_frozen()
+    for first in range(0, 9, saves_in_a_job):
+        with Checkpointer(run, model) as checkpoints:
+            for step in range(first, first + saves_in_a_job):
+                folder = checkpoints.save(step).wait()
+                if not step:
+                    flip_byte(Path(folder, FROZEN), place)
+    assert command("verify", folder).exit_code == 0
+
+
+def test_little_of_an_unchanged_file_is_read_back(run):
+    model, reads, real = half_frozen(), [], LocalPath.read_into
     with Checkpointer(run, model) as checkpoints:
-        flip_byte(Path(checkpoints.save(1).wait(), FROZEN), 500_000)
-        assert command("verify", checkpoints.save(2).wait()).exit_code == 0
+        first = checkpoints.save(1).wait()
+        with patch.object(LocalPath, "read_into", lambda *a: (reads.append(a), real(*a))):
+            assert inode(checkpoints.save(2).wait(), FROZEN) == inode(first, FROZEN)
+    read = sum(len(out) for file, _, out in reads if file.name == FROZEN)
+    assert 0 < read <= 0.15 * Path(first, FROZEN).stat().st_size
 
 
 def test_a_damaged_checkpoint_is_not_reused(run):

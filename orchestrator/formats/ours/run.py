@@ -3,10 +3,12 @@
 import json
 import posixpath
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import count
+from operator import attrgetter
 from typing import Any
 
 from orchestrator.errors import CheckpointError
@@ -18,6 +20,7 @@ MARK = ".orchestrator-attempt"
 _DAMAGED = ".orchestrator-damaged"
 _ATTEMPT = re.compile(r"step-([0-9]+)_e([0-9]+)_s([0-9]+)")
 _TRAINERS = re.compile(r"checkpoint-[0-9]+")  # a commit may be moved into such a folder
+_NAME = "step-{2:08}_e{0}_s{1}"
 _EPOCH = re.compile(r"epoch-([0-9]+)")
 _JOB = re.compile(r"job-([0-9]+)-([0-9]+)")
 _ALWAYS_OURS = re.compile(
@@ -44,13 +47,12 @@ class Attempt:
 
     @classmethod
     def named(cls, name: str, run: Location, within: str = "") -> "Attempt | None":
-        match = _ATTEMPT.fullmatch(name)
-        attempt = cls(int(match[2]), int(match[3]), int(match[1]), run, within) if match else None
-        return attempt if attempt and attempt.name == name else None
+        numbers = _numbers_in(name)
+        return numbers and cls(*numbers, run, within)
 
     @property
     def name(self) -> str:
-        return f"step-{self.step:08}_e{self.epoch}_s{self.sequence}"
+        return _NAME.format(self.epoch, self.sequence, self.step)
 
     @property
     def path(self) -> str:
@@ -134,6 +136,19 @@ class Attempt:
         return {} if names == [MARK] and opening.startswith(text[: len(opening)]) else None
 
 
+@lru_cache(maxsize=1 << 16)  # each save lists the run
+def _numbers_in(name: str) -> tuple[int, int, int] | None:
+    match = _ATTEMPT.fullmatch(name)
+    numbers = match and (int(match[2]), int(match[3]), int(match[1]))
+    return numbers if numbers and _NAME.format(*numbers) == name else None
+
+
+def newest_intact_commit(attempts: Sequence[Attempt]) -> Attempt | None:
+    return next(
+        (a for a in reversed(attempts) if a.is_committed() and not a.is_marked_damaged()), None
+    )
+
+
 def holds_commits(folder: Location) -> bool:
     """Whether a run looks into this folder of its own."""
     return bool(_TRAINERS.fullmatch(folder.name))
@@ -176,7 +191,7 @@ class Run:
         for within in filter(_TRAINERS.fullmatch, names):
             inside = (self.folder / within).names()
             found += [Attempt.named(name, self.folder, within) for name in inside]
-        return sorted(filter(None, found))
+        return sorted(filter(None, found), key=attrgetter("epoch", "sequence", "step"))
 
     def commits(self) -> list[Attempt]:
         listed, attempts = None, self.attempts()
@@ -185,12 +200,6 @@ class Run:
                 return commits
             listed, attempts = attempts, self.attempts()
         return []
-
-    def newest_intact_commit(self) -> Attempt | None:
-        newest_first = reversed(self.attempts())
-        return next(
-            (a for a in newest_first if a.is_committed() and not a.is_marked_damaged()), None
-        )
 
     def latest_epoch(self) -> int:
         claims = map(_EPOCH.fullmatch, (self.folder / CONTROL).names())

@@ -79,8 +79,7 @@ def _announce(source: "Source", path_chain: "tuple[Location, ...]") -> None:
     from orchestrator.formats.ours.run import Attempt, Run
 
     step = "" if source.step is None else f", step {source.step}"
-    place = path_chain[-1] if path_chain[-1].is_file() else source.folder
-    echo(f"reading {place} ({source.format}{step})")
+    echo(f"reading {source.place} ({source.format}{step})")
     if not (read := Attempt.named(path_chain[-1].name, path_chain[-1].parent)):
         return
     if len(path_chain) > 1:

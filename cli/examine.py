@@ -45,7 +45,7 @@ def inspect(src: str, timeline: bool, as_json: bool) -> None:
     usual = usual_model(source)
     models = {name: model.parameters for name, model in source.models.items()}
     facts = {
-        "path": str(source.folder),
+        "path": str(source.place),
         "format": source.format,
         "step": source.step,
         "ranks": source.ranks,

@@ -326,7 +326,7 @@ class Checkpointer:
         With `resume`, another tool's optimizer, scheduler and step are taken over too.
         """
         if resume and weights_only:
-            raise CheckpointError("resume=True takes more than the weights; leave out weights_only")
+            raise CheckpointError("resume=True takes more than weights_only=True; pass one of them")
         request = RestoreRequest(
             None if source is None else locate(source),
             None if step is None else check_step(step),

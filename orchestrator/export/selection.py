@@ -26,10 +26,10 @@ def select(source: Source, prefix: str | None, option: str = "--select") -> Mode
         if usual:
             return usual
         if not source.models:
-            raise CheckpointError(f"{source.folder} holds no model; choose tensors with {option}")
+            raise CheckpointError(f"{source.place} holds no model; choose tensors with {option}")
         choices = format_names(source.models)
         raise CheckpointError(
-            f"{source.folder} holds several models; choose with {option}: {choices}"
+            f"{source.place} holds several models; choose with {option}: {choices}"
         )
     prefix = prefix.strip().removesuffix(".")
     if prefix in source.models:

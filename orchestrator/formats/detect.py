@@ -123,7 +123,9 @@ def _with_companions(source: Source, path_chain: Sequence[Location]) -> Source:
         found.add(source.folder / verl.MODEL_FILES, ())
     if not is_one_file or source.format in huggingface.FORMATS:
         source = with_training_files(source, source.folder)
-    found.add(source.folder, source.own_files)
+    # One file of `torch.save` may lie anywhere, among things that are not for publishing.
+    is_loose = bool(source.file) and not (source.folder / ADAPTER_CONFIG).is_file()
+    found.add(source.folder, source.own_files, is_run=is_loose)
     folders = [source.folder, *reversed(path_chain[:-1])]
     # A Trainer's checkpoint has its shards in a folder of their own.
     if source.format.startswith("DeepSpeed") or source.folder.name == _TRAINERS_FSDP:
@@ -154,7 +156,7 @@ def _with_companions(source: Source, path_chain: Sequence[Location]) -> Source:
     return replace(
         source,
         models=models,
-        left_out=found.left_out,
+        left_out={} if is_loose else found.left_out,
         notes=tuple(notes),
         unchecked=lambda: list(dict.fromkeys(source.unchecked() + unchecked)),
         verify_rest=verify_rest,

@@ -63,6 +63,7 @@ class Source:
     models: Mapping[str, Model]
     step: int | None = None
     ranks: int | None = None
+    file: Location | None = None  # if it is that alone
     own_files: Collection[str] = ()  # in `folder`, those that the tensors come from
     absent: Mapping[str, str] = field(
         default_factory=dict
@@ -77,6 +78,10 @@ class Source:
     unchecked: Callable[[], list[str]] = list
     verify_reads: Callable[[], None] = lambda: None  # what was read is verified only after this
     verify_rest: Callable[[], None] = lambda: None  # checks what reading `tensors` does not
+
+    @property
+    def place(self) -> Location:
+        return self.file or self.folder
 
     def verify(self) -> int:
         """Read everything, and check all that the format allows. Returns the tensors' bytes."""

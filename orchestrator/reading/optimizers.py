@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from orchestrator.errors import CheckpointError, format_names, parsing
+from orchestrator.export.selection import usual_model
 from orchestrator.formats.foreign import owners, progress
 from orchestrator.formats.foreign.positions import Positions, UncertainError, trainable_in
 from orchestrator.formats.foreign.progress import Group, Member, SavedOptimizer
@@ -61,6 +62,7 @@ def _joined(shares: Sequence[Document], slots: Mapping[Member, dict[str, Any]]) 
 
 def of_another_tool(source: Source, model: Model) -> list[SavedOptimizer]:
     saved, twins = progress.optimizers_in(source), owners.twins_of(source, model)
+    is_usual = model is usual_model(source)
     claims = {name: owners.owners_of(name, twins) or [model] for name in saved}
     saved = {name: each for name, each in saved.items() if model in claims[name]}
     if not all(each.is_named for each in saved.values()):
@@ -75,7 +77,7 @@ def of_another_tool(source: Source, model: Model) -> list[SavedOptimizer]:
             found.append(own)
     if sum(len(each.members) for each in found) > len({m for each in found for m in each.members}):
         raise _uncertain(source, "several optimizers fit this model")
-    if saved and not found and len(source.models) == 1:
+    if saved and not found and is_usual:
         raise _uncertain(source, "it fits neither the names nor the order of the weights")
     return found
 
@@ -91,18 +93,24 @@ def _names(saved: SavedOptimizer, model: Model, source: Source) -> Mapping[Membe
         }
         return {m: names[str(m)] for m in (*saved.members, *saved.state) if m in names}
     positions, weights = Positions(saved), trainable_in(model)
-    with suppress(UncertainError):
-        if model.is_ordered and (found := positions.in_model_order(weights, unstepped=True)):
-            return found
     try:
-        return (positions.in_model_order if model.is_ordered else positions.by_shape_alone)(weights)
+        if not model.is_ordered:
+            return positions.by_shape_alone(weights)
+        found = positions.in_model_order(weights)
+        may_be_sorted = found and "trainer_state" not in source.state
+        by_name = may_be_sorted and positions.in_model_order(dict(sorted(weights.items())))
+        if by_name and by_name != found:  # as minGPT and its heirs list them
+            raise UncertainError("it fits them both in the model's order and sorted by name")
     except UncertainError as error:
         raise _uncertain(source, f"it has them only by position, and {error}") from None
+    with suppress(UncertainError):
+        return found and (positions.in_model_order(weights, unstepped=True) or found)
+    return found
 
 
 def _uncertain(source: Source, why: str) -> CheckpointError:
     return CheckpointError(
-        f"cannot tell which weights the optimizer in {source.folder} trained: {why}. Your script "
+        f"cannot tell which weights the optimizer in {source.place} trained: {why}. Your script "
         "knows: restore it there with resume=True, and save."
     )
 

@@ -15,7 +15,7 @@ from torch.distributed.checkpoint.filesystem import CURRENT_DCP_VERSION, _Storag
 
 from orchestrator.errors import CheckpointError, format_names
 from orchestrator.export.base import with_omitted
-from orchestrator.export.selection import select
+from orchestrator.export.selection import select, usual_model
 from orchestrator.export.staging import PREFIX, Staging
 from orchestrator.formats.containers.values import Opaque
 from orchestrator.formats.detect import open_source
@@ -63,7 +63,11 @@ class DcpExport:
         state: dict[str, Any] = {"model": {n: cast(t, dtype) for n, t in weights.items()}}
         state |= {"optimizer": optimizer} if opened.optimizers else {}
         state |= {} if opened.step is None else {"step": opened.step}
-        self.keys = [*(state := self._others() | state)]
+        models = opened.source.models.items() if opened.model is usual_model(opened.source) else ()
+        others = {n: dict(m.tensors) for n, m in models if m is not opened.model and n not in state}
+        if others:
+            self.notes.append(f"of {format_names(others)}, it takes the weights and no optimizer")
+        self.keys = [*(state := others | self._others() | state)]
         self._entries, self._paths = flatten_state_dict(state)
         self.size = sum(byte_size(t) for t in self._entries.values() if trees.is_tensor(t))
 

@@ -122,9 +122,12 @@ def _match_models(
                 own.stored = replace(own.stored, tensors=tensors)
             match_model(own, (stored, saved_as) if stored else None, found.mismatches)
             found.models.append(own)
-        elif not found.is_weights_only:
+        elif stored and not found.is_weights_only:
             found.mismatches.missing.add(name)
-        elif name in main_models:
+        elif name not in main_models:
+            fault = f"it has no model {name!r}, but {format_names(models)}"
+            found.mismatches.conflicts |= set() if found.is_weights_only else {fault}
+        else:
             raise CheckpointError(
                 f"{found.restored.path} has no model {name!r}. Name one of its models, as in "
                 f"Checkpointer(run, {{NAME: model}}): {format_names(models)}"

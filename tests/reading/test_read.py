@@ -67,13 +67,19 @@ def test_the_trainers_optimizer_is_named_by_the_config(run):
     assert weights.step == weights.state("trainer_state")["global_step"] == 2
 
 
-def test_state_by_position_is_not_guessed(tmp_path):
-    model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))
-    optimizer = torch.optim.Adam(model[1].parameters())
+@pytest.mark.parametrize(
+    "trained",
+    [lambda model: model[1].parameters(), lambda model: sorted(model.named_parameters())],
+)
+def test_state_by_position_is_not_guessed(tmp_path, trained):
+    model = nn.Sequential(*(nn.Linear(3, 3, bias=False) for _ in range(12)))
+    optimizer = torch.optim.Adam(
+        each[-1] if type(each) is tuple else each for each in trained(model)
+    )
     model(torch.ones(3)).sum().backward()
     optimizer.step()
     torch.save({"model": model.state_dict(), "opt": optimizer.state_dict()}, tmp_path / "a.pt")
-    with pytest.raises(CheckpointError, match="only by position.*fits both"):
+    with pytest.raises(CheckpointError, match="only by position.*fits (them )?both"):
         orchestrator.read(tmp_path / "a.pt").optimizer_state("1.weight")
 
 

@@ -6,7 +6,16 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 import transformers
-from helpers import assert_refused, assert_same, command, consolidate, contents, save_steps
+from helpers import (
+    assert_refused,
+    assert_same,
+    command,
+    consolidate,
+    contents,
+    filled,
+    save_steps,
+    value_of,
+)
 from other_runs import LAST, SAVED_AT, save_with
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
@@ -75,10 +84,11 @@ def test_a_large_tensor_and_one_that_never_had_a_gradient(run, tmp_path):
     (model, optimizer), (other, its_optimizer) = build(), build()
     model.large.weight.square().sum().backward()
     optimizer.step()
-    with Checkpointer(run, model, optimizer) as checkpoints:
+    with Checkpointer(run, model, optimizer, state={"ema": filled(1)}) as checkpoints:
         checkpoints.save(1)
     consolidate(run, tmp_path / "out", "--format", "dcp")
-    load(tmp_path / "out", other, its_optimizer)
+    load(tmp_path / "out", other, its_optimizer, ema=(ema := filled(2)))
+    assert value_of(ema.parameters()) == 1
     assert_same(other.state_dict(), model.state_dict())
     assert_same(its_optimizer.state[other.large.weight], optimizer.state[model.large.weight])
     assert not any(each.any() for each in its_optimizer.state[other.unused.bias].values())

@@ -282,6 +282,16 @@ def test_the_step_may_be_given_but_not_contradicted(tmp_path):
         Loop(2).resume(tmp_path, step=SAVED_AT)
 
 
+def test_frozen_weights_may_join_the_optimizer_and_a_dict_may_gain_a_key(tmp_path):
+    loops = Loop(1, lambda model: model[1:].parameters()), Loop(2)
+    for loop in loops:
+        loop.model[0].requires_grad_(False)
+    unbroken, extras = loops[0].save(tmp_path, epoch=5), {"progress": {"epoch": 0, "best": 9}}
+    with pytest.warns(CheckpointWarning, match="nothing for 'progress.best'"):
+        assert loops[1].resume(tmp_path, extras) == unbroken
+    assert extras == {"progress": {"epoch": 5, "best": 9}}
+
+
 def test_weights_alone_cannot_be_continued(tmp_path):
     torch.save({"model": Loop(1).model.state_dict(), "step": 2}, tmp_path / "theirs.pt")
     with pytest.raises(CheckpointError, match="no optimizer.*Leave out resume"):

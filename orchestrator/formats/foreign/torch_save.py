@@ -46,8 +46,8 @@ def read_file(file: Location) -> Source:
         tensors = {key: node for key, (_, node) in nodes.items() if trees.is_tensor(node)}
         limits.check_count(len(tensors))
         models = models_in(tensors, {key: path for key, (path, _) in nodes.items()})
-    if not tensors:
-        raise CheckpointError(f"{file} holds no state dict; name the file that has the weights")
+    if not any("F" in tensor.dtype for tensor in tensors.values()):
+        raise CheckpointError(f"{file} holds no weights; name the file that has them")
     entries = root if isinstance(root, dict) else dict(enumerate(root))
     is_lightnings = "pytorch-lightning_version" in entries
     return Source(
@@ -55,6 +55,7 @@ def read_file(file: Location) -> Source:
         folder=file.parent,
         tensors=tensors,
         models=models,
+        file=file,
         own_files=[file.name],
         state=trees.lazy(entries),
         unchecked=archives.unchecked,

@@ -17,7 +17,7 @@ from orchestrator.restore.targets import Targets
 from orchestrator.state.optimizer import Document, OptimizerState, portable
 from orchestrator.state.optimizer_dict import usual_frame
 from orchestrator.state.optimizer_set import OptimizerSet
-from orchestrator.tensors.info import MOMENT, NUMBER, STATISTIC, TensorInfo
+from orchestrator.tensors.info import FROZEN, MOMENT, NUMBER, STATISTIC, TensorInfo
 from orchestrator.tensors.pieces import Readable, from_array
 
 # Of torch's Adam, DeepSpeed's and Apex's, and transformers'. RAdam and others have none of these.
@@ -97,6 +97,13 @@ def _document(
         {"parameters": group.members, "settings": loaded(live.name, portable(group.settings))}
         for group in saved.groups
     ]
+    # An optimizer that was given frozen weights too has not trained them either.
+    listed = set(saved.members)
+    for weights in live.weights_by_group():
+        keys = {weight.info.key for weight in weights}
+        home = next((g for g in groups if not keys.isdisjoint(g["parameters"])), groups[0])
+        frozen = (w.info.key for w in weights if w.info.role == FROZEN)
+        home["parameters"] = [*home["parameters"], *(key for key in frozen if key not in listed)]
     shared, extras = loaded(live.name, (saved.shared_state, saved.extras))
     frame = usual_frame(shared) | extras
     return {"family": _family(live, saved), "groups": groups, "objects": objects, "frame": frame}

@@ -6,6 +6,7 @@ It never guesses: state on the wrong parameter would train on without any sign o
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 from orchestrator.engines.plain import Weight
 from orchestrator.errors import CheckpointError, format_list, format_names
@@ -104,14 +105,10 @@ class Pairing:
             if keys and is_its_own and (renamed := self._renamed(name, keys)):
                 fitting[name] = keys, renamed
         if not fitting:
-            sizes = [len(group) for group in live.keys_by_group()]
-            others = (
-                f"{n!r} has {[len(g.members) for g in s.groups]}" for n, s in self.saved.items()
-            )
+            others = [f"{name!r} {_misfit(live, saved)}" for name, saved in self.saved.items()]
             raise CheckpointError(
-                f"no optimizer in the source fits the names, or the order and shapes, of the "
-                f"parameters of {live.name!r}. It has groups of {sizes}; {format_list([*others])}. "
-                "Build it as that run did."
+                f"no optimizer in the source fits {live.name!r}: its {format_list(others)}. Build "
+                "the optimizer as that run did, with the same groups in the same order."
             )
         name = choose(live.name, list(fitting), place)
         return name, *fitting[name]
@@ -195,6 +192,17 @@ class Pairing:
                 own = {n: shape for n, shape in stored.items() if n in own or n not in here}
             weights |= {f"{model.live.name}/{name}": shape for name, shape in own.items()}
         return positions.in_model_order(weights)
+
+
+def _misfit(live: OptimizerState, saved: SavedOptimizer) -> str:
+    here, there = live.weights_by_group(), [group.members for group in saved.groups]
+    if not saved.is_named and [*map(len, here)] != [*map(len, there)]:
+        return f"has groups of {[*map(len, there)]} parameters, and this one {[*map(len, here)]}"
+    positions = Positions(saved)
+    for member, weight in () if saved.is_named else zip(saved.members, chain(*here), strict=True):
+        if not positions.fit([member], [weight.info.shape]):
+            return f"has another shape in entry {member}, where this one has {weight.info.name!r}"
+    return "trained other weights"
 
 
 def _marks_of_groups(

@@ -44,7 +44,9 @@ def match_state(
                 used.add(chosen := choose(name, same, (peers.index(id(item)), len(peers))))
                 restored.append(loaded(name, helpers[chosen].state, state))
             elif not belongs_to_rank(value) or ranks == 1:
-                restored += [loaded(name, each, state) for each in _by_name(name, state, source)]
+                restored += [
+                    loaded(name, each, state) for each in _by_name(found, name, state, source)
+                ]
         if len(restored) == len(items_of(value)):
             found.documents[f"state/{name}"] = _regrouped(name, value, restored, scheduled)
         elif not isinstance(state, dict) or state:  # a scaler that is turned off has none
@@ -67,14 +69,15 @@ def _length(value: Any) -> int:
     return len(value) if isinstance(value, list) else 0
 
 
-def _by_name(name: str, live: Any, source: Source) -> list[Any]:
+def _by_name(found: Match, name: str, live: Any, source: Source) -> list[Any]:
     """The one entry of that name or, for a dict, the entries that its keys name."""
     named = [source.state[name]()] if name in source.state else []
     named = named or [each[name] for _, each in progress.dicts_in(source) if name in each]
     if len(named) == 1 and isinstance(named[0], dict) == isinstance(live, dict):
         return named
-    if isinstance(live, dict) and live and live.keys() <= source.state.keys():
-        return [{key: source.state[key]() for key in live}]
+    if isinstance(live, dict) and (keys := live.keys() & source.state.keys()):
+        found.mismatches.afresh |= {f"{name}.{key}" for key in live.keys() - keys}
+        return [{key: source.state[key]() for key in keys}]
     return []
 
 

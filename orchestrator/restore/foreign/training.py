@@ -30,13 +30,13 @@ def match_training(
     found: Match, rank: Rank, targets: Targets, source: Source, step: int | None
 ) -> None:
     """Once the models are matched. `step` is for a source that records none."""
+    scheduled, places = match_foreign_optimizers(found, targets, source)
     path, recorded = found.restored.path, progress.recorded_step(source)
     if None not in (recorded, step) and step != recorded:
         raise CheckpointError(f"{path} is of step {recorded}, not {step}; name another")
     if step is None and (step := progress.step_of(source)) is None:
         raise CheckpointError(f"{path} does not say which step it is of; pass step=")
     found.restored = replace(found.restored, step=step)
-    scheduled, places = match_foreign_optimizers(found, targets, source)
     match_state(found, targets, source, scheduled, places, rank.world.size)
     for name in targets.documents:
         if name.startswith("engine/"):

@@ -49,10 +49,12 @@ class Averaging(Consolidation):
     def __init__(
         self, request: ConsolidationRequest, earlier: Sequence[tuple[Location, ...]]
     ) -> None:
-        super().__init__(request)
+        super().__init__(request, hold=True)  # a job may prune meanwhile
         unrounded = replace(request, options=replace(request.options, dtype=None))
         chains = (*earlier, request.path_chain)
-        self.parts = [Consolidation(replace(unrounded, path_chain=each)) for each in chains]
+        self.parts = [
+            Consolidation(replace(unrounded, path_chain=each), hold=True) for each in chains
+        ]
         self.sources += [source for part in self.parts for source in part.sources]
         self.notes = list(
             dict.fromkeys(self.notes + [n for each in self.parts for n in each.notes])

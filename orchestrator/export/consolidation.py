@@ -41,8 +41,8 @@ class ConsolidationRequest:
 
 
 class Consolidation:
-    def __init__(self, request: ConsolidationRequest) -> None:
-        self.source = source = open_resolved(request.path_chain)
+    def __init__(self, request: ConsolidationRequest, hold: bool = False) -> None:
+        self.source = source = open_resolved(request.path_chain, hold)
         chosen = select(source, request.prefix)
         model = _apart_from(chosen, source.folder, request.destination)
         self.sources, self.notes = [source], list(source.notes)

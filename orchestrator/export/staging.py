@@ -113,10 +113,11 @@ class Staging:
         self.folder.remove()
 
     def _is_in_place(self, name: str) -> bool:
+        """Weights are taken to have changed, unread."""
         old, new = self.destination / name, self._output / name
-        if not old.is_file() or old.is_link() or not old.size() == new.size() <= _MOST_COMPARED:
+        if set_of(name) or not old.is_file() or old.is_link():
             return False
-        return old.read() == new.read()
+        return old.size() == new.size() <= _MOST_COMPARED and old.read() == new.read()
 
     def _remove(self, names: Sequence[str]) -> None:
         # Freeing a large file takes long, so a link puts that off until the destination loads.

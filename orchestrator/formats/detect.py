@@ -106,13 +106,10 @@ def read_newest(
     raise CheckpointError(f"cannot read {place}: {PRUNED_TOO_FAST}")
 
 
-def open_ours(folder: Location) -> Checkpoint:
-    return Checkpoint(checkpoints_of(folder)[0], hold=True)
-
-
-def open_resolved(path_chain: Sequence[Location]) -> Source:
+def open_resolved(path_chain: Sequence[Location], hold: bool = False) -> Source:
+    """`hold` is as in `Checkpoint`."""
     if is_ours(path_chain[-1]):
-        return open_ours(path_chain[-1]).as_source()
+        return Checkpoint(checkpoints_of(path_chain[-1])[0], hold=hold).as_source()
     return _with_companions(_read_foreign(path_chain[-1]), path_chain)
 
 

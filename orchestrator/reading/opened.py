@@ -8,9 +8,10 @@ from typing import Any
 from orchestrator.errors import CheckpointError, DamageError, format_names, reading
 from orchestrator.export.asking import check_complete
 from orchestrator.export.selection import select
-from orchestrator.formats.detect import is_ours, open_ours, open_resolved
+from orchestrator.formats.detect import checkpoints_of, is_ours, open_resolved
 from orchestrator.formats.foreign import progress, trees
 from orchestrator.formats.foreign.progress import SavedOptimizer
+from orchestrator.formats.ours.checkpoint import Checkpoint
 from orchestrator.formats.ours.manifest import MANIFEST
 from orchestrator.reading import optimizers
 from orchestrator.restore.documents import StoredDocuments
@@ -29,7 +30,8 @@ class Opened:
         self, path_chain: Sequence[Location], model: str | None, option: str = "model="
     ) -> None:
         self.place = path_chain[-1]
-        self.checkpoint = open_ours(self.place) if is_ours(self.place) else None
+        own = checkpoints_of(self.place)[0] if is_ours(self.place) else None
+        self.checkpoint = own and Checkpoint(own, hold=True)
         self.source = self.checkpoint.as_source() if self.checkpoint else open_resolved(path_chain)
         self.model = select(self.source, model, option)
         check_complete(self.source)

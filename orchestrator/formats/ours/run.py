@@ -6,7 +6,6 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import lru_cache
 from itertools import count
 from operator import attrgetter
 from typing import Any
@@ -20,7 +19,6 @@ MARK = ".orchestrator-attempt"
 _DAMAGED = ".orchestrator-damaged"
 _ATTEMPT = re.compile(r"step-([0-9]+)_e([0-9]+)_s([0-9]+)")
 _TRAINERS = re.compile(r"checkpoint-[0-9]+")  # a commit may be moved into such a folder
-_NAME = "step-{2:08}_e{0}_s{1}"
 _EPOCH = re.compile(r"epoch-([0-9]+)")
 _JOB = re.compile(r"job-([0-9]+)-([0-9]+)")
 _ALWAYS_OURS = re.compile(
@@ -47,12 +45,13 @@ class Attempt:
 
     @classmethod
     def named(cls, name: str, run: Location, within: str = "") -> "Attempt | None":
-        numbers = _numbers_in(name)
-        return numbers and cls(*numbers, run, within)
+        match = _ATTEMPT.fullmatch(name)
+        attempt = cls(int(match[2]), int(match[3]), int(match[1]), run, within) if match else None
+        return attempt if attempt and attempt.name == name else None
 
     @property
     def name(self) -> str:
-        return _NAME.format(self.epoch, self.sequence, self.step)
+        return f"step-{self.step:08}_e{self.epoch}_s{self.sequence}"
 
     @property
     def path(self) -> str:
@@ -136,13 +135,6 @@ class Attempt:
         return {} if names == [MARK] and opening.startswith(text[: len(opening)]) else None
 
 
-@lru_cache(maxsize=1 << 16)  # each save lists the run
-def _numbers_in(name: str) -> tuple[int, int, int] | None:
-    match = _ATTEMPT.fullmatch(name)
-    numbers = match and (int(match[2]), int(match[3]), int(match[1]))
-    return numbers if numbers and _NAME.format(*numbers) == name else None
-
-
 def newest_intact_commit(attempts: Sequence[Attempt]) -> Attempt | None:
     return next(
         (a for a in reversed(attempts) if a.is_committed() and not a.is_marked_damaged()), None
@@ -181,13 +173,18 @@ class Job:
 @dataclass(frozen=True)
 class Run:
     folder: Location
+    # By name, since each save lists the run, which may hold thousands.
+    _parsed: dict[str, Attempt | None] = field(default_factory=dict, init=False, compare=False)
 
     def exists(self) -> bool:
         return (self.folder / CONTROL).is_folder() or bool(self.attempts())
 
     def attempts(self) -> list[Attempt]:
         names = self.folder.names()
-        found = [Attempt.named(name, self.folder) for name in names]
+        known = self._parsed
+        found = [known.get(name) or Attempt.named(name, self.folder) for name in names]
+        known.clear()
+        known.update(zip(names, found, strict=True))
         for within in filter(_TRAINERS.fullmatch, names):
             inside = (self.folder / within).names()
             found += [Attempt.named(name, self.folder, within) for name in inside]

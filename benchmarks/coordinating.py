@@ -10,7 +10,7 @@ from measuring import MIB, Report
 
 from orchestrator.control.coordinator import Coordinator
 from orchestrator.control.messages import Arrive, Finished, Join, Poll
-from orchestrator.formats.ours.catalog import shard_name
+from orchestrator.formats.ours.catalog import Catalog, shard_name
 from orchestrator.formats.ours.manifest import Manifest
 from orchestrator.formats.ours.shard import FileDigest
 from orchestrator.monitoring.health import Health
@@ -25,6 +25,7 @@ from orchestrator.save.reports import Committed, Paused, StoredFiles, Written
 from orchestrator.save.workspace import Workspace
 from orchestrator.state.training_state import TrainingState
 from orchestrator.tensors.info import TRAINABLE, TensorInfo
+from orchestrator.tensors.pieces import Tiling
 from orchestrator.tensors.regions import Box
 
 TENSORS = 1000
@@ -111,6 +112,31 @@ class Ranks:
         return Manifest(1, 1, 1, "now", {}, nodes, count, {}, shared, shards, {}, reply.timeline)
 
 
+def find_pieces(size):
+    """What one rank of a job half as large does in a restore, before it reads any tensor."""
+
+    def rows(shape, rank, ranks):
+        return Box.whole(shape).narrow(0, rank * (shape[0] // ranks), shape[0] // ranks)
+
+    shapes = [(max(shape[0], size), *shape[1:]) for shape in SHAPES]
+    shapes = [(shape[0] - shape[0] % size, *shape[1:]) for shape in shapes]
+    layouts = [tuple((rank, rows(shape, rank, size)) for rank in range(size)) for shape in shapes]
+    kinds = [index % len(shapes) for index in range(TENSORS)]
+    infos = [
+        (TensorInfo(f"model/{n}", TRAINABLE, "F32", shapes[k], "F32"), k)
+        for n, k in enumerate(kinds)
+    ]
+    text, started = Catalog(infos, layouts).encode(), time.process_time()
+    catalog = Catalog.decode(text)
+    tilings = [
+        Tiling("", shape, [region for _, region in layout])
+        for shape, layout in zip(shapes, catalog.layouts, strict=True)
+    ]
+    for info, kind in catalog.tensors:
+        assert len(tilings[kind].search(rows(info.shape, 7, size // 2))) == 2
+    return time.process_time() - started
+
+
 if __name__ == "__main__":
     report, traffic = Report("coordinating"), {}
     for size in (128, 1024):
@@ -123,6 +149,7 @@ if __name__ == "__main__":
     report.ratio(
         "Later save, traffic", traffic[1024], "8 x that of 128 ranks", 8 * traffic[128], 1.05, "MiB"
     )
+    report.ratio("Finding a rank's pieces, 16,384 ranks", find_pieces(16384), "the limit", 1, 1)
     report.figure("Largest answer to a rank but the main", f"{first.largest_answer:9} bytes")
     report.figure("manifest.json", f"{len(ranks.manifest.encode()) / 1024:9.0f} KiB")
     report.figure("tensors.json", f"{len(ranks.assignment.catalog) / 1024:9.0f} KiB")

@@ -1,8 +1,10 @@
 """Stored tensors, and the one way to read them: fill a box from the pieces that overlap it."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 from math import prod
 from typing import Any, NamedTuple, Protocol
 
@@ -61,12 +63,13 @@ class Tiling:
         self._last_search: tuple[Box | None, list[tuple[int, Box, int, Box]]] = (None, [])
 
     @cached_property
-    def _boxes(self) -> list[tuple[int, Box, int]]:
-        return [
+    def _index(self) -> "_Index":
+        boxes = [
             (index, box, position)
             for index, region in enumerate(self.regions)
             for box, position in boxes_of(region, self.shape)
         ]
+        return _Index(boxes, len(self.shape))
 
     def search(self, wanted: Box) -> list[tuple[int, Box, int, Box]]:
         """Each overlap as: the piece's index, its box, that box's position in it, the overlap."""
@@ -74,11 +77,31 @@ class Tiling:
         if searched != wanted:  # a rank wants the same box of every tensor that is sharded alike
             found = [
                 (index, box, position, common)
-                for index, box, position in self._boxes
+                for index, box, position in self._index.near(wanted)
                 if (common := overlap(box, wanted)) is not None
             ]
             self._last_search = (wanted, found)
         return found
+
+
+class _Index:
+    """Boxes in their order along the dimension that is cut the most, so that a search bisects."""
+
+    def __init__(self, boxes: list[tuple[int, Box, int]], dimensions: int) -> None:
+        self._boxes, self._dim = boxes, None
+        if len(boxes) > 1:
+            cuts = [len({box.start[dim] for _, box, _ in boxes}) for dim in range(dimensions)]
+            self._dim = dim = cuts.index(max(cuts))
+            boxes.sort(key=lambda entry: entry[1].start[dim])
+            self._starts = [box.start[dim] for _, box, _ in boxes]
+            self._reach = list(accumulate((b.start[dim] + b.size[dim] for _, b, _ in boxes), max))
+
+    def near(self, wanted: Box) -> list[tuple[int, Box, int]]:
+        """All that overlap it, and perhaps others."""
+        if self._dim is None:
+            return self._boxes
+        start, stop = wanted.start[self._dim], wanted.start[self._dim] + wanted.size[self._dim]
+        return self._boxes[bisect_right(self._reach, start) : bisect_left(self._starts, stop)]
 
 
 @dataclass(frozen=True, eq=False)

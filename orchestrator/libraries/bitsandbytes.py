@@ -36,6 +36,8 @@ def take_scales(modules: Iterable[tuple[str, Any]], entries: Mapping[str, Any]) 
             names = (f"{prefix}weight.{name}" for name in state.valid_qs_keys + _packed(state))
             if own := {name: entries[name] for name in names if name in entries}:
                 taken.update(own)
+                if f"{prefix}weight.quant_map" not in own:  # `save_frozen=False` kept what changed
+                    own = dict(scales([(prefix, layer)])) | own
                 # In place, since the layer, its weight and FSDP's views of that all hold it.
                 vars(state).update(vars(type(state).from_dict(own, state.absmax.device)))
     return taken

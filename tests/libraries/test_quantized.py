@@ -3,6 +3,7 @@
 import pytest
 import torch
 from helpers import assert_refused, assert_same, command, consolidate, exported
+from safetensors.torch import load_file
 from splits import Split, check_export, check_outputs, check_resumes, cross_entropy, resume, tokens
 from torch import nn
 from training import adapted
@@ -73,12 +74,16 @@ def test_a_quantized_base_can_be_left_out(run, bases, kind):
 
     with checkpointer(training := QLora(1, bases, kind)) as checkpoints:
         training.steps(1, 2)
-        with torch.no_grad():  # which may rearrange a 4-bit weight
+        before = {name: t.clone() for name, t in training.model.state_dict().items()}
+        with torch.no_grad():  # with AVX-512, this rearranges a 4-bit weight and rounds its scales
             training.model.eval()(tokens(0))
         checkpoints.save(2)
+        now = training.model.state_dict() if kind == "4-bit" else {}
+        rounded = {f"model/{name}" for name in now if not torch.equal(now[name], before[name])}
         training.model.train()
         unbroken = training.steps(3, 4)
-    assert not list(run.glob("*/*-frozen.safetensors"))
+    saved = {name for file in run.glob("*/*-frozen.safetensors") for name in load_file(file)}
+    assert saved - {"__checksums__"} == rounded
     with checkpointer(training := QLora(1, bases, kind)) as checkpoints:
         checkpoints.restore()
     assert training.steps(3, 4) == unbroken

@@ -11,6 +11,15 @@ from orchestrator import Checkpointer, CheckpointError
 
 run, fault = sys.argv[1:]
 attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+if attempt != "0":
+    # torchrun keeps its store, where gloo may find the dead ranks' addresses. Our keys stay there.
+    store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+    if os.environ["RANK"] == "0":
+        for key in store.list_keys():
+            if key.startswith("default_pg/") and "/cpu/" in key:
+                store.delete_key(key)
+        store.set("addresses forgotten", "")
+    store.wait(["addresses forgotten"])
 dist.init_process_group("gloo")
 rank = dist.get_rank()
 model = torch.nn.Linear(1, 1, bias=False)

@@ -78,11 +78,8 @@ class Opened:
             if self.checkpoint and name in self.state_names:
                 documents = StoredDocuments(self.checkpoint)
                 return documents.read(key := f"state/{name}", [*documents.versions(key), 0][0])
-            if name in self.source.state:
-                return loaded(self.source.state[name]())
-            inside = [each[name] for _, each in progress.dicts_in(self.source) if name in each]
-            if len(inside) == 1:  # as under DCP's `app`
-                return loaded(inside[0])
+            if len(named := progress.entries_named(self.source, name)) == 1:
+                return loaded(named[0])
         names = format_names(self.state_names) or "none"
         raise NotThereError(f"{self.place} has no state {name!r}; it has: {names}")
 

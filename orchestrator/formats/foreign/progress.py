@@ -78,6 +78,13 @@ def dicts_in(source: Source) -> Iterator[tuple[str, dict[Any, Any]]]:
                 yield trees.dotted(path), node
 
 
+def entries_named(source: Source, name: str) -> list[Any]:
+    """The one at the top or else all further in, as under DCP's `app`."""
+    if name in source.state:
+        return [source.state[name]()]
+    return [each[name] for _, each in dicts_in(source) if name in each]
+
+
 def optimizers_in(source: Source) -> dict[str, SavedOptimizer]:
     known = {
         prefix + name

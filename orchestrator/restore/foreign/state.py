@@ -71,8 +71,7 @@ def _length(value: Any) -> int:
 
 def _by_name(found: Match, name: str, live: Any, source: Source) -> list[Any]:
     """The one entry of that name or, for a dict, the entries that its keys name."""
-    named = [source.state[name]()] if name in source.state else []
-    named = named or [each[name] for _, each in progress.dicts_in(source) if name in each]
+    named = progress.entries_named(source, name)
     if len(named) == 1 and isinstance(named[0], dict) == isinstance(live, dict):
         return named
     if isinstance(live, dict) and (keys := live.keys() & source.state.keys()):

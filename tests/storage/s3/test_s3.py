@@ -25,7 +25,7 @@ from helpers import (
 )
 from training import Setup, restore_and_train, train_and_save
 
-from orchestrator import Checkpointer, CheckpointError, CheckpointWarning
+from orchestrator import Checkpointer, CheckpointError, CheckpointWarning, follow, read
 from orchestrator.storage import locate
 from orchestrator.storage.objects import PART_BYTES
 
@@ -192,3 +192,16 @@ def test_wrong_or_missing_credentials_give_one_line(run, secret):
     result = subprocess.run(call, env=environment, capture_output=True, text=True)
     assert result.returncode == 1 and len(result.stderr.splitlines()) == 1
     assert "credentials" in result.stderr
+
+
+def test_the_ways_in_and_out_work_on_the_store(s3, run, tmp_path):
+    save(run, 1, 3)
+    assert value_of(read(run).values()) == 3
+    assert [weights.step for weights in follow(run, timeout=0)] == [3]
+    assert command("average", run, f"{run}/mean", "--last", 2).exit_code == 0
+    assert value_of(read(f"{run}/mean").values()) == 2
+    assert command("consolidate", run, f"{run}/dcp", "--format", "dcp").exit_code == 0
+    assert value_of(read(f"{run}/dcp").values()) == 3
+    torch.save(filled(5).state_dict(), file := tmp_path / "theirs.pt")
+    s3.client.pipe_file(f"{run}/theirs.pt", file.read_bytes())
+    assert value_of(read(f"{run}/theirs.pt").values()) == 5

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import ray
 
 from orchestrator.actors.dashboard import StepTasks, hidden_task
+from orchestrator.actors.inbox import Inbox
 from orchestrator.actors.metrics import Metrics
 from orchestrator.actors.nodes import Node, draining_among
 from orchestrator.control.call import Call
@@ -16,6 +17,7 @@ from orchestrator.control.coordinator import Coordinator as Sessions
 from orchestrator.control.keepers import Keepers
 from orchestrator.control.messages import HEARTBEAT_SECONDS, POLL_SECONDS, Join, Message
 from orchestrator.control.scheduler import Watch
+from orchestrator.control.sockets import Port
 from orchestrator.errors import printable
 from orchestrator.monitoring.history import History
 from orchestrator.monitoring.recoveries import Recovery
@@ -51,6 +53,7 @@ class Coordinator:
         self._job = job
         self._attempt = JobAttempt(0, ())
         self._sessions: Sessions | None = None  # None between attempts
+        self._inbox = Inbox()
         self._registered: dict[int, Node] = {}
         self._keepers: Keepers | None = None
         self._wants_keepers = False
@@ -102,6 +105,7 @@ class Coordinator:
     @hidden_task
     async def end(self, failure: str | None, recovery: Recovery | None) -> None:
         self._sessions = None
+        self._inbox.close()
         self._history.end(failure, recovery)
         await self._tasks.finish(failure or "the ranks have ended")
 
@@ -109,6 +113,7 @@ class Coordinator:
     async def shut_down(self, failure: str | None) -> None:
         """End gently, because only then does Ray send the last task states and metrics."""
         self._sessions = None
+        self._inbox.close()
         self._history.end(failure, None)
         self._publish()
         await self._tasks.finish(failure or "the job has ended")
@@ -127,17 +132,15 @@ class Coordinator:
         return self._registered
 
     @hidden_task
+    async def port(self) -> Port:
+        return await self._inbox.port(Node.here().address)
+
+    @hidden_task
     async def handle(self, attempt: int, message: Message) -> Any:
-        deadline = time.monotonic() + POLL_SECONDS
-        while time.monotonic() < deadline:
-            if self._sessions and self._is_current(attempt):
-                answer, changed = self._sessions.handle(message)
-                if changed:
-                    self._notify()
-                if answer is not None:
-                    return answer
-            await self._next_change(deadline - time.monotonic())
-        return None
+        """For a rank that cannot reach the port."""
+        answer = asyncio.get_running_loop().create_future()
+        self._inbox.ask(attempt, message, answer.set_result)
+        return await answer
 
     @hidden_task
     async def keepers(self, attempt: int) -> Keepers | None:
@@ -174,6 +177,7 @@ class Coordinator:
         self._attempt = attempt
         self._sessions = Sessions(tuple(node.name for node in attempt.nodes), self._watch)
         self._sessions.stop.can_restart = attempt.can_restart
+        self._inbox.open(attempt.number, self._sessions)
         self._keepers, self._wants_keepers, self._is_draining = None, False, False
         if not self._ticker:
             self._tick()

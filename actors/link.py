@@ -1,5 +1,6 @@
 """A rank's link to the coordinator actor."""
 
+import logging
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
@@ -11,13 +12,20 @@ from orchestrator.actors.keepers import free_memory
 from orchestrator.actors.remote_disk import mount_nodes
 from orchestrator.control.context import RankContext
 from orchestrator.control.keepers import Keepers, KeeperService
+from orchestrator.control.link import Link, wait_for_answer
 from orchestrator.control.messages import Message
-from orchestrator.errors import CheckpointError
-from orchestrator.util.waiting import wait_with_notices
+from orchestrator.control.sockets import SocketLink
+from orchestrator.errors import CheckpointError, describe
+
+_START_SECONDS = 600
+
+log = logging.getLogger("orchestrator")
 
 
 @dataclass(frozen=True)
 class RayLink:
+    """By Ray's own calls, each of which costs the coordinator twenty times what a socket's does."""
+
     coordinator: Any
     attempt: int
 
@@ -26,6 +34,15 @@ class RayLink:
 
     def request(self, message: Message, timeout: float) -> Any:
         return get_answer(self.coordinator.handle.remote(self.attempt, message), timeout)
+
+    def fastest(self) -> Link:
+        port = get_answer(self.coordinator.port.remote(), _START_SECONDS)
+        try:
+            return SocketLink(port, self.attempt)
+        except OSError as error:  # a firewall may let only Ray's own ports through
+            message = "cannot reach the coordinator at %s:%d (%s), so Ray carries the messages"
+            log.warning(message, port.host, port.number, describe(error))
+            return self
 
     def request_keepers(self) -> Future[Keepers]:
         return cast(Future[Keepers], self.coordinator.keepers.remote(self.attempt).future())
@@ -42,7 +59,7 @@ class Contacts(NamedTuple):
 
     def context_of(self, rank: int) -> RankContext:
         link = RayLink(self.coordinator, self.attempt)
-        context = RankContext(rank, self.nodes, link, mount_nodes)
+        context = RankContext(rank, self.nodes, link.fastest(), mount_nodes)
         if self.home:
             context.keepers = KeeperService(
                 self.attempt, self.home, self.keepers, link.request_keepers, free_memory
@@ -63,9 +80,5 @@ def get_answer(pending: Any, timeout: float) -> Any:
             raise CheckpointError(f"the coordinator is gone ({type(error).__name__})") from None
         return True
 
-    if not wait_with_notices(is_answered, "the coordinator to answer", timeout):
-        raise CheckpointError(
-            f"the coordinator has not answered for {timeout:g} s. To wait longer, raise "
-            "Checkpointer(timeout=...)."
-        )
+    wait_for_answer(is_answered, timeout)
     return answers[0]

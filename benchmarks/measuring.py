@@ -125,18 +125,22 @@ class Report:
         print(f"{measure:44}{text}", flush=True)
 
 
-def quietly(function, *arguments, **options):
-    """Run on rank actors, whose logs stay out of the report. Returns rank 0's result."""
+def start_ray():
     import logging
 
     import ray
-
-    import orchestrator
 
     if not ray.is_initialized():
         shared = {"env_vars": {"PYTHONPATH": str(Path(__file__).parent), "DS_ACCELERATOR": "cpu"}}
         quiet = {"log_to_driver": False, "logging_level": logging.ERROR}
         ray.init("local", num_cpus=8, runtime_env=shared, **quiet)
+
+
+def quietly(function, *arguments, **options):
+    """Run on rank actors, whose logs stay out of the report. Returns rank 0's result."""
+    import orchestrator
+
+    start_ray()
     return orchestrator.launch(
         function, *arguments, **{"ranks": 2, "accelerator": "cpu"} | options
     )[0]

@@ -244,7 +244,7 @@ class Checkpointer:
             self._in_flight if self._in_flight and self._in_flight._future.is_unseen() else None
         )
         has_failed = bool(unseen and unseen._future.has_failed())
-        agreed = policy.vote(f"maybe_save(step={step})", policy.schedule.due(step), has_failed)
+        agreed = policy.check(f"maybe_save(step={step})", step, has_failed)
         if unseen and agreed.has_failed:
             unseen._result(stacklevel=5)
         due = policy.settle(step, agreed.due)

@@ -1,8 +1,10 @@
 """What the coordinator knows of a plan: its steps, who runs them, and what it decides on them."""
 
+import pickle
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
+from functools import lru_cache
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from orchestrator.control.world import Role, World
@@ -84,6 +86,9 @@ class Dag(NamedTuple):
     # A step, and what to add to the message of a failure once that step has passed.
     milestone: tuple[str, str] | None
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle_dag, (pickle.dumps(tuple(self)),)
+
     def still_wanted(self, failed: Iterable[str]) -> set[str]:
         """The steps that still lead to an outcome. Each step that none waits for is an outcome."""
         doomed = set(failed)
@@ -96,3 +101,9 @@ class Dag(NamedTuple):
             if step.name in wanted:
                 wanted.update(step.after)
         return wanted
+
+
+@lru_cache(maxsize=16)
+def _unpickle_dag(data: bytes) -> Dag:
+    """Once, and not for every rank that arrives with it."""
+    return Dag(*pickle.loads(data))

@@ -1,10 +1,13 @@
 """A rank's way to its coordinator. It carries messages, and nothing else."""
 
 import threading
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from orchestrator.control.coordinator import Coordinator
 from orchestrator.control.messages import POLL_SECONDS, Message
+from orchestrator.errors import CheckpointError
+from orchestrator.util.waiting import wait_with_notices
 
 
 class Link(Protocol):
@@ -15,6 +18,14 @@ class Link(Protocol):
 
     def request(self, message: Message, timeout: float) -> Any:
         """The answer, or None for "not yet". Raises CheckpointError if the coordinator is gone."""
+
+
+def wait_for_answer(is_answered: Callable[[float], object], timeout: float) -> None:
+    if not wait_with_notices(is_answered, "the coordinator to answer", timeout):
+        raise CheckpointError(
+            f"the coordinator has not answered for {timeout:g} s. To wait longer, raise "
+            "Checkpointer(timeout=...)."
+        )
 
 
 class LocalLink:

@@ -5,9 +5,10 @@ from typing import Any
 
 from orchestrator.control.dag import Dag
 
-# The longest that a coordinator holds a question before it answers "not yet".
-POLL_SECONDS = 2.0
+POLL_SECONDS = 2.0  # the longest wait for what should come at once, and the pace of asking again
 HEARTBEAT_SECONDS = 5.0  # the longest between two signs of life
+
+CHECK = "check"  # among the decisions of the answer to `Propose`
 
 # By step: when it was released, and each rank that finished it and when, in milliseconds.
 Timeline = dict[str, tuple[int, list[tuple[int, int]]]]
@@ -17,6 +18,11 @@ Timeline = dict[str, tuple[int, list[tuple[int, int]]]]
 class Message:
     session: int  # which of this rank's Checkpointers speaks; they open in the same order
     rank: int
+
+    @property
+    def topic(self) -> object:
+        """Questions on one topic can all be answered from the same moment on."""
+        return self.session, self.rank, type(self)
 
 
 @dataclass(frozen=True)
@@ -56,6 +62,10 @@ class Poll(Message):
     call: int
     step: str | None
 
+    @property
+    def topic(self) -> object:
+        return self.session, self.call, self.step
+
 
 @dataclass(frozen=True)
 class Abandon(Message):
@@ -76,8 +86,27 @@ class Heartbeat(Message):
 
 
 @dataclass(frozen=True)
+class Listen(Message):
+    """Answered once the vote with this number is wanted. See `control/checks.py`."""
+
+    vote: int
+
+    @property
+    def topic(self) -> object:
+        return self.session, type(self), self.vote
+
+
+@dataclass(frozen=True)
+class Propose(Listen):
+    """Asks for that vote, after so many checks. Answered by a `Reply` with the check for it."""
+
+    checks: int
+
+
+@dataclass(frozen=True)
 class Leave(Message):
     reason: str
+    checks: int = 0
 
 
 @dataclass(frozen=True)

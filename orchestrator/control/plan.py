@@ -87,6 +87,7 @@ class Task(NamedTuple):
     ancestors: frozenset[str]
     run: Callable[[Results], Any]
     report: Callable[[Results], Any] = lambda results: None
+    head_start: Callable[[Results], object] | None = None
 
 
 class Cleanup(NamedTuple):
@@ -177,6 +178,11 @@ class PlanBuilder:
         step = task.step._replace(decide=function)
         self._tasks[name] = task._replace(step=step, report=report.read)
         return Output(lambda results: results.decisions[name], decisions=frozenset([name]))
+
+    def head_start(self, step: Output[object], function: Callable[[A], object], a: In[A]) -> None:
+        """Have a step's thread call `function(a)` while it waits for that step's release."""
+        (name,) = step.values
+        self._tasks[name] = self._tasks[name]._replace(head_start=_bind(function, [a]))
 
     def on_end(self, function: Callable[[A], object], value: In[A]) -> None:
         """Run once the plan has ended, wherever `value` exists. It cannot change the outcome."""

@@ -177,7 +177,7 @@ class _Runner(Generic[R]):
         """Wait for the step's release and run it. False if it has failed, or was cancelled."""
         name = task.step.name
         try:
-            if self._poll(name).failure:
+            if self._await_release(task).failure:
                 return False
             self._send(Finished(*self._sender, name, self._execute(task)))
             self._start_successors(task)
@@ -188,6 +188,14 @@ class _Runner(Generic[R]):
             self._send(Failed(*self._sender, name, describe(error), isinstance(error, DamageError)))
             return False
         return True
+
+    def _await_release(self, task: Task) -> Reply:
+        if not task.head_start:
+            return self._poll(task.step.name)
+        polling = self._runtime.spawn(partial(self._poll, task.step.name))
+        task.head_start(self._results)
+        self._runtime.wait([polling])
+        return polling.result()
 
     def _execute(self, task: Task) -> Any:
         """Returns the report for the coordinator."""

@@ -14,10 +14,13 @@ from orchestrator.control.messages import (
     Heartbeat,
     HeartbeatReply,
     Leave,
+    Listen,
     Message,
     Poll,
     Reply,
 )
+from orchestrator.control.stop import Stop
+from orchestrator.control.votes import Votes
 from orchestrator.errors import describe
 from orchestrator.util.waiting import NOTICE_SECONDS
 
@@ -44,6 +47,7 @@ class Scheduler:
         self._watch = watch
         self._calls: dict[int, Call] = {}
         self._latest_call = 0
+        self._votes = Votes(self.world, context.memory(Stop), timeout)
         self._liveness: dict[int, _Liveness] = {}
 
     @property
@@ -72,8 +76,11 @@ class Scheduler:
                     if message.progress != liveness.progress and call.awaits(rank):
                         call.progressed_at = now
                 liveness.progress, liveness.stacks = message.progress, message.stacks
+            case Listen():
+                self.changes += self._votes.receive(message, now)
             case Leave():
                 self.left[rank] = message.reason
+                self.changes += self._votes.receive(message, now)
                 for call in self._calls.values():
                     self._fail_if_abandoned(call)
 
@@ -86,6 +93,8 @@ class Scheduler:
             return self._reply_to(message) if message.call in self._calls else None
         if isinstance(message, Abandon):
             return self._end_of(message) if message.call in self._calls else None
+        if isinstance(message, Listen):
+            return self._votes.answer(message, now)
         if isinstance(message, Heartbeat):
             return self._reply_to_heartbeat(message, now)
         return True

@@ -17,7 +17,7 @@ from orchestrator.control.messages import (
     HeartbeatReply,
     Join,
     Leave,
-    Poll,
+    Message,
 )
 from orchestrator.control.rank import Rank
 from orchestrator.control.world import World
@@ -37,6 +37,7 @@ class Session:
         self.timeout = timeout
         self.sender = (next(context.session_numbers), context.rank)
         self.call_numbers = count(1)
+        self.checks = 0  # as `Checks` counts them
         self.stuck_steps: list[Future[bool]] = []  # threads that outlived their failed calls
         # For the heartbeats:
         self.progress = 0
@@ -49,14 +50,18 @@ class Session:
             raise CheckpointError(f"could not open the Checkpointer: {describe(error)}") from error
         self.runtime.spawn(self._send_heartbeats)
 
-    def request(self, message: Join | Poll | Heartbeat) -> Any:
+    @property
+    def has_left(self) -> bool:
+        return self._has_left.done()
+
+    def request(self, message: Message) -> Any:
         return self.link.request(message, self.timeout + POLL_SECONDS)
 
     def leave(self, reason: str) -> None:
         """The other ranks' calls that need this one then fail at once, giving `reason`."""
         with suppress(Exception):  # it has left already, or nobody is left to tell
             self._has_left.set_result(None)
-            self.link.request(Leave(*self.sender, reason), POLL_SECONDS)
+            self.link.request(Leave(*self.sender, reason, self.checks), POLL_SECONDS)
 
     def _send_heartbeats(self) -> None:
         reply, interval = HeartbeatReply(), min(self.timeout / 10, HEARTBEAT_SECONDS)

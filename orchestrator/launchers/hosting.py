@@ -1,20 +1,15 @@
 """The coordinator, as rank 0 runs it where there is no Ray."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 from orchestrator.control.coordinator import Coordinator
-from orchestrator.control.messages import POLL_SECONDS, Join, Leave
+from orchestrator.control.messages import Join, Leave
+from orchestrator.control.questions import Questions
 from orchestrator.launchers.letters import Answer, Gone, Question
 
 
-class _Held(NamedTuple):
-    question: Question
-    until: float
-
-
 class Host:
-    """It has no thread of its own, and holds a question that it cannot answer yet."""
+    """It has no thread of its own."""
 
     def __init__(
         self,
@@ -24,12 +19,16 @@ class Host:
     ) -> None:
         self.coordinator = Coordinator(nodes, clock=clock)
         self._post, self._clock = post, clock
-        self._held: list[_Held] = []
+        self._questions = Questions(self.coordinator)
         self._gone: dict[int, str] = {}
 
     def ask(self, question: Question) -> None:
-        self._answer([_Held(question, self._clock() + POLL_SECONDS)])
-        if isinstance(question.message, Join):
+        number, message = question
+        if number is None:
+            self._questions.ask(message, None)
+        else:
+            self._questions.ask(message, lambda it: self._post(message.rank, Answer(number, it)))
+        if isinstance(message, Join):
             self._tell_sessions()
 
     def lose(self, rank: int, reason: str) -> None:
@@ -37,9 +36,7 @@ class Host:
         self._tell_sessions()
 
     def tick(self) -> None:
-        now, held = self._clock(), self._held
-        self._held = [each for each in held if each.until > now]
-        self._answer([each for each in held if each.until <= now])
+        self._questions.tick()
 
     def say_goodbye(self, reason: str) -> None:
         for rank in set(range(1, len(self.coordinator.nodes))) - self._gone.keys():
@@ -61,17 +58,3 @@ class Host:
         for session, scheduler in list(self.coordinator.schedulers.items()):
             for rank in self._gone.keys() - scheduler.left.keys():
                 self.ask(Question(None, Leave(session, rank, self._gone[rank])))
-
-    def _answer(self, pending: list[_Held]) -> None:
-        while pending:
-            held = pending.pop()
-            number, message = held.question
-            answer, changed = self.coordinator.handle(message)
-            if changed:
-                pending, self._held = pending + self._held, []
-            if number is None:
-                continue
-            if answer is None and self._clock() < held.until:
-                self._held.append(held)
-            else:
-                self._post(message.rank, Answer(number, answer))

@@ -3,9 +3,10 @@
 from typing import NoReturn
 
 from orchestrator.control import runner
+from orchestrator.control.checks import Checks
 from orchestrator.control.context import RankContext
-from orchestrator.control.coordinator import Cut
 from orchestrator.control.session import Session
+from orchestrator.control.stop import Cut
 from orchestrator.formats.ours.manifest import Uptime
 from orchestrator.run.hooks import CommitHook
 from orchestrator.run.schedule import Due, Schedule
@@ -21,11 +22,20 @@ class Policy:
         self.schedule, self.sigterm = schedule, Sigterm.listen()
         self.is_stopped = False
         self.stop_step: int | None = None  # at which `settle` found the stop
+        self._checks = Checks(session, self._has_news)
+
+    def check(self, call: str, step: int, has_failed: bool) -> Vote:
+        """Like `vote`, but the ranks meet only if one of them has something to say."""
+        self.sigterm.is_polled = True
+        by_steps = self.schedule.due(step, by_clock=False)
+        due = self.schedule.due(step) if self._session.rank.index == 0 else by_steps
+        if self._checks.is_vote(call, wants_one=due != by_steps or has_failed):
+            return self.vote(call, due, has_failed)
+        return Vote(self.is_stopped, by_steps)
 
     def vote(self, call: str, due: Due | None = None, has_failed: bool = False) -> Vote:
         def own() -> Vote:
-            is_asked = self.sigterm.is_received or self._context.is_preempted()
-            return Vote(is_asked, due, has_failed, self._hook.failure())
+            return Vote(self._is_asked(), due, has_failed, self._hook.failure())
 
         self.sigterm.is_polled = True
         agreed = runner.run(self._session, vote_plan(call, own))
@@ -49,3 +59,9 @@ class Policy:
     def end_attempt(self, cut: Cut) -> NoReturn:
         self._context.has_stopped = self.sigterm.is_polled = True
         raise Restarting(is_resize=cut is Cut.RESIZE)
+
+    def _is_asked(self) -> bool:
+        return self.sigterm.is_received or self._context.is_preempted()
+
+    def _has_news(self) -> bool:
+        return bool(self._hook.failure()) or (self._is_asked() and not self.is_stopped)

@@ -1,4 +1,4 @@
-"""When the next save or snapshot is due. Every rank keeps one, and rank 0's counts."""
+"""When the next save or snapshot is due. Every rank counts steps, but rank 0's clock decides."""
 
 import math
 import os
@@ -76,11 +76,11 @@ class Schedule:
         for cadence in self._cadences.values():
             cadence.last_at = self._began_at
 
-    def due(self, step: int) -> Due | None:
+    def due(self, step: int, by_clock: bool = True) -> Due | None:
         seconds = (now := self._clock()) - self._began_at
         between = seconds / self._failures if self._failures else max(seconds, _UNTRIED_SECONDS)
-        kinds = (kind for kind, own in self._cadences.items() if own.is_due(step, now, between))
-        return next(kinds, None)
+        cadences = ((kind, own) for kind, own in self._cadences.items() if own.steps or by_clock)
+        return next((kind for kind, own in cadences if own.is_due(step, now, between)), None)
 
     def mark(self, kind: Due, step: int) -> None:
         """A save stands for a snapshot too."""

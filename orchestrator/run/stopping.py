@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from orchestrator.control.coordinator import Stop
 from orchestrator.control.dag import ARRIVE, TRAINING, Decision, DecisionContext
 from orchestrator.control.plan import Plan, PlanBuilder
+from orchestrator.control.stop import Stop
 from orchestrator.run.schedule import Due
 
 

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from orchestrator.control.coordinator import Cut, Stop
 from orchestrator.control.dag import Decision, DecisionContext
 from orchestrator.control.keepers import peers
+from orchestrator.control.stop import Cut, Stop
 from orchestrator.control.world import World
 from orchestrator.errors import CheckpointError
 from orchestrator.save.assignment import EXPORT, Assignment, Assignments, Offering, assign

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from orchestrator.control.coordinator import Cut
+from orchestrator.control.stop import Cut
 from orchestrator.errors import CheckpointError, describe
 from orchestrator.libraries.merged_adapters import merge_state, tuner_layers
 from orchestrator.libraries.model_files import ModelFiles
@@ -93,6 +93,8 @@ class Capture:
     arrival: Arrival
     fingerprints: Mapping[PieceId, bytes]  # those that the offering has needed
     omitted: Omitted
+    expected: Assignment | None  # the last one, if this rank's pieces are as they were
+    ahead: list[Any] = field(default_factory=list)  # the copy that was made by that one
 
 
 def arrive(scope: Scope) -> Capture:
@@ -134,8 +136,9 @@ def arrive(scope: Scope) -> Capture:
     offering = Offering(scope.offers.purpose, offer, digests_of(whole, parts))
     room = scope.measure_room() if offer and scope.measure_room else None
     arrival = Arrival(offering, scope.is_signalled, room, scope.hook_failure)
+    prints = whole | parts
     return Capture(
-        scope, models, files, optimizers, tensors, documents, arrival, whole | parts, frozen
+        scope, models, files, optimizers, tensors, documents, arrival, prints, frozen, last
     )
 
 

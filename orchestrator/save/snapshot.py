@@ -4,7 +4,7 @@ import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
@@ -17,14 +17,13 @@ from orchestrator.formats.ours.checkpoint import STATE
 from orchestrator.libraries.model_files import ModelFiles, OtherStages
 from orchestrator.save.adapters import AdapterWeights
 from orchestrator.save.assignment import Assignment
-from orchestrator.save.buffer import LivePiece
 from orchestrator.save.capture import Capture, Document
+from orchestrator.save.copying import copy_state
 from orchestrator.save.divergence import find_non_finite
 from orchestrator.save.files import Packed, ShardFile, SmallFile, state_shard
-from orchestrator.save.overlap import guarded_keys
 from orchestrator.save.replicas import PieceId
 from orchestrator.save.reports import Paused, StoredFiles, Written
-from orchestrator.tensors.devices import HostBuffer, StreamFence, copy_to_host, fingerprint
+from orchestrator.tensors.devices import HostBuffer
 from orchestrator.tensors.info import STATISTIC, TensorInfo
 from orchestrator.tensors.shares import Omitted
 from orchestrator.util.lease import Leased
@@ -129,19 +128,11 @@ def take_snapshot(
     rank: Rank, capture: Capture, assignment: Assignment, adapters: AdapterWeights
 ) -> Taken:
     scope, workspace = capture.scope, capture.scope.workspace
-    workspace.step_guard.wait()  # a save that failed may still be copying
-    pieces = [
-        LivePiece(live.info, *piece)
-        for live in capture.tensors
-        if not live.info.in_adapter
-        for piece in assignment.select(live.info.key, live.pieces)
-    ]
+    _, pieces, buffer, copies, copied = copy_state(capture, assignment)
     for files in capture.model_files.values() if assignment.catalog and not scope.only else ():
         files.rehearse()
     models = {name: (files, files.freeze_configs()) for name, files in capture.model_files.items()}
-    buffer = workspace.buffers.take(scope.is_kept)
-    copies, streamed = buffer.make_room(pieces), buffer.streamed(pieces)
-    copied = _copy(capture, assignment, copies)
+    streamed = buffer.streamed(pieces)
     in_adapters = (live.info for live in capture.tensors if live.info.in_adapter)
     tensors = [(piece.info, target) for target, piece in copies]
     tensors += [(info, adapters.gathered[info.key]) for info in in_adapters]
@@ -165,32 +156,3 @@ def take_snapshot(
     scope.snapshot = leased = buffer.lend(snapshot)
     paused = Paused(scope.step, snapshot.stall)
     return Taken(leased, LiveShards(unbuffered, live, scope.called_at), paused)
-
-
-def _copy(
-    capture: Capture, assignment: Assignment, copies: list[tuple[Tensor, LivePiece]]
-) -> Future[dict[PieceId, bytes]]:
-    """Fill the buffer, and fingerprint replicas. With overlap, most of that is left for later."""
-    checked = {piece for pieces in assignment.checks.values() for piece in pieces}
-    views = {(t.info.key, region): view for t in capture.tensors for region, view in t.pieces}
-    later = guarded_keys(capture.tensors, capture.optimizers) if capture.scope.overlap else set()
-    fence = StreamFence(views.values())
-    prints = dict(capture.fingerprints)
-    checked -= prints.keys()
-
-    def copy(is_later: bool) -> dict[PieceId, bytes]:
-        with fence.reading():
-            for target, piece in copies:
-                if (piece.info.key in later) == is_later:
-                    copy_to_host(target, piece.view)
-            for key, region in checked:
-                if (key in later) == is_later:
-                    prints[key, region] = fingerprint(views[key, region])
-        return prints
-
-    done: Future[dict[PieceId, bytes]] = Future()
-    done.set_result(copy(is_later=False))
-    if not later:
-        return done
-    watched = [(key, view) for (key, _), view in views.items() if key in later]
-    return capture.scope.workspace.step_guard.hold(partial(copy, is_later=True), watched)

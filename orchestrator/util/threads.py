@@ -33,10 +33,14 @@ def default_workers() -> int:
     return min(4, usable_cores())
 
 
-def spawn(work: Callable[[], Result]) -> Future[Result]:
+def spawn(work: Callable[[], Result], is_endless: bool = False) -> Future[Result]:
+    """The process's exit gives the thread a moment to end, unless it `is_endless`."""
     future: Future[Result] = Future()
     # `Thread.start` waits for the thread to run, which costs a save's stall milliseconds each time.
-    _thread.start_new_thread(_run_thread, ([(future, work)],))
+    if is_endless:
+        _thread.start_new_thread(_run_into, (future, work))
+    else:
+        _thread.start_new_thread(_run_thread, ([(future, work)],))
     return future
 
 
@@ -60,8 +64,8 @@ class Runtime:
     Simulations put a fake clock behind it.
     """
 
-    def spawn(self, work: Callable[[], Result]) -> Future[Result]:
-        return spawn(work)
+    def spawn(self, work: Callable[[], Result], is_endless: bool = False) -> Future[Result]:
+        return spawn(work, is_endless)
 
     def wait(self, futures: Collection[Future[Any]], timeout: float | None = None) -> bool:
         """Whether all were done in time."""

@@ -46,11 +46,15 @@ def test_its_exception_reaches_the_loop_of_every_rank_but_costs_no_save(run, cal
         if commit.step == 1:
             raise ConnectionError("the bucket is gone")
 
+    collective = threading.Barrier(2, timeout=60)
+
     def train(rank):
         with Checkpointer(run, filled(0), on_commit=upload, save_every=every) as checkpoints:
             checkpoints.save(1).wait()
             eventually(lambda: not checkpoints._writer.hook.held)
             getattr(checkpoints, call)(2)
+            collective.wait()  # rank 1 may have passed that step before rank 0 said anything
+            checkpoints.maybe_save(3)
 
     for error in on_threads(2, train):
         assert isinstance(error, CheckpointError)

@@ -2,6 +2,7 @@
 
 import errno
 import signal
+import threading
 from concurrent.futures import Future
 from datetime import timedelta
 from functools import partial
@@ -89,19 +90,23 @@ def test_so_they_are_in_a_loop_that_never_restores(run):
 
 def test_ranks_whose_clocks_disagree_decide_alike(run):
     clocks = [Clock(), Clock(), Clock()]
+    collective = threading.Barrier(3, timeout=60)
     schedules = [partial(Schedule, clock=clock) for clock in clocks]
 
     def train(rank):
         with Checkpointer(run, filled(0)) as checkpoints:
             checkpoints._policy.schedule = schedules[rank]("10s", None)
             saved = []
-            for step in range(1, 12):
+            for step in range(1, 14):
                 clocks[rank].now += (2, 7, 0)[rank]
+                collective.wait()
                 if handle := checkpoints.maybe_save(step):
                     saved.append(handle.wait() and step)
             return saved
 
-    assert on_threads(3, train) == [[5, 10]] * 3
+    first, *others = on_threads(3, train)
+    # A rank that had passed the step on which the time ran out puts the save off to the next.
+    assert others == [first] * 2 and first in ([5, 10], [5, 11], [6, 11], [6, 12])
 
 
 def test_a_stop_is_saved_once_and_a_loop_that_ignores_it_is_told(run):

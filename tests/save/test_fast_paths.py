@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from training import Setup, Training, restore_and_train
 
 from orchestrator import Checkpointer, CheckpointError, CheckpointWarning
-from orchestrator.save import snapshot
+from orchestrator.save import copying
 from orchestrator.storage.local import LocalPath
 from orchestrator.tensors.devices import HostBuffer
 
@@ -135,14 +135,14 @@ def test_storage_that_refuses_direct_io_is_written_through_the_page_cache(run):
 @contextmanager
 def late_copies(before_copying):
     """Holds up the first copy that is made off the training thread."""
-    copy, training, waited = snapshot.copy_to_host, threading.current_thread(), []
+    copy, training, waited = copying.copy_to_host, threading.current_thread(), []
 
     def late(host, live):
         if threading.current_thread() is not training and not waited:
             waited.append(before_copying())
         copy(host, live)
 
-    with patch.object(snapshot, "copy_to_host", late):
+    with patch.object(copying, "copy_to_host", late):
         yield waited
 
 

@@ -64,7 +64,7 @@ class Process(Runtime):
     def current():
         return greenlet.getcurrent().process
 
-    def spawn(self, work):
+    def spawn(self, work, is_endless=False):
         future = Future()
 
         def run():

@@ -1,0 +1,76 @@
+"""Copies a rank's share of the live state into a snapshot's buffer."""
+
+from concurrent.futures import Future
+from functools import partial
+from typing import NamedTuple
+
+from torch import Tensor
+
+from orchestrator.save.assignment import Assignment
+from orchestrator.save.buffer import LivePiece, SnapshotBuffer
+from orchestrator.save.capture import Capture
+from orchestrator.save.overlap import guarded_keys
+from orchestrator.save.replicas import PieceId
+from orchestrator.tensors.devices import StreamFence, copy_to_host, fingerprint
+
+
+class Copy(NamedTuple):
+    assignment: Assignment
+    pieces: list[LivePiece]
+    buffer: SnapshotBuffer
+    targets: list[tuple[Tensor, LivePiece]]  # of the pieces that the buffer has room for
+    done: Future[dict[PieceId, bytes]]  # gives the fingerprints of replicated pieces
+
+
+def copy_ahead(capture: Capture) -> None:
+    """While the ranks meet. Another rank's change may yet overturn the assignment."""
+    if capture.expected:
+        capture.ahead.append(copy_state(capture, capture.expected))
+
+
+def copy_state(capture: Capture, assignment: Assignment) -> Copy:
+    if capture.ahead:
+        ahead: Copy = capture.ahead.pop()
+        if ahead.assignment is assignment:
+            return ahead
+        del ahead  # its buffer may have to make way for a larger one
+    workspace = capture.scope.workspace
+    workspace.step_guard.wait()  # a save that failed may still be copying
+    pieces = [
+        LivePiece(live.info, *piece)
+        for live in capture.tensors
+        if not live.info.in_adapter
+        for piece in assignment.select(live.info.key, live.pieces)
+    ]
+    buffer = workspace.buffers.take(capture.scope.is_kept)
+    targets = buffer.make_room(pieces)
+    return Copy(assignment, pieces, buffer, targets, _fill(capture, assignment, targets))
+
+
+def _fill(
+    capture: Capture, assignment: Assignment, targets: list[tuple[Tensor, LivePiece]]
+) -> Future[dict[PieceId, bytes]]:
+    """It also fingerprints replicas. With overlap, most of both is left for later."""
+    checked = {piece for pieces in assignment.checks.values() for piece in pieces}
+    views = {(t.info.key, region): view for t in capture.tensors for region, view in t.pieces}
+    later = guarded_keys(capture.tensors, capture.optimizers) if capture.scope.overlap else set()
+    fence = StreamFence(views.values())
+    prints = dict(capture.fingerprints)
+    checked -= prints.keys()
+
+    def copy(is_later: bool) -> dict[PieceId, bytes]:
+        with fence.reading():
+            for target, piece in targets:
+                if (piece.info.key in later) == is_later:
+                    copy_to_host(target, piece.view)
+            for key, region in checked:
+                if (key in later) == is_later:
+                    prints[key, region] = fingerprint(views[key, region])
+        return prints
+
+    done: Future[dict[PieceId, bytes]] = Future()
+    done.set_result(copy(is_later=False))
+    if not later:
+        return done
+    watched = [(key, view) for (key, _), view in views.items() if key in later]
+    return capture.scope.workspace.step_guard.hold(partial(copy, is_later=True), watched)

@@ -93,8 +93,8 @@ lint: setup
 	$(BIN)/ruff format --check .
 	tools/check_types $(BIN)
 
-bench: setup
-	for name in saving scaling coordinating consolidating recovering; do \
+bench: setup .venv-s3/.ready
+	for name in saving scaling coordinating planning uploading consolidating recovering; do \
 		$(LOCAL) $(BIN)/python benchmarks/$$name.py || exit; \
 	done
 	$(BIN)/python benchmarks/plot.py build/bench/ratios.png

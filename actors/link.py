@@ -24,7 +24,7 @@ log = logging.getLogger("orchestrator")
 
 @dataclass(frozen=True)
 class RayLink:
-    """By Ray's own calls, each of which costs the coordinator twenty times what a socket's does."""
+    """By Ray's own calls, each of which costs the coordinator many times what a socket's does."""
 
     coordinator: Any
     attempt: int

@@ -57,7 +57,9 @@ class Metrics:
                 self._publish(health, run in open_runs, restarts)
             for recovery in last if run in open_runs else ():
                 for phase in PHASES:
-                    self._phases.set(recovery.seconds.get(phase, 0), {"run": run, "phase": phase})
+                    self._phases.set(
+                        recovery.seconds.get(phase, 0), {"run": _label(run), "phase": phase}
+                    )
         self._closed = {r: h.watched_at for r, h in history.runs.items() if r not in open_runs}
 
     def _publish(self, health: Health, is_open: bool, restarts: int) -> None:
@@ -78,8 +80,13 @@ class Metrics:
         }
         for name, value in values.items():
             if value is not None:
-                self._gauges[name].set(value, {"run": health.run})
+                self._gauges[name].set(value, {"run": _label(health.run)})
         for name, count in health.take_counts().items():
-            self._counters[name].inc(count, {"run": health.run})
+            self._counters[name].inc(count, {"run": _label(health.run)})
         for step, seconds in health.durations.items():
-            self._durations.set(seconds, {"run": health.run, "dag_step": step})
+            self._durations.set(seconds, {"run": _label(health.run), "dag_step": step})
+
+
+def _label(run: str) -> str:
+    """Ray's metrics take nothing but ASCII."""
+    return run.encode("ascii", "backslashreplace").decode()

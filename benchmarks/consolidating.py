@@ -4,6 +4,7 @@ Then `orchestrator.read`, beside safetensors.
 Sources are in the page cache, and the output goes to memory (/dev/shm), so no disk is timed.
 """
 
+import compileall
 import json
 import shutil
 import statistics
@@ -21,6 +22,7 @@ import torch.distributed.checkpoint as dcp
 from measuring import MIB, ROUNDS, Report, Stopwatch, llama, quietly, scratch, sharded, warm
 
 import orchestrator
+import orchestrator.cli
 
 OURS = [Path(sys.executable).with_name("orchestrator"), "consolidate"]
 PEERS = {
@@ -221,6 +223,8 @@ def measure(command, home="/dev/shm"):
 
 if __name__ == "__main__":
     report = Report("consolidating")
+    for package in (orchestrator, orchestrator.cli):  # as pip does, but not for an editable install
+        compileall.compile_dir(Path(package.__file__).parent, quiet=1)
     with scratch() as home:
         for name, (title, peer) in SOURCES.items():
             write_source(home, name)
@@ -237,7 +241,7 @@ if __name__ == "__main__":
             )
             for theirs in peers:
                 report.ratio(f"Consolidate {title}", ours[0], peer, theirs[0], 1 / 3)
-            report.ratio(f"Consolidate {title}", ours[0], "cp", copy[0], 2)
+            report.ratio(f"Consolidate {title}", ours[0], "cp", copy[0], 1.5)
             against = "".join(f", against {theirs[1]:.0f} MiB" for theirs in peers)
             report.figure("  peak memory", f"{ours[1]:9.0f} MiB{against}")
             shutil.rmtree(source) if source.is_dir() else source.unlink()

@@ -33,9 +33,10 @@ from orchestrator.formats.ours.shard import FileDigest
 from orchestrator.run.retention import Retention
 from orchestrator.run.writer import Begun, RunWriter
 from orchestrator.save.admission import Arrival
-from orchestrator.save.assignment import SAVE, Offer, Offering
+from orchestrator.save.assignment import SAVE, Offering
 from orchestrator.save.capture import Scope
 from orchestrator.save.commit import SaveRequest
+from orchestrator.save.offers import Offer
 from orchestrator.save.plan import save_plan
 from orchestrator.save.reports import Committed, Paused, StoredFiles, Written
 from orchestrator.save.workspace import Workspace

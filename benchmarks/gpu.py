@@ -54,6 +54,6 @@ if __name__ == "__main__":
         sys.exit()
     with scratch() as home:
         took, report = time_saves(home, device), Report("gpu")
-    report.ratio("GPU stall", took["ours"], "a pinned copy", took["copy"], 1.2)
+    report.ratio("GPU stall", took["ours"], "a pinned copy", took["copy"], 1.05)
     report.ratio("GPU stall", took["ours"], "dcp.async_save", took["dcp"])
-    report.ratio("GPU stall with overlap", took["overlap"], "dcp.async_save", took["dcp"])
+    report.ratio("GPU stall with overlap", took["overlap"], "dcp.async_save", took["dcp"], 0.05)

@@ -9,6 +9,7 @@ from collections import defaultdict
 from contextlib import contextmanager
 from pathlib import Path
 
+import safetensors.torch
 import torch
 import torch.distributed as dist
 
@@ -71,6 +72,12 @@ def warm(folder):
                 pass
 
 
+def load_with_safetensors(path, tensors):
+    """Its tensors are views of the file, so it is the copy that reads."""
+    for name, loaded in safetensors.torch.load_file(path).items():
+        tensors[name].copy_(loaded)
+
+
 def memory(field="VmRSS"):
     lines = Path("/proc/self/status").read_text().splitlines()
     return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
@@ -90,6 +97,9 @@ class Stopwatch:
 
     def lap(self, name):
         self._laps[name].append(time.perf_counter() - self._started)
+
+    def first(self, name):
+        return self._laps[name][0]
 
     def rounds(self):
         """Without the first, which warms everything up."""

@@ -6,7 +6,10 @@ import sys
 import matplotlib.pyplot as plt
 from measuring import RESULTS
 
-files = [*sorted(RESULTS.glob("saving-*.json"), reverse=True), RESULTS / "consolidating.json"]
+files = [
+    *sorted(RESULTS.glob("saving-*.json"), reverse=True),
+    *(RESULTS / f"{name}.json" for name in ("uploading", "consolidating")),
+]
 rows = [row for file in files for row in json.loads(file.read_text()) if row["target"]][::-1]
 figure, axes = plt.subplots(figsize=(9.5, 0.32 * len(rows) + 1.1), layout="constrained")
 axes.barh(

@@ -10,9 +10,12 @@ import sys
 import warnings
 from pathlib import Path
 
+import psutil
+import safetensors.torch
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from fastsafetensors import fastsafe_open
 from measuring import (
     MIB,
     ROUNDS,
@@ -20,6 +23,7 @@ from measuring import (
     Stopwatch,
     change,
     llama,
+    load_with_safetensors,
     local_tensors,
     quietly,
     scratch,
@@ -28,39 +32,52 @@ from measuring import (
     warm,
 )
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import get_state_dict
+from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
 from orchestrator import Checkpointer
+from orchestrator.tensors.devices import HostBuffer
 
 
-class ForDcp:
-    """The wrapper that DCP's users write. Like us, it builds the state anew within each call."""
-
-    def __init__(self, *trained):
-        self._trained = trained
-
-    def state_dict(self):
-        return dict(zip(("model", "optim"), get_state_dict(*self._trained), strict=True))
-
-    def load_state_dict(self, state):
-        set_state_dict(
-            *self._trained, model_state_dict=state["model"], optim_state_dict=state["optim"]
-        )
+def ready_for_dcp(model, optimizer):
+    """Made once, so that DCP's calls do not pay for it. We list the state anew within each."""
+    return dict(zip(("model", "optim"), get_state_dict(model, optimizer), strict=True))
 
 
 def build():
     model = sharded(llama())
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
     train_step(model, optimizer)
-    return model, optimizer, {"app": ForDcp(model, optimizer)}
+    return model, optimizer, ready_for_dcp(model, optimizer)
 
 
-def async_saver(state):
-    stager = DefaultStager(StagingOptions(False, False, False, False))
-    group = dist.new_group(backend="gloo")
-    return lambda folder: dcp.async_save(
-        state, checkpoint_id=folder, async_stager=stager, process_group=group
-    )
+def async_savers(state):
+    """DCP's two modes, each with a stager that it reuses and with plans that it caches."""
+
+    def saver(mode):
+        is_shared = mode is AsyncCheckpointerType.PROCESS
+        options = {
+            "async_stager": DefaultStager(StagingOptions(False, is_shared, False, False)),
+            "process_group": dist.new_group(backend="gloo"),
+            "async_checkpointer_type": mode,
+            "planner": dcp.DefaultSavePlanner(enable_plan_caching=True),
+        }
+        return lambda folder: dcp.async_save(state, checkpoint_id=folder, **options)
+
+    return {f"dcp {mode.value}": saver(mode) for mode in AsyncCheckpointerType}
+
+
+def best_of_dcp(took):
+    return min(took[f"dcp {mode.value}"] for mode in AsyncCheckpointerType)
+
+
+def write_directly(path, memory):
+    """The floor for a commit: aligned memory, past the page cache."""
+    file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_DIRECT)
+    for start in range(0, len(memory), 32 * MIB):
+        os.write(file, memory[start : start + 32 * MIB])
+    os.fsync(file)
+    os.close(file)
 
 
 def clear(*folders):
@@ -71,7 +88,9 @@ def clear(*folders):
 
 def time_saves(folder):
     model, optimizer, state = build()
-    tensors, watch, save_async = local_tensors(model, optimizer), Stopwatch(), async_saver(state)
+    tensors, watch, peers = local_tensors(model, optimizer), Stopwatch(), async_savers(state)
+    aligned = HostBuffer(sum(tensor.nbytes for tensor in tensors) // 4096 * 4096)
+    aligned.bytes.random_()
     copies = [torch.zeros_like(tensor) for tensor in tensors]
     with Checkpointer(folder / "ours", model, optimizer) as checkpoints:
         for step in range(ROUNDS + 1):
@@ -89,35 +108,34 @@ def time_saves(folder):
                 watch.lap(f"{name} commit")
                 clear(*(old for old in (folder / "ours").glob("step-*") if old != Path(path)))
 
-            watch.start()
-            written = save_async(folder / "async")
-            watch.lap("async stall")
-            written.result()
+            for name, save_async in peers.items():
+                watch.start()
+                written = save_async(folder / "async")
+                watch.lap(name)
+                written.result()
+                clear(folder / "async")
 
             watch.start()
             dcp.save(state, checkpoint_id=folder / "dcp")
             watch.lap("dcp")
 
             watch.start()
-            with (folder / f"plain-{dist.get_rank()}").open("wb", buffering=0) as file:
-                for copy in copies:
-                    file.write(copy.numpy().data)
-                os.fsync(file.fileno())
+            write_directly(plain := folder / f"plain-{dist.get_rank()}", aligned.view)
             watch.lap("write")
-            os.unlink(file.name)
-            clear(folder / "async", folder / "dcp")
+            plain.unlink()
+            clear(folder / "dcp")
     return watch.medians()
 
 
 def saves(report, folder):
     took = quietly(time_saves, folder)
-    report.ratio("Stall", took["ours stall"], "a warm copy", took["copy"], 1.2)
-    report.ratio("Stall", took["ours stall"], "dcp.async_save", took["async stall"], 0.5)
-    report.ratio(
-        "Stall with overlap", took["overlap stall"], "dcp.async_save", took["async stall"], 0.1
-    )
-    report.ratio("Call to commit", took["ours commit"], "dcp.save", took["dcp"], 0.75)
-    report.ratio("Call to commit", took["ours commit"], "a buffered write", took["write"])
+    stall, commit, peer = took["ours stall"], took["ours commit"], best_of_dcp(took)
+    report.ratio("Stall", stall, "a warm copy", took["copy"], 1.05)
+    report.ratio("Stall", stall, "dcp.async_save", peer)
+    report.ratio("Stall with overlap", took["overlap stall"], "dcp.async_save", peer, 0.05)
+    report.ratio("Call to commit", commit, "a direct write", took["write"], 1.1)
+    report.ratio("  after the stall", commit - stall, "a direct write", took["write"])
+    report.ratio("Call to commit", commit, "dcp.save", took["dcp"])
 
 
 def time_snapshots(folder):
@@ -156,34 +174,43 @@ def time_restores(folder):
         if not (folder / "dcp").exists():
             ours.save(1).wait()
             dcp.save(state, checkpoint_id=folder / "dcp")
+        tensors = {str(n): each for n, each in enumerate(local_tensors(model, optimizer))}
+        safetensors.torch.save_file(tensors, own := folder / f"{dist.get_rank()}.safetensors")
+        loaders = {
+            "ours": ours.restore,
+            "dcp.load": lambda: dcp.load(state, checkpoint_id=folder / "dcp"),
+            "safetensors": lambda: load_with_safetensors(own, tensors),
+            "fastsafetensors": lambda: load_with_fastsafetensors(own, tensors),
+            "a plain read": lambda: read_plainly(own, tensors),
+        }
         for _ in range(ROUNDS + 1):
-            warm(folder)
-            watch.start()
-            ours.restore()
-            watch.lap("ours")
-            watch.start()
-            dcp.load(state, checkpoint_id=folder / "dcp")
-            watch.lap("dcp")
-            ready_made = {"app": state["app"].state_dict()}
-            watch.start()
-            dcp.load(ready_made, checkpoint_id=folder / "dcp")
-            watch.lap("dcp alone")
-            tensors = local_tensors(model, optimizer)
-            watch.start()
-            with (folder / f"dcp/__{dist.get_rank() % 2}_0.distcp").open("rb", buffering=0) as file:
-                for tensor in tensors:
-                    file.readinto(tensor.numpy())
-            watch.lap("read")
+            for name, load in loaders.items():
+                warm(folder)
+                watch.start()
+                load()
+                watch.lap(name)
     return watch.medians()
 
 
+def load_with_fastsafetensors(path, tensors):
+    with fastsafe_open(filenames=[str(path)], nogds=True, device="cpu") as file:
+        for name, tensor in tensors.items():
+            tensor.copy_(file.get_tensor(name))
+
+
+def read_plainly(path, tensors):
+    with path.open("rb", buffering=0) as file:
+        for tensor in tensors.values():
+            file.readinto(tensor.numpy())
+
+
 def restores(report, folder):
-    for ranks in (2, 3):
-        took = quietly(time_restores, folder, ranks=ranks)
-        title = f"Verified restore on {ranks} ranks"
-        report.ratio(title, took["ours"], "dcp.load", took["dcp"], 0.4)
-        report.ratio(title, took["ours"], "dcp.load into a ready dict", took["dcp alone"])
-        report.ratio(title, took["ours"], "a plain read", took["read"])
+    took = quietly(time_restores, folder)
+    targets = {"dcp.load": 0.4, "safetensors": 1.4, "fastsafetensors": None, "a plain read": None}
+    for peer, target in targets.items():
+        report.ratio("Verified restore", took["ours"], peer, took[peer], target)
+    took = quietly(time_restores, folder, ranks=3)
+    report.ratio("Verified restore on 3 ranks", took["ours"], "dcp.load", took["dcp.load"], 0.4)
 
 
 def time_zero3(folder):
@@ -226,17 +253,19 @@ def count_lora_bytes(folder):
     with Checkpointer(folder, model, optimizer) as checkpoints:
         for step in (1, 2):
             train_step(model, optimizer)
+            before = psutil.Process().io_counters().read_chars
             path = Path(checkpoints.save(step).wait())
+        read = (psutil.Process().io_counters().read_chars - before) * dist.get_world_size()
     files = [file.stat() for file in path.iterdir()]
     sizes = [sum(f.st_size for f in files if f.st_nlink == links) for links in (1, 2)]
-    return *sizes, 3 * 4 * sum(parameter.numel() for parameter in trained)
+    return *sizes, read, 3 * 4 * sum(parameter.numel() for parameter in trained)
 
 
 def lora(report, folder):
-    written, linked, needed = (size / MIB for size in quietly(count_lora_bytes, folder))
+    written, linked, read, needed = (size / MIB for size in quietly(count_lora_bytes, folder))
     allowed = 1 + 1e6 / MIB / needed
     report.ratio("Later LoRA save", written, "trainable and optimizer", needed, allowed, "MiB")
-    report.figure("  linked, and not written", f"{linked:9.0f} MiB")
+    report.ratio("Later LoRA save, read back", read, "the frozen base", linked, 0.15, "MiB")
 
 
 def time_loops(folder, steps=8):
@@ -245,13 +274,12 @@ def time_loops(folder, steps=8):
     model = torch.nn.ModuleDict({f"rank{dist.get_rank()}": half})
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
     train_step(half, optimizer)
-    watch, save_async = Stopwatch(), async_saver({"app": ForDcp(model, optimizer)})
+    watch, peers = Stopwatch(), async_savers(ready_for_dcp(model, optimizer))
     with Checkpointer(folder / "ours", model, optimizer) as checkpoints:
         savers = {
             "none": lambda: lambda: None,
             "ours": lambda: checkpoints.save(1).wait,
-            "dcp": lambda: save_async(folder / "dcp").result,
-        }
+        } | {name: lambda save=save: save(folder / "dcp").result for name, save in peers.items()}
         for _ in range(ROUNDS + 1):
             for name, save in savers.items():
                 watch.start()
@@ -262,13 +290,15 @@ def time_loops(folder, steps=8):
                 wait()
             clear(folder / "dcp", *folder.glob("ours/step-*"))
     laps = watch.rounds()
-    lost = {n: [a - b for a, b in zip(laps[n], laps["none"], strict=True)] for n in ("ours", "dcp")}
+    lost = {n: [a - b for a, b in zip(laps[n], laps["none"], strict=True)] for n in laps}
     return {name: statistics.median(times) for name, times in lost.items()}
 
 
 def loop(report, folder):
     lost = quietly(time_loops, folder)
-    report.ratio("Training time lost per save", lost["ours"], "dcp.async_save", lost["dcp"], 0.5)
+    report.ratio(
+        "Training time lost per save", lost["ours"], "dcp.async_save", best_of_dcp(lost), 0.5
+    )
 
 
 if __name__ == "__main__":

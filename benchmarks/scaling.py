@@ -2,9 +2,20 @@
 
 from pathlib import Path
 
+import numpy as np
+import safetensors.torch
 import torch
 import torch.distributed as dist
-from measuring import MIB, Report, Stopwatch, change, memory, quietly, scratch
+from measuring import (
+    MIB,
+    Report,
+    Stopwatch,
+    change,
+    load_with_safetensors,
+    memory,
+    quietly,
+    scratch,
+)
 
 from orchestrator import Checkpointer
 
@@ -29,7 +40,11 @@ def measure(folder, tensors, mebibytes, saves):
             handle.wait()
             watch.lap("commit")
             levels.append(memory() - before)
-        return watch.medians() | {"peak": memory("VmHWM") - before, "levels": levels}
+        return watch.medians() | {
+            "first": watch.first("stall"),
+            "peak": memory("VmHWM") - before,
+            "levels": levels,
+        }
 
 
 def beside_many(folder, kept):
@@ -46,6 +61,54 @@ def beside_many(folder, kept):
     return watch.medians()["commit"]
 
 
+def beside_peers(report, title, folder, given, save, load, peer, target=None):
+    """On one rank. `given` is for the Checkpointer."""
+    watch = Stopwatch()
+    with Checkpointer(folder, keep_last=1, **given) as checkpoints:
+        calls = {"save": lambda: checkpoints.save(1), "wait": checkpoints.wait}
+        calls |= {"restore": checkpoints.restore, "peer's save": save, "peer's restore": load}
+        for _ in range(4):
+            for name, call in calls.items():
+                watch.start()
+                call()
+                watch.lap(name)
+    took = watch.medians()
+    report.ratio(f"{title}, stall", took["save"], peer, took["peer's save"])
+    report.ratio(f"{title}, restore", took["restore"], peer, took["peer's restore"], target)
+
+
+def many_tensors(report, folder):
+    layers = ({f"w{n}": torch.ones(32, 32) for n in range(100)} for _ in range(1000))
+    model, file = torch.nn.Sequential(*map(torch.nn.ParameterDict, layers)), folder / "peer"
+    peer = (
+        lambda: safetensors.torch.save_file(model.state_dict(), file),
+        lambda: load_with_safetensors(file, model.state_dict()),
+    )
+    beside_peers(
+        report, "100,000 tensors", folder / "run", {"model": model}, *peer, "safetensors", 3
+    )
+
+
+def many_groups(report, folder):
+    model, file = torch.nn.ParameterList(torch.ones(10_000, 16).unbind()), folder / "peer"
+    optimizer = torch.optim.AdamW([{"params": [each]} for each in model])
+    sum(each.sum() for each in model).backward()
+    optimizer.step()
+    given = {"model": model, "optimizer": optimizer}
+    peer = (
+        lambda: torch.save({name: each.state_dict() for name, each in given.items()}, file),
+        lambda: torch.load(file),
+    )
+    beside_peers(report, "10,000 parameter groups", folder / "run", given, *peer, "torch's")
+
+
+def many_scalars(report, folder):
+    state, file = {"history": {"losses": list(np.arange(100_000, dtype="f4"))}}, folder / "peer"
+    peer = lambda: torch.save(state, file), lambda: torch.load(file, weights_only=False)
+    given = {"model": torch.nn.Linear(1, 1), "state": state}
+    beside_peers(report, "100,000 NumPy scalars", folder / "run", given, *peer, "torch's")
+
+
 def run(*workload):
     with scratch() as folder:
         return quietly(measure, folder, *workload)
@@ -53,12 +116,16 @@ def run(*workload):
 
 if __name__ == "__main__":
     report = Report("scaling")
+    for part in (many_tensors, many_groups, many_scalars):
+        with scratch() as folder:
+            part(report, folder)
     base, many, large = run(220, 650, 6), run(2200, 650, 6), run(220, 6500, 4)
     for name, grown in (("tensors", many), ("bytes", large)):
         for lap in ("stall", "commit"):
             report.ratio(
                 f"{lap.title()}, 10 x the {name}", grown[lap], "650 MiB in 220", base[lap], 10
             )
+    report.ratio("Stall of the first save", base["first"], "a later one", base["stall"])
     for size, result in ((325, base), (3250, large)):
         report.ratio(
             "Extra memory per rank", result["peak"], "its state", size, 1 + 128 / size, "MiB"

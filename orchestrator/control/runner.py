@@ -23,6 +23,7 @@ from orchestrator.control.plan import Plan, Results, Task
 from orchestrator.control.progress import reporting_progress
 from orchestrator.control.session import Session
 from orchestrator.errors import CheckpointError, DamageError, describe
+from orchestrator.util.collector import without_collector
 from orchestrator.util.waiting import wait_with_notices
 
 R = TypeVar("R")
@@ -78,6 +79,7 @@ class CallFuture(Generic[R]):
             blocked_on.remove(self.number)
 
 
+@without_collector
 def start(
     session: Session, plan: Plan[R], track: Callable[[CallFuture[R]], object] = lambda future: None
 ) -> CallFuture[R]:
@@ -97,6 +99,7 @@ def start(
     return runner.future
 
 
+@without_collector
 def run(session: Session, plan: Plan[R]) -> R:
     """Like `start`, but to the end. Ctrl-C stops every step before it is passed on."""
     runner = _Runner(session, plan)

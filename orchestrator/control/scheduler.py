@@ -22,6 +22,7 @@ from orchestrator.control.messages import (
 from orchestrator.control.stop import Stop
 from orchestrator.control.votes import Votes
 from orchestrator.errors import describe
+from orchestrator.util.collector import without_collector
 from orchestrator.util.waiting import NOTICE_SECONDS
 
 # Told whenever a call begins, fails at a step, or passes one, which is then named.
@@ -166,7 +167,8 @@ class Scheduler:
         if len(reports) < len(self.world.ranks(step.on)):
             return
         try:
-            decision = step.decide(reports, self._context) if step.decide else Decision()
+            decide = without_collector(step.decide) if step.decide else None
+            decision = decide(reports, self._context) if decide else Decision()
         except Exception as error:
             self._fail(call, name, f"failed at {name!r}: {describe(error)}")
         else:

@@ -19,9 +19,9 @@ NESTING = 100
 
 def read_small(file: Location) -> bytes:
     """A file that is parsed in memory."""
-    if file.size() > METADATA_BYTES:
+    if (size := file.size()) > METADATA_BYTES:
         raise DamageError(f"{file} is larger than the limit of {METADATA_BYTES >> 20} MiB")
-    return file.read()
+    return file.read(0, size)
 
 
 def parse_json(text: bytes | str) -> Any:
@@ -42,14 +42,15 @@ def check_count(count: int) -> None:
 
 def integers(values: Iterable[Any]) -> tuple[int, ...]:
     checked = tuple(values)
-    if not all(type(value) is int and 0 <= value < 1 << 63 for value in checked):
-        raise ValueError("expected whole numbers from 0 up")
+    for value in checked:
+        if type(value) is not int or not 0 <= value < 1 << 63:
+            raise ValueError("expected whole numbers from 0 up")
     return checked
 
 
 def shape(values: Iterable[Any]) -> Shape:
     sizes = integers(values)
-    if len(sizes) > DIMENSIONS or prod(size or 1 for size in sizes) > ELEMENTS:
+    if len(sizes) > DIMENSIONS or prod(filter(None, sizes)) > ELEMENTS:
         raise ValueError(f"a shape is past the limit of {DIMENSIONS} dimensions or 2^48 elements")
     return sizes
 

@@ -1,12 +1,14 @@
 """The steps that change the live state: fill its tensors, then hand the rest to their owners."""
 
 from contextlib import closing
+from itertools import islice, starmap
 
 from torch import Tensor, nn
 
 from orchestrator.control.progress import track_progress
 from orchestrator.control.rank import Rank
 from orchestrator.errors import reading
+from orchestrator.formats.ours.shard import SMALL_BYTES
 from orchestrator.libraries.merged_adapters import load_merge_state, tuner_layers
 from orchestrator.restore.match import Match
 from orchestrator.restore.mismatches import Leftovers
@@ -16,9 +18,14 @@ from orchestrator.state.extras import load_document
 from orchestrator.state.optimizer_set import OptimizerSet
 from orchestrator.storage import Location
 from orchestrator.tensors.devices import boxed, load_into, wait_for_gpus
+from orchestrator.tensors.pieces import Readable
+from orchestrator.tensors.regions import Region
 from orchestrator.util.threads import prefetch_map
 
 Loaded = dict[str, dict[str, Tensor]]  # by model and name: what `load_state_dict` is to take
+_Piece = tuple[Region, Tensor, Readable]
+
+_BATCH = 32  # of small pieces, which one request mostly serves together
 
 
 def load(rank: Rank, targets: Targets, folder: Location, matched: Match) -> Loaded:
@@ -32,18 +39,30 @@ def load(rank: Rank, targets: Targets, folder: Location, matched: Match) -> Load
         for name, saved in matched.documents.items():
             if isinstance(optimizer := targets.documents[name], OptimizerSet):
                 tensors += optimizer.prepare(saved, matched.entries)
-        chunks = (
-            (target, stored, box)
-            for pieces, stored in tensors
-            for region, view in pieces
-            for box, target in boxed(region, view, stored.shape)
-        )
-        loading = prefetch_map(lambda chunk: load_into(*chunk), chunks, folder.readers(rank.cores))
-        with closing(loading):  # so that no read outlasts this step
-            for _ in track_progress(loading):
-                pass
+        small: list[_Piece] = []
+        large: list[_Piece] = []
+        for pieces, stored in tensors:
+            for region, view in pieces:
+                (small if view.nbytes <= SMALL_BYTES else large).append((region, view, stored))
+        readers = folder.readers(rank.cores)
+        _load(large, 1, readers)
+        # With no wait to hide, threads would only pass the GIL back and forth.
+        _load(small, _BATCH, 1 if folder.is_local else readers)
         matched.verify_reads()
     return loaded
+
+
+def _load(pieces: list[_Piece], batch: int, readers: int) -> None:
+    chunks = (
+        (target, stored, box)
+        for region, view, stored in pieces
+        for box, target in boxed(region, view, stored.shape)
+    )
+    batches = iter(lambda: [*islice(chunks, batch)], [])
+    loading = prefetch_map(lambda each: [*starmap(load_into, each)], batches, readers)
+    with closing(loading):  # so that no read outlasts this step
+        for _ in track_progress(loading):
+            pass
 
 
 def apply(targets: Targets, matched: Match, loaded: Loaded) -> Leftovers:

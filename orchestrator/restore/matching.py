@@ -65,7 +65,7 @@ def _match_ours(
 
 def _is_sharded_as_saved(found: Match, checkpoint: Checkpoint) -> bool:
     return all(
-        region in checkpoint.entries[weight.info.key][1].tiling.regions
+        checkpoint.entries[weight.info.key][1].tiling.has(region)
         for model in found.models
         for weight, _ in model.weights
         if weight.info.key in checkpoint.entries

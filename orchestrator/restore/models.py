@@ -50,9 +50,11 @@ def match_model(
     if documents:
         _match_documents(found, *documents, mismatches)
     live = found.live
-    members = {name for weight in live.members for name in weight.info.names}
     wanted = {*live.objects, *(name for name, t in live.derived.items() if not t.is_meta)}
-    absent = wanted - members - found.optional - found.tensors.keys() - found.objects.keys()
+    members = (name for weight in live.members for name in weight.info.names) if wanted else ()
+    absent = (
+        wanted.difference(members) - found.optional - found.tensors.keys() - found.objects.keys()
+    )
     absent -= stored.omitted.keys()
     if found.format_1_extra_state:
         absent = {name for name in absent if not name.endswith(EXTRA_STATE)}
@@ -73,18 +75,15 @@ def _match_tensors(found: ModelMatch, stored: Model, mismatches: Mismatches) -> 
     if is_asked:
         found.tensors = {name: stored.tensors[name] for name in derived if name in stored.tensors}
     used = {id(tensor) for tensor in found.tensors.values()}
-    members = {id(member.member): member.info.names for member in live.members}
+    members = {id(member.member): member.info for member in live.members}
     left_out = set(map(id, live.left_out))
     for weight in (*live.weights, *live.left_out):
-        info = weight.info
-        names = [
-            name
-            for name in dict.fromkeys(info.names + members.get(id(weight.member), ()))
-            if name in stored.tensors
-        ]
+        info, member = weight.info, members.get(id(weight.member), weight.info)
+        known = info.names if member is info else dict.fromkeys(info.names + member.names)
+        names = [name for name in known if name in stored.tensors]
         saved = [stored.tensors[name] for name in names if name not in found.tensors]
         used.update(map(id, saved))
-        if stored.omitted.keys() & info.names:
+        if stored.omitted and stored.omitted.keys() & info.names:
             continue
         if not saved:
             is_needed = id(weight) not in left_out and info.name not in found.optional
@@ -95,7 +94,7 @@ def _match_tensors(found: ModelMatch, stored: Model, mismatches: Mismatches) -> 
             mismatches.refusals.add(f"{prefix + info.name!r} is quantized on one side ({dtypes})")
         elif all(tensor.shape == info.shape for tensor in saved):
             found.weights.append((weight, saved[0]))
-            if _differ(weight, saved):
+            if len(saved) > 1 and _differ(weight, saved):
                 mismatches.conflicts.add(
                     f"{' and '.join(repr(prefix + name) for name in names)} are tied here, but "
                     "differ in the checkpoint (untie them to load both)"

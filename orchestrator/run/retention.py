@@ -9,6 +9,7 @@ from orchestrator.errors import CheckpointError, DamageError
 from orchestrator.formats.ours.checkpoint import Checkpoint
 from orchestrator.formats.ours.manifest import Manifest, Metric
 from orchestrator.formats.ours.run import Attempt, Run
+from orchestrator.util.threads import prefetch_map
 
 _ALWAYS_REREAD = 16  # of the newest commits
 
@@ -157,24 +158,26 @@ def _manifests(
     run: Run, corrupt: Collection[Attempt] = (), known: Mapping[Attempt, Verdict] = {}
 ) -> tuple[Verdicts, list[Attempt]]:
     """The intact commits with their manifests, and the damaged ones."""
-    intact, damaged = {}, []
-    for commit in run.attempts():
-        if verdict := known.get(commit):
-            intact[commit] = verdict
-            continue
+    damaged = []
+
+    def judge(commit: Attempt) -> Verdict | None:
         try:
             if not commit.is_committed():
-                continue
-            if commit in corrupt or commit.is_marked_damaged():
-                damaged.append(commit)
-            else:
+                return None
+            if commit not in corrupt and not commit.is_marked_damaged():
                 manifest = Manifest.read(commit.folder)
-                intact[commit] = Verdict(manifest.metrics, bool(manifest.non_finite))
+                return Verdict(manifest.metrics, bool(manifest.non_finite))
         except DamageError:
-            damaged.append(commit)
+            pass
         except (CheckpointError, FileNotFoundError):
-            continue  # of a newer format, or being deleted: not ours to judge
-    return intact, damaged
+            return None  # of a newer format, or being deleted: not ours to judge
+        damaged.append(commit)
+        return None
+
+    verdicts = {commit: known.get(commit) for commit in run.attempts()}
+    new = [commit for commit, verdict in verdicts.items() if not verdict]
+    verdicts.update(zip(new, prefetch_map(judge, new, run.folder.readers(1)), strict=True))
+    return {commit: verdict for commit, verdict in verdicts.items() if verdict}, sorted(damaged)
 
 
 def _is_ours(attempt: Attempt) -> bool:

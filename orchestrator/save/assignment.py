@@ -1,43 +1,27 @@
 """Who writes which piece. Ranks offer what they hold, and the coordinator deals out replicas."""
 
-import json
+import itertools
+import pickle
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from math import prod
 from typing import Any, NamedTuple, TypeVar
 
 from orchestrator.control.dag import Decision, DecisionContext
 from orchestrator.control.world import MAIN
-from orchestrator.errors import DECLARE, CheckpointError
-from orchestrator.formats.ours.catalog import Catalog, Layout, parse_info
+from orchestrator.errors import CheckpointError
+from orchestrator.formats.ours.catalog import Catalog, Layout
+from orchestrator.save.offers import Held, Holders, Offer, has_stages, holdings
 from orchestrator.save.replicas import Digests, PieceId, any_differ
 from orchestrator.tensors import dtypes
-from orchestrator.tensors.info import BUFFER, WEIGHT_ROLES, ParameterCount, TensorInfo, count
-from orchestrator.tensors.regions import Region, tiling_error
+from orchestrator.tensors.info import BUFFER, ParameterCount, TensorInfo, count
+from orchestrator.tensors.regions import Region
 
 T = TypeVar("T")
 
 SAVE, SNAPSHOT, EXPORT = "save", "snapshot", "export"  # what an offer may be for
-
-Held = Sequence[tuple[TensorInfo, tuple[Region, ...]]]
-Holders = dict[Region, tuple[int, ...]]
-
-
-@dataclass(frozen=True)
-class Offer:
-    """The pieces that one rank holds. Made to pickle small and compare fast, rank after rank."""
-
-    infos: bytes
-    regions: tuple[tuple[Region, ...], ...]
-
-    @classmethod
-    def of(cls, tensors: Held) -> "Offer":
-        shared: dict[tuple[Region, ...], tuple[Region, ...]] = {}
-        return cls(
-            json.dumps([info for info, _ in tensors]).encode(),
-            tuple(shared.setdefault(regions, regions) for _, regions in tensors),
-        )
 
 
 class Offering(NamedTuple):
@@ -48,13 +32,17 @@ class Offering(NamedTuple):
 
 @dataclass(frozen=True)
 class Assignment:
-    replicated: frozenset[str]  # tensors of which some piece is on several ranks
+    replicated_keys: list[list[str]]  # of the tensors of which some piece is on several ranks
     chosen: frozenset[PieceId]  # the pieces of those that this rank writes
-    checks: dict[int, tuple[PieceId, ...]]  # pieces to fingerprint, by group of replicas
+    checks: dict[int, list[PieceId]]  # pieces to fingerprint, by group of replicas
     has_stages: bool = False  # whether some rank lacks a layer altogether
     is_per_rank: bool = False  # whether each rank writes its own of what may differ by rank
     catalog: bytes = b""  # for main ranks only
     parameters: ParameterCount = field(default=ParameterCount(0, 0))
+
+    @cached_property
+    def replicated(self) -> set[str]:
+        return set[str]().union(*self.replicated_keys)
 
     def select(self, key: str, pieces: list[tuple[Region, T]]) -> list[tuple[Region, T]]:
         """Those of this rank's pieces of a tensor that it is to write."""
@@ -115,54 +103,80 @@ def assign(
         return Decision()
     remembered.offers.update(offers)
     remembered.is_per_rank = is_per_rank = remembered.have_differed
-    holdings, has_stages = _holdings(remembered.offers)
-
-    loads = [0] * world.size
-    layouts: dict[Layout, int] = {}
-    tensors: list[tuple[TensorInfo, int]] = []
-    unreplicated: dict[int, int] = {}
-    replicated: set[str] = set()
-    chosen: list[list[PieceId]] = [[] for _ in loads]
-    checks: dict[tuple[int, ...], list[PieceId]] = defaultdict(list)
-    for info, holders, is_replicated in holdings:
-        if not is_replicated:
-            if id(holders) not in unreplicated:
-                layout = tuple((ranks[0], region) for region, ranks in holders.items())
-                unreplicated[id(holders)] = layouts.setdefault(layout, len(layouts))
-            tensors.append((info, unreplicated[id(holders)]))
-            continue
-        replicated.add(info.key)
-        writers, is_by_all = [], is_per_rank and info.may_differ_by_rank
-        if info.may_differ_by_rank:
-            remembered.may_differ.add(info.key)
-        for region, ranks in holders.items():
-            # Buffers such as running means may differ by rank. As in DDP, the first rank's count.
-            is_first = is_by_all or info.role == BUFFER
-            writer = ranks[0] if is_first else min(ranks, key=loads.__getitem__)
-            loads[writer] += prod(region.size) * dtypes.size_of(info.dtype)
-            for rank in ranks if is_by_all else [writer]:
-                chosen[rank].append((info.key, region))
-            writers.append((writer, region))
-            if len(ranks) > 1 and (info.role != BUFFER or info.is_derived):
-                checks[ranks].append((info.key, region))
-        tensors.append((info, layouts.setdefault(tuple(writers), len(layouts))))
-
-    remembered.checks = [(ranks, tuple(pieces)) for ranks, pieces in checks.items()]
-    checks_of: list[dict[int, tuple[PieceId, ...]]] = [{} for _ in loads]
-    for group, (ranks, pieces) in enumerate(remembered.checks):
-        for rank in ranks:
-            checks_of[rank][group] = pieces
-    keys = frozenset(replicated)
-    assignments = {
-        rank: Assignment(keys, frozenset(chosen[rank]), checks_of[rank], has_stages, is_per_rank)
-        for rank in reports
-    }
-    remembered.sizes = _sizes(tensors, list(layouts), world.size, is_per_rank)
-    catalog = Catalog(tensors, list(layouts)).encode()
+    held, deal = holdings(remembered.offers), _Deal(world.size, is_per_rank)
+    tensors = [(info, deal.layout_of(info, holders)) for info, holders in held]
+    layouts = list(deal.layouts)
+    remembered.may_differ |= {i.key for i, by in held if by.has_replicas and i.may_differ_by_rank}
+    remembered.checks = [(ranks, tuple(pieces)) for ranks, pieces in deal.checks.items()]
+    assignments = deal.assignments(has_stages(held, world.size))
+    remembered.sizes = _sizes(tensors, layouts, world.size, is_per_rank)
+    catalog = Catalog(tensors, layouts).encode()
     parameters = count((info.role, info.shape) for info, _ in tensors)
     for rank in world.ranks(MAIN):
         assignments[rank] = replace(assignments[rank], catalog=catalog, parameters=parameters)
     return Decision(by_rank=assignments)
+
+
+class _Deal:
+    """Gives each replicated piece to the holder that has been given the least so far."""
+
+    def __init__(self, ranks: int, is_per_rank: bool) -> None:
+        self.layouts: dict[Layout, int] = defaultdict(itertools.count().__next__)
+        self.checks: dict[tuple[int, ...], list[PieceId]] = defaultdict(list)
+        self._is_per_rank = is_per_rank
+        self._loads = [0] * ranks
+        self._chosen: list[list[PieceId]] = [[] for _ in range(ranks)]
+        self._unreplicated: dict[Holders, int] = {}
+        self._replicated: dict[Holders, list[str]] = defaultdict(list)
+
+    def layout_of(self, info: TensorInfo, holders: Holders) -> int:
+        regions = holders.by_region.items()
+        if holders.has_replicas:
+            self._replicated[holders].append(info.key)
+            return self.layouts[tuple((self._writer(info, *each), each[0]) for each in regions)]
+        if holders not in self._unreplicated:
+            layout = tuple((ranks[0], region) for region, ranks in regions)
+            self._unreplicated[holders] = self.layouts[layout]
+        return self._unreplicated[holders]
+
+    def assignments(self, has_stages: bool) -> dict[int, Assignment]:
+        made = [
+            Assignment([], frozenset(c), {}, has_stages, self._is_per_rank) for c in self._chosen
+        ]
+        for holders, keys in self._replicated.items():
+            shared = _Shared(keys)
+            for rank in holders.ranks:
+                made[rank].replicated_keys.append(shared)
+        for group, (ranks, pieces) in enumerate(self.checks.items()):
+            checked = _Shared(pieces)
+            for rank in ranks:
+                made[rank].checks[group] = checked
+        return dict(enumerate(made))
+
+    def _writer(self, info: TensorInfo, region: Region, ranks: tuple[int, ...]) -> int:
+        piece, size = (info.key, region), prod(region.size) * dtypes.size_of(info.dtype)
+        is_by_all = self._is_per_rank and info.may_differ_by_rank
+        # Buffers such as running means may differ by rank. As in DDP, the first rank's count.
+        # Scalars stay together, or a restore would open every rank's file for Adam's steps.
+        is_first = is_by_all or info.role == BUFFER or not info.shape
+        writer = ranks[0] if is_first else min(ranks, key=self._loads.__getitem__)
+        self._loads[writer] += size
+        for rank in ranks if is_by_all else [writer]:
+            self._chosen[rank].append(piece)
+        if len(ranks) > 1 and (info.role != BUFFER or info.is_derived):
+            self.checks[ranks].append(piece)
+        return writer
+
+
+class _Shared(list[T]):
+    """Part of many ranks' answers. It is pickled once."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (self._pickled,)
+
+    @cached_property
+    def _pickled(self) -> bytes:
+        return pickle.dumps([*self])
 
 
 def _sizes(
@@ -178,60 +192,3 @@ def _sizes(
         for rank, region in layouts[layout]:
             (replicas if is_by_all else sizes)[rank] += each * prod(region.size)
     return [size + replicas[0] for size in sizes]
-
-
-def _holdings(offers: dict[int, Offer]) -> tuple[list[tuple[TensorInfo, Holders, bool]], bool]:
-    """For each tensor: who holds each region, and whether any has replicas. Then `has_stages`."""
-    alike: dict[bytes, list[int]] = defaultdict(list)
-    for rank in sorted(offers):
-        alike[offers[rank].infos].append(rank)
-    groups = list(alike.values())
-    infos: dict[str, tuple[TensorInfo, int]] = {}
-    columns: dict[str, list[tuple[int, Any]]] = defaultdict(list)
-    for group, (text, ranks) in enumerate(alike.items()):
-        regions = zip(*(offers[rank].regions for rank in ranks), strict=True)
-        for info, column in zip(map(parse_info, json.loads(text)), regions, strict=True):
-            known, rank = infos.setdefault(info.key, (info, ranks[0]))
-            if info != known:
-                infos[info.key] = (_reconcile(known, rank, info, ranks[0]), rank)
-            columns[info.key].append((group, column))
-
-    seen: dict[Any, tuple[Holders, bool]] = {}  # most tensors are sharded like some other
-    holdings = []
-    for key, (info, _) in infos.items():
-        pattern = (info.shape, tuple(columns[key]))
-        if (known_pattern := seen.get(pattern)) is None:
-            held = (
-                pair for g, column in columns[key] for pair in zip(groups[g], column, strict=True)
-            )
-            known_pattern = seen[pattern] = _holders(info, held)
-        holdings.append((info, *known_pattern))
-    weights = (key for key, (info, _) in infos.items() if info.role in WEIGHT_ROLES)
-    return holdings, any(len(columns[key]) < len(groups) for key in weights)
-
-
-def _reconcile(first: TensorInfo, rank: int, second: TensorInfo, other: int) -> TensorInfo:
-    """One stage may know a weight by more names than another."""
-    if first._replace(aliases=()) != second._replace(aliases=()):
-        raise CheckpointError(
-            f"ranks disagree about {first.key!r}: rank {rank} has {_sketch(first)}, "
-            f"but rank {other} has {_sketch(second)}. {DECLARE}"
-        )
-    return first._replace(aliases=(*dict.fromkeys(first.aliases + second.aliases),))
-
-
-def _holders(
-    info: TensorInfo, held: Iterable[tuple[int, tuple[Region, ...]]]
-) -> tuple[Holders, bool]:
-    ranks_of: dict[Region, list[int]] = defaultdict(list)
-    for rank, regions in held:
-        for region in regions:
-            ranks_of[region].append(rank)
-    if fault := tiling_error(info.shape, list(ranks_of)):
-        raise CheckpointError(f"the ranks' pieces of {info.key!r} are not whole: {fault}")
-    holders = {region: tuple(sorted(ranks)) for region, ranks in ranks_of.items()}
-    return holders, any(len(ranks) > 1 for ranks in holders.values())
-
-
-def _sketch(info: TensorInfo) -> str:
-    return f"a {info.role} {info.dtype} tensor of shape {list(info.shape)}"

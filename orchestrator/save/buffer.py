@@ -3,6 +3,7 @@
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
@@ -11,6 +12,7 @@ from orchestrator.formats.containers.safetensors import Header
 from orchestrator.formats.ours.catalog import FILE_KINDS, slot_name
 from orchestrator.formats.ours.shard import PAGE_BYTES, TABLE, shard_header
 from orchestrator.save.files import BufferedShard, ShardFile, StreamedShard
+from orchestrator.save.replicas import PieceId
 from orchestrator.tensors.devices import HostBuffer, torch_dtype
 from orchestrator.tensors.info import TensorInfo
 from orchestrator.tensors.regions import Region
@@ -31,6 +33,7 @@ class SnapshotBuffer:
     def __init__(self, budget: int | None, is_shared: bool) -> None:
         self.is_shared = is_shared
         self.host: HostBuffer | None = None
+        self.filled: Future[dict[PieceId, bytes]] | None = None  # the last copy into it
         self._budget = budget
         # Weak, so that a snapshot that nobody can ask for any more is not kept.
         self._lent: Callable[[], Leased[Any] | None] = lambda: None
@@ -56,6 +59,11 @@ class SnapshotBuffer:
         pairs = zip(self._targets, pieces, strict=True)
         return [(target, piece) for target, piece in pairs if target is not None]
 
+    def take_fingerprints(self) -> dict[PieceId, bytes]:
+        """Of some of the pieces that lie here. Nothing is known after a copy that breaks off."""
+        filled, self.filled = self.filled, None
+        return filled.result() if filled and not filled.exception() else {}
+
     def lend(self, snapshot: T) -> Leased[T]:
         """`snapshot` lies in this memory, which the next one takes over unless it is leased."""
         leased = Leased(snapshot)
@@ -79,7 +87,7 @@ class SnapshotBuffer:
         }
 
     def _lay_out(self, layout: list[tuple[TensorInfo, Region]]) -> None:
-        self._memory, self._targets, self._layout = {}, [], []
+        self._memory, self._targets, self._layout, self.filled = {}, [], [], None
         self._places = [(FILE_KINDS[i.role], slot_name(i.key, r, i.shape)) for i, r in layout]
         contents = defaultdict(list)
         for (kind, name), (info, region) in zip(self._places, layout, strict=True):

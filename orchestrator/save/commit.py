@@ -125,7 +125,9 @@ def _check_and_sync(folder: Location, contents: Contents) -> None:
         if not (file.wait_until_visible() and file.size() == shards[name].size):
             raise CheckpointError(f"{file} was written, but is missing or cut short")
 
-    for _ in track_progress(prefetch_map(check, shards, folder.readers(1))):
+    listed = folder.sizes()
+    unseen = (name for name, digest in shards.items() if listed.get(name) != digest.size)
+    for _ in track_progress(prefetch_map(check, unseen, folder.readers(1))):
         pass
     for parent in {(folder / name).parent for name in contents.main.files.digests}:
         parent.sync()

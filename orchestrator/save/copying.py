@@ -11,7 +11,8 @@ from orchestrator.save.buffer import LivePiece, SnapshotBuffer
 from orchestrator.save.capture import Capture
 from orchestrator.save.overlap import guarded_keys
 from orchestrator.save.replicas import PieceId
-from orchestrator.tensors.devices import StreamFence, copy_to_host, fingerprint
+from orchestrator.tensors.devices import StreamFence, copy_to_host, fingerprint, is_on_device
+from orchestrator.tensors.info import FROZEN
 
 
 class Copy(NamedTuple):
@@ -24,7 +25,7 @@ class Copy(NamedTuple):
 
 def copy_ahead(capture: Capture) -> None:
     """While the ranks meet. Another rank's change may yet overturn the assignment."""
-    if capture.expected:
+    if capture.expected and not capture.scope.overlap:
         capture.ahead.append(copy_state(capture, capture.expected))
 
 
@@ -44,11 +45,14 @@ def copy_state(capture: Capture, assignment: Assignment) -> Copy:
     ]
     buffer = workspace.buffers.take(capture.scope.is_kept)
     targets = buffer.make_room(pieces)
-    return Copy(assignment, pieces, buffer, targets, _fill(capture, assignment, targets))
+    return Copy(assignment, pieces, buffer, targets, _fill(capture, assignment, buffer, targets))
 
 
 def _fill(
-    capture: Capture, assignment: Assignment, targets: list[tuple[Tensor, LivePiece]]
+    capture: Capture,
+    assignment: Assignment,
+    buffer: SnapshotBuffer,
+    targets: list[tuple[Tensor, LivePiece]],
 ) -> Future[dict[PieceId, bytes]]:
     """It also fingerprints replicas. With overlap, most of both is left for later."""
     checked = {piece for pieces in assignment.checks.values() for piece in pieces}
@@ -56,21 +60,29 @@ def _fill(
     later = guarded_keys(capture.tensors, capture.optimizers) if capture.scope.overlap else set()
     fence = StreamFence(views.values())
     prints = dict(capture.fingerprints)
-    checked -= prints.keys()
+    # A device hashes its memory many times faster than the bus moves it.
+    frozen = {
+        (p.info.key, p.region) for _, p in targets if p.info.role == FROZEN and is_on_device(p.view)
+    }
+    hashed = (checked | frozen) - prints.keys()
+    held = buffer.take_fingerprints()
 
     def copy(is_later: bool) -> dict[PieceId, bytes]:
         with fence.reading():
-            for target, piece in targets:
-                if (piece.info.key in later) == is_later:
-                    copy_to_host(target, piece.view)
-            for key, region in checked:
+            for key, region in hashed:
                 if (key in later) == is_later:
                     prints[key, region] = fingerprint(views[key, region])
+            for target, (info, region, view) in targets:
+                if (info.key in later) == is_later:
+                    piece = (info.key, region)
+                    if piece not in frozen or held.get(piece) != prints[piece]:
+                        copy_to_host(target, view)
         return prints
 
     done: Future[dict[PieceId, bytes]] = Future()
     done.set_result(copy(is_later=False))
-    if not later:
-        return done
-    watched = [(key, view) for (key, _), view in views.items() if key in later]
-    return capture.scope.workspace.step_guard.hold(partial(copy, is_later=True), watched)
+    if later:
+        watched = [(key, view) for (key, _), view in views.items() if key in later]
+        done = capture.scope.workspace.step_guard.hold(partial(copy, is_later=True), watched)
+    buffer.filled = done
+    return done

@@ -12,7 +12,7 @@ from orchestrator.save.reuse import store
 from orchestrator.save.snapshot import LiveShards, Snapshot
 from orchestrator.tensors.info import ParameterCount
 from orchestrator.util.lease import Leased
-from orchestrator.util.threads import spawn
+from orchestrator.util.threads import prefetch_map, spawn
 
 
 @dataclass(frozen=True)
@@ -55,9 +55,9 @@ def write_main(leased: Leased[Snapshot], target: Target) -> SmallFiles:
 
 
 def _store_all(files: Mapping[str, ShardFile | SmallFile], target: Target) -> StoredFiles:
-    reused = 0
-    for name, file in files.items():
-        earlier = target.previous and target.previous / name
-        if store(file, target.folder / name, earlier, target.turn):
-            reused += file.size
+    def linked_bytes(name: str) -> int:
+        earlier, file = target.previous and target.previous / name, files[name]
+        return file.size if store(file, target.folder / name, earlier, target.turn) else 0
+
+    reused = sum(prefetch_map(linked_bytes, files, target.folder.readers(1)))
     return StoredFiles({name: file.digest() for name, file in files.items()}, reused)

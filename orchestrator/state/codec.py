@@ -105,7 +105,8 @@ class _Encoder:
             case np.ndarray() | np.generic() if value.dtype.hasobject or value.dtype.names:
                 raise _refusal(path, f"{kind.__qualname__} of {value.dtype}")
             case np.generic():
-                return {"scalar": self._array(np.asarray(value))}
+                array = np.asarray(value)  # in the text, as a history may hold thousands
+                return {"number": [array.tobytes().hex(), array.dtype.str]}
             case np.ndarray() if kind is np.ndarray:
                 return {"array": self._array(value)}
             case np.ma.MaskedArray() if kind is np.ma.MaskedArray:
@@ -215,6 +216,8 @@ def decode(
                 # Format 1 has empty text of width 0, which NumPy cannot read from a buffer.
                 array = np.frombuffer(raw, dtype) if dtype.itemsize else np.zeros((), dtype)
                 return array.reshape(body[2]) if tag == "array" else array.reshape(())[()]
+            case "number":
+                return np.frombuffer(bytes.fromhex(body[0]), body[1])[0]
             case "masked_array":
                 return np.ma.MaskedArray(body[0], body[1], fill_value=body[2])
             case "bytes":

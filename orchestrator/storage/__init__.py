@@ -8,8 +8,10 @@ from urllib.parse import unquote
 
 from orchestrator.errors import CheckpointError
 from orchestrator.storage.base import Location
+from orchestrator.storage.gcs import GcsPath
 from orchestrator.storage.local import LocalPath
 from orchestrator.storage.objects import ObjectPath
+from orchestrator.storage.s3 import S3Path
 
 __all__ = [
     "Address",
@@ -22,6 +24,7 @@ __all__ = [
 
 Address = str | os.PathLike[str]
 
+_STORES: dict[str, type[ObjectPath]] = {"s3": S3Path, "s3a": S3Path, "gs": GcsPath, "gcs": GcsPath}
 # pathlib turns every run of slashes into one.
 _FILE_URI = re.compile(r"(?:file:|local:(?=/))(/*)(.*)", re.IGNORECASE | re.DOTALL)
 _RAYS_OWN = re.compile(r"/runtime_resources/working_dir_files/|/session_[0-9_-]+/(artifacts)/")
@@ -41,7 +44,7 @@ def locate(address: Address) -> Location:
         # The clients would read a query or a fragment as an object's version.
         if not key or not protocol.isalnum() or "::" in key or "?" in key or "#" in key:
             raise CheckpointError(f"{text!r} is not understood; write it like s3://bucket/folder")
-        return ObjectPath(key, protocol.lower())
+        return _STORES.get(protocol.lower(), ObjectPath)(key, protocol.lower())
     return LocalPath(os.path.realpath(os.path.expanduser(text)))
 
 

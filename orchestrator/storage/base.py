@@ -4,7 +4,7 @@ import errno
 import posixpath
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, NoReturn, Self
 
@@ -70,6 +70,15 @@ class Location(ABC):
         """Of a file, in seconds. It is only ever a hint."""
         return None
 
+    def sizes(self) -> dict[str, int]:
+        """Those of this folder's files that one listing tells. It is only ever a shortcut."""
+        return {}
+
+    def remove_files(self, names: Sequence[str]) -> None:
+        """Of this folder, in any order."""
+        for name in names:
+            (self / name).remove()
+
     def write_atomic(self, data: bytes) -> None:
         """Write a small file that is either absent or complete after a crash."""
         self.write([data])
@@ -118,8 +127,8 @@ class Location(ABC):
         return posixpath.basename(self.path)
 
     def readers(self, cores: int) -> int:
-        """How many reads should be under way at once."""
-        return cores if self.is_local else max(cores, 8)
+        """How many requests should be under way at once."""
+        return cores if self.is_local else max(cores, 16)
 
     def read(self, offset: int = 0, length: int | None = None) -> bytes:
         out = bytearray(self.size() - offset if length is None else length)

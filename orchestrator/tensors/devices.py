@@ -20,7 +20,9 @@ from orchestrator.tensors.regions import Box, Region, Span, boxes_of, chunks_of
 from orchestrator.util.shared_memory import SharedMemory
 
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every GPU
-_FOLD_BYTES = 256 << 20
+_FOLD_BYTES = 64 << 20  # it takes up to three times as much of the device's memory
+_ROW_WORDS = 4096
+_MULTIPLIERS = (0x2545F4914F6CDD1D, 0x5851F42D4C957F2D)  # odd, so that they lose no bits
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -31,6 +33,7 @@ def dtype_name(dtype: torch.dtype) -> str:
     raise CheckpointError(f"safetensors cannot hold {dtype}")
 
 
+@cache
 def torch_dtype(name: str) -> torch.dtype:
     dtype: torch.dtype = getattr(torch, dtypes.torch_name(name))
     return dtype
@@ -54,7 +57,7 @@ def check_holds_values(name: str, tensor: Tensor) -> None:
 def raw_array(tensor: Tensor) -> Array:
     """A NumPy view of a host tensor's raw elements."""
     size = tensor.element_size()
-    return tensor.detach().view(_INTEGERS[size]).numpy().view(f"u{size}")
+    return tensor.view(_INTEGERS[size]).numpy().view(f"u{size}")  # integers need no detaching
 
 
 def to_host(tensor: Tensor) -> Tensor:
@@ -130,11 +133,15 @@ def copy_to_host(host: Tensor, live: Tensor) -> None:
     host.copy_(live, non_blocking=live.is_cuda)
 
 
+def is_on_device(tensor: Tensor) -> bool:
+    return not tensor.is_cpu
+
+
 def fingerprint(tensor: Tensor) -> bytes:
-    """Eight bytes, to compare replicas without moving them."""
-    state = xxhash.xxh3_64()
-    for part in flat_parts(tensor, CHUNK_BYTES if tensor.is_cpu else _FOLD_BYTES):
-        state.update(bytes_of(raw_array(part if part.is_cpu else _fold(part).cpu())))
+    """Eight bytes, to compare tensors without moving them."""
+    state, on_device = xxhash.xxh3_64(), is_on_device(tensor)
+    for part in flat_parts(tensor, _FOLD_BYTES if on_device else CHUNK_BYTES):
+        state.update(bytes_of(raw_array(_fold(part).cpu() if on_device else part)))
     return state.digest()
 
 
@@ -154,16 +161,34 @@ def flat_parts(tensor: Tensor, size: int) -> Iterator[Tensor]:
         yield part
 
 
-def _fold(tensor: Tensor, width: int = 1024) -> Tensor:
-    """Sums of the bits along rows and along columns, so that moved values show too."""
-    bits = tensor.detach().reshape(-1).view(_INTEGERS[tensor.element_size()])
-    whole = len(bits) - len(bits) % width
-    grid = bits[:whole].view(-1, width)
-    return torch.cat([grid.sum(0, dtype=bits.dtype), grid.sum(1, dtype=bits.dtype), bits[whole:]])
+def _fold(part: Tensor) -> Tensor:
+    """A hash of each row of 64-bit words, in torch's own operations.
+
+    Each word is scrambled with its column before the sum. Plain sums of bits would miss a change
+    of all signs, or two values that trade places.
+    """
+    data = part.view(torch.uint8)
+    if len(data) % (8 * _ROW_WORDS) or data.storage_offset() % 8:
+        data = torch.cat([data, data.new_zeros(-len(data) % (8 * _ROW_WORDS))])
+    words = data.view(torch.int64).view(-1, _ROW_WORDS) + _column_keys(part.device)
+    for multiplier in _MULTIPLIERS:
+        words ^= words >> 32
+        words *= multiplier
+    words ^= words >> 32
+    return words.sum(1)
+
+
+@cache
+def _column_keys(device: torch.device) -> Tensor:
+    keys = np.random.default_rng(0).integers(-(1 << 63), 1 << 63, _ROW_WORDS)
+    return torch.from_numpy(keys).to(device)
 
 
 def boxed(region: Region, tensor: Tensor, shape: tuple[int, ...]) -> Iterator[tuple[Box, Tensor]]:
     """A live piece as boxes small enough to load one at a time, each with its view."""
+    if isinstance(region, Box) and 0 < tensor.nbytes <= CHUNK_BYTES:
+        yield region, tensor.detach()
+        return
     for box, position in boxes_of(region, shape):
         view = tensor.detach()
         if isinstance(region, Span):

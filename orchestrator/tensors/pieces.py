@@ -71,6 +71,13 @@ class Tiling:
         ]
         return _Index(boxes, len(self.shape))
 
+    def has(self, region: Region) -> bool:
+        return region in self._as_set
+
+    @cached_property
+    def _as_set(self) -> set[Region]:
+        return set(self.regions)
+
     def search(self, wanted: Box) -> list[tuple[int, Box, int, Box]]:
         """Each overlap as: the piece's index, its box, that box's position in it, the overlap."""
         searched, found = self._last_search
@@ -128,6 +135,9 @@ class StoredTensor:
     def fill(self, box: Box, out: Array) -> None:
         for index, held, position, common in self.tiling.search(box):
             piece = self.piece(index)
+            if held == box and not piece.strides and out.flags.c_contiguous:
+                piece.read(position * out.itemsize, bytes_of(out))
+                return
             strides = piece.strides or strides_of(held.size)
             within = common.slices_in(held)
             first = position + sum(s.start * n for s, n in zip(within, strides, strict=True))

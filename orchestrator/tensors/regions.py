@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import product
+from functools import lru_cache
+from itertools import pairwise, product
 from math import prod
 from typing import NamedTuple
 
@@ -50,6 +51,7 @@ class Span(NamedTuple):
 Region = Box | Span
 
 
+@lru_cache(maxsize=1024)
 def strides_of(shape: Shape) -> Shape:
     return tuple(prod(shape[dim + 1 :]) for dim in range(len(shape)))
 
@@ -115,6 +117,8 @@ def tiling_error(shape: Shape, regions: Sequence[Region]) -> str | None:
         shape = (prod(shape),)
     else:
         boxes = [box for region in regions for box, _ in boxes_of(region, shape)]
+    if _are_slices(shape, boxes):
+        return None
 
     # A box adds 1 from its first corner on, and takes it back past each of its far faces. The
     # cover is exact when all such corners cancel, but for the origin.
@@ -135,10 +139,23 @@ def tiling_error(shape: Shape, regions: Sequence[Region]) -> str | None:
     return f"{fault} element {list(first)} of {list(shape)}"
 
 
+def _are_slices(shape: Shape, boxes: Sequence[Box]) -> bool:
+    """The usual cover, which is quick to see: as much as the whole, and apart along one axis."""
+    if sum(prod(box.size) for box in boxes) != prod(shape):
+        return False
+    axis = next((dim for dim, size in enumerate(boxes[0].size) if size != shape[dim]), None)
+    if axis is None:
+        return True
+    edges = sorted((box.start[axis], box.size[axis]) for box in boxes)
+    return all(start + size <= following for (start, size), (following, _) in pairwise(edges))
+
+
 def fits(region: Region, shape: Shape) -> bool:
     if isinstance(region, Span):
         return 0 <= region.start <= region.stop <= prod(shape)
-    return len(region.start) == len(region.size) == len(shape) and all(
-        0 <= start <= start + size <= length or (size == 0 and start >= 0)
-        for start, size, length in zip(*region, shape, strict=True)
-    )
+    if not len(region.start) == len(region.size) == len(shape):
+        return False
+    for start, size, length in zip(*region, shape, strict=True):
+        if start < 0 or size < 0 or (size and start + size > length):
+            return False
+    return True

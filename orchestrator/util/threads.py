@@ -12,6 +12,8 @@ import time
 from collections import deque
 from collections.abc import Callable, Collection, Generator, Iterable
 from concurrent.futures import Future, wait
+from contextvars import copy_context
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -86,10 +88,12 @@ def prefetch_map(
             if job[0].set_running_or_notify_cancel():
                 _run_into(job[0], work, job[1])
 
-    servers = [spawn(serve) for _ in range(workers)]
+    servers: list[Future[None]] = []
     pending: deque[Future[Result]] = deque()
     try:
         for item in items:
+            if len(servers) < workers:  # in the caller's context, where a step reports progress
+                servers.append(spawn(partial(copy_context().run, serve)))
             pending.append(Future())
             queue.put((pending[-1], item))
             if len(pending) > workers:

@@ -4,6 +4,8 @@ import os
 import sys
 import threading
 import time
+from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 import ray
@@ -13,6 +15,7 @@ from helpers import filled
 
 import orchestrator
 from orchestrator.actors import cluster
+from orchestrator.control.context import RankContext
 
 
 def surroundings():
@@ -76,13 +79,32 @@ def test_what_cannot_be_sent_to_the_ranks_is_refused_before_they_start():
         orchestrator.launch(print, threading.Lock(), max_restarts=3)
 
 
+def link_by_ray():
+    return RankContext.active().keepers.request.__self__
+
+
 def coordinator_has_torch(run):
     with orchestrator.Checkpointer(run, filled(1), keep_last=1) as checkpoints:
         checkpoints.save(1, export=run / "out")
         checkpoints.restore(), checkpoints.should_stop()
-        ask = checkpoints._session.link.coordinator.__ray_call__.remote
+    ask = link_by_ray().coordinator.__ray_call__.remote
     return ray.get(ask(lambda _: "torch" in sys.modules))
 
 
 def test_the_coordinator_never_spends_seconds_importing_torch(on_ranks, run):
-    assert on_ranks(2, coordinator_has_torch, run) == [False, False]
+    assert on_ranks(4, coordinator_has_torch, run) == [False] * 4
+
+
+def save_behind_a_firewall(run):
+    context, link = RankContext.active(), link_by_ray()
+    with patch("socket.create_connection", side_effect=TimeoutError):
+        own = link.fastest() if context.rank % 2 else context.link
+    with replace(context, link=own).activate():
+        with orchestrator.Checkpointer(run, filled(1), save_every=2) as checkpoints:
+            checkpoints.maybe_save(1), checkpoints.maybe_save(2)
+    return own is link
+
+
+def test_ray_carries_the_messages_of_ranks_that_cannot_reach_the_port(on_ranks, run):
+    assert on_ranks(4, save_behind_a_firewall, run) == [False, True] * 2
+    assert [each.step for each in orchestrator.list_checkpoints(run)] == [2]

@@ -165,14 +165,14 @@ def test_what_from_pretrained_passes_over_is_no_mismatch(run, tmp_path):
 
 
 def restore_sharded(setup, run, source):
-    sizes, read = [], pieces._read_strided
+    sizes, fill = [], pieces.StoredTensor.fill
     training = Training(setup, seed=2)
-    pieces._read_strided = lambda *call: sizes.append(call[3].size) or read(*call)
+    pieces.StoredTensor.fill = lambda *call: sizes.append(call[2].size) or fill(*call)
     try:
         with training.checkpointer(run) as checkpoints:
             checkpoints.restore(source)
     finally:
-        pieces._read_strided = read
+        pieces.StoredTensor.fill = fill
     return training.full_state().weights, sum(sizes)
 
 

@@ -23,6 +23,7 @@ from helpers import (
 from safetensors.torch import save_file
 
 from orchestrator import Checkpointer, CheckpointError, CheckpointWarning
+from orchestrator.formats.ours import shard
 from orchestrator.storage.local import LocalPath
 
 pytestmark = pytest.mark.filterwarnings("error::orchestrator.CheckpointWarning")
@@ -52,7 +53,11 @@ def pruned_at_read(run, number, times=1):
         read(file, offset, out)
 
     with patch.object(LocalPath, "read_into", read_or_prune):
-        with patch.object(LocalPath, "readers", lambda *_: 1):
+        # Without windows, each of the tiny tensors takes a read, as a large one would.
+        with (
+            patch.object(LocalPath, "readers", lambda *_: 1),
+            patch.object(shard, "SMALL_BYTES", 0),
+        ):
             with patch("orchestrator.formats.source.default_workers", lambda: 1):
                 yield
 

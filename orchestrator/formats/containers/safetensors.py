@@ -7,7 +7,7 @@ so we handle the header ourselves; the tests open our files with the library.
 import json
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from math import prod
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from orchestrator.tensors.pieces import Piece, StoredTensor
 from orchestrator.tensors.regions import Shape
 
 _LENGTH_BYTES = 8
+_OPENING_BYTES = 32 << 10  # enough for most headers, which then take one read
 
 
 class Slot(NamedTuple):
@@ -34,7 +35,7 @@ class Header:
     slots: dict[str, Slot]  # in the order of their data
     metadata: Mapping[str, str]
 
-    @property
+    @cached_property
     def file_size(self) -> int:
         return max((slot.stop for slot in self.slots.values()), default=len(self.raw))
 
@@ -58,7 +59,14 @@ def build_header(
 
 def read_header(file: Location, start: int = 0) -> Header:
     """With `start`, the file begins with something else, and slots count from there."""
-    return _parse(str(file), file.size() - start, lambda at, length: file.read(start + at, length))
+    size = file.size() - start
+    opening = file.read(start, min(max(size, 0), _OPENING_BYTES))
+
+    def read(at: int, length: int) -> bytes:
+        is_there = at + length <= len(opening)
+        return opening[at : at + length] if is_there else file.read(start + at, length)
+
+    return _parse(str(file), size, read)
 
 
 def _parse(file: str, size: int, read: Callable[[int, int], bytes]) -> Header:
@@ -103,15 +111,12 @@ def tensors_in(name: str, data: bytes) -> dict[str, StoredTensor]:
 def _header(raw: bytes, entries: dict[str, Any]) -> Header:
     metadata = dict(entries.pop("__metadata__", None) or {})
     limits.check_count(len(entries))
-    slots = {
-        name: Slot(
-            entry["dtype"],
-            _in_elements(name, entry["dtype"], limits.shape(entry["shape"])),
-            *(len(raw) + offset for offset in limits.integers(entry["data_offsets"])),
-        )
-        for name, entry in entries.items()
-    }
-    return Header(raw, dict(sorted(slots.items(), key=lambda item: item[1][2:])), metadata)
+    slots = {}
+    for name, entry in sorted(entries.items(), key=lambda item: item[1]["data_offsets"]):
+        start, stop = limits.integers(entry["data_offsets"])
+        shape = _in_elements(name, entry["dtype"], limits.shape(entry["shape"]))
+        slots[name] = Slot(entry["dtype"], shape, len(raw) + start, len(raw) + stop)
+    return Header(raw, slots, metadata)
 
 
 def _in_elements(name: str, dtype: str, shape: Shape) -> Shape:

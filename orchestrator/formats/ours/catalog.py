@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from orchestrator.formats import limits
@@ -63,8 +64,7 @@ def _row(info: TensorInfo, layout: int) -> list[Any]:
 
 
 def _parse_row(*row: Any) -> tuple[TensorInfo, int]:
-    fields, (layout, *rest) = row[:7], row[7:]
-    traits = dict(*rest)
+    fields, layout, traits = row[:7], row[7], dict(*row[8:])
     is_derived = bool(traits.pop("derived", False))
     if traits:  # each says how to read the tensor, so none may be passed over
         raise ValueError(f"{fields[0]!r} has unknown traits: {sorted(traits)}")
@@ -74,8 +74,9 @@ def _parse_row(*row: Any) -> tuple[TensorInfo, int]:
 def parse_info(row: list[Any]) -> TensorInfo:
     key, role, dtype, shape, live_dtype, aliases, in_adapter, is_derived = row
     dtypes.size_of(dtype), dtypes.size_of(live_dtype), ROLES.index(role)  # each must be known
-    if not all(isinstance(name, str) for name in (key, *aliases, *in_adapter)):
-        raise TypeError("a tensor's name is not text")
+    for name in (key, *aliases, *in_adapter):
+        if not isinstance(name, str):
+            raise TypeError("a tensor's name is not text")
     return TensorInfo(
         key,
         role,
@@ -94,6 +95,7 @@ def _region(first: Any, second: Any) -> Region:
     return Span(*limits.integers((first, second)))
 
 
+@lru_cache(maxsize=1024, typed=True)
 def shard_name(rank: int, kind: str) -> str:
     return f"rank-{rank:05}-{kind}.safetensors"
 
@@ -105,6 +107,6 @@ def writer_of(shard: str) -> int | None:
 
 def slot_name(key: str, region: Region, shape: Shape) -> str:
     """A piece's name in its shard file: `key`, `key@128` for a span or `key@0,64` for a box."""
-    if region == Box.whole(shape):
+    if isinstance(region, Box) and region.size == shape and not any(region.start):
         return key
     return f"{key}@{region.start if isinstance(region, Span) else ','.join(map(str, region.start))}"

@@ -1,5 +1,6 @@
 """Reads our own checkpoints, as docs/format.md describes them."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
@@ -18,7 +19,7 @@ from orchestrator.formats.ours.catalog import (
     writer_of,
 )
 from orchestrator.formats.ours.manifest import MANIFEST, Manifest
-from orchestrator.formats.ours.shard import FileDigest, ShardReader, checksum
+from orchestrator.formats.ours.shard import FileDigest, ShardReader, Windows, checksum
 from orchestrator.formats.source import Model, Source
 from orchestrator.storage import Location
 from orchestrator.tensors.info import BUFFER, TRAINABLE, WEIGHT_ROLES, TensorInfo
@@ -37,6 +38,8 @@ class Checkpoint:
         self.folder = self._files = folder
         self._just_written = just_written
         self._readers: dict[str, ShardReader] = {}
+        self._opening: dict[str, threading.Lock] = {}
+        self._windows = Windows()
         self._adapters: dict[str, dict[str, StoredTensor]] = {}
         self._rank: int | None = None
         with self._expecting(MANIFEST):
@@ -85,8 +88,10 @@ class Checkpoint:
         if name not in self._readers:
             if name not in self.manifest.shards:
                 raise DamageError(f"the manifest of {self.folder} does not list {name!r}")
-            with self._expecting(name):
-                self._readers[name] = ShardReader(self._files / name, self.manifest.shards[name])
+            with self._opening.setdefault(name, threading.Lock()), self._expecting(name):
+                if name not in self._readers:  # or another thread has just opened it
+                    file, digest = self._files / name, self.manifest.shards[name]
+                    self._readers[name] = ShardReader(file, digest, self._windows)
         return self._readers[name]
 
     def model(self, component: str) -> Model:
@@ -153,8 +158,9 @@ class Checkpoint:
         name, kind = slot_name(info.key, region, info.shape), FILE_KINDS[info.role]
         if self._rank is not None and (own := shard_name(self._rank, kind)) in self.manifest.shards:
             rank = self._rank if name in self.shard(own).slots else rank
-        with parsing(self.folder / CATALOG):
-            reader = self.shard(shard_name(rank, kind))
+        if not (reader := self._readers.get(shard := shard_name(rank, kind))):
+            with parsing(self.folder / CATALOG):
+                reader = self.shard(shard)
         if reader.slot(name)[:2] != (info.dtype, region.size):
             raise DamageError(f"{reader.file} and the catalog disagree about {name!r}")
         return Piece(partial(reader.read, name))

@@ -3,16 +3,19 @@
 import json
 import posixpath
 import re
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import compress, count
 from operator import attrgetter
 from typing import Any
 
 from orchestrator.errors import CheckpointError
 from orchestrator.formats.ours.manifest import FORMAT, MANIFEST, VERSION, Manifest
 from orchestrator.storage import Location
+from orchestrator.storage.gcs import PART
+from orchestrator.util.threads import prefetch_map
 
 CONTROL = ".orchestrator"
 MARK = ".orchestrator-attempt"
@@ -23,6 +26,7 @@ _EPOCH = re.compile(r"epoch-([0-9]+)")
 _JOB = re.compile(r"job-([0-9]+)-([0-9]+)")
 _ALWAYS_OURS = re.compile(
     rf"rank-[0-9]+-[a-z]+\.safetensors|tensors\.json|manifest\.json\.partial|{re.escape(_DAMAGED)}"
+    rf"|.+{re.escape(PART)}[0-9]+"
 )
 
 # How often a reader moves on to a newer checkpoint, when a job prunes the one that it is reading.
@@ -107,13 +111,15 @@ class Attempt:
         """
         with suppress(FileNotFoundError):  # someone else is deleting it too
             files = self._small_files()
-            (self.folder / MANIFEST).remove()
+            self.folder.remove_files([MANIFEST])
             self.folder.sync()
             always = (name for name in self.folder.names() if _ALWAYS_OURS.fullmatch(name))
             _remove_files(self.folder, {*files, *always})
             self.folder.sync()
             is_empty = set(self.folder.names()) <= {MARK}
-            (self.folder if is_empty else self.folder / MARK).remove()
+            self.folder.remove_files([MARK])
+            if is_empty:
+                self.folder.remove()
 
     def _small_files(self) -> Iterable[str]:
         if "files" in (mark := self._mark() or {}):
@@ -148,14 +154,15 @@ def holds_commits(folder: Location) -> bool:
 
 def _remove_files(folder: Location, paths: Collection[str]) -> None:
     """And the folders that this empties. It follows no link."""
-    for name in folder.names():
-        inside = [path.removeprefix(f"{name}/") for path in paths if path.startswith(f"{name}/")]
-        if inside and not (folder / name).is_link():
-            _remove_files(folder / name, inside)
-            if not (folder / name).names():
-                (folder / name).remove()
-        elif name in paths:
+    inside = defaultdict(list)
+    for name, _, rest in (path.partition("/") for path in paths if "/" in path):
+        inside[name].append(rest)
+    names = folder.names()
+    for name in (name for name in names if name in inside and not (folder / name).is_link()):
+        _remove_files(folder / name, inside[name])
+        if not (folder / name).names():
             (folder / name).remove()
+    folder.remove_files([name for name in names if name in paths])
 
 
 @dataclass(frozen=True, order=True)
@@ -193,7 +200,8 @@ class Run:
     def commits(self) -> list[Attempt]:
         listed, attempts = None, self.attempts()
         while attempts != listed:  # those that were listed may have made way for a new one
-            if commits := [attempt for attempt in attempts if attempt.is_committed()]:
+            answers = prefetch_map(Attempt.is_committed, attempts, self.folder.readers(1))
+            if commits := [*compress(attempts, [*answers])]:
                 return commits
             listed, attempts = attempts, self.attempts()
         return []

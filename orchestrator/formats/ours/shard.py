@@ -1,7 +1,7 @@
 """Our shard files: safetensors whose last tensor holds a checksum for each block of the others."""
 
 from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property
+from functools import cached_property, lru_cache
 from math import prod
 from typing import NamedTuple
 
@@ -19,6 +19,9 @@ BLOCK_BYTES = 256 << 10
 PAGE_BYTES = 4096
 TABLE = "__checksums__"
 _SUM_BYTES = 8
+SMALL_BYTES = 32 << 10
+_WINDOW_BYTES = 256 << 10
+_WINDOWS = 128
 
 
 class FileDigest(NamedTuple):
@@ -36,10 +39,11 @@ def checksum(*parts: Bytes) -> str:
 
 
 def shard_header(tensors: Iterable[tuple[str, str, Shape]]) -> Header:
-    tensors = list(tensors)
-    blocks = sum(_blocks(prod(shape) * dtypes.size_of(dtype)) for _, dtype, shape in tensors)
-    table = (TABLE, "U8", (blocks, _SUM_BYTES))
-    return build_header([*tensors, table], {"format": "pt"}, PAGE_BYTES)
+    """Small tensors lie together, so that one read serves many."""
+    sized = [(prod(tensor[2]) * dtypes.size_of(tensor[1]), tensor) for tensor in tensors]
+    sized.sort(key=lambda each: each[0] <= SMALL_BYTES)
+    table = (TABLE, "U8", (sum(_blocks(size) for size, _ in sized), _SUM_BYTES))
+    return build_header([*(tensor for _, tensor in sized), table], {"format": "pt"}, PAGE_BYTES)
 
 
 def block_sums(data: memoryview) -> Iterator[bytes]:
@@ -56,14 +60,30 @@ def _blocks(size: int) -> int:
     return -(-size // BLOCK_BYTES)
 
 
+class Windows:
+    """The stretches of files in which small tensors were last read, for their neighbours."""
+
+    def __init__(self) -> None:
+        self.at = lru_cache(_WINDOWS)(_read_window)
+
+
+def _read_window(reader: "ShardReader", index: int) -> memoryview:
+    """Each overlaps the next, so that a small tensor lies whole in the one where it starts."""
+    start = index * _WINDOW_BYTES
+    return memoryview(
+        reader.file.read(start, min(_WINDOW_BYTES + SMALL_BYTES, reader.size - start))
+    )
+
+
 class ShardReader:
     """Reads any range of any tensor, and returns no byte unverified."""
 
-    def __init__(self, file: Location, digest: FileDigest) -> None:
-        self.file = file
+    def __init__(self, file: Location, digest: FileDigest, windows: Windows | None = None) -> None:
+        self.file, self._windows = file, windows or Windows()
         self._header = read_header(file)
+        self.size = self._header.file_size
         table = self._header.slots.get(TABLE)
-        self._table = file.read(table.start, table.stop - table.start) if table else b""
+        self._table = bytes(self._bytes_of(table)) if table else b""
         if digest_of(self._header, self._table) != digest:
             raise DamageError(
                 f"{file} is not the file that was committed: its header or checksum table differs"
@@ -86,6 +106,10 @@ class ShardReader:
     def read(self, name: str, offset: int, out: memoryview) -> None:
         slot = self.slots[name]
         size, stop = slot.stop - slot.start, offset + len(out)
+        if size <= SMALL_BYTES:
+            self._check(name, 0, data := self._bytes_of(slot))
+            out[:] = data[offset:stop]
+            return
         inner_start = min(_blocks(offset) * BLOCK_BYTES, size)
         inner_stop = size if stop == size else stop - stop % BLOCK_BYTES
         # Whole blocks go straight to `out`; one that sticks out at either end takes a detour.
@@ -107,11 +131,21 @@ class ShardReader:
         for name, slot in self.slots.items():
             size = slot.stop - slot.start
             for offset in track(range(0, size, CHUNK_BYTES)):
-                self._read_blocks(name, offset, scratch[: size - offset])
+                self.read(name, offset, scratch[: size - offset])
+
+    def _bytes_of(self, slot: Slot) -> memoryview:
+        """Unchecked."""
+        if (size := slot.stop - slot.start) > SMALL_BYTES:
+            return memoryview(self.file.read(slot.start, size))
+        index, start = divmod(slot.start, _WINDOW_BYTES)
+        return self._windows.at(self, index)[start : start + size]
 
     def _read_blocks(self, name: str, offset: int, out: memoryview) -> None:
         self.file.read_into(self.slots[name].start + offset, out)
+        self._check(name, offset, out)
+
+    def _check(self, name: str, offset: int, data: memoryview) -> None:
         first = (self._first_rows[name] + offset // BLOCK_BYTES) * _SUM_BYTES
-        sums = b"".join(block_sums(out))
+        sums = b"".join(block_sums(data))
         if sums != self._table[first : first + len(sums)]:
             raise DamageError(f"{self.file} is damaged: tensor {name!r} fails its checksum")

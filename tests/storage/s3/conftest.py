@@ -1,20 +1,13 @@
 """A real S3 server (SeaweedFS) on loopback, behind a proxy that can fail requests."""
 
 import http.client
-import json
-import os
 import secrets
-import socket
-import subprocess
 import threading
-import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import s3fs
-from helpers import ROOT, free_port
-
-KEY, SECRET = "tests", secrets.token_hex(16)
+import seaweedfs
 
 
 class Proxy(BaseHTTPRequestHandler):
@@ -47,60 +40,15 @@ class Proxy(BaseHTTPRequestHandler):
 
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):
-    home = tmp_path_factory.mktemp("seaweedfs")
-    identity = {"name": KEY, "credentials": [{"accessKey": KEY, "secretKey": SECRET}]}
-    identity["actions"] = ["Admin", "Read", "Write", "List", "Tagging"]
-    (home / "s3.json").write_text(json.dumps({"identities": [identity]}))
-    parts = ("master", "volume", "filer", "s3")
-    ports = {f"{part}.port{kind}": free_port() for part in parts for kind in ("", ".grpc")}
-    process = subprocess.Popen(
-        [
-            *(
-                ROOT / ".venv-s3/bin/weed",
-                "server",
-                "-s3",
-                f"-dir={home}",
-                f"-s3.config={home}/s3.json",
-            ),
-            *(
-                "-ip=127.0.0.1",
-                "-ip.bind=127.0.0.1",
-                "-master.telemetry=false",
-                "-s3.port.iceberg=0",
-            ),
-            *("-volume.max=200", "-master.volumeSizeLimitMB=256", "-volume.preStopSeconds=0"),
-            *(f"-{name}={port}" for name, port in ports.items()),
-        ],
-        cwd=home,
-        stdout=subprocess.DEVNULL,
-        stderr=(home / "log").open("w"),
-    )
-    proxy = ThreadingHTTPServer(("127.0.0.1", 0), Proxy)
-    proxy.upstream, proxy.seen, proxy.fail = ports["s3.port"], [], lambda request: None
-    threading.Thread(target=proxy.serve_forever, daemon=True).start()
-    for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
-        del os.environ[name]
-    os.environ.update(
-        AWS_ENDPOINT_URL=f"http://127.0.0.1:{proxy.server_port}",
-        AWS_ACCESS_KEY_ID=KEY,
-        AWS_SECRET_ACCESS_KEY=SECRET,
-        AWS_DEFAULT_REGION="us-east-1",
-        AWS_EC2_METADATA_DISABLED="true",
-    )
-    try:
-        deadline = time.monotonic() + 90
-        while socket.socket().connect_ex(("127.0.0.1", proxy.upstream)):
-            assert process.poll() is None and time.monotonic() < deadline, (
-                home / "log"
-            ).read_text()
-            time.sleep(0.2)
+    with seaweedfs.serving(tmp_path_factory.mktemp("seaweedfs")) as port:
+        proxy = ThreadingHTTPServer(("127.0.0.1", 0), Proxy)
+        proxy.upstream, proxy.seen, proxy.fail = port, [], lambda request: None
+        threading.Thread(target=proxy.serve_forever, daemon=True).start()
+        seaweedfs.point_clients_at(proxy.server_port)
         proxy.client = s3fs.S3FileSystem(use_listings_cache=False)
         proxy.client.mkdir("bucket")
         yield proxy
-    finally:
         proxy.shutdown()
-        process.kill()
-        process.wait()
 
 
 @pytest.fixture

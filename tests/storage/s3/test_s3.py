@@ -5,8 +5,10 @@ import itertools
 import os
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import safetensors.torch
@@ -19,6 +21,7 @@ from helpers import (
     exported,
     filled,
     listed,
+    on_threads,
     restored_value,
     steps_of,
     value_of,
@@ -96,7 +99,7 @@ def test_large_files_go_in_parts_are_read_in_ranges_and_copied_on_the_server(s3,
     with Checkpointer(run, saved, keep_last=1) as checkpoints:
         checkpoints.save(1).wait()
         parts = [size for _, path, _, size in s3.seen if "partNumber" in path]
-        assert parts[:-1] == [PART_BYTES] * 2 and PART_BYTES >= 5 << 20
+        assert sorted(parts)[1:] == [PART_BYTES] * 4 and PART_BYTES >= 5 << 20
         s3.seen.clear()
         folder = checkpoints.save(2).wait()
         assert sum(size for *_, size in s3.seen) < 100_000
@@ -113,7 +116,43 @@ def test_large_files_go_in_parts_are_read_in_ranges_and_copied_on_the_server(s3,
     )
 
 
-@pytest.mark.parametrize("size", [10, PART_BYTES + 10])
+def test_parts_go_side_by_side_and_are_put_together_in_order(s3, run):
+    data, together = os.urandom(5 * PART_BYTES + 7), threading.Barrier(3, timeout=60)
+
+    def hold_parts(request):
+        if "partNumber" in request.path:
+            together.wait()
+
+    s3.fail = hold_parts
+    (file := locate(run) / "file").write(
+        data[at : at + 999_999] for at in range(0, len(data), 999_999)
+    )
+    with patch("orchestrator.storage.s3._COPY_BYTES", PART_BYTES):
+        file.link_to(locate(run) / "copy")
+    assert s3.client.cat_file(f"{run}/file") == data == s3.client.cat_file(f"{run}/copy")
+
+
+def test_requests_grow_neither_with_small_tensors_nor_with_the_files_to_prune(s3, run):
+    def requests(ranks, tensors):
+        def train(rank):
+            model = torch.nn.ParameterList(torch.ones(tensors, 4).unbind())
+            with Checkpointer(f"{run}/{ranks}-{tensors}", model, keep_last=1) as checkpoints:
+                for step in (1, 2):
+                    checkpoints.save(step).wait()
+                checkpoints.restore()
+
+        s3.seen.clear()
+        assert on_threads(ranks, train) == [None] * ranks
+        return [(method, path) for method, path, *_ in s3.seen]
+
+    assert len(requests(1, 200)) == len(requests(1, 2))
+    deletes = [
+        sum(m == "DELETE" or "?delete" in path for m, path in requests(n, 8)) for n in (1, 4)
+    ]
+    assert deletes[0] == deletes[1]
+
+
+@pytest.mark.parametrize("size", [10, 3 * PART_BYTES + 10])
 def test_an_interrupted_upload_leaves_nothing(s3, run, size):
     def chunks():
         yield bytes(size)

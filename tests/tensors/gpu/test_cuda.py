@@ -2,6 +2,7 @@
 
 import os
 from contextlib import nullcontext
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -10,6 +11,8 @@ from helpers import assert_same, exported, on_threads, value_of
 from torch import nn
 
 from orchestrator import Checkpointer, CheckpointError
+from orchestrator.save import copying
+from orchestrator.tensors import devices
 
 DEVICE = os.environ.get("TEST_DEVICE", "cuda")
 ON_GPU = DEVICE == "cuda"
@@ -115,3 +118,50 @@ def test_fsdp2_over_nccl_resumes_on_the_cpu(run, tmp_path):
         assert checkpoints.restore() == 2
     assert_same(dict(on_cpu.state_dict()), weights)
     assert_same(exported(tmp_path / "out"), weights)
+
+
+@pytest.fixture
+def hashed_on_device():
+    """Without a GPU, the same operations run on the CPU."""
+    with (
+        patch.object(devices, "is_on_device", lambda tensor: True),
+        patch.object(copying, "is_on_device", lambda tensor: True),
+    ):
+        yield
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.int8], ids=str)
+def test_the_hash_on_the_device_sees_changes_that_sums_miss(hashed_on_device, dtype):
+    torch.manual_seed(0)
+    weight = (10 * torch.randn(1024, 1024, device=DEVICE)).to(dtype)
+    one_bit, crossed = weight.clone(), weight.clone()
+    one_bit.view(torch.uint8)[-1, -1] ^= 0x80
+    crossed.view(torch.uint8)[:2, :32:16] += torch.tensor([[1, 255], [255, 1]]).to(
+        DEVICE, torch.uint8
+    )
+    changed = [-weight, 2 * weight, weight.flip(0), weight.flip(1), weight.T, one_bit, crossed]
+    assert len({devices.fingerprint(each) for each in (weight, *changed)}) == len(changed) + 1
+    odd = weight.view(-1)[1:40_000]
+    assert devices.fingerprint(odd) == devices.fingerprint(odd.clone())
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_frozen_weight_crosses_the_bus_only_when_it_has_changed(hashed_on_device, run, overlap):
+    model, optimizer = build(1)
+    frozen, moved, expected = model[0].weight.requires_grad_(False), [], {}
+    with (
+        patch.object(copying, "copy_to_host", wraps=devices.copy_to_host) as copy,
+        Checkpointer(run, model, optimizer, overlap=overlap) as checkpoints,
+    ):
+        for step in range(1, 6):
+            steps(model, optimizer, 1)
+            if step in (3, 4):
+                frozen.data.neg_()
+            copy.reset_mock()
+            checkpoints.save(step).wait()
+            moved.append(any(c.args[1].data_ptr() == frozen.data_ptr() for c in copy.mock_calls))
+            expected[step] = {name: t.clone() for name, t in model.state_dict().items()}
+        for step, weights in expected.items():
+            checkpoints.restore(step=step)
+            assert_same(dict(model.state_dict()), weights)
+    assert moved == [True, False, True, True, False]

@@ -65,7 +65,7 @@ test-release: setup
 	$(BIN)/python -m pytest -m release tests/actors tests/export
 
 test-s3: setup .venv-s3/.ready
-	$(BIN)/python -m pytest tests/storage/s3
+	$(BIN)/python -m pytest tests/storage/stores
 
 # The core's own tests run here too, since this is the oldest torch that the package accepts.
 test-xla: setup .venv-xla/.ready

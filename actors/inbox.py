@@ -12,7 +12,8 @@ _TICK_SECONDS = 0.1
 
 class Inbox:
     def __init__(self) -> None:
-        self._open: dict[int, Questions] = {}  # the current attempt, if there is one
+        self._attempt = 0
+        self._questions: Questions | None = None  # None between attempts
         self._serving: asyncio.Task[Port] | None = None
 
     async def port(self, host: str) -> Port:
@@ -21,20 +22,21 @@ class Inbox:
 
     def open(self, attempt: int, coordinator: Coordinator) -> None:
         self.close()
-        self._open[attempt] = Questions(coordinator)
-        self._tick(self._open[attempt])
+        self._attempt, self._questions = attempt, Questions(coordinator)
+        self._tick(self._questions)
 
     def close(self) -> None:
-        if self._open:
-            self._open.popitem()[1].dismiss()
+        if self._questions:
+            self._questions.dismiss()
+        self._questions = None
 
     def ask(self, attempt: int, message: Message, respond: Respond | None) -> None:
-        if questions := self._open.get(attempt):
-            questions.ask(message, respond)
+        if self._questions and attempt == self._attempt:
+            self._questions.ask(message, respond)
         elif respond:
             asyncio.get_running_loop().call_later(POLL_SECONDS, respond, None)
 
     def _tick(self, questions: Questions) -> None:
-        if questions in self._open.values():
+        if questions is self._questions:
             asyncio.get_running_loop().call_later(_TICK_SECONDS, self._tick, questions)
             questions.tick()

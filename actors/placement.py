@@ -63,6 +63,7 @@ class Bundle:
 class Placement:
     resources: dict[str, float]  # of each rank
     bundles: list[Bundle]  # in rank order: the ranks of a node are neighbours
+    threads: int = 1  # for each rank's OpenMP, as under torchrun
 
     @property
     def nodes(self) -> tuple[Node, ...]:

@@ -1,14 +1,16 @@
 """A rank's process group, made ready the way torchrun's scripts expect it."""
 
 import functools
+import inspect
 import os
+import sys
 import warnings
+from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
-
-_ours: list[Any] = []  # the group that `form` has made, until a script's own replaces it
+from torch.distributed import distributed_c10d as c10d
 
 
 def host_store() -> dist.TCPStore:
@@ -22,29 +24,84 @@ def form(on_gpu: bool) -> None:
         backend = "cpu:gloo,cuda:nccl"
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     elif on_gpu:
-        warnings.warn("this rank was given a GPU, but its torch cannot use CUDA", stacklevel=1)
-    store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
-    dist.init_process_group(
-        backend,
-        store=dist.PrefixStore("orchestrator", store),  # leaves the plain keys to the script
-        rank=int(os.environ["RANK"]),
-        world_size=int(os.environ["WORLD_SIZE"]),
-    )
-    _ours.append(dist.group.WORLD)
+        built = f"CUDA {torch.version.cuda}" if torch.version.cuda else "the CPU alone"
+        note = (
+            f"this rank was given a GPU, but its torch cannot use CUDA. It is built for {built}; "
+            "compare that with the driver's version in nvidia-smi."
+        )
+        warnings.warn(note, stacklevel=1)
+    make_ready(backend, dist.PrefixStore("orchestrator", connect()))  # plain keys are the script's
 
 
-def _allow_second_init() -> None:
-    """torch refuses a second `init_process_group`. A script's own call replaces our group."""
-    original = dist.init_process_group
-
-    @functools.wraps(original)
-    def init_process_group(*arguments: Any, **keywords: Any) -> Any:
-        if _ours and _ours.pop() is dist.group.WORLD:
-            dist.barrier()  # no rank may drop the group while another is still connecting to it
-            dist.destroy_process_group()
-        return original(*arguments, **keywords)
-
-    dist.init_process_group = dist.distributed_c10d.init_process_group = init_process_group
+def connect() -> dist.TCPStore:
+    return dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
 
 
-_allow_second_init()  # now, for a standby's imports may take the function by its name
+def make_ready(backend: str, store: dist.Store) -> None:
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+    _ready.offer(dist.group.WORLD)
+
+
+class _ReadyGroup:
+    """Lets a script or a library call `init_process_group`, although there is a group already.
+
+    A plain call replaces ours. Code that first asks `is_initialized()` would skip its call, and
+    lose its time-out. So such code is told no. Its call then adjusts our group, which something
+    may be using by now.
+    """
+
+    def __init__(self) -> None:
+        self._group: Any = None
+        self._was_denied = self._is_adjusted = False
+
+    def offer(self, group: Any) -> None:
+        self._group, self._is_adjusted = group, False
+
+    def install(self) -> None:
+        initialize, is_initialized = dist.init_process_group, dist.is_initialized
+
+        @functools.wraps(is_initialized)
+        def ask() -> bool:
+            is_unclaimed = self._is_current() and not self._is_adjusted
+            if is_unclaimed and "init_process_group" in sys._getframe(1).f_code.co_names:
+                self._was_denied = True
+                return False
+            return is_initialized()
+
+        @functools.wraps(initialize)
+        def init_process_group(*arguments: Any, **keywords: Any) -> Any:
+            if self._is_current():
+                given = inspect.signature(initialize).bind(*arguments, **keywords).arguments
+                was_denied, self._was_denied = self._was_denied, False
+                if was_denied and self._adjust(given.get("backend"), given.get("timeout")):
+                    return None
+                dist.barrier()  # no rank may drop the group while another is still connecting
+                dist.destroy_process_group()
+                self._group = None
+            return initialize(*arguments, **keywords)
+
+        dist.is_initialized = ask
+        dist.init_process_group = c10d.init_process_group = init_process_group
+
+    def _is_current(self) -> bool:
+        return self._group is not None and self._group is dist.group.WORLD
+
+    def _adjust(self, backend: str | None, timeout: timedelta | None) -> bool:
+        """False if our group lacks that backend. torch has no public way to do either."""
+        if backend and not _libraries_in(backend) <= _libraries_in(dist.get_backend_config()):
+            return False
+        if backend:  # `get_backend() == "nccl"` is how code tells that it runs on GPUs
+            c10d._world.pg_map[self._group] = (dist.Backend(backend), c10d._get_default_store())
+        if timeout:
+            c10d._set_pg_timeout(timeout, self._group)
+        self._is_adjusted = True
+        return True
+
+
+def _libraries_in(backend: str) -> set[str]:
+    return {part.rpartition(":")[2] for part in backend.lower().split(",")}
+
+
+_ready = _ReadyGroup()
+_ready.install()  # now, for a standby's imports may take the functions by their names

@@ -9,6 +9,7 @@ from typing import Any
 
 import ray
 from packaging.version import Version
+from ray.util.placement_group import placement_group, remove_placement_group
 
 from orchestrator.actors import placement
 from orchestrator.actors.nodes import Node, usable_nodes
@@ -37,7 +38,9 @@ class SliceReservation:
             self.release()
         while not (bundles := self._bundles()):
             self._wait_for_a_slice(*self._kind, hosts, resources)
-        placed = Placement(resources, bundles)
+        placed = Placement(
+            resources, bundles, threads=_cores_of({bundle.node for bundle in bundles})
+        )
         self._hosts = placed.nodes
         return placed
 
@@ -65,9 +68,16 @@ class SliceReservation:
             lacking = placement.current_shortage(hosts, resources)
             return f"a whole {version}:{topology} slice: {lacking}"
 
+        demand = _show_demand(version, topology, hosts, resources)
+
+        def withdraw_demand(_: object = None) -> None:
+            while demand:
+                remove_placement_group(demand.pop())
+
         # Ray's call blocks in silence until it has a slice's first host.
         reserve = partial(_ray_tpu().SlicePlacementGroup, head_reservation_timeout_s=timeout)
         reserving: Future[Any] = spawn(partial(reserve, topology, version))
+        reserving.add_done_callback(withdraw_demand)
 
         def is_ready(seconds: float) -> bool:
             is_pending = wait([reserving], seconds).not_done
@@ -87,7 +97,28 @@ class SliceReservation:
         except ValueError as error:
             raise NoRoom(f"{version}:{topology} is no TPU slice: {error}") from None
         finally:
+            withdraw_demand()
             reserving.add_done_callback(give_back_unless_taken)
+
+
+def _show_demand(version: str, topology: str, hosts: int, resources: dict[str, float]) -> list[Any]:
+    """A placement group that is only there to make KubeRay add a slice, if none is free.
+
+    Ray's own request cannot. It is for one host, which KubeRay rounds down to no slices. And it
+    selects the label of worker 0, which a group could offer only by giving it to all of its hosts.
+    To the autoscaler, each host of a fitting group has the resource that marks a slice's first.
+    """
+    pod_type = _ray_tpu().infer_tpu_pod_type_from_topology(topology, f"TPU-{version.upper()}")
+    first = f"TPU-{pod_type}-head"
+    if hosts == 1 or ray.available_resources().get(first):
+        return []
+    return [placement_group([resources | {first: 1}] * hosts)]
+
+
+def _cores_of(hosts: set[Node]) -> int:
+    """A rank has its host to itself."""
+    own = (node["Resources"] for node in ray.nodes() if Node.of(node) in hosts)
+    return min(max(int(resources.get("CPU", 1)), 1) for resources in own)
 
 
 def _ray_tpu() -> ModuleType:

@@ -32,7 +32,7 @@ def for_ranks(placement: Placement, run_id: str, attempt: int, attempts: int) ->
                 "LOCAL_WORLD_SIZE": len(ranks),
                 "GROUP_WORLD_SIZE": len(nodes),
                 "MASTER_ADDR": bundles[0].node.address,
-                "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", 1),
+                "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", placement.threads),
                 "TORCHELASTIC_RUN_ID": run_id,
                 "TORCHELASTIC_RESTART_COUNT": attempt,
                 "TORCHELASTIC_MAX_RESTARTS": attempts - 1,

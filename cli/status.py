@@ -61,6 +61,12 @@ def _describe(run: Report) -> Iterator[str]:
         f"  job:          {run['job']}, {len(nodes)} ranks on {len(set(nodes))} node(s), "
         f"{run['restarts']} restart(s)"
     )
+    if devices := run.get("devices"):
+        ranks = (
+            (d, [rank for rank, own in enumerate(devices) if own == d])
+            for d in dict.fromkeys(devices)
+        )
+        yield f"  devices:      {'; '.join(f'{d} on {format_ranks(own)}' for d, own in ranks)}"
     if commit := run["last_commit"]:
         yield (
             f"  last commit:  step {commit['step']}, {format_seconds(commit['age_seconds'])} ago; "

@@ -39,7 +39,7 @@ from orchestrator.restore.match import Restored
 from orchestrator.restore.plan import restore
 from orchestrator.run.experts import Samples
 from orchestrator.run.hooks import Commit, CommitHook
-from orchestrator.run.opening import open_run
+from orchestrator.run.opening import Introduction, open_run
 from orchestrator.run.policy import Policy
 from orchestrator.run.retention import Retention
 from orchestrator.run.schedule import Due, Schedule
@@ -54,7 +54,7 @@ from orchestrator.save.reports import Outcome
 from orchestrator.save.turnover import KeptSnapshots
 from orchestrator.save.workspace import Workspace
 from orchestrator.state.experts import sample_experts
-from orchestrator.state.training_state import TrainingState
+from orchestrator.state.training_state import TrainingState, devices_of
 from orchestrator.storage import Address, locate, locate_for_writing, path_on_other_nodes
 from orchestrator.tensors.shares import Shares
 from orchestrator.util.exiting import fail_at_exit
@@ -143,12 +143,14 @@ class Checkpointer:
         nodes = context.nodes
         world = World(nodes) if shared_storage else World.with_a_disk_per_node(nodes)
 
-        def prepare() -> tuple[Workspace, Samples]:
+        def prepare() -> tuple[Workspace, Introduction]:
             given = TrainingState(model, optimizer, state or {})
-            samples = Samples(*sample_experts(given.inspect().values(), context.rank))
+            models = given.inspect().values()
+            samples = Samples(*sample_experts(models, context.rank))
+            own = Introduction(samples, devices_of(models), schedule.steps)
             wants_files = tokenizer is not None and context.rank in world.disks
             files = files_written_by(tokenizer.save_pretrained) if wants_files else {}
-            return Workspace(given, files, budget, world.size, bool(save_frozen)), samples
+            return Workspace(given, files, budget, world.size, bool(save_frozen)), own
 
         session, self._workspace, opened = open_run(
             context, world, run, elsewhere, timeout, prepare

@@ -42,7 +42,7 @@ available_node_types:
   head:
     resources: {CPU: 0}  # the driver and the coordinator, but no ranks
     node_config:
-      machineType: n2-standard-4
+      machineType: n2-highmem-8  # it holds the copies of a lone worker's snapshots
       disks:
         - boot: true
           autoDelete: true

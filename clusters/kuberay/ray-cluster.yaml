@@ -11,11 +11,23 @@ spec:
   enableInTreeAutoscaling: true
   autoscalerOptions: {version: v2, idleTimeoutSeconds: 600}
   headGroupSpec:
-    rayStartParams: {num-cpus: "0"}  # the driver and the coordinator, but no ranks
+    # For the driver and the coordinator, but no ranks. Its memory is for a lone worker's snapshots.
+    rayStartParams: {num-cpus: "0", object-store-memory: "4000000000"}
     template:
       spec:
         terminationGracePeriodSeconds: 180
         restartPolicy: Never
+        initContainers:
+          # A new Filestore volume is root's, and fsGroup does not apply to one that pods share.
+          - name: own-the-volume
+            image: busybox:1.37
+            command: [chown, "1000:100", /mnt/runs]  # Ray's user
+            securityContext: {runAsUser: 0}
+            resources:
+              requests: {cpu: 100m, memory: 64Mi}
+              limits: {cpu: 100m, memory: 64Mi}
+            volumeMounts:
+              - {name: runs, mountPath: /mnt/runs}
         containers:
           - name: ray
             image: REGISTRY/orchestrator-gpu
@@ -27,8 +39,8 @@ spec:
               - {name: dashboard, containerPort: 8265}
               - {name: metrics, containerPort: 8080}
             resources:
-              requests: {cpu: "4", memory: 16Gi}
-              limits: {cpu: "4", memory: 16Gi}
+              requests: {cpu: "4", memory: 64Gi}
+              limits: {cpu: "4", memory: 64Gi}
             volumeMounts:
               - {name: runs, mountPath: /mnt/runs}
         volumes:
@@ -39,7 +51,7 @@ spec:
       replicas: 0
       minReplicas: 0
       maxReplicas: 4
-      rayStartParams: {}
+      rayStartParams: {object-store-memory: "4000000000"}  # snapshots lie outside it
       template:
         spec:
           terminationGracePeriodSeconds: 180
@@ -54,8 +66,8 @@ spec:
               ports:
                 - {name: metrics, containerPort: 8080}
               resources:
-                requests: {cpu: "40", memory: 160Gi, nvidia.com/gpu: "4"}
-                limits: {cpu: "40", memory: 160Gi, nvidia.com/gpu: "4"}
+                requests: {cpu: "40", memory: 168Gi, nvidia.com/gpu: "4"}
+                limits: {cpu: "40", memory: 168Gi, nvidia.com/gpu: "4"}
               # On SIGTERM, Ray would end its workers at once. Draining first reaches should_stop().
               lifecycle:
                 preStop:
@@ -70,7 +82,7 @@ spec:
       minReplicas: 0
       maxReplicas: 1
       numOfHosts: 4  # the 16 chips of a 4x4 slice, 4 to a host
-      rayStartParams: {}
+      rayStartParams: {object-store-memory: "4000000000"}  # snapshots lie outside it
       template:
         spec:
           terminationGracePeriodSeconds: 180
@@ -86,8 +98,8 @@ spec:
               ports:
                 - {name: metrics, containerPort: 8080}
               resources:
-                requests: {cpu: "100", memory: 400Gi, google.com/tpu: "4"}
-                limits: {cpu: "100", memory: 400Gi, google.com/tpu: "4"}
+                requests: {cpu: "100", memory: 640Gi, google.com/tpu: "4"}
+                limits: {cpu: "100", memory: 640Gi, google.com/tpu: "4"}
               # On SIGTERM, Ray would end its workers at once. Draining first reaches should_stop().
               lifecycle:
                 preStop:

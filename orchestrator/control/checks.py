@@ -28,7 +28,7 @@ class Checks:
 
     def is_vote(self, call: str, wants_one: bool) -> bool:
         """True on all ranks at the same check: this one if it is wanted, or one soon after."""
-        session = self._session
+        session, check = self._session, self._session.checks + 1
         try:
             self._keep_listening()
             if wants_one or self._wants_vote():
@@ -36,24 +36,24 @@ class Checks:
             while True:
                 with self._lock:
                     if not (unknown := [each for each in self._upcoming if not each.done()]):
-                        return self._pass()
+                        session.checks = check
+                        return self._take_votes_at(check)
                 session.runtime.wait(unknown)
         except CheckpointError as error:
             raise CheckpointError(f"{call} failed: {describe(error)}") from error
+        finally:
+            session.checks = check  # after Ctrl-C too, since the other ranks count it
 
-    def _pass(self) -> bool:
-        self._session.checks = check = self._session.checks + 1
-        upcoming, self._upcoming = self._upcoming, []
+    def _take_votes_at(self, check: int) -> bool:
+        upcoming, self._upcoming = self._upcoming, []  # so that a failure is raised only once
         self._upcoming = [each for each in upcoming if each.result() > check]
         return len(self._upcoming) < len(upcoming)
 
     def _keep_listening(self) -> None:
-        if not (ended := self._listening) or ended.done():
+        if not self._listening or self._listening.done():
             # From this thread, so that the coordinator knows before a save that the job checks.
             self._session.link.send(Listen(*self._session.sender, self._proposed + 1))
             self._listening = self._session.runtime.spawn(self._listen, is_endless=True)
-            if ended:
-                ended.result()  # raises: the coordinator is lost
 
     def _listen(self) -> None:
         session = self._session
@@ -64,6 +64,9 @@ class Checks:
             while not session.runtime.wait([answer], _GLANCE_SECONDS):
                 if self._wants_vote():
                     self._ask_for_one()
+            if answer.exception():  # asking finds out whether the coordinator's end is a failure
+                self._ask_for_one()
+                return
             if answer.result():
                 with self._lock:
                     self._propose(vote)

@@ -97,10 +97,15 @@ class Listen(Message):
 
 
 @dataclass(frozen=True)
-class Propose(Listen):
+class Propose(Message):
     """Asks for that vote, after so many checks. Answered by a `Reply` with the check for it."""
 
+    vote: int
     checks: int
+
+    @property
+    def topic(self) -> object:
+        return self.session, type(self), self.vote
 
 
 @dataclass(frozen=True)

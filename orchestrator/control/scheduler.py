@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from orchestrator.control.agenda import Agenda
 from orchestrator.control.call import Call
 from orchestrator.control.dag import ARRIVE, Dag, Decision, DecisionContext, Step
 from orchestrator.control.messages import (
@@ -17,10 +18,10 @@ from orchestrator.control.messages import (
     Listen,
     Message,
     Poll,
+    Propose,
     Reply,
 )
 from orchestrator.control.stop import Stop
-from orchestrator.control.votes import Votes
 from orchestrator.errors import describe
 from orchestrator.util.collector import without_collector
 from orchestrator.util.waiting import NOTICE_SECONDS
@@ -48,7 +49,7 @@ class Scheduler:
         self._watch = watch
         self._calls: dict[int, Call] = {}
         self._latest_call = 0
-        self._votes = Votes(self.world, context.memory(Stop), timeout)
+        self.agenda = Agenda(self.world, context.memory(Stop), timeout)
         self._liveness: dict[int, _Liveness] = {}
 
     @property
@@ -78,10 +79,13 @@ class Scheduler:
                         call.progressed_at = now
                 liveness.progress, liveness.stacks = message.progress, message.stacks
             case Listen():
-                self.changes += self._votes.receive(message, now)
+                self._context.memory(Stop).is_polled = True
+            case Propose():
+                self.changes += self.agenda.propose(message, now)
             case Leave():
                 self.left[rank] = message.reason
-                self.changes += self._votes.receive(message, now)
+                self.agenda.leave(message, now)
+                self.changes += 1
                 for call in self._calls.values():
                     self._fail_if_abandoned(call)
 
@@ -95,7 +99,9 @@ class Scheduler:
         if isinstance(message, Abandon):
             return self._end_of(message) if message.call in self._calls else None
         if isinstance(message, Listen):
-            return self._votes.answer(message, now)
+            return self.agenda.is_wanted(message.vote, now) or None
+        if isinstance(message, Propose):
+            return self.agenda.reply_to(message, now)
         if isinstance(message, Heartbeat):
             return self._reply_to_heartbeat(message, now)
         return True

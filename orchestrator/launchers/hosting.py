@@ -39,13 +39,15 @@ class Host:
         self._questions.tick()
 
     def say_goodbye(self, reason: str) -> None:
+        sessions = self.coordinator.schedulers.items()
+        checks = {session: scheduler.agenda.left.get(0, 0) for session, scheduler in sessions}
         for rank in set(range(1, len(self.coordinator.nodes))) - self._gone.keys():
             endings = {
                 (session, call): ending
-                for session, scheduler in self.coordinator.schedulers.items()
+                for session, scheduler in sessions
                 for call, ending in scheduler.endings_for(rank).items()
             }
-            self._post(rank, Gone(0, reason, endings))
+            self._post(rank, Gone(0, reason, endings, checks))
 
     def is_needed(self) -> bool:
         """By a live rank that has yet to take its last letters from the store."""

@@ -33,6 +33,7 @@ class Gone(NamedTuple):
     reason: str
     # From rank 0, by session and call: the ends that the receiver has not yet asked for.
     endings: Mapping[tuple[int, int], Reply] = {}
+    checks: Mapping[int, int] = {}  # likewise, by session: how many it has passed
 
 
 class Abort(NamedTuple):

@@ -13,7 +13,15 @@ from queue import Empty, SimpleQueue
 from typing import Any, ClassVar, NoReturn
 
 from orchestrator.control.context import RankContext
-from orchestrator.control.messages import POLL_SECONDS, Abandon, Message, Poll
+from orchestrator.control.messages import (
+    CHECK,
+    POLL_SECONDS,
+    Abandon,
+    Message,
+    Poll,
+    Propose,
+    Reply,
+)
 from orchestrator.control.world import World
 from orchestrator.errors import CheckpointError, describe
 from orchestrator.launchers.hosting import Host
@@ -76,6 +84,8 @@ class StoreLink:
         gone = self._lost.result()
         if isinstance(message, Poll | Abandon) and (message.session, message.call) in gone.endings:
             return gone.endings[message.session, message.call]
+        if isinstance(message, Propose) and message.session in gone.checks:
+            return Reply({CHECK: gone.checks[message.session] + 1})  # the first that it has missed
         raise CheckpointError(self._blame(gone.reason))
 
     def mount_nodes(self, folders: Mapping[str, str], elsewhere: str | None) -> list[Location]:

@@ -13,6 +13,7 @@ from orchestrator.memory.finding import Kept
 from orchestrator.monitoring.goodput import Goodput
 from orchestrator.monitoring.recoveries import Recovery
 from orchestrator.restore.choosing import Choice
+from orchestrator.run.opening import Introduction
 from orchestrator.save.reports import Committed, Paused, Sealed
 
 
@@ -20,6 +21,7 @@ from orchestrator.save.reports import Committed, Paused, Sealed
 class Health:
     run: str
     opened_at: float = field(default_factory=time.time)
+    devices: list[str] = field(default_factory=list)  # of each rank's models, on opening
     watched_at: float = 0  # when a call last moved on
     step: int | None = None
     committed_at: float | None = None
@@ -60,6 +62,8 @@ class Health:
             self.durations[passed] = call.duration(passed)
         reports, took = call.reports[passed], call.progressed_at - call.began_at
         match reports[0]:
+            case Introduction():
+                self.devices = [reports[rank].devices for rank in sorted(reports)]
             case Paused(step=int(step)):
                 stall = max(paused.stall for paused in reports.values())
                 self.goodput.pause(step, stall, "commit" in call.steps, time.monotonic())
@@ -102,6 +106,7 @@ class Health:
         }
         return {
             "run": self.run,
+            "devices": self.devices,
             "last_commit": commit,
             "last_snapshot": snapshot,
             "steps_at_risk": self.steps_at_risk,

@@ -10,7 +10,14 @@ from typing import NamedTuple, TypeVar
 
 from orchestrator.control import runner
 from orchestrator.control.context import RankContext
-from orchestrator.control.dag import ARRIVE, TRAINING, from_all_ranks, from_first_rank
+from orchestrator.control.dag import (
+    ARRIVE,
+    TRAINING,
+    Decision,
+    DecisionContext,
+    from_all_ranks,
+    from_first_rank,
+)
 from orchestrator.control.plan import Plan, PlanBuilder, combine
 from orchestrator.control.rank import Rank
 from orchestrator.control.session import Session
@@ -21,9 +28,17 @@ from orchestrator.run.experts import Samples, check_experts
 from orchestrator.storage import Location, new_token
 
 T = TypeVar("T")
-Prepare = Callable[[], tuple[T, Samples]]
+Prepare = Callable[[], tuple[T, "Introduction"]]
 
 log = logging.getLogger("orchestrator")
+
+
+class Introduction(NamedTuple):
+    """What a rank says of itself."""
+
+    samples: Samples
+    devices: str  # where its models are
+    cadences: tuple[int | None, ...]  # in steps, which each rank counts for itself
 
 
 class Probe(NamedTuple):
@@ -79,7 +94,7 @@ def open_plan(
     """If `prepare` fails on one rank, it does on all. `elsewhere` is the run on other nodes."""
     plan = PlanBuilder(f"Checkpointer({rank.disks.format_path(run)})")
     prepared = plan.step(prepare, name=ARRIVE, thread=TRAINING)
-    checked = plan.decide(check_experts, prepared.map(itemgetter(1)))
+    checked = plan.decide(check_ranks, prepared.map(itemgetter(1)))
     placed = plan.step(place_probe, run, on=MAIN, after=[checked])
     plan.on_end(partial(remove_probe, run), placed)
     probes = plan.decide(from_all_ranks, placed)
@@ -90,12 +105,22 @@ def open_plan(
     )
 
 
+def check_ranks(reports: Mapping[int, Introduction], context: DecisionContext) -> Decision[None]:
+    for rank, own in reports.items():
+        if own.cadences != reports[0].cadences:
+            raise CheckpointError(
+                f"ranks 0 and {rank} differ in save_every or snapshot_every; give all the same"
+            )
+    return check_experts({rank: own.samples for rank, own in reports.items()}, context)
+
+
 def place_probe(run: Location) -> Probe:
     # Listing comes first, because some object stores create a missing bucket on a write.
     if (is_first := not run.names()) and run.is_file():
         raise CheckpointError(f"{run} is a file; a run needs a folder")
     probe = Probe(new_token(), str(run), is_first)
     try:
+        _check_can_delete(probe._replace(token=new_token()).file_in(run))
         probe.file_in(run).write([])
     except (OSError, CheckpointError) as error:
         if not Run(run).commits():
@@ -103,6 +128,20 @@ def place_probe(run: Location) -> Probe:
         log.warning(printable(f"{run} can be restored from, but not saved to ({describe(error)})"))
         return probe._replace(is_placed=False)
     return probe
+
+
+def _check_can_delete(file: Location) -> None:
+    """On a mount, even a commit has a temporary file to get rid of."""
+    if not file.is_local:
+        return
+    file.write([])
+    try:
+        file.remove()
+    except PermissionError as error:
+        raise CheckpointError(
+            f"files in {file.parent} cannot be deleted ({error.strerror}). If this is Mountpoint "
+            "for S3, mount it with --allow-delete, or name the run as s3://bucket/folder."
+        ) from error
 
 
 def remove_probe(run: Location, probe: Probe) -> None:

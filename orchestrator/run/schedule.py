@@ -76,6 +76,10 @@ class Schedule:
         for cadence in self._cadences.values():
             cadence.last_at = self._began_at
 
+    @property
+    def steps(self) -> tuple[int | None, ...]:
+        return tuple(cadence.steps for cadence in self._cadences.values())
+
     def due(self, step: int, by_clock: bool = True) -> Due | None:
         seconds = (now := self._clock()) - self._began_at
         between = seconds / self._failures if self._failures else max(seconds, _UNTRIED_SECONDS)

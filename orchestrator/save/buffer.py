@@ -4,6 +4,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
@@ -13,6 +14,7 @@ from orchestrator.formats.ours.catalog import FILE_KINDS, slot_name
 from orchestrator.formats.ours.shard import PAGE_BYTES, TABLE, shard_header
 from orchestrator.save.files import BufferedShard, ShardFile, StreamedShard
 from orchestrator.save.replicas import PieceId
+from orchestrator.save.reuse import TURNS
 from orchestrator.tensors.devices import HostBuffer, torch_dtype
 from orchestrator.tensors.info import TensorInfo
 from orchestrator.tensors.regions import Region
@@ -34,6 +36,7 @@ class SnapshotBuffer:
         self.is_shared = is_shared
         self.host: HostBuffer | None = None
         self.filled: Future[dict[PieceId, bytes]] | None = None  # the last copy into it
+        self._turn = 0
         self._budget = budget
         # Weak, so that a snapshot that nobody can ask for any more is not kept.
         self._lent: Callable[[], Leased[Any] | None] = lambda: None
@@ -60,9 +63,14 @@ class SnapshotBuffer:
         return [(target, piece) for target, piece in pairs if target is not None]
 
     def take_fingerprints(self) -> dict[PieceId, bytes]:
-        """Of some of the pieces that lie here. Nothing is known after a copy that breaks off."""
-        filled, self.filled = self.filled, None
-        return filled.result() if filled and not filled.exception() else {}
+        """Of pieces that lie here. Some are left out in turn, or damage to them would last."""
+        filled, self.filled, self._turn = self.filled, None, (self._turn + 1) % TURNS
+        known = filled.result() if filled and not filled.exception() else {}
+        return {
+            piece: known[piece]
+            for n, piece in enumerate(sorted(known, key=itemgetter(0)))
+            if n % TURNS != self._turn
+        }
 
     def lend(self, snapshot: T) -> Leased[T]:
         """`snapshot` lies in this memory, which the next one takes over unless it is leased."""

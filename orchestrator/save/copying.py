@@ -9,7 +9,7 @@ from torch import Tensor
 from orchestrator.save.assignment import Assignment
 from orchestrator.save.buffer import LivePiece, SnapshotBuffer
 from orchestrator.save.capture import Capture
-from orchestrator.save.overlap import guarded_keys
+from orchestrator.save.overlap import changed_too_soon, guarded_keys
 from orchestrator.save.replicas import PieceId
 from orchestrator.tensors.devices import StreamFence, copy_to_host, fingerprint, is_on_device
 from orchestrator.tensors.info import FROZEN
@@ -57,7 +57,8 @@ def _fill(
     """It also fingerprints replicas. With overlap, most of both is left for later."""
     checked = {piece for pieces in assignment.checks.values() for piece in pieces}
     views = {(t.info.key, region): view for t in capture.tensors for region, view in t.pieces}
-    later = guarded_keys(capture.tensors, capture.optimizers) if capture.scope.overlap else set()
+    guard, overlap = capture.scope.workspace.step_guard, capture.scope.overlap
+    later = guarded_keys(capture.tensors, capture.optimizers, guard) if overlap else set()
     fence = StreamFence(views.values())
     prints = dict(capture.fingerprints)
     # A device hashes its memory many times faster than the bus moves it.
@@ -75,14 +76,18 @@ def _fill(
             for target, (info, region, view) in targets:
                 if (info.key in later) == is_later:
                     piece = (info.key, region)
-                    if piece not in frozen or held.get(piece) != prints[piece]:
-                        copy_to_host(target, view)
+                    if piece in frozen and held.get(piece) == prints[piece]:
+                        continue
+                    copy_to_host(target, view)
+                    # Or later saves would take other values for those that were hashed.
+                    if is_later and piece in frozen and fingerprint(view) != prints[piece]:
+                        raise changed_too_soon(info.key)
         return prints
 
     done: Future[dict[PieceId, bytes]] = Future()
     done.set_result(copy(is_later=False))
     if later:
         watched = [(key, view) for (key, _), view in views.items() if key in later]
-        done = capture.scope.workspace.step_guard.hold(partial(copy, is_later=True), watched)
+        done = guard.hold(partial(copy, is_later=True), watched)
     buffer.filled = done
     return done

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
@@ -18,12 +19,14 @@ from orchestrator.util.threads import spawn
 T = TypeVar("T")
 
 
-def guarded_keys(tensors: Sequence[LiveTensor], optimizers: Sequence[OptimizerSet]) -> set[str]:
+def guarded_keys(
+    tensors: Sequence[LiveTensor], optimizers: Sequence[OptimizerSet], guard: "StepGuard"
+) -> set[str]:
     """The tensors that stay as they are until a step of one of these optimizers.
 
     A model that none of them trains, such as an EMA, could change at any time.
     """
-    guarded = [e for e in optimizers if all(_runs_step_hooks(p.optimizer) for p in e.optimizers)]
+    guarded = [e for e in optimizers if all(guard.watch(p.optimizer) for p in e.optimizers)]
     trained = set().union(*(part.trained_keys() for each in guarded for part in each.optimizers))
     names = {optimizer.name for optimizer in guarded}
     models = {key.partition("/")[0] for key in trained}
@@ -35,35 +38,55 @@ def guarded_keys(tensors: Sequence[LiveTensor], optimizers: Sequence[OptimizerSe
     }
 
 
+def changed_too_soon(key: str) -> CheckpointError:
+    return CheckpointError(
+        f"{key!r} changed before the optimizer's next step. With overlap=True, change weights "
+        "only after that step, or save with overlap=False."
+    )
+
+
 def _runs_step_hooks(optimizer: Any) -> bool:
     """A wrapper that skips `Optimizer.__init__` does not."""
     is_hooked = getattr(getattr(type(optimizer), "step", None), "hooked", False)
     return is_hooked and "_optimizer_step_pre_hooks" in vars(optimizer)
 
 
+def _is_on_gpu(optimizer: Optimizer) -> bool:
+    return any(tensor.is_cuda for group in optimizer.param_groups for tensor in group["params"][:1])
+
+
+def _is_capturing() -> bool:
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+
 class StepGuard:
-    def __init__(self, optimizers: Sequence[Optimizer]) -> None:
-        self._optimizers = list(filter(_runs_step_hooks, optimizers))
+    def __init__(self) -> None:
         self._process = os.getpid()
-        self._hooks: list[RemovableHandle] = []
+        self._hooks: dict[int, RemovableHandle] = {}  # by the id of an optimizer, like the next two
+        self._has_stepped: set[int] = set()
+        self._was_captured: set[int] = set()
         self._copying: list[Future[Any]] = []
+
+    def watch(self, optimizer: Optimizer) -> bool:
+        """Whether its next step will wait. One that is replayed from a CUDA graph runs no hook."""
+        if not _runs_step_hooks(optimizer):
+            return False
+        if (key := id(optimizer)) not in self._hooks:
+            self._hooks[key] = optimizer.register_step_pre_hook(self._before_step)
+        if key in self._was_captured or any(g.get("capturable") for g in optimizer.param_groups):
+            return False
+        # SGD needs no flag to be captured, which may have been done before there was a hook.
+        return key in self._has_stepped or not _is_on_gpu(optimizer)
 
     def hold(self, copy: Callable[[], T], views: Sequence[tuple[str, Tensor]]) -> Future[T]:
         """Run `copy` in the background. It fails if one of `views` is seen to change meanwhile."""
-        if not self._hooks:
-            self._hooks = [
-                o.register_step_pre_hook(lambda *_: self.wait()) for o in self._optimizers
-            ]
         versions = [view._version for _, view in views]
 
         def copy_and_check() -> T:
             result = copy()
             for (key, view), version in zip(views, versions, strict=True):
                 if view._version != version:
-                    raise CheckpointError(
-                        f"{key!r} changed before the optimizer's next step. With overlap=True, "
-                        "change weights only after that step, or save with overlap=False."
-                    )
+                    raise changed_too_soon(key)
             return result
 
         self._copying = [spawn(copy_and_check)]
@@ -75,5 +98,9 @@ class StepGuard:
 
     def remove(self) -> None:
         self.wait()
-        for hook in self._hooks:
+        for hook in self._hooks.values():
             hook.remove()
+
+    def _before_step(self, optimizer: Optimizer, *_: object) -> None:
+        self.wait()
+        (self._was_captured if _is_capturing() else self._has_stepped).add(id(optimizer))

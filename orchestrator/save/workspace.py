@@ -23,7 +23,7 @@ class Workspace:
         self.frozen = None if saves_frozen else FrozenWeights(state)
         self.tokenizer_files = tokenizer_files
         self.buffers = BufferPool(budget)
-        self.step_guard = StepGuard(state.torch_optimizers)
+        self.step_guard = StepGuard()
         # Exports offer other tensors than saves do, and a snapshot may overtake a save.
         self.offers = {purpose: Offers(purpose) for purpose in (SAVE, SNAPSHOT, EXPORT)}
         self._model_files: dict[str, ModelFiles] = {}

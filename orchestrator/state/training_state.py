@@ -215,6 +215,13 @@ class TrainingState:
                 self.extras[f"scheduler.{name}" if taken else "scheduler"] = scheduler
 
 
+def devices_of(models: Iterable[ModuleState]) -> str:
+    """Such as `cuda:0`, or `cpu+cuda:0` with some weights offloaded."""
+    weights = (weight for model in models for weight in model.members)
+    tensors = (w.member if isinstance(w.member, Tensor) else w.holding.holder for w in weights)
+    return "+".join(sorted(map(str, {tensor.device for tensor in tensors}))) or "cpu"
+
+
 def _members(models: Models) -> Iterable[Weight]:
     return chain.from_iterable(model.members for model in models.values())
 

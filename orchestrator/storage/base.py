@@ -45,7 +45,7 @@ class Location(ABC):
 
     @abstractmethod
     def claim(self) -> bool:
-        """Create an empty file, unless it exists. Only one of several callers gets True."""
+        """Create this file, unless it exists. Only one of several callers gets True."""
 
     @abstractmethod
     def remove(self) -> None:
@@ -73,6 +73,10 @@ class Location(ABC):
     def sizes(self) -> dict[str, int]:
         """Those of this folder's files that one listing tells. It is only ever a shortcut."""
         return {}
+
+    def owner_of(self, name: str) -> str:
+        """The file whose unfinished write has left this entry, or else the entry itself."""
+        return name
 
     def remove_files(self, names: Sequence[str]) -> None:
         """Of this folder, in any order."""

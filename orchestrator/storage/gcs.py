@@ -1,27 +1,35 @@
 """Google Cloud Storage, where an upload in several streams is composed from temporary objects."""
 
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import count
+from typing import Any
 
+from orchestrator.errors import CheckpointError
 from orchestrator.storage.objects import STREAMS, ObjectPath
 from orchestrator.util.threads import prefetch_map
 
-PART = ".orchestrator-part-"  # after a file's name, and before a number
+_PART = ".orchestrator-part-"  # after a file's name, and before a number
 _COMPOSED_AT_ONCE = 32
 
 
 @dataclass(frozen=True, repr=False)
 class GcsPath(ObjectPath):
+    def owner_of(self, name: str) -> str:
+        return name.partition(_PART)[0]
+
+    def remove(self) -> None:
+        super().remove()
+        if self._key:  # a hierarchical bucket keeps an empty folder; other buckets ignore this
+            with suppress(FileNotFoundError), self._store() as store:
+                store.rmdir(self.path)
+
     def _upload(self, parts: Iterable[bytes]) -> None:
-        if self._is_zonal():  # such a bucket cannot compose
-            super()._upload(parts)
-            return
         numbers, temporary = count(), []
 
         def new_object() -> "GcsPath":
-            temporary.append(name := f"{self.name}{PART}{next(numbers)}")
+            temporary.append(name := f"{self.name}{_PART}{next(numbers)}")
             return self.parent / name
 
         def upload(part: bytes) -> "GcsPath":
@@ -44,10 +52,20 @@ class GcsPath(ObjectPath):
             store.merge(self.path, [source.path for source in sources])
         return self
 
-    def _is_zonal(self) -> bool:
-        from fsspec.asyn import sync
+    @contextmanager
+    def _store(self, is_writing: bool = False) -> Iterator[Any]:
+        with super()._store(is_writing) as store:
+            if is_writing and _is_zonal(store, self._bucket):
+                raise CheckpointError(
+                    f"{self} is in a zonal bucket, which shows files before they are whole. Write "
+                    "to a regional bucket."
+                )
+            yield store
 
-        with self._store() as store:
-            # gcsfs has no public way to ask, and its older versions know no such buckets.
-            ask = getattr(store, "_is_zonal_bucket", None)
-            return bool(ask and sync(store.loop, ask, self._bucket))
+
+def _is_zonal(store: Any, bucket: str) -> bool:
+    """gcsfs has no public way to ask, and its older versions know no such buckets."""
+    from fsspec.asyn import sync
+
+    ask = getattr(store, "_is_zonal_bucket", None)
+    return bool(ask and sync(store.loop, ask, bucket))

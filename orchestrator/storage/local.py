@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -114,7 +114,7 @@ class LocalPath(Location):
     def remove(self) -> None:
         with suppress(FileNotFoundError):
             if self.is_folder() and not self.is_link():
-                shutil.rmtree(self.path)
+                shutil.rmtree(self.path, onerror=_unless_it_is_a_prefix)
             else:
                 os.unlink(self.path)
 
@@ -142,6 +142,13 @@ class LocalPath(Location):
             raise
         finally:
             os.close(descriptor)
+
+
+def _unless_it_is_a_prefix(call: object, path: str, failure: Any) -> None:
+    """Mountpoint for S3 refuses to delete a folder, which goes by itself with its last file."""
+    error = failure[1]
+    if call is not os.rmdir or error.errno != errno.EPERM:
+        raise error
 
 
 class _OpenFiles:

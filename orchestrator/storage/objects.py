@@ -2,6 +2,7 @@
 
 import errno
 import posixpath
+import secrets
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -19,6 +20,7 @@ STREAMS = 8  # for one file
 # S3 takes 10,000 parts of at least 5 MiB, so parts grow as a file does.
 PART_BYTES = 8 << 20
 _PARTS_IN_A_FILE = 1500
+_RIVAL_SECONDS = 2.0  # S3 also refuses a write while another to the same key is under way
 
 
 @cache
@@ -114,13 +116,15 @@ class ObjectPath(Location):
             store.pipe_file(self.path, data)
 
     def claim(self) -> bool:
+        """If the answer to the write is lost, the client's retry finds the file taken: by us."""
+        own = secrets.token_hex(16).encode()
         try:
             with self._store(is_writing=True) as store:
-                store.pipe_file(self.path, b"", mode="create")
+                store.pipe_file(self.path, own, mode="create")
         except OSError:  # servers word a failed precondition in several ways
-            if not self.is_file():
+            if not self.wait_until_visible(_RIVAL_SECONDS):
                 raise
-            return False
+            return self.read() == own
         return True
 
     def move_to(self, target: Self) -> None:
@@ -134,7 +138,7 @@ class ObjectPath(Location):
 
     def remove(self) -> None:
         inside = (replace(self, path=f"{self.path}/{name}") for name in self.names())
-        deque(prefetch_map(ObjectPath.remove, inside, STREAMS), 0)
+        deque(prefetch_map(type(self).remove, inside, STREAMS), 0)
         self._remove_object()
 
     def remove_files(self, names: Sequence[str]) -> None:
@@ -183,6 +187,8 @@ class ObjectPath(Location):
                     f"the bucket of {self} does not exist. Create it, or correct its name."
                 ) from error
             raise FileNotFoundError(errno.ENOENT, "No such object", str(self)) from error
+        except CheckpointError:
+            raise
         except Exception as error:
             reason = " ".join(describe(error).split())
             if isinstance(error, PermissionError) or "credential" in reason.lower():

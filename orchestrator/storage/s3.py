@@ -1,11 +1,12 @@
 """What S3 does faster than fsspec's general calls: parts side by side, and deleting in bulk."""
 
-import errno
+import secrets
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
+from orchestrator.errors import CheckpointError
 from orchestrator.storage.objects import STREAMS, ObjectPath, part_size
 from orchestrator.util.threads import prefetch_map
 
@@ -47,22 +48,24 @@ class S3Path(ObjectPath):
 
     def remove_files(self, names: Sequence[str]) -> None:
         for start in range(0, len(names), _DELETES_AT_ONCE):
-            keys = [{"Key": (self / name)._key} for name in names[start:][:_DELETES_AT_ONCE]]
-            with self._store() as store:
-                wanted = {"Objects": keys, "Quiet": True}
-                answer = store.call_s3("delete_objects", Bucket=self._bucket, Delete=wanted)
-            for refused in answer.get("Errors", ()):
-                reason = f"The object store refused to delete ({refused.get('Code')})"
-                raise OSError(
-                    errno.EIO, reason, f"{self.protocol}://{self._bucket}/{refused['Key']}"
-                )
+            # Some stores lack this call, or ask for a checksum that botocore no longer sends.
+            if not self._remove_in_bulk(batch := names[start : start + _DELETES_AT_ONCE]):
+                super().remove_files(batch)
+
+    def _remove_in_bulk(self, names: Sequence[str]) -> bool:
+        wanted = {"Objects": [{"Key": (self / name)._key} for name in names], "Quiet": True}
+        with suppress(OSError, CheckpointError), self._store() as store:
+            answer = store.call_s3("delete_objects", Bucket=self._bucket, Delete=wanted)
+            return not answer.get("Errors")
+        return False
 
     def _upload(self, parts: Iterable[bytes]) -> None:
         self._assemble(lambda part, **place: self._call("upload_part", Body=part, **place), parts)
 
     def _assemble(self, put: Callable[..., Any], parts: Iterable[Part]) -> None:
         """A multipart upload, which shows only once it is complete."""
-        upload = self._call("create_multipart_upload")["UploadId"]
+        own = {"upload": secrets.token_hex(16)}
+        upload = self._call("create_multipart_upload", Metadata=own)["UploadId"]
 
         def send(numbered: tuple[int, Part]) -> dict[str, Any]:
             number, part = numbered
@@ -74,7 +77,11 @@ class S3Path(ObjectPath):
         try:
             sent = {"Parts": [*prefetch_map(send, enumerate(parts, 1), STREAMS)]}
             self._call("complete_multipart_upload", UploadId=upload, MultipartUpload=sent)
-        except BaseException:
+        except BaseException as error:
+            # If the answer to the completion is lost, the client's retry finds no such upload.
+            with suppress(Exception):
+                if isinstance(error, Exception) and self._call("head_object")["Metadata"] == own:
+                    return
             with suppress(Exception):
                 self._call("abort_multipart_upload", UploadId=upload)
             raise

@@ -1,10 +1,11 @@
 """Moves tensors between their device and host memory. Nothing else knows about devices."""
 
 import mmap
+import warnings
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache
+from functools import cache, partial
 from math import prod
 
 import numpy as np
@@ -12,12 +13,14 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
-from orchestrator.errors import CheckpointError
+from orchestrator.errors import CheckpointError, CheckpointWarning
 from orchestrator.tensors import dtypes
 from orchestrator.tensors.dtypes import Array
 from orchestrator.tensors.pieces import CHUNK_BYTES, Readable, bytes_of
 from orchestrator.tensors.regions import Box, Region, Span, boxes_of, chunks_of
 from orchestrator.util.shared_memory import SharedMemory
+from orchestrator.util.threads import spawn
+from orchestrator.util.units import format_size
 
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every GPU
 _FOLD_BYTES = 64 << 20  # it takes up to three times as much of the device's memory
@@ -84,12 +87,23 @@ class HostBuffer:
         self.size = size
         self.view = memoryview(memory)
         self.bytes = torch.from_numpy(np.frombuffer(memory, np.uint8))
-        if torch.cuda.is_initialized():
-            runtime, address = torch.cuda.cudart(), self.bytes.data_ptr()
-            # torch's own pinned allocator would round the size up to a power of two.
-            torch.cuda.check_error(runtime.cudaHostRegister(address, len(memory), _PORTABLE))
-            unpin = weakref.finalize(self, lambda held: runtime.cudaHostUnregister(address), memory)
-            unpin.atexit = False
+        # CUDA keeps a failure for the thread's next kernel, so pinning has a thread of its own.
+        if (gpu := current_gpu()) and (failure := spawn(partial(self._pin, memory, gpu)).result()):
+            note = (
+                f"{format_size(size)} of host memory could not be pinned ({failure}), so saves "
+                "stall for longer. Raise the limit on locked memory, or set memory_budget."
+            )
+            warnings.warn(note, CheckpointWarning, stacklevel=1)
+
+    def _pin(self, memory: mmap.mmap, gpu: torch.device) -> str | None:
+        """Why not, if it fails. torch's own allocator would round up to a power of two."""
+        runtime, address = torch.cuda.cudart(), self.bytes.data_ptr()
+        torch.cuda.set_device(gpu)
+        if error := int(result := runtime.cudaHostRegister(address, len(memory), _PORTABLE)):
+            return f"{runtime.cudaGetErrorString(result)}, CUDA error {error}"
+        unpin = weakref.finalize(self, lambda held: runtime.cudaHostUnregister(address), memory)
+        unpin.atexit = False
+        return None
 
 
 class StreamFence:

@@ -64,7 +64,9 @@ def get(head, path):
 def test_status_shows_whom_the_save_waits_for(head, job):
     result = head.call("orchestrator", "status", "--json", RAY_ADDRESS=head.address)
     (run,) = json.loads(result.stdout)
-    assert (run["run"], run["restarts"]) == (job.run, 1)
+    assert (run["run"], run["restarts"], run["devices"]) == (job.run, 1, ["cpu", "cpu"])
+    shown = head.call("orchestrator", "status", RAY_ADDRESS=head.address).stdout
+    assert re.search("devices: +cpu on ranks 0(, |-)1", shown)
     assert (run["last_commit"]["step"], run["last_commit"]["slowest_rank"]) == (500, 1)
     assert (run["last_snapshot"]["step"], run["steps_at_risk"]) == (600, 100)
     (recovery,) = run["recoveries"]

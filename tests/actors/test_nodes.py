@@ -10,8 +10,15 @@ from pathlib import Path
 import pytest
 import ray
 import torch.distributed as dist
+import yaml
 from helpers import ROOT, assert_same, eventually, exported, filled, steps_of
 from nodes import cluster_in
+from ray.autoscaler._private.kuberay.autoscaling_config import (
+    _derive_autoscaling_config_from_ray_cr,
+)
+from ray.autoscaler.v2.instance_manager.config import AutoscalingConfig
+from ray.autoscaler.v2.scheduler import ResourceDemandScheduler, SchedulingRequest
+from ray.autoscaler.v2.sdk import get_cluster_resource_state
 from training import Setup, Training
 
 from orchestrator import Checkpointer, CheckpointError, launch
@@ -49,6 +56,38 @@ def test_a_cluster_that_lacks_a_slice_says_so(nodes):
         launch(print, topology="big")
 
 
+def replicas_for_what_is_pending(resource):
+    """By Ray's own scheduler, for the cluster that we ship. KubeRay counts whole replicas."""
+    state = get_cluster_resource_state(ray._private.worker.global_worker.gcs_client)
+    types = AutoscalingConfig(_derive_autoscaling_config_from_ray_cr(resource), True)
+    request = SchedulingRequest(
+        disable_launch_config_check=True,
+        node_type_configs=types.get_node_type_configs(),
+        resource_requests=list(state.pending_resource_requests),
+        gang_resource_requests=list(state.pending_gang_resource_requests),
+    )
+    launches = ResourceDemandScheduler().schedule(request).to_launch
+    hosts = {g["groupName"]: g.get("numOfHosts", 1) for g in resource["spec"]["workerGroupSpecs"]}
+    return {each.instance_type: each.count // hosts[each.instance_type] for each in launches}
+
+
+@pytest.mark.parametrize(
+    ("options", "replicas"),
+    [
+        ({"topology": "v6e:4x4"}, {"tpu": 1}),
+        ({"accelerator": "gpu", "ranks": 8}, {"gpu": 2}),
+        ({"accelerator": "gpu", "ranks": (8, 16), "max_restarts": 1}, {"gpu": 2}),
+    ],
+    ids=str,
+)
+def test_the_shipped_pools_scale_from_zero_for_our_requests(nodes, options, replicas):
+    resource = yaml.safe_load((ROOT / "clusters/kuberay/ray-cluster.yaml").read_text())
+    waiting = spawn(lambda: launch(print, placement_timeout=5, **options))
+    eventually(lambda: replicas_for_what_is_pending(resource) == replicas, seconds=20)
+    assert "no room" in str(waiting.exception())
+    eventually(lambda: not replicas_for_what_is_pending(resource), seconds=20)
+
+
 def test_gpu_ranks_are_packed_by_node_and_wait_for_a_pool_that_grows(nodes, capfd):
     first = nodes.add({"CUDA_VISIBLE_DEVICES": "4,6"}, num_cpus=2, num_gpus=2)
     with pytest.raises(CheckpointError, match="no room after 1 s: .*3 ranks need 3 GPU"):
@@ -71,11 +110,14 @@ def test_a_whole_tpu_slice_is_reserved_and_ranked_by_worker_id(nodes):
     hosts = {}
     for name, worker in (("b", 1), ("a", 1), ("a", 0)):  # slice b lacks its first host
         described = {"TPU_ACCELERATOR_TYPE": "v4-16", "TPU_NAME": name, "TPU_TOPOLOGY": "2x2x2"}
-        node = nodes.add(described | {"TPU_WORKER_ID": str(worker)}, resources={"TPU": 4})
+        node = nodes.add(
+            described | {"TPU_WORKER_ID": str(worker)}, resources={"TPU": 4}, num_cpus=3
+        )
         hosts[name, worker] = node.node_id
-    names = ("RANK", "TPU_WORKER_ID", "TPU_WORKER_HOSTNAMES", "PJRT_DEVICE")
+    names = ("RANK", "TPU_WORKER_ID", "TPU_WORKER_HOSTNAMES", "PJRT_DEVICE", "OMP_NUM_THREADS")
     assert launch(surroundings, *names, accelerator="tpu", topology="2x2x2") == [
-        (hosts["a", rank], str(rank), str(rank), "127.0.0.1,127.0.0.1", "TPU") for rank in (0, 1)
+        (hosts["a", rank], str(rank), str(rank), "127.0.0.1,127.0.0.1", "TPU", "3")
+        for rank in (0, 1)
     ]
     with pytest.raises(CheckpointError, match="has 2 hosts and takes one rank on each"):
         launch(print, ranks=8, accelerator="tpu")
@@ -83,6 +125,17 @@ def test_a_whole_tpu_slice_is_reserved_and_ranked_by_worker_id(nodes):
     while ray.available_resources().get("TPU-v4-16-head") != 1:
         assert time.monotonic() < deadline, "the slice should have been given back"
         time.sleep(0.2)
+
+
+def test_a_job_takes_the_slice_that_comes_while_it_waits(nodes):
+    waiting = spawn(lambda: launch(dist.get_rank, topology="v4:2x2x2", placement_timeout=90))
+    eventually(
+        lambda: any(g["state"] == "PENDING" for g in ray.util.placement_group_table().values())
+    )
+    for worker in "10":
+        described = {"TPU_ACCELERATOR_TYPE": "v4-16", "TPU_NAME": "new", "TPU_TOPOLOGY": "2x2x2"}
+        nodes.add(described | {"TPU_WORKER_ID": worker}, resources={"TPU": 4})
+    assert waiting.result() == [0, 1]
 
 
 def train_on_local_disks(run, steps, exports=()):

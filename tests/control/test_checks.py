@@ -1,11 +1,15 @@
 """`maybe_save` waits for no rank, and yet all act at one step. On a fake clock."""
 
 import os
+import re
+import time
 from collections import Counter
+from contextlib import suppress
+from unittest.mock import patch
 
 import pytest
 from dict_storage import DictPath, stored_in
-from helpers import NODES, filled
+from helpers import NODES, eventually, filled, on_a_store, on_threads, steps_of
 from simulation import Simulation
 
 from orchestrator import Checkpointer, CheckpointError
@@ -89,3 +93,37 @@ def test_a_rank_that_never_checks_is_named():
     first, _, last = simulate(0, train)
     for error in (first, last):
         assert "maybe_save(step=1) failed: timed out after 100 s, waiting for rank 1" in str(error)
+
+
+@pytest.mark.parametrize("extra", [0, 1])
+def test_without_ray_a_rank_may_still_check_once_rank_0_has_closed(run, extra):
+    def train(rank):
+        with Checkpointer(run, filled(0), save_every=100) as checkpoints:
+            for step in range(1, 5 + rank * extra):
+                checkpoints.maybe_save(step)
+                if rank == 1:
+                    eventually(checkpoints._session.link._lost.done)
+                    time.sleep(0.05)
+
+    first, second = on_a_store(2, train)
+    assert first is None
+    assert re.search("step=5.*rank 0.*has closed", str(second)) if extra else second is None
+
+
+def test_a_check_that_is_interrupted_still_counts(run):
+    def train(rank):
+        with Checkpointer(run, filled(0)) as checkpoints:
+            with patch.object(checkpoints._policy._checks, "_keep_listening") as listen:
+                listen.side_effect = KeyboardInterrupt if rank else None
+                with suppress(KeyboardInterrupt):
+                    checkpoints.maybe_save(1)
+            checkpoints._context.is_preempted = lambda: True
+            return checkpoints.maybe_save(2).wait()
+
+    first, second = on_threads(2, train)
+    assert first == second and steps_of(run) == [2]
+
+
+def test_ranks_that_count_different_steps_are_refused(run):
+    for error in on_threads(2, lambda rank: Checkpointer(run, filled(0), save_every=1 + rank)):
+        assert "ranks 0 and 1 differ in save_every" in str(error)

@@ -17,6 +17,8 @@ from ray.autoscaler._private.util import prepare_config, validate_config
 from ray.util.tpu import get_tpu_worker_resources
 
 from orchestrator.cli.run import run as run_command
+from orchestrator.control.world import World
+from orchestrator.save.admission import Room, _check_room
 
 
 def load(name):
@@ -24,13 +26,49 @@ def load(name):
 
 
 CLUSTER, JOB = load("kuberay/ray-cluster.yaml"), load("kuberay/ray-job.yaml")
+SPOT = load("kuberay/ray-job-spot.yaml")
+GIB = 1 << 30
+# As PyPI's wheels are built. A new pin needs a new row, and then perhaps another base image.
+CUDA_OF_TORCH = {"2.13.0": "13.0"}
 
 
-def test_the_job_brings_the_same_cluster_and_a_command_that_parses(monkeypatch):
+def options_of(job):
+    _, _, *arguments = shlex.split(
+        job["spec"]["entrypoint"].replace("/opt/orchestrator", str(ROOT))
+    )
+    return run_command.make_context("run", arguments).params
+
+
+def test_the_job_brings_the_same_cluster_and_a_command_that_parses():
     assert JOB["spec"]["rayClusterSpec"] == CLUSTER["spec"]
-    monkeypatch.chdir(ROOT)
-    _, _, *arguments = shlex.split(JOB["spec"]["entrypoint"].replace("/opt/orchestrator/", ""))
-    assert run_command.make_context("run", arguments).params["ranks"] == (8, 8)
+    assert options_of(JOB)["ranks"] == (8, 8)
+
+
+def test_the_spot_job_can_grow_to_its_whole_pool():
+    options, cluster = options_of(SPOT), CLUSTER | {"spec": SPOT["spec"]["rayClusterSpec"]}
+    pool = _derive_autoscaling_config_from_ray_cr(cluster)["available_node_types"]["gpu"]
+    assert options["ranks"] == (8, pool["max_workers"] * pool["resources"]["GPU"])
+    assert options["standby"] and options["max_restarts"]
+
+
+@pytest.mark.parametrize(("group", "ranks", "state"), [(0, 4, 26), (1, 1, 95)])
+def test_pods_have_room_for_the_snapshots_that_the_manual_says(group, ranks, state):
+    def free(spec, processes):
+        limit = spec["template"]["spec"]["containers"][0]["resources"]["limits"]["memory"]
+        store = int(spec["rayStartParams"]["object-store-memory"])
+        return int(0.95 * int(limit.removesuffix("Gi")) * GIB) - store - processes * 5 * GIB
+
+    assert f"| {state} GiB |" in (ROOT / "docs/clusters.md").read_text()
+    transfer = state * GIB if group else 0  # XLA's copy on the host
+    room = Room(free(CLUSTER["spec"]["workerGroupSpecs"][group], ranks) - transfer, 0, None)
+    _check_room({0: room, 1: room}, [state * GIB] * 2, World(("one", "another")))
+    assert group or free(CLUSTER["spec"]["headGroupSpec"], 1) >= 2 * state * GIB
+
+
+def test_the_gpu_image_has_the_cuda_of_the_pinned_torch():
+    pinned = re.search(r"^torch==(.+)", (ROOT / "constraints.txt").read_text(), re.MULTILINE)[1]
+    base = f"-py311-cu{CUDA_OF_TORCH[pinned].replace('.', '')} AS gpu"
+    assert base in (ROOT / "clusters/images/Dockerfile").read_text()
 
 
 def test_rays_autoscaler_understands_both_pools():
@@ -43,8 +81,11 @@ def test_rays_autoscaler_understands_both_pools():
     assert math.prod(map(int, topology.split("x"))) == 4 * tpu["numOfHosts"]
 
 
-def test_every_pod_has_the_volume_the_metrics_port_and_time_for_a_last_save():
-    spec, claim = CLUSTER["spec"], load("kuberay/storage.yaml")["metadata"]["name"]
+@pytest.mark.parametrize("spec", [CLUSTER["spec"], SPOT["spec"]["rayClusterSpec"]])
+def test_every_pod_has_the_volume_the_metrics_port_and_time_for_a_last_save(spec):
+    claim = load("kuberay/storage.yaml")["metadata"]["name"]
+    (first,) = spec["headGroupSpec"]["template"]["spec"]["initContainers"]
+    assert first["command"] == ["chown", "1000:100", first["volumeMounts"][0]["mountPath"]]
     (endpoint,) = load("kuberay/pod-monitor.yaml")["spec"]["podMetricsEndpoints"]
     assert endpoint["authorization"]["credentials"]["name"] == spec["authOptions"]["secretName"]
     for group in (spec["headGroupSpec"], *spec["workerGroupSpecs"]):
@@ -86,7 +127,7 @@ def closed(schema):
 
 
 @pytest.mark.skipif("KUBERAY_CRDS" not in os.environ, reason="set KUBERAY_CRDS to KubeRay's CRDs")
-@pytest.mark.parametrize("resource", [CLUSTER, JOB], ids=lambda resource: resource["kind"])
+@pytest.mark.parametrize("resource", [CLUSTER, JOB, SPOT], ids=lambda resource: resource["kind"])
 def test_kuberays_schemas_accept_the_files(resource):
     (file,) = Path(os.environ["KUBERAY_CRDS"]).glob(f"*{resource['kind'].lower()}s.yaml")
     versions = yaml.load(file.read_text(), yaml.CSafeLoader)["spec"]["versions"]

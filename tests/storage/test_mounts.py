@@ -6,6 +6,7 @@ import threading
 import time
 from unittest.mock import patch
 
+import pytest
 from helpers import (
     NODES,
     exported,
@@ -16,7 +17,7 @@ from helpers import (
     value_of,
 )
 
-from orchestrator import Checkpointer
+from orchestrator import Checkpointer, CheckpointError
 from orchestrator.storage.local import LocalPath
 
 
@@ -65,3 +66,42 @@ def test_nodes_that_turn_out_to_share_a_disk_write_it_once(run, tmp_path):
 
     assert on_threads(3, train, NODES) == [3] * 3
     assert steps_of(run) == [3] and value_of(exported(tmp_path / "out").values()) == 3
+
+
+def test_a_mount_that_caches_a_files_absence_does_not_delay_fencing(run):
+    stat = os.stat
+
+    def cached_stat(path, **options):
+        if str(path).endswith("epoch-2"):
+            raise FileNotFoundError(errno.ENOENT, "as NFS remembers it", path)
+        return stat(path, **options)
+
+    with Checkpointer(run, filled(1)) as old:
+        old.save(1).wait()
+        with Checkpointer(run, filled(2)) as new:
+            new.save(2)
+        with (
+            patch.object(os, "stat", cached_stat),
+            pytest.raises(CheckpointError, match="superseded"),
+        ):
+            old.save(3).wait()
+    assert steps_of(run) == [1, 2]
+
+
+def not_permitted(*arguments, **keywords):
+    raise PermissionError(errno.EPERM, "Operation not permitted")
+
+
+def test_a_mount_that_cannot_delete_is_refused_on_opening(run):
+    with patch.object(os, "unlink", not_permitted):
+        with pytest.raises(CheckpointError, match="cannot be deleted.*--allow-delete"):
+            Checkpointer(run, filled(0))
+
+
+def test_a_mount_that_deletes_files_but_no_folders_is_pruned(run):
+    with patch.multiple(os, rmdir=not_permitted, replace=not_permitted, link=not_permitted):
+        with Checkpointer(run, filled(3), keep_last=1) as checkpoints:
+            for step in (1, 2, 3):
+                checkpoints.save(step)
+    assert restored_value(run) == (3, 3)
+    assert {file.parent.name for file in run.glob("step-*/*")} == {"step-00000003_e1_s3"}

@@ -14,7 +14,6 @@ from typing import Any
 from orchestrator.errors import CheckpointError
 from orchestrator.formats.ours.manifest import FORMAT, MANIFEST, VERSION, Manifest
 from orchestrator.storage import Location
-from orchestrator.storage.gcs import PART
 from orchestrator.util.threads import prefetch_map
 
 CONTROL = ".orchestrator"
@@ -26,7 +25,6 @@ _EPOCH = re.compile(r"epoch-([0-9]+)")
 _JOB = re.compile(r"job-([0-9]+)-([0-9]+)")
 _ALWAYS_OURS = re.compile(
     rf"rank-[0-9]+-[a-z]+\.safetensors|tensors\.json|manifest\.json\.partial|{re.escape(_DAMAGED)}"
-    rf"|.+{re.escape(PART)}[0-9]+"
 )
 
 # How often a reader moves on to a newer checkpoint, when a job prunes the one that it is reading.
@@ -113,7 +111,7 @@ class Attempt:
             files = self._small_files()
             self.folder.remove_files([MANIFEST])
             self.folder.sync()
-            always = (name for name in self.folder.names() if _ALWAYS_OURS.fullmatch(name))
+            always = filter(_ALWAYS_OURS.fullmatch, map(self.folder.owner_of, self.folder.names()))
             _remove_files(self.folder, {*files, *always})
             self.folder.sync()
             is_empty = set(self.folder.names()) <= {MARK}
@@ -162,7 +160,7 @@ def _remove_files(folder: Location, paths: Collection[str]) -> None:
         _remove_files(folder / name, inside[name])
         if not (folder / name).names():
             (folder / name).remove()
-    folder.remove_files([name for name in names if name in paths])
+    folder.remove_files([name for name in names if folder.owner_of(name) in paths])
 
 
 @dataclass(frozen=True, order=True)
@@ -230,7 +228,8 @@ class Run:
         return epoch
 
     def has_epoch(self, epoch: int) -> bool:
-        return self._claim(epoch).is_file()
+        """By a listing, for which NFS asks its server. It caches a file's absence for a minute."""
+        return self._claim(epoch).name in (self.folder / CONTROL).names()
 
     def reclaim_epoch(self, epoch: int) -> None:
         self._claim(epoch).claim()

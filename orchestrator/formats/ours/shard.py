@@ -1,6 +1,7 @@
 """Our shard files: safetensors whose last tensor holds a checksum for each block of the others."""
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from math import prod
 from typing import NamedTuple
@@ -67,12 +68,16 @@ class Windows:
         self.at = lru_cache(_WINDOWS)(_read_window)
 
 
-def _read_window(reader: "ShardReader", index: int) -> memoryview:
+def _read_window(file: "_File", index: int) -> memoryview:
     """Each overlaps the next, so that a small tensor lies whole in the one where it starts."""
     start = index * _WINDOW_BYTES
-    return memoryview(
-        reader.file.read(start, min(_WINDOW_BYTES + SMALL_BYTES, reader.size - start))
-    )
+    return memoryview(file.place.read(start, min(_WINDOW_BYTES + SMALL_BYTES, file.size - start)))
+
+
+@dataclass(frozen=True, eq=False)
+class _File:
+    place: Location
+    size: int
 
 
 class ShardReader:
@@ -81,7 +86,7 @@ class ShardReader:
     def __init__(self, file: Location, digest: FileDigest, windows: Windows | None = None) -> None:
         self.file, self._windows = file, windows or Windows()
         self._header = read_header(file)
-        self.size = self._header.file_size
+        self._sized = _File(file, self._header.file_size)
         table = self._header.slots.get(TABLE)
         self._table = bytes(self._bytes_of(table)) if table else b""
         if digest_of(self._header, self._table) != digest:
@@ -138,7 +143,7 @@ class ShardReader:
         if (size := slot.stop - slot.start) > SMALL_BYTES:
             return memoryview(self.file.read(slot.start, size))
         index, start = divmod(slot.start, _WINDOW_BYTES)
-        return self._windows.at(self, index)[start : start + size]
+        return self._windows.at(self._sized, index)[start : start + size]
 
     def _read_blocks(self, name: str, offset: int, out: memoryview) -> None:
         self.file.read_into(self.slots[name].start + offset, out)

@@ -2,7 +2,9 @@
 
 import os
 import pickle
+import re
 import subprocess
+import sys
 import warnings
 from pathlib import Path
 from unittest.mock import patch
@@ -293,3 +295,16 @@ def test_the_trainer(run):
     assert steps_of(run) == [2, 4]  # `checkpoint-4` is replaced, as by the stock Trainer
     last = Path(listed(run)[-1]["path"])
     assert_same(*(load_file(f / "adapter_model.safetensors") for f in (run / "adapter", last)))
+
+
+def test_the_tpu_example_resumes_on_another_number_of_chips(tmp_path):
+    def losses(run, steps, chips):
+        call = [sys.executable, ROOT / "examples/tpu_spmd.py", tmp_path / run, f"--steps={steps}"]
+        output = subprocess.check_output(
+            call, env=os.environ | {"CPU_NUM_DEVICES": chips}, text=True
+        )
+        return [float(loss) for loss in re.findall("loss (.+)", output)]
+
+    unbroken = losses("unbroken", 6, "4")
+    assert losses("run", 3, "4") + losses("run", 6, "2") == pytest.approx(unbroken, rel=1e-4)
+    assert len(unbroken) == 6 and unbroken[-1] < unbroken[0]

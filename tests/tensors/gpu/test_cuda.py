@@ -10,7 +10,7 @@ import torch.distributed as dist
 from helpers import assert_same, exported, on_threads, value_of
 from torch import nn
 
-from orchestrator import Checkpointer, CheckpointError
+from orchestrator import Checkpointer, CheckpointError, read
 from orchestrator.save import copying
 from orchestrator.tensors import devices
 
@@ -165,3 +165,41 @@ def test_a_frozen_weight_crosses_the_bus_only_when_it_has_changed(hashed_on_devi
             checkpoints.restore(step=step)
             assert_same(dict(model.state_dict()), weights)
     assert moved == [True, False, True, True, False]
+
+
+def test_a_frozen_weight_that_changes_between_hash_and_copy_fails_one_save(hashed_on_device, run):
+    model, optimizer = build(1)
+    frozen, copy = model[0].weight.requires_grad_(False), devices.copy_to_host
+
+    def change_first(host, live):
+        if live.data_ptr() == frozen.data_ptr():
+            frozen.data.neg_()
+        copy(host, live)
+
+    with Checkpointer(run, model, optimizer, overlap=True) as checkpoints:
+        checkpoints.save(1)
+        steps(model, optimizer, 1)
+        frozen.data.mul_(2)
+        with patch.object(copying, "copy_to_host", change_first):
+            with pytest.raises(CheckpointError, match="'model/0.weight' changed"):
+                checkpoints.save(2).wait()
+        frozen.data.neg_()
+        checkpoints.save(3)
+    assert torch.equal(read(run)["0.weight"], frozen.cpu())
+
+
+@pytest.mark.skipif(not ON_GPU, reason="CUDA graphs need a GPU")
+def test_overlap_saves_the_weights_before_a_replayed_step(run):
+    model = nn.ParameterList([torch.zeros(1 << 26, device=DEVICE)])
+    optimizer, graph = torch.optim.SGD(model.parameters(), lr=1), torch.cuda.CUDAGraph()
+    model[0].grad = torch.full_like(model[0], -1)
+    with torch.cuda.graph(graph):
+        optimizer.step()
+    with Checkpointer(run, model, optimizer, overlap=True) as checkpoints:
+        for step in (1, 2, 3):
+            graph.replay()
+            checkpoints.save(step)
+        graph.replay()
+        for step in (1, 2, 3):
+            checkpoints.restore(step=step)
+            assert value_of(model.parameters()) == step

@@ -1,14 +1,15 @@
-"""Saves, restores, exports and every command, on a real S3 server."""
+"""Saves, restores, exports and every command, on a real S3 server and a GCS emulator."""
 
 import gc
 import itertools
 import os
+import re
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from unittest.mock import patch
+from unittest.mock import AsyncMock, patch
 
 import pytest
 import safetensors.torch
@@ -32,6 +33,9 @@ from orchestrator import Checkpointer, CheckpointError, CheckpointWarning, follo
 from orchestrator.storage import locate
 from orchestrator.storage.objects import PART_BYTES
 
+only_s3 = pytest.mark.parametrize("store", ["s3"], indirect=True)
+only_gs = pytest.mark.parametrize("store", ["gs"], indirect=True)
+
 
 def save(run, *steps, **options):
     for step in steps:
@@ -39,11 +43,17 @@ def save(run, *steps, **options):
             checkpoints.save(step)
 
 
-def download(s3, uri):
-    return safetensors.torch.load(s3.client.cat_file(uri))
+def download(store, uri):
+    return safetensors.torch.load(store.client.cat_file(uri))
 
 
-def test_a_run_resumes_on_other_ranks_and_every_command_reads_it(s3, on_ranks, run, tmp_path):
+def writes(request, name):
+    """S3 has the name in the address, and GCS at the start of the body."""
+    is_named = name in request.path.encode() + request.body[:400]
+    return request.command in ("PUT", "POST") and is_named
+
+
+def test_a_run_resumes_on_other_ranks_and_every_command_reads_it(store, on_ranks, run, tmp_path):
     (saved, losses), _ = on_ranks(2, train_and_save, Setup("fsdp2"), run)
     with pytest.warns(CheckpointWarning):
         restored, later = restore_and_train(Setup("plain", 1), run)
@@ -62,24 +72,24 @@ def test_a_run_resumes_on_other_ranks_and_every_command_reads_it(s3, on_ranks, r
     assert_same(exported(tmp_path / "out"), saved.weights)
 
 
-def test_another_tools_checkpoint_consolidates_from_the_store(s3, run, tmp_path):
+def test_another_tools_checkpoint_consolidates_from_the_store(store, run, tmp_path):
     local = ROOT / "tests/fixtures/foreign/zero3"
     for file in (path for path in local.rglob("*") if path.is_file()):
-        s3.client.pipe_file(f"{run}/{file.relative_to(local)}", file.read_bytes())
+        store.client.pipe_file(f"{run}/{file.relative_to(local)}", file.read_bytes())
     assert command("consolidate", run, tmp_path / "out").exit_code == 0
     assert command("diff", local, tmp_path / "out").exit_code == 0
 
 
-def test_retention_prune_and_exports_delete_only_what_is_theirs(s3, run):
-    s3.client.pipe_file(f"{run}/notes/mine.txt", b"mine")
-    s3.client.pipe_file(f"{run}/out/mine.txt", b"mine")
+def test_retention_prune_and_exports_delete_only_what_is_theirs(store, run):
+    store.client.pipe_file(f"{run}/notes/mine.txt", b"mine")
+    store.client.pipe_file(f"{run}/out/mine.txt", b"mine")
     save(run, 1, 2, 3, keep_last=2)
     assert steps_of(run) == [2, 3]
     assert command("prune", run, "--keep-last", 1).exit_code == 0
     for value, size in ((4, 300), (5, "1GB")):
         with Checkpointer(run, filled(value)) as checkpoints:
             checkpoints.export(f"{run}/out", max_shard_size=size)
-    names = [Path(path).name for folder in ("", "/out") for path in s3.client.ls(run + folder)]
+    names = [Path(path).name for folder in ("", "/out") for path in store.client.ls(run + folder)]
     assert sorted(names) == [
         ".orchestrator",
         "mine.txt",
@@ -88,51 +98,56 @@ def test_retention_prune_and_exports_delete_only_what_is_theirs(s3, run):
         "out",
         "step-00000003_e3_s1",
     ]
-    assert value_of(download(s3, f"{run}/out/model.safetensors").values()) == 5
+    assert value_of(download(store, f"{run}/out/model.safetensors").values()) == 5
 
 
-def test_large_files_go_in_parts_are_read_in_ranges_and_copied_on_the_server(s3, run):
+def test_large_files_go_in_parts_are_read_in_ranges_and_copied_on_the_server(store, run):
     def build():
         return torch.nn.Linear(3200, 3200).requires_grad_(False)
 
     saved, loaded = build(), build()
     with Checkpointer(run, saved, keep_last=1) as checkpoints:
         checkpoints.save(1).wait()
-        parts = [size for _, path, _, size in s3.seen if "partNumber" in path]
-        assert sorted(parts)[1:] == [PART_BYTES] * 4 and PART_BYTES >= 5 << 20
-        s3.seen.clear()
+        parts = [size for _, path, _, size in store.seen if size > 1 << 20]
+        assert sorted(size >> 20 for size in parts)[1:] == [PART_BYTES >> 20] * 4 >= [5] * 4
+        store.seen.clear()
         folder = checkpoints.save(2).wait()
-        assert sum(size for *_, size in s3.seen) < 100_000
-    s3.seen.clear()
+        assert sum(size for *_, size in store.seen) < 100_000
+    store.seen.clear()
     with Checkpointer(run, loaded) as checkpoints:
         checkpoints.restore()
     reads = [
-        headers for method, path, headers, _ in s3.seen if method == "GET" and "frozen" in path
+        headers
+        for method, path, headers, _ in store.seen
+        if method == "GET" and "frozen" in path and (store.protocol == "s3" or "alt=media" in path)
     ]
     assert len(reads) > 10 and all("Range" in headers for headers in reads)
     assert_same(loaded.state_dict(), saved.state_dict())
     assert_same(
-        download(s3, f"{folder}/rank-00000-frozen.safetensors")["model/weight"], saved.weight.data
+        download(store, f"{folder}/rank-00000-frozen.safetensors")["model/weight"],
+        saved.weight.data,
     )
 
 
-def test_parts_go_side_by_side_and_are_put_together_in_order(s3, run):
+@only_s3
+def test_parts_go_side_by_side_and_are_put_together_in_order(store, run):
     data, together = os.urandom(5 * PART_BYTES + 7), threading.Barrier(3, timeout=60)
 
     def hold_parts(request):
         if "partNumber" in request.path:
             together.wait()
 
-    s3.fail = hold_parts
+    store.fail = hold_parts
     (file := locate(run) / "file").write(
         data[at : at + 999_999] for at in range(0, len(data), 999_999)
     )
     with patch("orchestrator.storage.s3._COPY_BYTES", PART_BYTES):
         file.link_to(locate(run) / "copy")
-    assert s3.client.cat_file(f"{run}/file") == data == s3.client.cat_file(f"{run}/copy")
+    assert store.client.cat_file(f"{run}/file") == data == store.client.cat_file(f"{run}/copy")
 
 
-def test_requests_grow_neither_with_small_tensors_nor_with_the_files_to_prune(s3, run):
+@only_s3
+def test_requests_grow_neither_with_small_tensors_nor_with_the_files_to_prune(store, run):
     def requests(ranks, tensors):
         def train(rank):
             model = torch.nn.ParameterList(torch.ones(tensors, 4).unbind())
@@ -141,9 +156,9 @@ def test_requests_grow_neither_with_small_tensors_nor_with_the_files_to_prune(s3
                     checkpoints.save(step).wait()
                 checkpoints.restore()
 
-        s3.seen.clear()
+        store.seen.clear()
         assert on_threads(ranks, train) == [None] * ranks
-        return [(method, path) for method, path, *_ in s3.seen]
+        return [(method, path) for method, path, *_ in store.seen]
 
     assert len(requests(1, 200)) == len(requests(1, 2))
     deletes = [
@@ -153,7 +168,7 @@ def test_requests_grow_neither_with_small_tensors_nor_with_the_files_to_prune(s3
 
 
 @pytest.mark.parametrize("size", [10, 3 * PART_BYTES + 10])
-def test_an_interrupted_upload_leaves_nothing(s3, run, size):
+def test_an_interrupted_upload_leaves_nothing(store, run, size):
     def chunks():
         yield bytes(size)
         raise CheckpointError("interrupted")
@@ -161,8 +176,8 @@ def test_an_interrupted_upload_leaves_nothing(s3, run, size):
     with pytest.raises(CheckpointError, match="interrupted"):
         (locate(run) / "file").write(chunks())
     gc.collect()
-    assert not s3.client.exists(f"{run}/file")
-    assert not s3.client.list_multipart_uploads("bucket")
+    assert not store.client.find(run)
+    assert store.protocol == "gs" or not store.client.list_multipart_uploads("bucket")
 
 
 def test_one_of_many_claims_wins_and_fences_the_older_job(run):
@@ -176,54 +191,59 @@ def test_one_of_many_claims_wins_and_fences_the_older_job(run):
     assert steps_of(run) == [1, 2]
 
 
-def test_a_commit_past_the_first_page_of_a_listing_is_found(s3, run):
+def test_a_commit_past_the_first_page_of_a_listing_is_found(store, run):
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(lambda n: s3.client.pipe_file(f"{run}/log-{n}", b""), range(1100)))
+        list(pool.map(lambda n: store.client.pipe_file(f"{run}/log-{n}", b""), range(1100)))
     save(run, 7)
     assert restored_value(run) == (7, 7)
-    assert any("continuation-token" in path for _, path, *_ in s3.seen)
+    assert any(re.search("continuation-token|pageToken", path) for _, path, *_ in store.seen)
 
 
 @pytest.mark.parametrize(
     "damage", [lambda data: data[:-50], lambda data: data[:4100] + b"x" + data[4101:]]
 )
-def test_damage_is_passed_over(s3, run, damage):
+def test_damage_is_passed_over(store, run, damage):
     save(run, 1, 2)
     shard = f"{listed(run)[-1]['path']}/rank-00000-model.safetensors"
-    s3.client.pipe_file(shard, damage(s3.client.cat_file(shard)))
+    store.client.pipe_file(shard, damage(store.client.cat_file(shard)))
     assert_refused(command("verify", run), "rank-00000-model.safetensors")
     with pytest.warns(CheckpointWarning, match="damaged"):
         assert restored_value(run) == (1, 1)
 
 
-def test_passing_failures_are_retried(s3, run):
-    statuses = itertools.cycle([None] * 5 + [503] + [None] * 7 + [500])
-    s3.fail = lambda request: next(statuses)
+def test_passing_failures_and_throttling_are_retried(store, run):
+    throttled = {"s3": 503, "gs": 429}[store.protocol]
+    statuses = itertools.cycle([None] * 5 + [503] + [None] * 7 + [500] + [None] * 3 + [throttled])
+    store.fail = lambda request: next(statuses)
     save(run, 1)
     assert restored_value(run) == (1, 1)
 
 
-def test_a_lasting_failure_ends_the_save_and_loses_nothing(s3, run):
+def test_a_lasting_failure_ends_the_save_and_loses_nothing(store, run):
     save(run, 1)
-    s3.seen.clear()
-    s3.fail = lambda request: request.command == "PUT" and "manifest" in request.path and 500
+    tries = []
+    store.fail = lambda request: writes(request, b"manifest.json") and not tries.append(1) and 500
     with pytest.raises(CheckpointError, match="'commit'.*object store failed.*manifest.json"):
         save(run, 2, keep_last=1)
-    assert 2 <= sum(method == "PUT" and "manifest" in path for method, path, *_ in s3.seen) <= 30
+    assert 2 <= len(tries) <= 30
     assert restored_value(run) == (1, 1)
 
 
-def test_a_missing_bucket_is_named_and_not_created(s3, run):
+def test_a_missing_bucket_is_named_and_not_created(store, run):
     save(run, 1)
-    with pytest.raises(CheckpointError, match="bucket of s3://typo/run does not exist"):
-        save("s3://typo/run", 1)
-    assert_refused(command("list", "s3://typo/run"), "bucket")
-    assert_refused(command("consolidate", run, "s3://typo/out"), "bucket")
-    assert_refused(command("list", "s3://bucket/typo"), "does not exist")
-    assert "typo" not in s3.client.ls("")
+    typo = f"{store.protocol}://typo"
+    with pytest.raises(CheckpointError, match=f"bucket of {typo}/run.* does not exist"):
+        save(f"{typo}/run", 1)
+    assert_refused(
+        command("list", f"{typo}/run"), "bucket" if store.protocol == "s3" else "does not exist"
+    )
+    assert_refused(command("consolidate", run, f"{typo}/out"), "bucket")
+    assert_refused(command("list", f"{store.protocol}://bucket/typo"), "does not exist")
+    assert not store.client.exists("typo")
 
 
 @pytest.mark.parametrize("secret", ["wrong", None])
+@only_s3
 def test_wrong_or_missing_credentials_give_one_line(run, secret):
     environment = {n: v for n, v in os.environ.items() if secret or "ACCESS_KEY" not in n}
     environment |= {"AWS_SECRET_ACCESS_KEY": secret} if secret else {}
@@ -233,7 +253,7 @@ def test_wrong_or_missing_credentials_give_one_line(run, secret):
     assert "credentials" in result.stderr
 
 
-def test_the_ways_in_and_out_work_on_the_store(s3, run, tmp_path):
+def test_the_ways_in_and_out_work_on_the_store(store, run, tmp_path):
     save(run, 1, 3)
     assert value_of(read(run).values()) == 3
     assert [weights.step for weights in follow(run, timeout=0)] == [3]
@@ -242,5 +262,57 @@ def test_the_ways_in_and_out_work_on_the_store(s3, run, tmp_path):
     assert command("consolidate", run, f"{run}/dcp", "--format", "dcp").exit_code == 0
     assert value_of(read(f"{run}/dcp").values()) == 3
     torch.save(filled(5).state_dict(), file := tmp_path / "theirs.pt")
-    s3.client.pipe_file(f"{run}/theirs.pt", file.read_bytes())
+    store.client.pipe_file(f"{run}/theirs.pt", file.read_bytes())
     assert value_of(read(f"{run}/theirs.pt").values()) == 5
+
+
+@pytest.mark.parametrize("name", [b"epoch-", b"job-", b"manifest.json", b"-model.safetensors"])
+def test_a_write_whose_answer_is_lost_is_still_ours(store, run, name):
+    model, lost = torch.nn.Linear(1500, 1500), set()  # two parts
+
+    def lose_once(request):
+        is_opening = request.path.endswith("?uploads")  # which would only be done again
+        if writes(request, name) and not is_opening and request.path not in lost:
+            return not lost.add(request.path)
+        return False
+
+    store.lose_answer = lose_once
+    with Checkpointer(run, model) as checkpoints:
+        assert checkpoints.save(1).wait().endswith("step-00000001_e1_s1") and lost
+    assert_same(dict(read(run)), dict(model.state_dict()))
+
+
+@only_s3
+def test_a_store_that_cannot_delete_in_bulk_is_pruned(store, run):
+    store.fail = lambda request: request.path.endswith("?delete") and 400
+    save(run, 1, 2, keep_last=1)
+    assert not [path for path in store.client.find(run) if "step-00000001" in path]
+
+
+@only_gs
+def test_more_parts_than_one_request_composes(store, run):
+    data = os.urandom(70_000)
+    with patch("orchestrator.storage.objects.PART_BYTES", 1000):
+        (locate(run) / "file").write([data])
+    assert store.client.cat_file(f"{run}/file") == data and len(store.client.find(run)) == 1
+
+
+@only_gs
+def test_the_parts_of_a_killed_upload_go_with_their_checkpoint(store, run):
+    save(run, 1)
+    folder = listed(run)[0]["path"]
+    for name in ("rank-00007-model.safetensors", "tensors.json", "mine"):
+        store.client.pipe_file(f"{folder}/{name}.orchestrator-part-3", b"left")
+    save(run, 2, keep_last=1)
+    assert [Path(path).name for path in store.client.find(folder)] == ["mine.orchestrator-part-3"]
+
+
+@only_gs
+def test_a_zonal_bucket_is_refused_and_a_hierarchical_one_loses_its_empty_folders(store, run):
+    kind = type(store.client)
+    with patch.object(kind, "_is_zonal_bucket", AsyncMock(return_value=True)):
+        with pytest.raises(CheckpointError, match="zonal bucket.*regional"):
+            save(run, 1)
+    with patch.object(kind, "_hns_rmdir", AsyncMock()) as remove_folder:
+        save(run, 1, 2, keep_last=1)
+    assert any(call.args[0].endswith("step-00000001_e1_s1") for call in remove_folder.mock_calls)

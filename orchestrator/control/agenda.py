@@ -1,9 +1,8 @@
 """The coordinator's part in setting a check for a vote. `control/checks.py` has the ranks'."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
-from orchestrator.control.messages import CHECK, Failure, Leave, Listen, Propose, Reply
+from orchestrator.control.messages import CHECK, Failure, Leave, Propose, Reply
 from orchestrator.control.stop import Stop
 from orchestrator.control.world import World
 
@@ -15,38 +14,36 @@ class _Wanted:
     reply: Reply | None = None
 
 
-class Votes:
+class Agenda:
     def __init__(self, world: World, stop: Stop, timeout: float) -> None:
         self._world, self._stop, self._timeout = world, stop, timeout
         self._wanted: dict[int, _Wanted] = {}  # by number
         self._latest = 0
-        self._left: dict[int, int] = {}  # the checks that such ranks have passed
+        self.left: dict[int, int] = {}  # the checks that such ranks have passed
         self._has_told_of_stop = False
 
-    def receive(self, message: Listen | Leave, now: float) -> bool:
+    def propose(self, message: Propose, now: float) -> bool:
         """Returns whether a waiting rank may now have an answer."""
-        if isinstance(message, Leave):
-            if not self._left:  # a rank that checks more often than this one did must fail
-                self._want(now)
-            self._left[message.rank] = message.checks
-            for each in self._wanted.values():
-                each.checks.setdefault(message.rank, message.checks)
-            return True
-        self._stop.is_polled = True
-        if not isinstance(message, Propose):
-            return False
         if is_new := message.vote > self._latest:
             self._want(now)
         if wanted := self._wanted.get(message.vote):
             wanted.checks[message.rank] = message.checks
         return is_new or bool(wanted and len(wanted.checks) == self._world.size)
 
-    def answer(self, message: Listen, now: float) -> Any:
+    def leave(self, message: Leave, now: float) -> None:
+        if not self.left:  # a rank that checks more often than this one did must fail
+            self._want(now)
+        self.left[message.rank] = message.checks
+        for wanted in self._wanted.values():
+            wanted.checks.setdefault(message.rank, message.checks)
+
+    def is_wanted(self, vote: int, now: float) -> bool:
         if self._stop.is_requested and not self._has_told_of_stop:
             self._has_told_of_stop = True
             self._want(now)
-        if not isinstance(message, Propose):
-            return message.vote <= self._latest or None
+        return vote <= self._latest
+
+    def reply_to(self, message: Propose, now: float) -> Reply | None:
         if not (wanted := self._wanted.get(message.vote)):
             return Reply({}, Failure("the other ranks have long gone on without this one"))
         if not wanted.reply and len(wanted.checks) == self._world.size:
@@ -62,6 +59,6 @@ class Votes:
 
     def _want(self, now: float) -> None:
         self._latest += 1
-        self._wanted[self._latest] = _Wanted(now, dict(self._left))
+        self._wanted[self._latest] = _Wanted(now, dict(self.left))
         # A rank is behind by at most its own, one for a stop and one for a rank that has left.
         self._wanted.pop(self._latest - 4, None)

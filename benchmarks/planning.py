@@ -45,7 +45,7 @@ def offer_with_experts(rank, is_sharded, groups):
     shape, keys = (16384, 4096), [f"model/layers.{n}.experts.{rank % groups}" for n in range(6)]
     weights = [TensorInfo(key, TRAINABLE, "F32", shape, "F32") for key in keys]
     steps = [TensorInfo(f"optimizer/{key}/step", STATISTIC, "F32", (), "F32") for key in keys]
-    text = "\n".join([*LINES, *map(json.dumps, weights + steps)])
+    text = "\n".join([*LINES, *map(json.dumps, weights + steps), ""])
     dense = [rows_of(each, rank, RANKS) if is_sharded else Box.whole(each) for each in SHAPES]
     regions = [*dense, rows_of(shape, rank // groups, RANKS // groups), Box.whole(())]
     cut_of = np.uint32([*range(len(SHAPES))] * (TENSORS // len(SHAPES)) + [5] * 6 + [6] * 6)

@@ -35,7 +35,7 @@ class Offer:
     def of(cls, tensors: Held) -> "Offer":
         cuts: dict[Regions, int] = defaultdict(count().__next__)
         cut_of = np.array([cuts[regions] for _, regions in tensors], np.uint32)
-        lines = "\n".join(json.dumps(info) for info, _ in tensors)
+        lines = "".join(f"{json.dumps(info)}\n" for info, _ in tensors)
         return cls(zlib.compress(lines.encode(), 1), tuple(cuts), cut_of.tobytes())
 
 
@@ -90,7 +90,7 @@ def _number(offers: Mapping[int, Offer]) -> tuple[list[TensorInfo], list[_Listin
     listings = []
     for rank, offer in sorted(offers.items()):
         if offer.infos not in by_text:
-            lines, numbers.rank = zlib.decompress(offer.infos).splitlines(), rank
+            lines, numbers.rank = zlib.decompress(offer.infos).split(b"\n")[:-1], rank
             by_text[offer.infos] = np.fromiter(map(numbers.__getitem__, lines), np.intp, len(lines))
         cut_of = np.frombuffer(offer.cut_of, np.uint32)
         listings.append(_Listing(rank, by_text[offer.infos], cut_of, offer.cuts))

@@ -6,6 +6,8 @@ import sys
 import matplotlib.pyplot as plt
 from measuring import RESULTS
 
+WIDEST = 2.8  # longer bars are cut, and keep their number
+
 files = [
     *sorted(RESULTS.glob("saving-*.json"), reverse=True),
     *(RESULTS / f"{name}.json" for name in ("uploading", "consolidating")),
@@ -18,11 +20,13 @@ axes.barh(
     color=["#2a7ab0" if row["ratio"] <= row["target"] else "#d9822b" for row in rows],
 )
 for place, row in enumerate(rows):
-    axes.text(max(row["ratio"], row["target"]) + 0.03, place, f"{row['ratio']:.2f}", va="center")
+    at = min(max(row["ratio"], row["target"]) + 0.03, WIDEST - 0.25)
+    axes.text(at, place, f"{row['ratio']:.2f}", va="center")
 targets = [row["target"] for row in rows]
 axes.scatter(targets, range(len(rows)), marker="|", s=220, color="black", label="target", zorder=3)
 axes.set_xlabel("ours ÷ the peer in the same run (lower is better)")
 axes.spines[["top", "right"]].set_visible(False)
-axes.margins(x=0.08, y=0.02)
+axes.margins(y=0.02)
+axes.set_xlim(0, WIDEST)
 axes.legend(frameon=False)
 figure.savefig(sys.argv[1], dpi=100)

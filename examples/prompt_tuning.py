@@ -117,6 +117,9 @@ def main():
     except (orchestrator.CheckpointError, OSError) as error:
         sys.exit(f"error: {error}")
 
+    if "://" in adapter:
+        print(f"the adapter is in {adapter}; copy it to a local folder for PEFT to load it")
+        return
     quieten_libraries()
     from peft import PeftModel
     from transformers import AutoModelForCausalLM

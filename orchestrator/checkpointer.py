@@ -448,7 +448,7 @@ class Checkpointer:
         # Last to first, and each whatever becomes of the others. The other ranks need not wait
         # for `on_commit`.
         with ExitStack() as steps:
-            steps.callback(self._policy.sigterm.release)
+            steps.callback(self._policy.close)
             steps.callback(self._writer.hook.wait, self._session.timeout)
             steps.callback(self._leave, reason)
             self._wait()

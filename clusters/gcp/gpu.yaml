@@ -66,5 +66,5 @@ available_node_types:
           type: PERSISTENT
           initializeParams:
             diskSizeGb: 200
-            # Any image family with an NVIDIA driver and the container toolkit.
+            # Any image family with an NVIDIA driver from 580 on, and the container toolkit.
             sourceImage: projects/deeplearning-platform-release/global/images/family/GPU_IMAGE_FAMILY

@@ -1,5 +1,5 @@
 # One job on a cluster of its own, which is deleted afterwards. Only the pool that the entry point
-# asks for grows: for TPUs, put `--topology v6e:4x4` in place of `--accelerator gpu --ranks 8`.
+# asks for grows: for TPUs, run `orchestrator run --topology v6e:4x4` with examples/tpu_spmd.py.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:

@@ -1,5 +1,6 @@
 """A rank's part in deciding, alike with the others, whether to save and whether to stop."""
 
+import logging
 from typing import NoReturn
 
 from orchestrator.control import runner
@@ -12,6 +13,8 @@ from orchestrator.run.hooks import CommitHook
 from orchestrator.run.schedule import Due, Schedule
 from orchestrator.run.sigterm import Sigterm
 from orchestrator.run.stopping import Restarting, Vote, vote_plan
+
+log = logging.getLogger("orchestrator")
 
 
 class Policy:
@@ -52,6 +55,11 @@ class Policy:
         if due:
             self.schedule.mark(due, step)
         return due
+
+    def close(self) -> None:
+        if self.sigterm.is_received and self.sigterm.is_polled and not self._context.has_stopped:
+            log.warning("SIGTERM came after some rank's last check for it, so nothing was stopped")
+        self.sigterm.release()
 
     def uptime(self) -> Uptime:
         return self.schedule.uptime(self.is_stopped)

@@ -1,9 +1,11 @@
 """SIGTERM, and `should_stop`."""
 
+import logging
 import os
 import signal
 import subprocess
 import sys
+from unittest.mock import patch
 
 import pytest
 import torch.distributed as dist
@@ -84,3 +86,11 @@ def test_a_signal_reaches_the_checkpointer_that_is_still_open(run):
     with second:
         signal.raise_signal(signal.SIGTERM)
         assert second.should_stop()
+
+
+def test_a_signal_after_the_last_check_is_not_dropped_in_silence(run, caplog):
+    with patch.object(logging.getLogger("orchestrator"), "propagate", True):
+        with Checkpointer(run, filled(0)) as checkpoints:
+            assert not checkpoints.should_stop()
+            signal.raise_signal(signal.SIGTERM)
+    assert "SIGTERM came after" in caplog.text

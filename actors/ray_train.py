@@ -18,7 +18,7 @@ from orchestrator.util.waiting import wait_with_notices
 
 _START_SECONDS = 30  # for the coordinator's process
 
-_joined: dict[str, RankContext] = {}
+_joined: dict[str, tuple[RankContext, Any]] = {}  # each with the handle that keeps its actor alive
 
 
 def join_workers(rank: int, size: int, timeout: float) -> RankContext:
@@ -30,8 +30,8 @@ def join_workers(rank: int, size: int, timeout: float) -> RankContext:
         named = CoordinatorActor.options(name=f"train-{group}/{COORDINATOR}", get_if_exists=True)
         coordinator = named.remote("Ray Train")
         nodes = _wait_for_all(coordinator, {rank: Node.here()}, size, timeout)
-        _joined[group] = Contacts(coordinator, 0, nodes).context_of(rank)
-    return _joined[group]
+        _joined[group] = Contacts(coordinator, 0, nodes).context_of(rank), coordinator
+    return _joined[group][0]
 
 
 def is_preempted() -> bool:

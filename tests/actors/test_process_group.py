@@ -68,6 +68,7 @@ def start_in_each_way():
     return seen
 
 
+@pytest.mark.usefixtures("on_ranks")  # to run among the tests that leave an embedded Ray behind
 def test_the_backend_and_the_timeout_are_those_that_were_asked_for():
     for seen in launch(start_in_each_way, ranks=2):
         assert seen == dict.fromkeys(seen, ("gloo", TIMEOUT, 2)) and len(seen) == 5

@@ -40,6 +40,8 @@ try:
             checkpoints.maybe_save(step)
             if checkpoints.stopped:
                 break
+            if fault == "SIGTERM":
+                dist.barrier()  # as training would, or rank 1 could finish before it hears of it
 except CheckpointError as error:
     sys.exit(f"caught: {error}")
 assert "ray" not in sys.modules

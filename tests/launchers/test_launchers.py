@@ -90,8 +90,10 @@ def test_a_restart_by_torchrun_goes_on_from_the_last_commit_and_never_imports_ra
 
 def test_sigterm_on_one_rank_saves_and_stops_all(run):
     with bare_ranks(sys.executable, JOB, run, "SIGTERM") as ranks:
-        assert all("has 6 at step 3" in output_of(rank) for rank in ranks)
-    assert steps_of(run) == [2, 3]
+        outputs = [output_of(rank) for rank in ranks]
+    # Rank 1 waits for nobody, so it may have passed step 3 by the time of the signal.
+    ending = {(2, 3): "has 6 at step 3", (2, 4): "has 10 at step 4"}[tuple(steps_of(run))]
+    assert all(ending in output for output in outputs)
 
 
 @pytest.mark.parametrize(

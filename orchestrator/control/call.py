@@ -26,6 +26,7 @@ class Call:
         self.remaining = set(self.steps)  # neither passed nor cancelled
         self.notified: set[int] = set()  # the ranks that know of the end
         self.in_collective: set[int] = set()  # the ranks that went in and have not come out
+        self._shared_replies: dict[tuple[str, ...], Reply] = {}
 
     @property
     def ended(self) -> bool:
@@ -69,13 +70,17 @@ class Call:
             for step in self.running()
         )
 
-    def decisions_for(self, rank: int, names: tuple[str, ...]) -> dict[str, Any]:
-        return {name: self.decisions[name].for_rank(rank) for name in names}
+    def reply(self, rank: int, names: tuple[str, ...]) -> Reply:
+        """Those decisions. Ranks that have none of their own share one object, pickled once."""
+        is_own = any(rank in self.decisions[name].by_rank for name in names)
+        if is_own or not (reply := self._shared_replies.get(names)):
+            reply = Reply({name: self.decisions[name].for_rank(rank) for name in names})
+        return reply if is_own else self._shared_replies.setdefault(names, reply)
 
     def ending(self, rank: int) -> Reply:
         if self.failures:
             return Reply({}, self.failure)
-        return Reply(self.decisions_for(rank, self.dag.decisions))
+        return self.reply(rank, self.dag.decisions)
 
     def duration(self, name: str) -> float:
         """Of a step that has passed."""

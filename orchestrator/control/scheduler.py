@@ -1,7 +1,7 @@
 """The state machine that releases steps. It has no threads, no clock and no Ray."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from orchestrator.control.agenda import Agenda
@@ -193,8 +193,8 @@ class Scheduler:
         step = call.steps[poll.step]
         if step.collective:
             call.in_collective.add(rank)
-        timeline = call.timeline() if step.wants_timeline else None
-        return Reply(call.decisions_for(rank, step.decisions), None, timeline)
+        reply = call.reply(rank, step.decisions)
+        return replace(reply, timeline=call.timeline()) if step.wants_timeline else reply
 
     def _end_of(self, question: Poll | Abandon) -> Reply:
         call = self._calls[question.call]

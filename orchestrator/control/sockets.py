@@ -38,24 +38,36 @@ class Port(NamedTuple):
     secret: bytes
 
 
-def _frame(number: int, value: object) -> bytes:
-    data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+def _frame(number: int, data: bytes) -> bytes:
     return _HEAD.pack(len(data), number) + data
+
+
+class _Pickler:
+    """It remembers the last answer, since one goes to nearly all ranks in a row."""
+
+    def __init__(self) -> None:
+        self._answer, self._data = object(), b""
+
+    def dumps(self, answer: object) -> bytes:
+        if answer is not self._answer:
+            self._answer, self._data = answer, pickle.dumps(answer)
+        return self._data
 
 
 async def serve(host: str, ask: Ask) -> Port:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # each rank takes a descriptor
     secret, loop = secrets.token_bytes(32), asyncio.get_running_loop()
-    server = await loop.create_server(partial(_Connection, secret, ask), host, 0, backlog=_BACKLOG)
+    connection = partial(_Connection, secret, ask, _Pickler())
+    server = await loop.create_server(connection, host, 0, backlog=_BACKLOG)
     return Port(host, server.sockets[0].getsockname()[1], secret)
 
 
 class _Connection(asyncio.Protocol):
     """The coordinator's end."""
 
-    def __init__(self, secret: bytes, ask: Ask) -> None:
-        self._secret, self._ask = secret, ask
+    def __init__(self, secret: bytes, ask: Ask, pickler: _Pickler) -> None:
+        self._secret, self._ask, self._pickler = secret, ask, pickler
         self._is_admitted = False
         self._received = bytearray()
 
@@ -86,7 +98,7 @@ class _Connection(asyncio.Protocol):
 
     def _respond(self, number: int, answer: object) -> None:
         if not self._transport.is_closing():
-            self._transport.write(_frame(number, answer))
+            self._transport.write(_frame(number, self._pickler.dumps(answer)))
 
 
 class SocketLink:
@@ -108,14 +120,14 @@ class SocketLink:
         spawn(self._send, is_endless=True)
 
     def send(self, message: Message) -> None:
-        self._outbox.put(_frame(0, (self._attempt, message)))
+        self._outbox.put(_frame(0, pickle.dumps((self._attempt, message))))
 
     def request(self, message: Message, timeout: float) -> Any:
         number = next(self._numbers)
         answer = self._answers[number] = Future()
         either: list[Future[Any]] = [answer, self._receiving]
         try:
-            self._outbox.put(_frame(number, (self._attempt, message)))
+            self._outbox.put(_frame(number, pickle.dumps((self._attempt, message))))
             wait_for_answer(lambda most: wait(either, most, FIRST_COMPLETED).done, timeout)
         finally:
             del self._answers[number]

@@ -94,7 +94,6 @@ class Capture:
     fingerprints: Mapping[PieceId, bytes]  # those that the offering has needed
     omitted: Omitted
     expected: Assignment | None  # the last one, if this rank's pieces are as they were
-    ahead: list[Any] = field(default_factory=list)  # the copy that was made by that one
 
 
 def arrive(scope: Scope) -> Capture:

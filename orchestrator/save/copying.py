@@ -23,18 +23,26 @@ class Copy(NamedTuple):
     done: Future[dict[PieceId, bytes]]  # gives the fingerprints of replicated pieces
 
 
-def copy_ahead(capture: Capture) -> None:
-    """While the ranks meet. Another rank's change may yet overturn the assignment."""
-    if capture.expected and not capture.scope.overlap:
-        capture.ahead.append(copy_state(capture, capture.expected))
+class Copier:
+    """For one call."""
 
+    def __init__(self) -> None:
+        self._ahead: Copy | None = None
 
-def copy_state(capture: Capture, assignment: Assignment) -> Copy:
-    if capture.ahead:
-        ahead: Copy = capture.ahead.pop()
-        if ahead.assignment is assignment:
+    def copy_ahead(self, capture: Capture) -> None:
+        """While the ranks meet. Another rank's change may yet overturn the assignment."""
+        if capture.expected and not capture.scope.overlap:
+            self._ahead = _copy(capture, capture.expected)
+
+    def copy(self, capture: Capture, assignment: Assignment) -> Copy:
+        ahead, self._ahead = self._ahead, None
+        if ahead and ahead.assignment is assignment:
             return ahead
         del ahead  # its buffer may have to make way for a larger one
+        return _copy(capture, assignment)
+
+
+def _copy(capture: Capture, assignment: Assignment) -> Copy:
     workspace = capture.scope.workspace
     workspace.step_guard.wait()  # a save that failed may still be copying
     pieces = [

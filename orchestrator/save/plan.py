@@ -14,7 +14,7 @@ from orchestrator.save.adapters import AdapterWeights, gather, prompt_forward
 from orchestrator.save.admission import admit
 from orchestrator.save.capture import Scope, arrive, transfer
 from orchestrator.save.commit import Contents, SaveRequest, begin, commit, commit_to_scratch
-from orchestrator.save.copying import copy_ahead
+from orchestrator.save.copying import Copier
 from orchestrator.save.keeping import KeepRequest, copy, keep, seal
 from orchestrator.save.mirror import mirror
 from orchestrator.save.reports import (
@@ -128,10 +128,11 @@ def _add_snapshot(
         adapters = plan.step(gather, capture, assignment, thread=TRAINING, collective=True)
     if scope.has_prompts:
         adapters = plan.step(prompt_forward, capture, adapters, thread=TRAINING, collective=True)
+    copier = Copier()
     taken = plan.step(
-        take_snapshot, rank, capture, assignment, adapters, name="snapshot", thread=TRAINING
+        take_snapshot, rank, capture, assignment, adapters, copier, name="snapshot", thread=TRAINING
     )
-    plan.head_start(taken, copy_ahead, capture)
+    plan.head_start(taken, copier.copy_ahead, capture)
     plan.decide(for_monitoring, taken.map(lambda taken: taken.paused))
     unbuffered = taken.map(lambda taken: taken.unbuffered) if scope.has_budget else None
     return taken.map(lambda taken: taken.snapshot), unbuffered

@@ -18,7 +18,7 @@ from orchestrator.libraries.model_files import ModelFiles, OtherStages
 from orchestrator.save.adapters import AdapterWeights
 from orchestrator.save.assignment import Assignment
 from orchestrator.save.capture import Capture, Document
-from orchestrator.save.copying import copy_state
+from orchestrator.save.copying import Copier
 from orchestrator.save.divergence import find_non_finite
 from orchestrator.save.files import Packed, ShardFile, SmallFile, state_shard
 from orchestrator.save.replicas import PieceId
@@ -125,10 +125,10 @@ class Taken(NamedTuple):
 
 
 def take_snapshot(
-    rank: Rank, capture: Capture, assignment: Assignment, adapters: AdapterWeights
+    rank: Rank, capture: Capture, assignment: Assignment, adapters: AdapterWeights, copier: Copier
 ) -> Taken:
     scope, workspace = capture.scope, capture.scope.workspace
-    _, pieces, buffer, copies, copied = copy_state(capture, assignment)
+    _, pieces, buffer, copies, copied = copier.copy(capture, assignment)
     for files in capture.model_files.values() if assignment.catalog and not scope.only else ():
         files.rehearse()
     models = {name: (files, files.freeze_configs()) for name, files in capture.model_files.items()}

@@ -43,6 +43,19 @@ def test_ranks_save_over_them(served, run):
         assert restored_value(run) == (1, 7)
 
 
+def test_an_answer_that_goes_to_many_is_pickled_once(served):
+    class Answer:
+        def __reduce__(self):
+            pickled.append(self)
+            return int, (len(pickled),)
+
+    pickled, shared = [], Answer()
+    answers = iter([shared, shared, Answer(), None])
+    port = served(lambda attempt, message, respond: respond(next(answers)))
+    got = [SocketLink(port, 0).request(Join(0, rank, "", 1, ()), 60) for rank in range(4)]
+    assert got == [1, 1, 2, None]
+
+
 def test_large_and_small_messages_keep_their_order(served):
     heard = []
 

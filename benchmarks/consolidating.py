@@ -5,6 +5,7 @@ Sources are in the page cache, and the output goes to memory (/dev/shm), so no d
 """
 
 import compileall
+import ctypes
 import json
 import shutil
 import statistics
@@ -183,6 +184,7 @@ def stream(report, home):
     }
     watch = Stopwatch()
     for name, read in [*contenders.items()] * (ROUNDS + 1):
+        ctypes.CDLL(None).malloc_trim(0)  # or one of them may find the other's pages in the heap
         watch.start()
         tensors = read()
         watch.lap(name)

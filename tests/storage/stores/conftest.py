@@ -60,6 +60,10 @@ class GcsProxy(Proxy):
     def answer(self):
         url = urlsplit(self.path)
         query = dict(parse_qsl(url.query))
+        if query.get("uploadType") == "multipart":
+            # gcsfs ends the data with a bare LF, so the emulator's parser would eat a last CR.
+            self.body = b"\r\n--".join(self.body.rsplit(b"\n--", 1))
+            self.headers.replace_header("Content-Length", str(len(self.body)))
         with self.one_at_a_time:
             if query.get("ifGenerationMatch") == "0":
                 name = json.loads(self.body[self.body.index(b"{") :].partition(b"\n--")[0])["name"]

@@ -16,9 +16,13 @@ ELEMENTS = 1 << 48
 EXPANDED_ELEMENTS = 1 << 28
 NESTING = 100
 
+_USUAL_BYTES = 1 << 20
+
 
 def read_small(file: Location) -> bytes:
-    """A file that is parsed in memory."""
+    """A file that is parsed in memory. Most take an object store one request."""
+    if len(opening := file.opening(_USUAL_BYTES)) < _USUAL_BYTES:
+        return opening
     if (size := file.size()) > METADATA_BYTES:
         raise DamageError(f"{file} is larger than the limit of {METADATA_BYTES >> 20} MiB")
     return file.read(0, size)

@@ -26,6 +26,7 @@ Loaded = dict[str, dict[str, Tensor]]  # by model and name: what `load_state_dic
 _Piece = tuple[Region, Tensor, Readable]
 
 _BATCH = 32  # of small pieces, which one request mostly serves together
+_AHEAD = 16  # so that one slow read does not hold up the others
 
 
 def load(rank: Rank, targets: Targets, folder: Location, matched: Match) -> Loaded:
@@ -59,7 +60,7 @@ def _load(pieces: list[_Piece], batch: int, readers: int) -> None:
         for box, target in boxed(region, view, stored.shape)
     )
     batches = iter(lambda: [*islice(chunks, batch)], [])
-    loading = prefetch_map(lambda each: [*starmap(load_into, each)], batches, readers)
+    loading = prefetch_map(lambda each: [*starmap(load_into, each)], batches, readers, _AHEAD)
     with closing(loading):  # so that no read outlasts this step
         for _ in track_progress(loading):
             pass

@@ -40,6 +40,7 @@ def match(rank: Rank, targets: Targets, folder: Location, request: RestoreReques
 def _match_ours(
     rank: Rank, targets: Targets, checkpoint: Checkpoint, request: RestoreRequest
 ) -> Match:
+    checkpoint.open_ahead(rank.index)
     manifest, mismatches = checkpoint.manifest, Mismatches(request.strict)
     restored = Restored(manifest.step, str(checkpoint.folder), manifest.metrics)
     found = Match(restored, request.weights_only, mismatches, checkpoint.entries)

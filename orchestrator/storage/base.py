@@ -66,6 +66,10 @@ class Location(ABC):
         """Whether this stands for something that lies elsewhere."""
         return False
 
+    def opening(self, most: int) -> bytes:
+        """The first `most` bytes of a file, or all of a shorter one."""
+        return self.read(0, min(self.size(), most))
+
     def modified(self) -> float | None:
         """Of a file, in seconds. It is only ever a hint."""
         return None

@@ -89,16 +89,11 @@ class ObjectPath(Location):
             raise IsADirectoryError(errno.EISDIR, "Not a file", str(self))
         return int(info["size"])
 
+    def opening(self, most: int) -> bytes:
+        return self._range(0, most)
+
     def read_into(self, offset: int, out: memoryview) -> None:
-        if not out:
-            return
-        data, stop = b"", offset + len(out)
-        try:
-            with self._store() as store:
-                data = store.cat_file(self.path, start=offset, end=stop)
-        except OSError:
-            if offset < self.size():  # a range that starts past the end is refused, not cut
-                raise
+        data = self._range(offset, stop := offset + len(out)) if out else b""
         if len(data) < len(out):
             raise self._cut_short(stop)
         out[:] = data
@@ -144,6 +139,16 @@ class ObjectPath(Location):
     def remove_files(self, names: Sequence[str]) -> None:
         # Not by the clients' own `rm`, which takes brackets and stars for patterns.
         deque(prefetch_map(lambda name: (self / name)._remove_object(), names, STREAMS), 0)
+
+    def _range(self, start: int, stop: int) -> bytes:
+        """As much of it as the file has."""
+        try:
+            with self._store() as store:
+                return bytes(store.cat_file(self.path, start=start, end=stop))
+        except OSError:
+            if start < self.size():  # a range that starts past the end is refused, not cut
+                raise
+        return b""
 
     def _remove_object(self) -> None:
         with suppress(FileNotFoundError), self._store() as store:

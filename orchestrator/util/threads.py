@@ -75,9 +75,9 @@ class Runtime:
 
 
 def prefetch_map(
-    work: Callable[[Item], Result], items: Iterable[Item], workers: int
+    work: Callable[[Item], Result], items: Iterable[Item], workers: int, ahead: int = 1
 ) -> Generator[Result, None, None]:
-    """Like `map`, on `workers` threads that stay only a few items ahead of the consumer."""
+    """Like `map`, on `workers` threads that each stay at most `ahead` items before the consumer."""
     if workers <= 1:
         yield from map(work, items)
         return
@@ -96,7 +96,7 @@ def prefetch_map(
                 servers.append(spawn(partial(copy_context().run, serve)))
             pending.append(Future())
             queue.put((pending[-1], item))
-            if len(pending) > workers:
+            if len(pending) > workers * ahead:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()

@@ -25,6 +25,7 @@ from orchestrator.storage import Location
 from orchestrator.tensors.info import BUFFER, TRAINABLE, WEIGHT_ROLES, TensorInfo
 from orchestrator.tensors.pieces import Piece, Readable, StoredTensor, Tiling, read_raw
 from orchestrator.tensors.regions import Box, Shape
+from orchestrator.util.threads import spawn
 
 STATE = "state"
 _A_TENSOR = (b'{"tensor":0}', b'{"cuda_tensor":0}')  # as a document
@@ -71,6 +72,12 @@ class Checkpoint:
                     StoredTensor(info.dtype, tilings[info.shape, index], piece),
                 )
             return entries
+
+    def open_ahead(self, rank: int) -> None:
+        """Begin to open that rank's shards, side by side. Whoever reads one meets its errors."""
+        names = {shard_name(rank, kind) for kind in (STATE, *FILE_KINDS.values())}
+        for name in () if self.folder.is_local else names & self.manifest.shards.keys():
+            spawn(partial(self.shard, name))
 
     def read_as(self, rank: int) -> None:
         """From now on, give this rank's own of the pieces that differed by rank."""

@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 import threading
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest.mock import AsyncMock, patch
@@ -30,6 +31,7 @@ from helpers import (
 from training import Setup, restore_and_train, train_and_save
 
 from orchestrator import Checkpointer, CheckpointError, CheckpointWarning, follow, read
+from orchestrator.formats.limits import read_small
 from orchestrator.storage import locate
 from orchestrator.storage.objects import PART_BYTES
 
@@ -165,6 +167,38 @@ def test_requests_grow_neither_with_small_tensors_nor_with_the_files_to_prune(st
         sum(m == "DELETE" or "?delete" in path for m, path in requests(n, 8)) for n in (1, 4)
     ]
     assert deletes[0] == deletes[1]
+
+
+@only_s3
+def test_a_restore_opens_its_shards_side_by_side_and_asks_once_for_each_chunk(store, run):
+    def build():  # its chunks of 4 MiB end within the checksums' blocks
+        model = torch.nn.Linear(1000, 3000, bias=False)
+        return model, torch.optim.SGD(model.parameters())
+
+    def meet(request):
+        if request.command == "HEAD" and request.path.endswith(".safetensors"):
+            together.wait()
+
+    saved, loaded, together = build(), build(), threading.Barrier(2, timeout=60)
+    with Checkpointer(run, *saved) as checkpoints:
+        checkpoints.save(1)
+    with Checkpointer(run, *loaded) as checkpoints:
+        store.seen.clear()
+        store.fail = meet
+        checkpoints.restore()
+    asked = Counter((method, path.rpartition("/")[2]) for method, path, *_ in store.seen)
+    assert asked["GET", "rank-00000-model.safetensors"] == 2 + 3  # the header and the table first
+    assert (asked["HEAD", "tensors.json"], asked["GET", "tensors.json"]) == (0, 1)
+    assert not together.broken
+    assert_same(loaded[0].state_dict(), saved[0].state_dict())
+
+
+@pytest.mark.parametrize("size", [0, 5, 1 << 20, (1 << 20) + 1])
+def test_small_files_of_any_size_are_read_whole(store, run, size):
+    store.client.pipe_file(f"{run}/file", data := (b"\0\r" * size)[size:])
+    assert read_small(locate(run) / "file") == data
+    with pytest.raises(FileNotFoundError):
+        read_small(locate(run) / "other")
 
 
 @pytest.mark.parametrize("size", [10, 3 * PART_BYTES + 10])

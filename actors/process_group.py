@@ -1,11 +1,13 @@
 """A rank's process group, made ready the way torchrun's scripts expect it."""
 
+import dis
 import functools
 import inspect
 import os
 import sys
 import warnings
 from datetime import timedelta
+from types import CodeType
 from typing import Any
 
 import torch
@@ -40,6 +42,8 @@ def connect() -> dist.TCPStore:
 def make_ready(backend: str, store: dist.Store) -> None:
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+    # NCCL waits in the store for its first collective. torch times only a store of its own making.
+    store.set_timeout(dist.default_pg_timeout)
     _ready.offer(dist.group.WORLD)
 
 
@@ -64,7 +68,8 @@ class _ReadyGroup:
         @functools.wraps(is_initialized)
         def ask() -> bool:
             is_unclaimed = self._is_current() and not self._is_adjusted
-            if is_unclaimed and "init_process_group" in sys._getframe(1).f_code.co_names:
+            caller = sys._getframe(1)
+            if is_unclaimed and caller.f_lasti < _last_mention_of_init(caller.f_code):
                 self._was_denied = True
                 return False
             return is_initialized()
@@ -95,8 +100,16 @@ class _ReadyGroup:
             c10d._world.pg_map[self._group] = (dist.Backend(backend), c10d._get_default_store())
         if timeout:
             c10d._set_pg_timeout(timeout, self._group)
+            c10d._get_default_store().set_timeout(timeout)
         self._is_adjusted = True
         return True
+
+
+@functools.cache
+def _last_mention_of_init(code: CodeType) -> int:
+    """Where in the bytecode. A question that comes after it cannot be the call's guard."""
+    loads = (each for each in dis.get_instructions(code) if each.opcode in dis.hasname)
+    return max((each.offset for each in loads if each.argval == "init_process_group"), default=-1)
 
 
 def _libraries_in(backend: str) -> set[str]:

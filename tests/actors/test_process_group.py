@@ -43,7 +43,9 @@ def by_deepspeed():
     deepspeed.init_distributed("gloo", timeout=TIMEOUT)
 
 
-def is_ready():
+def is_ready(under_torchrun=False):
+    if under_torchrun:
+        dist.init_process_group("gloo")
     return dist.is_initialized()
 
 
@@ -57,13 +59,14 @@ def start_in_each_way():
         dist.destroy_process_group()
         store = dist.PrefixStore(start.__name__, process_group.connect())
         process_group.make_ready("cpu:gloo", store)
-        assert is_ready()
+        assert is_ready() and store.timeout == dist.default_pg_timeout
         in_use = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
         start()
         if start is not plainly:
             in_use(torch.ones(1)).backward()
         dist.all_reduce(ranks := torch.ones(()))
         timeout = dist.group.WORLD._get_backend(torch.device("cpu")).options._timeout
+        assert dist.distributed_c10d._get_default_store().timeout == timeout
         seen[start.__name__] = (dist.get_backend(), timeout, ranks.item())
     return seen
 

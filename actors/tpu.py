@@ -68,19 +68,21 @@ class SliceReservation:
             lacking = placement.current_shortage(hosts, resources)
             return f"a whole {version}:{topology} slice: {lacking}"
 
-        demand = _show_demand(version, topology, hosts, resources)
+        demand: list[Any] = []
 
-        def withdraw_demand(_: object = None) -> None:
+        def withdraw_demand() -> None:
             while demand:
                 remove_placement_group(demand.pop())
 
         # Ray's call blocks in silence until it has a slice's first host.
         reserve = partial(_ray_tpu().SlicePlacementGroup, head_reservation_timeout_s=timeout)
         reserving: Future[Any] = spawn(partial(reserve, topology, version))
-        reserving.add_done_callback(withdraw_demand)
 
         def is_ready(seconds: float) -> bool:
-            is_pending = wait([reserving], seconds).not_done
+            if not (is_pending := wait([reserving], seconds).not_done):
+                withdraw_demand()
+            elif not demand:  # asked each time, since another job may take the slice that was free
+                demand.extend(_show_demand(version, topology, hosts, resources))
             has_head = not (is_pending or isinstance(reserving.exception(), TimeoutError))
             if has_head and reserving.result().placement_group.wait(seconds):
                 self.release()

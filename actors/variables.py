@@ -32,7 +32,7 @@ def for_ranks(placement: Placement, run_id: str, attempt: int, attempts: int) ->
                 "LOCAL_WORLD_SIZE": len(ranks),
                 "GROUP_WORLD_SIZE": len(nodes),
                 "MASTER_ADDR": bundles[0].node.address,
-                "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", placement.threads),
+                "OMP_NUM_THREADS": _threads(placement),
                 "TORCHELASTIC_RUN_ID": run_id,
                 "TORCHELASTIC_RESTART_COUNT": attempt,
                 "TORCHELASTIC_MAX_RESTARTS": attempts - 1,
@@ -44,6 +44,12 @@ def for_ranks(placement: Placement, run_id: str, attempt: int, attempts: int) ->
             as_text = {name: str(value) for name, value in fixed.items()}
             found.append(Variables(as_text, _defaults(placement, rank)))
     return found
+
+
+def _threads(placement: Placement) -> str:
+    """A driver's 1 is no one's choice: Ray sets it for every job that is submitted."""
+    chosen = os.environ.get("OMP_NUM_THREADS", "1")
+    return str(placement.threads) if chosen == "1" else chosen
 
 
 def _defaults(placement: Placement, rank: int) -> dict[str, str]:

@@ -56,8 +56,9 @@ def test_a_cluster_that_lacks_a_slice_says_so(nodes):
         launch(print, topology="big")
 
 
-def replicas_for_what_is_pending(resource):
+def replicas_for_what_is_pending():
     """By Ray's own scheduler, for the cluster that we ship. KubeRay counts whole replicas."""
+    resource = yaml.safe_load((ROOT / "clusters/kuberay/ray-cluster.yaml").read_text())
     state = get_cluster_resource_state(ray._private.worker.global_worker.gcs_client)
     types = AutoscalingConfig(_derive_autoscaling_config_from_ray_cr(resource), True)
     request = SchedulingRequest(
@@ -81,11 +82,32 @@ def replicas_for_what_is_pending(resource):
     ids=str,
 )
 def test_the_shipped_pools_scale_from_zero_for_our_requests(nodes, options, replicas):
-    resource = yaml.safe_load((ROOT / "clusters/kuberay/ray-cluster.yaml").read_text())
     waiting = spawn(lambda: launch(print, placement_timeout=5, **options))
-    eventually(lambda: replicas_for_what_is_pending(resource) == replicas, seconds=20)
+    eventually(lambda: replicas_for_what_is_pending() == replicas, seconds=20)
     assert "no room" in str(waiting.exception())
-    eventually(lambda: not replicas_for_what_is_pending(resource), seconds=20)
+    eventually(lambda: not replicas_for_what_is_pending(), seconds=20)
+
+
+def test_a_job_asks_for_a_slice_once_another_has_taken_the_free_one(nodes, monkeypatch):
+    looks = iter([{"TPU-v6e-16-head": 1}])
+    monkeypatch.setattr(ray, "available_resources", lambda: next(looks, {}))
+    waiting = spawn(lambda: launch(print, topology="v6e:4x4", placement_timeout=6))
+    eventually(lambda: replicas_for_what_is_pending() == {"tpu": 1}, seconds=20)
+    assert "no room" in str(waiting.exception())
+
+
+def wait_for(file):
+    eventually(file.exists, seconds=60)
+
+
+def test_a_job_that_could_grow_scales_the_pool(nodes, tmp_path):
+    nodes.add(num_gpus=1)
+    options = {"accelerator": "gpu", "ranks": (1, 9), "max_restarts": 1}
+    job = spawn(lambda: launch(wait_for, tmp_path / "end", **options))
+    eventually(lambda: replicas_for_what_is_pending() == {"gpu": 2}, seconds=40)
+    (tmp_path / "end").touch()
+    assert job.result(60) == [None]
+    eventually(lambda: not replicas_for_what_is_pending(), seconds=20)
 
 
 def test_gpu_ranks_are_packed_by_node_and_wait_for_a_pool_that_grows(nodes, capfd):
@@ -106,7 +128,8 @@ def test_gpu_ranks_are_packed_by_node_and_wait_for_a_pool_that_grows(nodes, capf
     assert [rank[1:] for rank in ranks if rank[0] != first.node_id] == [("0", "1", "0")]
 
 
-def test_a_whole_tpu_slice_is_reserved_and_ranked_by_worker_id(nodes):
+def test_a_whole_tpu_slice_is_reserved_and_ranked_by_worker_id(nodes, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # as in a submitted job
     hosts = {}
     for name, worker in (("b", 1), ("a", 1), ("a", 0)):  # slice b lacks its first host
         described = {"TPU_ACCELERATOR_TYPE": "v4-16", "TPU_NAME": name, "TPU_TOPOLOGY": "2x2x2"}

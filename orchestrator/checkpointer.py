@@ -160,6 +160,8 @@ class Checkpointer:
             return Run(session.rank.disks.pool(run, opened.folders, elsewhere))
 
         self._session = session
+        for each in self._workspace.state.torch_optimizers if self._overlap else ():
+            self._workspace.step_guard.watch(each)  # before the first steps make CUDA graphs
         disks = len(session.rank.world.disks)
         if replicate and disks == 1 and context.rank == 0:
             note = "replicate=True makes no copies, since all ranks write to the same disk"

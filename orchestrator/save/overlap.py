@@ -1,5 +1,6 @@
 """Copies while training goes on. The optimizers' next step waits until the copy is done."""
 
+import gc
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
@@ -26,7 +27,8 @@ def guarded_keys(
 
     A model that none of them trains, such as an EMA, could change at any time.
     """
-    guarded = [e for e in optimizers if all(guard.watch(p.optimizer) for p in e.optimizers)]
+    unguarded = {e.name for e in optimizers for p in e.optimizers if not guard.watch(p.optimizer)}
+    guarded = [each for each in optimizers if each.name not in unguarded]
     trained = set().union(*(part.trained_keys() for each in guarded for part in each.optimizers))
     names = {optimizer.name for optimizer in guarded}
     models = {key.partition("/")[0] for key in trained}
@@ -59,12 +61,17 @@ def _is_capturing() -> bool:
     return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
 
+def _has_cuda_graphs() -> bool:
+    """torch keeps no list of them. This misses those that `gc.freeze` has hidden."""
+    return any(issubclass(type(each), torch.cuda.CUDAGraph) for each in gc.get_objects())
+
+
 class StepGuard:
     def __init__(self) -> None:
         self._process = os.getpid()
         self._hooks: dict[int, RemovableHandle] = {}  # by the id of an optimizer, like the next two
         self._has_stepped: set[int] = set()
-        self._was_captured: set[int] = set()
+        self._may_be_replayed: set[int] = set()
         self._copying: list[Future[Any]] = []
 
     def watch(self, optimizer: Optimizer) -> bool:
@@ -73,9 +80,11 @@ class StepGuard:
             return False
         if (key := id(optimizer)) not in self._hooks:
             self._hooks[key] = optimizer.register_step_pre_hook(self._before_step)
-        if key in self._was_captured or any(g.get("capturable") for g in optimizer.param_groups):
+            # SGD needs no flag to be captured, which may have been done before there was a hook.
+            if _is_on_gpu(optimizer) and _has_cuda_graphs():
+                self._may_be_replayed.add(key)
+        if key in self._may_be_replayed or any(g.get("capturable") for g in optimizer.param_groups):
             return False
-        # SGD needs no flag to be captured, which may have been done before there was a hook.
         return key in self._has_stepped or not _is_on_gpu(optimizer)
 
     def hold(self, copy: Callable[[], T], views: Sequence[tuple[str, Tensor]]) -> Future[T]:
@@ -103,4 +112,4 @@ class StepGuard:
 
     def _before_step(self, optimizer: Optimizer, *_: object) -> None:
         self.wait()
-        (self._was_captured if _is_capturing() else self._has_stepped).add(id(optimizer))
+        (self._may_be_replayed if _is_capturing() else self._has_stepped).add(id(optimizer))

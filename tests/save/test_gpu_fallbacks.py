@@ -49,3 +49,22 @@ def test_overlap_needs_a_step_that_runs_its_hooks(run, between_saves, is_overlap
         optimizer.param_groups[0]["capturable"] = between_saves == "capturable"
         checkpoints.save(2).wait()
     assert (len(copiers) > 1) == is_overlapped
+
+
+@pytest.mark.parametrize("is_older", [True, False])
+def test_a_graph_that_is_older_than_the_checkpointer_could_hold_the_step(run, is_older):
+    class Graph:
+        pass
+
+    model, copiers = filled(1), set()
+    optimizer, graphs = torch.optim.SGD(model.parameters()), [Graph()] if is_older else []
+    with (
+        patch.object(torch.cuda, "CUDAGraph", Graph),
+        patch.object(overlap, "_is_on_gpu", return_value=True),
+        patch.object(copying, "copy_to_host", lambda *_: copiers.add(threading.get_ident())),
+        Checkpointer(run, model, optimizer, overlap=True) as checkpoints,
+    ):
+        graphs.append(Graph())  # of the forward pass, say
+        optimizer.step()
+        checkpoints.save(1).wait()
+    assert (copiers == {threading.get_ident()}) == is_older

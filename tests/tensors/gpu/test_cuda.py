@@ -197,7 +197,7 @@ def test_overlap_saves_the_weights_before_a_replayed_step(run):
         optimizer.step()
     with Checkpointer(run, model, optimizer, overlap=True) as checkpoints:
         for step in (1, 2, 3):
-            graph.replay()
+            (optimizer.step if step == 2 else graph.replay)()  # as for an epoch's short last batch
             checkpoints.save(step)
         graph.replay()
         for step in (1, 2, 3):

@@ -59,6 +59,11 @@ class Location(ABC):
         """False if each read crosses the network."""
         return False
 
+    @property
+    def has_slow_requests(self) -> bool:
+        """Whether a request costs more than a copy of a few MiB."""
+        return False
+
     def is_folder(self) -> bool:
         return bool(self.names())
 

@@ -69,6 +69,10 @@ class ObjectPath(Location):
     def __str__(self) -> str:
         return f"{self.protocol}://{self.path}"
 
+    @property
+    def has_slow_requests(self) -> bool:
+        return True
+
     def names(self) -> list[str]:
         with suppress(FileNotFoundError, NotADirectoryError), self._store() as store:
             prefix = f"{self.path}/"

@@ -76,7 +76,7 @@ class Checkpoint:
     def open_ahead(self, rank: int) -> None:
         """Begin to open that rank's shards, side by side. Whoever reads one meets its errors."""
         names = {shard_name(rank, kind) for kind in (STATE, *FILE_KINDS.values())}
-        for name in () if self.folder.is_local else names & self.manifest.shards.keys():
+        for name in names & self.manifest.shards.keys() if self.folder.has_slow_requests else ():
             spawn(partial(self.shard, name))
 
     def read_as(self, rank: int) -> None:

@@ -118,9 +118,9 @@ class ShardReader:
         inner_start = min(_blocks(offset) * BLOCK_BYTES, size)
         inner_stop = size if stop == size else stop - stop % BLOCK_BYTES
         # Whole blocks go straight to `out`; one that sticks out at either end takes a detour.
-        # Across a network, a detour for all costs less than further requests.
+        # On an object store, a detour for all costs less than further requests.
         is_aligned = (inner_start, inner_stop) == (offset, stop)
-        if inner_start < inner_stop and (is_aligned or self.file.is_local):
+        if inner_start < inner_stop and (is_aligned or not self.file.has_slow_requests):
             self._read_blocks(name, inner_start, out[inner_start - offset : inner_stop - offset])
             ends = [(offset, inner_start), (inner_stop, stop)]
         else:

@@ -116,7 +116,7 @@ def test_with_no_extras(installed, run, tmp_path):
         assert f'pip install ".[{extra}]"' in call(*arguments, cwd=tmp_path).stderr.splitlines()[-1]
 
 
-def test_the_main_job_as_the_readme_submits_it_and_then_from_the_package(
+def test_the_main_job_as_the_readme_submits_it_and_then_from_a_wheel_and_from_git(
     head, installed, distilgpt2, tmp_path
 ):
     (job,) = (code.strip() for _, code in blocks("README.md") if "ray job submit" in code)
@@ -124,20 +124,23 @@ def test_the_main_job_as_the_readme_submits_it_and_then_from_the_package(
     submitted = head.call("bash", "-ec", f"{job} --model {distilgpt2} --steps 1")
     assert submitted.returncode == 0, submitted.stdout
 
-    installed[1].add_extras()
     for name in ("cli.py", "actors.py"):  # the user's own
         (tmp_path / name).write_text("raise SystemExit('not this one')")
     shutil.copy(ROOT / "examples/prompt_tuning.py", tmp_path)
-    again = ("prompt_tuning.py", "--model", distilgpt2, "--run", "run", "--steps", 2)
-    embedded = call(installed[1].bin / "python", *again, cwd=tmp_path)
-    assert embedded.returncode == 0, embedded.stderr
+    outputs, (wheel, _, git) = [submitted.stdout], installed
+    for steps, environment in enumerate((wheel, git), 2):
+        environment.add_extras()
+        again = ("prompt_tuning.py", "--model", distilgpt2, "--run", "run", "--steps", steps)
+        embedded = call(environment.bin / "python", *again, cwd=tmp_path)
+        assert embedded.returncode == 0, embedded.stderr
+        outputs.append(embedded.stdout + embedded.stderr)
 
-    for step, output in enumerate((submitted.stdout, embedded.stdout + embedded.stderr), 1):
+    for step, output in enumerate(outputs, 1):
         assert re.findall(r"step (\d+): loss", output) == [str(step)]
         assert "PeftModel.from_pretrained loaded" in output
         assert not re.search(r"Warning:|\[transformers\]|it/s", output), output
     counts = {"total": 81_912_576 + 16 * 768, "trainable": 16 * 768}
     assert [(e["step"], e["parameters"]) for e in listed(tmp_path / "run")] == [
-        (1, counts),
         (2, counts),
+        (3, counts),
     ]

@@ -77,14 +77,18 @@ def ours(folder, snapshots=True):
 
 def with_dcp(config):
     import torch.distributed.checkpoint as dcp
-    from saving import ForDcp, async_saver
+    from saving import async_savers, ready_for_dcp
+    from torch.distributed.checkpoint.state_dict import set_state_dict
 
     folder, (model, optimizer) = config["folder"], build()
-    state, writing = {"app": ForDcp(model, optimizer)}, []
+    state, writing = ready_for_dcp(model, optimizer), []
     done = max((int(file.parent.name) for file in folder.glob("dcp/*/.metadata")), default=0)
     if done:
         dcp.load(state, checkpoint_id=folder / f"dcp/{done}")
-    save = async_saver(state)
+        set_state_dict(
+            model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optim"]
+        )
+    save = async_savers(state)["dcp thread"]
 
     def keep(step):
         if step % SAVE_STEPS == 0:
@@ -105,7 +109,7 @@ def on_ray_train(folder):
         with_dcp,
         train_loop_config={"folder": folder},
         scaling_config=ScalingConfig(num_workers=2),
-        run_config=RunConfig(storage_path=str(folder), failure_config=FailureConfig(-1)),
+        run_config=RunConfig(storage_path=str(folder), failure_config=FailureConfig(2 * KILLS)),
     ).fit()
 
 

@@ -86,6 +86,5 @@ def test_links_lead_somewhere():
             assert path.exists(), (file.name, target)
             if anchor:
                 headings = re.findall(r"^#+ (.+)", path.read_text().lower(), re.MULTILINE)
-                assert anchor in [each.replace(" ", "-").replace("`", "") for each in headings], (
-                    file
-                )
+                slugs = [re.sub(r"[^\w-]", "", each.replace(" ", "-")) for each in headings]
+                assert anchor in slugs, file

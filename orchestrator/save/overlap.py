@@ -2,6 +2,7 @@
 
 import gc
 import os
+import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from typing import Any, TypeVar
@@ -11,13 +12,18 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from orchestrator.errors import CheckpointError
+from orchestrator.errors import CheckpointError, CheckpointWarning
 from orchestrator.state.optimizer_set import OptimizerSet
 from orchestrator.tensors.info import FROZEN, MOMENT
 from orchestrator.tensors.live import LiveTensor
 from orchestrator.util.threads import spawn
 
 T = TypeVar("T")
+
+_OLDER_GRAPH = (
+    "overlap=True has no effect, since an older CUDA graph could hold the optimizer's step. "
+    "Open the Checkpointer, with overlap=True, before you capture."
+)
 
 
 def guarded_keys(
@@ -63,7 +69,9 @@ def _is_capturing() -> bool:
 
 def _has_cuda_graphs() -> bool:
     """torch keeps no list of them. This misses those that `gc.freeze` has hidden."""
-    return any(issubclass(type(each), torch.cuda.CUDAGraph) for each in gc.get_objects())
+    kinds = (torch.cuda.CUDAGraph, *torch.cuda.CUDAGraph.__subclasses__())
+    # Not `gc.get_objects`: holding a tuple that another thread is building makes that thread fail.
+    return any(type(each) in kinds for each in gc.get_referrers(*kinds))
 
 
 class StepGuard:
@@ -83,6 +91,7 @@ class StepGuard:
             # SGD needs no flag to be captured, which may have been done before there was a hook.
             if _is_on_gpu(optimizer) and _has_cuda_graphs():
                 self._may_be_replayed.add(key)
+                warnings.warn(_OLDER_GRAPH, CheckpointWarning, stacklevel=1)
         if key in self._may_be_replayed or any(g.get("capturable") for g in optimizer.param_groups):
             return False
         return key in self._has_stepped or not _is_on_gpu(optimizer)

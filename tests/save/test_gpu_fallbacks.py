@@ -1,6 +1,7 @@
 """What a save does when a GPU's fast paths are closed, with CUDA's answers made up."""
 
 import threading
+from contextlib import nullcontext
 from unittest.mock import MagicMock, patch
 
 import pytest
@@ -10,6 +11,7 @@ from helpers import filled, restored_value
 from orchestrator import Checkpointer, CheckpointWarning
 from orchestrator.save import copying, overlap
 from orchestrator.tensors import devices
+from orchestrator.util.threads import spawn
 
 
 def test_memory_that_cannot_be_pinned_is_used_as_it_is(run):
@@ -59,6 +61,7 @@ def test_a_graph_that_is_older_than_the_checkpointer_could_hold_the_step(run, is
     model, copiers = filled(1), set()
     optimizer, graphs = torch.optim.SGD(model.parameters()), [Graph()] if is_older else []
     with (
+        pytest.warns(CheckpointWarning, match="older CUDA graph") if is_older else nullcontext(),
         patch.object(torch.cuda, "CUDAGraph", Graph),
         patch.object(overlap, "_is_on_gpu", return_value=True),
         patch.object(copying, "copy_to_host", lambda *_: copiers.add(threading.get_ident())),
@@ -68,3 +71,16 @@ def test_a_graph_that_is_older_than_the_checkpointer_could_hold_the_step(run, is
         optimizer.step()
         checkpoints.save(1).wait()
     assert (copiers == {threading.get_ident()}) == is_older
+
+
+def test_looking_for_graphs_does_not_break_a_thread_that_builds_tuples():
+    has_ended = threading.Event()
+
+    def build():
+        while not has_ended.is_set():
+            tuple(each for each in range(10_000))
+
+    building = spawn(build)
+    found = [overlap._has_cuda_graphs() for _ in range(3)]
+    has_ended.set()
+    assert building.exception() is None and not any(found)

@@ -112,9 +112,17 @@ def _show_demand(version: str, topology: str, hosts: int, resources: dict[str, f
     """
     pod_type = _ray_tpu().infer_tpu_pod_type_from_topology(topology, f"TPU-{version.upper()}")
     first = f"TPU-{pod_type}-head"
-    if hosts == 1 or ray.available_resources().get(first):
+    if hosts == 1 or ray.available_resources().get(first) or not _is_waited_for(first):
         return []
     return [placement_group([resources | {first: 1}] * hosts)]
+
+
+def _is_waited_for(first: str) -> bool:
+    """Ray's call goes on for a while after it has taken the host, which is then no longer free."""
+    return any(
+        group["state"] == "PENDING" and [*group["bundles"].values()] == [{first: 1}]
+        for group in ray.util.placement_group_table().values()
+    )
 
 
 def _cores_of(hosts: set[Node]) -> int:

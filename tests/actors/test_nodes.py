@@ -13,6 +13,7 @@ import torch.distributed as dist
 import yaml
 from helpers import ROOT, assert_same, eventually, exported, filled, steps_of
 from nodes import cluster_in
+from ray._private.accelerators import tpu as ray_tpu
 from ray.autoscaler._private.kuberay.autoscaling_config import (
     _derive_autoscaling_config_from_ray_cr,
 )
@@ -94,6 +95,22 @@ def test_a_job_asks_for_a_slice_once_another_has_taken_the_free_one(nodes, monke
     waiting = spawn(lambda: launch(print, topology="v6e:4x4", placement_timeout=6))
     eventually(lambda: replicas_for_what_is_pending() == {"tpu": 1}, seconds=20)
     assert "no room" in str(waiting.exception())
+
+
+def test_a_job_that_has_taken_the_free_slice_asks_for_no_other(nodes, monkeypatch):
+    for worker in "10":
+        described = {"TPU_ACCELERATOR_TYPE": "v4-16", "TPU_NAME": "free", "TPU_TOPOLOGY": "2x2x2"}
+        nodes.add(described | {"TPU_WORKER_ID": worker}, resources={"TPU": 4})
+    fetch, earlier = ray_tpu.fetch_tpu_slice_name_from_pg, ray.util.placement_group_table()
+
+    def fetch_by_a_cold_worker(group):
+        time.sleep(3)
+        return fetch(group)
+
+    monkeypatch.setattr(ray_tpu, "fetch_tpu_slice_name_from_pg", fetch_by_a_cold_worker)
+    assert launch(dist.get_rank, topology="v4:2x2x2") == [0, 1]
+    asked = [g["bundles"] for k, g in ray.util.placement_group_table().items() if k not in earlier]
+    assert sum("TPU-v4-16-head" in bundles[0] for bundles in asked) == 1
 
 
 def wait_for(file):

@@ -69,7 +69,7 @@ class _ReadyGroup:
         def ask() -> bool:
             is_unclaimed = self._is_current() and not self._is_adjusted
             caller = sys._getframe(1)
-            if is_unclaimed and caller.f_lasti < _last_mention_of_init(caller.f_code):
+            if is_unclaimed and caller.f_lineno <= _last_mention_of_init(caller.f_code):
                 self._was_denied = True
                 return False
             return is_initialized()
@@ -107,9 +107,10 @@ class _ReadyGroup:
 
 @functools.cache
 def _last_mention_of_init(code: CodeType) -> int:
-    """Where in the bytecode. A question that comes after it cannot be the call's guard."""
+    """Its line. A question that comes after it cannot be the call's guard."""
     loads = (each for each in dis.get_instructions(code) if each.opcode in dis.hasname)
-    return max((each.offset for each in loads if each.argval == "init_process_group"), default=-1)
+    places = (each.positions for each in loads if each.argval == "init_process_group")
+    return max((place.lineno for place in places if place and place.lineno), default=-1)
 
 
 def _libraries_in(backend: str) -> set[str]:

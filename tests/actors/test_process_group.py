@@ -43,8 +43,10 @@ def by_deepspeed():
     deepspeed.init_distributed("gloo", timeout=TIMEOUT)
 
 
-def is_ready(under_torchrun=False):
-    if under_torchrun:
+def is_ready():
+    try:
+        dist.get_rank()
+    except ValueError:  # Python 3.12 moves this to the end of the bytecode
         dist.init_process_group("gloo")
     return dist.is_initialized()
 

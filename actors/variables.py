@@ -47,7 +47,7 @@ def for_ranks(placement: Placement, run_id: str, attempt: int, attempts: int) ->
 
 
 def _threads(placement: Placement) -> str:
-    """A driver's 1 is no one's choice: Ray sets it for every job that is submitted."""
+    """A driver's 1 is no one's choice: Ray sets it for a submitted job that asks for no CPUs."""
     chosen = os.environ.get("OMP_NUM_THREADS", "1")
     return str(placement.threads) if chosen == "1" else chosen
 

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from helpers import eventually, fill, filled, value_of
 
 import orchestrator
+from orchestrator.control.context import RankContext
 from orchestrator.util.threads import spawn
 
 
@@ -76,6 +77,11 @@ class Watched:
 
 def kept_in(folder):
     return int((folder / "kept").read_text()) if (folder / "kept").exists() else 0
+
+
+def link_by_ray():
+    """A rank's own link is a socket. This one holds the coordinator's handle."""
+    return RankContext.active().keepers.request.__self__
 
 
 def our_actors(root=None):

@@ -18,7 +18,7 @@ import xxhash
 from helpers import eventually
 from keepers import flip_byte_in
 from nodes import cluster_in
-from recovering import our_actors
+from recovering import link_by_ray, our_actors
 
 import orchestrator
 
@@ -77,9 +77,7 @@ def train(folder):
     with orchestrator.Checkpointer(
         folder / "run", run.model, run.optimizer, **options
     ) as checkpoints:
-        coordinator = checkpoints._session.link.coordinator.__ray_call__.remote(
-            lambda _: os.getpid()
-        )
+        coordinator = link_by_ray().coordinator.__ray_call__.remote(lambda _: os.getpid())
         node = ray.get_runtime_context().get_node_id()
         note("opened", pid=os.getpid(), node=node, coordinator=ray.get(coordinator))
         first = step = checkpoints.restore()

@@ -12,6 +12,7 @@ import ray
 import torch
 import torch.distributed as dist
 from helpers import filled
+from recovering import link_by_ray
 
 import orchestrator
 from orchestrator.actors import cluster
@@ -77,10 +78,6 @@ def test_a_function_may_name_torchs_odd_modules(on_ranks):
 def test_what_cannot_be_sent_to_the_ranks_is_refused_before_they_start():
     with pytest.raises(orchestrator.CheckpointError, match="cannot be sent.*lock"):
         orchestrator.launch(print, threading.Lock(), max_restarts=3)
-
-
-def link_by_ray():
-    return RankContext.active().keepers.request.__self__
 
 
 def coordinator_has_torch(run):

@@ -98,9 +98,8 @@ def test_a_job_asks_for_a_slice_once_another_has_taken_the_free_one(nodes, monke
 
 
 def test_a_job_that_has_taken_the_free_slice_asks_for_no_other(nodes, monkeypatch):
-    for worker in "10":
-        described = {"TPU_ACCELERATOR_TYPE": "v4-16", "TPU_NAME": "free", "TPU_TOPOLOGY": "2x2x2"}
-        nodes.add(described | {"TPU_WORKER_ID": worker}, resources={"TPU": 4})
+    for worker in (1, 0):
+        nodes.add_tpu_host("free", worker)
     fetch, earlier = ray_tpu.fetch_tpu_slice_name_from_pg, ray.util.placement_group_table()
 
     def fetch_by_a_cold_worker(group):
@@ -149,11 +148,7 @@ def test_a_whole_tpu_slice_is_reserved_and_ranked_by_worker_id(nodes, monkeypatc
     monkeypatch.setenv("OMP_NUM_THREADS", "1")  # as in a submitted job
     hosts = {}
     for name, worker in (("b", 1), ("a", 1), ("a", 0)):  # slice b lacks its first host
-        described = {"TPU_ACCELERATOR_TYPE": "v4-16", "TPU_NAME": name, "TPU_TOPOLOGY": "2x2x2"}
-        node = nodes.add(
-            described | {"TPU_WORKER_ID": str(worker)}, resources={"TPU": 4}, num_cpus=3
-        )
-        hosts[name, worker] = node.node_id
+        hosts[name, worker] = nodes.add_tpu_host(name, worker, num_cpus=3).node_id
     names = ("RANK", "TPU_WORKER_ID", "TPU_WORKER_HOSTNAMES", "PJRT_DEVICE", "OMP_NUM_THREADS")
     assert launch(surroundings, *names, accelerator="tpu", topology="2x2x2") == [
         (hosts["a", rank], str(rank), str(rank), "127.0.0.1,127.0.0.1", "TPU", "3")
@@ -172,9 +167,8 @@ def test_a_job_takes_the_slice_that_comes_while_it_waits(nodes):
     eventually(
         lambda: any(g["state"] == "PENDING" for g in ray.util.placement_group_table().values())
     )
-    for worker in "10":
-        described = {"TPU_ACCELERATOR_TYPE": "v4-16", "TPU_NAME": "new", "TPU_TOPOLOGY": "2x2x2"}
-        nodes.add(described | {"TPU_WORKER_ID": worker}, resources={"TPU": 4})
+    for worker in (1, 0):
+        nodes.add_tpu_host("new", worker)
     assert waiting.result() == [0, 1]
 
 

@@ -119,8 +119,7 @@ def test_node_local_disks_with_copies_lose_nothing_with_a_node(nodes, tmp_path):
 
 def test_a_tpu_slice_is_replaced_whole(nodes, tmp_path):
     def add_slice(name):
-        described = {"TPU_ACCELERATOR_TYPE": "v4-16", "TPU_NAME": name, "TPU_TOPOLOGY": "2x2x2"}
-        return [nodes.add(described | {"TPU_WORKER_ID": n}, resources={"TPU": 4}) for n in "01"]
+        return [nodes.add_tpu_host(name, worker) for worker in (0, 1)]
 
     old = add_slice("a")
     job = Watched(tmp_path, ranks=(1, 2), topology="v4:2x2x2", max_restarts=1)

@@ -45,6 +45,11 @@ class Nodes:
         node.disk = disk
         return node
 
+    def add_tpu_host(self, name, worker, **options):
+        """One of the two hosts of the v4:2x2x2 slice of that name."""
+        described = {"TPU_ACCELERATOR_TYPE": "v4-16", "TPU_NAME": name, "TPU_TOPOLOGY": "2x2x2"}
+        return self.add(described | {"TPU_WORKER_ID": str(worker)}, resources={"TPU": 4}, **options)
+
     def remove(self, *nodes):
         for node in nodes:
             self.cluster.remove_node(node, allow_graceful=False)

@@ -26,6 +26,14 @@ def check_step(step: Any) -> int:
     raise CheckpointError(f"step must be a whole number from 0 up, not {step!r}")
 
 
+def check_skip(skip: Any) -> frozenset[str]:
+    with suppress(TypeError):
+        names = frozenset([skip] if isinstance(skip, str) else skip or ())
+        if all(isinstance(name, str) for name in names):
+            return names
+    raise CheckpointError(f"skip must be a list of names, such as ['loader'], not {skip!r}")
+
+
 def check_overlap(overlap: bool, has_budget: bool) -> bool:
     if overlap and has_budget:
         raise CheckpointError("overlap=True needs a whole snapshot; leave out memory_budget")

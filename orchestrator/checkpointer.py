@@ -4,7 +4,7 @@ import atexit
 import sys
 import time
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, suppress
 from datetime import timedelta
 from functools import partial
@@ -15,6 +15,7 @@ from orchestrator.arguments import (
     check_metrics,
     check_on_commit,
     check_overlap,
+    check_skip,
     check_step,
     check_timeout,
 )
@@ -322,12 +323,14 @@ class Checkpointer:
         weights_only: bool = False,
         strict: bool = True,
         resume: bool = False,
+        skip: str | Iterable[str] = (),
     ) -> int:
         """Load the newest whole snapshot or checkpoint and return its step, or 0 on a new run.
 
         `source` is one of this run's checkpoints, or else a warm start. That is used only while
         this run is empty, and the other arguments then apply to it. From weights alone, it gives 0.
         With `resume`, another tool's optimizer, scheduler and step are taken over too.
+        `skip` names entries of `state`, or keys of the parameter groups, to leave as they are.
         """
         if resume and weights_only:
             raise CheckpointError("resume=True takes more than weights_only=True; pass one of them")
@@ -337,6 +340,7 @@ class Checkpointer:
             bool(weights_only),
             bool(strict),
             bool(resume),
+            check_skip(skip),
         )
         self._begin("restore")
         self._wait()

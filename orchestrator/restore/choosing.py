@@ -23,6 +23,7 @@ class RestoreRequest:
     weights_only: bool = False
     strict: bool = True
     resume: bool = False
+    skip: frozenset[str] = frozenset()
 
     def format_call(self, disks: Disks) -> str:
         given = {
@@ -31,6 +32,7 @@ class RestoreRequest:
             "weights_only": self.weights_only or None,
             "strict": None if self.strict else False,
             "resume": self.resume or None,
+            "skip": sorted(self.skip) or None,
         }
         shown = (f"{name}={value}" for name, value in given.items() if value is not None)
         return f"restore({', '.join(shown)})"

@@ -56,7 +56,7 @@ def test_the_main_ranks_state_carries_over_to_another_world_size(run):
     assert on_threads(2, save) == [None, None]
     state = {"log": Log(), "own": Box()}
     with Checkpointer(run, filled(0), state=state) as checkpoints:
-        checkpoints.restore()
+        checkpoints.restore(skip=["own"])
     assert (state["log"].value, state["own"].value) == (0, None)
 
 

@@ -23,7 +23,8 @@ class StoredDocuments:
     ) -> None:
         self._checkpoint, self._gpu = checkpoint, gpu
         self._manifest = manifest = checkpoint.manifest
-        self._own = rank.index if rank and len(manifest.nodes) == rank.world.size else None
+        self.ranks = len(manifest.nodes)
+        self._own = rank.index if rank and self.ranks == rank.world.size else None
 
     @cached_property
     def names(self) -> set[str]:
@@ -39,13 +40,15 @@ class StoredDocuments:
     def is_of(self, name: str, rank: int) -> bool:
         return name in self._file(rank).slots
 
+    def ranks_with(self, name: str) -> list[int]:
+        """It opens every rank's file."""
+        return [rank for rank in range(self.ranks) if self.is_of(name, rank)]
+
     def versions(self, name: str) -> Sequence[int]:
         """A rank for each value that it had, this one's first. None if it was a rank's own."""
         ranks = self._manifest.state_ranks.get(name)
         if ranks is None:
-            is_anyones = name.startswith(("engine/", "optimizer/"))
-            everyone = range(len(self._manifest.nodes)) if is_anyones else ()
-            ranks = [rank for rank in everyone if name in self._file(rank).slots]
+            ranks = self.ranks_with(name) if name.startswith(("engine/", "optimizer/")) else []
         if self._own is None or not self.is_own(name):
             return ranks
         return [self._own, *(r for r in ranks if r != self._own and len(ranks) > 1)]

@@ -14,7 +14,7 @@ from orchestrator.restore.match import Match
 from orchestrator.restore.mismatches import Leftovers
 from orchestrator.restore.targets import Targets
 from orchestrator.state import unsaved_buffers
-from orchestrator.state.extras import load_document
+from orchestrator.state.extras import label_of, load_document, naming
 from orchestrator.state.optimizer_set import OptimizerSet
 from orchestrator.storage import Location
 from orchestrator.tensors.devices import boxed, load_into, wait_for_gpus
@@ -90,8 +90,12 @@ def apply(targets: Targets, matched: Match, loaded: Loaded) -> Leftovers:
             load_merge_state(layer, model.merges.get(prefix))
         stale = unsaved_buffers.differing(live.modules, model.buffer_samples)
         left.stale_buffers.update(model.prefix + name for name in stale)
+    if matched.branches_rng:
+        targets.state.rng.branch(matched.restored.step or 0)
     for name, saved in matched.documents.items():
-        load_document(targets.documents[name], saved)
+        advice = f". To go on without it, pass skip={[name.rpartition('/')[2]]}."
+        with naming(f"the load_state_dict() of {label_of(name)}", advice):
+            load_document(targets.documents[name], saved)
     for engine in engines:
         engine.after_optimizer_load()
     return left

@@ -29,4 +29,6 @@ class Match:
     verify_reads: Callable[[], None] = lambda: None  # as in `Source`
     models: list[ModelMatch] = field(default_factory=list)
     documents: dict[str, Any] = field(default_factory=dict)  # decoded, by name
+    skip: frozenset[str] = frozenset()
+    branches_rng: bool = False  # whether the run goes on, but with no saved RNG for this rank
     uptime: Uptime = field(default=Uptime())

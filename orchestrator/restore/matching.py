@@ -12,8 +12,10 @@ from orchestrator.export.selection import usual_model
 from orchestrator.formats.detect import is_ours, open_source
 from orchestrator.formats.ours.checkpoint import Checkpoint
 from orchestrator.formats.source import Model, Source
+from orchestrator.restore import skipping
 from orchestrator.restore.choosing import RestoreRequest
 from orchestrator.restore.documents import StoredDocuments
+from orchestrator.restore.entries import CannotGoOnError, state_for
 from orchestrator.restore.folders import as_loaded, inside_wrapper
 from orchestrator.restore.foreign.training import match_training
 from orchestrator.restore.match import Match, Restored
@@ -22,7 +24,6 @@ from orchestrator.restore.models import ModelMatch, match_model
 from orchestrator.restore.optimizers import match_optimizers
 from orchestrator.restore.schedulers import Scheduled
 from orchestrator.restore.targets import Targets
-from orchestrator.state.listed import items_of, states_in
 from orchestrator.state.optimizer_set import OptimizerSet
 from orchestrator.state.training_state import RNG
 from orchestrator.storage import Location
@@ -31,10 +32,19 @@ _OPTIMIZER_FILE = re.compile(r"(.*[-_])?optim(izer|_states)?([-_].*)?(\.(pt|pth|
 
 
 def match(rank: Rank, targets: Targets, folder: Location, request: RestoreRequest) -> Match:
+    wanted = skipping.without(targets, request.skip)
     with reading():
         if is_ours(folder) or not (folder.is_folder() or folder.is_file()):  # or was, until pruned
-            return _match_ours(rank, targets, Checkpoint(folder), request)
-        return _match_foreign(rank, targets, folder, request)
+            found = _match_ours(rank, wanted, Checkpoint(folder), request)
+        else:
+            found = _match_foreign(rank, wanted, folder, request)
+    if request.skip:
+        found.mismatches.skip = request.skip
+        found.mismatches.choices = skipping.choices(targets) | found.mismatches.unused
+        skipped = targets.documents.keys() - wanted.documents.keys()
+        found.mismatches.unused -= {name.partition("/")[2] for name in skipped}
+        skipping.keep_base_values(found, wanted)
+    return found
 
 
 def _match_ours(
@@ -44,22 +54,22 @@ def _match_ours(
     manifest, mismatches = checkpoint.manifest, Mismatches(request.strict)
     restored = Restored(manifest.step, str(checkpoint.folder), manifest.metrics)
     found = Match(restored, request.weights_only, mismatches, checkpoint.entries)
-    found.uptime = manifest.uptime
+    found.uptime, found.skip = manifest.uptime, request.skip
     if manifest.non_finite:
         mismatches.notes.add(f"it has diverged: {format_names(manifest.non_finite)} are not finite")
     stored = StoredDocuments(checkpoint, rank, targets.gpu)
     models = {name: checkpoint.model(name) for name in manifest.models}
     used = _match_models(found, targets, models, stored)
     if not found.is_weights_only:
-        _match_documents(found, targets, stored)
+        _match_documents(found, targets, stored, rank.world.size)
         mismatches.unused |= models.keys() - used
     if per_rank := set(manifest.per_rank) & {
         *used,
-        *(n.partition("/")[2] for n in found.documents),
+        *(each.name for each in targets.optimizers if not found.is_weights_only),
     }:
         if len(manifest.nodes) == rank.world.size and _is_sharded_as_saved(found, checkpoint):
             checkpoint.read_as(rank.index)
-        else:
+        elif not found.is_weights_only:
             mismatches.from_first_rank |= per_rank
     return found
 
@@ -83,7 +93,7 @@ def _match_foreign(
         models.setdefault(main_models[0], usual)
     restored = Restored(source.step, str(folder), {})
     found = Match(restored, not request.resume, Mismatches(request.strict))
-    found.verify_reads = source.verify_reads
+    found.verify_reads, found.skip = source.verify_reads, request.skip
     found.mismatches.notes.update(source.notes)
     used = [models[name] for name in _match_models(found, targets, models, None)]
     if request.resume:
@@ -116,7 +126,9 @@ def _match_models(
         if saved_as in models:
             used.add(saved_as)
             prefix = f"{name}/" if len(targets.models) > 1 else ""
-            own = ModelMatch(live, models[saved_as], models[saved_as], prefix)
+            own = ModelMatch(
+                live, models[saved_as], models[saved_as], prefix, found.is_weights_only
+            )
             if not stored:
                 own.inside, own.stored = inside_wrapper(live, own.stored)
                 tensors, own.optional = as_loaded(live, own.stored, found.mismatches)
@@ -125,9 +137,11 @@ def _match_models(
             found.models.append(own)
         elif stored and not found.is_weights_only:
             found.mismatches.missing.add(name)
+            found.mismatches.to_skip.add(name)
         elif name not in main_models:
             fault = f"it has no model {name!r}, but {format_names(models)}"
-            found.mismatches.conflicts |= set() if found.is_weights_only else {fault}
+            if not found.is_weights_only:
+                found.mismatches.conflict(fault, name)
         else:
             raise CheckpointError(
                 f"{found.restored.path} has no model {name!r}. Name one of its models, as in "
@@ -136,26 +150,45 @@ def _match_models(
     return used
 
 
-def _match_documents(found: Match, targets: Targets, stored: StoredDocuments) -> None:
-    mismatches, scheduled = found.mismatches, []
+def _match_documents(found: Match, targets: Targets, stored: StoredDocuments, ranks: int) -> None:
+    mismatches, scheduled, used = found.mismatches, [], set()
     for name, value in targets.documents.items():
+        saved_as = name
+        if isinstance(value, OptimizerSet):
+            value.rename(_saved_name(value, stored, is_alone=len(targets.optimizers) == 1))
+            saved_as = f"optimizer/{value.name}"
         kind, _, key = name.partition("/")
-        if name not in stored.names:
-            mismatches.missing |= {key} if kind != "engine" else set()
+        used.add(saved_as)
+        if name == RNG:
+            found.branches_rng = mismatches.has_new_seeds = not stored.is_own(name)
+            if not found.branches_rng:
+                found.documents[name] = stored.read(name, stored.versions(name)[0])
+        elif saved_as not in stored.names:
+            if kind != "engine":
+                mismatches.missing.add(key)
+                mismatches.to_skip.add(key)
         elif isinstance(value, OptimizerSet):
-            versions = {r: stored.read(name, r, value.packages) for r in stored.versions(name)}
-            scheduled.append(match_optimizers(found, name, value, versions, stored.is_own(name)))
+            ranks_of, is_own = stored.versions(saved_as), stored.is_own(saved_as)
+            versions = {rank: stored.read(saved_as, rank, value.packages) for rank in ranks_of}
+            scheduled.append(match_optimizers(found, name, value, versions, is_own))
+        elif kind == "engine":
+            found.documents[name] = stored.read(name, stored.versions(name)[0])
         elif (state := _regrouped(name, value, scheduled, stored)) is not None:
             found.documents[name] = state
-        elif kind == "engine" or stored.is_own(name) or len(stored.versions(name)) == 1:
-            found.documents[name] = state = stored.read(name, stored.versions(name)[0])
-            if (saved := len(states_in(state, live := len(items_of(value))))) != live:
-                fault = f"state[{key!r}] was a list of {saved} that differed, and has {live} here"
-                mismatches.refusals.add(fault)
         else:
-            mismatches.dropped_rank_state.add("RNG" if name == RNG else key)
+            try:
+                found.documents[name] = state_for(key, value, stored, ranks)
+            except CannotGoOnError as reason:
+                mismatches.cannot_go_on[key] = f"state[{key!r}] {reason}"
     for kind in ("optimizer/", "state/"):
-        mismatches.unused |= {n for n in stored.under(kind) if kind + n not in targets.documents}
+        unused = (name for name in stored.under(kind) if kind + name not in used)
+        mismatches.unused |= {name.removeprefix("optimizer.") for name in unused}
+
+
+def _saved_name(optimizers: OptimizerSet, stored: StoredDocuments, is_alone: bool) -> str:
+    """A lone optimizer is stored as "optimizer", and it may since have got or lost company."""
+    names = [optimizers.name, f"optimizer.{optimizers.given_name}", *["optimizer"] * is_alone]
+    return next((name for name in names if f"optimizer/{name}" in stored.names), optimizers.name)
 
 
 def _regrouped(name: str, value: Any, scheduled: list[Scheduled], stored: StoredDocuments) -> Any:

@@ -23,7 +23,12 @@ class Mismatches:
     # Errors.
     wrong_shape: set[str] = field(default_factory=set)
     refusals: set[str] = field(default_factory=set)
+    cannot_go_on: dict[str, str] = field(default_factory=dict)  # why, by the name to skip
+    skip: frozenset[str] = frozenset()
+    choices: set[str] = field(default_factory=set)  # of `skip`
     # Errors if strict.
+    to_skip: set[str] = field(default_factory=set)  # names by which some of them can be avoided
+    from_first_rank: set[str] = field(default_factory=set)
     missing: set[str] = field(default_factory=set)
     unexpected: set[str] = field(default_factory=set)
     untrained: dict[str, set[str]] = field(default_factory=dict)  # by optimizer
@@ -33,10 +38,13 @@ class Mismatches:
     # Warnings.
     absent: set[str] = field(default_factory=set)  # what a model adds to its state dict
     unused: set[str] = field(default_factory=set)  # whole models, optimizers and `state=` entries
-    afresh: set[str] = field(default_factory=set)  # `state=` entries that another tool lacks
-    dropped_rank_state: set[str] = field(default_factory=set)
-    from_first_rank: set[str] = field(default_factory=set)
+    has_new_seeds: bool = False
     notes: set[str] = field(default_factory=set)
+
+    def conflict(self, fault: str, name: str) -> None:
+        """An error if strict, which skipping `name` avoids."""
+        self.conflicts.add(fault)
+        self.to_skip.add(name)
 
 
 class Leftovers(NamedTuple):
@@ -51,6 +59,13 @@ class Leftovers(NamedTuple):
 def check_match(reports: Mapping[int, Mismatches], context: DecisionContext) -> Decision[list[str]]:
     """Raise if the checkpoint does not fit. Otherwise decide on the warnings to give."""
     ranks = reports.values()
+    choices = _union(own.choices for own in ranks)
+    if unknown := reports[0].skip.difference(choices):
+        raise CheckpointError(
+            f"skip names {format_names(unknown)}, which matches nothing. Choose from: "
+            f"{format_list([*map(repr, choices)], limit=60)}"
+        )
+    stuck = {name: why for own in ranks for name, why in own.cannot_go_on.items()}
     refusals = _union(own.refusals for own in ranks)
     faults = refusals + _union(own.conflicts for own in ranks)[:12]
     # Ranks may hold different layers, so something is left over only if no rank wants it.
@@ -69,35 +84,37 @@ def check_match(reports: Mapping[int, Mismatches], context: DecisionContext) -> 
         )
     if wrong_shape := _union(own.wrong_shape for own in ranks):
         faults.append(f"of another shape: {format_list(wrong_shape)}")
-    if wrong_shape or refusals or (faults and reports[0].strict):
-        advice = "Build the model as it was saved." if wrong_shape or refusals else _LENIENT
-        raise CheckpointError(f"the checkpoint does not fit; {'; '.join(faults)}. {advice}")
+    if first := _union(own.from_first_rank for own in ranks):
+        faults.append(
+            f"{format_names(first)} differed by rank, and every rank would get the first one's "
+            "(resume with the ranks as they were)"
+        )
+    is_strict = bool(faults) and reports[0].strict
+    if wrong_shape or refusals or stuck or is_strict:
+        advice = ["Build the model as it was saved."] if wrong_shape or refusals else []
+        if names := _union([set(stuck), *(own.to_skip for own in ranks if is_strict)]):
+            skip = sorted({*names, *reports[0].skip})
+            advice.append(f"Pass skip={skip} to go on without what was saved of that.")
+        advice += [_LENIENT] if is_strict and not (wrong_shape or refusals) else []
+        faults = [*stuck.values(), *faults]
+        raise CheckpointError(
+            f"the checkpoint does not fit; {'; '.join(faults)}. {' '.join(advice)}"
+        )
 
     warnings = [f"loaded only what matches; {'; '.join(faults)}"] if faults else []
-    if dropped := _union(own.dropped_rank_state for own in ranks):
+    if any(own.has_new_seeds for own in ranks):
         warnings.append(
-            f"the number of ranks has changed, so this per-rank state starts afresh: "
-            f"{format_names(dropped)}. Weights, optimizers and shared state are restored."
-        )
-    if afresh := _union(own.afresh for own in ranks):
-        warnings.append(
-            f"it has nothing for {format_names(afresh)} of state=, which starts afresh. Set that "
-            "from the step, or from orchestrator.read(source).state(name)."
-        )
-    if first := _union(own.from_first_rank for own in ranks):
-        warnings.append(
-            f"this state differed by rank, and every rank now has the first one's: "
-            f"{format_names(first)}. To give each its own, resume with the ranks as they were."
+            "the number of ranks has changed, so the random number generators go on from new seeds."
         )
     if absent := _union(own.absent for own in ranks):
         warnings.append(
             f"the model's state_dict() has entries that the checkpoint lacks: "
             f"{format_names(absent)}. They stay as they are; set them yourself if they matter."
         )
-    if unused := _common(own.unused for own in ranks):
+    if unused := _common(own.unused for own in ranks) - reports[0].skip:
         warnings.append(
             f"it also holds {format_names(unused)}, which this Checkpointer was not given. Pass "
-            "them to it, or weights_only=True to restore()."
+            "them to it, or name them in restore(skip=...)."
         )
     return Decision(warnings + _union(own.notes for own in ranks))
 

@@ -24,6 +24,7 @@ class ModelMatch:
     original: Model  # as the source has it
     stored: Model  # under the live names
     prefix: str  # of its names in messages
+    is_weights_only: bool
     inside: str = ""  # the prefix that it had in the source, where that is a wrapper's state dict
     weights: list[tuple[Weight, Readable]] = field(default_factory=list)  # filled in place
     tensors: dict[str, Readable] = field(default_factory=dict)  # for its `load_state_dict`
@@ -58,7 +59,11 @@ def match_model(
     absent -= stored.omitted.keys()
     if found.format_1_extra_state:
         absent = {name for name in absent if not name.endswith(EXTRA_STATE)}
-    mismatches.absent |= {found.prefix + name for name in absent}
+    # Exports and format 1 never hold these.
+    could_hold = documents and found.format_1_extra_state is None and not found.is_weights_only
+    (mismatches.missing if could_hold else mismatches.absent).update(
+        found.prefix + name for name in absent
+    )
     if len(found.weights) < len(live.weights) and any(
         layer.merged_adapters for _, layer in tuner_layers(live.modules)
     ):
@@ -151,7 +156,8 @@ def _match_documents(
         place = entry[: entry.rfind(".") + 1]
         if entry in live.objects or (live.has_own_rules and place in places):
             found.objects[entry] = read(prefix + entry)
-            if not stored.is_own(prefix + entry) and len(stored.versions(prefix + entry)) > 1:
+            is_others = not stored.is_own(prefix + entry) and not found.is_weights_only
+            if is_others and len(stored.versions(prefix + entry)) > 1:
                 mismatches.from_first_rank.add(found.prefix + entry)
         else:
             mismatches.unexpected.add(found.prefix + entry)

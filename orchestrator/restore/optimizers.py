@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from orchestrator.errors import parsing
 from orchestrator.restore.match import Match
 from orchestrator.restore.schedulers import Scheduled
+from orchestrator.restore.skipping import without_settings
 from orchestrator.state.optimizer import Document
 from orchestrator.state.optimizer_set import OptimizerSet, merge, parts_in
 
@@ -17,22 +18,22 @@ def match_optimizers(
     is_own: bool,
 ) -> Scheduled:
     """`versions` are by a rank that saved each. `is_own` says that the first is for this rank."""
-    mismatches, matched = found.mismatches, []
+    mismatches, matched, skippable = found.mismatches, [], name.partition("/")[2]
     with parsing(name):
-        documents = parts_in([*versions.values()])
+        documents = [without_settings(each, found.skip) for each in parts_in([*versions.values()])]
         documents, found.entries = optimizers.follow_ties(documents, found.entries)
         for optimizer, own in optimizers.pair(documents):
             if others := [each for each in own if not optimizer.is_same_kind(each)]:
-                mismatches.conflicts.add(optimizer.describe_other_kind(others[0]))
+                mismatches.conflict(optimizer.describe_other_kind(others[0]), skippable)
                 continue
             matched.append((optimizer, saved := merge(own)))
-            mismatches.conflicts.update(optimizer.conflicts(saved))
-            mismatches.refusals.update(optimizer.refusals(saved, found.entries))
+            for conflict in optimizer.conflicts(saved):
+                mismatches.conflict(conflict, skippable)
+            for refusal in optimizer.refusals(saved, found.entries):
+                mismatches.cannot_go_on[skippable] = refusal
             if optimizer.is_incomplete(saved):
-                mismatches.notes.add(
-                    f"it was saved in format 1, which lacks whatever {optimizer.name!r} adds to "
-                    "its state_dict(). That part starts afresh."
-                )
+                fault = f"format 1 lacks whatever {optimizer.name!r} adds to its state_dict()"
+                mismatches.conflict(fault, skippable)
         if matched:
             mismatches.untrained[optimizers.name] = optimizers.no_longer_trained(documents)
             if not is_own and optimizers.disagree(documents):

@@ -61,6 +61,6 @@ def _join(name: str, values: Sequence[Any], groups: Sequence[int], key: object =
     if not are_equal(values, name):
         raise CheckpointError(
             f"state[{name!r}] joins schedulers that differed in {key or 'kind'}. Split the "
-            "optimizers as they were saved, or pass weights_only=True."
+            f"optimizers as they were saved, or pass skip={[name]}."
         )
     return first

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from orchestrator.state.extras import Stateful
+from orchestrator.state.optimizer_set import OptimizerSet
 from orchestrator.state.training_state import Models, TrainingState
 from orchestrator.tensors.devices import check_holds_values, current_gpu, wait_for_gpus
 
@@ -17,6 +18,10 @@ class Targets:
     views: list[Tensor]  # of all the weights' pieces
     documents: dict[str, Stateful]
     gpu: torch.device | None  # the training thread's
+
+    @property
+    def optimizers(self) -> list[OptimizerSet]:
+        return [each for each in self.documents.values() if isinstance(each, OptimizerSet)]
 
 
 def arrive(state: TrainingState) -> Targets:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from orchestrator.control.stop import Cut
-from orchestrator.errors import CheckpointError, describe
+from orchestrator.errors import CheckpointError
 from orchestrator.libraries.merged_adapters import merge_state, tuner_layers
 from orchestrator.libraries.model_files import ModelFiles
 from orchestrator.libraries.owners import has_adapters, learns_prompts, writes_own_folder
@@ -17,9 +17,9 @@ from orchestrator.save.admission import Admission, Arrival, Room
 from orchestrator.save.assignment import Assignment, Offering
 from orchestrator.save.replicas import PieceId, digests_of
 from orchestrator.save.workspace import Workspace
-from orchestrator.state import codec
+from orchestrator.state import codec, loaders
 from orchestrator.state.duplicates import joined
-from orchestrator.state.extras import MainRankState, Stateful, belongs_to_rank
+from orchestrator.state.extras import MainRankState, belongs_to_rank, label_of, naming
 from orchestrator.state.module import ModuleState
 from orchestrator.state.optimizer_set import OptimizerSet
 from orchestrator.state.training_state import Models, TrainingState
@@ -124,7 +124,7 @@ def arrive(scope: Scope) -> Capture:
     if only is None:
         optimizers = state.optimizers(models)
         tensors += [live for optimizer in optimizers for live in optimizer.tensors()]
-        documents.update([*_documents_of(state, models), *_documents(state, optimizers)])
+        documents.update([*_documents_of(state, models), *_documents(scope, optimizers)])
     for live in tensors:
         for _, view in live.pieces:
             check_holds_values(live.info.key, view)
@@ -181,24 +181,17 @@ def _documents_of(state: TrainingState, models: Models) -> Iterator[tuple[str, D
             yield f"buffers/{name}", Document(codec.encode(samples, name))
 
 
-def _documents(
-    state: TrainingState, optimizers: list[OptimizerSet]
-) -> Iterator[tuple[str, Document]]:
-    for name, value in state.documents(optimizers).items():
-        kind, _, key = name.partition("/")
+def _documents(scope: Scope, optimizers: list[OptimizerSet]) -> Iterator[tuple[str, Document]]:
+    for name, value in scope.workspace.state.documents(optimizers).items():
         packages = value.packages if isinstance(value, OptimizerSet) else ()
-        label = f"{kind}[{key!r}]"
-        encoded = codec.encode(_state_of(value, label), label, packages)
+        with naming(f"the state_dict() of {(label := label_of(name))}"):
+            state = value.state_dict()
+        encoded = codec.encode(state, label, packages)
         yield name, Document(encoded, belongs_to_rank(value), isinstance(value, MainRankState))
-
-
-def _state_of(value: Stateful, label: str) -> Any:
-    try:
-        return value.state_dict()
-    except CheckpointError:
-        raise
-    except Exception as error:
-        raise CheckpointError(f"the state_dict() of {label} failed: {describe(error)}") from error
+        if layout := loaders.layout_of(value, scope.is_alone):
+            _, *rest = loaders.position_of(value, layout, state)
+            position = codec.encode([[*layout], *rest], label)
+            yield name.replace("state/", "position/", 1), Document(position)
 
 
 def _fingerprints(

@@ -1,17 +1,19 @@
 """What may stand in `state=`, besides modules and optimizers."""
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol, cast, runtime_checkable
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Sampler
 
-from orchestrator.errors import CheckpointError
-from orchestrator.state.listed import Listed
+from orchestrator.errors import CheckpointError, describe
+from orchestrator.state.listed import Listed, items_of
+from orchestrator.state.loaders import Placed
 from orchestrator.state.rng import RandomState
 
 
@@ -25,7 +27,7 @@ class Stateful(Protocol):
 class MainRankState:
     """A base class for objects in `state=` whose differences between ranks do not matter.
 
-    At another world size, every rank then gets rank 0's, where it would otherwise start afresh.
+    At another world size, every rank then gets rank 0's, where the restore would be refused.
     """
 
 
@@ -59,16 +61,42 @@ def as_stateful(name: str, value: Any) -> Stateful:
 
 
 def belongs_to_rank(value: object) -> bool:
-    """State that means something else at another world size, even if all ranks had the same."""
-    return isinstance(value, DataLoader | RandomState)
+    """State that means something else at another world size, even if all ranks had the same.
+
+    What yields data counts its position in this rank's share. A mere container does not.
+    """
+    return not isinstance(value, MainRankState) and any(
+        isinstance(item, RandomState | Sampler)
+        or (isinstance(item, Iterable) and not isinstance(item, Collection))
+        for item in items_of(value)
+    )
 
 
 def load_document(value: Stateful, state: Any) -> None:
-    value.load_state_dict(state)
-    if isinstance(value, DataLoader):
-        # StatefulDataLoader draws a seed when it rebuilds its iterator. This makes it do so now,
-        # before the RNG is restored, and not in the first step.
-        value.state_dict()
+    if isinstance(state, Placed):
+        state.load_into(value)
+    else:
+        value.load_state_dict(state)
+    for item in items_of(value):
+        if isinstance(item, DataLoader):
+            # StatefulDataLoader draws a seed when it rebuilds its iterator. This makes it do so
+            # now, before the RNG is restored, and not in the first step.
+            cast(Stateful, item).state_dict()
+
+
+def label_of(document: str) -> str:
+    """Such as `state['loader']`."""
+    kind, _, name = document.partition("/")
+    return f"{kind}[{name!r}]" if name else kind
+
+
+@contextmanager
+def naming(call: str, advice: str = "") -> Iterator[None]:
+    """Around a user's method, whose own error would not say which entry it is about."""
+    try:
+        yield
+    except Exception as error:
+        raise CheckpointError(f"{call} failed: {describe(error)}{advice}") from error
 
 
 def _refill(live: dict[Any, Any], saved: dict[Any, Any]) -> None:

@@ -135,7 +135,7 @@ class OptimizerState:
         if faults:
             yield (
                 f"{self.family}'s state for {format_names(faults)} cannot be mapped onto another "
-                "sharding (resume with the engine and ranks of the save, or with weights_only=True)"
+                "sharding (resume with the engine and ranks of the save)"
             )
 
     @torch.no_grad()

@@ -212,7 +212,7 @@ def _put_together(optimizer: Any, groups: Groups, parts: Parts) -> Any:
         indices, listed = count(), []
         for live, saved, group in zip(optimizer.param_groups, parts.settings, groups, strict=True):
             own = {name: value for name, value in saved.items() if not _is_further(name)}
-            settings = saved.get(f"#{number}", {}) if number else live | own
+            settings = live | (saved.get(f"#{number}", {}) if number else own)
             listed.append(settings | {"params": [next(indices) for _ in group]})
         return listed
 

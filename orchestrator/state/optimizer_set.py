@@ -15,8 +15,8 @@ Matched = list[tuple[OptimizerState, Document]]
 
 
 class OptimizerSet:
-    def __init__(self, name: str, optimizers: Sequence[OptimizerState]) -> None:
-        self.name, self.optimizers = name, optimizers
+    def __init__(self, name: str, given_name: str, optimizers: Sequence[OptimizerState]) -> None:
+        self.name, self.given_name, self.optimizers = name, given_name, optimizers
         self.packages = {package for optimizer in optimizers for package in optimizer.packages}
         self._weights = [weight for optimizer in optimizers for weight in optimizer.weights]
         self._keys = {weight.info.key for weight in self._weights}
@@ -26,6 +26,12 @@ class OptimizerSet:
             raise CheckpointError(
                 f"two optimizers of the list train {format_names(shared)}. Give them as a dict."
             )
+
+    def rename(self, name: str) -> None:
+        """To what it was saved as."""
+        self.name = name
+        for optimizer in self.optimizers:
+            optimizer.name = name
 
     def tensors(self) -> list[LiveTensor]:
         return [live for optimizer in self.optimizers for live in optimizer.tensors()]

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from orchestrator.state import codec
+
 
 class RandomState:
     def __init__(self, on_xla: bool) -> None:
@@ -35,3 +37,19 @@ class RandomState:
             torch.cuda.set_rng_state(state["cuda"])
         if "xla" in state and self._xla:
             self._xla.set_rng_state(state["xla"])
+
+    def branch(self, step: int) -> None:
+        """Seed each generator from its own state and the step, where no saved state is this rank's.
+
+        Left alone, it would replay the run's first steps. Ranks that the script has seeded alike,
+        as for tensor parallelism, stay alike, and the others stay apart.
+        """
+        seeders: dict[str, Any] = {
+            "python": random.seed,
+            "numpy": lambda seed: np.random.seed(divmod(seed, 1 << 32)),
+            "torch": torch.default_generator.manual_seed,
+            "cuda": torch.cuda.manual_seed,
+            "xla": self._xla and self._xla.set_rng_state,
+        }
+        for name, state in self.state_dict().items():
+            seeders[name](int(codec.encode((state, step), name).digest()[:15], 16))

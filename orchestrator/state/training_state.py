@@ -62,7 +62,11 @@ class TrainingState:
             engine.check_supported()
             _warn_of_hooks_on_wrappers(name, models[name])
         self._optimizers = self._pair_with_engines(optimizers)
-        if clash := self.engines.keys() & {*self._optimizers, LOOSE}:
+        if clash := self.engines.keys() & {
+            "optimizer",
+            *(f"optimizer.{n}" for n in self._optimizers),
+            LOOSE,
+        }:
             raise CheckpointError(f"a model cannot be called {format_names(clash)}")
         self._adopt_schedulers()
         for listed in (extra for extra in self.extras.values() if isinstance(extra, Listed)):
@@ -144,10 +148,11 @@ class TrainingState:
             parts = self._fetched.get(id(optimizer)) or read_parts(optimizer, groups)
             return OptimizerState(name, optimizer, groups, parts, list(owned.values()))
 
-        return [
-            OptimizerSet(name, [view(name, *each) for each in listed])
-            for name, listed in self._optimizers.items()
-        ]
+        sets = []
+        for given, listed in self._optimizers.items():
+            name = "optimizer" if len(self._optimizers) == 1 else f"optimizer.{given}"
+            sets.append(OptimizerSet(name, given, [view(name, *each) for each in listed]))
+        return sets
 
     def documents(self, optimizers: list[OptimizerSet]) -> dict[str, Stateful]:
         """All that is saved whole by each rank. RNG is last: the others may draw from it."""
@@ -202,9 +207,7 @@ class TrainingState:
                 if name in engines and engines[name].own_optimizer():
                     raise CheckpointError(f"the DeepSpeed engine {name!r} brings its own optimizer")
                 paired.setdefault(name, []).append((optimizer, Engine(nn.Module())))
-        if len(paired) == 1:
-            return {"optimizer": next(iter(paired.values()))}
-        return {f"optimizer.{name}": listed for name, listed in paired.items()}
+        return paired
 
     def _adopt_schedulers(self) -> None:
         """A DeepSpeed engine's scheduler goes under the name that other engines' users give."""

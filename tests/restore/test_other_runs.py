@@ -238,8 +238,12 @@ def test_schedulers(tmp_path, tool, schedule):
 
 def test_a_scheduler_on_one_side_alone_or_of_another_kind(tmp_path):
     Loop(1).save(tmp_path)
-    with pytest.warns(CheckpointWarning, match="nothing for 'scheduler'"):
+    with pytest.raises(CheckpointError, match=r"nothing for state.*skip=\['scheduler'\]"):
         Loop(2, schedule=SCHEDULES["milestones"]).resume(tmp_path)
+    loop = Loop(2, schedule=SCHEDULES["milestones"])
+    loop.optimizer.param_groups[0]["weight_decay"] = 0.75
+    loop.resume(tmp_path, skip=["scheduler", "weight_decay"])
+    assert loop.optimizer.param_groups[0]["weight_decay"] == 0.75
     Loop(1, schedule=SCHEDULES["milestones"]).save(tmp_path)
     with pytest.warns(CheckpointWarning, match="also holds 'scheduler'"):
         Loop(2).resume(tmp_path)
@@ -287,8 +291,8 @@ def test_frozen_weights_may_join_the_optimizer_and_a_dict_may_gain_a_key(tmp_pat
     for loop in loops:
         loop.model[0].requires_grad_(False)
     unbroken, extras = loops[0].save(tmp_path, epoch=5), {"progress": {"epoch": 0, "best": 9}}
-    with pytest.warns(CheckpointWarning, match="nothing for 'progress.best'"):
-        assert loops[1].resume(tmp_path, extras) == unbroken
+    with pytest.warns(CheckpointWarning, match=r"nothing for state\['progress'\]\['best'\]"):
+        assert loops[1].resume(tmp_path, extras, strict=False) == unbroken
     assert extras == {"progress": {"epoch": 5, "best": 9}}
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from helpers import assert_refused, assert_same, command, filled, flip_byte, on_threads
 
-from orchestrator import Checkpointer, CheckpointWarning
+from orchestrator import Checkpointer, CheckpointError, CheckpointWarning
 
 
 def replica(gradient):
@@ -26,10 +26,10 @@ def moments(replicas):
     return [optimizer.state_dict()["state"] for _, optimizer in replicas]
 
 
-def restored(run, size):
+def restored(run, size, **options):
     def resume(rank):
         with Checkpointer(run, *replicas[rank]) as checkpoints:
-            checkpoints.restore()
+            checkpoints.restore(**options)
 
     replicas = [replica(9) for _ in range(size)]
     assert on_threads(size, resume) == [None] * size
@@ -48,9 +48,12 @@ def test_each_rank_gets_its_own_back(run):
     last = "rank-00002-optimizer.safetensors"
     assert os.path.getsize(f"{equal}/{last}") < os.path.getsize(f"{differing}/{last}")
     assert_same(restored(run, 3), moments(replicas))
+    with Checkpointer(run, *replica(9)) as checkpoints:
+        with pytest.raises(CheckpointError, match="'optimizer' differed by rank.*strict=False"):
+            checkpoints.restore()
     with pytest.warns(CheckpointWarning) as said:
-        assert_same(restored(run, 2), moments(replicas[:1] * 2))
-    assert any("the first one's: 'optimizer'" in str(warning.message) for warning in said)
+        assert_same(restored(run, 2, strict=False), moments(replicas[:1] * 2))
+    assert any("the first one's" in str(warning.message) for warning in said)
     flip_byte(f"{differing}/{last}", -400)
     assert_refused(command("verify", run), last)
 

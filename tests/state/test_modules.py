@@ -231,7 +231,7 @@ def test_entries_that_one_side_lacks_are_named(run, tmp_path):
     with pytest.raises(CheckpointError, match="unexpected in the checkpoint: '_extra_state'"):
         restore(run, nn.Linear(3, 3))
     save(tmp_path / "plain", nn.Linear(3, 3))
-    with pytest.warns(CheckpointWarning, match="lacks: '_extra_state'"):
+    with pytest.raises(CheckpointError, match="missing from the checkpoint: '_extra_state'"):
         restore(tmp_path / "plain", WithExtraState())
     deaf = hooked()
     deaf._load_state_dict_pre_hooks.clear()

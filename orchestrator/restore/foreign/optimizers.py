@@ -38,7 +38,7 @@ def match_foreign_optimizers(
     if live and not saved:
         raise CheckpointError(
             f"{found.restored.path} holds no optimizer that can be continued. Leave out "
-            "resume=True to start from its weights."
+            "resume=True to start from its weights, or pass skip=['optimizer'] to keep its step."
         )
     listed = [
         tensor
@@ -49,7 +49,8 @@ def match_foreign_optimizers(
     places = {id(tensor): place for place, tensor in enumerate(listed)}
     pairing = Pairing(source, found.models, saved, lambda weight: places.get(id(weight.member), 0))
     pairs = pairing.pair(live)
-    found.mismatches.unused |= saved.keys() - {name for name, _ in pairs}
+    if len(live) == len(targets.state.torch_optimizers):  # or the others' are skipped
+        found.mismatches.unused |= saved.keys() - {name for name, _ in pairs}
     entries = {
         weight.info.key: (weight.info, stored)
         for model in found.models

@@ -32,13 +32,17 @@ def match_state(
     items.sort(key=lambda item: places.get(id(getattr(item, "optimizer", None)), 0))
     states = {id(item): item.state_dict() for item in items}
     for name, value in targets.state.extras.items():
+        if name in found.skip:
+            kinds = {kind_of(states[id(item)]) for item in items_of(value)}
+            used |= {other for other in helpers if helpers[other].kind in kinds}
+            continue
         restored = []
         for item in items_of(value):
             kind = kind_of(state := states[id(item)])
             if alike := [other for other in helpers if helpers[other].kind == kind]:
                 if not (same := [n for n in alike if _has_same_keys(state, helpers[n].state)]):
                     fault = f"{name!r} is another kind of {kind} than {alike[0]!r} was"
-                    found.mismatches.conflicts.add(fault)
+                    found.mismatches.conflict(fault, name)
                     break
                 peers = [key for key, each in states.items() if kind_of(each) == kind]
                 used.add(chosen := choose(name, same, (peers.index(id(item)), len(peers))))
@@ -50,7 +54,7 @@ def match_state(
         if len(restored) == len(items_of(value)):
             found.documents[f"state/{name}"] = _regrouped(name, value, restored, scheduled)
         elif not isinstance(state, dict) or state:  # a scaler that is turned off has none
-            found.mismatches.afresh.add(name)
+            found.mismatches.conflict(f"it has nothing for state[{name!r}]", name)
     found.mismatches.unused |= helpers.keys() - used
 
 
@@ -75,7 +79,8 @@ def _by_name(found: Match, name: str, live: Any, source: Source) -> list[Any]:
     if len(named) == 1 and isinstance(named[0], dict) == isinstance(live, dict):
         return named
     if isinstance(live, dict) and (keys := live.keys() & source.state.keys()):
-        found.mismatches.afresh |= {f"{name}.{key}" for key in live.keys() - keys}
+        for key in live.keys() - keys:
+            found.mismatches.conflict(f"it has nothing for state[{name!r}][{key!r}]", name)
         return [{key: source.state[key]() for key in keys}]
     return []
 

@@ -41,8 +41,10 @@ def match_training(
     for name in targets.documents:
         if name.startswith("engine/"):
             found.documents[name] = _engine_state(source, found.restored.step)
-    if random := _random_state(found, rank, source, targets.documents[RNG].state_dict()):
-        found.documents[RNG] = random
+    if RNG in targets.documents:
+        random = _random_state(found, rank, source, targets.documents[RNG].state_dict())
+        found.documents |= {RNG: random} if random else {}
+        found.branches_rng = not random
 
 
 def _engine_state(source: Source, step: int | None) -> dict[str, Any]:
@@ -55,7 +57,7 @@ def _engine_state(source: Source, step: int | None) -> dict[str, Any]:
 def _random_state(found: Match, rank: Rank, source: Source, live: dict[str, Any]) -> Any:
     states = source.random_states or [source.state[n] for n in _RANDOM if n in source.state][:1]
     if len(states) != rank.world.size:
-        found.mismatches.dropped_rank_state |= {"RNG"} if states else set()
+        found.mismatches.has_new_seeds = bool(states)
         return None
     saved = states[rank.index]() or {}
     saved = saved if isinstance(saved, dict) else {"torch": saved} if trees.is_tensor(saved) else {}

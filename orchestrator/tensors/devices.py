@@ -160,16 +160,19 @@ def fingerprint(tensor: Tensor) -> bytes:
 
 
 def flat_parts(tensor: Tensor, size: int) -> Iterator[Tensor]:
-    """Its elements in order, `size` bytes at a time. A strided tensor is never copied whole."""
+    """Its elements in order, `size` bytes at a time. A part is valid until the next is asked for.
+
+    The parts of a strided tensor share one buffer, since malloc would hold on to many fresh ones.
+    """
     tensor, total, length = tensor.detach(), tensor.numel(), size // tensor.element_size()
     if tensor.is_contiguous():
         flat = tensor.as_strided((total,), (1,))  # `view` keeps the stride of a single element
         yield from (flat[start : start + length] for start in range(0, total, length))
         return
-    whole = Box.whole(tuple(tensor.shape))
+    whole, room = Box.whole(tuple(tensor.shape)), tensor.new_empty(min(length, total))
     for start in range(0, total, length):
         span = Span(start, min(start + length, total))
-        part = tensor.new_empty(span.size)
+        part = room[: span.stop - start]
         for box, at in boxes_of(span, whole.size):
             part[at : at + prod(box.size)].view(box.size).copy_(tensor[box.slices_in(whole)])
         yield part

@@ -38,7 +38,8 @@ def select(source: Source, prefix: str | None, option: str = "--select") -> Mode
     for whole in (Model(source.tensors), usual):
         if whole and (part := _under(whole.tensors, f"{prefix}.")):
             buffers = _under(dict.fromkeys(whole.buffers), f"{prefix}.")
-            return plain_model(part, buffers)
+            is_plain = source.format == "orchestrator"  # so a `module` in it is a real submodule
+            return Model(part, frozenset(buffers)) if is_plain else plain_model(part, buffers)
     starts = {name.partition(".")[0] for name in source.tensors}
     raise CheckpointError(
         f"no tensor's name starts with {prefix + '.'!r}; try {format_names(starts)}"

@@ -25,12 +25,19 @@ from orchestrator.restore.mismatches import Mismatches
 from orchestrator.state.module import ModuleState
 from orchestrator.tensors.pieces import Readable
 
+_DDP = "module."
+
 
 def inside_wrapper(live: ModuleState, stored: Model) -> tuple[str, Model]:
     """The model that a LightningModule or the like holds as one attribute, and its prefix there."""
     names = {info.name for info in live.outline().members}
-    if names and not stored.file_name and names.isdisjoint(stored.tensors):
-        prefixes = {name.partition(".")[0] + "." for name in stored.tensors}
+    # Readers take a `module.` before every name for DDP's. The live model shows if it was real.
+    unstripped = {_DDP + name: tensor for name, tensor in stored.tensors.items()}
+    if len(names & unstripped.keys()) > len(names & stored.tensors.keys()):
+        buffers = frozenset(_DDP + name for name in stored.buffers)
+        return "", replace(stored, tensors=unstripped, buffers=buffers)
+    if names and names.isdisjoint(stored.tensors):
+        prefixes = {_DDP} if stored.file_name else {n.split(".")[0] + "." for n in stored.tensors}
         fitting = [p for p in prefixes if all(p + name in stored.tensors for name in names)]
         if len(fitting) == 1:
             tensors = {name.removeprefix(fitting[0]): t for name, t in stored.tensors.items()}
@@ -60,15 +67,23 @@ def as_loaded(live: ModuleState, stored: Model, mismatches: Mismatches) -> Loade
     library = library_of(base_of(module))
     if not library or has_live_names or (stored.tensors.keys() == names and not is_folder):
         return as_it_is
-    if stored.file_name and ADAPTER_WEIGHTS in stored.parts:
-        mismatches.notes.add(f"the adapter beside it was not loaded; that is {ADAPTER_WEIGHTS}")
     twin = make_base_twin(module, outline.members)
     added = names - twin.state_dict().keys()  # by the model's own hooks, or by PEFT
     own = {name: tensor for name, tensor in stored.tensors.items() if name in added}
     rest = {name: tensor for name, tensor in stored.tensors.items() if name not in own}
     tensors, optional = library.load(twin, rest, stored.file_name is not None)
     loaded = Loaded(tensors | own, optional)
-    return _under_adapters(loaded, names, module, mismatches) if has_adapters(module) else loaded
+    # `from_pretrained` applies an adapter that lies beside the model.
+    beside = is_folder and ADAPTER_CONFIG in stored.files and stored.parts.get(ADAPTER_WEIGHTS)
+    if not has_adapters(module):
+        if beside:
+            mismatches.conflicts.add("it has an adapter beside the model, but this model has none")
+        return loaded
+    loaded = _under_adapters(loaded, names, module, mismatches)
+    if beside:
+        adapter = replace(stored, tensors=beside().tensors)
+        loaded.tensors.update(_adapters(live, adapter, names, mismatches).tensors)
+    return loaded
 
 
 def _under_adapters(base: Loaded, names: set[str], module: Any, mismatches: Mismatches) -> Loaded:

@@ -252,3 +252,21 @@ def test_torch_is_imported_only_for_a_librarys_word(tmp_path):
         done = subprocess.run(call, cwd=tmp_path, capture_output=True, text=True, check=True)
         assert ("no answer from" in done.stderr) == (source == "dcp")
     assert_same(exported(Path(tmp_path, "out")), dict(model.state_dict()))
+
+
+def with_child(value):
+    """As timm's ModelEmaV2 holds its model."""
+    return torch.nn.ModuleDict({"module": filled(value)})
+
+
+def test_a_submodule_named_module_is_not_taken_for_a_wrapper(run, tmp_path):
+    with Checkpointer(run, torch.nn.ModuleDict({"ema": with_child(1)})) as checkpoints:
+        checkpoints.save(1)
+    consolidate(run, tmp_path / "out", "--select", "ema")
+    assert_same(exported(tmp_path / "out"), dict(with_child(1).state_dict()))
+    torch.save(with_child(1).state_dict(), tmp_path / "theirs.pt")
+    save_with_dcp(with_child(1), tmp_path / "dcp")
+    for source in ("out", "theirs.pt", "dcp"):
+        for model in (with_child(0), filled(0)):
+            warm_start(tmp_path / "next", model, tmp_path / source)
+            assert value_of(model.parameters()) == 1

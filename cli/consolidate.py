@@ -103,6 +103,7 @@ def _to_dcp(
     opened = Opened(path_chain, select, option="--select")
     _announce(opened.source, path_chain)
     export = DcpExport(opened, dtype, base)
+    export.check_replaces_the_like(destination)
     for note in (*opened.source.notes, *export.notes):
         echo(f"note: {note}", error=True)
     if not dry_run:

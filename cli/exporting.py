@@ -76,6 +76,7 @@ def _list_files(work: "Consolidation") -> None:
 def write(work: "Consolidation", dry_run: bool, workers: int | None, address: str | None) -> None:
     from orchestrator.export.staging import Staging
 
+    work.check_destination()
     if dry_run:
         _list_files(work)
         return

@@ -105,7 +105,8 @@ def merge_recipe_by_names(model: Model) -> Recipe:
                 is_transposed = is_conv1d
                 squares.append(layer)
             is_mixed |= not is_embedding and len(base.shape) == 2 and is_transposed != is_conv1d
-            scale = _alpha(config, layer) / (sqrt(rank) if config.get("use_rslora") else rank)
+            alpha = setting_for(layer, config, "lora_alpha", "alpha_pattern")
+            scale = alpha / (sqrt(rank) if config.get("use_rslora") else rank)
             folds[layer] = [Fold(adapter, scale, is_transposed)]
     if squares and is_mixed:
         return Recipe(
@@ -115,11 +116,11 @@ def merge_recipe_by_names(model: Model) -> Recipe:
     return Recipe(active_adapters=[adapter], folds=folds)
 
 
-def _alpha(config: Mapping[str, Any], layer: str) -> float:
-    patterns = (config.get("alpha_pattern") or {}).items()
-    name = layer.removeprefix(PREFIX)
-    own = (alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", name))
-    return float(next(own, config["lora_alpha"]))
+def setting_for(layer: str, config: Mapping[str, Any], key: str, patterns: str) -> float:
+    """A layer's rank or alpha: that of the first of the config's `patterns` that it matches."""
+    name, values = layer.removeprefix(PREFIX), (config.get(patterns) or {}).items()
+    own = (value for pattern, value in values if re.fullmatch(rf"(.*\.)?({pattern})", name))
+    return float(next(own, config[key]))
 
 
 def _by_names(model: Model) -> dict[str, dict[str, str]]:

@@ -13,7 +13,13 @@ from orchestrator.export.adapters import adapter_configs
 from orchestrator.export.layout import ExportOptions, read_recipe
 from orchestrator.formats.foreign.huggingface import describe_absent
 from orchestrator.formats.source import Model, Source
-from orchestrator.libraries.hf_names import CONFIG, GENERATION_CONFIG, base_names, has_custom_code
+from orchestrator.libraries.hf_names import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    GENERATION_CONFIG,
+    base_names,
+    has_custom_code,
+)
 from orchestrator.libraries.recipe import NARROW, RECIPE
 
 
@@ -32,6 +38,11 @@ class Answer:
 def ask(model: Model, options: ExportOptions, must_fit: bool = False) -> Answer:
     """With `must_fit`, tensors that do not fit the config are an error."""
     configs = {} if RECIPE in model.files else adapter_configs(model)
+    if options.merge and len(configs) > 1 and ADAPTER_CONFIG not in model.files:
+        raise CheckpointError(
+            f"the checkpoint does not say which of the adapters {format_names(configs)} was "
+            "active. Consolidate it without merging, then merge one adapter's folder with --base."
+        )
     is_known = RECIPE in model.files or model.file_name is not None
     lacks_dtypes = options.dtype in NARROW and read_recipe(model).uncast is None
     config = model.read_json(CONFIG) if CONFIG in model.files else {}
@@ -106,6 +117,6 @@ def _ask_about_adapters(
         )
     tensors = {n: model.tensors[s] for n, s in base_names(model.tensors, [active]).items()}
     rebuilt = rebuild(config_file, tensors, may_be_on_disk=False)
-    is_guess = options.merge and len(configs) > 1
-    notes = [f"a state dict does not say which adapter was active; merged {active!r} alone"]
-    return Answer(describe_adapters(rebuilt, model.tensors, configs), notes if is_guess else [])
+    has_others = options.merge and len(configs) > 1
+    notes = [f"merged {active!r} alone, which is the adapter that PEFT loads from this folder"]
+    return Answer(describe_adapters(rebuilt, model.tensors, configs), notes if has_others else [])

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from orchestrator.errors import CheckpointError
 from orchestrator.export.asking import Answer, ask, check_complete
 from orchestrator.export.base import onto_base
+from orchestrator.export.destination import Destination, old_shards
 from orchestrator.export.layout import ExportOptions, lay_out
 from orchestrator.export.selection import select
 from orchestrator.export.staging import Staging
@@ -55,7 +56,9 @@ class Consolidation:
         if request.answer is None:
             for each in self.sources:
                 check_complete(each)
-            request = replace(request, answer=ask(model, request.options, bool(request.config)))
+            answer = ask(model, request.options, bool(request.config))
+            options = replace(request.options, present=old_shards(request.destination))
+            request = replace(request, answer=answer, options=options)
         assert request.answer
         self.request = request
         self.export = lay_out(request.answer.apply(model), request.options)
@@ -66,6 +69,9 @@ class Consolidation:
         self.other_models = [name for name, each in source.models.items() if each is not chosen]
         for each in self.sources:
             self._protect(each.folder)
+
+    def check_destination(self) -> None:
+        Destination(self.request.destination, self.export).check_replaces_the_like()
 
     def run(self, write: Callable[[Staging], None]) -> list[str]:
         """`write` stages every file. Returns what became of the destination's files, as text."""
@@ -87,7 +93,8 @@ class Consolidation:
                 yield chunk
                 advance(len(chunk))
 
-        for name, chunks in self.export.share(index, writers, workers).items():
+        export = Destination(staging.destination, self.export).guarded()
+        for name, chunks in export.share(index, writers, workers).items():
             staging.write(name, counted(chunks))
         for source in self.sources:
             source.verify_reads()

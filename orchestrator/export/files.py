@@ -15,7 +15,7 @@ from orchestrator.tensors.regions import Box
 from orchestrator.util.threads import prefetch_map
 
 METADATA = {"format": "pt", "writer": "orchestrator"}
-MAY_BE_A_BASE = {"merged": "false"}  # further metadata, which keeps an adapter from replacing it
+MAY_BE_A_BASE = {"merged": "false"}  # further metadata, which lets an adapter be put beside it
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,7 @@ class Export:
     weights: list[WeightFile]
     small_files: Mapping[str, Callable[[], bytes]]
     notes: Sequence[str] = ()
+    merged_bases: Sequence[str] = ()  # where the adapters that it folds in have their base models
 
     @property
     def names(self) -> list[str]:

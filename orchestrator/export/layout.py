@@ -38,6 +38,7 @@ class ExportOptions:
     live_dtypes: bool = False  # without a dtype: as the model ran, not as its masters are stored
     merge: bool = False
     max_shard_size: int = DEFAULT_SHARD_SIZE
+    present: tuple[str, ...] = ()  # the destination's shards, as one process has listed them
 
 
 def lay_out(model: Model, options: ExportOptions) -> Export:
@@ -72,7 +73,7 @@ def _lay_out_full(model: Model, recipe: Recipe, options: ExportOptions) -> Expor
         )
     tensors, sources = dict(model.tensors), {name: name for name in model.tensors}
     if options.merge:
-        tensors, sources = merge_adapters(model.tensors, recipe)
+        tensors, sources = merge_adapters(model.tensors, recipe, options.dtype)
     total = count_elements(t for name, t in tensors.items() if sources[name] not in model.buffers)
     extra, notes = model.extra_state(), list(recipe.notes)
     tensors |= {base_name(n) if options.merge else n: t for n, t in extra.items() if t}
@@ -94,7 +95,7 @@ def _lay_out_full(model: Model, recipe: Recipe, options: ExportOptions) -> Expor
     tensors = {
         name: tensor
         if name in uncast
-        else cast(tensor, options.dtype or live.get(sources.get(name, name)))
+        else cast(tensor, options.dtype or live.get(sources.get(name, name)), name)
         for name, tensor in tensors.items()
         if name not in dropped
     }
@@ -108,20 +109,26 @@ def _lay_out_full(model: Model, recipe: Recipe, options: ExportOptions) -> Expor
     if CONFIG in files and (changes or options.dtype):
         files[CONFIG] = partial(_changed_config, model, changes, options.dtype)
     weights = [_cast_file(path, read(), options) for path, read in parts.items()]
+    unmarked = {key: value for key, value in model.metadata.items() if key not in MAY_BE_A_BASE}
+    metadata = unmarked if options.merge else unmarked | MAY_BE_A_BASE
     if recipe.files:
         for path, names in recipe.files.items():
-            weights.append(WeightFile(path, {name: tensors[s] for name, s in names.items()}))
+            weights.append(WeightFile(path, {n: tensors[s] for n, s in names.items()}, metadata))
         return Export(weights, files, notes)
     path = recipe.weights_file or model.file_name or WEIGHTS
-    metadata = model.metadata if options.merge else {**model.metadata, **MAY_BE_A_BASE}
-    shards = _split(path, _converted(tensors, recipe), metadata, options.max_shard_size)
+    shards = _split(path, _converted(tensors, recipe), metadata, options)
     if len(shards) > 1:
         files[index_of(path)] = partial(_index, shards, total)
-    return Export(shards + weights, files, notes)
+    return Export(shards + weights, files, notes, _bases_of(model) if options.merge else [])
+
+
+def _bases_of(model: Model) -> list[str]:
+    configs = (model.read_json(name) for name in model.files if name.endswith(ADAPTER_CONFIG))
+    return [str(base) for config in configs if (base := config.get("base_model_name_or_path"))]
 
 
 def _cast_file(path: str, weights: WeightSet, options: ExportOptions) -> WeightFile:
-    tensors = {name: cast(tensor, options.dtype) for name, tensor in weights.tensors.items()}
+    tensors = {name: cast(tensor, options.dtype, name) for name, tensor in weights.tensors.items()}
     return WeightFile(path, tensors, weights.metadata)
 
 
@@ -155,11 +162,11 @@ def _changed_config(model: Model, changes: dict[str, Any], dtype: str | None) ->
                     if "model_type" in part or part is config
                     else part[key]
                 )
-    return _json_bytes(config | changes)
+    return json_bytes(config | changes)
 
 
 def _split(
-    path: str, tensors: Mapping[str, Readable], metadata: Mapping[str, str], limit: int
+    path: str, tensors: Mapping[str, Readable], metadata: Mapping[str, str], options: ExportOptions
 ) -> list[WeightFile]:
     """A tensor above the limit gets a file to itself."""
     groups: list[dict[str, Readable]] = []
@@ -167,9 +174,12 @@ def _split(
     for name, tensor in tensors.items():
         if not groups or byte_size(tensor) > room:
             groups.append({})
-            room = limit
+            room = options.max_shard_size
         groups[-1][name] = tensor
         room -= byte_size(tensor)
+    # Under the old shards' names, a load that spans the swap would take some shards of each.
+    if shard_of(path, 1, len(groups)) in options.present:
+        groups = _with_one_more(groups)
     return [
         WeightFile(
             path if len(groups) == 1 else shard_of(path, number, len(groups)), group, metadata
@@ -178,9 +188,16 @@ def _split(
     ]
 
 
+def _with_one_more(groups: list[dict[str, Readable]]) -> list[dict[str, Readable]]:
+    at = max(range(len(groups)), key=lambda index: len(groups[index]))
+    items = list(groups[at].items())
+    halves = items[: len(items) // 2], items[len(items) // 2 :]
+    return [*groups[:at], *(dict(half) for half in halves if half), *groups[at + 1 :]]
+
+
 def _index(weights: list[WeightFile], parameters: int) -> bytes:
     size = sum(file.size for file in weights)
-    return _json_bytes(
+    return json_bytes(
         {
             "metadata": {"total_parameters": parameters, "total_size": size},
             "weight_map": {name: file.name for file in weights for name in file.tensors},
@@ -188,5 +205,5 @@ def _index(weights: list[WeightFile], parameters: int) -> bytes:
     )
 
 
-def _json_bytes(document: Any) -> bytes:
+def json_bytes(document: Any) -> bytes:
     return (json.dumps(document, indent=2, sort_keys=True) + "\n").encode()

@@ -11,7 +11,7 @@ import numpy as np
 
 from orchestrator.errors import CheckpointError
 from orchestrator.libraries.hf_names import base_name, base_names
-from orchestrator.libraries.recipe import Recipe
+from orchestrator.libraries.recipe import NARROW, Recipe
 from orchestrator.tensors import dtypes
 from orchestrator.tensors.derived import Concat, cast, narrow
 from orchestrator.tensors.dtypes import Array
@@ -20,9 +20,12 @@ from orchestrator.tensors.regions import Box, Shape
 
 
 def merge_adapters(
-    stored: Mapping[str, Readable], recipe: Recipe
+    stored: Mapping[str, Readable], recipe: Recipe, dtype: str | None
 ) -> tuple[dict[str, Readable], dict[str, str]]:
-    """The merged tensors under the base model's names, and the name that each had in PEFT."""
+    """The merged tensors under the base model's names, and the name that each had in PEFT.
+
+    A sum into a 16-bit weight is rounded straight to `dtype`, if the export has one.
+    """
     recipe.check_mergeable()
     sources = base_names(stored, recipe.active_adapters)
     tensors = {name: stored[source] for name, source in sources.items()}
@@ -31,7 +34,8 @@ def merge_adapters(
             name = base_name(f"{layer}.{parameter}")
             if rows:
                 values = stored[f"{layer}.trainable_tokens_delta.{adapter}"]
-                tensors[name] = _with_rows(tensors[name], rows, values)
+                table = cast(tensors[name], _sum_type(tensors[name], dtype), name)
+                tensors[name] = _with_rows(table, rows, cast(values, table.dtype, name))
                 continue
             down, up = (_factor(stored, layer, side, adapter) for side in "AB")
             delta = _Delta(up, down, float(scale), is_transposed, tensors[name].shape)
@@ -39,13 +43,17 @@ def merge_adapters(
                 raise CheckpointError(f"cannot merge: the adapter does not fit {name!r}")
             magnitude = stored.get(f"{layer}.lora_magnitude_vector.{adapter}.weight")
             dora = _Rescaling(stored[sources[name]], delta, magnitude) if magnitude else None
-            tensors[name] = _Folded(tensors[name], delta, dora)
+            tensors[name] = _Folded(name, tensors[name], dtype, delta, dora)
             if bias := stored.get(f"{layer}.lora_B.{adapter}.bias"):
                 name = base_name(f"{layer}.bias")
                 if name not in tensors:
                     raise CheckpointError(f"cannot merge: LoRA has a bias, but {layer!r} has none")
-                tensors[name] = _Folded(tensors[name], _Scaled(bias, float(scale)))
+                tensors[name] = _Folded(name, tensors[name], dtype, _Scaled(bias, float(scale)))
     return tensors, sources
+
+
+def _sum_type(base: Readable, wanted: str | None) -> str:
+    return wanted if wanted and base.dtype in NARROW else base.dtype
 
 
 def _factor(stored: Mapping[str, Readable], layer: str, side: str, adapter: str) -> Readable:
@@ -56,10 +64,7 @@ def _factor(stored: Mapping[str, Readable], layer: str, side: str, adapter: str)
 def _with_rows(table: Readable, rows: Sequence[int], values: Readable) -> Readable:
     parts, done = [], 0
     for row, index in sorted((row % table.shape[0], index) for index, row in enumerate(rows)):
-        parts += [
-            narrow(table, 0, done, row - done),
-            cast(narrow(values, 0, index, 1), table.dtype),
-        ]
+        parts += [narrow(table, 0, done, row - done), narrow(values, 0, index, 1)]
         done = row + 1
     return Concat([*parts, narrow(table, 0, done, table.shape[0] - done)], 0)
 
@@ -146,13 +151,15 @@ def _span(box: Box, axis: int) -> slice:
 
 @dataclass(frozen=True, eq=False)
 class _Folded:
+    name: str
     base: Readable
+    wanted: str | None
     delta: _Delta | _Scaled
     rescaling: _Rescaling | None = None
 
     @property
     def dtype(self) -> str:
-        return self.base.dtype
+        return _sum_type(self.base, self.wanted)
 
     @property
     def shape(self) -> Shape:
@@ -161,4 +168,4 @@ class _Folded:
     def fill(self, box: Box, out: Array) -> None:
         total: Any = read_numbers(self.base, box) + self.delta.at(box)
         total = total * self.rescaling.at(box) if self.rescaling else total
-        out[...] = dtypes.from_numbers(total, self.dtype)
+        out[...] = dtypes.round_to(total, self.dtype, self.name)

@@ -12,16 +12,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from orchestrator.control.progress import track_progress
-from orchestrator.errors import CheckpointError, DamageError, format_names
+from orchestrator.errors import CheckpointError, format_names
 from orchestrator.export import stale
-from orchestrator.export.files import METADATA
-from orchestrator.formats import limits
-from orchestrator.formats.containers.safetensors import read_header
+from orchestrator.export.destination import may_hold_weights, weights_in
+from orchestrator.export.files import Export, WeightFile
 from orchestrator.formats.detect import is_ours
 from orchestrator.formats.ours.shard import checksum
 from orchestrator.libraries.hf_names import (
     ADAPTER_CONFIG,
-    CONFIG,
     DIFFUSERS_WEIGHTS,
     WEIGHTS,
     index_of,
@@ -70,6 +68,12 @@ class Staging:
     def write(self, name: str, chunks: Iterable[Bytes]) -> None:
         (self._output / name).write(chunks)
 
+    def read_back(self, names: Sequence[str]) -> Export:
+        """For staged files that a model's own code has written."""
+        held = {name: weights_in(self._output / name) for name in names if may_hold_weights(name)}
+        weights = [WeightFile(name, tensors) for name, tensors in held.items() if tensors]
+        return Export(weights, {n: (self._output / n).read for n in names if not held.get(n)})
+
     def delete_stale(self, names: Sequence[str]) -> list[str]:
         """Make way for `names`, which must be staged by now. Returns what it has done, as text."""
         for name in names:
@@ -79,9 +83,6 @@ class Staging:
         listed = (posixpath.join(f, name) for f in folders for name in self._at(f).names())
         present = [name for name in listed if (self.destination / name).is_file()]
         doomed, aside = stale.old_weights(present, names), stale.overriding(present, names)
-        full = stale.old_weights(set(present) - set(doomed), [WEIGHTS, DIFFUSERS_WEIGHTS])
-        if full and stale.is_only_an_adapter(names) and self._replaces_full_model(full, names):
-            doomed += [*full, *{CONFIG}.intersection(present)]
         if aside or not set(doomed) <= set(names):  # otherwise `publish` replaces them
             self._remove(doomed)
         for name in aside:
@@ -128,20 +129,6 @@ class Staging:
             for name in group:
                 (self.destination / name).remove()
             self._sync(group)
-
-    def _replaces_full_model(self, full: Sequence[str], names: Sequence[str]) -> bool:
-        """An adapter replaces a merged export of ours, but never what may be its base model."""
-        try:
-            for name in names:
-                if name.endswith(ADAPTER_CONFIG):
-                    config = limits.parse_json((self._output / name).read())
-                    base = str(config.get("base_model_name_or_path")).rstrip("/")
-                    if base.rpartition("/")[2] in (self.destination.name, "."):
-                        return False
-            weights = (self.destination / name for name in full if not name.endswith(".json"))
-            return all(read_header(file).metadata == METADATA for file in weights)
-        except DamageError:
-            return False
 
     def _kept(self, names: Sequence[str]) -> list[str]:
         return [n for n in names if stale.is_for_people(n) and (self.destination / n).is_file()]

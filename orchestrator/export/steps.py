@@ -4,13 +4,16 @@ Where nodes share a destination, the ranks of one disk consolidate, and the othe
 """
 
 import logging
+from collections import deque
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from orchestrator.control.dag import Decision, DecisionContext, from_own_main
 from orchestrator.control.progress import track_progress
 from orchestrator.control.rank import Rank
 from orchestrator.errors import CheckpointError, printable
+from orchestrator.export.destination import Destination, FiniteCheck, old_shards
+from orchestrator.export.files import WeightFile
 from orchestrator.export.layout import ExportOptions, lay_out
 from orchestrator.export.staging import Staging
 from orchestrator.formats.ours.checkpoint import Checkpoint
@@ -24,6 +27,7 @@ log = logging.getLogger("orchestrator")
 class Claim:
     is_publisher: bool  # whether the ranks of this disk write the export
     checkpoints: dict[str, str]  # the folder that it is made from, by node
+    present: tuple[str, ...] = ()  # as in `ExportOptions`
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,8 @@ class ExportRequest:
 
 
 def begin_export(rank: Rank, request: ExportRequest, checkpoint: Location) -> Claim:
-    return Claim(request.staging.begin(), {rank.node: str(checkpoint)})
+    staging = request.staging
+    return Claim(staging.begin(), {rank.node: str(checkpoint)}, old_shards(staging.destination))
 
 
 def share_claims(claims: Mapping[int, Claim], context: DecisionContext) -> Decision[Claim]:
@@ -48,7 +53,7 @@ def share_claims(claims: Mapping[int, Claim], context: DecisionContext) -> Decis
     if not any(claim.is_publisher for claim in claims.values()):
         raise CheckpointError("no node could claim the export's staging folder; export again")
     folders = {node: path for own in claims.values() for node, path in own.checkpoints.items()}
-    shared = {main: Claim(own.is_publisher, folders) for main, own in claims.items()}
+    shared = {main: replace(own, checkpoints=folders) for main, own in claims.items()}
     return from_own_main(shared, context)
 
 
@@ -61,14 +66,32 @@ def consolidate(
     folder, writers = rank.disks.pool(checkpoint, claim.checkpoints), rank.on_same_disk
     model = Checkpoint(folder, just_written=True).model(request.model)
     if request.write_own:
-        return request.write_own(model, request) if rank.index == rank.main else []
-    export = lay_out(model, request.options)
-    for note in export.notes if rank.index == rank.main else ():
-        log.warning("exporting %s: %s", printable(request.staging.destination), printable(note))
-    share = export.share(writers.index(rank.index), len(writers), folder.readers(1))
+        if rank.index != rank.main:
+            return []
+        return _checked(request.write_own(model, request), model, request.staging)
+    export = lay_out(model, replace(request.options, present=claim.present))
+    destination = Destination(request.staging.destination, export)
+    if rank.index == rank.main:
+        destination.check_replaces_the_like()
+        for note in export.notes:
+            log.warning("exporting %s: %s", printable(request.staging.destination), printable(note))
+    share = destination.guarded().share(writers.index(rank.index), len(writers), folder.readers(1))
     for name, chunks in share.items():
         request.staging.write(name, track_progress(chunks))
     return export.names
+
+
+def _checked(names: list[str], model: Model, staging: Staging) -> list[str]:
+    """Holds the files that a model has written itself against the destination's."""
+    folder, written = staging.destination, staging.read_back(names)
+    (destination := Destination(folder, written)).check_replaces_the_like()
+    files = destination.guarded().weights if folder.names() else []
+    if not written.weights and any((folder / name).is_file() for name in names):
+        # Files of an unknown format cannot be read, so the model stands for the new ones.
+        weights = {name: t for name, t in model.tensors.items() if name not in model.buffers}
+        files = [FiniteCheck(folder, lambda: None).guard(WeightFile("", weights))]
+    deque(track_progress(chunk for file in files for chunk in file.chunks(1)), maxlen=0)
+    return names
 
 
 def delete_stale(request: ExportRequest, names: list[str]) -> None:

@@ -6,6 +6,8 @@
 import io
 import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -15,6 +17,7 @@ from torch.distributed.checkpoint.filesystem import CURRENT_DCP_VERSION, _Storag
 
 from orchestrator.errors import CheckpointError, format_names
 from orchestrator.export.base import with_omitted
+from orchestrator.export.destination import FiniteCheck, check_nothing_is_lost
 from orchestrator.export.selection import select, usual_model
 from orchestrator.export.staging import PREFIX, Staging
 from orchestrator.formats.containers.values import Opaque
@@ -28,9 +31,9 @@ from orchestrator.state import slots
 from orchestrator.storage import Location, new_token
 from orchestrator.tensors import dtypes
 from orchestrator.tensors.derived import cast
-from orchestrator.tensors.devices import load, torch_dtype
+from orchestrator.tensors.devices import dtype_name, load, raw_array, torch_dtype
 from orchestrator.tensors.info import PART
-from orchestrator.tensors.pieces import CHUNK_BYTES, byte_size, zeros
+from orchestrator.tensors.pieces import CHUNK_BYTES, Readable, byte_size, zeros
 from orchestrator.tensors.regions import Box, chunks_of
 
 _FILES = (_DATA, _METADATA) = ("orchestrator.distcp", ".metadata")
@@ -60,7 +63,7 @@ class DcpExport:
             )
         self.notes = [] if opened.optimizers else ["it holds no optimizer for this model"]
         optimizer = _optimizer(opened.optimizers, weights)
-        state: dict[str, Any] = {"model": {n: cast(t, dtype) for n, t in weights.items()}}
+        state: dict[str, Any] = {"model": {n: cast(t, dtype, n) for n, t in weights.items()}}
         state |= {"optimizer": optimizer} if opened.optimizers else {}
         state |= {} if opened.step is None else {"step": opened.step}
         models = opened.source.models.items() if opened.model is usual_model(opened.source) else ()
@@ -71,13 +74,17 @@ class DcpExport:
         self._entries, self._paths = flatten_state_dict(state)
         self.size = sum(byte_size(t) for t in self._entries.values() if trees.is_tensor(t))
 
+    def check_replaces_the_like(self, destination: Location) -> None:
+        check_nothing_is_lost(destination, _earlier_output(destination), self._entries)
+
     def write(self, destination: Location, advance: Callable[[int], None]) -> None:
+        finite = FiniteCheck(destination, cache(partial(_earlier_output, destination)))
         staging = Staging(destination, new_token())
         listing = dcp.Metadata({}, self._paths, {}, dcp.StorageMeta(), CURRENT_DCP_VERSION)
         try:
             staging.begin()
             with self._opened.verified():
-                staging.write(_DATA, self._chunks(listing, advance))
+                staging.write(_DATA, self._chunks(listing, finite, advance))
             if self._base:
                 self._base.verify_reads()
             staging.write(_METADATA, [pickle.dumps(listing)])
@@ -97,12 +104,14 @@ class DcpExport:
         return found
 
     def _chunks(
-        self, listing: dcp.Metadata, advance: Callable[[int], None]
+        self, listing: dcp.Metadata, finite: FiniteCheck, advance: Callable[[int], None]
     ) -> Iterator[memoryview]:
         position = 0
         for key, value in self._entries.items():
             listing.state_dict_metadata[key], parts = _described(key, value)
             for start, part in parts:
+                if isinstance(part, torch.Tensor) and part.is_floating_point():
+                    finite.check(key, raw_array(part), dtype_name(part.dtype))
                 torch.save(part, buffer := io.BytesIO())
                 place = _StorageInfo(_DATA, position, buffer.tell())
                 listing.storage_data[dcp.MetadataIndex(key, start)] = place
@@ -166,6 +175,12 @@ def _unstepped(
         slot: 0 if slot == "step" else zeros(weights[name].dtype, weights[name].shape)
         for slot in own
     }
+
+
+def _earlier_output(folder: Location) -> dict[str, Readable]:
+    with suppress(CheckpointError):  # there is none, or it is damaged
+        return dict(open_source(folder).tensors)
+    return {}
 
 
 def check_destination(folder: Location) -> None:

@@ -19,6 +19,7 @@ from orchestrator.tensors.regions import Box, Shape, Span, boxes_of, fits, overl
 class Cast:
     source: Readable
     dtype: str
+    name: str | None
 
     @property
     def shape(self) -> Shape:
@@ -26,14 +27,42 @@ class Cast:
 
     def fill(self, box: Box, out: Array) -> None:
         values = read_numbers(self.source, box).reshape(-1)
-        out[...] = dtypes.from_numbers(values, self.dtype).reshape(box.size)
+        if self.name is None:
+            raw = dtypes.from_numbers(values, self.dtype)
+        else:
+            raw = dtypes.round_to(values, self.dtype, self.name, [self.source.dtype])
+        out[...] = raw.reshape(box.size)
 
 
-def cast(tensor: Readable, dtype: str | None) -> Readable:
-    """Floats change type. Integers, booleans and float8 stay as they are."""
+def cast(tensor: Readable, dtype: str | None, name: str | None = None) -> Readable:
+    """Floats change type. Integers, booleans and float8 stay as they are.
+
+    Given the tensor's `name`, reading a value that overflows is an error. Without it, the value
+    becomes infinite as in torch, which serves to compare with a cast that torch has made.
+    """
     if dtype in (None, tensor.dtype) or tensor.dtype not in dtypes.CASTABLE:
         return tensor
-    return Cast(tensor, str(dtype))
+    return Cast(tensor, str(dtype), name)
+
+
+@dataclass(frozen=True, eq=False)
+class WeightedSum:
+    """Of tensors of one shape, computed in double precision."""
+
+    name: str
+    parts: Sequence[Readable]
+    weights: Sequence[float]
+    dtype: str
+
+    @property
+    def shape(self) -> Shape:
+        return self.parts[0].shape
+
+    def fill(self, box: Box, out: Array) -> None:
+        total = np.zeros(prod(box.size))
+        for part, weight in zip(self.parts, self.weights, strict=True):
+            total += np.multiply(read_numbers(part, box).reshape(-1), weight, dtype=np.float64)
+        out[...] = dtypes.round_to(total, self.dtype, self.name).reshape(box.size)
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,6 +3,7 @@
 NumPy lacks bfloat16 and float8, so tensor data travels as unsigned integers of the same width.
 """
 
+from collections.abc import Iterable
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -47,6 +48,8 @@ _TYPES = {
 BY_TORCH_NAME = {type_.torch_name: name for name, type_ in _TYPES.items()}
 PACKED_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 CASTABLE = ("BF16", "F16", "F32", "F64")
+# The bits of infinity. One less is the largest number, and any more is a NaN.
+_INFINITY = {"BF16": 0x7F80, "F16": 0x7C00, "F32": 0x7F80 << 16, "F64": 0x7FF << 52}
 _NICKNAMES = {
     "bf16": "BF16",
     "fp16": "F16",
@@ -123,3 +126,44 @@ def from_numbers(values: Array, dtype: str) -> Array:
         # Round to nearest, ties to even. The carry would turn some NaNs into infinities.
         rounded = (bits + (0x7FFF + ((bits >> 16) & 1))) >> 16
         return np.where(np.isnan(single), 0x7FC0, rounded).astype(np.uint16)
+
+
+def round_to(values: Array, dtype: str, name: str, sources: Iterable[str] = ()) -> Array:
+    """Like `from_numbers`, but a finite value of the tensor `name` never becomes infinite.
+
+    Masks are filled with the extremes of their type. Those of the types `sources` become the
+    extremes of `dtype`, and any other value that is too large is an error.
+    """
+    raw = from_numbers(values, dtype)
+    if _is_finite(raw, dtype):
+        return raw
+    overflows = np.isfinite(values) & np.isinf(to_numbers(raw, dtype))
+    sizes = np.abs(values[overflows])
+    if (sizes := sizes[~np.isin(sizes, [_largest(each) for each in sources])]).size:
+        wider = "bfloat16 or float32" if sizes.max() <= _largest("BF16") else "float64"
+        raise CheckpointError(
+            f"{name!r} holds {sizes.max():.6g}, which overflows {torch_name(dtype)}. Export it "
+            f"with a wider dtype, such as {wider}."
+        )
+    return np.subtract(raw, overflows, dtype=raw.dtype)
+
+
+def non_finite(raw: Array, dtype: str) -> set[str]:
+    """Which of "NaN", "inf" and "-inf" occur among the elements."""
+    if _is_finite(raw, dtype) if dtype in CASTABLE else not dtype.startswith(("F8", "C")):
+        return set()
+    values = to_numbers(raw.reshape(-1), dtype)
+    values = values.view(np.float32) if dtype == "C64" else values
+    found = {"NaN": np.isnan(values), "inf": np.isposinf(values), "-inf": np.isneginf(values)}
+    return {kind for kind, where in found.items() if where.any()}
+
+
+def _is_finite(raw: Array, dtype: str) -> bool:
+    """Two maxima of the bits, one for each sign, are many times faster than `isfinite`."""
+    infinity, sign = _INFINITY[dtype], 1 << 8 * raw.itemsize - 1
+    positive, negative = raw.view(f"i{raw.itemsize}").max(initial=0), raw.max(initial=0)
+    return int(positive) < infinity and int(negative) < sign + infinity
+
+
+def _largest(dtype: str) -> float:
+    return float(to_numbers(np.array([_INFINITY[dtype] - 1], f"u{size_of(dtype)}"), dtype)[0])

@@ -81,3 +81,11 @@ def test_no_source_is_overwritten(tmp_path):
     assert_refused(command("average", *(tmp_path / name for name in "121")), "holds a checkpoint")
     assert command("average", tmp_path / "2", tmp_path / "1").exit_code == 2  # DST was forgotten
     assert contents(tmp_path / "1") == before
+
+
+def test_a_sum_that_overflows_still_has_a_mean(tmp_path):
+    lowest = torch.finfo().min
+    for name, value in (("a.pt", 1.0), ("b.pt", 3.0)):
+        torch.save({"w": torch.tensor([value, lowest])}, tmp_path / name)
+    average(tmp_path / "a.pt", tmp_path / "b.pt", tmp_path / "out")
+    assert exported(tmp_path / "out")["w"].tolist() == [2, lowest]

@@ -216,7 +216,7 @@ def test_an_ambiguous_model_lists_the_choices(tmp_path):
             consolidated(source, tmp_path / "out", "--select", "critic"),
             dict(filled(2).state_dict()),
         )
-        assert set(consolidated(source, tmp_path / "out", "--select", "policy.1.")) == {
+        assert set(consolidated(source, tmp_path / "part", "--select", "policy.1.")) == {
             "weight",
             "bias",
         }

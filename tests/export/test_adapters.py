@@ -201,7 +201,7 @@ def test_adalora_exports_the_ranks_of_the_moment(run, tmp_path, monkeypatch):
 def test_after_merge_and_unload_the_model_is_exported(run, tmp_path):
     _, model = adapted("lora", tmp_path / "base")
     with Checkpointer(run, model) as checkpoints:
-        checkpoints.export(tmp_path / "out").wait()
+        checkpoints.export(tmp_path / "adapter").wait()
         model.merge_and_unload().save_pretrained(tmp_path / "stock")
         checkpoints.export(tmp_path / "out")
     assert_same_folder(tmp_path / "out", tmp_path / "stock", but=["README.md"])

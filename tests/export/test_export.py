@@ -106,16 +106,6 @@ def test_exporting_again_replaces_weights_and_nothing_else(run, tmp_path, sizes)
     assert sorted(os.listdir(tmp_path)) == ["fresh", "out", "run"]
 
 
-def test_an_adapter_and_a_merged_export_replace_each_other(run, tmp_path):
-    out = tmp_path / "out"
-    with Checkpointer(run, adapted(transformer("llama"), "lora")) as checkpoints:
-        checkpoints.export(out)
-        checkpoints.export(out, merge=True).wait()
-        assert not list(out.glob("adapter*"))
-        checkpoints.export(out).wait()
-        assert not list(out.glob("model*"))
-
-
 def test_an_adapter_never_replaces_a_base_model(run, tmp_path):
     transformer("llama").save_pretrained(tmp_path / "base")
     before = contents(tmp_path / "base")

@@ -42,7 +42,14 @@ def test_dtype_spellings(spelling):
 
 @pytest.mark.parametrize(
     ("text", "size"),
-    [("5GB", 5 * 10**9), ("500 MiB", 500 << 20), ("1.5gb", 15 * 10**8), ("2k", 2000), (77, 77)],
+    [
+        ("5GB", 5 * 10**9),
+        ("500 MiB", 500 << 20),
+        ("1.5gb", 15 * 10**8),
+        ("2k", 2000),
+        (77, 77),
+        (np.int64(77), 77),
+    ],
 )
 def test_sizes(text, size):
     assert parse_size(text) == size
@@ -52,3 +59,13 @@ def test_sizes(text, size):
 def test_bad_sizes(text):
     with pytest.raises(CheckpointError, match="write it like 5GB"):
         parse_size(text)
+
+
+@pytest.mark.parametrize("dtype", [*dtypes.CASTABLE, "F8_E4M3", "F8_E5M2"])
+def test_values_that_are_not_finite_are_told_apart_as_torch_does(dtype):
+    limit = torch.finfo(torch_dtype(dtype))
+    for value in (limit.max, limit.min, -0.0, np.inf, -np.inf, np.nan, -np.nan):
+        values = torch.tensor([1, value, -1], dtype=torch.float64).to(torch_dtype(dtype))
+        tests = {"NaN": torch.isnan, "inf": torch.isposinf, "-inf": torch.isneginf}
+        expected = {kind for kind, test in tests.items() if test(values.double()).any()}
+        assert dtypes.non_finite(raw_array(values), dtype) == expected

@@ -49,7 +49,7 @@ SAVES = 8
 def plan_of_a_save(step):
     """Its steps are replaced, so they need no rank and no storage."""
     state = TrainingState(torch.nn.Module(), None, {})
-    scope = Scope(Workspace(state, {}, None, 2, True), SAVE, 0)
+    scope = Scope(Workspace(state, None, None, 2, True), SAVE, 0)
     writer = RunWriter(None, None, Retention(last=1), True, None, "", False, {})
     request = SaveRequest(step, step, {}, 0, Uptime())
     return save_plan(f"save(step={step})", None, scope, writer, request, None)

@@ -33,7 +33,6 @@ from orchestrator.formats.ours.run import Run
 from orchestrator.handle import Handle
 from orchestrator.launchers import DEFAULT_TIMEOUT, find_context
 from orchestrator.libraries.owners import has_adapters
-from orchestrator.libraries.scratch import files_written_by
 from orchestrator.memory.finding import RunNote
 from orchestrator.restore.choosing import Memory, RestoreRequest
 from orchestrator.restore.match import Restored
@@ -80,7 +79,7 @@ class Checkpointer:
             of one model, or a dict of several models.
         optimizer: An optimizer, a list or a dict of them. A DeepSpeed engine brings its own.
         state: Further things by name: dicts, generators, and objects with `state_dict`.
-        tokenizer: Goes into every checkpoint and export, as it is now.
+        tokenizer: Goes into every checkpoint and export, as it is at that call.
         save_every: For `maybe_save`: a number of steps, a time such as `"10min"`, or `"auto"`.
         snapshot_every: Likewise.
         on_commit: Called with each commit, on rank 0 and in the background.
@@ -145,13 +144,12 @@ class Checkpointer:
         world = World(nodes) if shared_storage else World.with_a_disk_per_node(nodes)
 
         def prepare() -> tuple[Workspace, Introduction]:
-            given = TrainingState(model, optimizer, state or {})
+            given = TrainingState(model, optimizer, {} if state is None else state)
             models = given.inspect().values()
             samples = Samples(*sample_experts(models, context.rank))
-            own = Introduction(samples, devices_of(models), schedule.steps)
-            wants_files = tokenizer is not None and context.rank in world.disks
-            files = files_written_by(tokenizer.save_pretrained) if wants_files else {}
-            return Workspace(given, files, budget, world.size, bool(save_frozen)), own
+            own = Introduction(samples, devices_of(models), schedule.steps, (*given.engines,))
+            to_write = tokenizer if context.rank in world.disks else None
+            return Workspace(given, to_write, budget, world.size, bool(save_frozen)), own
 
         session, self._workspace, opened = open_run(
             context, world, run, elsewhere, timeout, prepare

@@ -2,13 +2,18 @@
 
 import operator
 import os
-from collections.abc import Iterator, Sized
+import random
+import sys
+from collections.abc import Iterable, Iterator, Sized
 from functools import lru_cache
 from itertools import count
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+import torch
 import torch.distributed as dist
+from torch.utils.data import get_worker_info
 
 from orchestrator.errors import CheckpointError
 
@@ -17,12 +22,14 @@ class ElasticSampler:
     """A `batch_sampler` whose global batch at a step is the same at every world size.
 
     The epochs, each shuffled anew, follow one another without a gap, so every batch is full. The
-    sampler has no state, and so it does not matter how far a loader has read ahead.
+    sampler has no state, and so it does not matter how far a loader has read ahead. Starting a
+    loader on it leaves torch's RNG as it was, and the loader's workers are seeded for each batch.
+    So dropout and augmentation after a resume are those of an unbroken run.
 
     Args:
         dataset: Anything with a length.
         batch_size: That of all ranks together. Each rank gets a slice of it.
-        seed: The same on all ranks.
+        seed: Of the order, and of the loader's workers. The same on all ranks.
         shuffle: False keeps the dataset's order.
         start: How many steps are done, as `restore()` returns it.
         stop: The last step. By default the batches never end.
@@ -55,30 +62,124 @@ class ElasticSampler:
             raise CheckpointError(
                 f"batch_size is that of all ranks together, and {batch_size} is too few for {size}"
             )
-        self._share = range(own * self._batch_size // size, (own + 1) * self._batch_size // size)
+        self._rank, self._ranks = own, size
+        self._is_wrapped = False
         self._samples = len(dataset)
-        self._seed = _whole_number("seed", seed, 0) if shuffle else None
+        self._seed, self._shuffles = _whole_number("seed", seed, 0), shuffle
         self._start = _whole_number("start", start, 0)
         self._stop = None if stop is None else _whole_number("stop", stop, 0)
 
     def __iter__(self) -> Iterator[list[int]]:
-        order = lru_cache(maxsize=1)(self._order)
-        for step in count(self._start) if self._stop is None else range(self._start, self._stop):
-            places = (divmod(step * self._batch_size + at, self._samples) for at in self._share)
-            yield [int(order(epoch)[index]) for epoch, index in places]
+        if self._is_prepared():  # Accelerate deals the batches out to the ranks in turn
+            return self._batches(range(self._ranks))
+        _loader_seed.expect()
+        return self._batches([self._rank])
 
     def __len__(self) -> int:
         if self._stop is None:
             raise TypeError("an ElasticSampler has no end, unless it is given stop=")
-        return max(self._stop - self._start, 0)
+        return max(self._stop - self._start, 0) * (self._ranks if self._is_wrapped else 1)
+
+    @property
+    def drop_last(self) -> bool:
+        """Accelerate reads this as it wraps the sampler, whose length it then divides."""
+        self._is_wrapped = bool(_accelerate() and _accelerate().PartialState._shared_state)
+        return True
+
+    @property
+    def sampler(self) -> Any:
+        """A prepared loader calls `set_epoch` on this before it starts, and `iter` only later."""
+        return SimpleNamespace(set_epoch=self._before_start)
+
+    def _before_start(self, epoch: int) -> None:
+        if self._is_wrapped:
+            _loader_seed.expect()
+
+    def _is_prepared(self) -> bool:
+        """Whether Accelerate's wrapper iterates. Its other ways of sharding are refused."""
+        loader = _accelerate() and _accelerate().GradientState().active_dataloader
+        chain = [loader]
+        while chain[-1] is not None and chain[-1] is not self:
+            chain.append(getattr(chain[-1], "batch_sampler", None))
+        wrappers = chain[:-1] if chain[-1] is self else []
+        shard = next((each for each in wrappers if hasattr(each, "num_processes")), None)
+        if shard and shard.num_processes != self._ranks:
+            raise CheckpointError(
+                f"Accelerate shards the data {shard.num_processes} ways, so give ElasticSampler "
+                "that world_size, and the rank in the data parallel group"
+            )
+        dispatches = bool(wrappers) and hasattr(loader, "split_batches") and self._ranks > 1
+        if dispatches or (shard.split_batches if shard else self._is_wrapped and self._ranks > 1):
+            raise CheckpointError(
+                "with ElasticSampler, iterate the loader that accelerator.prepare returned, and "
+                "leave dispatch_batches, split_batches and use_stateful_dataloader off"
+            )
+        return shard is not None
+
+    def _batches(self, ranks: Iterable[int]) -> Iterator[list[int]]:
+        _loader_seed.take_back()
+        order, size = lru_cache(maxsize=1)(self._order), self._batch_size
+        for step in count(self._start) if self._stop is None else range(self._start, self._stop):
+            for rank in ranks:
+                share = range(rank * size // self._ranks, (rank + 1) * size // self._ranks)
+                places = (divmod(step * size + at, self._samples) for at in share)
+                batch = _Batch(int(order(epoch)[index]) for epoch, index in places)
+                batch.entropy = [self._seed, step * size + share.start]
+                yield batch
 
     def _order(self, epoch: int) -> Any:
-        if self._seed is None:
+        if not self._shuffles:
             return range(self._samples)
         # Of NumPy's generators, only this one is promised to stay the same in later versions.
         return np.random.RandomState(np.random.MT19937([self._seed, epoch])).permutation(
             self._samples
         )
+
+
+class _LoaderSeed:
+    """A DataLoader draws a seed from torch's RNG between its `iter` and `next` of the sampler.
+
+    A resumed run starts one more loader than an unbroken one, so each such draw is taken back.
+    """
+
+    _before: torch.Tensor | None = None
+
+    def expect(self) -> None:
+        self.take_back()  # with workers, `iter` comes twice
+        self._before = torch.get_rng_state()
+
+    def take_back(self) -> None:
+        before, self._before = self._before, None
+        if before is not None:
+            generator = torch.Generator().set_state(before)
+            torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator)
+            if generator.get_state().equal(torch.get_rng_state()):  # nothing else has drawn
+                torch.set_rng_state(before)
+
+
+_loader_seed = _LoaderSeed()
+
+
+class _Batch(list[int]):
+    """It seeds the worker that receives it, whose own seed would repeat with each new loader."""
+
+    entropy: list[int]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _received, ([*self], self.entropy)
+
+
+def _received(indices: list[int], entropy: list[int]) -> list[int]:
+    if get_worker_info():
+        first, second, third = np.random.SeedSequence(entropy).generate_state(3).tolist()
+        random.seed(first)
+        np.random.seed(second)
+        torch.default_generator.manual_seed(third)
+    return indices
+
+
+def _accelerate() -> Any:
+    return sys.modules.get("accelerate.state")
 
 
 def _place_in_job() -> tuple[int, int]:

@@ -1,4 +1,4 @@
-"""Which adapters a PEFT layer has folded into its weight. No state dict says so."""
+"""Which adapters a PEFT layer has merged, and how it scales them. No state dict says so."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -10,6 +10,16 @@ from orchestrator.libraries.wrappers import is_a
 
 def tuner_layers(modules: Iterable[tuple[str, nn.Module]]) -> Iterator[tuple[str, Any]]:
     return (each for each in modules if is_a(each[1], "peft.tuners.tuners_utils", "BaseTunerLayer"))
+
+
+def scaling_state(layer: Any) -> dict[str, dict[str, Any]]:
+    """By adapter: its scaling, and the settings from which PEFT first computed that."""
+    names = ("scaling", "lora_alpha", "alpha", "use_rslora")
+    tables = {name: table for name in names if type(table := vars(layer).get(name)) is dict}
+    return {
+        adapter: {name: table[adapter] for name, table in tables.items() if adapter in table}
+        for adapter in tables.get("scaling", ())
+    }
 
 
 def merge_state(layer: Any) -> dict[str, Any]:

@@ -71,8 +71,8 @@ class ModelFiles:
                 make_meta_twin(module, outline.members), outline.members
             )
 
-    def describes(self, outline: Outline) -> bool:
-        return bool(self._signature == (self._sign(), outline))
+    def describes(self, module: Any, outline: Outline) -> bool:
+        return module is self._module and bool(self._signature == (self._sign(), outline))
 
     def check_mergeable(self) -> None:
         (self.adapters.merge_recipe if self.adapters else self._without_merge).check_mergeable()

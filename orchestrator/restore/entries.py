@@ -5,6 +5,7 @@ from typing import Any
 from orchestrator.errors import CheckpointError, parsing
 from orchestrator.restore.documents import StoredDocuments
 from orchestrator.state import loaders
+from orchestrator.state.dicts import LiveDict, Refill
 from orchestrator.state.extras import MainRankState, belongs_to_rank, naming
 from orchestrator.state.listed import items_of, states_in
 
@@ -36,6 +37,8 @@ def state_for(name: str, value: Any, stored: StoredDocuments, ranks: int) -> Any
                 f"{what}, and this rank did not save it (resume on the {stored.ranks} rank(s) of "
                 "the save, or give it a reshard_state_dict() method)"
             )
+    if isinstance(value, LiveDict) and (paths := f"in_place/{name}") in stored.names:
+        return Refill(state, stored.read(paths, stored.versions(paths)[0]))
     if (saved := len(states_in(state, live := len(items_of(value))))) != live:
         raise CannotGoOnError(f"was a list of {saved} that differed, and has {live} here")
     return state

@@ -3,6 +3,7 @@
 from contextlib import closing
 from itertools import islice, starmap
 
+import torch
 from torch import Tensor, nn
 
 from orchestrator.control.progress import track_progress
@@ -10,41 +11,49 @@ from orchestrator.control.rank import Rank
 from orchestrator.errors import reading
 from orchestrator.formats.ours.shard import SMALL_BYTES
 from orchestrator.libraries.merged_adapters import load_merge_state, tuner_layers
+from orchestrator.restore.casts import load_checked
 from orchestrator.restore.match import Match
 from orchestrator.restore.mismatches import Leftovers
 from orchestrator.restore.targets import Targets
-from orchestrator.state import unsaved_buffers
 from orchestrator.state.extras import label_of, load_document, naming
 from orchestrator.state.optimizer_set import OptimizerSet
 from orchestrator.storage import Location
-from orchestrator.tensors.devices import boxed, load_into, wait_for_gpus
+from orchestrator.tensors.devices import boxed, torch_dtype, wait_for_gpus
+from orchestrator.tensors.live import Pieces
 from orchestrator.tensors.pieces import Readable
 from orchestrator.tensors.regions import Region
 from orchestrator.util.threads import prefetch_map
 
 Loaded = dict[str, dict[str, Tensor]]  # by model and name: what `load_state_dict` is to take
-_Piece = tuple[Region, Tensor, Readable]
+_Piece = tuple[str, torch.dtype, Region, Tensor, Readable]  # with the dtype that it ends up in
 
 _BATCH = 32  # of small pieces, which one request mostly serves together
 _AHEAD = 16  # so that one slow read does not hold up the others
 
 
 def load(rank: Rank, targets: Targets, folder: Location, matched: Match) -> Loaded:
-    tensors, loaded = [], Loaded()
+    tensors: list[tuple[str, torch.dtype | None, Pieces, Readable]] = []
+    loaded = Loaded()
     for model in matched.models:
         live = model.live
         rooms = loaded[live.name] = {n: live.room_for(n, t) for n, t in model.tensors.items()}
-        tensors += [(weight.pieces, stored) for weight, stored in model.weights]
-        tensors += [(live.cut(rooms[name]), stored) for name, stored in model.tensors.items()]
+        for weight, stored in model.weights:
+            dtype = torch_dtype(weight.info.live_dtype)
+            tensors.append((repr(model.prefix + weight.info.name), dtype, weight.pieces, stored))
+        for name, stored in model.tensors.items():
+            dtype = live.derived.get(name, rooms[name]).dtype
+            tensors.append((repr(model.prefix + name), dtype, live.cut(rooms[name]), stored))
     with reading():
         for name, saved in matched.documents.items():
             if isinstance(optimizer := targets.documents[name], OptimizerSet):
-                tensors += optimizer.prepare(saved, matched.entries)
+                moments = optimizer.prepare(saved, matched.entries)
+                tensors += [(f"the state of {optimizer.name!r}", None, *each) for each in moments]
         small: list[_Piece] = []
         large: list[_Piece] = []
-        for pieces, stored in tensors:
+        for name, wanted, pieces, stored in tensors:
             for region, view in pieces:
-                (small if view.nbytes <= SMALL_BYTES else large).append((region, view, stored))
+                piece = (name, wanted or view.dtype, region, view, stored)
+                (small if view.nbytes <= SMALL_BYTES else large).append(piece)
         readers = folder.readers(rank.cores)
         _load(large, 1, readers)
         # With no wait to hide, threads would only pass the GIL back and forth.
@@ -55,12 +64,12 @@ def load(rank: Rank, targets: Targets, folder: Location, matched: Match) -> Load
 
 def _load(pieces: list[_Piece], batch: int, readers: int) -> None:
     chunks = (
-        (target, stored, box)
-        for region, view, stored in pieces
+        (name, dtype, target, stored, box)
+        for name, dtype, region, view, stored in pieces
         for box, target in boxed(region, view, stored.shape)
     )
     batches = iter(lambda: [*islice(chunks, batch)], [])
-    loading = prefetch_map(lambda each: [*starmap(load_into, each)], batches, readers, _AHEAD)
+    loading = prefetch_map(lambda each: [*starmap(load_checked, each)], batches, readers, _AHEAD)
     with closing(loading):  # so that no read outlasts this step
         for _ in track_progress(loading):
             pass
@@ -71,10 +80,13 @@ def apply(targets: Targets, matched: Match, loaded: Loaded) -> Leftovers:
     engines = [model.engine for model in targets.models.values()]
     for engine in engines:
         engine.after_load()
-    left = Leftovers(matched.mismatches, set(), set(), set())
+    left = Leftovers(matched.mismatches, set(), set())
     for model in matched.models:
         live = model.live
         entries, filled = loaded[live.name] | model.objects, (w for w, _ in model.weights)
+        for buffer, values in model.buffers:  # first, since a load hook may compute it anew
+            with torch.inference_mode(buffer.is_inference()):
+                buffer.detach().copy_(values)
         old = model.format_1_extra_state
         for prefix, module in live.modules if old else ():
             if (
@@ -88,8 +100,9 @@ def apply(targets: Targets, matched: Match, loaded: Loaded) -> Leftovers:
             (left.ignored if is_its_own else left.refused).add(model.prefix + name)
         for prefix, layer in tuner_layers(live.modules):
             load_merge_state(layer, model.merges.get(prefix))
-        stale = unsaved_buffers.differing(live.modules, model.buffer_samples)
-        left.stale_buffers.update(model.prefix + name for name in stale)
+        for layer, scaling in model.scalings:
+            layer.scaling.update(scaling)
+        targets.state.unsaved_buffers[live.name].look(live.modules)
     if matched.branches_rng:
         targets.state.rng.branch(matched.restored.step or 0)
     for name, saved in matched.documents.items():

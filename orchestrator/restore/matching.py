@@ -13,6 +13,7 @@ from orchestrator.formats.detect import is_ours, open_source
 from orchestrator.formats.ours.checkpoint import Checkpoint
 from orchestrator.formats.source import Model, Source
 from orchestrator.restore import skipping
+from orchestrator.restore.buffers import BUFFERS, match_buffers, saved_buffers
 from orchestrator.restore.choosing import RestoreRequest
 from orchestrator.restore.documents import StoredDocuments
 from orchestrator.restore.entries import CannotGoOnError, state_for
@@ -134,6 +135,9 @@ def _match_models(
                 tensors, own.optional = as_loaded(live, own.stored, found.mismatches)
                 own.stored = replace(own.stored, tensors=tensors)
             match_model(own, (stored, saved_as) if stored else None, found.mismatches)
+            if BUFFERS not in found.skip:
+                saved = saved_buffers(live, stored, saved_as) if stored else {}
+                own.buffers = [*match_buffers(live, saved, prefix, found.mismatches)]
             found.models.append(own)
         elif stored and not found.is_weights_only:
             found.mismatches.missing.add(name)

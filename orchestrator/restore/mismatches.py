@@ -38,6 +38,7 @@ class Mismatches:
     # Warnings.
     absent: set[str] = field(default_factory=set)  # what a model adds to its state dict
     unused: set[str] = field(default_factory=set)  # whole models, optimizers and `state=` entries
+    refilled: set[str] = field(default_factory=set)  # buffers that had values of their own
     has_new_seeds: bool = False
     notes: set[str] = field(default_factory=set)
 
@@ -52,8 +53,7 @@ class Leftovers(NamedTuple):
 
     mismatches: Mismatches
     refused: set[str]  # by `load_state_dict`, and not in the model's `state_dict` either
-    ignored: set[str]  # by `load_state_dict`, although they are
-    stale_buffers: set[str]
+    ignored: set[str]  # by `load_state_dict`, although they are, and with other values
 
 
 def check_match(reports: Mapping[int, Mismatches], context: DecisionContext) -> Decision[list[str]]:
@@ -106,6 +106,11 @@ def check_match(reports: Mapping[int, Mismatches], context: DecisionContext) -> 
         warnings.append(
             "the number of ranks has changed, so the random number generators go on from new seeds."
         )
+    if refilled := _union(own.refilled for own in ranks):
+        warnings.append(
+            f"these buffers are not persistent, and were filled again, as they must be after "
+            f"to_empty(): {format_names(refilled)}. To keep yours, pass skip=['buffers']."
+        )
     if absent := _union(own.absent for own in ranks):
         warnings.append(
             f"the model's state_dict() has entries that the checkpoint lacks: "
@@ -122,25 +127,21 @@ def check_match(reports: Mapping[int, Mismatches], context: DecisionContext) -> 
 def check_leftovers(
     reports: Mapping[int, Leftovers], context: DecisionContext
 ) -> Decision[list[str]]:
-    ranks, warnings = reports.values(), []
+    ranks, faults = reports.values(), []
     unwanted = _common(own.mismatches.unexpected | own.refused for own in ranks)
     if refused := unwanted.intersection(_union(own.refused for own in ranks)):
-        fault = f"unexpected in the checkpoint: {format_names(refused)}"
-        if reports[0].mismatches.strict:
-            raise CheckpointError(f"the checkpoint does not fit; {fault}. {_LENIENT}")
-        warnings.append(f"loaded only what matches; {fault}")
+        faults.append(f"unexpected in the checkpoint: {format_names(refused)}")
     if ignored := _union(own.ignored for own in ranks):
-        warnings.append(
+        faults.append(
             f"the model's state_dict() gives {format_names(ignored)}, but its load_state_dict() "
-            "does not take them back. Give it a hook that does."
+            "does not take them back (give it a hook that does)"
         )
-    if stale := _union(own.stale_buffers for own in ranks):
-        warnings.append(
-            f"these buffers are not persistent, so no checkpoint holds them, and they differ from "
-            f"the saved model's: {format_names(stale)}. After to_empty() they are garbage: compute "
-            "them again before restore()."
+    if faults and reports[0].mismatches.strict:
+        raise CheckpointError(
+            f"the checkpoint does not fit; {'; '.join(faults)}. Pass strict=False to load what "
+            "matches."
         )
-    return Decision(warnings)
+    return Decision([f"loaded only what matches; {fault}" for fault in faults])
 
 
 def _union(sets: Iterable[set[str]]) -> list[str]:

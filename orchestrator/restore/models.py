@@ -9,6 +9,7 @@ import torch
 from orchestrator.engines.plain import Weight
 from orchestrator.formats.source import Model
 from orchestrator.libraries.merged_adapters import tuner_layers
+from orchestrator.restore.adapters import match_scaling
 from orchestrator.restore.documents import StoredDocuments
 from orchestrator.restore.mismatches import Mismatches
 from orchestrator.state.frozen import shares_of
@@ -31,7 +32,8 @@ class ModelMatch:
     objects: dict[str, Any] = field(default_factory=dict)  # likewise
     merges: dict[str, Any] = field(default_factory=dict)  # by the prefix of a PEFT layer
     optional: set[str] = field(default_factory=set)  # names that the source need not have
-    buffer_samples: dict[str, Any] | None = None
+    scalings: list[tuple[Any, dict[str, Any]]] = field(default_factory=list)  # each with its layer
+    buffers: list[tuple[torch.Tensor, torch.Tensor]] = field(default_factory=list)  # and values
     # By layer. Format 1 holds members and this, and nothing that `load_state_dict` should see.
     format_1_extra_state: dict[str, Any] | None = None
 
@@ -163,5 +165,4 @@ def _match_documents(
             mismatches.unexpected.add(found.prefix + entry)
     for layer in places.intersection(stored.under(prefix := f"merged/{model}/")):
         found.merges[layer] = read(prefix + layer)
-    if (name := f"buffers/{model}") in stored.names:
-        found.buffer_samples = read(name)
+    found.scalings = match_scaling(live, found.stored, stored, model, mismatches)

@@ -4,13 +4,12 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
+from orchestrator.restore.buffers import BUFFERS
 from orchestrator.restore.match import Match
 from orchestrator.restore.targets import Targets
 from orchestrator.state.listed import as_one, items_of, states_in
 from orchestrator.state.optimizer import Document, portable
 from orchestrator.state.optimizer_set import OptimizerSet
-
-BUFFERS = "buffers"  # those that are not persistent
 
 # Schedulers would put the saved value back from these: keys of a group, and of their own state.
 _IN_GROUP = {"lr": {"max_lr", "min_lr"}, "momentum": {"base_momentum", "max_momentum"}}

@@ -25,6 +25,11 @@ class Targets:
 
 
 def arrive(state: TrainingState) -> Targets:
+    state.refresh()
+    return _list(state)
+
+
+def _list(state: TrainingState) -> Targets:
     models, views = state.models(), []
     for weight in (weight for model in models.values() for weight in model.weights):
         for _, view in weight.pieces:
@@ -36,5 +41,6 @@ def arrive(state: TrainingState) -> Targets:
 
 def transfer(state: TrainingState) -> Targets:
     """For lazy devices, whose pieces are views of host copies."""
+    state.refresh()
     state.fetch()
-    return arrive(state)
+    return _list(state)

@@ -22,7 +22,7 @@ from orchestrator.control.plan import Plan, PlanBuilder, combine
 from orchestrator.control.rank import Rank
 from orchestrator.control.session import Session
 from orchestrator.control.world import FIRST, MAIN, World
-from orchestrator.errors import CheckpointError, describe, printable
+from orchestrator.errors import CheckpointError, describe, format_names, printable
 from orchestrator.formats.ours.run import CONTROL, Job, Run
 from orchestrator.run.experts import Samples, check_experts
 from orchestrator.storage import Location, new_token
@@ -39,6 +39,7 @@ class Introduction(NamedTuple):
     samples: Samples
     devices: str  # where its models are
     cadences: tuple[int | None, ...]  # in steps, which each rank counts for itself
+    models: tuple[str, ...] = ()
 
 
 class Probe(NamedTuple):
@@ -111,7 +112,20 @@ def check_ranks(reports: Mapping[int, Introduction], context: DecisionContext) -
             raise CheckpointError(
                 f"ranks 0 and {rank} differ in save_every or snapshot_every; give all the same"
             )
+    check_models({rank: own.models for rank, own in reports.items()}, context.world)
     return check_experts({rank: own.samples for rank, own in reports.items()}, context)
+
+
+def check_models(names: Mapping[int, tuple[str, ...]], world: World) -> None:
+    """A main rank lists its own models in the manifest, and writes their files."""
+    holders = {name: rank for rank, own in names.items() for name in own}
+    for main in world.ranks(MAIN):
+        if lacking := holders.keys() - {*names[main]}:
+            raise CheckpointError(
+                f"rank {holders[min(lacking)]} has the model {format_names(lacking)}, which rank "
+                f"{main} lacks. Give all ranks the same names, with an empty torch.nn.Module() "
+                "where a rank has none of a model, and pass every module that an optimizer trains."
+            )
 
 
 def place_probe(run: Location) -> Probe:

@@ -13,6 +13,7 @@ from orchestrator.control.dag import Decision, DecisionContext
 from orchestrator.control.world import MAIN
 from orchestrator.errors import CheckpointError
 from orchestrator.formats.ours.catalog import Catalog, Layout
+from orchestrator.run.opening import check_models
 from orchestrator.save.offers import Held, Holders, Offer, has_stages, holdings
 from orchestrator.save.replicas import Digests, PieceId, any_differ
 from orchestrator.tensors import dtypes
@@ -28,6 +29,7 @@ class Offering(NamedTuple):
     purpose: str
     offer: Offer | None  # None if it is as it was
     digests: Digests
+    models: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -96,6 +98,7 @@ def assign(
 ) -> Decision[Assignment | None]:
     """With no new offer from any rank, all keep their last assignments."""
     world = context.world
+    check_models({rank: report.models for rank, report in reports.items()}, world)
     remembered = context.memory(Assignments).by_purpose[reports[0].purpose]
     offers = {rank: report.offer for rank, report in reports.items() if report.offer}
     remembered.have_differed |= any_differ(report.digests for report in reports.values())

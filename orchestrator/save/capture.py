@@ -10,7 +10,7 @@ from typing import Any
 
 from orchestrator.control.stop import Cut
 from orchestrator.errors import CheckpointError
-from orchestrator.libraries.merged_adapters import merge_state, tuner_layers
+from orchestrator.libraries.merged_adapters import merge_state, scaling_state, tuner_layers
 from orchestrator.libraries.model_files import ModelFiles
 from orchestrator.libraries.owners import has_adapters, learns_prompts, writes_own_folder
 from orchestrator.save.admission import Admission, Arrival, Room
@@ -18,6 +18,7 @@ from orchestrator.save.assignment import Assignment, Offering
 from orchestrator.save.replicas import PieceId, digests_of
 from orchestrator.save.workspace import Workspace
 from orchestrator.state import codec, loaders
+from orchestrator.state.dicts import LiveDict
 from orchestrator.state.duplicates import joined
 from orchestrator.state.extras import MainRankState, belongs_to_rank, label_of, naming
 from orchestrator.state.module import ModuleState
@@ -53,6 +54,10 @@ class Scope:
 
     def __post_init__(self) -> None:
         workspace = self.workspace
+        try:
+            workspace.state.refresh()
+        except CheckpointError as error:  # the other ranks must hear of it
+            self.refusal = error
         engines = [e for name, e in workspace.state.engines.items() if self.only in (None, name)]
         self.is_alone = workspace.ranks == 1
         self.offers = workspace.offers[self.purpose]
@@ -100,6 +105,7 @@ def arrive(scope: Scope) -> Capture:
     if scope.refusal:
         raise scope.refusal
     workspace, state = scope.workspace, scope.workspace.state
+    workspace.tokenizer.refresh()
     only = scope.only
     if only is None:
         models = state.models(is_for_save=True)
@@ -132,7 +138,7 @@ def arrive(scope: Scope) -> Capture:
     held = [(live.info, tuple(region for region, _ in live.pieces)) for live in tensors]
     offer, last = scope.offers.make(held)
     whole, parts = _fingerprints(scope, tensors, last)
-    offering = Offering(scope.offers.purpose, offer, digests_of(whole, parts))
+    offering = Offering(scope.offers.purpose, offer, digests_of(whole, parts), tuple(models))
     room = scope.measure_room() if offer and scope.measure_room else None
     arrival = Arrival(offering, scope.is_signalled, room, scope.hook_failure)
     prints = whole | parts
@@ -169,7 +175,7 @@ def _extra_state(models: Models) -> Iterator[tuple[str, Document]]:
     """Each under a name of its own, so that it is found wherever its layer goes."""
     for name, model in models.items():
         for entry, value in model.objects.items():
-            yield f"module/{name}/{entry}", Document(codec.encode(value, f"{name}[{entry!r}]"))
+            yield f"module/{name}/{entry}", Document(_encode(value, f"{name}[{entry!r}]"))
 
 
 def _documents_of(state: TrainingState, models: Models) -> Iterator[tuple[str, Document]]:
@@ -177,8 +183,10 @@ def _documents_of(state: TrainingState, models: Models) -> Iterator[tuple[str, D
         for prefix, layer in tuner_layers(model.modules):
             if layer.merged_adapters:
                 yield f"merged/{name}/{prefix}", Document(codec.encode(merge_state(layer), prefix))
-        if samples := state.unsaved_buffers[name].samples(model.modules):
-            yield f"buffers/{name}", Document(codec.encode(samples, name))
+        if scaling := {at: scaling_state(layer) for at, layer in tuner_layers(model.modules)}:
+            yield f"scaling/{name}", Document(codec.encode(scaling, f"the scaling of {name!r}"))
+        for buffer, encoded in state.unsaved_buffers[name].encode(model.modules):
+            yield f"buffer/{name}/{buffer}", Document(encoded)
 
 
 def _documents(scope: Scope, optimizers: list[OptimizerSet]) -> Iterator[tuple[str, Document]]:
@@ -186,12 +194,23 @@ def _documents(scope: Scope, optimizers: list[OptimizerSet]) -> Iterator[tuple[s
         packages = value.packages if isinstance(value, OptimizerSet) else ()
         with naming(f"the state_dict() of {(label := label_of(name))}"):
             state = value.state_dict()
-        encoded = codec.encode(state, label, packages)
+        is_users = name.startswith("state/")
+        encoded = _encode(state, label) if is_users else codec.encode(state, label, packages)
         yield name, Document(encoded, belongs_to_rank(value), isinstance(value, MainRankState))
+        if isinstance(value, LiveDict) and (paths := value.never_replaced()):
+            yield name.replace("state/", "in_place/", 1), Document(codec.encode(paths, label))
         if layout := loaders.layout_of(value, scope.is_alone):
             _, *rest = loaders.position_of(value, layout, state)
             position = codec.encode([[*layout], *rest], label)
             yield name.replace("state/", "position/", 1), Document(position)
+
+
+def _encode(state: Any, label: str) -> codec.Encoded:
+    """For a user's own values, which are read back once to be sure that a restore can."""
+    encoded = codec.encode(state, label)
+    with naming(f"reading {label} back", ". Have state_dict() return plainer values."):
+        codec.decode(encoded.document, encoded.tensors.__getitem__)
+    return encoded
 
 
 def _fingerprints(

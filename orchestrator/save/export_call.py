@@ -25,6 +25,7 @@ def export_request(
     dtype = None if dtype is None else parse_float_type(dtype)
     options = ExportOptions(dtype, True, merge, parse_size(max_shard_size))
     state = workspace.state
+    state.refresh()
     if model is None and len(state.main_models) == 1:
         model = state.main_models[0]
     if model is None or model not in state.engines:

@@ -39,7 +39,7 @@ def _write(workspace: Workspace, stored: Model, request: ExportRequest) -> list[
         if info.name in outline.stored_as:
             tensor = stored.tensors[outline.stored_as[info.name]]
             wanted = None if info.name in uncast else dtype or info.live_dtype
-            return load(cast(tensor, wanted), Box.whole(info.shape))
+            return load(cast(tensor, wanted, info.name), Box.whole(info.shape))
         pieces = members[info.name].pieces  # its state dict leaves this one out, or computes on it
         if [region for region, _ in pieces] != [Box.whole(info.shape)]:
             raise CheckpointError(f"{info.name!r} is sharded, and not in the model's state_dict()")
@@ -54,7 +54,7 @@ def _write(workspace: Workspace, stored: Model, request: ExportRequest) -> list[
         for name, path in files.items():
             request.staging.write(name, track_progress(locate(path).chunks()))
     # A tokenizer that the model has written itself prevails, as a whole.
-    tokenizer = {} if files.keys() & workspace.tokenizer_files else workspace.tokenizer_files
+    tokenizer = {} if files.keys() & workspace.tokenizer.files else workspace.tokenizer.files
     for name, data in tokenizer.items():
         request.staging.write(name, [data])
     return [*files, *tokenizer]

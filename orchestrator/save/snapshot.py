@@ -146,7 +146,7 @@ def take_snapshot(
         _tensors=tensors,
         _copied=copied,
         _documents=capture.documents,
-        _tokenizer_files=workspace.tokenizer_files,
+        _tokenizer_files=workspace.tokenizer.files,
         _models=models,
         _adapters=adapters,
         _omitted=capture.omitted,

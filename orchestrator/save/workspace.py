@@ -1,6 +1,9 @@
 """What a rank reuses from one save to the next."""
 
+from typing import Any
+
 from orchestrator.libraries.model_files import ModelFiles, Outline
+from orchestrator.libraries.tokenizers import TokenizerFiles
 from orchestrator.save.assignment import EXPORT, SAVE, SNAPSHOT, Offers
 from orchestrator.save.buffer import BufferPool
 from orchestrator.save.overlap import StepGuard
@@ -13,7 +16,7 @@ class Workspace:
     def __init__(
         self,
         state: TrainingState,
-        tokenizer_files: dict[str, bytes],
+        tokenizer: Any,
         budget: int | None,
         ranks: int,
         saves_frozen: bool,
@@ -21,7 +24,7 @@ class Workspace:
         self.state = state
         self.ranks = ranks
         self.frozen = None if saves_frozen else FrozenWeights(state)
-        self.tokenizer_files = tokenizer_files
+        self.tokenizer = TokenizerFiles(tokenizer)
         self.buffers = BufferPool(budget)
         self.step_guard = StepGuard()
         # Exports offer other tensors than saves do, and a snapshot may overtake a save.
@@ -30,6 +33,6 @@ class Workspace:
 
     def model_files(self, model: ModuleState, outline: Outline) -> ModelFiles:
         known = self._model_files
-        if model.name not in known or not known[model.name].describes(outline):
+        if model.name not in known or not known[model.name].describes(model.engine.module, outline):
             known[model.name] = ModelFiles(model.engine.module, outline)
         return known[model.name]

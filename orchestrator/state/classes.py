@@ -68,13 +68,11 @@ def attributes_of(value: Any, plain: Any, packages: Collection[str]) -> dict[str
     return None if attributes is value else dict(attributes)
 
 
-def put_together(
-    module: str, name: str, plain: Any, attributes: Any, packages: Collection[str]
-) -> Any:
+def put_together(kind: type, plain: Any, attributes: Any, packages: Collection[str]) -> Any:
     base = object if plain is None else type(plain)
-    kind = find(base, module, name)
     if not (base is object or base in _BASES) or not _can_make(kind, base, packages):
-        raise CheckpointError(f"the saved state holds a {module}.{name}, which is not plain data")
+        name = ".".join(name_of(kind))
+        raise CheckpointError(f"the saved state holds a {name}, which is not plain data")
     value = _make(kind, plain)
     if attributes is None:
         object.__setattr__(value, "__dict__", value)

@@ -6,11 +6,11 @@ JSON's own values stand for themselves. Anything else is an object with one key,
 import base64
 import json
 import math
-import warnings
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from enum import Enum, Flag
+from functools import cache
 from pathlib import Path, PosixPath, PurePosixPath
 from typing import Any
 
@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from orchestrator.errors import CheckpointError, CheckpointWarning
+from orchestrator.errors import CheckpointError
 from orchestrator.formats import limits
 from orchestrator.formats.ours.shard import checksum
 from orchestrator.state import classes
@@ -124,26 +124,20 @@ class _Encoder:
             case deque() if kind is deque:
                 return {"deque": [items(value), value.maxlen]}
             case defaultdict() if not classes.is_factory(value.default_factory):
-                _warn_of_type(path, f"defaultdict of {value.default_factory!r}", "dict")
-                return {"dict": pairs(value)}
+                raise _refusal(path, f"defaultdict of {value.default_factory!r}", dict)
             case defaultdict() if kind is defaultdict:
                 factory = value.default_factory
                 return {"defaultdict": [factory and factory.__name__, *pairs(value)]}
             case tuple() if hasattr(kind, "_fields") and not getattr(value, "__dict__", None):
                 return {"namedtuple": [*classes.name_of(kind), items(value)]}
         plain = classes.plain_value(value)
-        encoded, held = one(plain), len(self.tensors)
         try:
-            attributes = one(classes.attributes_of(value, plain, self._packages))
-            return {"instance": [*classes.name_of(kind), encoded, attributes]}
-        except (TypeError, _RefusalError) as error:
-            if plain is None:
-                raise (
-                    error if isinstance(error, _RefusalError) else _refusal(path, kind.__qualname__)
-                ) from None
-        del self.tensors[held:]
-        _warn_of_type(path, kind.__qualname__, type(plain).__name__)
-        return encoded
+            attributes = classes.attributes_of(value, plain, self._packages)
+        except TypeError:
+            raise _refusal(
+                path, kind.__qualname__, None if plain is None else type(plain)
+            ) from None
+        return {"instance": [*classes.name_of(kind), one(plain), one(attributes)]}
 
     def _tensor(self, tensor: Tensor, path: str) -> Any:
         try:
@@ -162,24 +156,16 @@ class _Encoder:
         return [len(self.tensors) - 1, array.dtype.str, array.shape]
 
 
-class _RefusalError(CheckpointError):
-    """Of a value's type."""
-
-
-def _warn_of_type(path: str, what: str, base: str) -> None:
-    warnings.warn(
-        f"{path} is a {what}, which cannot be saved as such without pickle. It will come back as a "
-        f"plain {base}; have load_state_dict() rebuild it.",
-        CheckpointWarning,
-        stacklevel=1,
+def _refusal(path: str, what: str, base: type | None = None) -> CheckpointError:
+    advice = (
+        f"a plain {base.__name__} in its place, and load_state_dict() rebuild it."
+        if base
+        else "numbers, text, containers, enums, arrays or tensors. A generator, a module or a "
+        "scheduler needs a name of its own in state=."
     )
-
-
-def _refusal(path: str, what: str) -> CheckpointError:
-    return _RefusalError(
-        f"{path} is a {what}, which cannot be saved without pickle. Have "
-        "state_dict() return numbers, text, containers, enums, arrays or tensors. A generator, a "
-        "module or a scheduler needs a name of its own in state=."
+    return CheckpointError(
+        f"{path} is a {what}, which cannot be saved without pickle. Have state_dict() "
+        f"return {advice}"
     )
 
 
@@ -190,6 +176,7 @@ def decode(
     gpu: torch.device | None = None,
 ) -> Any:
     """Tensors that were on a GPU go to `gpu`."""
+    find = cache(classes.find)  # it searches all classes, and a history may name one many times
 
     def rebuild(node: dict[str, Any]) -> Any:
         ((tag, body),) = node.items()
@@ -201,7 +188,7 @@ def decode(
             case "float":
                 return float(body)
             case "enum":
-                kind = classes.find(Enum, *body[:2])
+                kind = find(Enum, *body[:2])
                 return kind(body[2]) if issubclass(kind, Flag) else _member(kind, body[2])
             case "tensor":
                 return tensor(body)
@@ -235,10 +222,11 @@ def decode(
             case "defaultdict":
                 return defaultdict(classes.FACTORIES[body[0]], zip(*body[1:], strict=True))
             case "namedtuple":
-                return tuple.__new__(classes.find(tuple, *body[:2]), body[2])
+                return tuple.__new__(find(tuple, *body[:2]), body[2])
             case "instance":
                 module, name, plain, attributes = body
-                return classes.put_together(module, name, plain, attributes, packages)
+                kind = find(object if plain is None else type(plain), module, name)
+                return classes.put_together(kind, plain, attributes, packages)
         raise ValueError(f"unknown tag {tag!r}")
 
     return json.loads(document, object_hook=rebuild)

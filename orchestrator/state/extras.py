@@ -8,10 +8,10 @@ from typing import Any, Protocol, cast, runtime_checkable
 
 import numpy as np
 import torch
-from torch import Tensor
 from torch.utils.data import DataLoader, Sampler
 
 from orchestrator.errors import CheckpointError, describe
+from orchestrator.state.dicts import LiveDict
 from orchestrator.state.listed import Listed, items_of
 from orchestrator.state.loaders import Placed
 from orchestrator.state.rng import RandomState
@@ -37,10 +37,11 @@ class _Adapted:
     load_state_dict: Callable[[Any], Any]
 
 
-def as_stateful(name: str, value: Any) -> Stateful:
+def as_stateful(name: str, value: Any, known: Stateful | None = None) -> Stateful:
+    """`known` is what stood for this entry before."""
     # By the class, since a dict with `__getattr__` seems to have any method.
     if isinstance(value, dict) and not hasattr(type(value), "state_dict"):
-        return _Adapted(lambda: dict(value), lambda saved: _refill(value, saved))
+        return known if isinstance(known, LiveDict) and known.value is value else LiveDict(value)
     if isinstance(value, torch.Generator):
         return _Adapted(value.get_state, value.set_state)
     if isinstance(value, random.Random):
@@ -97,22 +98,3 @@ def naming(call: str, advice: str = "") -> Iterator[None]:
         yield
     except Exception as error:
         raise CheckpointError(f"{call} failed: {describe(error)}{advice}") from error
-
-
-def _refill(live: dict[Any, Any], saved: dict[Any, Any]) -> None:
-    saved = _keeping_parameters(live, saved)
-    live.clear()
-    live.update(saved)
-
-
-@torch.no_grad()
-def _keeping_parameters(live: Any, saved: Any) -> Any:
-    """An optimizer holds on to them."""
-    if isinstance(live, Tensor) and live.requires_grad and live.is_leaf:
-        return live.copy_(saved) if getattr(saved, "shape", None) == live.shape else saved
-    if isinstance(live, dict) and isinstance(saved, dict):
-        for key in saved.keys() & live.keys():
-            saved[key] = _keeping_parameters(live[key], saved[key])
-    elif type(saved) in (list, tuple) and type(live) is type(saved) and len(live) == len(saved):
-        return type(saved)(map(_keeping_parameters, live, saved))
-    return saved

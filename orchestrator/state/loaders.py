@@ -78,7 +78,8 @@ def position_of(loader: Any, layout: Layout, state: dict[str, Any]) -> Position:
     taken = counters["_sampler_iter_yielded"] * layout.batch_size
     taken = (counters["_sampler_iter_state"] or {}).get("samples_yielded", taken)
     taken += state.get("_steps_since_snapshot", 0) * layout.batch_size
-    least = layout.batch_size if getattr(loader.batch_sampler, "drop_last", False) else 1
+    drops_last = isinstance(loader.batch_sampler, BatchSampler) and loader.batch_sampler.drop_last
+    least = layout.batch_size if drops_last else 1
     is_at_end = not layout.is_elastic and len(sampler) - taken < least
     epoch = int(sampler.epoch) if isinstance(sampler, DistributedSampler) else None
     return Position(layout, epoch, taken, is_at_end, state["_iterator_finished"])

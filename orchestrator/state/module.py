@@ -26,6 +26,8 @@ from orchestrator.libraries.owners import has_adapters
 from orchestrator.libraries.rules import has_own_rules
 from orchestrator.libraries.wrappers import is_dtensor, unwrap, walk
 from orchestrator.state import codec, subclasses
+from orchestrator.state.listed import are_equal
+from orchestrator.state.unsaved_buffers import are_close
 from orchestrator.state.weight_parts import stored_parts
 from orchestrator.tensors.devices import dtype_name, placeholder, to_host, torch_dtype
 from orchestrator.tensors.info import BUFFER, FROZEN, TensorInfo
@@ -39,14 +41,14 @@ _UNAVAILABLE = object()
 class ModuleState:
     """A view of one model that holds for one save or restore."""
 
-    def __init__(self, name: str, engine: Engine, is_for_save: bool, asks: bool = True) -> None:
+    def __init__(self, name: str, engine: Engine, is_for_save: bool) -> None:
         self.name, self.engine = name, engine
         self.members = engine.weights(name)  # all parameters and buffers, under their own names
         if is_for_save:
             self.members = [_without_pieces(w) if w.holding.is_copy else w for w in self.members]
         self._root, self._assembly = engine.module, engine.assembly
         self.modules = list(walk(self._root))
-        self.has_own_rules = asks and any(has_own_rules(module) for _, module in self.modules)
+        self.has_own_rules = any(has_own_rules(module) for _, module in self.modules)
         self.weights = self.members  # those to be saved, under the state dict's names
         self.left_out: list[Weight] = []
         self.derived: dict[str, Tensor] = {}  # its other tensors; on `meta` if they cannot be had
@@ -116,7 +118,7 @@ class ModuleState:
         return self.engine.hold(tensor).cut(tensor) if is_dtensor(tensor) else cut_whole(tensor)
 
     def load(self, entries: Mapping[str, Any], filled: Iterable[Weight]) -> set[str]:
-        """Once the weights in `filled` are in place. Returns the names that it had no use for."""
+        """Once the weights in `filled` are in place. Returns the names that it has not taken."""
         for weight in self.members:
             subclasses.forget_caches(weight.member)
         if not self.has_own_rules:
@@ -148,9 +150,17 @@ class ModuleState:
         if self._assembly:
             self._assembly.write_back()
         if hasattr(result, "unexpected_keys"):
-            return entries.keys() & set(result.unexpected_keys)
+            return self._still_other(entries, entries.keys() & set(result.unexpected_keys))
         held = {name for weight in self.engine.weights(self.name) for name in weight.info.names}
         return entries.keys() - places.keys() - held if lenient else set()
+
+    def _still_other(self, entries: Mapping[str, Any], names: set[str]) -> set[str]:
+        """An entry that only informs, such as a version or a norm, needs no loading."""
+        if names.isdisjoint({*self.derived, *self.objects}):
+            return names
+        with self._as_plain_model() as root:
+            now = {name: table[key] for name, table, key in self._entries(root.state_dict())}
+        return {name for name in names if name not in now or _differ(now[name], entries[name])}
 
     def _entries(self, state: Any, prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
         """Each as its name, its dict and its key there."""
@@ -253,6 +263,14 @@ def _check_extra_states(assembly: Assembly) -> None:
                 f"the parts of the model differ in {name + EXTRA_STATE!r}, of which a whole model "
                 "has one. Keep what is a part's own in one of its layers."
             )
+
+
+def _differ(live: Any, saved: Any) -> bool:
+    if isinstance(live, Tensor) and isinstance(saved, Tensor):
+        if live.is_meta or is_dtensor(live):
+            return False  # it derives from the weights
+        return live.shape != saved.shape or not are_close(saved, live)
+    return live is _UNAVAILABLE or not are_equal([live, saved], "the model's state")
 
 
 def _if_available(get_extra_state: Callable[[], Any]) -> Any:

@@ -1,6 +1,5 @@
 """Everything that a Checkpointer was given, sorted into models, optimizers and the rest."""
 
-import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from itertools import chain
@@ -11,8 +10,8 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
 from orchestrator.engines import as_module, engine_for
-from orchestrator.engines.plain import Engine, Weight
-from orchestrator.errors import CheckpointError, CheckpointWarning, describe, format_names
+from orchestrator.engines.plain import Engine, ModelParts, Weight
+from orchestrator.errors import CheckpointError, describe, format_names
 from orchestrator.libraries.rules import has_hooks
 from orchestrator.libraries.wrappers import is_a, unwrap
 from orchestrator.state.extras import Stateful, as_stateful
@@ -37,6 +36,17 @@ class TrainingState:
     def __init__(self, model: Any, optimizer: Any, state: Mapping[str, Any]) -> None:
         if not isinstance(state, Mapping):
             raise CheckpointError("state must be a dict, such as {'scheduler': scheduler}")
+        self._given = model, optimizer, state
+        self.engines: dict[str, Engine] = {}
+        self.extras: dict[str, Stateful] = {}
+        self._engines_by_parts: dict[tuple[Any, ...], Engine] = {}  # a name comes first
+        self._fetched: dict[int, Parts] = {}
+        self.unsaved_buffers: dict[str, UnsavedBuffers] = defaultdict(UnsavedBuffers)
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Look again at the dicts and lists that were given, whose entries may have changed."""
+        model, optimizer, state = self._given
         models = dict(model) if isinstance(model, Mapping) else {"model": model}
         models = {name: as_module(each) for name, each in models.items()}
         given = optimizer if isinstance(optimizer, Mapping) else {"optimizer": optimizer}
@@ -46,8 +56,7 @@ class TrainingState:
                 raise CheckpointError(f"the name {name!r} must be text without a slash")
         if not models:
             raise CheckpointError("the dict of models is empty")
-        self.main_models = list(models)
-        self.extras: dict[str, Stateful] = {}
+        main_models, extras = list(models), dict[str, Stateful]()
         for name, value in state.items():
             if isinstance(value, nn.Module | Optimizer):
                 kind = models if isinstance(value, nn.Module) else optimizers
@@ -55,26 +64,18 @@ class TrainingState:
                     raise CheckpointError(f"state[{name!r}] has the name of a model or optimizer")
                 kind[name] = value
             else:
-                self.extras[name] = as_stateful(name, value)
+                extras[name] = as_stateful(name, value, self.extras.get(name))
 
-        self.engines = {name: engine_for(module) for name, module in models.items()}
-        for name, engine in self.engines.items():
-            engine.check_supported()
-            _warn_of_hooks_on_wrappers(name, models[name])
-        self._optimizers = self._pair_with_engines(optimizers)
-        if clash := self.engines.keys() & {
-            "optimizer",
-            *(f"optimizer.{n}" for n in self._optimizers),
-            LOOSE,
-        }:
+        engines = self._engines_for(models)
+        paired = _pair_with_engines(optimizers, engines)
+        if clash := engines.keys() & {"optimizer", *(f"optimizer.{n}" for n in paired), LOOSE}:
             raise CheckpointError(f"a model cannot be called {format_names(clash)}")
+        self.main_models, self.extras, self._optimizers = main_models, extras, paired
+        self.engines = engines
         self._adopt_schedulers()
         for listed in (extra for extra in self.extras.values() if isinstance(extra, Listed)):
             listed.order_like(self.torch_optimizers)
-        self._unasked: set[str] = set()  # models whose state_dict() does not work
-        self._fetched: dict[int, Parts] = {}
         self.rng = RandomState(on_xla=self.is_lazy)
-        self.unsaved_buffers: dict[str, UnsavedBuffers] = defaultdict(UnsavedBuffers)
 
     @property
     def torch_optimizers(self) -> list[Any]:
@@ -92,17 +93,14 @@ class TrainingState:
             except CheckpointError:
                 raise
             except Exception as error:
-                self._unasked.add(name)
-                warnings.warn(
-                    f"the state_dict() of {name!r} fails ({describe(error)}), so only its "
-                    "parameters and buffers are saved. Mend it if it holds more than those.",
-                    CheckpointWarning,
-                    stacklevel=2,
-                )
+                raise CheckpointError(
+                    f"the state_dict() of {name!r} fails ({describe(error)}). Mend it. Under "
+                    "FSDP1, ZeRO-3 and XLA, it must do without the weights' values."
+                ) from error
         models = self.models()
         self.optimizers(models)
         for name, model in models.items():
-            self.unsaved_buffers[name].samples(model.modules)
+            self.unsaved_buffers[name].look(model.modules)
         return models
 
     def fetch(self, only: str | None = None) -> None:
@@ -123,7 +121,7 @@ class TrainingState:
             engine.drop_host_copies()
 
     def model(self, name: str, is_for_save: bool = False) -> ModuleState:
-        return ModuleState(name, self.engines[name], is_for_save, asks=name not in self._unasked)
+        return ModuleState(name, self.engines[name], is_for_save)
 
     def models(self, is_for_save: bool = False) -> Models:
         models = {name: self.model(name, is_for_save) for name in self.engines if name != LOOSE}
@@ -186,28 +184,19 @@ class TrainingState:
             self.engines[LOOSE] = loose[0][2].for_part(module) or engine_for(module)
         return self.engines[LOOSE]
 
+    def _engines_for(self, models: Mapping[str, nn.Module]) -> dict[str, Engine]:
+        known, engines, by_parts = self._engines_by_parts, {}, {}
+        for name, module in models.items():
+            parts = (*module,) if isinstance(module, ModelParts) else (module,)
+            if not (engine := known.get((name, *parts))):
+                (engine := engine_for(module)).check_supported()
+                _check_hooks_on_wrappers(name, module)
+            engines[name] = by_parts[name, *parts] = engine
+        self._engines_by_parts = by_parts
+        return engines
+
     def _each_optimizer(self) -> Paired:
         return list(chain(*self._optimizers.values()))
-
-    def _pair_with_engines(self, given: dict[str, Any]) -> dict[str, Paired]:
-        engines = self.engines
-        paired = {name: [(own, e)] for name, e in engines.items() if (own := e.own_optimizer())}
-        for name, listed in given.items():
-            for optimizer in listed if isinstance(listed, list | tuple) else [listed]:
-                while is_a(optimizer, "accelerate.optimizer", "AcceleratedOptimizer"):
-                    optimizer = optimizer.optimizer
-                if any(engine.is_own_optimizer(optimizer) for engine in engines.values()):
-                    continue
-                is_deepspeeds = is_a(
-                    optimizer, "deepspeed.runtime.base_optimizer", "DeepSpeedOptimizer"
-                )
-                if not is_optimizer(optimizer) or is_deepspeeds:
-                    kind = type(optimizer).__name__
-                    raise CheckpointError(f"{kind} is not a supported optimizer")
-                if name in engines and engines[name].own_optimizer():
-                    raise CheckpointError(f"the DeepSpeed engine {name!r} brings its own optimizer")
-                paired.setdefault(name, []).append((optimizer, Engine(nn.Module())))
-        return paired
 
     def _adopt_schedulers(self) -> None:
         """A DeepSpeed engine's scheduler goes under the name that other engines' users give."""
@@ -223,6 +212,26 @@ def devices_of(models: Iterable[ModuleState]) -> str:
     weights = (weight for model in models for weight in model.members)
     tensors = (w.member if isinstance(w.member, Tensor) else w.holding.holder for w in weights)
     return "+".join(sorted(map(str, {tensor.device for tensor in tensors}))) or "cpu"
+
+
+def _pair_with_engines(given: dict[str, Any], engines: dict[str, Engine]) -> dict[str, Paired]:
+    paired = {name: [(own, e)] for name, e in engines.items() if (own := e.own_optimizer())}
+    for name, listed in given.items():
+        for optimizer in listed if isinstance(listed, list | tuple) else [listed]:
+            while is_a(optimizer, "accelerate.optimizer", "AcceleratedOptimizer"):
+                optimizer = optimizer.optimizer
+            if any(engine.is_own_optimizer(optimizer) for engine in engines.values()):
+                continue
+            is_deepspeeds = is_a(
+                optimizer, "deepspeed.runtime.base_optimizer", "DeepSpeedOptimizer"
+            )
+            if not is_optimizer(optimizer) or is_deepspeeds:
+                kind = type(optimizer).__name__
+                raise CheckpointError(f"{kind} is not a supported optimizer")
+            if name in engines and engines[name].own_optimizer():
+                raise CheckpointError(f"the DeepSpeed engine {name!r} brings its own optimizer")
+            paired.setdefault(name, []).append((optimizer, Engine(nn.Module())))
+    return paired
 
 
 def _members(models: Models) -> Iterable[Weight]:
@@ -241,12 +250,12 @@ def _check_not_stale(loose: list[tuple[str, Tensor, Engine]], others: Iterable[W
             )
 
 
-def _warn_of_hooks_on_wrappers(name: str, model: nn.Module) -> None:
+def _check_hooks_on_wrappers(name: str, model: nn.Module) -> None:
     for module in model.modules():
-        if unwrap(module) is not module and has_hooks(module):
-            warnings.warn(
-                f"{name!r} has state dict hooks on a {type(module).__name__}, which are not run. "
-                "Register them on the module that it wraps.",
-                CheckpointWarning,
-                stacklevel=2,
+        is_xlas = type(module).__name__ == "XlaFlattenParamsWrapper"  # it has hooks of its own
+        if unwrap(module) is not module and has_hooks(module) and not is_xlas:
+            raise CheckpointError(
+                f"{name!r} has state dict hooks on a {type(module).__name__}, which would not be "
+                "run. Register them on the module that it wraps, or drop those that only strip the "
+                "wrapper's prefix."
             )

@@ -1,91 +1,129 @@
 """Buffers that are not persistent, such as rotary tables.
 
 They are no part of a state dict, so `to_empty` leaves them as garbage that no load repairs. A save
-records a few values of each, and a restore warns of those that differ.
+therefore records them beside the state dict.
 """
 
-import cmath
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from orchestrator.libraries.wrappers import is_a
+from orchestrator.state import codec
+from orchestrator.tensors.devices import to_host
 
+_BUDGET = 32 << 20  # bytes, for a model's values. Every rank stores them, in every save.
 _SAMPLE_SIZE = 16
 _TOLERANCE = 0.02  # another engine may hold them in bfloat16
+_MOST_SETTINGS = 256  # a larger dict is data
 
 Sample = tuple[tuple[int, ...], list[complex]]  # a shape, and values from all over
 Modules = Iterable[tuple[str, nn.Module]]
 
 
+@dataclass(frozen=True)
+class SavedBuffer:
+    sample: Sample
+    is_cache: bool = False  # whether it was seen to change
+    settings: dict[str, Any] | None = None  # of its module
+    dtype: str = ""
+    data: Tensor | None = None  # as bytes, unless it was too large
+
+    @property
+    def values(self) -> Tensor | None:
+        if self.data is None:
+            return None
+        return self.data.view(getattr(torch, self.dtype)).view(self.sample[0])
+
+    def is_like(self, buffer: Tensor) -> bool:
+        if (values := self.values) is not None:
+            return are_close(values, buffer)
+        places = sample_of(buffer)[1]
+        return are_close(*(torch.tensor(v).to(buffer.dtype) for v in (self.sample[1], places)))
+
+
+@dataclass
+class _Seen:
+    buffer: weakref.ref[Tensor]
+    version: int
+    sample: Sample
+    is_cache: bool
+    encoded: codec.Encoded | None = None
+
+
 class UnsavedBuffers:
-    """Of one model. Those that are seen to change are caches, and are left out from then on."""
+    """Of one model, from one save to the next."""
 
     def __init__(self) -> None:
-        self._seen: dict[str, tuple[weakref.ref[Tensor], int, Sample]] = {}
-        self._caches: set[str] = set()
+        self._seen: dict[str, _Seen] = {}
 
-    def samples(self, modules: Modules) -> dict[str, Sample]:
-        samples = {}
-        for name, buffer in _unsaved(modules):
-            if name in self._caches:
-                continue
-            version = 0 if buffer.is_inference() else buffer._version
-            seen = self._seen.get(name)
-            if not seen or seen[0]() is not buffer or seen[1] != version:
-                self._seen[name] = (weakref.ref(buffer), version, _sample(buffer))
-                if seen and not _are_close(seen[2], self._seen[name][2]):
-                    self._caches.add(name)
-                    continue
-            samples[name] = self._seen[name][2]
-        return samples
+    def look(self, modules: Modules) -> None:
+        """Take them as they are now for the model's first values."""
+        self._seen = {}
+        for name, _, buffer in unsaved(modules):
+            self._see(name, buffer)
 
+    def encode(self, modules: Modules) -> Iterator[tuple[str, codec.Encoded]]:
+        """Each as the fields of a `SavedBuffer`. The smallest come first in the budget."""
+        room = _BUDGET
+        for name, module, buffer in sorted(unsaved(modules), key=lambda each: each[2].nbytes):
+            seen, room = self._see(name, buffer), room - buffer.nbytes
+            if not (encoded := seen.encoded):
+                data = to_host(buffer).reshape(-1).view(torch.uint8) if room >= 0 else None
+                dtype = str(buffer.dtype).removeprefix("torch.")
+                fields = [seen.sample, seen.is_cache, settings_of(module), dtype, data]
+                encoded = codec.encode(fields, name)
+                seen.encoded = None if buffer.is_cpu else encoded
+            yield name, encoded
 
-def differing(modules: list[tuple[str, nn.Module]], saved: Mapping[str, Any] | None) -> set[str]:
-    """With nothing `saved`, transformers can still tell what its own buffers should hold."""
-    if saved is None:
-        saved = {name: _sample(buffer) for name, buffer in _as_initialised(modules)}
-    return {
-        name
-        for name, buffer in _unsaved(modules)
-        if name in saved
-        and saved[name][0] == buffer.shape
-        and not _are_close(saved[name], _sample(buffer))
-    }
-
-
-def _as_initialised(modules: list[tuple[str, nn.Module]]) -> Iterator[tuple[str, Tensor]]:
-    owners = [m for m in modules if is_a(m[1], "transformers.modeling_utils", "PreTrainedModel")]
-    for prefix, module in modules if owners else ():
-        above = [owner for at, owner in owners if prefix.startswith(at)]
-        if above and any(_unsaved([(prefix, module)])):
-            from orchestrator.libraries.transformers import with_initial_buffers
-
-            yield from _unsaved([(prefix, with_initial_buffers(above[-1], module))])
+    def _see(self, name: str, buffer: Tensor) -> _Seen:
+        seen, version = self._seen.get(name), 0 if buffer.is_inference() else buffer._version
+        # Reading from a GPU waits for it, so there we trust the version.
+        if not seen or buffer.is_cpu or seen.buffer() is not buffer or seen.version != version:
+            sample = sample_of(buffer)
+            is_cache = seen is not None and (seen.is_cache or repr(seen.sample) != repr(sample))
+            self._seen[name] = _Seen(weakref.ref(buffer), version, sample, is_cache)
+        return self._seen[name]
 
 
-def _unsaved(modules: Modules) -> Iterator[tuple[str, Tensor]]:
+def unsaved(modules: Modules) -> Iterator[tuple[str, nn.Module, Tensor]]:
     for prefix, module in modules:
         for name in sorted(module._non_persistent_buffers_set):
             buffer = module._buffers.get(name)
+            if buffer is None or type(buffer) is not Tensor or buffer.layout is not torch.strided:
+                continue
             # Reading one on XLA would run the graph.
-            is_dense = type(buffer) is Tensor and buffer.layout is torch.strided
-            if buffer is not None and is_dense and buffer.device.type not in ("meta", "xla"):
-                yield prefix + name, buffer
+            if buffer.numel() and buffer.device.type not in ("meta", "xla"):
+                yield prefix + name, module, buffer
 
 
-def _sample(buffer: Tensor) -> Sample:
+def settings_of(owner: object, depth: int = 3) -> dict[str, Any]:
+    """The numbers and text among a module's attributes and in its config, by their paths."""
+    fields, found = owner if isinstance(owner, dict) else getattr(owner, "__dict__", {}), {}
+    for key, value in fields.items() if len(fields) <= _MOST_SETTINGS else ():
+        if type(key) is not str or key[:1] == "_" or key in ("training", "transformers_version"):
+            continue
+        if type(value) in (bool, int, float, str):
+            found[key] = value
+        elif depth > 1 and not callable(value):
+            found |= {f"{key}.{path}": v for path, v in settings_of(value, depth - 1).items()}
+    return found
+
+
+def sample_of(buffer: Tensor) -> Sample:
     places = np.linspace(0, buffer.numel() - 1, min(_SAMPLE_SIZE, buffer.numel()), dtype=np.int64)
     values = torch.atleast_1d(buffer)
     return (*buffer.shape,), values[np.unravel_index(places, values.shape)].tolist()
 
 
-def _are_close(first: Sample, second: Sample) -> bool:
-    return first[0] == second[0] and all(
-        cmath.isclose(a, b, rel_tol=_TOLERANCE, abs_tol=1e-6) or (a != a and b != b)
-        for a, b in zip(first[1], second[1], strict=True)
-    )
+def are_close(values: Tensor, live: Tensor) -> bool:
+    """But for rounding. A mask may hold an infinity in place of the largest number."""
+    values, live = values.to("cpu", live.dtype), live.detach().cpu()
+    if live.element_size() == 1 or not (live.is_floating_point() or live.is_complex()):
+        return values.tolist() == live.tolist() if live.is_floating_point() else values.equal(live)
+    finite = (each.nan_to_num(torch.nan) for each in (values, live))
+    return torch.allclose(*finite, rtol=_TOLERANCE, atol=1e-6, equal_nan=True)

@@ -1,7 +1,6 @@
 """A model comes back as through `torch.save` of its `state_dict()` and `load_state_dict()`."""
 
 import io
-import warnings
 
 import pytest
 import torch
@@ -10,9 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import save_file
 from torch import nn
-from training import transformer
 
-from orchestrator import Checkpointer, CheckpointError, CheckpointWarning
+from orchestrator import Checkpointer, CheckpointError
 
 pytestmark = pytest.mark.filterwarnings(
     "error::orchestrator.CheckpointWarning", "ignore:.*number of ranks has changed"
@@ -203,16 +201,13 @@ def test_a_state_dict_of_state_dicts(run, tmp_path):
     assert_same(exported(tmp_path / "out")["d.weight"], saved.d.weight.data)
 
 
-def test_a_state_dict_that_does_not_work_leaves_the_parameters(run):
+def test_a_state_dict_that_does_not_work_is_refused_on_opening(run):
     class Stubborn(nn.Linear):
         def state_dict(self):
             return {"w": self.weight}
 
-    saved, loaded = (nn.Sequential(Stubborn(2, 2)) for _ in "ab")
-    with pytest.warns(CheckpointWarning, match=r"state_dict\(\) of 'model' fails"):
-        save(run, saved)
-        restore(run, loaded)
-    assert_same(list(loaded.parameters()), list(saved.parameters()))
+    with pytest.raises(CheckpointError, match=r"state_dict\(\) of 'model' fails"):
+        Checkpointer(run, nn.Sequential(Stubborn(2, 2)))
 
 
 def test_a_buffer_that_a_silent_load_ignores_is_named(run):
@@ -236,7 +231,9 @@ def test_entries_that_one_side_lacks_are_named(run, tmp_path):
     deaf = hooked()
     deaf._load_state_dict_pre_hooks.clear()
     save(tmp_path / "deaf", deaf)
-    with pytest.warns(CheckpointWarning, match="gives 'count', 'scale', but"):
+    restore(tmp_path / "deaf", deaf)  # it has those values already
+    deaf.scale = deaf.scale + 1
+    with pytest.raises(CheckpointError, match="gives 'scale', but"):
         restore(tmp_path / "deaf", deaf)
     with pytest.raises(CheckpointError, match="unexpected in the checkpoint: 'count', 'scale'"):
         restore(tmp_path / "deaf", caching())
@@ -280,36 +277,6 @@ def test_a_tie_is_loaded_only_from_halves_that_agree(run, tmp_path):
         restore(run, tied(), tmp_path / "other.safetensors")
 
 
-@pytest.mark.parametrize("source", ["run", "save_pretrained"])
-def test_buffers_that_to_empty_left_as_garbage_are_named(run, tmp_path, source):
-    saved, start = transformer("llama"), []
-    if source == "run":
-        save(run, saved)
-    else:
-        saved.save_pretrained(tmp_path / "hub")
-        start = [tmp_path / "hub"]
-    restore(run, transformer("llama").bfloat16(), *start)  # says nothing
-    with torch.device("meta"):
-        empty = transformer("llama")
-    for buffer in empty.to_empty(device="cpu").buffers():
-        buffer.zero_()
-    with pytest.warns(CheckpointWarning, match="rotary_emb.inv_freq.*to_empty"):
-        restore(run, empty, *start)
-
-
-def test_a_cache_that_is_not_persistent_gives_no_warning(run):
-    def cached():
-        model = nn.Linear(2, 2)
-        model.register_buffer("calls", torch.zeros(()), persistent=False)
-        return model
-
-    with Checkpointer(run, model := cached()) as checkpoints:
-        model.calls += 1
-        checkpoints.save(1)
-    with warnings.catch_warnings(action="error"):
-        assert restore(run, cached()).calls == 0
-
-
 def test_a_lazy_module_must_have_run(run):
     model = nn.Sequential(nn.LazyLinear(2))
     with pytest.raises(CheckpointError, match="'0.weight'.*lazy module.*one forward pass"):
@@ -322,5 +289,5 @@ def test_a_lazy_module_must_have_run(run):
 def test_a_hook_on_a_wrapper_is_not_skipped_in_silence(run):
     wrapper = nn.DataParallel(nn.Linear(2, 2))
     wrapper.register_state_dict_post_hook(lambda *arguments: None)
-    with pytest.warns(CheckpointWarning, match="hooks on a DataParallel"):
+    with pytest.raises(CheckpointError, match="hooks on a DataParallel"):
         save(run, wrapper)

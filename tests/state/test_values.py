@@ -12,7 +12,7 @@ import torch
 from helpers import Box, assert_same, filled
 from torch import nn
 
-from orchestrator import Checkpointer, CheckpointError, CheckpointWarning
+from orchestrator import Checkpointer, CheckpointError
 from orchestrator.state import codec
 
 
@@ -113,10 +113,23 @@ def logging_dict():
         (time.gmtime(0), tuple),
     ],
 )
-def test_a_type_that_needs_pickle_comes_back_as_its_base_with_a_warning(run, value, base):
-    with pytest.warns(CheckpointWarning, match=f"come back as a plain {base.__name__}"):
-        loaded = round_trip(run, value)
-    assert type(loaded) is base and loaded == value
+def test_a_type_that_needs_pickle_is_refused_rather_than_saved_as_its_base(run, value, base):
+    with pytest.raises(CheckpointError, match="cannot be saved without pickle"):
+        round_trip(run, value)
+    assert round_trip(run, base(value)) == value
+
+
+def test_a_value_that_would_not_load_is_refused_by_the_save(run):
+    class Key(list):
+        def __hash__(self):
+            return self.number
+
+    (key := Key()).number = 1
+    holder = {key: 1}
+    del key.number
+    with Checkpointer(run, filled(0), state={"box": Box(holder)}) as checkpoints:
+        with pytest.raises(CheckpointError, match=r"reading state\['box'\] back failed"):
+            checkpoints.save(1)
 
 
 def test_a_nested_parameter_stays_the_optimizers(run):

@@ -5,8 +5,14 @@ CONDA_ENV := micromamba create --quiet --yes --override-channels --channel conda
 DEMO ?= $(CURDIR)/runs/demo
 DEMO_STEPS ?= 6
 CHAOS_STRIKES ?= 100
+# ONLY=ray or ONLY='not ray' takes one half of a suite. The halves can run side by side.
+ONLY ?= ray or not ray
+QUICK := not slow and not release
+# Tests start hundreds of processes. Under PYTHONDONTWRITEBYTECODE, each would compile these anew.
+COMPILE := -m compileall -q orchestrator actors cli tests/support
 
-.PHONY: setup demo test test-slow test-release test-s3 test-xla test-oldest test-gpu chaos lint bench
+.PHONY: setup demo test test-ray test-no-ray test-slow test-release test-s3 test-xla test-oldest \
+	test-gpu chaos lint bench
 
 setup: .venv/.ready
 
@@ -20,6 +26,7 @@ setup: .venv/.ready
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[deepspeed,hf,lightning,s3,gcs,dev]'
 	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps timm \
 		verl tensordict hydra-core omegaconf antlr4-python3-runtime codetiming orjson pyvers
+	$(BIN)/python $(COMPILE)
 	touch $@
 
 .venv-s3/.ready:
@@ -42,6 +49,7 @@ setup: .venv/.ready
 	.venv-oldest/bin/python -m pip install --quiet --editable . \
 		$$(grep -E '^(hypothesis|pytest|torchdata)' constraints.txt) \
 		$$(.venv-oldest/bin/python tools/lower_bounds.py deepspeed hf lightning)
+	.venv-oldest/bin/python $(COMPILE)
 	touch $@
 
 demo: setup
@@ -53,30 +61,38 @@ demo: setup
 	@$(BIN)/orchestrator list "$(DEMO)"
 
 test: setup
-	$(BIN)/python -m pytest
+	@echo "Running the tests with and without Ray side by side. Each half prints once it is done."
+	@$(MAKE) --no-print-directory --jobs=2 --output-sync --keep-going test-ray test-no-ray
+
+test-ray: setup
+	$(BIN)/python -m pytest -m '$(QUICK) and ray'
+
+test-no-ray: setup
+	$(BIN)/python -m pytest -m '$(QUICK) and not ray'
 
 test-slow: setup
-	$(BIN)/python -m pytest -m 'slow and not release'
+	$(BIN)/python -m pytest -m 'slow and not release and ($(ONLY))'
 
 # Apart, because the matrix needs an embedded Ray, and chaos a cluster of its own.
 test-release: setup
 	SIMULATIONS=2000 FUZZ_ROUNDS=2000 $(BIN)/python -m pytest -m '' tests/restore/test_resume_matrix.py \
 		tests/control/test_simulated.py tests/formats/test_malformed_input.py
-	$(BIN)/python -m pytest -m release tests/actors tests/export
+	$(BIN)/python -m pytest -m release --ignore tests/restore/test_resume_matrix.py
 
 test-s3: setup .venv-s3/.ready
-	$(BIN)/python -m pytest tests/storage/stores
+	$(BIN)/python -m pytest -m '$(QUICK) and ($(ONLY))' tests/storage/stores
 
 # The core's own tests run here too, since this is the oldest torch that the package accepts.
 test-xla: setup .venv-xla/.ready
-	.venv-xla/bin/python -m pytest -k 'not zero' tests/engines/xla \
+	.venv-xla/bin/python -m pytest -m '$(QUICK) and ($(ONLY))' -k 'not zero' tests/engines/xla \
 		tests/test_checkpointer.py tests/state tests/restore/test_restore.py \
 		tests/formats/test_our_format.py tests/save/test_fast_paths.py
 
 # The lower bounds of pyproject.toml, on Python 3.12. Left out are the models and loading rules that
 # those libraries lack, and cases in which the old PEFT, as the oracle, loses biases or ties.
 test-oldest: .venv-oldest/.ready
-	.venv-oldest/bin/python -m pytest tests/hf/test_trainer.py tests/hf/test_hub.py \
+	.venv-oldest/bin/python -m pytest -m '$(QUICK) and ($(ONLY))' \
+		tests/hf/test_trainer.py tests/hf/test_hub.py \
 		tests/test_lightning.py tests/engines/test_engines.py tests/actors/test_launch.py \
 		tests/export/test_adapters.py tests/export/test_architectures.py \
 		-k 'not (nomic or unet or vae or passes_over or biases or head-of-a-tie)'

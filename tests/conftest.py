@@ -1,23 +1,91 @@
+import gc
 import os
 import sys
+from collections import Counter
+from itertools import chain
 
 import loopback
 import pytest
 from hypothesis import settings
+from startup import sitecustomize
 
 loopback.confine()
 os.environ.update(DS_ACCELERATOR="cpu", TOKENIZERS_PARALLELISM="false", RAY_DEDUP_LOGS="0")
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # idle threads spin, and other tests need the cores
 os.environ["PATH"] = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [os.path.dirname(sitecustomize.__file__), os.getenv("PYTHONPATH")])
+)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("architectures", "helpers")
 pytest_plugins = ["head"]
 
+_START_RAY = ("tests/actors/", "tests/engines/xla/", "tests/formats/test_five_ranks.py")
+# Of the tests on the pool's ranks, `make test` runs these, and `make test-slow` the others.
+_QUICK_ON_RANKS = ("tests/actors/", "tests/restore/test_resume_matrix.py::test_fp32")
+# `make test-slow` runs these too, which keeps `make test` short.
+_LONG_FILES = (
+    "tests/export/test_adapters.py",
+    "tests/export/test_architectures.py",
+    "tests/export/test_own_folders.py",
+    "tests/formats/test_malformed_input.py",
+    "tests/hf/test_checkpoint_folders.py",
+    "tests/hf/test_subclasses.py",
+    "tests/libraries/",
+    "tests/restore/test_other_runs.py",
+    "tests/run/test_stopping.py",
+    "tests/test_lightning.py",
+)
 
-def pytest_collection_modifyitems(items):
-    """The pool's Ray lasts, and slow tests that bring a cluster would mistake it for theirs."""
-    items.sort(key=lambda item: "on_ranks" in item.fixturenames and "slow" in item.keywords)
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(config, items):
+    is_whole_suite = config.args_source is not config.ArgsSource.ARGS  # a named file runs in full
+    for item in items:
+        if {"on_ranks", "head"} & {*item.fixturenames} or item.nodeid.startswith(_START_RAY):
+            item.add_marker("ray")
+        if is_whole_suite and _is_left_to_the_slow_suite(item):
+            item.add_marker("slow")
+    # The pool's Ray lasts, and long tests that bring a cluster would mistake it for theirs.
+    items.sort(key=lambda item: "on_ranks" in item.fixturenames and _is_long(item))
+
+
+def _is_left_to_the_slow_suite(item):
+    if "on_ranks" in item.fixturenames:
+        return not item.nodeid.startswith(_QUICK_ON_RANKS)
+    return item.nodeid.startswith(_LONG_FILES)
+
+
+def _is_long(item):
+    return any(mark.name in ("slow", "release") for mark in item.iter_markers())
+
+
+def pytest_terminal_summary(terminalreporter):
+    seconds = Counter()
+    for report in chain.from_iterable(terminalreporter.stats.values()):
+        if isinstance(report, pytest.TestReport):
+            seconds[report.fspath] += report.duration
+    if len(seconds) > 1:
+        terminalreporter.section("slowest files")
+        for file, total in seconds.most_common(20):
+            terminalreporter.line(f"{total:.1f}s {file}")
+
+
+def pytest_collection_finish():
+    """Accelerate and Lightning collect garbage often, and would walk all libraries each time."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def only_marked_tests_start_ray(request):
+    """The others run beside them, and two Rays on one machine would get in each other's way."""
+    with pytest.MonkeyPatch.context() as patches:
+        if not request.node.get_closest_marker("ray"):
+            patches.setenv("RAY_ADDRESS", "http:// (this test needs @pytest.mark.ray)")
+        yield
 
 
 @pytest.fixture(scope="session")

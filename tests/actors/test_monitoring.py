@@ -5,7 +5,6 @@ import os
 import re
 import shutil
 import subprocess
-import time
 from types import SimpleNamespace
 
 import pytest
@@ -50,7 +49,8 @@ def job(head, prometheus, tmp_path_factory):
     options = ("--no-wait", "--submission-id", "watched")
     head.submit(*run, ROOT / "tests/actors/watched_job.py", folder, options=options)
     eventually(lambda: list(folder.glob("run/step-00000600*/rank-00000-state*")), 150)
-    time.sleep(1)  # for the snapshot that goes with that save
+    status = ("orchestrator", "status", "--address", head.address)
+    eventually(lambda: re.search("in memory: +step 600", head.call(*status).stdout))
     yield SimpleNamespace(folder=folder, run=str(folder / "run"))
     (folder / "hang").unlink(missing_ok=True)
     head.call("ray", "job", "stop", "--address", head.url, "watched")
@@ -103,7 +103,7 @@ def test_every_query_of_the_dashboard_and_the_alerts_has_an_answer(prometheus, j
     queries = {panel["title"]: [target["expr"] for target in panel["targets"]] for panel in panels}
     eventually(lambda: values(*queries["Last committed step"]) == [500])
     for query in (query for own in queries.values() for query in own):
-        eventually(lambda query=query: any(values(query)), 15, query)
+        eventually(lambda query=query: any(values(query)), what=query)
     for title in ("Failures in the last day", "Restarts", "Slowest rank of each save"):
         assert values(*queries[title]) == [1], title
 

@@ -83,7 +83,7 @@ def replicas_for_what_is_pending():
     ids=str,
 )
 def test_the_shipped_pools_scale_from_zero_for_our_requests(nodes, options, replicas):
-    waiting = spawn(lambda: launch(print, placement_timeout=5, **options))
+    waiting = spawn(lambda: launch(print, placement_timeout=8, **options))
     eventually(lambda: replicas_for_what_is_pending() == replicas, seconds=20)
     assert "no room" in str(waiting.exception())
     eventually(lambda: not replicas_for_what_is_pending(), seconds=20)
@@ -92,7 +92,7 @@ def test_the_shipped_pools_scale_from_zero_for_our_requests(nodes, options, repl
 def test_a_job_asks_for_a_slice_once_another_has_taken_the_free_one(nodes, monkeypatch):
     looks = iter([{"TPU-v6e-16-head": 1}])
     monkeypatch.setattr(ray, "available_resources", lambda: next(looks, {}))
-    waiting = spawn(lambda: launch(print, topology="v6e:4x4", placement_timeout=6))
+    waiting = spawn(lambda: launch(print, topology="v6e:4x4", placement_timeout=9))
     eventually(lambda: replicas_for_what_is_pending() == {"tpu": 1}, seconds=20)
     assert "no room" in str(waiting.exception())
 
@@ -131,11 +131,11 @@ def test_gpu_ranks_are_packed_by_node_and_wait_for_a_pool_that_grows(nodes, capf
     with pytest.raises(CheckpointError, match="no room after 1 s: .*3 ranks need 3 GPU"):
         launch(print, ranks=3, placement_timeout=1)
     names = ("LOCAL_RANK", "LOCAL_WORLD_SIZE", "CUDA_VISIBLE_DEVICES")
+    capfd.readouterr()
     waiting = spawn(lambda: launch(surroundings, *names, ranks=3))
-    time.sleep(4)
+    eventually(lambda: "waiting for room: 3 ranks need 3 CPU" in capfd.readouterr().err)
     nodes.add(num_gpus=1)
     ranks = waiting.result()
-    assert "waiting for room: 3 ranks need 3 CPU" in capfd.readouterr().err
     on_first = [rank[1:] for rank in ranks if rank[0] == first.node_id]
     assert [(local, size, sorted(gpus.split(","))) for local, size, gpus in on_first] == [
         (local, "2", ["4", "6"]) for local in "01"
@@ -190,6 +190,7 @@ def train_on_local_disks(run, steps, exports=()):
 
 
 def open_as_shared(run):
+    dist.barrier()
     Checkpointer(run, filled(0), timeout=4)
 
 

@@ -141,7 +141,7 @@ def test_an_error_of_the_transport_ends_the_call_on_all_ranks(run, method, nth):
 
 def test_the_stall_includes_the_wait_for_the_previous_save(run, caplog):
     def hold(chunks):
-        time.sleep(0.4)
+        time.sleep(0.8)
         yield from chunks
 
     with caplog.at_level("INFO", "orchestrator"), patch("logging.Logger.callHandlers") as logged:

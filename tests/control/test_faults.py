@@ -127,7 +127,8 @@ def test_a_full_disk_on_one_rank_fails_all_at_their_next_call_and_loses_nothing(
 
 
 def train_during_a_slow_export(run, out):
-    group, release = dist.new_group(timeout=timedelta(seconds=1)), threading.Event()
+    dist.barrier()
+    group, release = dist.new_group(timeout=timedelta(seconds=3)), threading.Event()
 
     def held(chunks):
         release.wait(60)
@@ -135,7 +136,8 @@ def train_during_a_slow_export(run, out):
 
     with on_write("model-", held), Checkpointer(run, filled(1)) as checkpoints:
         handle = checkpoints.export(out, max_shard_size=300)
-        for _ in range(20):
+        dist.barrier()
+        for _ in range(35):
             dist.all_reduce(torch.ones(()), group=group)
             time.sleep(0.1)
         published_early = handle.done() or out.exists()

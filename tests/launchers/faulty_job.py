@@ -24,7 +24,7 @@ dist.init_process_group("gloo")
 rank = dist.get_rank()
 model = torch.nn.Linear(1, 1, bias=False)
 torch.nn.init.zeros_(model.weight)
-options = {"save_every": 2, "timeout": 2 if fault.startswith("SIGSTOP") else 100}
+options = {"save_every": 2, "timeout": 5 if fault.startswith("SIGSTOP") else 100}
 dist.barrier()
 try:
     with Checkpointer(run, model, **options) as checkpoints:

@@ -38,7 +38,7 @@ def started(*command, cwd=None, **variables):
 
 
 def output_of(process, status=0):
-    output = process.communicate(timeout=120)[0]
+    output = process.communicate(timeout=300)[0]
     assert process.returncode == status, output
     return output
 
@@ -65,6 +65,7 @@ def bare_ranks(*command):
         yield [ranks.enter_context(started(*command, RANK=rank, **shared)) for rank in range(2)]
 
 
+@pytest.mark.ray
 def test_one_run_goes_from_launcher_to_launcher(run, tmp_path):
     job = (run, "--steps")
     output = succeed(*torchrun(), LOOP, *job, 7)
@@ -100,8 +101,8 @@ def test_sigterm_on_one_rank_saves_and_stops_all(run):
     ("fault", "words"),
     [
         ("SIGKILL", ("caught: ",)),
-        ("SIGSTOP", ("caught: ", "has not answered for 2 s")),
-        ("SIGSTOP before a collective", ("error: ", "has not answered for 2 s")),
+        ("SIGSTOP", ("caught: ", "has not answered for 5 s")),
+        ("SIGSTOP before a collective", ("error: ", "has not answered for 5 s")),
     ],
 )
 def test_a_lost_rank_0_fails_the_others_by_name(run, fault, words):

@@ -15,7 +15,7 @@ from helpers import ROOT, contents, listed
 from packaging.requirements import Requirement
 from test_snippets import blocks
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.ray]
 
 SITE = Path(sysconfig.get_path("purelib"))
 

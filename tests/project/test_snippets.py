@@ -17,7 +17,14 @@ def blocks(page):
     return [(language, code) for is_exempt, language, code in found if not is_exempt]
 
 
-@pytest.mark.parametrize("page", [p.name for p in sorted(ROOT.glob("docs/*.md")) if blocks(p)])
+def pages():
+    for page in sorted(ROOT.glob("docs/*.md")):
+        if code := "".join(code for _, code in blocks(page)):
+            starts_ray = re.search(r"orchestrator run|launch\(|\bray\b|examples/", code)
+            yield pytest.param(page.name, marks=[pytest.mark.ray] if starts_ray else [])
+
+
+@pytest.mark.parametrize("page", [*pages()])
 def test_a_pages_snippets_run(page, tmp_path):
     (tmp_path / "tests").symlink_to(ROOT / "tests")
     for language, code in blocks(f"docs/{page}"):

@@ -28,6 +28,7 @@ def stop_when_one_rank_is_signalled(run):
     return None
 
 
+@pytest.mark.ray
 def test_sigterm_on_one_rank_stops_all_at_the_same_step(run):
     assert launch(stop_when_one_rank_is_signalled, run, ranks=2) == [3, 3]
     assert steps_of(run) == [3]

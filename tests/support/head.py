@@ -36,7 +36,7 @@ class Head(SimpleNamespace):
         return self.call("ray", "job", "submit", "--address", self.url, *options, "--", *command)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")  # even an idle head takes a good share of a core
 def head(tmp_path_factory):
     """A head with token authentication, started as the README says."""
     token = tmp_path_factory.mktemp("head") / "token"

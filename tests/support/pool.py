@@ -1,5 +1,6 @@
 """One pool of rank actors for all tests. Starting a rank and its imports take many seconds."""
 
+import gc
 import os
 import re
 import sys
@@ -50,6 +51,7 @@ class RankPool:
 
 _contexts = {}  # by size
 _resizes_seen = {0}
+_frozen_modules = set()
 
 
 def _run_as_one_of(size, resizes, coordinator, call):
@@ -63,8 +65,17 @@ def _run_as_one_of(size, resizes, coordinator, call):
         ray.get(coordinator.register.remote(dict.fromkeys(range(size), Node.here()), size))
         _contexts[size] = Contacts(coordinator, 0, own.nodes[:size]).context_of(own.rank)
     function, arguments, keywords = cloudpickle.loads(call)
+    _freeze_libraries()
     with _contexts.get(size, own).activate():
         return function(*arguments, **keywords)
+
+
+def _freeze_libraries():
+    """DeepSpeed collects garbage several times for each engine, and would walk them each time."""
+    if len(sys.modules.keys() - _frozen_modules) > 200:
+        _frozen_modules.update(sys.modules)
+        gc.collect()
+        gc.freeze()
 
 
 def _regroup(rank, size, name):

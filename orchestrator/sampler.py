@@ -84,6 +84,7 @@ class ElasticSampler:
     def drop_last(self) -> bool:
         """Accelerate reads this as it wraps the sampler, whose length it then divides."""
         self._is_wrapped = bool(_accelerate() and _accelerate().PartialState._shared_state)
+        self._before_start(0)  # it starts a stateful loader at once
         return True
 
     @property

@@ -83,6 +83,10 @@ class Engine:
         self.unsynced = {
             name for part in given for name in vars(part).get("parameters_to_ignore", ())
         }
+        self.broadcasts_buffers = not self.unsynced and all(
+            vars(part).get("forward_sync_buffers", vars(part).get("broadcast_buffers"))  # of DDP
+            for part in given
+        )
         self.assembly: Assembly | None = None
 
     @property

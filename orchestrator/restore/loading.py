@@ -84,7 +84,8 @@ def apply(targets: Targets, matched: Match, loaded: Loaded) -> Leftovers:
     for model in matched.models:
         live = model.live
         entries, filled = loaded[live.name] | model.objects, (w for w, _ in model.weights)
-        for buffer, values in model.buffers:  # first, since a load hook may compute it anew
+        # First, since a load hook may compute one anew.
+        for buffer, values in (*model.buffers, *model.own_buffers.values()):
             with torch.inference_mode(buffer.is_inference()):
                 buffer.detach().copy_(values)
         old = model.format_1_extra_state
@@ -103,6 +104,7 @@ def apply(targets: Targets, matched: Match, loaded: Loaded) -> Leftovers:
         for layer, scaling in model.scalings:
             layer.scaling.update(scaling)
         targets.state.unsaved_buffers[live.name].look(live.modules)
+        targets.state.own_buffers[live.name].look(live.weights, model.own_buffers)
     if matched.branches_rng:
         targets.state.rng.branch(matched.restored.step or 0)
     for name, saved in matched.documents.items():

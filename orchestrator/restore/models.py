@@ -14,6 +14,7 @@ from orchestrator.restore.documents import StoredDocuments
 from orchestrator.restore.mismatches import Mismatches
 from orchestrator.state.frozen import shares_of
 from orchestrator.state.module import EXTRA_STATE, ModuleState
+from orchestrator.state.own_buffers import whole_buffers
 from orchestrator.tensors.devices import boxed, load
 from orchestrator.tensors.info import BUFFER
 from orchestrator.tensors.pieces import Readable
@@ -34,6 +35,7 @@ class ModelMatch:
     optional: set[str] = field(default_factory=set)  # names that the source need not have
     scalings: list[tuple[Any, dict[str, Any]]] = field(default_factory=list)  # each with its layer
     buffers: list[tuple[torch.Tensor, torch.Tensor]] = field(default_factory=list)  # and values
+    own_buffers: dict[str, tuple[torch.Tensor, torch.Tensor]] = field(default_factory=dict)
     # By layer. Format 1 holds members and this, and nothing that `load_state_dict` should see.
     format_1_extra_state: dict[str, Any] | None = None
 
@@ -165,4 +167,9 @@ def _match_documents(
             mismatches.unexpected.add(found.prefix + entry)
     for layer in places.intersection(stored.under(prefix := f"merged/{model}/")):
         found.merges[layer] = read(prefix + layer)
+    if (name := f"own_buffers/{model}") in stored.names and stored.is_own(name):
+        own = {} if found.is_weights_only else read(name)
+        for name, buffer in whole_buffers(weight for weight, _ in found.weights):
+            if name in own and own[name].shape == buffer.shape:
+                found.own_buffers[name] = (buffer, own[name])
     found.scalings = match_scaling(live, found.stored, stored, model, mismatches)

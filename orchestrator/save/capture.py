@@ -23,7 +23,7 @@ from orchestrator.state.duplicates import joined
 from orchestrator.state.extras import MainRankState, belongs_to_rank, label_of, naming
 from orchestrator.state.module import ModuleState
 from orchestrator.state.optimizer_set import OptimizerSet
-from orchestrator.state.training_state import Models, TrainingState
+from orchestrator.state.training_state import Models
 from orchestrator.tensors.devices import check_holds_values, fingerprint
 from orchestrator.tensors.info import MOMENT
 from orchestrator.tensors.live import LiveTensor
@@ -130,7 +130,7 @@ def arrive(scope: Scope) -> Capture:
     if only is None:
         optimizers = state.optimizers(models)
         tensors += [live for optimizer in optimizers for live in optimizer.tensors()]
-        documents.update([*_documents_of(state, models), *_documents(scope, optimizers)])
+        documents.update([*_documents_of(scope, models), *_documents(scope, optimizers)])
     for live in tensors:
         for _, view in live.pieces:
             check_holds_values(live.info.key, view)
@@ -178,7 +178,8 @@ def _extra_state(models: Models) -> Iterator[tuple[str, Document]]:
             yield f"module/{name}/{entry}", Document(_encode(value, f"{name}[{entry!r}]"))
 
 
-def _documents_of(state: TrainingState, models: Models) -> Iterator[tuple[str, Document]]:
+def _documents_of(scope: Scope, models: Models) -> Iterator[tuple[str, Document]]:
+    state = scope.workspace.state
     for name, model in models.items():
         for prefix, layer in tuner_layers(model.modules):
             if layer.merged_adapters:
@@ -187,6 +188,9 @@ def _documents_of(state: TrainingState, models: Models) -> Iterator[tuple[str, D
             yield f"scaling/{name}", Document(codec.encode(scaling, f"the scaling of {name!r}"))
         for buffer, encoded in state.unsaved_buffers[name].encode(model.modules):
             yield f"buffer/{name}/{buffer}", Document(encoded)
+        are_alike = scope.is_alone or model.engine.broadcasts_buffers
+        if not are_alike and (own := state.own_buffers[name].changed(model.weights)):
+            yield f"own_buffers/{name}", Document(codec.encode(own, name), belongs_to_rank=True)
 
 
 def _documents(scope: Scope, optimizers: list[OptimizerSet]) -> Iterator[tuple[str, Document]]:

@@ -176,7 +176,8 @@ def decode(
     gpu: torch.device | None = None,
 ) -> Any:
     """Tensors that were on a GPU go to `gpu`."""
-    find = cache(classes.find)  # it searches all classes, and a history may name one many times
+    # It searches all classes, and a history may name one many times.
+    find: Callable[..., Any] = cache(classes.find)
 
     def rebuild(node: dict[str, Any]) -> Any:
         ((tag, body),) = node.items()

@@ -20,6 +20,7 @@ from orchestrator.state.module import ModuleState
 from orchestrator.state.optimizer import OptimizerState
 from orchestrator.state.optimizer_dict import Parts, is_optimizer, read_parts
 from orchestrator.state.optimizer_set import OptimizerSet
+from orchestrator.state.own_buffers import OwnBuffers
 from orchestrator.state.rng import RandomState
 from orchestrator.state.unsaved_buffers import UnsavedBuffers
 from orchestrator.tensors.info import TRAINABLE
@@ -42,6 +43,7 @@ class TrainingState:
         self._engines_by_parts: dict[tuple[Any, ...], Engine] = {}  # a name comes first
         self._fetched: dict[int, Parts] = {}
         self.unsaved_buffers: dict[str, UnsavedBuffers] = defaultdict(UnsavedBuffers)
+        self.own_buffers: dict[str, OwnBuffers] = defaultdict(OwnBuffers)
         self.refresh()
 
     def refresh(self) -> None:
@@ -101,6 +103,7 @@ class TrainingState:
         self.optimizers(models)
         for name, model in models.items():
             self.unsaved_buffers[name].look(model.modules)
+            self.own_buffers[name].look(model.weights)
         return models
 
     def fetch(self, only: str | None = None) -> None:

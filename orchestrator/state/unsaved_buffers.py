@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from orchestrator.state import codec
 from orchestrator.tensors.devices import to_host
 
-_BUDGET = 32 << 20  # bytes, for a model's values. Every rank stores them, in every save.
+BUDGET = 32 << 20  # bytes, for a model's values. Every rank stores them, in every save.
 _SAMPLE_SIZE = 16
 _TOLERANCE = 0.02  # another engine may hold them in bfloat16
 _MOST_SETTINGS = 256  # a larger dict is data
@@ -69,7 +69,7 @@ class UnsavedBuffers:
 
     def encode(self, modules: Modules) -> Iterator[tuple[str, codec.Encoded]]:
         """Each as the fields of a `SavedBuffer`. The smallest come first in the budget."""
-        room = _BUDGET
+        room = BUDGET
         for name, module, buffer in sorted(unsaved(modules), key=lambda each: each[2].nbytes):
             seen, room = self._see(name, buffer), room - buffer.nbytes
             if not (encoded := seen.encoded):
@@ -125,5 +125,5 @@ def are_close(values: Tensor, live: Tensor) -> bool:
     values, live = values.to("cpu", live.dtype), live.detach().cpu()
     if live.element_size() == 1 or not (live.is_floating_point() or live.is_complex()):
         return values.tolist() == live.tolist() if live.is_floating_point() else values.equal(live)
-    finite = (each.nan_to_num(torch.nan) for each in (values, live))
-    return torch.allclose(*finite, rtol=_TOLERANCE, atol=1e-6, equal_nan=True)
+    values, live = values.nan_to_num(torch.nan), live.nan_to_num(torch.nan)
+    return torch.allclose(values, live, rtol=_TOLERANCE, atol=1e-6, equal_nan=True)

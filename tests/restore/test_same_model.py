@@ -1,9 +1,11 @@
 """After a restore, the model computes what the saved one did, in what no state dict says too."""
 
+from functools import partial
+
 import peft
 import pytest
 import torch
-from helpers import assert_same
+from helpers import assert_same, on_threads
 from torch import nn
 from training import transformer
 
@@ -95,10 +97,28 @@ def test_a_transformers_buffers_follow_its_live_config(run):
 
 
 def test_a_buffer_too_large_to_store_must_have_been_computed(run, monkeypatch):
-    monkeypatch.setattr(unsaved_buffers, "_BUDGET", 0)
+    monkeypatch.setattr(unsaved_buffers, "BUDGET", 0)
     restore(run, save(run, Rotary()))
     with pytest.raises(CheckpointError, match="compute it before restore"):
         restore(run, emptied(Rotary))
+
+
+def test_each_rank_goes_on_with_its_own_running_statistics(run):
+    def job(rank, run, last):
+        model = nn.BatchNorm1d(2)
+        model.register_buffer("queue", torch.zeros(100))
+        with Checkpointer(run, model) as checkpoints:
+            for step in range(checkpoints.restore() + 1, last + 1):
+                model(torch.arange(4.0).view(2, 2) * (rank + step))
+                model.queue[step] = rank
+            checkpoints.save(last)
+        return model.state_dict()
+
+    for last in (2, 2, 4):  # the second job saves what it has only restored
+        resumed = on_threads(2, partial(job, run=run, last=last))
+    assert_same(resumed, on_threads(2, partial(job, run=run.with_name("unbroken"), last=4)))
+    with pytest.warns(CheckpointWarning, match="number of ranks has changed"):
+        assert_same(job(1, run, 4), resumed[0])
 
 
 def lora(attach=peft.get_peft_model, **changes):

@@ -162,7 +162,7 @@ def test_ranks_may_hold_different_layers(run):
     assert on_threads(2, round_trip) == [1, 2]
 
 
-def with_a_loader(run, size, save):
+def with_a_loader(run, size, save, skip=()):
     training = Training(Setup("ddp", size), seed=int(save))
     loader = StatefulDataLoader(range(dist.get_rank(), 100, size))
     state = {"scheduler": training.scheduler, "data": loader}
@@ -170,7 +170,10 @@ def with_a_loader(run, size, save):
         warnings.catch_warnings(record=True, action="always") as caught,
         Checkpointer(run, training.model, training.optimizer, state=state) as checkpoints,
     ):
-        checkpoints.restore()
+        try:
+            checkpoints.restore(skip=skip)
+        except CheckpointError as error:
+            return str(error)
         first = next(iter(loader)).item()
         if save:
             training.step(1)
@@ -179,13 +182,16 @@ def with_a_loader(run, size, save):
     return first, training.scheduler.last_epoch, ours
 
 
-def test_a_change_of_world_size_names_what_could_not_carry_over_once(on_ranks, run):
+def test_a_change_of_world_size_refuses_what_cannot_carry_over(on_ranks, run):
     on_ranks(2, with_a_loader, run, 2, save=True)
     assert on_ranks(2, with_a_loader, run, 2, save=False) == [(2, 1, []), (3, 1, [])]
-    firsts, epochs, caught = zip(*on_ranks(3, with_a_loader, run, 3, save=False), strict=True)
+    for refusal in on_ranks(3, with_a_loader, run, 3, save=False):
+        assert "skip=['data']" in refusal and "scheduler" not in refusal
+    results = on_ranks(3, with_a_loader, run, 3, save=False, skip="data")
+    firsts, epochs, caught = zip(*results, strict=True)
     assert (firsts, epochs) == ((0, 1, 2), (1, 1, 1))
     ((warning,), *others) = caught
-    assert "'RNG', 'data'" in warning and "scheduler" not in warning and others == [[], []]
+    assert "new seeds" in warning and others == [[], []]
 
 
 def bytes_read_of_a_large_weight(run, save):

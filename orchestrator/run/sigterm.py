@@ -5,10 +5,11 @@ import os
 import signal
 import threading
 import time
+from multiprocessing.util import register_after_fork
 from types import FrameType
 from typing import Any
 
-from orchestrator.run.loader_workers import outlive_sigterm
+from orchestrator.run.loader_workers import detach_running_workers, detach_this_worker
 
 # How long a signal waits for a job that has never called `should_stop`.
 _TIMEOUT_SECONDS = 10.0
@@ -22,10 +23,14 @@ class Sigterm:
 
     @classmethod
     def listen(cls) -> "Sigterm":
-        """All listeners of a process share one. Python gives signals to the main thread alone."""
-        if not _is_main_thread():
+        """All listeners of a process share one. Python gives signals to the main thread alone.
+
+        A process that ignores the signal goes on doing so, since its children inherit that.
+        """
+        if not _is_main_thread() or signal.getsignal(signal.SIGTERM) is signal.SIG_IGN:
             return cls()
-        if cls._of_process is None or cls._of_process._process != os.getpid():
+        detach_running_workers()
+        if cls._of_process is None:
             cls._of_process = new = cls()
             new._previous = signal.signal(signal.SIGTERM, new._on_signal) or signal.SIG_DFL
         cls._of_process._listeners += 1
@@ -39,7 +44,6 @@ class Sigterm:
         self._is_overdue = False
         self._timer = threading.Timer(_TIMEOUT_SECONDS, self._send_again)
         self._timer.daemon = True
-        self._process = os.getpid()
         self._previous: Any = None
         self._on_child: Any = None
 
@@ -50,25 +54,29 @@ class Sigterm:
 
     def release(self) -> None:
         self._listeners -= 1
-        if self._listeners or not _is_main_thread():
+        if self._listeners or not _is_main_thread() or self is not Sigterm._of_process:
             return
-        Sigterm._of_process = None
         self._timer.cancel()
+        is_held_back = self.is_received and not self.is_polled and self._previous_ends_the_process
+        if self.put_handlers_back() and is_held_back:
+            signal.raise_signal(signal.SIGTERM)
+
+    def put_handlers_back(self) -> bool:
+        """False if the program has set a handler of SIGTERM since, which stays."""
+        Sigterm._of_process, self._listeners = None, 0
         if self._on_child:
             signal.signal(signal.SIGCHLD, self._on_child)
-        if signal.getsignal(signal.SIGTERM) == self._on_signal:
+        if is_ours := signal.getsignal(signal.SIGTERM) == self._on_signal:
             signal.signal(signal.SIGTERM, self._previous)
-            if self.is_received and not self.is_polled and self._previous_ends_the_process:
-                signal.raise_signal(signal.SIGTERM)
+        return is_ours
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
-        # A forked child inherits this handler, and must still be able to end.
-        if self._is_overdue or not self._listeners or os.getpid() != self._process:
+        if self._is_overdue or not self._listeners:
             signal.signal(signal.SIGTERM, self._previous)
             signal.raise_signal(signal.SIGTERM)
             return
         is_first, self.is_received = not self.is_received, True
-        # torch's handler would raise for the workers that we could not keep alive.
+        # torch's handler would raise, even inside the last save, for workers that got it too.
         if is_first and getattr(signal.getsignal(signal.SIGCHLD), "__module__", "") == _TORCHS:
             self._on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         if not self._previous_ends_the_process:
@@ -89,12 +97,31 @@ class Sigterm:
         return self._previous is signal.SIG_DFL or module.partition(".")[0] == "ray"
 
 
+_forking = threading.local()
+
+
+def _before_fork() -> None:
+    """Python drops a signal that its handler catches in a child before `fork` has returned."""
+    held = {signal.SIGTERM} if Sigterm._of_process else set()
+    _forking.held = held - signal.pthread_sigmask(signal.SIG_BLOCK, held)
+
+
 def _after_fork() -> None:
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _forking.held)
+
+
+def _after_fork_in_child() -> None:
+    """The child gets the handlers that it would have had without us."""
     if Sigterm._of_process:
-        outlive_sigterm()
+        Sigterm._of_process.put_handlers_back()
+        # multiprocessing calls it once the child knows what it is to run.
+        register_after_fork(Sigterm, lambda _: detach_this_worker())
+    _after_fork()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+os.register_at_fork(
+    before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork_in_child
+)
 
 
 def _is_main_thread() -> bool:

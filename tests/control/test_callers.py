@@ -42,13 +42,13 @@ def test_ctrl_c_stops_a_restore_before_it_is_passed_on(run):
         if next(calls) == 2:
             send()
         time.sleep(0.02)
-        load_into(*chunk)
+        load(*chunk)
 
-    load_into, calls, model = loading.load_into, itertools.count(), filled(1, layers=50)
+    load, calls, model = loading.load_checked, itertools.count(), filled(1, layers=50)
     with Checkpointer(run, model) as checkpoints, handling(signal.default_int_handler) as send:
         checkpoints.save(1).wait()
         fill(model, 0)
-        with patch.object(loading, "load_into", load_slowly), pytest.raises(KeyboardInterrupt):
+        with patch.object(loading, "load_checked", load_slowly), pytest.raises(KeyboardInterrupt):
             checkpoints.restore()
         fill(model, 2)
         time.sleep(0.2)

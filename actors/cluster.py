@@ -33,12 +33,16 @@ def connect(address: str | None = None, is_observer: bool = False) -> None:
     if address == "local":
         os.environ.setdefault("RAY_worker_niceness", "0")  # or any busy process starves the ranks
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    rays_log = logging.getLogger("ray")
+    level = rays_log.level  # `init` sets it for good
     try:
         _check_listening(address)
         ray.init(address, logging_level=logging.WARNING, log_to_driver=not is_observer)
     except (OSError, ValueError, AuthenticationError) as error:
         reason = " ".join(str(error).split())
         raise CheckpointError(f"cannot join the Ray cluster at {address}: {reason}") from None
+    finally:
+        rays_log.setLevel(level)
     if address == "local":
         _embedded.node = ray.get_runtime_context().get_node_id()
 

@@ -21,7 +21,9 @@ from orchestrator.control.sockets import Port
 from orchestrator.errors import printable
 from orchestrator.monitoring.history import History
 from orchestrator.monitoring.recoveries import Recovery
+from orchestrator.save.reports import Committed
 from orchestrator.util.threads import spawn
+from orchestrator.util.units import format_size
 
 COORDINATOR = "coordinator"  # how its name ends, by which `status` finds it
 _TICK_SECONDS = 1.0
@@ -54,9 +56,9 @@ class Coordinator:
         self._attempt = JobAttempt(0, ())
         self._sessions: Sessions | None = None  # None between attempts
         self._inbox = Inbox()
-        self._registered: dict[int, Node] = {}
         self._keepers: Keepers | None = None
         self._wants_keepers = False
+        self._has_driver = False  # of ours. Other programs' output is their own.
         self._draining = spawn(set[Node])
         self._is_draining = False
         self._changed = asyncio.Event()
@@ -72,6 +74,7 @@ class Coordinator:
 
     @hidden_task
     async def begin(self, attempt: JobAttempt, recovery: Recovery | None) -> None:
+        self._has_driver = True
         self._history.begin(recovery)
         self._begin(attempt)
 
@@ -122,14 +125,10 @@ class Coordinator:
     # For the ranks:
 
     @hidden_task
-    async def register(self, nodes: dict[int, Node], size: int) -> dict[int, Node]:
-        """For ranks that have no driver of ours. It waits a little for those that are missing."""
-        self._registered |= nodes
-        if len(self._registered) < size:
-            await self._next_change(POLL_SECONDS)
-        elif not self._sessions:
-            self._begin(JobAttempt(0, tuple(self._registered[rank] for rank in range(size))))
-        return self._registered
+    async def register(self, nodes: tuple[Node, ...]) -> None:
+        """For ranks that have no driver of ours. Each gives the nodes of all."""
+        if not self._sessions:
+            self._begin(JobAttempt(0, nodes))
 
     @hidden_task
     async def port(self) -> Port:
@@ -192,6 +191,8 @@ class Coordinator:
         def watch(call: Call, passed: str | None) -> None:
             health.watch(call, passed)
             self._tasks.follow(call)
+            if self._has_driver and passed and isinstance(call.reports[passed].get(0), Committed):
+                _announce([*call.reports[passed].values()], call.progressed_at - call.began_at)
 
         return watch
 
@@ -218,6 +219,13 @@ class Coordinator:
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 await changed.wait()
+
+
+def _announce(mains: list[Committed], seconds: float) -> None:
+    """Ray passes what this process prints to the job's log. The ranks' logging is the user's."""
+    first, size = mains[0], sum(main.written_bytes + main.reused_bytes for main in mains)
+    times = f"stall {first.stall:.3f} s, committed after {seconds:.2f} s"
+    print(f"step {first.step}: {format_size(size)}, {times}, {printable(first.path)}", flush=True)
 
 
 _options: Any = {"num_cpus": 0, "max_concurrency": 100_000}

@@ -1,6 +1,8 @@
 """`launch`: runs a function on rank actors."""
 
+import numbers
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any, TypeVar
 
 from orchestrator.actors import cluster
@@ -9,6 +11,7 @@ from orchestrator.actors.job import Job
 from orchestrator.actors.packing import pack
 from orchestrator.actors.placement import ResourceRequest, choose_accelerator
 from orchestrator.errors import CheckpointError
+from orchestrator.util.units import parse_seconds
 
 Result = TypeVar("Result")
 
@@ -21,7 +24,7 @@ def launch(
     accelerator: str = "auto",
     topology: str | None = None,
     max_restarts: int = 0,
-    placement_timeout: float | None = None,
+    placement_timeout: float | str | timedelta | None = None,
     standby: bool = False,
     **keywords: Any,
 ) -> list[Result]:
@@ -39,19 +42,21 @@ def launch(
             a slice is already up.
         max_restarts: How often to start all ranks anew and call `function` again after a failure.
             Above 0, a drained node or a rank's SIGTERM also starts them anew, and is not counted.
-        placement_timeout: Seconds to wait for a busy or growing cluster to have room. By
-            default 600, or 30 if the cluster is too small and has no autoscaler that could help.
+        placement_timeout: How long to wait for a busy or growing cluster to have room, in seconds
+            or as a time such as "10min". By default 600 s, or 30 s if the cluster is too small and
+            has no autoscaler that could help.
         standby: Keep a spare process beside each rank, with its imports done, for a restart.
     """
     least, most = _check_ranks(ranks)
-    _check_count("max_restarts", max_restarts, 0)
+    max_restarts = _check_count("max_restarts", max_restarts, 0)
+    timeout = None if placement_timeout is None else _check_timeout(placement_timeout)
     if not max_restarts and (standby or least != most):
         unused = "no standby takes over" if standby else "the job does not go on with fewer ranks"
         say(f"without max_restarts (--max-restarts), {unused} after a failure")
     packed = pack(function, *arguments, **keywords)
     cluster.connect()
     accelerator = choose_accelerator(accelerator, topology)
-    request = ResourceRequest(most, accelerator, topology, placement_timeout, least)
+    request = ResourceRequest(most, accelerator, topology, timeout, least)
     with Job(getattr(function, "__name__", "job"), request, max_restarts, bool(standby)) as job:
         return job.run(packed)
 
@@ -67,6 +72,17 @@ def _check_ranks(ranks: Any) -> tuple[int | None, int | None]:
 
 
 def _check_count(name: str, value: Any, least: int) -> int:
-    if type(value) is not int or value < least:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise CheckpointError(f"{name} must be a whole number from {least} up, not {value!r}")
-    return value
+    return int(value)
+
+
+def _check_timeout(timeout: Any) -> float:
+    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    if isinstance(timeout, str):
+        seconds = parse_seconds(timeout)
+    if not isinstance(seconds, numbers.Real) or not float(seconds) > 0:
+        raise CheckpointError(
+            f"placement_timeout must be seconds above 0, or a time such as '10min', not {timeout!r}"
+        )
+    return float(seconds)

@@ -14,6 +14,10 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
+from orchestrator.errors import CheckpointError
+
+_GPU_DEVICES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA, AMD, and either under WSL
+
 
 def host_store() -> dist.TCPStore:
     """Binding port 0 and keeping the store leaves no moment in which the port could be taken."""
@@ -26,13 +30,20 @@ def form(on_gpu: bool) -> None:
         backend = "cpu:gloo,cuda:nccl"
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     elif on_gpu:
-        built = f"CUDA {torch.version.cuda}" if torch.version.cuda else "the CPU alone"
-        note = (
-            f"this rank was given a GPU, but its torch cannot use CUDA. It is built for {built}; "
-            "compare that with the driver's version in nvidia-smi."
-        )
-        warnings.warn(note, stacklevel=1)
+        _refuse_unusable_gpu()
     make_ready(backend, dist.PrefixStore("orchestrator", connect()))  # plain keys are the script's
+
+
+def _refuse_unusable_gpu() -> None:
+    if any(map(os.path.exists, _GPU_DEVICES)):
+        built = torch.version.cuda or torch.version.hip
+        raise CheckpointError(
+            f"a rank was given a GPU that torch {torch.__version__} cannot use. It is built for "
+            f"{f'version {built} of CUDA or ROCm' if built else 'the CPU alone'}. Install a torch "
+            "that fits the node's driver, or pass accelerator='cpu' (--accelerator cpu)."
+        )
+    # As one does to try placement.
+    warnings.warn("this node declares GPUs but has none, so the rank uses the CPU", stacklevel=1)
 
 
 def connect() -> dist.TCPStore:

@@ -17,7 +17,6 @@ from orchestrator.actors.link import Contacts
 from orchestrator.actors.outcomes import RankFailed, RemoteError, Returned
 from orchestrator.actors.variables import Variables
 from orchestrator.run.stopping import Restarting
-from orchestrator.util.logs import log_to_stdout
 from orchestrator.util.shared_memory import Reference
 
 _EXIT_SECONDS = 10
@@ -47,7 +46,6 @@ class Rank:
     def __init__(self, name: str, driver: DriverContext, logs_imports: bool) -> None:
         self._name = name
         driver.apply()
-        log_to_stdout()
         self._imports = ImportLog() if logs_imports else None
 
     def __repr__(self) -> str:

@@ -46,5 +46,7 @@ def get_while_starting(
             return list(ray.get(calls))
     except RayError as error:
         check_nodes(suspects=nodes)
-        raise CheckpointError(f"the ranks could not start: {error}") from None
+        cause = getattr(error, "cause", None)
+        reason = cause if isinstance(cause, CheckpointError) else error  # ours need no traceback
+        raise CheckpointError(f"the ranks could not start: {reason}") from None
     raise CheckpointError(f"the ranks could not start: {late()} took over {timeout:g} s")

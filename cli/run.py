@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from orchestrator.cli.output import echo
+from orchestrator.util.units import parse_seconds
 
 
 def _parse_ranks(
@@ -22,6 +23,18 @@ def _parse_ranks(
     if not 1 <= least <= most:
         raise click.BadParameter(f"{typed!r} must begin at 1 or more, and end no lower")
     return least, most
+
+
+def _parse_time(context: click.Context, option: click.Parameter, typed: str | None) -> float | None:
+    if typed is None:
+        return None
+    try:
+        seconds = float(typed)
+    except ValueError:
+        seconds = parse_seconds(typed) or 0
+    if not seconds > 0:
+        raise click.BadParameter(f"{typed!r} is neither seconds above 0 nor a time such as 10min")
+    return seconds
 
 
 def _check_script(path: str) -> None:
@@ -52,9 +65,10 @@ def _check_module(name: str) -> None:
 @click.option("--topology", help="The TPU slice to reserve, such as v6e:4x4.")
 @click.option(
     "--placement-timeout",
-    metavar="SECONDS",
-    type=click.FloatRange(min=0, min_open=True),
-    help="How long to wait for room.  [default: 600, or 30 if the cluster cannot grow enough]",
+    metavar="TIME",
+    callback=_parse_time,
+    help="How long to wait for room, such as 90 or 10min.  "
+    "[default: 600 s, or 30 s if the cluster cannot grow enough]",
 )
 @click.option(
     "--max-restarts",

@@ -25,8 +25,8 @@ def train(config):
             loss.backward()
             optimizer.step()
             checkpoints.maybe_save(step, metrics={"loss": loss})
-            if checkpoints.stopped:  # to return would tell Ray Train that the run is finished
-                raise RuntimeError(f"preempted at step {step}")
+            if checkpoints.stopped:
+                break
 
 
 if __name__ == "__main__":

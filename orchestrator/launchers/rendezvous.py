@@ -30,6 +30,7 @@ class Member(NamedTuple):
     agent: str  # torchrun's number for the node. One host may run several.
     pid: int
     started_at: float  # with the pid, it tells a process from one in another container
+    ray_node: str = ""  # its id, if the process is a Ray actor
 
     @classmethod
     def here(cls) -> "Member":

@@ -28,10 +28,9 @@ from orchestrator.launchers.hosting import Host
 from orchestrator.launchers.letters import Abort, Answer, Errand, Gone, Question
 from orchestrator.launchers.mailboxes import Broken, Mailboxes
 from orchestrator.launchers.neighbours import Neighbours
-from orchestrator.launchers.rendezvous import Meeting, Member, meet
+from orchestrator.launchers.rendezvous import Meeting
 from orchestrator.storage import Location
 from orchestrator.storage.nodes import RemotePath
-from orchestrator.util.logs import log_to_stdout
 from orchestrator.util.threads import spawn
 from orchestrator.util.waiting import wait_with_notices
 
@@ -41,12 +40,8 @@ _GRACE_SECONDS = 5.0  # before an abort, for the ranks that can to raise in the 
 _WAIT_LONGER = "To wait longer, raise Checkpointer(timeout=...)."
 
 
-def join_over_store(
-    store: Any, rank: int, size: int, timeout: float, own: Member | None = None
-) -> RankContext:
-    meeting = meet(store, rank, size, own or Member.here(), timeout)
+def link_over_store(store: Any, meeting: Meeting, rank: int, timeout: float) -> RankContext:
     link = StoreLink(store, meeting, rank, timeout)
-    log_to_stdout()
     return RankContext(rank, meeting.nodes, link, link.mount_nodes, release=link.close)
 
 

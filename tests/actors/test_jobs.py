@@ -71,7 +71,7 @@ def test_a_script_that_makes_its_own_process_group_and_exit_status(head, run, tm
 
 
 def test_too_many_ranks_for_the_cluster(head):
-    options = ("--ranks", 5, "--placement-timeout", 1)
+    options = ("--ranks", 5, "--placement-timeout", "1s")
     result = head.call(
         "orchestrator", "run", *options, "examples/trainer.py", RAY_ADDRESS=head.address
     )

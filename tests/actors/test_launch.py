@@ -1,5 +1,6 @@
 """`launch` and the ranks' surroundings."""
 
+import logging
 import os
 import sys
 import threading
@@ -7,11 +8,12 @@ import time
 from dataclasses import replace
 from unittest.mock import patch
 
+import numpy as np
 import pytest
 import ray
 import torch
 import torch.distributed as dist
-from helpers import filled
+from helpers import eventually, filled
 from recovering import link_by_ray
 
 import orchestrator
@@ -32,10 +34,11 @@ def test_ranks_get_torchruns_variables_and_a_ready_group(on_ranks):
 
 
 def test_a_cluster_without_room_says_what_it_lacks():
+    options = {"ranks": np.int64(2), "max_restarts": np.int32(1), "placement_timeout": "10min"}
     with pytest.raises(
         orchestrator.CheckpointError, match="2 ranks need 2 GPU, but the cluster has 0"
     ):
-        orchestrator.launch(print, ranks=2, accelerator="gpu")
+        orchestrator.launch(print, accelerator="gpu", **options)
     assert cluster.is_embedded()
 
 
@@ -46,7 +49,10 @@ def test_a_cluster_without_room_says_what_it_lacks():
         {"ranks": (3, 2)},
         {"ranks": "1:2"},
         {"max_restarts": -1},
+        {"max_restarts": True},
         {"accelerator": "npu"},
+        {"placement_timeout": "soon"},
+        {"placement_timeout": -1},
     ],
 )
 def test_bad_arguments(options):
@@ -90,6 +96,40 @@ def coordinator_has_torch(run):
 
 def test_the_coordinator_never_spends_seconds_importing_torch(on_ranks, run):
     assert on_ranks(4, coordinator_has_torch, run) == [False] * 4
+
+
+def logging_after_a_save(run):
+    with orchestrator.Checkpointer(run, filled(1)) as checkpoints:
+        checkpoints.save(1)
+    log = logging.getLogger("orchestrator")
+    return log.level, log.handlers, log.propagate
+
+
+def test_the_jobs_log_shows_a_save_though_the_ranks_logging_is_untouched(on_ranks, run, capfd):
+    assert on_ranks(4, logging_after_a_save, run) == [(logging.NOTSET, [], True)] * 4
+    eventually(lambda: f" s, {run}/step-" in capfd.readouterr().out)
+
+
+def open_in_a_group_of_one(run):
+    with patch.object(dist, "get_world_size", return_value=1):
+        with pytest.raises(orchestrator.CheckpointError, match="of 2 in its job.*of 1 in its"):
+            orchestrator.Checkpointer(run, filled(1))
+
+
+def test_a_group_that_is_not_the_whole_job_is_refused(on_ranks, run):
+    on_ranks(2, open_in_a_group_of_one, run)
+
+
+def form_a_group_beside_a_gpu():
+    from orchestrator.actors import process_group
+
+    with patch("os.path.exists", "/dev/nvidiactl".__eq__), patch("torch.cuda.is_available", bool):
+        with pytest.raises(orchestrator.CheckpointError, match="cannot use.*accelerator='cpu'"):
+            process_group.form(on_gpu=True)
+
+
+def test_a_gpu_that_torch_cannot_use_is_refused(on_ranks):
+    on_ranks(2, form_a_group_beside_a_gpu)
 
 
 def save_behind_a_firewall(run):

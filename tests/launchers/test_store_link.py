@@ -1,5 +1,6 @@
 """The link over torch.distributed's store. The fault tests in control/ run on it too."""
 
+import logging
 import os
 import queue
 from unittest.mock import patch
@@ -32,6 +33,18 @@ def test_jobs_that_follow_one_another_on_one_store_save_and_restore(connect, run
     assert on_a_store(3, save, NODES, connect=connect) == [None] * 3
     assert on_a_store(3, lambda rank: restored_value(run), connect=connect) == [(7, 7)] * 3
     assert value_of(exported(tmp_path / "out").values()) == 7
+
+
+def test_the_programs_logging_is_left_alone_and_gets_each_saves_line(run, caplog):
+    def save(rank):
+        with Checkpointer(run, filled(7)) as checkpoints:
+            checkpoints.save(7)
+
+    with caplog.at_level("INFO"):
+        assert on_a_store(2, save) == [None] * 2
+    log = logging.getLogger("orchestrator")
+    assert (log.level, log.handlers, log.propagate) == (logging.NOTSET, [], True)
+    assert caplog.text.count("step 7: ") == 1
 
 
 def test_letters_arrive_whole_and_in_order_and_leave_nothing_behind():

@@ -19,8 +19,8 @@ from orchestrator.cli.main import main
 from orchestrator.control.context import RankContext
 from orchestrator.control.coordinator import Coordinator
 from orchestrator.control.link import LocalLink
-from orchestrator.launchers.rendezvous import Member
-from orchestrator.launchers.store_link import join_over_store
+from orchestrator.launchers.rendezvous import Member, meet
+from orchestrator.launchers.store_link import link_over_store
 from orchestrator.storage.local import LocalPath
 
 ROOT = Path(__file__).parents[2]
@@ -146,12 +146,13 @@ def on_a_store(size, function, nodes=None, timeout=30, connect=None):
         own = Member.here()._replace(host=nodes[rank])
         try:
             store = connect() if connect else server.clone()
-            with join_over_store(store, rank, size, timeout, own).activate():
+            meeting = meet(store, rank, size, own, timeout)
+            with link_over_store(store, meeting, rank, timeout).activate():
                 return function(rank)
         except Exception as error:
             return error
 
-    with patch("orchestrator.launchers.store_link.log_to_stdout"), ThreadPoolExecutor(size) as pool:
+    with ThreadPoolExecutor(size) as pool:
         return list(pool.map(as_rank, range(size)))
 
 

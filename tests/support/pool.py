@@ -62,7 +62,7 @@ def _run_as_one_of(size, resizes, coordinator, call):
         _resizes_seen.add(resizes)
         _regroup(own.rank, size, f"pool-{resizes}")
     if coordinator and size not in _contexts:
-        ray.get(coordinator.register.remote(dict.fromkeys(range(size), Node.here()), size))
+        ray.get(coordinator.register.remote((Node.here(),) * size))
         _contexts[size] = Contacts(coordinator, 0, own.nodes[:size]).context_of(own.rank)
     function, arguments, keywords = cloudpickle.loads(call)
     _freeze_libraries()

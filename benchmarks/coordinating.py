@@ -31,11 +31,10 @@ from orchestrator.formats.ours.catalog import shard_name
 from orchestrator.formats.ours.manifest import Manifest, Uptime
 from orchestrator.formats.ours.shard import FileDigest
 from orchestrator.run.retention import Retention
-from orchestrator.run.writer import Begun, RunWriter
+from orchestrator.run.writer import Begun, RunWriter, SaveRequest
 from orchestrator.save.admission import Arrival
 from orchestrator.save.assignment import SAVE, Offering
 from orchestrator.save.capture import Scope
-from orchestrator.save.commit import SaveRequest
 from orchestrator.save.offers import Offer
 from orchestrator.save.plan import save_plan
 from orchestrator.save.reports import Committed, Paused, StoredFiles, Written
@@ -51,7 +50,7 @@ def plan_of_a_save(step):
     state = TrainingState(torch.nn.Module(), None, {})
     scope = Scope(Workspace(state, None, None, 2, True), SAVE, 0)
     writer = RunWriter(None, None, Retention(last=1), True, None, "", False, {})
-    request = SaveRequest(step, step, {}, 0, Uptime())
+    request = SaveRequest(step, step, writer.next_lineage(), {}, 0, Uptime())
     return save_plan(f"save(step={step})", None, scope, writer, request, None)
 
 

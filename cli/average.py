@@ -68,13 +68,14 @@ def average(
 def _last_of(run: "Location", count: int) -> "list[tuple[Location, ...]]":
     from orchestrator.formats.detect import resolve_source
     from orchestrator.formats.foreign import series
+    from orchestrator.formats.ours.history import History
     from orchestrator.formats.ours.run import Run
 
     resolve_source(run)  # for its errors
-    commits = Run(run).commits()
+    line = [*History(Run(run)).line()][::-1]
     # A step that was saved again counts once.
-    found = [*{c.step: c.folder for c in commits if not c.has_diverged()}.values()]
-    found = found if commits else series.checkpoints_in(run)
+    found = [*{c.step: c.attempt.folder for c in line if c.is_finite}.values()]
+    found = found if line else series.checkpoints_in(run)
     if len(found) < count:
         raise CheckpointError(
             f"{run} has {len(found)} finite checkpoints, not {count}. Name a run that has enough."

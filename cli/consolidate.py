@@ -1,5 +1,6 @@
 """`orchestrator consolidate`."""
 
+from itertools import takewhile
 from typing import TYPE_CHECKING
 
 import click
@@ -76,6 +77,7 @@ def consolidate(
 
 
 def _announce(source: "Source", path_chain: "tuple[Location, ...]") -> None:
+    from orchestrator.formats.ours.history import History
     from orchestrator.formats.ours.run import Attempt, Run
 
     step = "" if source.step is None else f", step {source.step}"
@@ -83,9 +85,8 @@ def _announce(source: "Source", path_chain: "tuple[Location, ...]") -> None:
     if not (read := Attempt.named(path_chain[-1].name, path_chain[-1].parent)):
         return
     if len(path_chain) > 1:
-        for newer in Run(read.run).attempts():
-            if newer > read and newer.has_diverged():
-                echo(f"note: passed over {newer.folder}, which is not finite", error=True)
+        for newer in takewhile(lambda each: each.attempt > read, History(Run(read.run)).line()):
+            echo(f"note: passed over {newer.attempt.folder}, which is not finite", error=True)
 
 
 def _to_dcp(

@@ -1,13 +1,15 @@
 """Commands on a whole run."""
 
-import re
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from orchestrator.cli.output import echo, echo_json, echo_table, json_option
-from orchestrator.errors import DamageError
+from orchestrator.errors import CheckpointError, DamageError
 from orchestrator.util.units import format_size
+
+if TYPE_CHECKING:
+    from orchestrator.run.retention import Best
 
 
 @click.command("list")
@@ -21,12 +23,17 @@ def list_run(run: str, as_json: bool) -> None:
       orchestrator list /mnt/runs/demo --json
     """
     from orchestrator.formats.detect import checkpoints_of
+    from orchestrator.formats.ours.history import History
     from orchestrator.formats.ours.manifest import Manifest
+    from orchestrator.formats.ours.run import Run
     from orchestrator.storage import locate
 
     listed: list[dict[str, Any]] = []
     damage = []
-    for folder in checkpoints_of(locate(run)):
+    folders, history = checkpoints_of(locate(run)), History(Run(locate(run)))
+    records = {record.attempt.folder: record for record in history.oldest_first()}
+    for folder in folders:
+        record = records.get(folder)  # None for a lone checkpoint
         try:
             manifest = Manifest.read(folder)
         except FileNotFoundError:
@@ -44,6 +51,10 @@ def list_run(run: str, as_json: bool) -> None:
                 "parameters": manifest.parameters._asdict(),
                 "metrics": manifest.metrics,
                 "finite": not manifest.non_finite,
+                "id": manifest.lineage.id,
+                "parent": record.parent if record else manifest.lineage.parent,
+                "current": not record or history.is_current(record),
+                "abandoned": bool(record and history.is_abandoned(record)),
             }
         )
     if as_json:
@@ -59,10 +70,13 @@ def list_run(run: str, as_json: bool) -> None:
 def _parse_best(context: click.Context, parameter: click.Parameter, text: str | None) -> Any:
     if text is None:
         return None
-    match = re.fullmatch(r"(.+):(min|max)(?::([1-9][0-9]{0,8}))?", text.strip())
-    if not match:
-        raise click.BadParameter("write it like loss:min, or accuracy:max:3 for the best three")
-    return match[1], match[2], int(match[3] or 1)
+    from orchestrator.run.retention import Best
+
+    try:
+        return Best.parse(text)
+    except CheckpointError:
+        hint = "write it like loss:min, or accuracy:max:3 for the best three"
+        raise click.BadParameter(hint) from None
 
 
 @click.command()
@@ -75,14 +89,14 @@ def _parse_best(context: click.Context, parameter: click.Parameter, text: str | 
     help="Keep the best by a recorded metric.",
 )
 @click.option(
-    "--keep-every", metavar="N", type=click.IntRange(min=1), help="Keep multiples of step N."
+    "--keep-every", metavar="N", type=click.IntRange(min=1), help="Keep one for every N steps."
 )
 @click.option("--dry-run", is_flag=True, help="Say what would go, and delete nothing.")
 @json_option
 def prune(
     run: str,
     keep_last: int | None,
-    keep_best: tuple[str, str, int] | None,
+    keep_best: "Best | None",
     keep_every: int | None,
     dry_run: bool,
     as_json: bool,
@@ -97,10 +111,10 @@ def prune(
       orchestrator prune /mnt/runs/demo --keep-last 1 --keep-best loss:min --dry-run
     """
     from orchestrator.formats.detect import run_at
-    from orchestrator.run.retention import Best, Retention, prunable
+    from orchestrator.run.retention import Retention, prunable
     from orchestrator.storage import locate
 
-    retention = Retention(keep_last, Best(*keep_best) if keep_best else None, keep_every)
+    retention = Retention(keep_last, keep_best, keep_every)
     expired, debris = prunable(run_at(locate(run)), retention)
     doomed = sorted([*expired, *debris])
     for attempt in doomed:
@@ -121,5 +135,8 @@ def _row(entry: dict[str, Any]) -> list[object]:
         for name, value in entry["metrics"].items()
     )
     size = format_size(entry["bytes"])
-    step = entry["step"] if entry["finite"] else f"{entry['step']} (not finite)"
+    remarks = [] if entry["finite"] else ["not finite"]
+    if not entry["current"]:
+        remarks.append("abandoned" if entry["abandoned"] else "another line")
+    step = f"{entry['step']} ({', '.join(remarks)})" if remarks else entry["step"]
     return [step, entry["created"], entry["ranks"], size, metrics or "-", entry["path"]]

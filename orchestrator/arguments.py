@@ -1,17 +1,18 @@
 """Checks of what a training loop passes to a `Checkpointer`."""
 
 import inspect
-import numbers
 from contextlib import suppress
 from typing import Any
 
 from orchestrator.errors import CheckpointError
 from orchestrator.formats.ours.manifest import Metric
+from orchestrator.util.units import parse_count, parse_duration
 
 
-def check_timeout(timeout: Any) -> None:
-    if not isinstance(timeout, numbers.Real) or not 0 < float(timeout) < 1e9:
-        raise CheckpointError(f"timeout must be a number of seconds above 0, not {timeout!r}")
+def check_timeout(timeout: Any) -> float:
+    if not (seconds := parse_duration("timeout", timeout)):
+        raise CheckpointError(f"timeout must be above 0 seconds, not {timeout!r}")
+    return seconds
 
 
 def check_on_commit(function: Any) -> None:
@@ -20,10 +21,7 @@ def check_on_commit(function: Any) -> None:
 
 
 def check_step(step: Any) -> int:
-    with suppress(TypeError, AttributeError):
-        if not isinstance(step, bool) and 0 <= step.__index__() < 1 << 63:
-            return int(step)
-    raise CheckpointError(f"step must be a whole number from 0 up, not {step!r}")
+    return parse_count("step", step, least=0)
 
 
 def check_skip(skip: Any) -> frozenset[str]:

@@ -1,10 +1,12 @@
 """`Checkpointer`: what a training loop talks to."""
 
 import atexit
+import logging
 import sys
 import time
 import warnings
 from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from datetime import timedelta
 from functools import partial
@@ -25,7 +27,13 @@ from orchestrator.control.context import RankContext
 from orchestrator.control.plan import Plan
 from orchestrator.control.session import Session
 from orchestrator.control.world import World
-from orchestrator.errors import CheckpointError, CheckpointWarning, describe, format_names
+from orchestrator.errors import (
+    CheckpointError,
+    CheckpointWarning,
+    describe,
+    format_names,
+    printable,
+)
 from orchestrator.export.layout import DEFAULT_SHARD_SIZE
 from orchestrator.export.steps import ExportRequest
 from orchestrator.formats.ours.manifest import Metric
@@ -36,17 +44,16 @@ from orchestrator.libraries.owners import has_adapters
 from orchestrator.memory.finding import RunNote
 from orchestrator.restore.choosing import Memory, RestoreRequest
 from orchestrator.restore.match import Restored
-from orchestrator.restore.plan import restore
+from orchestrator.restore.plan import Restorer
 from orchestrator.run.experts import Samples
 from orchestrator.run.hooks import Commit, CommitHook
 from orchestrator.run.opening import Introduction, open_run
 from orchestrator.run.policy import Policy
 from orchestrator.run.retention import Retention
 from orchestrator.run.schedule import Due, Schedule
-from orchestrator.run.writer import RunWriter
+from orchestrator.run.writer import RunWriter, SaveRequest
 from orchestrator.save.assignment import EXPORT, SAVE, SNAPSHOT
 from orchestrator.save.capture import Scope
-from orchestrator.save.commit import SaveRequest
 from orchestrator.save.export_call import export_request, format_options
 from orchestrator.save.frozen import frozen_plan
 from orchestrator.save.plan import KeepPlan, export_plan, keep_plan, save_plan, snapshot_plan
@@ -60,9 +67,15 @@ from orchestrator.tensors.shares import Shares
 from orchestrator.util.exiting import fail_at_exit
 from orchestrator.util.units import parse_size
 
+log = logging.getLogger("orchestrator")
+
 _NO_KEEPERS = (
     "snapshot() does nothing here, since no keeper outlives this process. Start the job with "
     "`orchestrator run` or orchestrator.launch()."
+)
+_RESTORE_FAILED = (
+    "{call}() is refused, since restore() has failed, and the model may be partly overwritten. "
+    "Restore again. To start over, build the model and a Checkpointer anew."
 )
 _GOES_ON = (
     "step {step} was saved because the job is asked to stop, but training goes on. Leave the loop "
@@ -85,10 +98,10 @@ class Checkpointer:
         on_commit: Called with each commit, on rank 0 and in the background.
         save_frozen: False leaves the frozen weights out, and records their digests.
         keep_last: Keep this many of the newest checkpoints.
-        keep_best: Keep the best by a metric: `("loss", "min")`, or `("accuracy", "max", 3)`.
-        keep_every: Keep the steps that are multiples of this. With no `keep_*`, all are kept.
+        keep_best: Keep the best by a metric: `"loss:min"`, or `("accuracy", "max", 3)`.
+        keep_every: Keep the first save at or past each multiple. With no `keep_*`, all are kept.
         keep_total: Like `keep_last`, but the checkpoints of `keep_best` count towards it.
-        timeout: Seconds without progress after which any wait fails.
+        timeout: The time without progress after which any wait fails: seconds, or like `"10min"`.
         shared_storage: False if each node has a disk of its own at `path`.
         replicate: With such disks, keep a copy of each file on a second node.
         reuse: Link a file that is unchanged since the last save, in place of writing it again.
@@ -123,14 +136,14 @@ class Checkpointer:
         keep_best: str | tuple[str, str] | tuple[str, str, int] | None = None,
         keep_every: int | None = None,
         keep_total: int | None = None,
-        timeout: float = DEFAULT_TIMEOUT,
+        timeout: float | str | timedelta = DEFAULT_TIMEOUT,
         shared_storage: bool = True,
         replicate: bool = False,
         reuse: bool = True,
         overlap: bool = False,
         memory_budget: int | str | None = None,
     ) -> None:
-        check_timeout(timeout)
+        timeout = check_timeout(timeout)
         check_on_commit(on_commit)
         schedule = Schedule(save_every, snapshot_every)
         if replicate and shared_storage:
@@ -171,11 +184,18 @@ class Checkpointer:
         )
         self._writer.hook = CommitHook(on_commit if context.rank == 0 else None)
         is_shared = shared_storage or not run.is_node_local
-        about_run = RunNote(opened.elsewhere, opened.folders, is_shared, retention, opened.job)
+        about_run = RunNote(
+            opened.elsewhere, opened.folders, is_shared, retention, opened.job, bool(on_commit)
+        )
         service = context.keepers
         self._kept = KeptSnapshots(service, session, about_run, opened.is_new) if service else None
+        self._workspace.state.watch_gradients()
+        self._restorer = Restorer(session, self._writer)
+        self._put_off: list[CheckpointError] = []  # failures that have let a stop's save go first
         self._warned: set[str] = set()
-        self._policy = Policy(session, context, schedule, self._writer.hook)
+        self._policy = Policy(
+            session, context, schedule, self._writer.hook, self._workspace.state.accumulation
+        )
         self._unseen_metric: str | None = retention.best.metric if retention.best else None
         self._in_flight: Handle | None = None
         self._callers = Callers()
@@ -185,6 +205,7 @@ class Checkpointer:
         context.on_exit.append(self.close)
         atexit.register(self._close_at_exit)
         self._find_omissible("Checkpointer(save_frozen=False)")
+        self._writer.hook.catch_up(self._writer.run)
 
     @guarded(takes_turns=True)
     def save(
@@ -200,8 +221,8 @@ class Checkpointer:
         The main rank's `metrics` are recorded. With `export`, the model is exported there too.
         `overlap` overrides the Checkpointer's setting.
         """
-        called_at = self._begin("save")
-        self._wait()
+        called_at = self._begin_saving("save")
+        self._wait_for_turn()
         step, kept = check_step(step), self._kept
         overlap = self._overlap if overlap is None else overlap
         scope, metrics = self._scope(SAVE, called_at, step, metrics, overlap)
@@ -214,19 +235,18 @@ class Checkpointer:
         # An export is made from the checkpoint, and only an adapter's can do without the base.
         if not exporting or has_adapters(self._workspace.state.engines[exporting.model].module):
             scope.omissible = self._find_omissible(call)
-        request = SaveRequest(
-            step, self._writer.next_sequence(), metrics, called_at, self._policy.uptime()
-        )
+        request = self._request(step, self._writer.next_sequence(), metrics, called_at)
         rank = self._session.rank
         handle = self._start(save_plan(call, rank, scope, self._writer, request, exporting), scope)
         if kept and scope.is_kept:
             with suppress(CheckpointError):  # the save has failed on this rank, and will say so
                 self._keep(kept, keep_plan, scope, request)
         self._policy.schedule.mark("save", step)
-        self._writer.hook.raise_failure(scope.hook_failure)
         if scope.cut:
             self._wait()
             self._policy.end_attempt(scope.cut)
+        if not self.stopped:
+            self._writer.hook.raise_failure(scope.hook_failure)
         return handle
 
     def maybe_save(self, step: int, metrics: Mapping[str, Any] | None = None) -> Handle | None:
@@ -241,16 +261,16 @@ class Checkpointer:
     @guarded(takes_turns=True)
     def due(self, step: int) -> Due | None:
         """What `maybe_save` would do, alike on all ranks. It is then taken to be done."""
-        self._begin("maybe_save")
+        self._begin_saving("maybe_save")
         step, policy = check_step(step), self._policy
         unseen = (
             self._in_flight if self._in_flight and self._in_flight._future.is_unseen() else None
         )
         has_failed = bool(unseen and unseen._future.has_failed())
         agreed = policy.check(f"maybe_save(step={step})", step, has_failed)
-        if unseen and agreed.has_failed:
+        if unseen and agreed.has_failed and not self.stopped:
             unseen._result(stacklevel=5)
-        due = policy.settle(step, agreed.due)
+        due = policy.settle(step, agreed.due, self._has_last_call_failed)
         if policy.stop_step is not None and step > policy.stop_step:
             self._warn_once(_GOES_ON.format(step=policy.stop_step), stacklevel=5)
         if due == "snapshot" and not self._kept:
@@ -264,18 +284,17 @@ class Checkpointer:
 
         It touches no storage, and waits for the previous snapshot but not for a save.
         """
-        called_at = self._begin("snapshot")
+        called_at = self._begin_saving("snapshot")
         step = check_step(step)
         if not (kept := self._kept):
             self._warn_once(_NO_KEEPERS, stacklevel=4)
-            return Handle(runner.CallFuture.of(self._session, Outcome("")), self._callers)
+            error = CheckpointError(f"step {step} is not held: {_NO_KEEPERS}")
+            return Handle(runner.CallFuture.failed(self._session, error), self._callers)
         self._settle_snapshot(stacklevel=4)
         scope, metrics = self._scope(SNAPSHOT, called_at, step, metrics, self._overlap)
         scope.is_kept, scope.measure_room = True, partial(kept.measure_room, self._workspace)
         scope.omissible = self._find_omissible(f"snapshot(step={step})")
-        request = SaveRequest(
-            step, self._writer.sequence, metrics, called_at, self._policy.uptime()
-        )
+        request = self._request(step, self._writer.sequence, metrics, called_at)
         future = self._keep(kept, snapshot_plan, scope, request)
         kept.is_in_use = True
         self._policy.schedule.mark("snapshot", step)
@@ -302,8 +321,8 @@ class Checkpointer:
 
         `model` names one of several, `dtype` casts floats, and `merge` folds LoRA into the base.
         """
-        called_at = self._begin("export")
-        self._wait()
+        called_at = self._begin_saving("export")
+        self._wait_for_turn()
         token = self._writer.next_token()
         request = export_request(self._workspace, token, dst, model, dtype, merge, max_shard_size)
         options = format_options(request.options, model, max_shard_size)
@@ -343,14 +362,13 @@ class Checkpointer:
         self._begin("restore")
         self._wait()
         self._workspace.step_guard.wait()
-        session, state, kept = self._session, self._workspace.state, self._kept
+        session, kept = self._session, self._kept
         memory = Memory(kept.keepers, kept.note) if kept and kept.keepers else None
-        loaded = restore(session, state, self._writer, memory, request)
+        loaded = self._restorer.restore(self._workspace.state, memory, request)
         self.restored = loaded.restored
         self._policy.schedule.resume(loaded.done, loaded.committed, loaded.uptime)
         if kept and loaded.snapshot:
             kept.go_on_from(loaded.snapshot.id)
-            self._writer.follow(*loaded.snapshot.after)
         for note in loaded.notes if session.rank.index == 0 else ():
             warnings.warn(note, CheckpointWarning, stacklevel=3)
         return loaded.done
@@ -362,6 +380,7 @@ class Checkpointer:
         Every rank must call it, and all get the same answer. It does not wait for a save.
         """
         self._check_open()
+        self._workspace.state.watch_gradients()
         return self._policy.vote("should_stop()").should_stop
 
     @property
@@ -373,6 +392,7 @@ class Checkpointer:
     def wait(self) -> None:
         """Wait for all that is in flight. Raises its failure, if nothing has."""
         self._wait()
+        self._raise_put_off()
         self._writer.hook.wait(self._session.timeout)
 
     def close(self) -> None:
@@ -395,6 +415,8 @@ class Checkpointer:
             self._close(f"raised {describe(error)}")
         except CheckpointError as failure:
             error.add_note(f"Also, {failure}")
+            if isinstance(error, SystemExit):  # Python prints no notes for it
+                print(f"error: {failure}", file=sys.stderr)
 
     def _check_open(self) -> None:
         if not self._is_open:
@@ -408,17 +430,42 @@ class Checkpointer:
         check_signal_handler(call, self._session.rank.world.size, optimizers)
         return called_at
 
+    def _begin_saving(self, call: str) -> float:
+        called_at = self._begin(call)
+        if self._restorer.has_failed:
+            raise CheckpointError(_RESTORE_FAILED.format(call=call))
+        self._workspace.state.watch_gradients()
+        return called_at
+
     def _find_omissible(self, call: str) -> Mapping[str, Shares]:
         if not (frozen := self._workspace.frozen):
             return {}
         runner.run(self._session, frozen_plan(call, frozen, self._workspace.state.is_lazy))
         return frozen.shares
 
-    def _wait(self) -> None:
+    def _wait(self, stacklevel: int = 5) -> None:
         self._check_open()
-        self._settle_snapshot(stacklevel=5)
+        self._settle_snapshot(stacklevel)
         if self._in_flight and not self._in_flight._future.raised_on:
-            self._in_flight._result(stacklevel=5)
+            self._in_flight._result(stacklevel)
+
+    def _wait_for_turn(self) -> None:
+        """No earlier failure cancels the save at a stop. It is raised by `wait` or `close`."""
+        try:
+            self._wait(stacklevel=6)
+        except CheckpointError as failure:
+            if not self.stopped:
+                raise
+            self._put_off.append(failure)
+
+    def _raise_put_off(self) -> None:
+        if self._put_off:
+            raise self._put_off.pop(0)
+
+    def _has_last_call_failed(self) -> bool:
+        if self._in_flight:
+            self._in_flight._future.join()
+        return bool(self._in_flight and self._in_flight._future.has_failed())
 
     def _settle_snapshot(self, stacklevel: int) -> None:
         """Memory is a cache, so its failures only warn."""
@@ -456,6 +503,7 @@ class Checkpointer:
             steps.callback(self._writer.hook.wait, self._session.timeout)
             steps.callback(self._leave, reason)
             self._wait()
+            self._raise_put_off()
 
     def _leave(self, reason: str) -> None:
         self._is_open = False
@@ -464,6 +512,7 @@ class Checkpointer:
         self._session.leave(reason)
         self._context.release(reason)
         self._workspace.step_guard.remove()
+        self._workspace.state.accumulation.close()
         del self._workspace
         if self._kept:
             self._kept.close()
@@ -481,11 +530,18 @@ class Checkpointer:
             scope.refusal = error
             return scope, {}
 
+    def _request(
+        self, step: int, sequence: int, metrics: dict[str, Metric], called_at: float
+    ) -> SaveRequest:
+        lineage, uptime = self._writer.next_lineage(), self._policy.uptime()
+        return SaveRequest(step, sequence, lineage, metrics, called_at, uptime)
+
     def _start(self, plan: Plan[Outcome], scope: Scope) -> Handle:
         def track(future: runner.CallFuture[Outcome]) -> None:
             self._in_flight = Handle(future, self._callers)
 
         future = runner.start(self._session, plan, track)
+        future.outcome.add_done_callback(self._log_failure)
         self._policy.schedule.measure("save", time.monotonic() - scope.called_at, future.outcome)
         if scope.snapshot:
             scope.snapshot.lease_until(future.outcome)
@@ -496,7 +552,15 @@ class Checkpointer:
     ) -> runner.CallFuture[Outcome]:
         request, call = kept.request(save), f"snapshot(step={save.step})"
         plan = make_plan(call, self._session.rank, scope, self._writer, request)
-        return runner.start(self._session, plan, partial(kept.track, request, scope))
+        future = runner.start(self._session, plan, partial(kept.track, request, scope))
+        if not kept.has_failed:  # or else each step could log the same
+            future.outcome.add_done_callback(self._log_failure)
+        return future
+
+    def _log_failure(self, outcome: Future[Outcome]) -> None:
+        """The call that raises it may be an hour away."""
+        if (error := outcome.exception()) and self._session.rank.index == 0:
+            log.error("\n".join(map(printable, describe(error).splitlines())))
 
     def _warn_once(self, note: str, stacklevel: int) -> None:
         if note not in self._warned and self._session.rank.index == 0:

@@ -1,7 +1,10 @@
 """`list_checkpoints`."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from orchestrator.formats.ours.history import History, Record, records_of
+from orchestrator.formats.ours.manifest import Metric
 from orchestrator.formats.ours.run import Attempt, Run
 from orchestrator.launchers import find_mounts
 from orchestrator.storage import Address, locate, path_on_other_nodes
@@ -12,11 +15,12 @@ from orchestrator.storage.nodes import Disks
 class Listed:
     step: int
     path: str
-    _attempt: Attempt = field(compare=False, repr=False)
-
-    @property
-    def is_finite(self) -> bool:
-        return not self._attempt.has_diverged()
+    id: str | None  # None if the commit is too damaged to tell
+    parent: str | None
+    metrics: Mapping[str, Metric] = field(compare=False)
+    is_finite: bool
+    is_current: bool = field(compare=False)
+    is_abandoned: bool = field(compare=False)
 
 
 def list_checkpoints(path: Address, *, shared_storage: bool = True) -> list[Listed]:
@@ -27,6 +31,24 @@ def list_checkpoints(path: Address, *, shared_storage: bool = True) -> list[List
     """
     disks = Disks(None if shared_storage else find_mounts())
     folder = disks.pool(locate(path), {}, path_on_other_nodes(path))
-    itself = Attempt.named(folder.name, folder.parent)
-    attempts = [itself] if itself else Run(folder).attempts()
-    return [Listed(each.step, str(each.folder), each) for each in attempts if each.is_committed()]
+    if itself := Attempt.named(folder.name, folder.parent):
+        return [_listed(record) for record in records_of(itself)[:1]]
+    history = History(Run(folder))
+    return [
+        _listed(record, history.is_current(record), history.is_abandoned(record))
+        for record in history.oldest_first()
+    ]
+
+
+def _listed(record: Record, is_current: bool = True, is_abandoned: bool = False) -> Listed:
+    path, metrics = str(record.attempt.folder), dict(record.metrics)
+    return Listed(
+        record.step,
+        path,
+        record.id,
+        record.parent,
+        metrics,
+        record.is_finite,
+        is_current,
+        is_abandoned,
+    )

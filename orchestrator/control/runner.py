@@ -42,10 +42,10 @@ class CallFuture(Generic[R]):
         self.caller = threading.get_ident()
 
     @classmethod
-    def of(cls, session: Session, result: R) -> "CallFuture[R]":
-        """For a call that had nothing to do."""
+    def failed(cls, session: Session, error: Exception) -> "CallFuture[R]":
+        """For a call that could not start."""
         future = cls(session, 0)
-        future.outcome.set_result(result)
+        future.outcome.set_exception(error)
         return future
 
     def done(self) -> bool:

@@ -51,6 +51,8 @@ class PartitionedEngine(Engine):
 
 
 class DeepSpeedEngine(PartitionedEngine):
+    takes_gradients = False
+
     def __init__(self, engine: Any) -> None:
         super().__init__(engine)
         self._engine = engine
@@ -115,6 +117,12 @@ class DeepSpeedEngine(PartitionedEngine):
 
     def trained_by(self, optimizer: Optimizer) -> Iterable[Tensor]:
         return self._trained or super().trained_by(optimizer)
+
+    def holds_gradients(self) -> bool:
+        engine = self._engine
+        if (is_boundary := engine._is_gradient_accumulation_boundary) is not None:
+            return not is_boundary  # it was set by hand, as Accelerate does
+        return bool(engine.micro_steps % engine.gradient_accumulation_steps())
 
     def for_part(self, module: nn.Module) -> Engine:
         part = copy.copy(self)

@@ -31,6 +31,23 @@ class DTensorEngine(Engine):
             return Holding(tuple(tensor.shape), tensor, _cut, tensor.dtype)
         return super().hold(tensor)
 
+    def holds_gradients(self) -> bool:
+        """FSDP2 does while `set_requires_gradient_sync(False)` keeps it from reducing them."""
+        return any(
+            parameter.unsharded_accumulated_grad is not None
+            or getattr(getattr(parameter, "_unsharded_param", None), "grad", None) is not None
+            for part in self.parts
+            for parameter in _fsdp_parameters(part)
+        )
+
+
+def _fsdp_parameters(model: nn.Module) -> Iterator[Any]:
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            state: Any = module._get_fsdp_state()
+            groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+            yield from (each for group in filter(None, groups) for each in group.fsdp_params)
+
 
 def _cut(tensor: Tensor) -> Pieces:
     if not isinstance(tensor, DTensor):

@@ -35,6 +35,7 @@ class _Member:
 
 class Fsdp1Engine(Engine):
     is_sharded = True
+    takes_gradients = False
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)

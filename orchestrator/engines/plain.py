@@ -74,6 +74,7 @@ class ModelParts(nn.ModuleList):
 
 class Engine:
     is_sharded = False  # whether a rank may lack part of a weight; the same on every rank
+    takes_gradients = True  # whether accumulation goes on from a `grad` that we assign
     is_lazy = False  # whether all ranks must `fetch` before any has pieces
 
     def __init__(self, model: nn.Module) -> None:
@@ -175,6 +176,10 @@ class Engine:
     def trained_by(self, optimizer: Optimizer) -> Iterable[Tensor]:
         """The parameters that the optimizer was given."""
         return (tensor for group in optimizer.param_groups for tensor in group["params"])
+
+    def holds_gradients(self) -> bool:
+        """Whether it is accumulating gradients that the parameters do not show."""
+        return False
 
     def for_part(self, module: nn.Module) -> "Engine | None":
         """An engine for further parameters that this one manages, if they need one like it."""

@@ -38,6 +38,7 @@ class _Member:
 
 class XlaEngine(Engine):
     is_lazy = True
+    takes_gradients = False
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)

@@ -29,6 +29,7 @@ from orchestrator.formats.foreign.naming import visible_names
 from orchestrator.formats.foreign.training_files import with_training_files
 from orchestrator.formats.ours.catalog import CATALOG
 from orchestrator.formats.ours.checkpoint import Checkpoint
+from orchestrator.formats.ours.history import History
 from orchestrator.formats.ours.manifest import MANIFEST
 from orchestrator.formats.ours.run import MARK, MOST_REREADS, PRUNED_TOO_FAST, Attempt, Run
 from orchestrator.formats.source import Source
@@ -175,9 +176,9 @@ def resolve_source(place: Location, finite: bool = False) -> tuple[Location, ...
     """The way from what the user named down to one checkpoint: of a run, the newest (`finite`)."""
     path_chain = [place]
     while not place.is_file() and not is_ours(place):
-        if commits := Run(place).commits():
-            wanted = (c for c in reversed(commits) if not (finite and c.has_diverged()))
-            return (*path_chain, next(wanted, commits[-1]).folder)
+        if history := History(Run(place)):
+            newest = (finite and history.newest_finite()) or next(history.line())
+            return (*path_chain, newest.attempt.folder)
         if not (inner := _inner(place)):
             break
         if len(path_chain) > 8:

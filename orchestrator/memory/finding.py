@@ -3,12 +3,14 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from orchestrator.control.keepers import Keepers
 from orchestrator.errors import DamageError
 from orchestrator.formats.ours.catalog import writer_of
+from orchestrator.formats.ours.history import History
+from orchestrator.formats.ours.lineage import Lineage
 from orchestrator.formats.ours.manifest import Manifest
 from orchestrator.formats.ours.run import Attempt, Job
 from orchestrator.formats.ours.shard import FileDigest, ShardReader, checksum
@@ -27,6 +29,7 @@ class RunNote(NamedTuple):
     is_shared: bool
     retention: Retention
     job: Job
+    has_hook: bool  # on rank 0
 
 
 @dataclass(frozen=True)
@@ -36,12 +39,20 @@ class Kept:
     id: SnapshotId
     step: int
     after: tuple[int, int]  # the epoch and the sequence number of the last save before it
+    lineage: Lineage = field(compare=False)
     size: int
     holders: tuple[tuple[int, tuple[str, ...]], ...]  # each part's rank, and its nodes
 
     def is_newer_than(self, commit: Attempt) -> bool:
         """Or the same: memory is faster to read."""
         return self.after >= (commit.epoch, commit.sequence)
+
+    def is_current(self, history: History) -> bool:
+        """False if a later commit was made after a rollback, or by a job that never restored."""
+        newest = next(iter(history), None)
+        if not (newest and history.head) or self.is_newer_than(newest.attempt):
+            return True
+        return history.head.descends_from(self.lineage)
 
     def folder(self, keepers: Keepers, here: str | None = None) -> KeptPath:
         root = format_snapshot(self.id.run, self.step)
@@ -84,7 +95,7 @@ class Survey:
             manifest = Manifest.read(KeptPath("m", "m", Parts(self.keepers, snapshot, holders)))
             if all(writer_of(name) in holders for name in manifest.shards):
                 after, listed = (manifest.epoch, manifest.sequence), tuple(sorted(holders.items()))
-                return Kept(snapshot, manifest.step, after, manifest.size, listed)
+                return Kept(snapshot, manifest.step, after, manifest.lineage, manifest.size, listed)
         return None
 
     def _scrub(self, snapshot: SnapshotId, size: int) -> None:

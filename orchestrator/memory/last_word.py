@@ -7,8 +7,9 @@ from dataclasses import replace
 from orchestrator.control.keepers import Keepers
 from orchestrator.errors import CheckpointError
 from orchestrator.formats.ours.checkpoint import Checkpoint
+from orchestrator.formats.ours.history import History
 from orchestrator.formats.ours.manifest import Manifest
-from orchestrator.formats.ours.run import MARK, Attempt, Run, newest_intact_commit
+from orchestrator.formats.ours.run import MARK, Attempt, Run
 from orchestrator.memory.finding import Kept, RunNote, Survey
 from orchestrator.memory.folder import HeldFile
 from orchestrator.storage import locate
@@ -40,7 +41,7 @@ def commit_newest(survey: Survey, run: str) -> tuple[int, str] | None:
 
     small_files = {name: checkpoint.read_file(name) for name in checkpoint.manifest.files}
     # An epoch of its own: a save that the ranks left unfinished may have taken any name in theirs.
-    epoch = max(keepers.ask(node, _claim_epoch, note, node) for node in disks)
+    epoch = max(keepers.ask(node, _claim_epoch, note, node, kept.after[0]) for node in disks)
     manifest = replace(checkpoint.manifest, epoch=epoch, sequence=1)
     disks = [n for n in disks if keepers.ask(n, _begin, note, n, manifest, small_files)]
     writing = {
@@ -73,13 +74,14 @@ def _note_of(keeper: Keeper, run: str) -> RunNote | None:
 
 def _newest_commit(keeper: Keeper, note: RunNote, node: str) -> tuple[Attempt, list[str]] | None:
     """And the nodes that wrote it."""
-    commit = newest_intact_commit(_run_on(note, node).attempts())
-    manifest = Manifest.read(commit.folder) if commit else None
-    return (commit, manifest.nodes) if commit and manifest and not manifest.non_finite else None
+    commit = next((c for c in History(_run_on(note, node)).line() if not c.is_damaged), None)
+    if not (commit and commit.is_finite):
+        return None
+    return commit.attempt, Manifest.read(commit.attempt.folder).nodes
 
 
-def _claim_epoch(keeper: Keeper, note: RunNote, node: str) -> int:
-    return _run_on(note, node).claim_epoch(note.job)
+def _claim_epoch(keeper: Keeper, note: RunNote, node: str, least: int) -> int:
+    return _run_on(note, node).claim_epoch(note.job, least)
 
 
 def _begin(
@@ -90,7 +92,9 @@ def _begin(
     if MARK in attempt.folder.names():
         return False
     Run(attempt.run).reclaim_epoch(attempt.epoch)
-    attempt.begin(files)
+    attempt.begin(files, manifest.lineage)
+    if note.has_hook and (note.is_shared or node == manifest.nodes[0]):
+        Run(attempt.run).hook_marker(attempt.name).claim()
     for name, data in files.items():
         (attempt.folder / name).write([data])
     return True
@@ -119,9 +123,9 @@ def _commit(keeper: Keeper, note: RunNote, node: str, manifest: Manifest) -> str
 def _prune(keeper: Keeper, note: RunNote, node: str) -> None:
     """The job's own last save stays: its script may look for that, as by the Trainer's links."""
     run = _run_on(note, node)
-    spared = run.commits()[-2:]
-    for expired in note.retention.expired(run):
-        if expired not in spared:
+    spared = {commit.name for commit in run.commits()[-2:]} | run.awaiting_hook()
+    for expired in note.retention.expired(History(run)):
+        if expired.name not in spared:
             expired.delete()
 
 

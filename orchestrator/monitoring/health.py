@@ -125,7 +125,7 @@ class Health:
         self._counts["failures"] += 1
 
     def _note_choice(self, choice: Choice, seconds: float) -> None:
-        self._choice, self._stored = choice, choice.committed
+        self._choice, self._stored = choice, choice.committed.step if choice.committed else 0
         if self.recovery and "setup" not in self.recovery.seconds:
             self.recovery.end_phase("setup", ago=seconds)
         if choice.candidate is None:
@@ -134,7 +134,7 @@ class Health:
     def _note_restore(self, choice: Choice) -> None:
         source = choice.candidate
         step = source.step if isinstance(source, Kept | Attempt) else 0
-        if choice.is_warm_start:  # its source is on storage, too
+        if not isinstance(source, Kept):
             self._stored = step
         # A restore in the middle of training, as of the best weights, takes no time back.
         if self.recovery or not self.trained:

@@ -3,15 +3,19 @@
 import time
 import warnings
 from collections.abc import Iterator
+from datetime import timedelta
+from itertools import takewhile
 
 from orchestrator.errors import CheckpointError, CheckpointWarning
 from orchestrator.export.layout import ExportOptions, lay_out
 from orchestrator.formats.detect import run_to_follow
+from orchestrator.formats.ours.history import History, Record
 from orchestrator.formats.ours.run import Attempt, Run
 from orchestrator.libraries.hf_names import set_of
 from orchestrator.reading.opened import Opened
 from orchestrator.reading.weights import Weights
 from orchestrator.storage import Address, locate
+from orchestrator.util.units import parse_duration
 
 _LOCAL_PAUSE, _REMOTE_PAUSE = 0.05, 1.0  # between looks, in seconds
 
@@ -20,7 +24,7 @@ def follow(
     run: Address,
     model: str | None = None,
     *,
-    timeout: float | None = None,
+    timeout: float | str | timedelta | None = None,
     newest_only: bool = False,
 ) -> Iterator[Weights]:
     """The run's newest checkpoint, and then each that is committed, named as in an export.
@@ -28,9 +32,8 @@ def follow(
     It ends once it has waited `timeout` seconds for one. With `newest_only`, a consumer that has
     fallen behind skips those in between.
     """
-    if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
-        raise CheckpointError(f"timeout must be a number of seconds or None, not {timeout!r}")
-    return _follow(run_to_follow(locate(run)), model, timeout, newest_only)
+    seconds = None if timeout is None else parse_duration("timeout", timeout)
+    return _follow(run_to_follow(locate(run)), model, seconds, newest_only)
 
 
 def _follow(
@@ -39,25 +42,36 @@ def _follow(
     last: Attempt | None = None
     skips, since = True, time.monotonic()
     while True:
-        new = [a for a in run.attempts() if (last is None or a > last) and a.is_committed()]
-        if not new:
+        if not (new := _newer_than(last, run, skips)):
             if timeout is not None and time.monotonic() - since >= timeout:
                 return
             skips = newest_only
             time.sleep(_LOCAL_PAUSE if run.folder.is_local else _REMOTE_PAUSE)
             continue
-        finite = (each for each in reversed(new) if not each.has_diverged())
-        last = next(finite, new[-1]) if skips else new[0]
-        if weights := _open(last, model):
+        last = new.attempt
+        if not new.is_finite:
+            warnings.warn(f"passed over {last.folder}, which is not finite", CheckpointWarning, 2)
+        elif weights := _open(last, model):
             yield weights
             del weights  # which holds files open
             skips, since = newest_only, time.monotonic()
 
 
-def _open(commit: Attempt, model: str | None) -> Weights | None:
-    if commit.has_diverged():
-        warnings.warn(f"passed over {commit.folder}, which is not finite", CheckpointWarning, 3)
+def _newer_than(last: Attempt | None, run: Run, skips: bool) -> Record | None:
+    """The current line's next commit or, with `skips`, its newest finite one."""
+    if last and not any(attempt > last for attempt in run.attempts()):
         return None
+    history = History(run)
+    found: list[Record] = []
+    for commit in takewhile(lambda commit: not last or commit.attempt > last, history):
+        if history.is_current(commit):
+            if skips and commit.is_finite:
+                return commit
+            found.append(commit)
+    return found[0 if skips else -1] if found else None
+
+
+def _open(commit: Attempt, model: str | None) -> Weights | None:
     try:
         opened = Opened([commit.folder], model)
         files = lay_out(opened.model, ExportOptions(live_dtypes=True)).weights

@@ -1,6 +1,7 @@
 """Which snapshot or checkpoint a restore tries next."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -9,6 +10,9 @@ from orchestrator.control.progress import track_progress
 from orchestrator.control.rank import Rank
 from orchestrator.errors import CheckpointError, format_list
 from orchestrator.formats.detect import is_ours, resolve_source
+from orchestrator.formats.ours.history import History, Record, records_of
+from orchestrator.formats.ours.lineage import Lineage
+from orchestrator.formats.ours.manifest import MANIFEST, Manifest
 from orchestrator.formats.ours.run import Attempt, Run, holds_commits
 from orchestrator.memory.finding import Kept, RunNote, Survey, leave_note
 from orchestrator.run.writer import RunWriter
@@ -45,47 +49,48 @@ class Memory(NamedTuple):
     note: RunNote
 
 
+Tried = Sequence[Kept | Attempt]
+
+
 @dataclass(frozen=True)
 class Choice:
     candidate: Kept | Attempt | Location | None
+    lineage: Lineage | None = None  # the candidate's, if it is ours
     is_warm_start: bool = False
     ignores_source: bool = False
     diverged: Sequence[Attempt] = ()  # newer ones that were passed over
     pruned: Sequence[Attempt] = ()  # those that were tried, and are gone since
-    committed: int = 0  # the step of the run's newest commit
+    committed: Record | None = None  # of a snapshot: the newest commit that it descends from
+    source_epoch: int = 0  # of a warm start: the last one of the run that it lies in
     notes: Sequence[str] = ()
 
 
 def choose(
-    rank: Rank,
-    writer: RunWriter,
-    memory: Memory | None,
-    request: RestoreRequest,
-    tried: Sequence[Kept | Attempt],
+    rank: Rank, writer: RunWriter, memory: Memory | None, request: RestoreRequest, tried: Tried
 ) -> Choice:
     """The best state but for `tried`, as the run is now: another job may be saving to it."""
-    run = writer.pooled()
-    commits = run.commits()
-    stored = [each for each in tried if isinstance(each, Attempt)]
+    history = History(writer.pooled())
     choice, notes = None, list[str]()
     if memory and not _names_a_commit(request.source, writer):
         is_own = request.source in (None, writer.run.folder)
-        step = request.step if is_own else None
-        rivals = [c for c in commits if c not in stored and step in (None, c.step)]
-        kept, notes = _newest_snapshot(memory, step, rivals, tried)
-        choice = kept and Choice(kept, ignores_source=not is_own)
-    choice = choice or _choose_stored(rank, writer, run, commits, request, stored)
-    return replace(choice, committed=commits[-1].step if commits else 0, notes=notes)
+        kept, notes = _newest_snapshot(memory, request.step if is_own else None, history, tried)
+        if kept:
+            ancestors = (c for c in history if c.lineage and kept.lineage.descends_from(c.lineage))
+            committed = next(ancestors, None)
+            choice = Choice(kept, kept.lineage, ignores_source=not is_own, committed=committed)
+    return replace(choice or _choose_stored(rank, writer, history, request, tried), notes=notes)
 
 
 def _newest_snapshot(
-    memory: Memory, step: int | None, rivals: list[Attempt], tried: Sequence[Kept | Attempt]
+    memory: Memory, step: int | None, history: History, tried: Tried
 ) -> tuple[Kept | None, list[str]]:
     """Unless storage has something newer. Also returns the warnings to give."""
     survey, run = Survey(memory.keepers), memory.note.run
     survey.keepers.ask_all(leave_note, memory.note)
+    rivals = (c for c in history.line() if c.attempt not in tried and step in (None, c.step))
+    rival = next((commit for commit in rivals if commit.is_finite), None)
     # A load that meets damage has overwritten weights, and then it is too late to start from 0.
-    verify = not rivals or any(isinstance(each, Kept) for each in tried)
+    verify = not rival or any(isinstance(each, Kept) for each in tried)
     whole = (kept for kept in survey.whole(run, verify) if kept not in tried)
     kept = next((kept for kept in whole if step in (None, kept.step)), None)
     notes = [f"a snapshot in the memory of {node} is damaged" for node in set(survey.damaged)]
@@ -93,9 +98,9 @@ def _newest_snapshot(
         notes.append(
             "no snapshot in memory is whole any more, so the steps since the last save are lost"
         )
-    if kept and any(not (kept.is_newer_than(c) or c.has_diverged()) for c in reversed(rivals)):
+    if not kept or (rival and not kept.is_newer_than(rival.attempt)):
         return None, notes
-    return kept, notes
+    return kept if step is not None or kept.is_current(history) else None, notes
 
 
 def _names_a_commit(source: Location | None, writer: RunWriter) -> bool:
@@ -106,58 +111,75 @@ def _names_a_commit(source: Location | None, writer: RunWriter) -> bool:
 
 
 def _choose_stored(
-    rank: Rank,
-    writer: RunWriter,
-    run: Run,
-    commits: list[Attempt],
-    request: RestoreRequest,
-    tried: Sequence[Attempt],
+    rank: Rank, writer: RunWriter, history: History, request: RestoreRequest, tried: Tried
 ) -> Choice:
-    source = request.source
-    if not commits:
+    source, step = request.source, request.step
+    if not history:
         writer.check_not_deleted()
-    if source and source.parent == writer.run.folder and holds_commits(source):
-        inside = [commit for commit in commits if commit.within == source.name]
-        if inside:
-            return _best(inside, run.folder, request.step, tried, is_asked_for=True)
-    if source and _names_a_commit(source, writer):
-        named = [commit for commit in commits if commit.name == source.name]
-        if not named:
-            steps = _format_steps(commits)
-            raise CheckpointError(f"{source} is no committed checkpoint; its run has: {steps}")
-        return _best(named, run.folder, request.step, tried, is_asked_for=True)
     if source is None or source == writer.run.folder:
-        return _best(commits, run.folder, request.step, tried)
-    if commits:
-        return replace(_best(commits, run.folder, None, tried), ignores_source=True)
+        return _best(history, step, tried)
+    is_inside = source.parent == writer.run.folder and holds_commits(source)
+    if is_inside and (inside := [c for c in history if c.attempt.within == source.name]):
+        return _best(history, step, tried, among=inside)
+    if _names_a_commit(source, writer):
+        if not (named := [commit for commit in history if commit.attempt.name == source.name]):
+            steps = _format_steps(history)
+            raise CheckpointError(f"{source} is no committed checkpoint; its run has: {steps}")
+        return _best(history, step, tried, among=named)
     source = rank.disks.pool(source, {}, str(source))
-    if commits := Run(source).commits():
-        return replace(_best(commits, source, request.step, tried), is_warm_start=True)
+    if history and not _goes_further(source, history, request, tried):
+        return replace(_best(history, None, tried), ignores_source=True)
+    return replace(_warm_start(source, request, tried), is_warm_start=True)
+
+
+def _goes_further(source: Location, own: History, request: RestoreRequest, tried: Tried) -> bool:
+    """Whether the source is a copy of this run that has later steps than the run's own folder."""
+    if request.weights_only or request.step is not None or not own.head:
+        return False
+    with suppress(CheckpointError, OSError):  # a warm start's source may be long gone
+        theirs = _best(History(Run(source)), None, tried).lineage
+        return bool(theirs and theirs != own.head and theirs.descends_from(own.head))
+    return False
+
+
+def _warm_start(source: Location, request: RestoreRequest, tried: Tried) -> Choice:
+    if history := History(Run(source)):
+        return replace(_best(history, request.step, tried), source_epoch=history.run.latest_epoch())
     if request.step is not None and not (request.resume and not is_ours(source)):
         raise CheckpointError(f"step= picks among a run's checkpoints, but {source} is no run")
-    return Choice(resolve_source(source)[-1], is_warm_start=True)
+    place = resolve_source(source)[-1]
+    if not (is_ours(place) and (place / MANIFEST).is_file()):
+        return Choice(place)
+    attempt = Attempt.named(place.name, place.parent)
+    for commit in records_of(attempt)[:1] if attempt else ():
+        epoch = Run(place.parent).latest_epoch()
+        return Choice(commit.attempt.folder, commit.lineage, source_epoch=epoch)
+    manifest = Manifest.read(place)  # its folder was renamed
+    return Choice(place, manifest.lineage, source_epoch=manifest.epoch)
 
 
 def _best(
-    commits: list[Attempt],
-    run: Location,
-    step: int | None,
-    tried: Sequence[Attempt],
-    is_asked_for: bool = False,
+    history: History, step: int | None, tried: Tried, among: Sequence[Record] | None = None
 ) -> Choice:
-    if step is not None and all(commit.step != step for commit in commits):
-        raise CheckpointError(
-            f"{run} has no checkpoint of step {step}; it has: {_format_steps(commits)}"
-        )
-    pruned = [attempt for attempt in tried if not attempt.is_committed()]
+    """The line's newest finite commit. One that the user names may be any, but the line's first."""
+    candidates: Iterable[Record] = history.line()
+    if is_named := (step is not None or among is not None):
+        commits = among or history.oldest_first()[::-1]
+        if not (named := [commit for commit in commits if step in (None, commit.step)]):
+            raise CheckpointError(
+                f"{history.run.folder} has no checkpoint of step {step}; it has: "
+                f"{_format_steps(commits)}"
+            )
+        candidates = [commit for commit in named if history.is_current(commit)] or named
+    pruned = [each for each in tried if isinstance(each, Attempt) and not each.is_committed()]
     diverged: list[Attempt] = []
-    for commit in track_progress(reversed(commits)):
-        if commit not in tried and step in (None, commit.step):
-            if step is not None or is_asked_for or not commit.has_diverged():
-                return Choice(commit, diverged=diverged, pruned=pruned)
-            diverged.append(commit)
+    for commit in track_progress(candidates):
+        if commit.attempt not in tried:
+            if is_named or commit.is_finite:
+                return Choice(commit.attempt, commit.lineage, diverged=diverged, pruned=pruned)
+            diverged.append(commit.attempt)
     return Choice(None, diverged=diverged, pruned=pruned)
 
 
-def _format_steps(commits: list[Attempt]) -> str:
-    return format_list([str(commit.step) for commit in reversed(commits)]) or "none"
+def _format_steps(commits: Iterable[Record]) -> str:
+    return format_list([str(commit.step) for commit in commits]) or "none"

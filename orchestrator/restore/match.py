@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from orchestrator.formats.ours.manifest import Metric, Uptime
+from orchestrator.formats.ours.manifest import Manifest, Metric
 from orchestrator.restore.mismatches import Mismatches
 from orchestrator.restore.models import ModelMatch
 from orchestrator.state.optimizer import Entries
@@ -31,4 +31,4 @@ class Match:
     documents: dict[str, Any] = field(default_factory=dict)  # decoded, by name
     skip: frozenset[str] = frozenset()
     branches_rng: bool = False  # whether the run goes on, but with no saved RNG for this rank
-    uptime: Uptime = field(default=Uptime())
+    manifest: Manifest | None = None  # if it is ours

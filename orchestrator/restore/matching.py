@@ -25,6 +25,7 @@ from orchestrator.restore.models import ModelMatch, match_model
 from orchestrator.restore.optimizers import match_optimizers
 from orchestrator.restore.schedulers import Scheduled
 from orchestrator.restore.targets import Targets
+from orchestrator.state.gradients import GRADIENTS
 from orchestrator.state.optimizer_set import OptimizerSet
 from orchestrator.state.training_state import RNG
 from orchestrator.storage import Location
@@ -55,7 +56,7 @@ def _match_ours(
     manifest, mismatches = checkpoint.manifest, Mismatches(request.strict)
     restored = Restored(manifest.step, str(checkpoint.folder), manifest.metrics)
     found = Match(restored, request.weights_only, mismatches, checkpoint.entries)
-    found.uptime, found.skip = manifest.uptime, request.skip
+    found.manifest, found.skip, mismatches.id = manifest, request.skip, manifest.lineage.id
     if manifest.non_finite:
         mismatches.notes.add(f"it has diverged: {format_names(manifest.non_finite)} are not finite")
     stored = StoredDocuments(checkpoint, rank, targets.gpu)
@@ -167,6 +168,8 @@ def _match_documents(found: Match, targets: Targets, stored: StoredDocuments, ra
             found.branches_rng = mismatches.has_new_seeds = not stored.is_own(name)
             if not found.branches_rng:
                 found.documents[name] = stored.read(name, stored.versions(name)[0])
+        elif name == GRADIENTS:
+            _match_gradients(found, stored)
         elif saved_as not in stored.names:
             if kind != "engine":
                 mismatches.missing.add(key)
@@ -187,6 +190,19 @@ def _match_documents(found: Match, targets: Targets, stored: StoredDocuments, ra
     for kind in ("optimizer/", "state/"):
         unused = (name for name in stored.under(kind) if kind + name not in used)
         mismatches.unused |= {name.removeprefix("optimizer.") for name in unused}
+
+
+def _match_gradients(found: Match, stored: StoredDocuments) -> None:
+    if GRADIENTS not in stored.names:  # as in formats 1 and 2
+        return
+    rank, *others = stored.versions(GRADIENTS)
+    fault = "it was saved in the middle of gradient accumulation, with gradients that"
+    if others and not stored.is_own(GRADIENTS):
+        found.mismatches.cannot_go_on[GRADIENTS] = f"{fault} only its {stored.ranks} ranks can use"
+    elif (state := stored.read(GRADIENTS, rank)) is None:
+        found.mismatches.cannot_go_on[GRADIENTS] = f"{fault} could not be saved"
+    else:
+        found.documents[GRADIENTS] = state
 
 
 def _saved_name(optimizers: OptimizerSet, stored: StoredDocuments, is_alone: bool) -> str:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from orchestrator.control.dag import Decision, DecisionContext
-from orchestrator.errors import CheckpointError, format_list, format_names
+from orchestrator.errors import CheckpointError, format_list, format_names, format_ranks
 from orchestrator.tensors.regions import Shape
 from orchestrator.tensors.shares import Shares, digests_of
 
@@ -21,6 +21,7 @@ class Mismatches:
 
     strict: bool
     # Errors.
+    id: str | None = None  # of the checkpoint, if ranks differ in it
     wrong_shape: set[str] = field(default_factory=set)
     refusals: set[str] = field(default_factory=set)
     cannot_go_on: dict[str, str] = field(default_factory=dict)  # why, by the name to skip
@@ -59,6 +60,11 @@ class Leftovers(NamedTuple):
 def check_match(reports: Mapping[int, Mismatches], context: DecisionContext) -> Decision[list[str]]:
     """Raise if the checkpoint does not fit. Otherwise decide on the warnings to give."""
     ranks = reports.values()
+    if others := [rank for rank, own in reports.items() if own.id != reports[0].id]:
+        raise CheckpointError(
+            f"rank 0 and {format_ranks(others)} see different checkpoints at this path. Copy the "
+            "same one to all nodes, or name one on shared storage."
+        )
     choices = _union(own.choices for own in ranks)
     if unknown := reports[0].skip.difference(choices):
         raise CheckpointError(

@@ -1,7 +1,9 @@
 """A restore: choose, then load together. Damage moves every rank back one checkpoint."""
 
 import operator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from orchestrator.control import runner
@@ -21,6 +23,8 @@ from orchestrator.restore.matching import match
 from orchestrator.restore.mismatches import check_leftovers, check_match
 from orchestrator.restore.targets import arrive, transfer
 from orchestrator.run.writer import RunWriter
+from orchestrator.state.dicts import Refill
+from orchestrator.state.divergence import USERS_DOCUMENTS, Baseline, numbers_in
 from orchestrator.state.training_state import TrainingState
 from orchestrator.storage import Location
 
@@ -48,7 +52,12 @@ def choose_plan(
 
 
 def load_plan(
-    call: str, rank: Rank, state: TrainingState, folder: Location, request: RestoreRequest
+    call: str,
+    rank: Rank,
+    state: TrainingState,
+    folder: Location,
+    request: RestoreRequest,
+    on_load: Callable[[Match], Match],
 ) -> Plan[tuple[Match, list[str]]]:
     """Returns what was loaded, and the warnings to give. A misfit on any rank loads nothing."""
     plan = PlanBuilder(call, label="restore")
@@ -58,53 +67,104 @@ def load_plan(
         targets = plan.step(arrive, state, thread=TRAINING)
     matched = plan.step(match, rank, targets, folder, request)
     notes = plan.decide(check_match, matched.map(lambda matched: matched.mismatches))
-    loaded = plan.step(load, rank, targets, folder, matched, after=[notes])
+    loaded = plan.step(load, rank, targets, folder, matched.map(on_load), after=[notes])
     applied = plan.step(apply, targets, matched, loaded, thread=TRAINING, collective=True)
     notes = combine(operator.add, notes, plan.decide(check_leftovers, applied))
     plan.on_end(TrainingState.drop_host_copies, state)
     return plan.build(combine(lambda a, b: (a, b), matched, notes))
 
 
-def restore(
-    session: Session,
-    state: TrainingState,
-    writer: RunWriter,
-    memory: Memory | None,
-    request: RestoreRequest,
-) -> Result:
-    rank = session.rank
-    call = request.format_call(rank.disks)
-    faults: dict[Kept | Attempt, str] = {}
-    while True:
-        choice = runner.run(session, choose_plan(call, rank, writer, memory, request, [*faults]))
-        damaged = {each: why for each, why in faults.items() if each not in choice.pruned}
-        if not choice.is_warm_start:
-            writer.damaged.update(each for each in damaged if isinstance(each, Attempt))
-        if (candidate := choice.candidate) is None or len(choice.pruned) >= MOST_REREADS:
-            _check_is_new(call, choice, list(damaged.values()))
-            return Result(0, None, [f"starting from step 0: {note}" for note in choice.notes])
-        folder = _folder_of(candidate, memory, rank)
-        # The arguments describe the warm start. A run with saves of its own just resumes.
-        wanted = RestoreRequest() if choice.ignores_source else request
-        try:
-            loaded, notes = runner.run(session, load_plan(call, rank, state, folder, wanted))
-            break
-        except DamageError as damage:
-            fault = str(damage).removeprefix(f"{call} failed ")
-            if isinstance(candidate, Location):
-                raise _nothing_loads(call, [fault]) from None
-            faults[candidate] = fault
+class Restorer:
+    """A Checkpointer's restores. It remembers a failure, after which nothing may be saved."""
 
-    passed_over = [f"passed over a damaged checkpoint {fault}" for fault in damaged.values()]
+    def __init__(self, session: Session, writer: RunWriter) -> None:
+        self.has_failed = False
+        self._session, self._writer = session, writer
+        self._is_overwritten = False  # some of the live state, by a load that did not finish
+
+    def restore(
+        self, state: TrainingState, memory: Memory | None, request: RestoreRequest
+    ) -> Result:
+        self.has_failed = True
+        result = self._load_best(state, memory, request)
+        self.has_failed = self._is_overwritten = False
+        return result
+
+    def _load_best(
+        self, state: TrainingState, memory: Memory | None, request: RestoreRequest
+    ) -> Result:
+        session, rank, writer = self._session, self._session.rank, self._writer
+        call = request.format_call(rank.disks)
+        faults: dict[Kept | Attempt, str] = {}
+        while True:
+            choosing = choose_plan(call, rank, writer, memory, request, [*faults])
+            choice = runner.run(session, choosing)
+            damaged = {each: why for each, why in faults.items() if each not in choice.pruned}
+            if not choice.is_warm_start:
+                writer.damaged.update(each for each in damaged if isinstance(each, Attempt))
+            if (candidate := choice.candidate) is None or len(choice.pruned) >= MOST_REREADS:
+                _check_is_new(call, choice, list(damaged.values()), self._is_overwritten)
+                return Result(0, None, [f"starting from step 0: {note}" for note in choice.notes])
+            folder = _folder_of(candidate, memory, rank)
+            # The arguments describe the warm start. A run with saves of its own just resumes.
+            wanted = RestoreRequest() if choice.ignores_source else request
+            loading = load_plan(call, rank, state, folder, wanted, partial(self._begin_load, state))
+            try:
+                loaded, notes = runner.run(session, loading)
+            except DamageError as damage:
+                fault = str(damage).removeprefix(f"{call} failed ")
+                if isinstance(candidate, Location):
+                    raise _nothing_loads(call, [fault]) from None
+                faults[candidate] = fault
+                continue
+            notes = [*_passed_over(choice, damaged.values(), request), *choice.notes, *notes]
+            return self._go_on_from(choice, loaded, [f"restoring {folder}: {n}" for n in notes])
+
+    def _begin_load(self, state: TrainingState, matched: Match) -> Match:
+        self._is_overwritten, state.baseline = True, _baseline_of(matched)
+        return matched
+
+    def _go_on_from(self, choice: Choice, loaded: Match, notes: list[str]) -> Result:
+        writer, lineage, done = self._writer, choice.lineage, loaded.restored.step or 0
+        uptime = (
+            loaded.manifest.uptime if loaded.manifest and not choice.is_warm_start else Uptime()
+        )
+        if choice.is_warm_start and loaded.is_weights_only:
+            writer.descend_from(None, None)
+            return Result(0, loaded.restored, notes)
+        if isinstance(snapshot := choice.candidate, Kept):
+            commit = choice.committed
+            writer.descend_from(lineage, commit.id if commit else snapshot.lineage.parent)
+            writer.sort_after(*snapshot.after)
+            restored, committed = replace(loaded.restored, tier="memory"), commit and commit.step
+            return Result(done, restored, notes, snapshot, committed or 0, uptime)
+        writer.descend_from(lineage, lineage.id if lineage else None)
+        writer.sort_after(choice.source_epoch + 1, 0)
+        return Result(done, loaded.restored, notes, None, done, uptime)
+
+
+def _baseline_of(matched: Match) -> Baseline:
+    """What the checkpoint had finite must stay so. Formats 1 and 2 do not tell what that was."""
+    manifest = matched.manifest
+    if not manifest or manifest.version < 3 or manifest.non_finite:
+        return Baseline()
+    states = {f"module/{m.live.name}/{k}": v for m in matched.models for k, v in m.objects.items()}
+    states |= {n: state for n, state in matched.documents.items() if n.startswith(USERS_DOCUMENTS)}
+    states = {n: each.state if isinstance(each, Refill) else each for n, each in states.items()}
+    numbers = (key for name, state in states.items() for key, _ in numbers_in(state, name))
+    buffers = (name for name in manifest.state_ranks if name.startswith("buffer/"))
+    return Baseline([*matched.entries, *buffers, *numbers], manifest.expected_non_finite)
+
+
+def _passed_over(choice: Choice, faults: Iterable[str], request: RestoreRequest) -> Iterator[str]:
+    yield from (f"passed over a damaged checkpoint {fault}" for fault in faults)
     if choice.diverged:
-        passed_over.append(f"passed over {_describe_diverged(choice)}")
-    notes = [f"restoring {folder}: {note}" for note in (*passed_over, *choice.notes, *notes)]
-    done = 0 if choice.is_warm_start and loaded.is_weights_only else loaded.restored.step or 0
-    if isinstance(candidate, Kept):
-        restored = replace(loaded.restored, tier="memory")
-        return Result(done, restored, notes, candidate, choice.committed, loaded.uptime)
-    uptime = Uptime() if choice.is_warm_start else loaded.uptime
-    return Result(done, loaded.restored, notes, None, done, uptime)
+        yield f"passed over {_describe_diverged(choice)}"
+    if choice.ignores_source:
+        yield (
+            f"passed over the source {request.source}, since this run has saves of its own. To "
+            "start from the source again, name a new run folder."
+        )
 
 
 def _folder_of(candidate: Kept | Attempt | Location, memory: Memory | None, rank: Rank) -> Location:
@@ -114,7 +174,7 @@ def _folder_of(candidate: Kept | Attempt | Location, memory: Memory | None, rank
     return candidate.folder if isinstance(candidate, Attempt) else candidate
 
 
-def _check_is_new(call: str, choice: Choice, faults: list[str]) -> None:
+def _check_is_new(call: str, choice: Choice, faults: list[str], is_overwritten: bool) -> None:
     """A run that has checkpoints never starts again from 0."""
     if faults:
         raise _nothing_loads(call, faults)
@@ -125,6 +185,11 @@ def _check_is_new(call: str, choice: Choice, faults: list[str]) -> None:
         )
     if choice.pruned:
         raise CheckpointError(f"{call} failed: {PRUNED_TOO_FAST}")
+    if is_overwritten:
+        raise CheckpointError(
+            f"{call} found nothing to load, and a failed restore has overwritten part of the "
+            "model. To start from step 0, build the model and a Checkpointer anew."
+        )
 
 
 def _nothing_loads(call: str, faults: list[str]) -> CheckpointError:

@@ -1,15 +1,21 @@
-"""Runs `on_commit` for one commit after another, beside training and later saves."""
+"""Runs `on_commit` for one commit after another, beside training and later saves.
+
+A marker in the run says that a call has yet to return, so that the next job can make it again.
+"""
 
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
-from orchestrator.errors import CheckpointError, describe
+from orchestrator.errors import CheckpointError, describe, printable
+from orchestrator.formats.ours.history import records_of
+from orchestrator.formats.ours.lineage import Lineage
 from orchestrator.formats.ours.manifest import Metric
-from orchestrator.formats.ours.run import Attempt
+from orchestrator.formats.ours.run import Attempt, Run
 from orchestrator.util.threads import spawn
 from orchestrator.util.waiting import wait_with_notices
 
@@ -23,6 +29,8 @@ class Commit:
     step: int
     path: str
     metrics: dict[str, Metric]
+    id: str
+    parent: str | None
 
 
 class CommitHook:
@@ -41,12 +49,29 @@ class CommitHook:
         with self._lock:
             return tuple(attempt.name for attempt in self._held)
 
-    def add(self, attempt: Attempt, metrics: dict[str, Metric]) -> None:
+    def catch_up(self, run: Run) -> None:
+        """Make the calls that earlier jobs did not see to their end."""
+        if not (self._function and (names := run.awaiting_hook())):
+            return
+        attempts = [attempt for attempt in run.attempts() if attempt.name in names]
+        for name in names - {attempt.name for attempt in attempts}:
+            _forget(run, name)
+        for commit in (commit for attempt in attempts for commit in records_of(attempt)):
+            if commit.lineage and not commit.is_damaged:
+                self.add(commit.attempt, commit.lineage, commit.metrics)
+
+    def expect(self, attempt: Attempt) -> None:
+        """Before the commit, so that no crash can come between that and its marker."""
+        if self._function:
+            Run(attempt.run).hook_marker(attempt.name).claim()
+
+    def add(self, attempt: Attempt, lineage: Lineage, metrics: Mapping[str, Metric]) -> None:
         if not self._function:
             return
-        call = partial(self._function, Commit(attempt.step, str(attempt.folder), dict(metrics)))
+        commit = Commit(attempt.step, str(attempt.folder), {**metrics}, lineage.id, lineage.parent)
+        call = partial(self._function, commit)
         with self._lock:
-            if len(self._held) == _BACKLOG:
+            if sum(not each.done() for each in self._calls) == _BACKLOG:
                 log.warning("on_commit is slower than saving: %d checkpoints wait for it", _BACKLOG)
             self._held[attempt] = False
             self._calls = {each: step for each, step in self._calls.items() if not each.done()}
@@ -87,14 +112,22 @@ class CommitHook:
         except BaseException as error:
             failure = CheckpointError(
                 f"on_commit of step {attempt.step} raised {describe(error)}. The checkpoint "
-                "itself is committed."
+                "itself is committed. It stays, and the next job calls on_commit for it again."
             )
             failure.__cause__ = error
+            log.error("%s", printable(failure))
             self._failures.append(failure)
+            return
+        _forget(Run(attempt.run), attempt.name)
         with self._lock:
             is_expired = self._held.pop(attempt)
         if is_expired:
             attempt.delete()  # if this fails, so will the next save's pruning
+
+
+def _forget(run: Run, name: str) -> None:
+    with suppress(OSError, CheckpointError):  # a marker that stays only repeats a call
+        run.hook_marker(name).remove()
 
 
 def _is_done(future: Future[None], seconds: float) -> bool:

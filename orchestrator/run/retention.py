@@ -1,57 +1,57 @@
 """Which checkpoints of a run may be deleted."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import re
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from orchestrator.errors import CheckpointError, DamageError
 from orchestrator.formats.ours.checkpoint import Checkpoint
-from orchestrator.formats.ours.manifest import Manifest, Metric
+from orchestrator.formats.ours.history import History, Record
 from orchestrator.formats.ours.run import Attempt, Run
-from orchestrator.util.threads import prefetch_map
+from orchestrator.util.units import parse_count
 
-_ALWAYS_REREAD = 16  # of the newest commits
-
-
-class Verdict(NamedTuple):
-    """What retention needs of a manifest."""
-
-    metrics: Mapping[str, Metric]
-    non_finite: bool
-
-
-Verdicts = dict[Attempt, Verdict]
+_BEST = re.compile(r"(.+?)\s*:\s*(min|max)(?:\s*:\s*([0-9]{1,9}))?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Best:
     metric: str
-    direction: str = "min"
+    direction: str
     count: int = 1
 
     @classmethod
     def parse(cls, value: Any) -> "Best":
-        parts = (value,) if isinstance(value, str) else value
-        if isinstance(parts, tuple | list) and 1 <= len(parts) <= 3:
-            best = cls(*parts)
-            if isinstance(best.metric, str) and best.direction in ("min", "max"):
-                _check_count("the count of keep_best", best.count)
-                return best
+        """From `("loss", "min", 3)` or `"loss:min:3"`, with or without the count."""
+        parts = value
+        if isinstance(value, str) and (found := _BEST.fullmatch(value.strip())):
+            parts = found[1], found[2], int(found[3] or 1)
+        match parts:
+            case [str(metric), str(direction), *count] if len(count) < 2:
+                if (direction := direction.lower()) in ("min", "max"):
+                    number = parse_count("the count of keep_best", count[0] if count else 1)
+                    return cls(metric, direction, number)
         raise CheckpointError(
-            f"keep_best={value!r} is not understood; write it like ('loss', 'min') or "
-            "('accuracy', 'max', 3)"
+            f"keep_best={value!r} must name a metric and say whether its lowest or highest value "
+            "is best. Write it like 'loss:min', or 'accuracy:max:3' for the best three."
         )
 
-    def pick(self, manifests: Verdicts) -> list[Attempt]:
-        sign = 1 if self.direction == "min" else -1
-        scored = [
-            (sign * score, attempt)
-            for attempt, manifest in manifests.items()
-            if isinstance(score := manifest.metrics.get(self.metric), int | float)
-            and not math.isnan(score)
-        ]
-        return [attempt for _, attempt in sorted(scored)[: self.count]]
+    def score(self, commit: Record) -> float | None:
+        """Lower is better. None if the commit cannot be ranked."""
+        value = commit.metrics.get(self.metric)
+        if not (isinstance(value, int) or (isinstance(value, float) and math.isfinite(value))):
+            return None
+        return value if self.direction == "min" else -value
+
+    def pick(self, commits: Sequence[Record]) -> list[Record]:
+        scored = [(s, i) for i, each in enumerate(commits) if (s := self.score(each)) is not None]
+        return [commits[index] for _, index in sorted(scored)[: self.count]]
+
+    def unranked(self, commits: Sequence[Record]) -> Sequence[Record]:
+        """Those since the last one that was ranked. With a mistyped metric, that is all of them."""
+        ranked = (index for index, each in enumerate(commits, 1) if self.score(each) is not None)
+        return commits[max(ranked, default=0) :]
 
 
 @dataclass(frozen=True)
@@ -63,61 +63,69 @@ class Retention:
     every: int | None = None
     last_is_total: bool = False  # the best count towards `last`, as in the Trainer
 
-    def __post_init__(self) -> None:
-        _check_count("keep_total" if self.last_is_total else "keep_last", self.last)
-        _check_count("keep_every", self.every)
-
     @classmethod
-    def parse(
-        cls, last: int | None, total: int | None, best: Any, every: int | None
-    ) -> "Retention":
+    def parse(cls, last: Any, total: Any, best: Any, every: Any) -> "Retention":
         """From the `keep_*` arguments."""
         if last is not None and total is not None:
             raise CheckpointError("keep_total takes the place of keep_last; give one of them")
-        rule = None if best is None else Best.parse(best)
-        return cls(last if total is None else total, rule, every, last_is_total=total is not None)
+        given = {"keep_last": last, "keep_total": total, "keep_every": every}
+        last, total, every = (None if v is None else parse_count(k, v) for k, v in given.items())
+        return cls(last or total, None if best is None else Best.parse(best), every, bool(total))
 
     def __bool__(self) -> bool:
         return any((self.last, self.best, self.every))
 
-    def expired(
-        self, run: Run, corrupt: Collection[Attempt] = (), known: Verdicts | None = None
-    ) -> list[Attempt]:
-        """`corrupt` are commits that the caller has found damaged.
-
-        In `known` it remembers manifests from call to call, except for the newest and the best:
-        those are why others may go.
-        """
-        if not self:
-            return []
-        known = {} if known is None else known
-        for attempt in (
-            *list(known)[-_ALWAYS_REREAD:],
-            *(self.best.pick(known) if self.best else ()),
-        ):
-            known.pop(attempt, None)
-        readable, damaged = _manifests(run, corrupt, known)
-        known.clear()
-        known.update(readable)
-        # With none that is finite, the infinities may well be meant.
-        intact = {attempt: m for attempt, m in readable.items() if not m.non_finite} or readable
-        # Those that have diverged are counted apart, so that they displace no finite one.
-        diverged = [attempt for attempt in readable if attempt not in intact]
-        surplus, diverged = diverged[: -(self.last or 1)], diverged[-(self.last or 1) :]
-        if not intact:
-            return []
-        recent = list(intact)[-(self.last or 1) :]
-        kept = {recent[-1], *(self.best.pick(intact) if self.best else ())}
-        for attempt in reversed(recent):
+    def kept(self, line: Sequence[Record]) -> list[Record]:
+        """What the rules keep of a line's sound commits. Both lists have the oldest first."""
+        if not (self and line):
+            return list(line)
+        recent = line[-(self.last or 1) :]
+        kept = {recent[-1], *(self.best.pick(line) if self.best else ())}
+        for commit in reversed(recent):
             if not self.last_is_total or len(kept) < len(recent):
-                kept.add(attempt)
-        if self.every:
-            # After a rollback a step is saved twice; the later one stands for it.
-            kept.update({a.step: a for a in intact if a.step % self.every == 0}.values())
-        # A damaged one takes no place. It stays as evidence until it would have aged out.
-        aged_out = [attempt for attempt in damaged + diverged if attempt < recent[0]]
-        doomed = [attempt for attempt in intact if attempt not in kept] + aged_out + surplus
-        return [attempt for attempt in sorted(doomed) if _is_ours(attempt)]
+                kept.add(commit)
+        kept.update(self.best.unranked(line) if self.best else (), self._milestones(line))
+        # Commits of one group share files, so damage to one file could take them all.
+        if len(kept) > 1 and len(groups := {commit.link_group for commit in kept}) == 1:
+            kept.update([commit for commit in line if commit.link_group not in groups][-1:])
+        return [commit for commit in line if commit in kept]
+
+    def expired(self, history: History, corrupt: Collection[Record] = ()) -> list[Attempt]:
+        """`corrupt` are commits that the caller has found damaged."""
+        if not (self and (head := history.head)):
+            return []
+        # The others are from before a job that never restored, or of a newer format.
+        own = [c for c in history.oldest_first() if c.lineage and c.lineage.run == head.run]
+        readable = [commit for commit in own if not (commit.is_damaged or commit in corrupt)]
+        line = [commit for commit in readable if history.is_current(commit)]
+        finite = [commit for commit in line if commit.is_finite]
+        # With none that is finite, the infinities may well be meant.
+        if not (sound := finite or line):
+            return []
+        kept, last = set(self.kept(sound)), self.last or 1
+
+        # What a rollback left behind has only the places that the line does not need yet.
+        abandoned = [c for c in reversed(readable) if c.is_finite and history.is_abandoned(c)]
+        spare = max(last - len(kept if self.last_is_total else sound), 0)
+        kept.update(abandoned[:spare] if finite else abandoned)
+
+        # Damaged and diverged commits take no place. They are evidence until they would age out.
+        judged = {*sound, *abandoned}
+        damaged = set(own).difference(readable)
+        diverged = [commit for commit in readable if commit not in judged][-last:]
+        oldest_recent = sound[-last:][0].attempt
+        kept.update(c for c in (*damaged, *diverged) if c.attempt > oldest_recent)
+        return [c.attempt for c in own if c not in kept and _is_ours(c.attempt)]
+
+    def _milestones(self, line: Sequence[Record]) -> Collection[Record]:
+        """For each multiple of `every`, the first commit at or past it."""
+        firsts: dict[int, Record] = {}
+        for commit in line if self.every else ():
+            interval = commit.step // (self.every or 1)
+            # Of a step that was saved twice, the later commit stands for it.
+            if (interval or not commit.step) and commit.step <= firsts.get(interval, commit).step:
+                firsts[interval] = commit
+        return firsts.values()
 
 
 def debris(attempts: Sequence[Attempt], before: Attempt) -> Iterator[Attempt]:
@@ -130,54 +138,26 @@ def prunable(run: Run, retention: Retention) -> tuple[list[Attempt], list[Attemp
 
     No job vouches for the newest commit here, so it is read whole before older ones are given up.
     """
-    attempts = run.attempts()
-    dead = list(debris(attempts, before=attempts[-1])) if attempts else []
-    corrupt: list[Attempt] = []
-    commits = run.commits()
-    if retention.best and commits and not retention.best.pick(_manifests(run)[0]):
+    history = History(run)
+    dead = list(debris(history.attempts, before=history.attempts[-1])) if history.attempts else []
+    line = [*history.line()] if retention else []
+    if line and (best := retention.best) and not best.pick(line):
         raise CheckpointError(
-            f"no checkpoint has a metric {retention.best.metric!r}; `orchestrator list` shows them"
+            f"no checkpoint has a metric {best.metric!r}; `orchestrator list` shows them"
         )
-    for commit in reversed(commits) if retention.expired(run) else ():
+    corrupt: list[Record] = []
+    for commit in line if retention.expired(history) else ():
         try:
-            Checkpoint(commit.folder).as_source().verify()
+            Checkpoint(commit.attempt.folder).as_source().verify()
         except (DamageError, FileNotFoundError) as error:
             corrupt.append(commit)
-            if len(corrupt) == len(commits) and commit.is_committed():
+            if len(corrupt) == len(line) and commit.attempt.is_committed():
                 raise CheckpointError(f"no commit is whole, so all of them stay: {error}") from None
             continue
-        if commit.has_diverged():
-            continue
-        if not commit.is_marked_damaged():
-            expired = retention.expired(run, corrupt)
-            return [old for old in expired if old < commit or old.has_diverged()], dead
+        if commit.is_finite and not commit.is_damaged:
+            awaited = run.awaiting_hook()
+            return [a for a in retention.expired(history, corrupt) if a.name not in awaited], dead
     return [], dead
-
-
-def _manifests(
-    run: Run, corrupt: Collection[Attempt] = (), known: Mapping[Attempt, Verdict] = {}
-) -> tuple[Verdicts, list[Attempt]]:
-    """The intact commits with their manifests, and the damaged ones."""
-    damaged = []
-
-    def judge(commit: Attempt) -> Verdict | None:
-        try:
-            if not commit.is_committed():
-                return None
-            if commit not in corrupt and not commit.is_marked_damaged():
-                manifest = Manifest.read(commit.folder)
-                return Verdict(manifest.metrics, bool(manifest.non_finite))
-        except DamageError:
-            pass
-        except (CheckpointError, FileNotFoundError):
-            return None  # of a newer format, or being deleted: not ours to judge
-        damaged.append(commit)
-        return None
-
-    verdicts = {commit: known.get(commit) for commit in run.attempts()}
-    new = [commit for commit, verdict in verdicts.items() if not verdict]
-    verdicts.update(zip(new, prefetch_map(judge, new, run.folder.readers(1)), strict=True))
-    return {commit: verdict for commit, verdict in verdicts.items() if verdict}, sorted(damaged)
 
 
 def _is_ours(attempt: Attempt) -> bool:
@@ -185,8 +165,3 @@ def _is_ours(attempt: Attempt) -> bool:
         return attempt.is_ours()
     except FileNotFoundError:
         return False
-
-
-def _check_count(name: str, value: Any) -> None:
-    if value is not None and (type(value) is not int or value < 1):
-        raise CheckpointError(f"{name} must be a whole number from 1 up, not {value!r}")

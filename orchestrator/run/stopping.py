@@ -1,6 +1,7 @@
 """How ranks agree to stop early or to save: together, and at the same step."""
 
 from collections.abc import Callable, Mapping
+from enum import IntEnum
 from typing import NamedTuple
 
 from orchestrator.control.dag import ARRIVE, TRAINING, Decision, DecisionContext
@@ -20,11 +21,20 @@ class Restarting(BaseException):
         self.is_resize = is_resize
 
 
+class Gradients(IntEnum):
+    """What a rank's gradients mean for a save that is due. The highest of all ranks counts."""
+
+    USED = 0
+    PENDING = 1  # the save waits for the optimizer's step
+    NOT_WORTH_WAITING = 2
+
+
 class Vote(NamedTuple):
     should_stop: bool
     due: Due | None = None
     has_failed: bool = False  # the save in flight
     hook_failure: str | None = None
+    gradients: Gradients = Gradients.USED
 
 
 def vote_plan(call: str, vote: Callable[[], Vote]) -> Plan[Vote]:
@@ -37,4 +47,5 @@ def _count(votes: Mapping[int, Vote], context: DecisionContext) -> Decision[Vote
     stop.is_polled = True
     stop.is_requested |= any(vote.should_stop for vote in votes.values())
     has_failed = any(vote.has_failed for vote in votes.values())
-    return Decision(Vote(stop.is_requested, votes[0].due, has_failed, votes[0].hook_failure))
+    gradients, first = max(vote.gradients for vote in votes.values()), votes[0]
+    return Decision(Vote(stop.is_requested, first.due, has_failed, first.hook_failure, gradients))

@@ -1,19 +1,35 @@
 """Begins, commits and prunes the checkpoints of one job, behind its epoch."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
+from itertools import chain
 from typing import NamedTuple
 
 from orchestrator.control.dag import Decision, DecisionContext, from_own_main
 from orchestrator.control.progress import track_progress
 from orchestrator.errors import CheckpointError
-from orchestrator.formats.ours.run import MARK, Attempt, Job, Run, newest_intact_commit
+from orchestrator.formats.ours.history import History, Record, Records
+from orchestrator.formats.ours.lineage import Lineage
+from orchestrator.formats.ours.manifest import Metric, Uptime
+from orchestrator.formats.ours.run import MARK, Attempt, Job, Run
 from orchestrator.formats.ours.shard import checksum
 from orchestrator.run.hooks import CommitHook
-from orchestrator.run.retention import Retention, Verdicts, debris
+from orchestrator.run.retention import Retention, debris
 from orchestrator.storage import Location
+
+_ALWAYS_REREAD = 16  # of the newest commits
+
+
+@dataclass(frozen=True)
+class SaveRequest:
+    step: int
+    sequence: int
+    lineage: Lineage
+    metrics: dict[str, Metric]
+    called_at: float
+    uptime: Uptime
 
 
 class Begun(NamedTuple):
@@ -24,8 +40,9 @@ class Begun(NamedTuple):
     step: int
     created: str
     previous: str | None  # the commit whose files may be reused, as a path within the run
-    was_deleted: bool = False  # the run's folder, since this job's last save
-    turn: int = 0  # says which part of a reused file is read back
+    link_group: str | None = None  # of that commit
+    notes: tuple[str, ...] = ()  # the warnings to give
+    link_depth: int = 0  # it says which part of a reused file is read back
 
 
 @dataclass(frozen=True)
@@ -35,8 +52,9 @@ class Target:
     attempt: Attempt
     created: str
     previous: Location | None
-    was_deleted: bool = False
-    turn: int = 0
+    link_group: str | None = None
+    notes: tuple[str, ...] = ()
+    link_depth: int = 0
 
     @classmethod
     def scratch(cls, folder: Location) -> "Target":
@@ -67,11 +85,15 @@ class RunWriter:
     folders: Mapping[str, str] = field(default_factory=dict)  # the run's path, by node
     hook: CommitHook = field(default_factory=CommitHook)
     damaged: set[Attempt] = field(default_factory=set)  # found by a restore, not yet marked
+    parent: str | None = None  # the id of the commit that was restored, or made last
     _sequence: int = 0
-    _saves: int = 0  # unlike `_sequence`, without the snapshots
-    _verdicts: Verdicts = field(default_factory=dict)
+    _known: Records = field(default_factory=dict)
     _epoch: int | None = None
+    _least_epoch: int = 1
     _previous: Attempt | None = None
+
+    def __post_init__(self) -> None:
+        self._lineage = Lineage.start(self.token)
 
     def next_sequence(self) -> int:
         """Every rank counts, so all get the same."""
@@ -82,51 +104,88 @@ class RunWriter:
     def sequence(self) -> int:
         return self._sequence
 
-    def follow(self, epoch: int, sequence: int) -> None:
-        """Have later saves sort after a snapshot, whose job may never have claimed its epoch."""
+    def next_lineage(self) -> Lineage:
+        """That of a new save or snapshot."""
+        self._lineage = self._lineage.child(self.parent)
+        return self._lineage
+
+    def descend_from(self, restored: Lineage | None, parent: str | None) -> None:
+        """Begin a branch after a restore. After one of weights alone, begin a line."""
+        branch, self.parent = self.next_token(), parent
+        self._lineage = restored.fork(branch) if restored else Lineage.start(branch)
+
+    def sort_after(self, epoch: int, sequence: int) -> None:
+        """For what was restored from memory or from a copy, and so is not in the run's folder."""
         if epoch > self.job.epoch_seen:
+            self._least_epoch = max(self._least_epoch, epoch)
             self._sequence = max(self._sequence, sequence)
 
     def position(self, step: int, sequence: int) -> Target:
         """Where a snapshot stands among the run's checkpoints. It takes no storage to tell."""
-        epoch = self._epoch or self.job.epoch_seen + 1
+        epoch = max(self._epoch or self.job.epoch_seen + 1, self._least_epoch)
         return Target(Attempt(epoch, sequence, step, self.run.folder), _now(), None)
 
     def next_token(self) -> str:
-        """A new name for an export, the same on every rank."""
+        """A new name for an export or a branch, the same on every rank."""
         self.token = checksum(self.token.encode())[: len(self.token)]
         return self.token
 
-    def begin(self, step: int, sequence: int, small_files: Iterable[str]) -> Begun:
-        self._epoch = self._epoch or self.run.claim_epoch(self.job)
+    def begin(self, request: SaveRequest, small_files: Iterable[str]) -> Begun:
+        if not self._epoch or self._epoch < self._least_epoch:
+            self._epoch = self.run.claim_epoch(self.job, self._least_epoch)
         self.run.check_not_superseded(self._epoch)
         was_deleted = not self.run.has_epoch(self._epoch)
         if was_deleted:
             self.run.reclaim_epoch(self._epoch)
-        attempt = Attempt(self._epoch, sequence, step, self.run.folder)
+        attempt = Attempt(self._epoch, request.sequence, request.step, self.run.folder)
         while self.damaged:
-            self._verdicts.clear()
+            self._known.clear()
             replace(self.damaged.pop(), run=self.run.folder).mark_damaged()
         # Before writing, so that a save that filled the disk does not starve the next.
-        attempts = self.run.attempts()
+        history = History(self.run, self._known)
+        attempts = history.attempts
         unseen = attempts[bisect_left(attempts, self._previous) if self._previous else 0 :]
         for dead in track_progress(debris(unseen, before=attempt)):
             # With node-local disks, a manifest on any one node is a commit.
             if not replace(dead, run=self.pooled().folder).is_committed():
                 dead.delete()
         self._previous = attempt
-        attempt.begin(small_files)
-        reusable = newest_intact_commit(attempts) if self.reuses else None
-        previous = reusable.path if reusable else None
-        self._saves += 1
-        turn = self._epoch + self._saves  # so that jobs of one save each take turns too
-        return Begun(self._epoch, sequence, step, _now(), previous, was_deleted, turn)
+        attempt.begin(small_files, request.lineage)
+        self.hook.expect(attempt)
+        new = Record(attempt, request.lineage, metrics=request.metrics, link_group=attempt.name)
+        source = self._link_source(history, new, request.lineage) if self.reuses else None
+        return Begun(
+            self._epoch,
+            request.sequence,
+            request.step,
+            _now(),
+            source.attempt.path if source else None,
+            source.link_group if source else None,
+            tuple(_warnings(history, request, was_deleted)),
+            source.link_depth + 1 if source else 0,
+        )
+
+    def _link_source(self, history: History, new: Record, lineage: Lineage) -> Record | None:
+        """The new commit shares no file with the newest other one that is to be kept."""
+
+        def is_ancestor(commit: Record) -> bool:
+            return commit.lineage is not None and lineage.descends_from(commit.lineage)
+
+        others: Iterable[Record] = (c for c in history if _is_sound(c) and is_ancestor(c))
+        if self.retention:
+            line = [c for c in history.oldest_first() if _is_sound(c) and is_ancestor(c)]
+            others = reversed(self.retention.kept([*line, new])[:-1])
+        strangers = (c for c in history if _is_sound(c) and not is_ancestor(c))
+        avoided = next((commit.link_group for commit in chain(others, strangers)), None)
+        return next((c for c in history if not c.is_damaged and c.link_group != avoided), None)
 
     def target(self, begun: Begun) -> Target:
         folder = self.run.folder
         attempt = Attempt(begun.epoch, begun.sequence, begun.step, folder)
         previous = folder / begun.previous if begun.previous else None
-        return Target(attempt, begun.created, previous, begun.was_deleted, begun.turn)
+        return Target(
+            attempt, begun.created, previous, begun.link_group, begun.notes, begun.link_depth
+        )
 
     def check_not_deleted(self, attempt: Attempt | None = None) -> None:
         """The run, or the folder of a save in flight."""
@@ -144,9 +203,35 @@ class RunWriter:
 
     def prune(self, committed: Target, held: Collection[str]) -> None:
         self.run.check_not_superseded(committed.attempt.epoch)
-        for expired in track_progress(self.retention.expired(self.run, known=self._verdicts)):
+        # The newest and the best are why others may go, so those are read again each time.
+        known, best = [*self._known.values()], self.retention.best
+        for commit in (*known[-_ALWAYS_REREAD:], *(best.pick(known) if best else ())):
+            self._known.pop(commit.attempt.path, None)
+        history = History(self.run, self._known)
+        self._known = {c.attempt.path: c for c in history.oldest_first() if not c.is_damaged}
+        for expired in track_progress(self.retention.expired(history)):
             if expired.name not in held and not self.hook.delete_later(expired):
                 expired.delete()
+
+
+def _is_sound(commit: Record) -> bool:
+    return commit.is_finite and not commit.is_damaged
+
+
+def _warnings(history: History, request: SaveRequest, was_deleted: bool) -> Iterator[str]:
+    run, step = history.run.folder, request.step
+    if was_deleted:
+        yield (
+            f"the run {run} was deleted, moved or unmounted since the last save. Step {step} has "
+            "begun it anew."
+        )
+    if history.head and history.head.run != request.lineage.run:
+        last = next(history.line()).step
+        yield (
+            f"this job has not restored from {run}, so step {step} begins a new line, which "
+            f"restore() takes from now on. The earlier checkpoints stay; restore(step={last}) "
+            "goes back to them."
+        )
 
 
 def _now() -> str:

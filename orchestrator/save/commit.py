@@ -3,14 +3,14 @@
 import logging
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from orchestrator.control.messages import Timeline
 from orchestrator.control.progress import track_progress
 from orchestrator.control.rank import Rank
 from orchestrator.errors import CheckpointError, format_names, printable
-from orchestrator.formats.ours.manifest import MANIFEST, Manifest, Metric, Uptime
-from orchestrator.run.writer import Begun, RunWriter, Target
+from orchestrator.formats.ours.manifest import MANIFEST, Manifest
+from orchestrator.run.writer import Begun, RunWriter, SaveRequest, Target
 from orchestrator.save.reports import Collected, Committed, StoredFiles
 from orchestrator.save.snapshot import Snapshot
 from orchestrator.save.writing import SmallFiles
@@ -23,15 +23,6 @@ log = logging.getLogger("orchestrator")
 
 
 @dataclass(frozen=True)
-class SaveRequest:
-    step: int
-    sequence: int
-    metrics: dict[str, Metric]
-    called_at: float
-    uptime: Uptime
-
-
-@dataclass(frozen=True)
 class Contents:
     """All that was written, as a main rank knows it."""
 
@@ -41,7 +32,7 @@ class Contents:
 
 def begin(writer: RunWriter, request: SaveRequest, leased: Leased[Snapshot]) -> Begun:
     with leased.lease() as snapshot:
-        return writer.begin(request.step, request.sequence, snapshot.small_files)
+        return writer.begin(request, snapshot.small_files)
 
 
 def commit(
@@ -56,14 +47,18 @@ def commit(
     writer.check_not_deleted(target.attempt)
     _check_and_sync(target.folder, contents)
     manifest = make_manifest(rank, target, contents, request, timeline)
+    own = StoredFiles.join([contents.ranks.on_this_disk, contents.main.files])
+    # The copies of another node's shards may be links too.
+    if target.link_group is not None and (own.reused_bytes or writer.mirrors):
+        manifest = replace(manifest, link_group=target.link_group, link_depth=target.link_depth)
     target.attempt.commit(manifest)
-    writer.hook.add(target.attempt, manifest.metrics)
+    writer.parent = request.lineage.id
+    writer.hook.add(target.attempt, request.lineage, manifest.metrics)
 
     step, stall, took = request.step, contents.ranks.stall, time.monotonic() - request.called_at
     message = "step %d: %s, stall %.3f s, committed after %.2f s, %s"
     message += " (NOT FINITE)" if manifest.non_finite else ""
     log.info(message, step, format_size(manifest.size), stall, took, printable(target.folder))
-    own = StoredFiles.join([contents.ranks.on_this_disk, contents.main.files])
     slowest = contents.ranks.slowest_rank
     counts = (own.written_bytes, own.reused_bytes)
     notes = tuple(_warnings(target, manifest))
@@ -71,11 +66,7 @@ def commit(
 
 
 def _warnings(target: Target, manifest: Manifest) -> Iterator[str]:
-    if target.was_deleted:
-        yield (
-            f"the run {target.attempt.run} was deleted, moved or unmounted since the last save. "
-            f"Step {manifest.step} has begun it anew."
-        )
+    yield from target.notes
     if manifest.non_finite:
         yield (
             f"step {manifest.step} has diverged: {format_names(manifest.non_finite)} are not "
@@ -86,8 +77,6 @@ def _warnings(target: Target, manifest: Manifest) -> Iterator[str]:
 
 def commit_to_scratch(rank: Rank, target: Target, contents: Contents) -> None:
     """For an export alone. It is in no run, so there is no other job to fence."""
-    if keys := contents.ranks.non_finite:
-        log.warning("exporting weights that are not finite: %s", printable(format_names(keys)))
     _check_and_sync(target.folder, contents)
     (target.folder / MANIFEST).write_atomic(
         make_manifest(rank, target, contents, None, {}).encode()
@@ -97,12 +86,12 @@ def commit_to_scratch(rank: Rank, target: Target, contents: Contents) -> None:
 def make_manifest(
     rank: Rank, target: Target, contents: Contents, request: SaveRequest | None, timeline: Timeline
 ) -> Manifest:
-    return Manifest(
+    manifest = Manifest(
         step=target.attempt.step,
         epoch=target.attempt.epoch,
         sequence=target.attempt.sequence,
         created=target.created,
-        metrics=request.metrics if request else {},
+        metrics={},
         nodes=list(rank.world.nodes),
         parameters=contents.main.parameters,
         models=contents.main.models,
@@ -112,8 +101,14 @@ def make_manifest(
         timeline=timeline,
         per_rank=contents.ranks.per_rank,
         non_finite=contents.ranks.non_finite,
+        expected_non_finite=contents.ranks.expected_non_finite,
         omitted=contents.ranks.omitted,
-        uptime=request.uptime if request else Uptime(),
+    )
+    if not request:
+        return manifest
+    own = request.lineage
+    return replace(
+        manifest, metrics=request.metrics, uptime=request.uptime, lineage=own, link_group=own.id
     )
 
 

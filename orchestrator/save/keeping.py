@@ -14,8 +14,8 @@ from orchestrator.errors import CheckpointError, format_names
 from orchestrator.formats.ours.manifest import MANIFEST
 from orchestrator.formats.ours.shard import checksum
 from orchestrator.memory.finding import RunNote, format_snapshot, leave_note
-from orchestrator.run.writer import RunWriter
-from orchestrator.save.commit import Contents, SaveRequest, make_manifest
+from orchestrator.run.writer import RunWriter, SaveRequest
+from orchestrator.save.commit import Contents, make_manifest
 from orchestrator.save.files import Packed
 from orchestrator.save.reports import Collected, Sealed, StoredFiles, Written
 from orchestrator.save.snapshot import Snapshot
@@ -43,7 +43,7 @@ class Adopted(NamedTuple):
 
 def keep(rank: Rank, request: KeepRequest, leased: Leased[Snapshot]) -> Adopted:
     with leased.lease() as snapshot:
-        checking = spawn(snapshot.non_finite)
+        checking = spawn(lambda: snapshot.scan({}))
         packed = snapshot.pack()
         part = (request.turnover, rank.index, packed.memory.reference, packed.files)
         request.service.started().ask(rank.node, Keeper.adopt, *part)

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from orchestrator.errors import CheckpointError, CheckpointWarning
+from orchestrator.state.accumulation import runs_step_hooks
 from orchestrator.state.optimizer_set import OptimizerSet
 from orchestrator.tensors.info import FROZEN, MOMENT
 from orchestrator.tensors.live import LiveTensor
@@ -53,12 +54,6 @@ def changed_too_soon(key: str) -> CheckpointError:
     )
 
 
-def _runs_step_hooks(optimizer: Any) -> bool:
-    """A wrapper that skips `Optimizer.__init__` does not."""
-    is_hooked = getattr(getattr(type(optimizer), "step", None), "hooked", False)
-    return is_hooked and "_optimizer_step_pre_hooks" in vars(optimizer)
-
-
 def _is_on_gpu(optimizer: Optimizer) -> bool:
     return any(tensor.is_cuda for group in optimizer.param_groups for tensor in group["params"][:1])
 
@@ -84,7 +79,7 @@ class StepGuard:
 
     def watch(self, optimizer: Optimizer) -> bool:
         """Whether its next step will wait. One that is replayed from a CUDA graph runs no hook."""
-        if not _runs_step_hooks(optimizer):
+        if not runs_step_hooks(optimizer):
             return False
         if (key := id(optimizer)) not in self._hooks:
             self._hooks[key] = optimizer.register_step_pre_hook(self._before_step)

@@ -9,11 +9,11 @@ from orchestrator.control.world import FIRST, MAIN
 from orchestrator.errors import CheckpointError
 from orchestrator.export.plan import add_export, claim_staging
 from orchestrator.export.steps import ExportRequest
-from orchestrator.run.writer import RunWriter, Target, agree_on_epoch
+from orchestrator.run.writer import RunWriter, SaveRequest, Target, agree_on_epoch
 from orchestrator.save.adapters import AdapterWeights, gather, prompt_forward
 from orchestrator.save.admission import admit
 from orchestrator.save.capture import Scope, arrive, transfer
-from orchestrator.save.commit import Contents, SaveRequest, begin, commit, commit_to_scratch
+from orchestrator.save.commit import Contents, begin, commit, commit_to_scratch
 from orchestrator.save.copying import Copier
 from orchestrator.save.keeping import KeepRequest, copy, keep, seal
 from orchestrator.save.mirror import mirror

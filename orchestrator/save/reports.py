@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from orchestrator.control.dag import Decision, DecisionContext, from_own_main
 from orchestrator.errors import DECLARE, CheckpointError, format_ranks
+from orchestrator.formats.ours.manifest import NonFinite
 from orchestrator.formats.ours.shard import FileDigest
 from orchestrator.save.assignment import SAVE, Assignments
 from orchestrator.save.replicas import dissenters
@@ -29,6 +30,13 @@ class StoredFiles(NamedTuple):
         return sum(digest.size for digest in self.digests.values()) - self.reused_bytes
 
 
+class Scanned(NamedTuple):
+    """For values that are not finite, by one rank."""
+
+    found: NonFinite
+    expected: NonFinite
+
+
 class Written(NamedTuple):
     """By one rank."""
 
@@ -36,7 +44,7 @@ class Written(NamedTuple):
     fingerprints: dict[int, bytes]
     state_digests: dict[str, str | None]
     stall: float
-    non_finite: Sequence[str] = ()
+    scanned: Scanned = Scanned({}, {})
     purpose: str = SAVE
     omitted: Omitted = {}  # noqa: RUF012 (it is never changed)
 
@@ -53,9 +61,10 @@ class Collected(NamedTuple):
 
     shards: dict[str, FileDigest]
     on_this_disk: StoredFiles
-    state_ranks: dict[str, list[int]]  # as in the manifest, like the next two
+    state_ranks: dict[str, list[int]]  # as in the manifest, like the next three
     per_rank: list[str]
     non_finite: list[str]
+    expected_non_finite: NonFinite
     stall: float
     slowest_rank: int
     omitted: dict[str, str]
@@ -102,12 +111,12 @@ def collect(reports: Mapping[int, Written], context: DecisionContext) -> Decisio
         for name, digest in written.state_digests.items():
             values[name].setdefault(digest, rank)
     state_ranks = {name: [] if None in by else [*by.values()] for name, by in values.items()}
-    non_finite = list(dict.fromkeys(key for own in in_order for key in own.non_finite))[:8]
+    diverged, expected = _judge([written.scanned for written in in_order])
     stall = max(written.stall for written in in_order)
     *_, slowest = reports  # they are in the order in which they came
     omitted = digests_of(written.omitted for written in in_order)
     common = Collected(
-        shards, StoredFiles({}), state_ranks, per_rank, non_finite, stall, slowest, omitted
+        shards, StoredFiles({}), state_ranks, per_rank, diverged, expected, stall, slowest, omitted
     )
     return Decision(
         by_rank={
@@ -132,6 +141,15 @@ def first_fault(
 
 def for_monitoring(reports: Mapping[int, object], context: DecisionContext) -> Decision[None]:
     return Decision()
+
+
+def _judge(scans: Sequence[Scanned]) -> tuple[list[str], NonFinite]:
+    """The first keys that have diverged, and what is expected. Pieces may move between ranks."""
+    # Sorted, so that "nan" takes the place of "inf".
+    expected = dict(sorted({item for scan in scans for item in scan.expected.items()}))
+    found = (item for scan in scans for item in scan.found.items())
+    diverged = {key: kind for key, kind in found if expected.get(key) not in (kind, "nan")}
+    return [*diverged][:8], expected
 
 
 def _compare_replicas(reports: Mapping[int, Written], assignments: Assignments) -> list[str]:

@@ -1,4 +1,4 @@
-"""Stores a file, or links the last checkpoint's if that has the same contents."""
+"""Stores a file, or links an earlier checkpoint's if that has the same contents."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -24,7 +24,7 @@ Stretch = tuple[int, int]
 def store(
     source: ShardFile | SmallFile, file: Location, earlier: Location | None, turn: int
 ) -> bool:
-    """Returns whether `earlier` was linked, in place of writing. `turn` counts the saves."""
+    """Returns whether `earlier` was linked, in place of writing. `turn` counts its links."""
     # The earlier file may be pruned just now, and not all storage can link.
     with suppress(OSError, DamageError):
         is_worth_it = earlier and source.size >= _MIN_LINK_BYTES and earlier.size() == source.size

@@ -14,17 +14,25 @@ from orchestrator.control.rank import Rank
 from orchestrator.errors import CheckpointError
 from orchestrator.formats.ours.catalog import CATALOG, FILE_KINDS, shard_name
 from orchestrator.formats.ours.checkpoint import STATE
+from orchestrator.formats.ours.manifest import NonFinite
 from orchestrator.libraries.model_files import ModelFiles, OtherStages
 from orchestrator.save.adapters import AdapterWeights
 from orchestrator.save.assignment import Assignment
 from orchestrator.save.capture import Capture, Document
 from orchestrator.save.copying import Copier
-from orchestrator.save.divergence import find_non_finite
 from orchestrator.save.files import Packed, ShardFile, SmallFile, state_shard
 from orchestrator.save.replicas import PieceId
-from orchestrator.save.reports import Paused, StoredFiles, Written
+from orchestrator.save.reports import Paused, Scanned, StoredFiles, Written
+from orchestrator.state import codec
+from orchestrator.state.divergence import (
+    UNTRAINED_ROLES,
+    USERS_DOCUMENTS,
+    Baseline,
+    find_non_finite,
+    numbers_in,
+)
 from orchestrator.tensors.devices import HostBuffer
-from orchestrator.tensors.info import STATISTIC, TensorInfo
+from orchestrator.tensors.info import TensorInfo
 from orchestrator.tensors.shares import Omitted
 from orchestrator.util.lease import Leased
 
@@ -46,6 +54,8 @@ class Snapshot:
     _models: Mapping[str, tuple[ModelFiles, Any]]  # each with copies of its configs
     _adapters: AdapterWeights
     _omitted: Omitted
+    _infos: Sequence[TensorInfo]  # also of the tensors that other ranks write
+    _baseline: Baseline
 
     @property
     def shards(self) -> dict[str, ShardFile]:
@@ -77,7 +87,7 @@ class Snapshot:
         files = {name: shard.put(memory, self._host.size) for name, shard in self.shards.items()}
         return Packed(memory, files)
 
-    def report(self, shards: StoredFiles, stall: float, non_finite: list[str]) -> Written:
+    def report(self, shards: StoredFiles, stall: float, scanned: Scanned) -> Written:
         prints = self._copied.result()
         by_group = {
             group: b"".join(prints[piece] for piece in pieces)
@@ -85,16 +95,23 @@ class Snapshot:
         }
         # A document with one digest on all its ranks can be restored at any world size.
         digests = {name: document.digest() for name, document in self._documents.items()}
-        return Written(shards, by_group, digests, stall, non_finite, self._purpose, self._omitted)
+        return Written(shards, by_group, digests, stall, scanned, self._purpose, self._omitted)
 
-    def non_finite(self) -> list[str]:
+    def scan(self, streamed: NonFinite) -> Scanned:
+        """Look for values that are not finite. `streamed` are those of the unbuffered shards."""
         self._copied.result()
-        tensors = [(info.key, info.role, tensor) for info, tensor in self._tensors]
+        values = [(info.key, tensor) for info, tensor in self._tensors]
+        users: list[tuple[str, Any]] = []
         for name, document in self._documents.items():
+            encoded = document.encoded
             if name.startswith("optimizer/"):
-                key = name.partition("/")[2]
-                tensors += [(key, STATISTIC, tensor) for tensor in document.encoded.tensors]
-        return find_non_finite(tensors)
+                values += [(name.partition("/")[2], tensor) for tensor in encoded.tensors]
+            elif name.startswith(USERS_DOCUMENTS):
+                state = codec.decode(encoded.document, encoded.tensors.__getitem__)
+                users += numbers_in(state, name)
+        found = streamed | find_non_finite([*values, *users])
+        untrained = [info.key for info in self._infos if info.role in UNTRAINED_ROLES]
+        return Scanned(found, self._baseline.expected([*untrained, *dict(users)], found))
 
     @cached_property
     def _model_files(self) -> list[tuple[str, str, str, bytes]]:
@@ -114,7 +131,7 @@ class LiveShards(NamedTuple):
     """Those that a memory budget had no room for. Training must wait while they are read."""
 
     files: Mapping[str, ShardFile]
-    tensors: Sequence[tuple[str, str, Tensor]]  # each with its key and role
+    tensors: Sequence[tuple[str, Tensor]]  # each with its key
     called_at: float
 
 
@@ -150,9 +167,11 @@ def take_snapshot(
         _models=models,
         _adapters=adapters,
         _omitted=capture.omitted,
+        _infos=[live.info for live in capture.tensors],
+        _baseline=workspace.state.baseline,
     )
     unbuffered = {shard_name(rank.index, kind): shard for kind, shard in streamed.items()}
-    live = [(i.key, i.role, view) for i, _, view in pieces if FILE_KINDS[i.role] in streamed]
+    live = [(i.key, view) for i, _, view in pieces if FILE_KINDS[i.role] in streamed]
     scope.snapshot = leased = buffer.lend(snapshot)
     paused = Paused(scope.step, snapshot.stall)
     return Taken(leased, LiveShards(unbuffered, live, scope.called_at), paused)

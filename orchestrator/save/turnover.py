@@ -8,9 +8,9 @@ from orchestrator.control.keepers import Keepers, KeeperService
 from orchestrator.control.runner import CallFuture
 from orchestrator.control.session import Session
 from orchestrator.memory.finding import RunNote
+from orchestrator.run.writer import SaveRequest
 from orchestrator.save.admission import Room
 from orchestrator.save.capture import Scope
-from orchestrator.save.commit import SaveRequest
 from orchestrator.save.keeping import KeepRequest
 from orchestrator.save.reports import Outcome
 from orchestrator.save.workspace import Workspace

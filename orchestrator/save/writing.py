@@ -3,13 +3,15 @@
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
+from orchestrator.formats.ours.manifest import NonFinite
 from orchestrator.run.writer import Target
-from orchestrator.save.divergence import find_non_finite
 from orchestrator.save.files import ShardFile, SmallFile
 from orchestrator.save.reports import StoredFiles, Written
 from orchestrator.save.reuse import store
 from orchestrator.save.snapshot import LiveShards, Snapshot
+from orchestrator.state.divergence import find_non_finite
 from orchestrator.tensors.info import ParameterCount
 from orchestrator.util.lease import Leased
 from orchestrator.util.threads import prefetch_map, spawn
@@ -20,7 +22,7 @@ class Streamed:
     """Under a memory budget: what was written while training waited, and how long it did."""
 
     files: StoredFiles
-    non_finite: list[str]
+    non_finite: NonFinite
     stall: float = 0
 
 
@@ -42,10 +44,10 @@ def resume_training(shards: LiveShards, streamed: Streamed) -> Streamed:
 
 def write_shards(leased: Leased[Snapshot], target: Target, streamed: Streamed | None) -> Written:
     with leased.lease() as snapshot:
-        streamed = streamed or Streamed(StoredFiles({}), [], snapshot.stall)
-        checking = spawn(snapshot.non_finite)
+        streamed = streamed or Streamed(StoredFiles({}), {}, snapshot.stall)
+        checking = spawn(partial(snapshot.scan, streamed.non_finite))
         files = StoredFiles.join([streamed.files, _store_all(snapshot.shards, target)])
-        return snapshot.report(files, streamed.stall, streamed.non_finite + checking.result())
+        return snapshot.report(files, streamed.stall, checking.result())
 
 
 def write_main(leased: Leased[Snapshot], target: Target) -> SmallFiles:
@@ -57,7 +59,7 @@ def write_main(leased: Leased[Snapshot], target: Target) -> SmallFiles:
 def _store_all(files: Mapping[str, ShardFile | SmallFile], target: Target) -> StoredFiles:
     def linked_bytes(name: str) -> int:
         earlier, file = target.previous and target.previous / name, files[name]
-        return file.size if store(file, target.folder / name, earlier, target.turn) else 0
+        return file.size if store(file, target.folder / name, earlier, target.link_depth) else 0
 
     reused = sum(prefetch_map(linked_bytes, files, target.folder.readers(1)))
     return StoredFiles({name: file.digest() for name, file in files.items()}, reused)

@@ -14,7 +14,10 @@ from orchestrator.engines.plain import Engine, ModelParts, Weight
 from orchestrator.errors import CheckpointError, describe, format_names
 from orchestrator.libraries.rules import has_hooks
 from orchestrator.libraries.wrappers import is_a, unwrap
+from orchestrator.state.accumulation import Accumulation
+from orchestrator.state.divergence import Baseline
 from orchestrator.state.extras import Stateful, as_stateful
+from orchestrator.state.gradients import GRADIENTS, PendingGradients
 from orchestrator.state.listed import Listed
 from orchestrator.state.module import ModuleState
 from orchestrator.state.optimizer import OptimizerState
@@ -44,6 +47,8 @@ class TrainingState:
         self._fetched: dict[int, Parts] = {}
         self.unsaved_buffers: dict[str, UnsavedBuffers] = defaultdict(UnsavedBuffers)
         self.own_buffers: dict[str, OwnBuffers] = defaultdict(OwnBuffers)
+        self.accumulation = Accumulation()
+        self.baseline = Baseline()
         self.refresh()
 
     def refresh(self) -> None:
@@ -86,6 +91,9 @@ class TrainingState:
     @property
     def is_lazy(self) -> bool:
         return any(engine.is_lazy for engine in self.engines.values())
+
+    def watch_gradients(self) -> None:
+        self.accumulation.watch(self.engines.values(), self.torch_optimizers, self.extras.values())
 
     def inspect(self) -> Models:
         """On opening: refuse what a save would refuse, and take a first look at the buffers."""
@@ -161,6 +169,7 @@ class TrainingState:
             **{f"engine/{name}": e for name, e in self.engines.items() if name != LOOSE},
             **{f"optimizer/{optimizer.name}": optimizer for optimizer in optimizers},
             **{f"state/{name}": value for name, value in self.extras.items()},
+            GRADIENTS: PendingGradients(self.accumulation, self.engines),
             RNG: self.rng,
         }
 

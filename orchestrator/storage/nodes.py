@@ -91,12 +91,12 @@ def _on_disk(path: str, question: Callable[[Location], Answer]) -> Answer:
 
 @dataclass(frozen=True, repr=False)
 class Pooled(ReadOnlyLocation):
-    """A file of a checkpoint is the same on every node that has it, so any one will do."""
+    """The same folder on several nodes. A file is read from any node that has it."""
 
     members: tuple[Location, ...]
 
     def names(self) -> list[str]:
-        return sorted(set().union(*self._ask_all(lambda member: member.names())))
+        return sorted(set().union(*self.ask_all(lambda member: member.names())))
 
     def size(self) -> int:
         return self._holder.size()
@@ -109,7 +109,7 @@ class Pooled(ReadOnlyLocation):
         return all(member.is_local for member in self.members)
 
     def is_folder(self) -> bool:
-        return any(self._ask_all(lambda member: member.is_folder()))
+        return any(self.ask_all(lambda member: member.is_folder()))
 
     def __truediv__(self, name: str) -> Self:
         return replace(super().__truediv__(name), members=tuple(m / name for m in self.members))
@@ -126,10 +126,10 @@ class Pooled(ReadOnlyLocation):
         for member in self.members:
             if member.is_local and member.is_file():
                 return member
-        for member, has_it in zip(self.members, self._ask_all(Location.is_file), strict=True):
+        for member, has_it in zip(self.members, self.ask_all(Location.is_file), strict=True):
             if has_it:
                 return member
         raise FileNotFoundError(errno.ENOENT, "No node has this file", str(self))
 
-    def _ask_all(self, question: Callable[[Location], Answer]) -> list[Answer]:
+    def ask_all(self, question: Callable[[Location], Answer]) -> list[Answer]:
         return list(prefetch_map(question, self.members, min(len(self.members), _NODES_AT_ONCE)))

@@ -1,7 +1,11 @@
-"""Byte counts and durations as people write and read them."""
+"""Counts, sizes and durations as people write and read them."""
 
+import operator
 import re
+from contextlib import suppress
+from datetime import timedelta
 from decimal import Decimal
+from typing import Any
 
 from orchestrator.errors import CheckpointError
 
@@ -9,6 +13,27 @@ _SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
 _SECONDS = {"ms|msecs?": 0.001, "s|secs?|seconds?": 1, "m|mins?|minutes?": 60}
 _SECONDS |= {"h|hrs?|hours?": 3600, "d|days?": 86400}
 _DURATION = re.compile(rf"\s*(\d+\.?\d*|\.\d+)\s*({'|'.join(_SECONDS)})(?![a-z])\s*")
+
+
+def parse_count(name: str, value: Any, least: int = 1) -> int:
+    """An integer of Python, NumPy or torch. `name` is the argument's."""
+    with suppress(TypeError):
+        if not isinstance(value, bool) and least <= (count := operator.index(value)) < 1 << 63:
+            return count
+    raise CheckpointError(f"{name} must be a whole number from {least} up, not {value!r}")
+
+
+def parse_duration(name: str, value: Any) -> float:
+    """Seconds, from a number, a `timedelta` or text such as `10min`. `name` is the argument's."""
+    seconds = value.total_seconds() if isinstance(value, timedelta) else value
+    if isinstance(value, str):
+        seconds = parse_seconds(value.lower()) or value
+    with suppress(TypeError, ValueError):
+        if not isinstance(value, bool) and 0 <= float(seconds) < 1e9:
+            return float(seconds)
+    raise CheckpointError(
+        f"{name} must be a number of seconds, or a time such as '30s' or '10min', not {value!r}"
+    )
 
 
 def parse_size(size: int | str) -> int:

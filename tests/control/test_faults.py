@@ -122,7 +122,7 @@ def test_a_full_disk_on_one_rank_fails_all_at_their_next_call_and_loses_nothing(
         assert on_threads(2, train, NODES[:2]) == ["told"] * 2
     with pytest.warns(CheckpointWarning, match="number of ranks"):
         assert on_threads(2, lambda rank: restored_value(run)) == [(1, 1)] * 2
-    save_steps(run, [4], keep_last=1)
+    save_steps(run, [4], resume=True, keep_last=1)
     assert len(list(run.glob("step-*"))) == 1, "the debris should have been cleared"
 
 

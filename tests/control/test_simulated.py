@@ -46,7 +46,7 @@ def real_dag(rng):
             return save_plan("call", other, scope, writer, other, rng.choice([other, None])).dag
         case "export":
             return export_plan("call", other, scope, other).dag
-    return load_plan("call", other, scope, other, other).dag
+    return load_plan("call", other, scope, other, other, other).dag
 
 
 def named(name):

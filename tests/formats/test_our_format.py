@@ -101,9 +101,9 @@ def test_any_range_reads_across_blocks(large_shard, one, other):
 def test_a_newer_format_is_refused_and_not_passed_over(run):
     _, newest = save_steps(run, [1, 2])
     manifest = json.loads((newest / "manifest.json").read_text())
-    (newest / "manifest.json").write_text(json.dumps(manifest | {"version": 3}))
+    (newest / "manifest.json").write_text(json.dumps(manifest | {"version": 4}))
     with orchestrator.Checkpointer(run, filled(0)) as checkpoints:
-        with pytest.raises(CheckpointError, match="format version 3.*Upgrade"):
+        with pytest.raises(CheckpointError, match="format version 4.*Upgrade"):
             checkpoints.restore()
 
 

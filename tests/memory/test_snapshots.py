@@ -287,7 +287,7 @@ def test_without_keepers_it_says_so_once(run):
     with Checkpointer(run, filled(1)) as checkpoints:
         with pytest.warns(CheckpointWarning, match="no keeper") as caught:
             for step in (1, 2):
-                checkpoints.snapshot(step).wait()
+                checkpoints.snapshot(step)
         assert len(caught) == 1 and caught[0].filename == __file__
         assert checkpoints.restore() == 0
 

@@ -128,7 +128,7 @@ def test_a_slice_of_a_torch_save_is_verified_too(tmp_path):
 def test_a_prune_takes_nothing_from_an_open_checkpoint(run):
     save_steps(run, [1])
     weights = orchestrator.read(run)
-    save_steps(run, [2], keep_last=1)
+    save_steps(run, [2], resume=True, keep_last=1)
     assert [each.step for each in orchestrator.list_checkpoints(run)] == [2]
     assert value_of(weights.values()) == 1
 

@@ -15,6 +15,7 @@ from helpers import (
     assert_refused,
     command,
     exported,
+    fill,
     filled,
     restored_value,
     save_steps,
@@ -43,16 +44,19 @@ def test_a_flipped_bit_in_the_version_is_damage(run, bit):
 def pruned_at_read(run, number, times=1):
     """At a reader's read of that number, a job commits a newer step and prunes."""
     read, reads, steps = LocalPath.read_into, [], iter(range(2, 2 + times))
+    job = Checkpointer(run, model := filled(0), keep_last=1)
+    job.restore()
 
     def read_or_prune(file, offset, out):
         reads.append(file)
         if len(reads) == number and (step := next(steps, None)):
             with patch.object(LocalPath, "read_into", read):
-                save_steps(run, [step], keep_last=1)
+                fill(model, step)
+                job.save(step).wait()
             reads.clear()
         read(file, offset, out)
 
-    with patch.object(LocalPath, "read_into", read_or_prune):
+    with job, patch.object(LocalPath, "read_into", read_or_prune):
         # Without windows, each of the tiny tensors takes a read, as a large one would.
         with (
             patch.object(LocalPath, "readers", lambda *_: 1),

@@ -40,7 +40,8 @@ def test_a_warm_start_is_used_only_while_the_run_is_empty(run, tmp_path):
     with pytest.raises(CheckpointError, match="does not exist"):
         restored_value(run, source=tmp_path / "typo")
     save_steps(run, [1])
-    assert restored_value(run, source=first, weights_only=True) == (1, 1)
+    with pytest.warns(CheckpointWarning, match="passed over the source .*other"):
+        assert restored_value(run, source=first, weights_only=True) == (1, 1)
 
 
 def test_weights_only_leaves_the_optimizer_and_rng_alone(run):
@@ -120,11 +121,13 @@ def test_a_read_error_is_not_taken_for_damage(run):
 
 def test_the_latest_commit_wins_after_a_rollback_whatever_the_times(run):
     save_steps(run, [600, 700])
-    assert restored_value(run, step=600) == (600, 600)
-    save_steps(run, [100])
+    with Checkpointer(run, model := filled(0)) as checkpoints:
+        assert checkpoints.restore(step=600) == 600
+        fill(model, 100)
+        checkpoints.save(100)
     rng = random.Random(0)
     for path in run.rglob("*"):
         os.utime(path, (rng.randrange(10**9),) * 2)
     assert restored_value(run) == (100, 100)
-    save_steps(run, [101], keep_last=2)
+    save_steps(run, [101], resume=True, keep_last=2)
     assert steps_of(run) == [100, 101]

@@ -1,11 +1,13 @@
 """`on_commit`."""
 
+import subprocess
+import sys
 import threading
 
 import pytest
-from helpers import command, eventually, filled, on_a_store, on_threads, steps_of
+from helpers import command, eventually, filled, on_a_store, on_threads, save_steps, steps_of
 
-from orchestrator import Checkpointer, CheckpointError
+from orchestrator import Checkpointer, CheckpointError, list_checkpoints
 
 
 @pytest.mark.parametrize("on_link", [on_threads, on_a_store])
@@ -51,7 +53,7 @@ def test_its_exception_reaches_the_loop_of_every_rank_but_costs_no_save(run, cal
     def train(rank):
         with Checkpointer(run, filled(0), on_commit=upload, save_every=every) as checkpoints:
             checkpoints.save(1).wait()
-            eventually(lambda: not checkpoints._writer.hook.held)
+            eventually(lambda: rank or checkpoints._writer.hook.failure())
             getattr(checkpoints, call)(2)
             collective.wait()  # rank 1 may have passed that step before rank 0 said anything
             checkpoints.maybe_save(3)
@@ -76,3 +78,30 @@ def test_a_stuck_one_does_not_hang_the_close(run):
         with Checkpointer(run, filled(0), **options) as checkpoints:
             checkpoints.save(1)
     release.set()
+
+
+def test_a_call_that_raised_is_made_again_by_the_next_job_and_only_then_is_it_pruned(run):
+    def upload(commit):
+        if commit.step == 1:
+            raise ConnectionError
+
+    with pytest.raises(CheckpointError, match="on_commit of step 1"):
+        save_steps(run, [1, 2], on_commit=upload, keep_last=1)
+    assert command("prune", run, "--keep-last", 1).exit_code == 0 and steps_of(run) == [1, 2]
+    calls = []
+    save_steps(run, [3], resume=True, on_commit=calls.append, keep_last=1)
+    save_steps(run, [], resume=True, on_commit=calls.append)
+    assert [commit.step for commit in calls] == [1, 3] and steps_of(run) == [3]
+
+
+def test_a_call_that_a_kill_cut_short_is_made_again(run):
+    job = (
+        "import os, sys, torch, orchestrator\n"
+        "options = {'on_commit': lambda commit: os._exit(9)}\n"
+        "orchestrator.Checkpointer(sys.argv[1], torch.nn.Linear(1, 1), **options).save(7, {'a': 1})"
+    )
+    assert subprocess.run([sys.executable, "-c", job, run]).returncode == 9
+    calls = []
+    Checkpointer(run, filled(0), on_commit=calls.append).close()
+    (commit,) = list_checkpoints(run)
+    assert [(c.id, c.path, c.metrics) for c in calls] == [(commit.id, commit.path, {"a": 1})]

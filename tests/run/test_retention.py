@@ -5,6 +5,7 @@ import math
 import shutil
 import threading
 
+import numpy as np
 import pytest
 from helpers import (
     assert_refused,
@@ -17,13 +18,14 @@ from helpers import (
     steps_of,
 )
 
-from orchestrator import Checkpointer, CheckpointWarning
+from orchestrator import Checkpointer, CheckpointError, CheckpointWarning
 
 LOSSES = {1: 5, 2: 1, 3: math.nan, 4: 4, 5: 2, 6: 6, 7: 7, 8: 8}
 
 
 def save_with_losses(run, steps, **rules):
     with Checkpointer(run, filled(0), **rules) as checkpoints:
+        checkpoints.restore()
         for step in steps:
             checkpoints.save(step, {"loss": LOSSES[step]})
 
@@ -36,7 +38,7 @@ def save_with_losses(run, steps, **rules):
         ({"keep_best": ("loss", "max")}, "--keep-best loss:max", [8]),
         ({"keep_every": 3}, "--keep-every 3", [3, 6, 8]),
         (
-            {"keep_last": 2, "keep_best": "loss", "keep_every": 4},
+            {"keep_last": 2, "keep_best": "loss:min", "keep_every": 4},
             "--keep-last 2 --keep-best loss:min --keep-every 4",
             [2, 4, 7, 8],
         ),
@@ -58,9 +60,9 @@ def test_what_is_not_ours_stays(run):
         (run / name / "mine.txt").write_text("mine")
     shutil.copytree(first, run / "step-00000001_e1_s1 copy")
     (second / ".orchestrator-attempt").write_text(
-        '{"format": "ray-checkpoint-orchestrator", "version": 3}'
+        '{"format": "ray-checkpoint-orchestrator", "version": 4}'
     )
-    save_steps(run, [4], keep_last=1)
+    save_steps(run, [4], resume=True, keep_last=1)
     command("prune", run, "--keep-last", 1)
     assert {path.name for path in run.iterdir()} == {
         *(".orchestrator", "notes", "step-00000001_e0_s9", "step-00000001_e1_s1 copy"),
@@ -100,7 +102,7 @@ def test_prune_refuses_what_it_cannot_mean(run, tmp_path):
 
 def test_prune_is_safe_beside_a_live_job(run):
     save_steps(run, [0])
-    job = threading.Thread(target=save_steps, args=(run, range(1, 61)), kwargs={"keep_last": 3})
+    job = threading.Thread(target=lambda: save_steps(run, range(1, 61), resume=True, keep_last=3))
     job.start()
     while job.is_alive():
         result = command("prune", run, "--keep-last", 1)
@@ -108,12 +110,42 @@ def test_prune_is_safe_beside_a_live_job(run):
     assert restored_value(run) == (60, 60)
 
 
-def test_a_mistyped_metric_is_pointed_out(run):
+def test_a_mistyped_metric_is_pointed_out_and_costs_no_checkpoint(run):
     with pytest.warns(CheckpointWarning, match="goes by 'los', but this save has 'loss'"):
-        save_with_losses(run, [1], keep_best="los")
+        save_with_losses(run, [1, 2, 3], keep_best="los:min", keep_last=1)
+    assert steps_of(run) == [1, 2, 3]
 
 
 @pytest.mark.parametrize(("total", "kept"), [(1, [2, 8]), (3, [2, 7, 8])])
 def test_the_best_counts_towards_keep_total(run, total, kept):
-    save_with_losses(run, LOSSES, keep_total=total, keep_best="loss")
+    save_with_losses(run, LOSSES, keep_total=total, keep_best="loss:min")
     assert steps_of(run) == kept
+
+
+@pytest.mark.parametrize("best", ["accuracy", ("accuracy",), "accuracy:3", ("accuracy", 3)])
+def test_keep_best_needs_a_direction(run, best):
+    with pytest.raises(CheckpointError, match="lowest or highest"):
+        Checkpointer(run, filled(0), keep_best=best)
+
+
+def test_a_checkpoint_without_the_metric_stays_until_a_later_one_has_it(run):
+    with Checkpointer(run, filled(0), keep_best="loss:min") as checkpoints:
+        for step, metrics in enumerate([{"loss": 1}, {}, {"loss": math.nan}, {}], 1):
+            checkpoints.save(step, metrics).wait()
+        assert steps_of(run) == [1, 2, 3, 4]
+        checkpoints.save(5, {"loss": 2})
+    assert steps_of(run) == [1, 5]
+
+
+def test_keep_every_keeps_one_for_each_interval_wherever_the_saves_fall(run):
+    save_steps(run, [37, 74, 111, 148, 185, 222, 459, 496, 497], keep_every=100)
+    assert steps_of(run) == [111, 222, 459, 497]
+
+
+def test_counts_may_be_numpy_integers(run):
+    two = np.int64(2)
+    rules = {"keep_last": two, "keep_every": two * 2, "keep_best": ("loss", "min", two)}
+    with Checkpointer(run, filled(0), save_every=two, timeout="10min", **rules) as checkpoints:
+        for step in np.arange(1, 13):
+            checkpoints.maybe_save(step, {"loss": step})
+    assert steps_of(run) == [2, 4, 8, 10, 12]

@@ -27,7 +27,7 @@ def test_pruning_follows_no_link(run, tmp_path):
     run.mkdir()
     (run / original.name).symlink_to(original)
     assert restored_value(run) == (100, 100)
-    save_steps(run, [101, 102], keep_last=1)
+    save_steps(run, [101, 102], resume=True, keep_last=1)
     assert command("prune", run, "--keep-last", 1).exit_code == 0
     assert contents(original) == before and steps_of(run) == [100, 102]
 
@@ -44,15 +44,20 @@ def test_what_others_put_into_a_checkpoint_outlives_it(run, is_committed):
     theirs = {path: data for path, data in contents(folder).items() if path not in ours}
     if not is_committed:
         (folder / "manifest.json").unlink()
-    save_steps(run, [2, 3], keep_last=1)
+    with Checkpointer(run, models, keep_last=1) as checkpoints:
+        checkpoints.restore()
+        checkpoints.save(3)
     assert contents(folder) == theirs and steps_of(run) == [3]
 
 
+@pytest.mark.filterwarnings("ignore::orchestrator.CheckpointWarning")
 def test_a_checkpoint_of_format_1_is_pruned_likewise(run):
     shutil.copytree(ROOT / "tests/fixtures/format-1/lora", run)
     (folder,) = run.glob("step-*")
     (folder / "notes.txt").write_text("mine")
-    save_steps(run, [3], keep_last=1)
+    with Checkpointer(run, filled(0), keep_last=1) as checkpoints:
+        checkpoints.restore(strict=False)
+        checkpoints.save(3)
     assert os.listdir(folder) == ["notes.txt"]
 
 
@@ -76,10 +81,10 @@ def test_a_deleted_run_is_named_as_the_cause(run):
     with Checkpointer(run, filled(1)) as checkpoints:
         checkpoints.save(1).wait()
         shutil.rmtree(run)
-        with pytest.raises(CheckpointError, match="run was deleted, moved or unmounted"):
-            checkpoints.restore()
         with pytest.warns(CheckpointWarning, match="was deleted.*Step 2 has begun it anew"):
             checkpoints.save(2).wait()
         with on_write("rank-00000-model", delete_run):
             with pytest.raises(CheckpointError, match="run was deleted, moved or unmounted"):
                 checkpoints.save(3).wait()
+        with pytest.raises(CheckpointError, match="run was deleted, moved or unmounted"):
+            checkpoints.restore()

@@ -2,9 +2,21 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
-from helpers import command, exported, fill, filled, listed, restored_value, steps_of, value_of
+from helpers import (
+    Box,
+    command,
+    exported,
+    fill,
+    filled,
+    listed,
+    on_threads,
+    restored_value,
+    steps_of,
+    value_of,
+)
 from training import Setup
 
 from orchestrator import Checkpointer, CheckpointError, CheckpointWarning
@@ -47,7 +59,7 @@ def test_a_run_with_no_finite_checkpoint_does_not_start_over(run):
 @pytest.mark.filterwarnings("ignore:.*has diverged")
 @pytest.mark.parametrize("options", [{}, {"overlap": True}, {"memory_budget": 1}], ids=str)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.complex64], ids=str)
-def test_trained_weights_and_moments_count_and_nothing_else(run, dtype, options):
+def test_moments_count_but_not_what_was_never_finite(run, dtype, options):
     model = torch.nn.Linear(64, 64, dtype=dtype)
     model.register_buffer("mask", torch.tensor(-math.inf))
     model.bias.requires_grad_(False).fill_(math.nan)
@@ -82,3 +94,57 @@ def test_an_adapter_counts(run):
     next(p for p in model.parameters() if p.requires_grad).data[0, 0] = math.nan
     with Checkpointer(run, model) as checkpoints, pytest.warns(CheckpointWarning, match="lora_A"):
         checkpoints.save(1).wait()
+
+
+def untrained():
+    model = torch.nn.BatchNorm1d(2)
+    model.bias.requires_grad_(False)
+    model.register_buffer("mask", torch.tensor([0, -math.inf]))
+    stats = {"scale": 1.0, "array": np.ones(2), "best": math.inf, "log": [1.0]}
+    return model, {"stats": stats, "ema": Box({"shadow": [torch.ones(2)]})}
+
+
+SPOILS = {
+    "running_var": lambda model, state, bad: model.running_var.fill_(bad),
+    "bias": lambda model, state, bad: model.bias.fill_(bad),
+    "mask": lambda model, state, bad: model.mask.fill_(math.nan),
+    "shadow": lambda model, state, bad: state["ema"].value["shadow"][0].fill_(bad),
+    "array": lambda model, state, bad: state["stats"]["array"].fill(bad),
+    "scale": lambda model, state, bad: state["stats"].update(scale=bad),
+}
+
+
+@pytest.mark.parametrize(("bad", "restarts"), [(math.nan, True), (math.inf, False)])
+@pytest.mark.parametrize("name", SPOILS)
+def test_anything_that_was_finite_before_counts(run, name, bad, restarts):
+    def open_run():
+        model, state = untrained()
+        return model, state, Checkpointer(run, model, state=state, keep_last=1)
+
+    model, state, checkpoints = open_run()
+    checkpoints.save(1).wait()
+    if restarts:
+        checkpoints.close()
+        model, state, checkpoints = open_run()
+        checkpoints.restore()
+    SPOILS[name](model, state, bad)
+    with (
+        pytest.warns(CheckpointWarning, match=f"has diverged: '[^,]*{name}[^,]*' are"),
+        checkpoints,
+    ):
+        checkpoints.save(2)
+    assert [(entry["step"], entry["finite"]) for entry in listed(run)] == [(1, True), (2, False)]
+
+
+@pytest.mark.filterwarnings("ignore:.*number of ranks has changed")
+def test_masks_logs_and_new_entries_may_hold_anything_at_any_world_size(run):
+    def train(rank):
+        model, state = untrained()
+        with Checkpointer(run, model, state=state) as checkpoints:
+            for step in range(first := checkpoints.restore() + 1, first + 2):
+                checkpoints.save(step)
+                state["stats"]["log"][0] = state["stats"][f"new {step}"] = math.nan
+                state["stats"]["best"] = 1.0 if step % 2 else math.inf
+
+    assert on_threads(2, train) + on_threads(3, train) == [None] * 5
+    assert [entry["finite"] for entry in listed(run)] == [True] * 4

@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import os
+import shutil
 import threading
 import time
 from contextlib import contextmanager
@@ -45,6 +46,7 @@ def test_an_unchanged_file_is_stored_once_and_outlives_its_first_checkpoint(run)
     model, inodes = half_frozen(), []
     for step in (1, 2, 3):  # each in a job of its own
         with Checkpointer(run, model, keep_last=1) as checkpoints:
+            checkpoints.restore()
             model[1].weight.data += 1
             folder = checkpoints.save(step).wait()
         inodes.append((inode(folder, FROZEN), Path(folder, FROZEN).stat().st_mtime_ns))
@@ -55,20 +57,22 @@ def test_an_unchanged_file_is_stored_once_and_outlives_its_first_checkpoint(run)
 @pytest.mark.parametrize("place", [0, -1])
 def test_a_frozen_tensor_that_changes_through_data_is_written_again(run, place):
     model = half_frozen()
-    with Checkpointer(run, model) as checkpoints:
+    with Checkpointer(run, model, keep_last=1) as checkpoints:
         first, version = checkpoints.save(1).wait(), model[0].weight._version
         model[0].weight.data[place, place] += 1
         assert model[0].weight._version == version
-        assert inode(checkpoints.save(2).wait(), FROZEN) != inode(first, FROZEN)
+        kept = shutil.copytree(first, run / "kept", copy_function=os.link)
+        assert inode(checkpoints.save(2).wait(), FROZEN) != inode(kept, FROZEN)
     assert_restores(run, model)
 
 
 @pytest.mark.parametrize("saves_in_a_job", [1, 9])
 @pytest.mark.parametrize("place", [10_000, 500_000, 1_000_000])
-def test_a_file_that_has_rotted_is_replaced_within_eight_saves(run, place, saves_in_a_job):
+def test_a_file_that_has_rotted_is_replaced_within_eight_links(run, place, saves_in_a_job):
     model = half_frozen()
     for first in range(0, 9, saves_in_a_job):
-        with Checkpointer(run, model) as checkpoints:
+        with Checkpointer(run, model, keep_last=1) as checkpoints:
+            checkpoints.restore(skip=["model"])  # to load it would find the rot
             for step in range(first, first + saves_in_a_job):
                 folder = checkpoints.save(step).wait()
                 if not step:
@@ -79,9 +83,9 @@ def test_a_file_that_has_rotted_is_replaced_within_eight_saves(run, place, saves
 def test_little_of_an_unchanged_file_is_read_back(run):
     model, reads, real = half_frozen(), [], LocalPath.read_into
     with Checkpointer(run, model) as checkpoints:
-        first = checkpoints.save(1).wait()
+        first, _ = (checkpoints.save(step).wait() for step in (1, 2))
         with patch.object(LocalPath, "read_into", lambda *a: (reads.append(a), real(*a))):
-            assert inode(checkpoints.save(2).wait(), FROZEN) == inode(first, FROZEN)
+            assert inode(checkpoints.save(3).wait(), FROZEN) == inode(first, FROZEN)
     read = sum(len(out) for file, _, out in reads if file.name == FROZEN)
     assert 0 < read <= 0.15 * Path(first, FROZEN).stat().st_size
 
@@ -92,9 +96,11 @@ def test_a_damaged_checkpoint_is_not_reused(run):
         first, second = (checkpoints.save(step).wait() for step in (1, 2))
     assert inode(first, FROZEN) != inode(second, FROZEN)
     flip_byte(Path(second, "tensors.json"), 5)
-    with Checkpointer(run, model) as checkpoints, pytest.warns(CheckpointWarning):
+    expected = inode(first, FROZEN), Path(first, FROZEN).stat().st_mtime_ns
+    with Checkpointer(run, model, keep_last=1) as checkpoints, pytest.warns(CheckpointWarning):
         checkpoints.restore()
-        assert inode(checkpoints.save(2).wait(), FROZEN) == inode(first, FROZEN)
+        third = checkpoints.save(2).wait()
+    assert (inode(third, FROZEN), Path(third, FROZEN).stat().st_mtime_ns) == expected
 
 
 def test_exports_never_link_and_storage_need_not_be_able_to(run, tmp_path):
@@ -102,7 +108,8 @@ def test_exports_never_link_and_storage_need_not_be_able_to(run, tmp_path):
     with Checkpointer(run, model) as checkpoints:
         checkpoints.save(1, export=tmp_path / "out").wait()
         with patch("os.link", side_effect=OSError(errno.EMLINK, "Too many links")):
-            checkpoints.save(2, export=tmp_path / "out").wait()
+            for step in (2, 3):
+                checkpoints.save(step, export=tmp_path / "out").wait()
     assert {path.stat().st_nlink for path in tmp_path.rglob("*.safetensors")} == {1}
     assert_restores(run, model)
 

@@ -104,10 +104,12 @@ def value_of(tensors):
     return value
 
 
-def save_steps(run, steps, **options):
+def save_steps(run, steps, resume=False, **options):
     """Commit `filled(step)` for each step. Returns the folders."""
     model = filled(0)
     with orchestrator.Checkpointer(run, model, **options) as checkpoints:
+        if resume:
+            checkpoints.restore()
         return [Path(fill(model, step) and checkpoints.save(step).wait()) for step in steps]
 
 

@@ -3,20 +3,22 @@
 import json
 import math
 import re
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
 from orchestrator.errors import CheckpointError, DamageError, parsing
 from orchestrator.formats import limits
+from orchestrator.formats.ours.lineage import UNRECORDED, Lineage
 from orchestrator.formats.ours.shard import FileDigest, checksum
 from orchestrator.storage import Location
 from orchestrator.tensors.info import ParameterCount
 
 MANIFEST = "manifest.json"
 FORMAT = "ray-checkpoint-orchestrator"
-VERSION = 2
+VERSION = 3
 
 Metric = bool | int | float | str | None
+NonFinite = dict[str, str]  # by key: "nan" if it holds one, and otherwise "inf"
 
 # The manifest's own checksum is its first field, and covers every byte after that field.
 _OPENING = re.compile(rb'\{"checksum": "([0-9a-f]{16})",')
@@ -48,9 +50,13 @@ class Manifest:
     # By DAG step: when it began, and each rank that finished it and when, in milliseconds.
     timeline: dict[str, tuple[int, list[tuple[int, int]]]]
     per_rank: list[str] = field(default_factory=list)  # optimizers and models; see docs/format.md
-    non_finite: list[str] = field(default_factory=list)  # the first few such tensors
+    non_finite: list[str] = field(default_factory=list)  # the first few keys that have diverged
+    expected_non_finite: NonFinite = field(default_factory=dict)  # since they were first saved
     omitted: dict[str, str] = field(default_factory=dict)  # digests of frozen weights, by key
     uptime: Uptime = field(default=Uptime())
+    lineage: Lineage = field(default_factory=lambda: Lineage.start(UNRECORDED))
+    link_group: str = UNRECORDED  # only commits of one group may share a file
+    link_depth: int = 0  # how many commits of the group have handed its files on
     version: int = VERSION
 
     @property
@@ -64,6 +70,7 @@ class Manifest:
             **vars(self),
             "metrics": {name: _encode_metric(value) for name, value in self.metrics.items()},
             "parameters": self.parameters._asdict(),
+            "lineage": asdict(self.lineage),
         }
         fields = (f"\n {json.dumps(name)}: {json.dumps(value)}" for name, value in document.items())
         body = (",".join(fields) + "\n}\n").encode()
@@ -106,8 +113,14 @@ class Manifest:
                 },
                 per_rank=[str(name) for name in document.get("per_rank", ())],
                 non_finite=[str(key) for key in document.get("non_finite", ())],
+                expected_non_finite={
+                    str(k): str(v) for k, v in document.get("expected_non_finite", {}).items()
+                },
                 omitted={str(k): str(v) for k, v in document.get("omitted", {}).items()},
                 uptime=Uptime(float(seconds), int(failures)),
+                lineage=_lineage(document),
+                link_group=str(document.get("link_group", UNRECORDED)),
+                link_depth=int(document.get("link_depth", 0)),
                 version=document["version"],
             )
 
@@ -123,6 +136,15 @@ def _has_a_changed_version(text: bytes) -> bool:
         _passes_checksum(_VERSION_FIELD.sub(b"%d" % version, text, count=1))
         for version in range(1, VERSION + 1)
     )
+
+
+def _lineage(document: dict[str, Any]) -> Lineage:
+    if document["version"] >= 3:
+        return Lineage.decode(document["lineage"])
+    # These fields are the same in each node's copy of the manifest.
+    contents = [document[name] for name in ("step", "epoch", "sequence", "shards")]
+    id = checksum(json.dumps(contents, sort_keys=True).encode())
+    return Lineage.unrecorded(id, document["epoch"], document["sequence"])
 
 
 def _state_ranks(document: dict[str, Any]) -> dict[str, list[int]]:

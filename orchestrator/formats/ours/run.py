@@ -4,14 +4,15 @@ import json
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
-from itertools import compress, count
+from dataclasses import asdict, dataclass, field
+from itertools import compress
 from operator import attrgetter
 from typing import Any
 
 from orchestrator.errors import CheckpointError
+from orchestrator.formats.ours.lineage import Lineage
 from orchestrator.formats.ours.manifest import FORMAT, MANIFEST, VERSION, Manifest
 from orchestrator.storage import Location
 from orchestrator.util.threads import prefetch_map
@@ -23,6 +24,7 @@ _ATTEMPT = re.compile(r"step-([0-9]+)_e([0-9]+)_s([0-9]+)")
 _TRAINERS = re.compile(r"checkpoint-[0-9]+")  # a commit may be moved into such a folder
 _EPOCH = re.compile(r"epoch-([0-9]+)")
 _JOB = re.compile(r"job-([0-9]+)-([0-9]+)")
+_AWAITING_HOOK = "on-commit-"
 _ALWAYS_OURS = re.compile(
     rf"rank-[0-9]+-[a-z]+\.safetensors|tensors\.json|manifest\.json\.partial|{re.escape(_DAMAGED)}"
 )
@@ -63,9 +65,10 @@ class Attempt:
     def folder(self) -> Location:
         return self.run / self.path
 
-    def begin(self, files: Iterable[str]) -> None:
+    def begin(self, files: Iterable[str], lineage: Lineage) -> None:
         """`files` are those that we will write, besides the shards and the manifest."""
         mark = {"format": FORMAT, "version": VERSION, "files": sorted(files)}
+        mark["lineage"] = asdict(lineage)
         (self.folder / MARK).write([json.dumps(mark).encode()])
         self.folder.sync()  # or a power cut could keep the other files and lose the mark
 
@@ -85,15 +88,18 @@ class Attempt:
     def is_committed(self) -> bool:
         return (self.folder / MANIFEST).is_file()
 
-    def has_diverged(self) -> bool:
-        with suppress(CheckpointError, FileNotFoundError):  # whoever reads it will say so
-            return bool(Manifest.read(self.folder).non_finite)
-        return False
-
     def is_ours(self) -> bool:
         """Whether it lies here, and bears our mark. We delete nothing else."""
         is_linked = self.folder.is_link() or (self.within and self.folder.parent.is_link())
         return not is_linked and self._mark() is not None
+
+    def marked_lineage(self) -> Lineage | None:
+        """The mark's copy, which stands in for a manifest that is damaged or not yet written."""
+        with suppress(FileNotFoundError, ValueError, LookupError, TypeError, AttributeError):
+            if (mark := self._mark()) and mark["version"] < 3:
+                return Lineage.unrecorded("", self.epoch, self.sequence)
+            return Lineage.decode((mark or {})["lineage"])
+        return None
 
     def is_marked_damaged(self) -> bool:
         return (self.folder / _DAMAGED).is_file()
@@ -137,12 +143,6 @@ class Attempt:
         # A job that died while it wrote the mark has left nothing else.
         opening = json.dumps({"format": FORMAT}).encode()[:-1]
         return {} if names == [MARK] and opening.startswith(text[: len(opening)]) else None
-
-
-def newest_intact_commit(attempts: Sequence[Attempt]) -> Attempt | None:
-    return next(
-        (a for a in reversed(attempts) if a.is_committed() and not a.is_marked_damaged()), None
-    )
 
 
 def holds_commits(folder: Location) -> bool:
@@ -204,23 +204,33 @@ class Run:
             listed, attempts = attempts, self.attempts()
         return []
 
+    def awaiting_hook(self) -> set[str]:
+        """The names of the attempts for which `on_commit` has yet to return."""
+        names = (self.folder / CONTROL).names()
+        return {n.removeprefix(_AWAITING_HOOK) for n in names if n.startswith(_AWAITING_HOOK)}
+
+    def hook_marker(self, name: str) -> Location:
+        """It lies outside the checkpoint's folder, so that a copy of that does not have it."""
+        return self.folder / CONTROL / (_AWAITING_HOOK + name)
+
     def latest_epoch(self) -> int:
-        claims = map(_EPOCH.fullmatch, (self.folder / CONTROL).names())
         # A run that was copied without its hidden files still has epochs in its folders' names.
         named = [attempt.epoch for attempt in self.attempts()]
-        return max([int(claim[1]) for claim in claims if claim] + named, default=0)
+        return max([_last_claim((self.folder / CONTROL).names()), *named])
 
-    def claim_epoch(self, job: Job) -> int:
+    def claim_epoch(self, job: Job, least: int = 1) -> int:
         """Fences the jobs that opened the run earlier, and yields to one that opened it later."""
         control = self.folder / CONTROL
         (control / job.name).claim()
-        for epoch in count(job.epoch_seen + 1):
+        epoch = max(job.epoch_seen, least - 1)
+        while True:
             # A job announces itself before it claims, so a lost claim shows who has won it.
-            found = filter(None, map(_JOB.fullmatch, control.names()))
-            others = [Job(int(match[1]), int(match[2])) for match in found]
+            names = control.names()
+            others = [Job(int(m[1]), int(m[2])) for m in map(_JOB.fullmatch, names) if m]
             if any(other > job for other in others):
                 (control / job.name).remove()
                 raise self._superseded("this one")
+            epoch = max(epoch, _last_claim(names)) + 1
             if self._claim(epoch).claim():
                 break
         for older in (other for other in others if other < job):
@@ -235,7 +245,7 @@ class Run:
         self._claim(epoch).claim()
 
     def check_not_superseded(self, epoch: int) -> None:
-        if self.has_epoch(epoch + 1):
+        if _last_claim((self.folder / CONTROL).names()) > epoch:
             raise self._superseded(f"this one (epoch {epoch})")
 
     def _superseded(self, who: str) -> CheckpointError:
@@ -246,3 +256,7 @@ class Run:
 
     def _claim(self, epoch: int) -> Location:
         return self.folder / CONTROL / f"epoch-{epoch}"
+
+
+def _last_claim(names: Iterable[str]) -> int:
+    return max((int(claim[1]) for claim in map(_EPOCH.fullmatch, names) if claim), default=0)

@@ -1,0 +1,85 @@
+"""Finds what is not finite in a snapshot, and remembers what never was. It runs beside writing."""
+
+import math
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from enum import Enum
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from orchestrator.formats.ours.manifest import NonFinite
+from orchestrator.tensors.devices import flat_parts
+from orchestrator.tensors.info import BUFFER, FROZEN, NUMBER
+
+# Masks hold infinities, and so does a Python number such as the best loss so far.
+UNTRAINED_ROLES = (BUFFER, FROZEN, NUMBER)
+# The documents that hold the user's own numbers.
+USERS_DOCUMENTS = ("state/", "module/", "buffer/")
+_PART_BYTES = 16 << 20
+
+
+class Baseline:
+    """Something untrained may go on holding what it held when it was first saved."""
+
+    def __init__(self, seen: Iterable[str] = (), expected: NonFinite | None = None) -> None:
+        self._seen = set(seen)
+        self._expected = dict(expected or {})
+
+    def expected(self, untrained: Iterable[str], found: NonFinite) -> NonFinite:
+        """What is no sign of divergence, given one more look at the keys in `untrained`."""
+        new = set(untrained) - self._seen
+        self._expected |= {key: found[key] for key in new & found.keys()}
+        self._seen |= new
+        return dict(self._expected)
+
+
+def find_non_finite(values: Iterable[tuple[str, Any]]) -> NonFinite:
+    """A key may come several times, once for each piece."""
+    found = NonFinite()
+    for key, value in values:
+        if found.get(key) != "nan" and (kind := _worst_in(value)):
+            found[key] = kind
+    return found
+
+
+def numbers_in(value: Any, path: str, is_listed: bool = False) -> Iterator[tuple[str, Any]]:
+    """The tensors, arrays and floats of a state dict. A list's floats are a log, and left out."""
+    match value:
+        case Tensor() | np.ndarray():
+            yield path, value
+        case float() | np.floating() if not is_listed:
+            yield path, value
+        case Mapping():
+            for key, item in value.items():
+                yield from numbers_in(item, f"{path}/{key}", is_listed)
+        case list() | tuple() | deque():
+            for index, item in enumerate(value):
+                if not isinstance(item, float | int | str):
+                    yield from numbers_in(item, f"{path}/{index}", True)
+        case _ if hasattr(value, "__dict__") and not isinstance(value, Enum):
+            yield from numbers_in(vars(value), path, is_listed)
+
+
+@torch.no_grad()
+def _worst_in(value: Any) -> str | None:
+    if not isinstance(value, Tensor):
+        array = np.asarray(value)
+        if array.dtype.kind not in "fc" or np.isfinite(array).all():
+            return None
+        return "nan" if np.isnan(array).any() else "inf"
+    if not (value.is_floating_point() or value.is_complex()):
+        return None
+    worst = None
+    for part in flat_parts(value, _PART_BYTES):
+        values = torch.view_as_real(part) if part.is_complex() else part
+        values = values.float() if values.element_size() == 1 else values
+        # A sum is many times faster than `isfinite`, but may overflow by itself.
+        if not math.isfinite(values.sum()):
+            least, most = map(float, values.aminmax())
+            if math.isnan(most):
+                return "nan"
+            worst = "inf" if math.isinf(least) or math.isinf(most) else worst
+    return worst

@@ -9,7 +9,7 @@ from torch import Tensor
 from orchestrator.save.assignment import Assignment
 from orchestrator.save.buffer import LivePiece, SnapshotBuffer
 from orchestrator.save.capture import Capture
-from orchestrator.save.overlap import changed_too_soon, guarded_keys
+from orchestrator.save.overlap import Samples, changed_too_soon, guarded_keys
 from orchestrator.save.replicas import PieceId
 from orchestrator.tensors.devices import StreamFence, copy_to_host, fingerprint, is_on_device
 from orchestrator.tensors.info import FROZEN
@@ -67,6 +67,7 @@ def _fill(
     views = {(t.info.key, region): view for t in capture.tensors for region, view in t.pieces}
     guard, overlap = capture.scope.workspace.step_guard, capture.scope.overlap
     later = guarded_keys(capture.tensors, capture.optimizers, guard) if overlap else set()
+    samples = Samples((p.info.key, p.view, target) for target, p in targets if p.info.key in later)
     fence = StreamFence(views.values())
     prints = dict(capture.fingerprints)
     # A device hashes its memory many times faster than the bus moves it.
@@ -90,6 +91,8 @@ def _fill(
                     # Or later saves would take other values for those that were hashed.
                     if is_later and piece in frozen and fingerprint(view) != prints[piece]:
                         raise changed_too_soon(info.key)
+        if is_later:
+            samples.check()
         return prints
 
     done: Future[dict[PieceId, bytes]] = Future()

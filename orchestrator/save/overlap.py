@@ -3,10 +3,11 @@
 import gc
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
@@ -15,6 +16,7 @@ from torch.utils.hooks import RemovableHandle
 from orchestrator.errors import CheckpointError, CheckpointWarning
 from orchestrator.state.accumulation import runs_step_hooks
 from orchestrator.state.optimizer_set import OptimizerSet
+from orchestrator.tensors.devices import raw_array, to_host
 from orchestrator.tensors.info import FROZEN, MOMENT
 from orchestrator.tensors.live import LiveTensor
 from orchestrator.util.threads import spawn
@@ -52,6 +54,23 @@ def changed_too_soon(key: str) -> CheckpointError:
         f"{key!r} changed before the optimizer's next step. With overlap=True, change weights "
         "only after that step, or save with overlap=False."
     )
+
+
+class Samples:
+    """A few values of each tensor, since a change through `.data` leaves its version as it was."""
+
+    def __init__(self, copies: Iterable[tuple[str, Tensor, Tensor]]) -> None:
+        """Each as its key, the live tensor, and the one that it is to be copied into."""
+        self._taken = [(key, _sample(live).clone(), copy) for key, live, copy in copies]
+
+    def check(self) -> None:
+        for key, sample, copy in self._taken:
+            if not np.array_equal(raw_array(to_host(sample)), raw_array(to_host(_sample(copy)))):
+                raise changed_too_soon(key)
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    return tensor.detach()[tuple(slice(None, None, size // 4 + 1) for size in tensor.shape)]
 
 
 def _is_on_gpu(optimizer: Optimizer) -> bool:

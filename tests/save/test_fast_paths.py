@@ -191,12 +191,15 @@ def test_overlap_copies_at_once_what_no_optimizer_guards(run, tmp_path):
         assert_same(exported(tmp_path / name), expected)
 
 
-def test_a_weight_that_changes_during_the_overlap_fails_the_save(run):
+@pytest.mark.parametrize(
+    "change", [lambda m: m(torch.tensor([0])), lambda m: m.weight.data.mul_(2)]
+)
+def test_a_weight_that_changes_during_the_overlap_fails_the_save(run, change):
     model, changed = nn.Embedding(4, 4, max_norm=0.1), threading.Event()
     with Checkpointer(run, model, torch.optim.SGD(model.parameters()), overlap=True) as checkpoints:
         with late_copies(lambda: changed.wait(30)):
             handle = checkpoints.save(1)
-            model(torch.tensor([0]))  # rescales the row in place
+            change(model)  # the forward pass rescales the row in place
             changed.set()
             with pytest.raises(
                 CheckpointError, match="'model/weight' changed before the optimizer"

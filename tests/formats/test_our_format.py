@@ -114,7 +114,9 @@ def test_a_file_name_cannot_lead_out_of_its_folder(tmp_path, name):
 
 
 @pytest.mark.filterwarnings("ignore:.*number of ranks has changed")
-@pytest.mark.parametrize("name", ["format-1/zero3", "format-1/fsdp2-tp", "format-2/zero3"])
+@pytest.mark.parametrize(
+    "name", ["format-1/zero3", "format-1/fsdp2-tp", "format-2/zero3", "format-3/fsdp2"]
+)
 def test_each_version_still_opens(tmp_path, name):
     """Never write these again. The expected tensors came from the live model."""
     run = shutil.copytree(FIXTURES / name, tmp_path / "run")

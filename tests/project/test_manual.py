@@ -80,7 +80,7 @@ def test_troubleshooting_quotes_real_messages():
 
 
 def test_links_lead_somewhere():
-    for file in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+    for file in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
         for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", file.read_text()):
             path = file.parent / target if target else file
             assert path.exists(), (file.name, target)

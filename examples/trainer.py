@@ -18,6 +18,7 @@ from orchestrator.hf import ManagedSaves
 
 class MyTrainer(ManagedSaves, Trainer):
     snapshot_every = 1  # on Ray, a restart then costs at most one step
+    exact_data = False  # other ranks take other batches, and may repeat a part of one step's
 
 
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])

@@ -1,8 +1,12 @@
 """`ManagedCheckpoint`. The oracle is a fit that has no such callback."""
 
+import copy
+import errno
 import os
+import shutil
 import signal
 import warnings
+from contextlib import nullcontext
 from functools import partial
 from unittest.mock import patch
 
@@ -10,13 +14,14 @@ import lightning
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import assert_same, steps_of
+import torchmetrics
+from helpers import assert_same, command, exported, on_write, steps_of
 from lightning.fabric.plugins.environments import TorchElasticEnvironment
 from lightning.pytorch import callbacks, strategies
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 from training import VOCABULARY, Net, deepspeed_config, import_deepspeed
 
-from orchestrator import Checkpointer, CheckpointError, CheckpointWarning
+from orchestrator import Checkpointer, CheckpointError, list_checkpoints
 from orchestrator.lightning import ManagedCheckpoint
 
 pytestmark = pytest.mark.filterwarnings(
@@ -30,7 +35,7 @@ class Module(lightning.LightningModule):
     def __init__(self, interval):
         super().__init__()
         self.net, self.interval = Net(dropout=0.2).requires_grad_(True), interval
-        self.batches_seen = 0
+        self.batches_seen, self.average = 0, {}
 
     def training_step(self, tokens):
         self.batches_seen += 1
@@ -119,24 +124,38 @@ def strategy_for(name):
     return DeepSpeed(config=deepspeed_config(name), **options)
 
 
-def fit(*extra, seed=1, strategy=None, interval="step", diary=None, loader=DataLoader, **options):
+def fit(*extra, **options):
+    return fitted(*extra, **options)[0]
+
+
+def fitted(
+    *extra,
+    seed=1,
+    strategy=None,
+    interval="step",
+    diary=None,
+    loader=DataLoader,
+    kind=Module,
+    ckpt_path=None,
+    **options,
+):
+    """All that has happened, and the module."""
     with patch.dict(os.environ), warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="lightning")
         torch.manual_seed(seed)
-        module, diary = Module(interval), diary or Diary()
+        module, diary = kind(interval), diary or Diary()
         if strategy:
             options |= {"strategy": strategy_for(strategy), "devices": dist.get_world_size()}
         quiet = dict.fromkeys(("logger", "enable_progress_bar", "enable_model_summary"), False)
         trainer = lightning.Trainer(
             accelerator="cpu",
             callbacks=[diary, *extra],
-            enable_checkpointing=False,
+            enable_checkpointing=any(isinstance(e, callbacks.ModelCheckpoint) for e in extra),
             **quiet | {"max_epochs": 3} | options,
         )
-        trainer.fit(
-            module, loader(TOKENS, 4 // trainer.world_size, True), DataLoader(TOKENS[:4], 2)
-        )
-    return diary.entries
+        data = loader(TOKENS, 4 // trainer.world_size, True), DataLoader(TOKENS[:4], 2)
+        trainer.fit(module, *data, ckpt_path=ckpt_path)
+    return diary.entries, module
 
 
 def broken_fit(run, at, save_every=1, **options):
@@ -168,6 +187,44 @@ def unbroken_and_broken(run, strategy):
 def test_under_each_strategy(on_ranks, run, strategy):
     for unbroken, at_the_edge, within in on_ranks(2, unbroken_and_broken, run, strategy):
         assert unbroken == at_the_edge == within
+
+
+def broken_while_accumulating(run, strategy):
+    options = {"strategy": strategy, "accumulate_grad_batches": 2, "val_check_interval": 1}
+    with pytest.raises(AssertionError, match="a failure"):
+        fit(ManagedCheckpoint(run, keep_best="val:min"), diary=Diary(5), **options)
+    return fit(ManagedCheckpoint(run), seed=2, **options), fit(**options)
+
+
+def test_a_validation_within_a_step_is_saved_with_its_gradients(run):
+    resumed, unbroken = broken_while_accumulating(run, None)
+    assert resumed == unbroken
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", ["ddp", "zero2"])
+def test_several_ranks_that_accumulate_resume(on_ranks, run, strategy):
+    for resumed, unbroken in on_ranks(2, broken_while_accumulating, run, strategy):
+        assert resumed == unbroken
+
+
+def across_epochs(run):
+    """An epoch has 4 batches, so DeepSpeed's second step has batches of two epochs."""
+    options = {"strategy": "zero2", "accumulate_grad_batches": 3, "max_epochs": 2}
+    resumed = broken_fit(run, 7, save_every=None, **options)
+    return resumed, fit(ManagedCheckpoint(run), seed=3, **options), fit(**options)
+
+
+@pytest.mark.slow
+def test_deepspeed_may_accumulate_over_an_epochs_end(on_ranks, run):
+    for resumed, finished, unbroken in on_ranks(2, across_epochs, run):
+        assert resumed == finished == unbroken
+
+
+def test_resume_skip_keeps_a_new_learning_rate(run):
+    fit(ManagedCheckpoint(run), max_epochs=1, interval="epoch")
+    entries = fit(ManagedCheckpoint(run, resume_skip=["lr"]), max_epochs=2, interval="epoch")
+    assert entries[entries.index("epoch 1 begins") + 1][4] == 0.02
 
 
 def test_a_stateful_loader_is_not_replayed(run):
@@ -216,6 +273,152 @@ def test_layers_that_were_unfrozen_stay_so(run, at):
     assert resumed == fit(Unfreezing(), **options)
 
 
+class Normed(Module):
+    def __init__(self, interval):
+        super().__init__(interval)
+        self.backbone = torch.nn.Sequential(torch.nn.Linear(6, 2), torch.nn.BatchNorm1d(2))
+
+    def training_step(self, tokens):
+        return super().training_step(tokens) + self.backbone(tokens.float())[:, 0].exp().mean()
+
+
+class Swapping(Module):
+    """It keeps an average, which its checkpoints have in place of the weights."""
+
+    def on_train_batch_end(self, *batch):
+        weights = self.state_dict()
+        old = self.average or weights
+        self.average = {n: ((old[n] + value) / 2).to(value.dtype) for n, value in weights.items()}
+
+    def on_save_checkpoint(self, checkpoint):
+        super().on_save_checkpoint(checkpoint)
+        checkpoint["raw"] = dict(checkpoint["state_dict"])
+        checkpoint["state_dict"].update(self.average)
+
+    def on_load_checkpoint(self, checkpoint):
+        super().on_load_checkpoint(checkpoint)
+        self.average, checkpoint["state_dict"] = checkpoint["state_dict"], checkpoint["raw"]
+
+
+class Gathering(Module):
+    """Its learning rate depends on what it has gathered over each epoch."""
+
+    def __init__(self, interval):
+        super().__init__(interval)
+        self.losses = torchmetrics.CatMetric()
+
+    def training_step(self, tokens):
+        loss = super().training_step(tokens)
+        self.losses.update(loss.detach())
+        for how in ("mean", "max"):
+            self.log(how, loss.detach().round(), on_step=False, on_epoch=True, reduce_fx=how)
+        return loss
+
+    def on_train_epoch_end(self):
+        logged = self.trainer.callback_metrics
+        total = logged["mean"] + logged["max"] + self.losses.compute().sum()
+        self.trainer.optimizers[0].param_groups[0]["lr"] = 1 / total.item()
+        self.losses.reset()
+
+
+def averaging():
+    return callbacks.WeightAveraging(avg_fn=torch.optim.swa_utils.get_ema_avg_fn(0.7))
+
+
+def swa(**options):
+    return callbacks.StochasticWeightAveraging(0.005, 2, annealing_epochs=3, **options)
+
+
+def pruning(**options):
+    return callbacks.ModelPruning("l1_unstructured", amount=0.2, **options)
+
+
+def case(name, make=lightning.Callback, kind=Module, is_slow=False):
+    return pytest.param(make, kind, id=name, marks=[pytest.mark.slow] * is_slow)
+
+
+@pytest.mark.parametrize(
+    ("make", "kind"),
+    [
+        case("averaging", averaging),
+        case("swa", swa),
+        case("pruning", pruning),
+        case("hooks that swap the weights", kind=Swapping),
+        case("means and metrics", kind=Gathering),
+        case("swa with batch norm", swa, Normed, True),
+        case("linear swa", partial(swa, annealing_strategy="linear"), Module, True),
+        case("masks that stay", partial(pruning, make_pruning_permanent=False), Module, True),
+        case("backbone", partial(callbacks.BackboneFinetuning, 1), Normed, True),
+        case(
+            "accumulation", partial(callbacks.GradientAccumulationScheduler, {1: 2}), Module, True
+        ),
+    ],
+)
+def test_a_fit_with_a_callback_or_hooks_ends_as_an_unbroken_one(run, make, kind):
+    options = {"kind": kind, "interval": "epoch", "max_epochs": 4}
+    entries, unbroken = fitted(make(), **options)
+    for seed, at in enumerate((6, 8, 14), start=1):
+        with pytest.raises(AssertionError, match="a failure"):
+            fit(make(), ManagedCheckpoint(run, save_every=2), diary=Diary(at), seed=seed, **options)
+    for _ in ("to the end", "with nothing left to do"):
+        resumed = fitted(make(), ManagedCheckpoint(run), seed=9, **options)
+        assert resumed[0] == entries
+        assert_same(resumed[1].state_dict(), unbroken.state_dict())
+        assert_same(resumed[1].average, unbroken.average)
+
+
+@pytest.mark.parametrize(
+    ("make", "kind"), [case("averaging", averaging), case("swa", swa), case("hooks", kind=Swapping)]
+)
+def test_readers_get_the_averaged_weights(run, tmp_path, make, kind):
+    _, module = fitted(make(), ManagedCheckpoint(run, overlap=True), kind=kind)
+    assert command("consolidate", run, tmp_path / "model").exit_code == 0
+    assert_same(exported(tmp_path / "model"), module.average or module.state_dict())
+
+
+def averaging_under_deepspeed(run):
+    with pytest.raises(CheckpointError, match="WeightAveraging.*Use DDP"):
+        fit(averaging(), ManagedCheckpoint(run), strategy="zero2")
+
+
+@pytest.mark.slow
+def test_an_average_that_could_not_resume_is_refused(on_ranks, run):
+    on_ranks(2, averaging_under_deepspeed, run)
+
+
+@pytest.mark.parametrize("change", ["a weight", "the rate", "no optimizer"])
+def test_on_load_checkpoint_changes_what_it_would_under_lightning(run, tmp_path, change):
+    class Changing(Module):
+        def on_load_checkpoint(self, checkpoint):
+            if change == "a weight":
+                next(iter(checkpoint["state_dict"].values())).zero_()
+            elif change == "the rate":
+                checkpoint["optimizer_states"][0]["param_groups"][0]["lr"] = 0.5
+            else:
+                checkpoint["optimizer_states"] = []
+
+        def on_train_start(self):
+            self.found = copy.deepcopy([self.state_dict(), self.trainer.optimizers[0].state_dict()])
+
+    fit(callbacks.ModelCheckpoint(tmp_path, "theirs"), ManagedCheckpoint(run), max_epochs=1)
+    options = {"kind": Changing, "max_epochs": 2}
+    _, theirs = fitted(ckpt_path=tmp_path / "theirs.ckpt", **options)
+    _, ours = fitted(ManagedCheckpoint(run), **options)
+    torch.testing.assert_close(ours.found[0], theirs.found[0], rtol=0, atol=0)
+    torch.testing.assert_close(ours.found[1]["state"], theirs.found[1]["state"], rtol=0, atol=0)
+    assert ours.found[1]["param_groups"][0]["lr"] == theirs.found[1]["param_groups"][0]["lr"]
+
+
+def test_a_save_has_only_the_metrics_of_its_own_weights_and_each_validation_is_ranked(run):
+    saving = ManagedCheckpoint(run, save_every=5, keep_best=("val", "min"), keep_last=9)
+    entries = fit(saving, val_check_interval=2, max_epochs=2)
+    values = [entry for entry in entries if isinstance(entry, float)]
+    found = {commit.step: commit.metrics.get("val") for commit in list_checkpoints(run)}
+    assert {step: value for step, value in found.items() if value} == dict(
+        zip((2, 4, 6, 8), values, strict=True)
+    )
+
+
 @pytest.mark.parametrize("at", [2, 6])
 def test_a_loader_with_workers_that_configure_optimizers_has_started(run, at):
     loader = partial(DataLoader, num_workers=1, persistent_workers=True)
@@ -228,31 +431,95 @@ def test_state_cannot_take_our_own_names(run):
         ManagedCheckpoint(run, state={"lightning": {}})
 
 
-def test_sigterm_saves_and_returns(run):
-    checkpoint = ManagedCheckpoint(run)
-    fit(checkpoint, diary=Diary(5, sigterm=True))
-    assert checkpoint.stopped and steps_of(run) == [4, 6]
-    assert fit(ManagedCheckpoint(run), seed=2) == fit()
+@pytest.mark.parametrize(("accumulation", "steps"), [(1, [4, 5]), (2, [2, 3]), (3, [2, 3])])
+def test_sigterm_saves_after_the_optimizers_step_and_returns(run, accumulation, steps):
+    checkpoint, options = ManagedCheckpoint(run), {"accumulate_grad_batches": accumulation}
+    fit(checkpoint, diary=Diary(4, sigterm=True), **options)
+    assert checkpoint.stopped and steps_of(run) == steps
+    assert fit(ManagedCheckpoint(run), seed=2, **options) == fit(**options)
+
+
+class ByHand(Module):
+    """It steps after every third batch, so gradients are pending at the ends of epochs."""
+
+    def __init__(self, interval):
+        super().__init__(interval)
+        self.automatic_optimization = False
+
+    def training_step(self, tokens):
+        self.manual_backward(loss := super().training_step(tokens))
+        if self.batches_seen % 3 == 0:
+            self.optimizers().step()
+            self.optimizers().zero_grad()
+        return loss
+
+
+@pytest.mark.parametrize("at", [1, 3])
+def test_a_module_that_accumulates_by_hand_stops_and_resumes(run, at):
+    fit(checkpoint := ManagedCheckpoint(run), diary=Diary(at, sigterm=True), kind=ByHand)
+    assert checkpoint.stopped
+    assert fit(ManagedCheckpoint(run), seed=2, kind=ByHand) == fit(kind=ByHand)
+
+
+def test_gradients_that_are_pending_at_an_epochs_end_come_back(run):
+    assert broken_fit(run, 5, save_every=None, kind=ByHand) == fit(kind=ByHand)
+
+
+def test_an_earlier_failure_does_not_cancel_the_save_at_a_stop(run):
+    def full_at_first(chunks):
+        if not failed:
+            failed.append(True)
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return chunks
+
+    checkpoint, failed = ManagedCheckpoint(run), []
+    with on_write("rank-", full_at_first), pytest.raises(CheckpointError, match="No space left"):
+        fit(checkpoint, diary=Diary(4, sigterm=True))
+    assert checkpoint.stopped and steps_of(run) == [5]
+
+
+class Recording(Module):
+    def on_train_batch_start(self, batch, index):
+        self.average.setdefault("rows", []).extend(TOKENS.tolist().index(r) for r in batch.tolist())
+
+
+def rows_seen(run, exact_data=True, **options):
+    saving = ManagedCheckpoint(run, exact_data=exact_data)
+    return fitted(saving, kind=Recording, max_epochs=2, **options)[1].average["rows"]
+
+
+def dealt(data, size, shuffle):
+    ranks = (dist.get_world_size(), dist.get_rank()) if dist.is_initialized() else (1, 0)
+    return DataLoader(data, size, sampler=DistributedSampler(data, *ranks))
 
 
 def first_steps(run):
-    return fit(ManagedCheckpoint(run), strategy="fsdp", max_steps=6)
+    options = {"strategy": "fsdp", "loader": dealt}
+    rows_seen(run / "whole epoch", max_steps=4, **options)
+    return rows_seen(run / "within", max_steps=6, **options)
 
 
-def test_it_resumes_at_another_world_size(on_ranks, run):
-    first, _ = on_ranks(2, first_steps, run)
-    with pytest.warns(CheckpointWarning, match="number of ranks"):
-        resumed = fit(ManagedCheckpoint(run), seed=2)
-    assert resumed[:9] == first[:9] and steps_of(run)[-1] == 12
+@pytest.mark.filterwarnings("ignore:.*number of ranks")
+def test_at_another_world_size_the_data_goes_on_exactly_or_is_refused(on_ranks, run):
+    first, second = on_ranks(2, first_steps, run)
+    with pytest.raises(CheckpointError, match="2 batches into an epoch on 2 rank.*exact_data"):
+        rows_seen(run / "within")  # a RandomSampler has another order
+    accepting = shutil.copytree(run / "within", run / "accepting")
+    assert len(rows_seen(accepting, exact_data=False)) == 8
+    assert sorted(rows_seen(run / "whole epoch")) == list(range(16))
+    rest = rows_seen(run / "within", loader=dealt)
+    assert sorted(first[8:] + second[8:] + rest) == list(range(16))
 
 
-def test_with_larger_batches_it_goes_on_from_the_same_share_of_the_epoch(run):
+def test_with_larger_batches_the_data_goes_on_exactly_or_is_refused(run):
     def doubled(data, size, shuffle):
         return DataLoader(data, 2 * size, shuffle)
 
-    fit(ManagedCheckpoint(run), max_steps=2)
-    fit(ManagedCheckpoint(run), loader=doubled, max_epochs=1)
-    assert steps_of(run) == [2, 3]
+    odd = run / "odd"
+    first, _ = rows_seen(run, max_steps=6), rows_seen(odd, max_steps=3)
+    assert sorted(first[16:] + rows_seen(run, loader=doubled, seed=2)) == list(range(16))
+    with pytest.raises(CheckpointError, match="no step of today's loaders begins"):
+        rows_seen(odd, loader=doubled)
 
 
 def test_a_lightning_whose_loops_have_moved_is_refused(run, monkeypatch):
@@ -262,23 +529,27 @@ def test_a_lightning_whose_loops_have_moved_is_refused(run, monkeypatch):
 
 
 @pytest.mark.filterwarnings("error::orchestrator.CheckpointWarning")
-def test_a_loop_continues_lightnings_own_checkpoint(run, tmp_path):
+@pytest.mark.parametrize("is_averaged", [False, True])
+def test_a_loop_continues_lightnings_own_checkpoint(run, tmp_path, is_averaged):
     """With the inner model alone, and a batch that is always the same."""
-    module, tokens = Module("step"), TOKENS[:2]
+    module, tokens, trained = Module("step"), TOKENS[:2], {}
     module.net.eval()  # Lightning keeps no random state
     saving = callbacks.ModelCheckpoint(tmp_path / "theirs", every_n_train_steps=3)
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    trainer = lightning.Trainer(accelerator="cpu", max_steps=5, callbacks=[saving], **quiet)
+    given = [saving, averaging()] if is_averaged else [saving]
+    trainer = lightning.Trainer(accelerator="cpu", max_steps=5, callbacks=given, **quiet)
+    module.on_train_batch_end = lambda *_: trained.update(copy.deepcopy(module.net.state_dict()))
     trainer.fit(module, DataLoader(tokens.repeat(5, 1), batch_size=2))
 
     net = Net(dropout=0.0).requires_grad_(True)
     optimizer = torch.optim.AdamW(net.parameters())
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.1)
     with Checkpointer(run, net, optimizer, state={"scheduler": scheduler}) as checkpoints:
-        done = checkpoints.restore(tmp_path / "theirs", resume=True)
+        with pytest.warns(match="state_dict") if is_averaged else nullcontext():  # it is not used
+            done = checkpoints.restore(tmp_path / "theirs", resume=True)
     for _ in range(done, 5):
         net(tokens, tokens)["loss"].backward()
         for each in (optimizer.step, scheduler.step, optimizer.zero_grad):
             each()
     assert done == 3
-    assert_same(net.state_dict(), module.net.state_dict())
+    assert_same(net.state_dict(), trained)

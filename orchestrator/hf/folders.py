@@ -6,9 +6,10 @@ Each is an export with `trainer_state.json`, and the commit that it was made fro
 import os
 import re
 import shutil
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from transformers.trainer_utils import sort_checkpoints
 
@@ -20,7 +21,8 @@ _FOLDER = re.compile(r"checkpoint-([0-9]+)")
 _WORK = "_orchestrator"
 # What a Trainer, stock or managed, writes into a folder. Beside a later save it would make a mix.
 _TRAINERS_OWN = re.compile(
-    r"(adapter_|pytorch_)?model([-._].*)?\.(safetensors|bin|index\.json)|adapter_config\.json"
+    r"(adapter_|pytorch_)?model(-[0-9]+-of-[0-9]+|_fsdp)?\.(safetensors|bin)(\.index\.json)?"
+    r"|adapter_config\.json|trainer_state\.json"
     r"|(optimizer|scheduler|scaler)\.(pt|bin)|rng_state(_[0-9]+)?\.pth|training_args\.bin"
     r"|global_step[0-9]+|latest|zero_to_fp32\.py|(optimizer|pytorch_model_fsdp)_[0-9]+"
     r"|step-[0-9]+_e[0-9]+_s[0-9]+"
@@ -45,7 +47,23 @@ class Folders:
     def staged(self, step: int) -> Path:
         return self._work / self.of(step).name
 
-    def publish(self, step: int, state: str, commit: str | None, has_rivals: bool) -> bool:
+    def holding(self, commit: str) -> str | None:
+        """The whole folder that a commit lies in. It may be a copy, under any name."""
+        folder = Path(commit).parent
+        is_run = folder.resolve() == self._home.resolve()  # `save_state` writes that file there
+        return str(folder) if not is_run and (folder / TRAINER_STATE).is_file() else None
+
+    def clear(self, step: int) -> None:
+        """For a subclass that writes into the folder itself: removes what an earlier save left."""
+        with suppress(FileNotFoundError):  # another node is at it, on a disk that they share
+            self._take_commits_out(step)
+            for entry in sorted(self.of(step).iterdir(), key=lambda e: e.name != TRAINER_STATE):
+                if _TRAINERS_OWN.fullmatch(entry.name):
+                    self._delete(entry)
+
+    def publish(
+        self, step: int, state: str, commit: str | None, has_rivals: bool, is_cleared: bool
+    ) -> bool:
         """False if another node has done it, on a disk that they share."""
         try:
             new = self._set_aside(self.staged(step))
@@ -57,42 +75,64 @@ class Folders:
             file.write(state)
             file.flush()
             os.fsync(file.fileno())
+        self._take_commits_out(step)
         folder = self.of(step)
-        if folder.is_symlink():  # of the first release; its commit stays in the run
-            folder.unlink()
         old = self._set_aside(folder) if folder.exists() else None
         for entry in old.iterdir() if old else ():
-            if not (_TRAINERS_OWN.fullmatch(entry.name) or (new / entry.name).exists()):
+            is_stale = not is_cleared and _TRAINERS_OWN.fullmatch(entry.name)
+            if not (is_stale or (new / entry.name).exists()):
                 entry.rename(new / entry.name)
         new.rename(folder)
         # Last, so that the commit is never where a restore would not look.
         if commit:
             Path(commit).rename(folder / Path(commit).name)
+            for each in list_checkpoints(self._home):
+                is_replaced = each.step == step and Path(each.path).name != Path(commit).name
+                if is_replaced and each.is_current:
+                    self._copy_linked_files(folder / Path(commit).name)
+                if is_replaced and _is_this_jobs(each):
+                    self._delete(Path(each.path))
         if old:
             shutil.rmtree(old)
         return True
 
-    def rotate(self, limit: int, spared: Collection[str | Path | None]) -> None:
-        """By the Trainer's rule. A commit that has no folder counts as the oldest."""
-        folders = [Path(each) for each in sort_checkpoints(str(self._home), use_mtime=True)]
-        folders = [each for each in folders if _FOLDER.fullmatch(each.name)]
+    def rotate(
+        self,
+        limit: int,
+        spared: Collection[str | Path | None],
+        is_own_step: Callable[[int], bool],
+        spares_finite: bool = True,
+    ) -> None:
+        """Deletes down to `limit`: what a rollback has left behind, and then the oldest.
+
+        What is of a job that this one did not resume stays, and does not count. For a folder with
+        no commit, `is_own_step` tells that. A commit that has no folder counts as the oldest.
+        """
         commits = list_checkpoints(self._home)
-        paths = [Path(commit.path) for commit in commits]
-        linked = {folder.resolve() for folder in folders}
-        bare = [each for each in paths if not linked & {each.resolve(), each.parent.resolve()}]
-        finite = next((Path(c.path) for c in reversed(commits) if c.is_finite), None)
-        kept = {
-            Path(each).resolve() for each in (*spared, finite, finite and finite.parent) if each
-        }
-        doomed = [each for each in (*bare, *folders) if each.resolve() not in kept]
-        for folder in doomed[: max(len(bare) + len(folders) - limit, 0)]:
-            if folder.is_symlink():
-                target = folder.resolve()
-                folder.unlink()
-                if target not in {each.resolve() for each in paths}:  # the user's own link
-                    continue
-                folder = target
-            shutil.rmtree(self._set_aside(folder))
+        held: dict[Path, list[Any]] = {Path(commit.path): [commit] for commit in commits}
+        for folder in map(Path, sort_checkpoints(str(self._home), use_mtime=True)):
+            if match := _FOLDER.fullmatch(folder.name):
+                real = folder.resolve()
+                inside = [p for p in held if real in (p.resolve(), p.parent.resolve())]
+                inside = [p for p in inside if not _FOLDER.fullmatch(p.name)]
+                if inside or is_own_step(int(match[1])):
+                    held[folder] = [commit for path in inside for commit in held.pop(path)]
+        counted = [path for path, inner in held.items() if all(map(_is_this_jobs, inner))]
+        counted.sort(key=lambda path: not held[path] or any(c.is_current for c in held[path]))
+        finite = [c for c in commits if spares_finite and c.is_current and c.is_finite][-1:]
+        kept = {Path(each).resolve() for each in spared if each}
+        doomed = [
+            path
+            for path in counted
+            if path.resolve() not in kept and not any(c in finite for c in held[path])
+        ]
+        for path in doomed[: max(len(counted) - limit, 0)]:
+            if path.is_symlink():  # the first release's, to a commit, or else the user's own
+                path.unlink()
+                for commit in held[path]:
+                    self._delete(Path(commit.path))
+            else:
+                self._delete(path)
 
     def clear_debris(self) -> None:
         shutil.rmtree(self._work, ignore_errors=True)
@@ -102,7 +142,34 @@ class Folders:
         with suppress(OSError):  # another node is still at work there
             self._work.rmdir()
 
+    def _take_commits_out(self, step: int) -> None:
+        """They stay in the run, when their folder is replaced."""
+        if (folder := self.of(step)).is_symlink():  # of the first release
+            folder.unlink()
+        for path in (Path(commit.path) for commit in list_checkpoints(folder)):
+            if not (self._home / path.name).exists():
+                path.rename(self._home / path.name)
+
+    def _copy_linked_files(self, commit: Path) -> None:
+        """It avoided only the files of the commit before it, which is about to be deleted."""
+        for file in [f for f in commit.rglob("*") if f.is_file() and f.stat().st_nlink > 1]:
+            own = shutil.copyfile(file, self._work / os.urandom(8).hex())
+            with own.open("rb") as opened:
+                os.fsync(opened.fileno())
+            own.replace(file)
+
+    def _delete(self, path: Path) -> None:
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(self._set_aside(path))
+        else:
+            path.unlink()
+
     def _set_aside(self, folder: Path) -> Path:
         """In one move, so that no half of a folder is ever taken for a checkpoint."""
         self._work.mkdir(exist_ok=True)
         return folder.rename(self._work / os.urandom(8).hex())
+
+
+def _is_this_jobs(commit: Any) -> bool:
+    """Whether this job has gone on from it, or has rolled it back."""
+    return bool(commit.is_current or commit.is_abandoned)

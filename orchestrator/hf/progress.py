@@ -1,4 +1,4 @@
-"""The Trainer's own state, and its place in the data."""
+"""The Trainer's own state, as a checkpoint holds it."""
 
 import dataclasses
 import json
@@ -6,9 +6,10 @@ import warnings
 from typing import Any
 
 from transformers.trainer_callback import ExportableState
-from transformers.trainer_utils import has_length
 
 from orchestrator import CheckpointWarning, MainRankState
+from orchestrator.hf import trl_state
+from orchestrator.hf.data import DataPlace
 
 
 def state_as_json(trainer: Any) -> str:
@@ -38,46 +39,53 @@ def retention_of(args: Any) -> dict[str, Any]:
     return {"keep_total": args.save_total_limit, "keep_best": best}
 
 
+def may_reuse(args: Any) -> bool:
+    """Saves that follow each other share no file, but the best and the newest may."""
+    return not (args.metric_for_best_model and args.save_total_limit in (1, 2))
+
+
 class Progress(MainRankState):
-    def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
-        self._batch_size: int = trainer.get_total_train_batch_size(trainer.args)
-        self._saved_batch_size: int | None = None
-        self._has_changed_batch_size = False
-        self.restored: str | None = None
+    def __init__(self, trainer: Any, loader: Any, has_own_files: bool) -> None:
+        self._trainer, self._has_own_files = trainer, has_own_files
+        self.data = DataPlace(trainer, loader)
+        self.saved: dict[str, Any] = {}
 
     def state_dict(self) -> dict[str, Any]:
-        batch_size = (self._batch_size, self._has_changed_batch_size)
-        return {"state": state_as_json(self._trainer), "batch_size": batch_size}
+        return {
+            "state": state_as_json(self._trainer),
+            "batch_size": [self.data.step_size],
+            "data": self.data.state_dict(),
+            "has_own_files": self._has_own_files,
+            "trl": trl_state.state_of(self._trainer),
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.restored = state["state"]
-        self._saved_batch_size, self._has_changed_batch_size = state.get(
-            "batch_size", (None, False)
-        )
+        self.saved, self.data.saved = state, state.get("data", {})
 
-    def place_in_data(self, by_step: Any, loader: Any, max_steps: int) -> Any:
-        """The Trainer skips batches by the step, as if their size had never changed."""
-        trainer, before, now = self._trainer, self._saved_batch_size, self._batch_size
-        if before in (None, now) and not self._has_changed_batch_size:
-            return by_step
-        self._has_changed_batch_size = True
-        is_exact = has_length(loader) and not trainer.args.ignore_data_skip
-        if before not in (None, now) and trainer.is_world_process_zero():
-            data = (
-                "from where it was, to within one batch"
-                if is_exact
-                else "elsewhere, so samples may be repeated or skipped"
-            )
+    def place_in_data(self, state: dict[str, Any]) -> tuple[int, int]:
+        """The epoch, and how many of its batches are done. `state` is the saved `TrainerState`."""
+        now = self.data.step_size
+        before = self.saved.get("batch_size", [now])[0]
+        place = self.data.find(state, before)
+        if before != now and self._trainer.is_world_process_zero():
             warnings.warn(
-                f"the global batch size has changed from {before} to {now}. The data goes on "
-                f"{data}. Steps and the learning rate go on from step "
-                f"{trainer.state.global_step} of {max_steps}; check that this still suits, or keep "
-                "the size with gradient_accumulation_steps.",
+                f"the global batch size has changed from {before} to {now}. To keep it, change "
+                "gradient_accumulation_steps.",
                 CheckpointWarning,
                 stacklevel=1,
             )
-        if not is_exact:
-            return by_step
-        epoch, batches = divmod(int(trainer.state.epoch * len(loader) + 1e-6), len(loader))
-        return epoch, batches - batches % trainer.args.gradient_accumulation_steps
+        return place
+
+    def hand_over(self) -> None:
+        """Gives the callbacks their state, once `on_train_begin` has set them up."""
+        saved, self.saved = self.saved, {}
+        if not saved:
+            return
+        trl_state.load_state(self._trainer, saved.get("trl", {}))
+        callbacks = self._trainer.callback_handler.callbacks
+        for name, states in json.loads(saved["state"])["stateful_callbacks"].items():
+            alike = [each for each in callbacks if type(each).__name__ == name]
+            states = states if isinstance(states, list) else [states]
+            for callback, state in zip(alike, states, strict=False):
+                for attribute, value in state.get("attributes", {}).items():
+                    setattr(callback, attribute, value)

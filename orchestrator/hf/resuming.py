@@ -2,11 +2,10 @@
 
 import json
 import os
-import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from orchestrator import CheckpointError, CheckpointWarning, list_checkpoints
+from orchestrator import CheckpointError, list_checkpoints
 from orchestrator.hf.folders import TRAINER_STATE, Folders
 
 
@@ -17,6 +16,7 @@ class Resume(NamedTuple):
     source: Any = None  # for `restore`: one of the run's commits, or else a warm start
     copy: str | None = None  # a folder of ours that lies outside the run
     stock: str | None = None  # a folder that the Trainer loads itself
+    folder: str | None = None  # the one that our commit lies in, where that matters
 
     @property
     def is_ours(self) -> bool:
@@ -59,14 +59,27 @@ def resolve_resume(output_dir: str, wanted: Any, shared_storage: bool) -> Resume
     return Resume(newest=True) if is_last and commits[-1].step == last else Resume(stock=str(path))
 
 
-def warn_unless_whole(stock: Path) -> None:
+def with_its_folder(resume: Resume, output_dir: str, shared_storage: bool) -> Resume:
+    """For a subclass or a callback that keeps files in `checkpoint-N`.
+
+    It passes over a commit that a crash has left without its folder.
+    """
+    folders, commit = Folders(output_dir), resume.copy or resume.source
+    if resume.newest:
+        commits = list_checkpoints(output_dir, shared_storage=shared_storage)
+        whole = [each for each in commits if each.is_current and folders.holding(each.path)]
+        commit = whole[-1].path if whole else None
+        if whole and whole[-1] != commits[-1]:
+            resume = Resume(source=commit)
+    return resume._replace(folder=folders.holding(commit) if commit else None)
+
+
+def check_has_optimizer(stock: Path) -> None:
     """The Trainer would go on without a word. DeepSpeed keeps its optimizer in `global_step*`."""
     if not any(stock.glob("*optimizer*")) and not any(stock.glob("global_step*")):
-        warnings.warn(
-            f"{stock} has no optimizer, so that starts afresh. If it is a copy, copy its "
-            "subfolders too.",
-            CheckpointWarning,
-            stacklevel=3,
+        raise CheckpointError(
+            f"{stock} has no optimizer. If it is a copy, copy its subfolders too. To start from "
+            "its weights, load them with from_pretrained, and leave out resume_from_checkpoint."
         )
 
 

@@ -3,7 +3,7 @@
 import inspect
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -19,23 +19,33 @@ Callback: Any = callback_class()
 class ManagedCheckpoint(Callback):
     """Has `Trainer.fit` resume from the run at `path`, and save to it.
 
-    The other arguments are those of `Checkpointer`. Without `save_every`, each epoch is saved.
+    `resume_skip` is the `skip` of `restore`. `exact_data=False` accepts a resume that repeats or
+    leaves out samples of its epoch. The other arguments are those of `Checkpointer`. Without
+    `save_every`, each epoch is saved.
     """
 
-    def __init__(self, path: Any, **checkpointer_arguments: Any) -> None:
+    def __init__(
+        self,
+        path: Any,
+        *,
+        resume_skip: Sequence[str] = (),
+        exact_data: bool = True,
+        **checkpointer_arguments: Any,
+    ) -> None:
         inspect.signature(Checkpointer).bind(path, "model", "optimizer", **checkpointer_arguments)
         if taken := [
             name for name in OWN_STATE if name in (checkpointer_arguments.get("state") or ())
         ]:
             raise CheckpointError(f"state[{taken[0]!r}] is ManagedCheckpoint's own; rename yours")
         self._path, self._options = path, checkpointer_arguments
+        self._skip, self._exact_data = resume_skip, exact_data
         self.stopped = False  # whether `fit` has returned early, because it was asked to stop
 
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
         """Early, since `estimated_stepping_batches` starts the loader."""
         if stage == "fit" and not trainer.fast_dev_run:
             check_internals(trainer)
-            self._data = DataPlace(trainer.fit_loop)
+            self._data = DataPlace(trainer.fit_loop, self._exact_data)
 
     def on_fit_start(self, trainer: Any, module: Any) -> None:
         """No earlier, or the trial runs of a tuner would be saved."""
@@ -47,8 +57,10 @@ class ManagedCheckpoint(Callback):
         del trainer.fit_loop.run
         with _without_lightnings_sigterm(trainer):
             fit = Fit(trainer, data, self._path, self._options)
-            fit.run(trainer.fit_loop.run)
-            self.stopped = fit.checkpoints.stopped
+            try:
+                fit.run(trainer.fit_loop.run, self._skip)
+            finally:
+                self.stopped = fit.checkpoints.stopped
 
 
 @contextmanager

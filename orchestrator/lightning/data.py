@@ -1,18 +1,22 @@
 """A rank's place in its training data. Lightning alone would begin the epoch's data anew."""
 
+import math
 import random
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import BatchSampler, DistributedSampler, IterableDataset, SequentialSampler
+
+from orchestrator import CheckpointError, ElasticSampler
 
 
 class DataPlace:
     """It only watches, so that a fit draws the same random numbers with it as without."""
 
-    def __init__(self, fit_loop: Any) -> None:
-        self._loop = fit_loop
+    def __init__(self, fit_loop: Any, is_exact: bool) -> None:
+        self._loop, self._is_exact = fit_loop, is_exact
         self._marks: dict[str, Any] = {}
         self.saved: dict[str, Any] = {}
         fit_loop._load_combined_loader_states = self._before_first_iterator
@@ -36,11 +40,54 @@ class DataPlace:
         self.mark("now")
         return {
             "marks": dict(self._marks),
+            "layouts": self._layouts(),
             "loaders": own if len(own) == len(loaders.flattened) else [],
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.saved = state
+
+    def reshard_state_dict(self, states: list[dict[str, Any]]) -> dict[str, Any]:
+        """A rank's random numbers and its loaders' states mean nothing to another rank."""
+        return {"layouts": states[0].get("layouts")}
+
+    def convert(self, batches: int, progress: dict[str, Any]) -> int:
+        """How many of today's batches hold the samples that were done in the saved epoch."""
+        trainer, old, new = self._loop.trainer, self.saved.get("layouts") or [], self._layouts()
+        before, now = progress["batches_per_epoch"], trainer.num_training_batches
+        is_alike = (before, progress["world_size"]) == (now, trainer.world_size)
+        if old == new or (not old and is_alike):
+            return int(min(batches, now))
+        has_place = any(hasattr(getattr(e, "dataset", e), "state_dict") for e in self._loaders())
+        keeps_states = is_alike and [o[1] for o in old] == [n[1] for n in new]
+        if not keeps_states:
+            self.saved.pop("loaders", None)
+        if not batches and (keeps_states or not has_place):
+            return 0
+        found = {
+            batches * old_size / size if order == old_order and size and old_size else math.nan
+            for (old_order, old_size), (order, size) in zip(old, new, strict=False)
+        }
+        same = found.pop() if len(found) == 1 and not has_place else math.nan
+        if same % trainer.accumulate_grad_batches == 0:
+            return int(min(same, now))
+        if self._is_exact:
+            raise CheckpointError(
+                f"the training data is {batches} batches into an epoch on {progress['world_size']} "
+                "rank(s), and no step of today's loaders begins at the same sample. Resume with "
+                "the ranks, batch size and seed of the save, or from the end of an epoch. To "
+                "accept some repeated samples, pass exact_data=False to ManagedCheckpoint."
+            )
+        if math.inf in (before, now):  # then take each rank's batch size to be as it was
+            before, now = trainer.world_size, progress["world_size"]
+        batches = batches * now // before if math.isnan(same) else int(min(same, now))
+        return int(batches - batches % trainer.accumulate_grad_batches)
+
+    def _layouts(self) -> list[list[Any]]:
+        return [_layout_of(each, self._loop.trainer.world_size) for each in self._loaders()]
+
+    def _loaders(self) -> list[Any]:
+        return list(self._loop._combined_loader.flattened)
 
     def go_to(self, batches: int) -> None:
         """Within the current epoch, or with 0, to the end of the last."""
@@ -50,7 +97,7 @@ class DataPlace:
             iter(fetcher)
             fetcher.fetched += batches
         elif batches:
-            for loader in self._loop._combined_loader.flattened:
+            for loader in self._loaders():
                 if getattr(loader, "persistent_workers", False) and self._is_first_epoch():
                     loader._iterator = None  # only a new one draws its workers' seed
             self._rewind("iter")
@@ -74,8 +121,33 @@ class DataPlace:
 
     def _generators(self) -> list[torch.Generator]:
         found: list[object] = [torch.default_generator]
-        for loader in self._loop._combined_loader.flattened:
+        for loader in self._loaders():
             batcher = getattr(loader, "batch_sampler", None)
             samplers = (getattr(each, "sampler", None) for each in (loader, batcher))
             found += (getattr(each, "generator", None) for each in (loader, batcher, *samplers))
         return [each for each in found if isinstance(each, torch.Generator)]
+
+
+def _layout_of(loader: Any, ranks: int) -> list[Any]:
+    """What fixes the order of its samples, and how many all ranks take for a batch, if known.
+
+    A `DistributedSampler` deals one order out in turn, so any number of ranks take a prefix of it.
+    """
+    batcher = getattr(loader, "batch_sampler", None)
+    if isinstance(batcher, ElasticSampler):
+        return ["elastic", 1]
+    if not (isinstance(batcher, BatchSampler) and _is_torchs(batcher)):
+        return [f"{ranks} ranks, batches of {getattr(batcher, 'batch_size', None)}", None]
+    sampler, size = batcher.sampler, batcher.batch_size
+    if isinstance(sampler, DistributedSampler) and _is_torchs(sampler):
+        seed = sampler.seed if sampler.shuffle else None
+        return [f"{len(loader.dataset)} samples, seed {seed}", size * sampler.num_replicas]
+    if isinstance(sampler, SequentialSampler) and ranks == 1:
+        return [f"{len(sampler)} samples, seed None", size]
+    # A stream's workers each fill whole batches.
+    is_interleaved = isinstance(loader.dataset, IterableDataset) and loader.num_workers > 1
+    return [f"{ranks} ranks, batches of {size if is_interleaved else 'any size'}", size]
+
+
+def _is_torchs(sampler: Any) -> bool:
+    return type(sampler).__iter__.__module__.partition(".")[0] in ("torch", "torchdata")

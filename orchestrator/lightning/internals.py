@@ -18,6 +18,7 @@ _NEEDED = (
     "fit_loop.on_advance_start",
     "fit_loop.on_iteration_done",
     "fit_loop.epoch_loop._num_ready_batches_reached",
+    "fit_loop.epoch_loop._results",
     "fit_loop.epoch_loop._should_accumulate",
     "fit_loop.epoch_loop.on_advance_end",
     "fit_loop.epoch_loop.on_run_start",
@@ -51,7 +52,7 @@ def check_internals(trainer: Any) -> None:
 
 
 @contextmanager
-def around(loop: Any, name: str, wrapper: Callable[..., None]) -> Iterator[None]:
+def around(loop: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
     """Have the loop call `wrapper(method, ...)` in place of one of its methods."""
     setattr(loop, name, partial(wrapper, getattr(loop, name)))
     try:

@@ -92,7 +92,9 @@ def _match_foreign(
     source, main_models = open_source(folder), targets.state.main_models
     models = dict(source.models)
     if len(main_models) == 1 and (usual := usual_model(source)):
-        models.setdefault(main_models[0], usual)
+        # Under Lightning's `WeightAveraging`, the usual model is the average of the trained one.
+        trained = models.get("current_model_state", usual) if request.resume else usual
+        models.setdefault(main_models[0], trained)
     restored = Restored(source.step, str(folder), {})
     found = Match(restored, not request.resume, Mismatches(request.strict))
     found.verify_reads, found.skip = source.verify_reads, request.skip

@@ -11,7 +11,7 @@ from unittest.mock import patch
 import pytest
 import transformers
 from helpers import ROOT, assert_same, command, exported, on_write, steps_of
-from trainers import LONE, Managed, folders_in, make_trainer, train
+from trainers import DATA, LONE, Managed, folders_in, make_trainer, train
 from training import Setup
 
 from orchestrator import CheckpointError, list_checkpoints
@@ -114,10 +114,46 @@ def test_the_limit_counts_earlier_stock_checkpoints_and_spares_other_folders(sto
     assert folders_in(run) == [4, 6, 8]
 
 
+@pytest.mark.parametrize("earlier", [Managed, transformers.Trainer])
+def test_a_job_that_does_not_resume_deletes_no_checkpoint_of_the_one_before(run, earlier):
+    train(earlier, LONE, run, save_steps=4)
+    before = {commit.id for commit in list_checkpoints(run)}
+    best = {"eval_strategy": "steps", "eval_steps": 2, "metric_for_best_model": "loss"}
+    train(Managed, LONE, run, seed=2, max_steps=6, save_total_limit=1, **best)
+    assert folders_in(run) == [6, 8] and before < {commit.id for commit in list_checkpoints(run)}
+
+
+def test_after_a_rollback_the_limit_takes_what_was_left_behind_first(run):
+    train(Managed, LONE, run)
+    resume = str(run / "checkpoint-4")
+    train(Managed, LONE, run, resume=resume, max_steps=5, save_total_limit=3)
+    assert folders_in(run) == [2, 4, 5]
+
+
+BEST = {"eval_strategy": "steps", "eval_steps": 1, "metric_for_best_model": "loss"}
+
+
+@pytest.mark.parametrize(
+    ("options", "save_every"),
+    [(BEST | {"greater_is_better": True, "save_steps": 1}, None), ({"save_strategy": "epoch"}, 1)],
+    ids=["the best and the newest", "a step that is saved twice"],
+)
+def test_two_folders_that_are_kept_share_no_file(run, options, save_every):
+    kind = type("Kind", (Managed,), {"save_every": save_every})
+    lora = Setup("plain", 1, model="llama", peft="lora")
+    with patch("orchestrator.save.reuse._MIN_LINK_BYTES", 0):
+        train(kind, lora, run, data=DATA[:6], max_steps=3, save_total_limit=2, **options)
+    first, second = (
+        {file.stat().st_ino for file in folder.rglob("*.safetensors")}
+        for folder in run.glob("checkpoint-*")
+    )
+    assert first and first.isdisjoint(second)
+
+
 def test_the_limit_spares_what_a_link_of_the_users_points_at(stock, run):
     shutil.copytree(stock[0] / "checkpoint-2", run / "keep")
-    (run / "checkpoint-1").symlink_to("keep")
-    train(Managed, LONE, run, save_total_limit=1)
+    (run / "checkpoint-2").symlink_to("keep")
+    train(Managed, LONE, run, resume=True, save_total_limit=1)
     assert folders_in(run) == [8] and (run / "keep/model.safetensors").exists()
 
 

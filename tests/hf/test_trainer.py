@@ -8,16 +8,19 @@ import warnings
 from pathlib import Path
 from unittest.mock import patch
 
+import datasets
 import pytest
+import torch
 import transformers
 from helpers import assert_same, exported, flip_byte, listed, on_write, steps_of
 from keepers import KeptJob
 from peft import PeftModel
-from trainers import DATA, LONE, TOKENS, Managed, folders_in, make_trainer, train
+from trainers import DATA, LONE, TOKENS, Crash, Managed, folders_in, make_trainer, train
 from training import Setup, transformer
 from transformers.trainer_utils import get_last_checkpoint
 
 from orchestrator import CheckpointError, CheckpointWarning
+from orchestrator.hf import ManagedSaves
 
 
 @pytest.mark.parametrize(
@@ -131,6 +134,105 @@ def test_the_data_goes_on_where_it_was_when_the_batch_size_has_changed(run):
     assert sorted(first + second + rows_seen(2, steps=10)) == list(range(len(DATA)))
 
 
+@pytest.mark.parametrize(("before", "now", "steps"), [(2, 8, 8 + 4), (8, 4, 2 + 8)])
+def test_another_batch_size_trains_the_epochs_that_are_left(run, before, now, steps):
+    options = {"max_steps": -1, "num_train_epochs": 2, "save_steps": 1}
+    first = make_trainer(Managed, LONE, run, per_device_train_batch_size=before, **options)
+    first.add_callback(Crash(16 // before))
+    with pytest.raises(AssertionError, match="a failure"):
+        first.train()
+    trainer = make_trainer(Managed, LONE, run, per_device_train_batch_size=now, **options)
+    with pytest.warns(CheckpointWarning, match="batch size has changed"):
+        trainer.train(resume_from_checkpoint=True)
+    rates = [entry["learning_rate"] for entry in trainer.state.log_history if "loss" in entry]
+    assert (trainer.state.epoch, trainer.state.global_step) == (2, steps)
+    assert rates[-1] == pytest.approx(0.02 / steps) and folders_in(run)[-1] == steps
+
+
+@pytest.mark.filterwarnings("ignore:the global batch size")
+@pytest.mark.parametrize(
+    ("size", "order", "reason"),
+    [(5, "random", "no whole number of steps of 5"), (2, "group_by_length", "order depends")],
+)
+def test_a_place_that_other_batches_cannot_go_on_from_is_refused(run, size, order, reason):
+    options = {"train_sampling_strategy": order, "resume": True}
+    train(Managed, LONE, run, per_device_train_batch_size=4, max_steps=2, **options)
+    options |= {"per_device_train_batch_size": size, "max_steps": 3}
+    with pytest.raises(CheckpointError, match=f"8 samples into its epoch.*{reason}.*exact_data"):
+        train(Managed, LONE, run, **options)
+    accepting = type("Accepting", (Managed,), {"exact_data": False})
+    assert list(train(accepting, LONE, run, **options)) == [1, 2, 3]
+
+
+class SmallDevice(transformers.Trainer):
+    def training_step(self, model, inputs, *others):
+        if len(inputs["input_ids"]) > 4:
+            raise RuntimeError("CUDA out of memory.")
+        return super().training_step(model, inputs, *others)
+
+
+class OwnOrder(transformers.Trainer):
+    def _get_train_sampler(self, *data):
+        return torch.utils.data.SubsetRandomSampler(range(6), torch.Generator().manual_seed(0))
+
+
+def stream(rows):
+    data = datasets.Dataset.from_list(DATA[:rows]).with_format("torch")
+    return data.to_iterable_dataset(2).shuffle(seed=1, buffer_size=4)
+
+
+BY_EPOCH = {"eval_strategy": "epoch", "data": DATA[:6]}
+PATIENT = {"eval_strategy": "steps", "eval_steps": 1, "metric_for_best_model": "loss"}
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (SmallDevice, lambda: {"auto_find_batch_size": True, "per_device_train_batch_size": 6}),
+        (transformers.Trainer, lambda: {"data": stream(6)}),
+        (transformers.Trainer, lambda: {"data": stream(10), "gradient_accumulation_steps": 2}),
+        (transformers.Trainer, lambda: {"train_sampling_strategy": "group_by_length"}),
+        (OwnOrder, dict),
+        (transformers.Trainer, lambda: BY_EPOCH),
+        (
+            transformers.Trainer,
+            lambda: PATIENT | {"callbacks": [transformers.EarlyStoppingCallback(6, 9.0)]},
+        ),
+    ],
+    ids=["found size", "stream", "short step", "by length", "generator", "epoch's end", "patience"],
+)
+def test_a_run_that_is_broken_twice_equals_an_unbroken_one(run, kind, options):
+    def history(trainer):
+        keys = ("step", "loss", "eval_loss")
+        return [[entry.get(key) for key in keys] for entry in trainer.state.log_history]
+
+    unbroken = make_trainer(kind, LONE, run / "stock", save_strategy="no", **options())
+    unbroken.train()
+    managed = type("Managed", (ManagedSaves, kind), {"save_every": 1})
+    for after in (3, 5):  # at the first epoch's end, if it is a short one, and within the second
+        trainer = make_trainer(managed, LONE, run, save_strategy="no", **options())
+        trainer.add_callback(Crash(after))
+        with pytest.raises(AssertionError, match="a failure"):
+            trainer.train(resume_from_checkpoint=True)
+    trainer = make_trainer(managed, LONE, run, 2, save_strategy="no", **options())
+    trainer.train(resume_from_checkpoint=True)
+    assert history(trainer) == history(unbroken)
+
+
+def test_resume_skip_keeps_a_new_weight_decay(run):
+    train(Managed, LONE, run, max_steps=2)
+    kind = type("Skipping", (Managed,), {"resume_skip": ["weight_decay"]})
+    (trainer := make_trainer(kind, LONE, run, max_steps=3, weight_decay=0.5)).train(True)
+    assert trainer.optimizer.param_groups[0]["weight_decay"] == 0.5
+
+
+def test_ranks_that_would_each_train_alone_are_refused(run, monkeypatch):
+    trainer = make_trainer(Managed, LONE, run)
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(CheckpointError, match="use_cpu=True"):
+        trainer.train()
+
+
 def test_a_smaller_batch_still_trains_to_max_steps(run):
     train(Managed, LONE, run, per_device_train_batch_size=len(DATA), max_steps=4)
     trainer = make_trainer(Managed, LONE, run, per_device_train_batch_size=2, max_steps=6)
@@ -138,12 +240,12 @@ def test_a_smaller_batch_still_trains_to_max_steps(run):
         assert trainer.train(resume_from_checkpoint=True).global_step == 6
 
 
-def test_a_copy_without_its_subfolder_warns_of_the_optimizer(run, tmp_path):
+def test_a_copy_without_its_subfolder_is_refused(run, tmp_path):
     train(Managed, LONE, run, max_steps=2)
     copy = shutil.copytree(
         run / "checkpoint-2", tmp_path / "copy", ignore=shutil.ignore_patterns("step-*")
     )
-    with pytest.warns(CheckpointWarning, match="has no optimizer"):
+    with pytest.raises(CheckpointError, match="has no optimizer.*from_pretrained"):
         train(Managed, LONE, tmp_path / "other", resume=str(copy), max_steps=3)
 
 
@@ -154,18 +256,43 @@ def test_it_takes_over_from_the_stock_trainer(run):
     assert not (run / "checkpoint-8/optimizer.pt").exists(), "it would be that of the earlier run"
 
 
-def test_sigterm_makes_it_save_once_more_and_end(run):
-    class Preempt(transformers.TrainerCallback):
-        def on_step_end(self, args, state, control, **others):
-            if state.global_step == 3:
-                signal.raise_signal(signal.SIGTERM)
+class Preempt(transformers.TrainerCallback):
+    def __init__(self, after):
+        self.after = after
 
-    unbroken = train(Managed, LONE, run / "unbroken")
-    trainer = make_trainer(Managed, LONE, run)
-    trainer.add_callback(Preempt())
+    def on_step_begin(self, args, state, control, **others):
+        if state.global_step == self.after:
+            signal.raise_signal(signal.SIGTERM)
+
+
+@pytest.mark.parametrize("accumulation", [1, 5])  # with 5, the epoch's last step is a short one
+def test_sigterm_makes_it_save_once_more_and_end(run, accumulation):
+    options = {"gradient_accumulation_steps": accumulation, "max_steps": 5}
+    unbroken = train(transformers.Trainer, LONE, run / "stock", save_strategy="no", **options)
+    trainer = make_trainer(Managed, LONE, run, callbacks=[Preempt(2)], **options)
     trainer.train()
     assert trainer.stopped and steps_of(run) == [2, 3]
-    assert train(Managed, LONE, run, seed=2, resume=True) == unbroken
+    assert train(Managed, LONE, run, seed=2, resume=True, **options) == unbroken
+
+
+@pytest.mark.parametrize(("save_steps", "stop"), [(2, 3), (1, 2), (2, 2)])
+def test_an_earlier_failure_does_not_cancel_the_save_at_a_stop(run, save_steps, stop):
+    def full_at_first(chunks):
+        if not failed:
+            failed.append(True)
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return chunks
+
+    class Slow(Preempt):
+        def on_step_end(self, args, state, control, **others):
+            if trainer._in_flight:
+                trainer._in_flight.published.exception()
+
+    failed = []
+    trainer = make_trainer(Managed, LONE, run, callbacks=[Slow(stop - 1)], save_steps=save_steps)
+    with on_write("rank-", full_at_first), pytest.raises(CheckpointError, match="No space left"):
+        trainer.train()
+    assert trainer.stopped and steps_of(run) == folders_in(run) == [stop]
 
 
 def test_a_restart_goes_on_from_its_snapshot(run):

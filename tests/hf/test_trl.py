@@ -7,7 +7,7 @@ from datasets import Dataset
 from helpers import assert_same
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, models, pre_tokenizers
-from trainers import losses_of
+from trainers import Crash, losses_of
 from training import VOCABULARY, transformer
 
 from orchestrator.hf import ManagedSaves
@@ -23,7 +23,16 @@ def text(seed):
     return "".join(f" {WORDS[index]}" for index in picks)
 
 
-def train(method, order, has_lora, base, run, resume=None):
+PAIRS = ["prompt", "chosen", "rejected"]
+ONLINE = {"num_generations": 2, "max_completion_length": 4, "beta": 0.1}
+SYNCED = {"sync_ref_model": True, "ref_model_sync_steps": 1}
+
+
+def reward(completions, **others):
+    return [float(sum(map(ord, completion)) % 7) for completion in completions]
+
+
+def make(method, order, base, run, has_lora=False, has_bema=False, **options):
     import peft
     import trl
 
@@ -32,30 +41,51 @@ def train(method, order, has_lora, base, run, resume=None):
     words = Tokenizer(models.WordLevel({word: index for index, word in enumerate(WORDS)}, "w0"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
     tokens = {"pad_token": "w0", "bos_token": "w1", "eos_token": "w2"}
-    columns = {"SFT": ["text"], "DPO": ["prompt", "chosen", "rejected"]}[method]
-    rows = [{name: text(3 * n + i) for i, name in enumerate(columns)} for n in range(12)]
-    options = {"max_steps": 6, "save_steps": 2, "logging_steps": 1, "learning_rate": 0.01}
+    is_online = method in ("GRPO", "RLOO")
+    columns = ["prompt"] if is_online else ["text"] if method == "SFT" else PAIRS
+    rows = [{name: text(3 * n + i) for i, name in enumerate(columns)} for n in range(4)]
+    options |= {"max_steps": 6, "save_steps": 1, "logging_steps": 1, "learning_rate": 0.01}
     options |= {"per_device_train_batch_size": 2, "use_cpu": True, "bf16": False}
     transformers.set_seed(0)
-    trainer = kind(
+    return kind(
         model=str(base),
         args=getattr(trl, f"{method}Config")(str(run), disable_tqdm=True, **options),
         train_dataset=Dataset.from_list(rows),
         processing_class=transformers.PreTrainedTokenizerFast(tokenizer_object=words, **tokens),
         peft_config=peft.LoraConfig(r=2, task_type="CAUSAL_LM") if has_lora else None,
+        callbacks=[trl.BEMACallback(update_freq=1)] if has_bema else None,
+        **{"reward_funcs": reward} if is_online else {},
     )
-    trainer.train(resume_from_checkpoint=resume)
-    return losses_of(trainer)
 
 
-@pytest.mark.parametrize("method", ["SFT", "DPO"])
-@pytest.mark.parametrize(("has_lora", "order"), [(False, MIXIN_FIRST), (True, MIXIN_LAST)])
-def test_a_resumed_run_equals_the_stock_trainers(run, tmp_path, method, has_lora, order):
+def case(method, order=MIXIN_FIRST, **options):
+    return pytest.param(method, order, options, id=f"{method}-{next(reversed(options), '')}")
+
+
+@pytest.mark.parametrize(
+    ("method", "order", "options"),
+    [
+        case("SFT", has_bema=True),
+        case("SFT", MIXIN_LAST, has_lora=True),
+        case("DPO", **SYNCED),
+        case("DPO", MIXIN_LAST, has_lora=True),
+        case("KTO", **SYNCED),
+        case("Reward"),
+        case("GRPO", **ONLINE, **SYNCED, num_iterations=2),
+        case("GRPO", **ONLINE, use_adaptive_entropy=True, entropy_target=9.0),
+        case("RLOO", MIXIN_LAST, **ONLINE, steps_per_generation=2),
+    ],
+)
+def test_a_broken_run_equals_an_unbroken_one_without_us(run, tmp_path, method, order, options):
     base, stock = tmp_path / "base", tmp_path / "stock"
     transformer("llama", dropout=0.1).save_pretrained(base)
-    losses = train(method, STOCK, has_lora, base, stock)
-    assert train(method, order, has_lora, base, run) == losses
-    assert train(method, order, has_lora, base, run, str(run / "checkpoint-2")) == losses
-    weights = f"checkpoint-6/{'adapter_' if has_lora else ''}model.safetensors"
-    assert_same(load_file(run / weights), load_file(stock / weights))
-    assert (run / "README.md").exists() == (order == MIXIN_LAST), "TRL's own step writes it"
+    (unbroken := make(method, STOCK, base, stock, **options)).train()
+    for after in (3, 5):
+        (trainer := make(method, order, base, run, **options)).add_callback(Crash(after))
+        with pytest.raises(AssertionError, match="a failure"):
+            trainer.train(resume_from_checkpoint=True)
+    (trainer := make(method, order, base, run, **options)).train(resume_from_checkpoint=True)
+    assert losses_of(trainer) == losses_of(unbroken)
+    for file in (*stock.glob("checkpoint-6/*.safetensors"), *stock.glob("bema/*.safetensors")):
+        assert_same(load_file(run / file.relative_to(stock)), load_file(file))
+    assert (run / "README.md").exists(), "TRL's own step writes it"

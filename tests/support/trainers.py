@@ -18,7 +18,15 @@ class Managed(ManagedSaves, transformers.Trainer):
     pass
 
 
-def make_trainer(kind, setup, run, seed=1, callbacks=None, **options):
+class Crash(transformers.TrainerCallback):
+    def __init__(self, after):
+        self.after = after
+
+    def on_step_begin(self, args, state, control, **others):
+        assert state.global_step != self.after, "a failure"
+
+
+def make_trainer(kind, setup, run, seed=1, callbacks=None, data=DATA, **options):
     from accelerate.state import AcceleratorState, GradientState
 
     AcceleratorState._reset_state(reset_partial_state=True)
@@ -45,7 +53,7 @@ def make_trainer(kind, setup, run, seed=1, callbacks=None, **options):
         optim="adamw_torch",
         **defaults | options,
     )
-    return kind(model, arguments, train_dataset=DATA, eval_dataset=DATA[:4], callbacks=callbacks)
+    return kind(model, arguments, train_dataset=data, eval_dataset=DATA[:4], callbacks=callbacks)
 
 
 def losses_of(trainer):

@@ -1,0 +1,89 @@
+"""What the mixin's steps for loading and for saving have in common."""
+
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+from transformers import Trainer
+
+from orchestrator import Checkpointer, list_checkpoints
+from orchestrator.hf.folders import Folders
+from orchestrator.hf.progress import Progress
+from orchestrator.hf.resuming import Resume
+from orchestrator.hf.subclasses import OwnSteps
+
+
+class InFlight(NamedTuple):
+    state: Any  # the Trainer's, at the save
+    published: Future[None]
+
+
+class TrainerWithRun(Trainer):
+    checkpoint_timeout: float | str = 600
+    # As for `Checkpointer`. `save_every` adds to the saves of `args.save_strategy`.
+    save_every: Any = None
+    snapshot_every: Any = None
+    save_frozen = True
+    resume_skip: Sequence[str] = ()  # as `skip` of `restore`
+    exact_data = True  # False accepts a resume that repeats or leaves out samples of its epoch
+    stopped = False  # whether `train` has returned early, because it was asked to stop
+
+    lr_scheduler: Any
+    _checkpoints: Checkpointer | None = None
+    _in_flight: InFlight | None = None
+    # Each `train` sets these.
+    _own: OwnSteps
+    _resume: Resume
+    _worker: ThreadPoolExecutor
+    _run: str
+    _folders: Folders
+    _progress: Progress
+    _first_step: int
+    _last_step: int
+    _saved_steps: list[int]
+
+    @property
+    def _is_shared(self) -> bool:
+        return not self.args.save_on_each_node
+
+    def _commits(self) -> list[Any]:
+        return list_checkpoints(self._run, shared_storage=self._is_shared)
+
+    def _open(self, path: str, **options: Any) -> Checkpointer:
+        return Checkpointer(
+            path,
+            self.model_wrapped,
+            tokenizer=self.processing_class or getattr(self.data_collator, "tokenizer", None),
+            timeout=self.checkpoint_timeout,
+            shared_storage=self._is_shared,
+            **options,
+        )
+
+    def _find_best(self) -> bool:
+        """A save that a failure overtook has no folder, or not even a commit."""
+        state = self.state
+        if step := state.best_global_step:
+            found = [commit for commit in self._commits() if commit.step == step]
+            found.sort(key=lambda c: (state.best_metric in c.metrics.values(), c.is_current))
+            if found:
+                path = found[-1].path
+                state.best_model_checkpoint = self._folders.holding(path) or path
+            elif self._folders.of(step).is_dir():
+                state.best_model_checkpoint = str(self._folders.of(step))
+        return not step or bool(state.best_model_checkpoint)
+
+    def _barrier(self) -> None:
+        assert self._checkpoints
+        self._checkpoints.should_stop()  # unlike torch's, it has our time-out
+
+    def _close(self, error: BaseException | None = None) -> None:
+        """After an `error`, the save in flight still gets its folder."""
+        checkpoints, self._checkpoints = self._checkpoints, None
+        in_flight, self._in_flight = self._in_flight, None
+        if checkpoints:
+            failure = in_flight.published.exception() if in_flight else None
+            if error and failure and failure is not error:
+                error.add_note(f"Also, {failure}")
+            checkpoints.__exit__(type(error) if error else None, error, None)
+            if self.args.should_save:
+                self._folders.tidy()

@@ -1,0 +1,171 @@
+"""The Trainer's steps that save."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
+
+from orchestrator import CheckpointError
+from orchestrator.hf.announcing import announce, needs_its_step
+from orchestrator.hf.base import InFlight, TrainerWithRun
+from orchestrator.hf.progress import metrics_of, state_as_json
+
+
+class SaveSteps(TrainerWithRun):
+    _put_off: BaseException | None = None  # a failure that has let the save at a stop go first
+
+    def _after_step(
+        self,
+        log_save_evaluate: Callable[..., None],
+        loss: Any,
+        grad_norm: Any,
+        model: Any,
+        trial: Any,
+        *others: Any,
+        **keywords: Any,
+    ) -> None:
+        """Runs after every step, and once more at an epoch's end."""
+        assert self._checkpoints
+        step, handler = self.state.global_step, self.callback_handler
+        if self.stopped:  # the epoch's end is left to the job that resumes
+            return
+        if step == self._last_step:
+            self._progress.data.end_epoch()
+        self._last_step = step
+        with around(handler, "on_save", self._tell_unless_ours):
+            log_save_evaluate(loss, grad_norm, model, trial, *others, **keywords)
+        self.control.should_save = False
+        due = self._checkpoints.due(step)
+        self.stopped = self._checkpoints.stopped
+        is_saved = self._saved_steps[-1:] == [step]
+        if due and (self.stopped or not is_saved):  # at a stop, that save has failed or is partial
+            # A restart must not go back to the folder that this job was started from.
+            is_first = not self._saved_steps and (self._resume.stock or self._resume.copy)
+            if due == "save" or is_first:
+                self._save_checkpoint(model, trial)
+                self._tell_unless_ours(handler.on_save, self.args, self.state, self.control)
+                self.control.should_save = False  # or the epoch's end would save again
+            else:
+                self._checkpoints.snapshot(step)
+        published = self._in_flight.published if self._in_flight else None
+        if published and published.done() and not published.exception():
+            self._finish_save()  # a failure is left to `due`, where all ranks raise it
+        self.control.should_training_stop |= self.stopped
+
+    def _tell_unless_ours(self, on_save: Any, args: Any, state: Any, control: Any) -> Any:
+        """`announce` tells of our saves. A subclass may have written a folder without us."""
+        is_ours = self._saved_steps[-1:] == [state.global_step]
+        return control if is_ours else on_save(args, state, control)
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        if not (checkpoints := self._checkpoints):
+            raise CheckpointError("checkpoints are saved only during train(); use save_model()")
+        checkpoints.should_stop()  # so that the last save's failure does not cancel a stop's
+        self._finish_save()
+        self.control.should_save = True  # which telling of the last save has cleared
+        if self.hp_search_backend is None and trial is None:
+            self.store_flos()
+        state, step, folders, own = self.state, self.state.global_step, self._folders, self._own
+        is_cleared = self._run_save_steps(step)
+        self._saved_steps.append(step)
+        best = state.best_global_step
+        if best in self._saved_steps and (best == step or folders.of(best).is_dir()):
+            state.best_model_checkpoint = str(folders.of(best))
+        export = None if folders.is_remote or own.writes_model else folders.staged(step)
+        handle = None
+        if is_whole := checkpoints.stopped or folders.is_remote or not self.args.save_only_model:
+            handle = checkpoints.save(step, metrics_of(state), export=export)
+        elif export:
+            handle = checkpoints.export(export)
+        text, state = state_as_json(self), copy.deepcopy(state)
+        # The save that has failed may be the one that the state names as the best.
+        limit = 0 if self._put_off else self.args.save_total_limit or 0
+
+        def publish() -> None:
+            path = handle.wait() if handle else None
+            if folders.is_remote or not self.args.should_save:
+                return
+            commit = path if is_whole else None
+            if folders.publish(step, text, commit, not self._is_shared, is_cleared) and limit > 0:
+                spared = [folders.of(step), state.best_model_checkpoint]
+                folders.rotate(limit, spared, self._is_own_step)
+
+        self._in_flight = InFlight(state, self._worker.submit(publish))
+        if own.names or any(map(needs_its_step, self.callback_handler.callbacks)):
+            self._wait_for_folder()
+
+    def _run_save_steps(self, step: int) -> bool:
+        """Has a subclass write into `checkpoint-N`, as it would without us. False if none does."""
+        assert self._checkpoints
+        own, folders = self._own, self._folders
+        savers = [] if self.args.save_only_model else own.state_savers
+        if not (own.writes_model or savers):
+            return False
+        if self.args.should_save:
+            if step not in (self._first_step, *self._saved_steps):  # or it has this very state
+                folders.clear(step)
+            folders.of(step).mkdir(exist_ok=True)
+            if own.writes_model:
+                folders.staged(step).mkdir(parents=True, exist_ok=True)
+        self._barrier()
+        if own.writes_model:
+            self.save_model(str(folders.of(step)), _internal_call=True)
+        for name in savers:
+            getattr(self, name)(str(folders.of(step)))
+        self._barrier()
+        return True
+
+    def _is_own_step(self, step: int) -> bool:
+        """Whether this job has saved that step, or has resumed a run that had come so far."""
+        return step <= self._first_step or step in self._saved_steps
+
+    def _wait_for_folder(self) -> None:
+        if self._in_flight:
+            self._in_flight.published.result()
+        self._barrier()
+
+    def _finish_save(self) -> None:
+        in_flight, self._in_flight = self._in_flight, None
+        if in_flight and (failure := in_flight.published.exception()):
+            if not (self._checkpoints and self._checkpoints.stopped):
+                raise failure
+            self._put_off = self._put_off or failure
+        elif in_flight:
+            if self._folders.is_remote:
+                self._find_best()
+            step = in_flight.state.global_step
+            state = self.state if step == self.state.global_step else in_flight.state
+            announce(self, str(self._folders.of(step)), state)
+
+    def _finalize_training(self, *arguments: Any) -> Any:
+        self._wait_for_folder()
+        self._finish_save()
+        if self._put_off:
+            raise self._put_off
+        self._progress.hand_over()  # if there was no epoch left
+        # With a limit of 1, the Trainer would delete all but the best: what a resume needs, and
+        # the folders of other jobs.
+        limit, best = self.args.save_total_limit, self.state.best_model_checkpoint
+        if limit == 1 and best and not (self.stopped or self._folders.is_remote):
+            if self.args.should_save:
+                with suppress(FileNotFoundError):  # another node is at it, on a shared disk
+                    self._folders.rotate(1, [best], self._is_own_step, spares_finite=False)
+            self._barrier()
+        self.args.save_total_limit = None if limit == 1 else limit
+        try:
+            return super()._finalize_training(*arguments)
+        finally:
+            self.args.save_total_limit = limit
+
+
+@contextmanager
+def around(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Has one object call `wrapper(method, ...)` in place of one of its methods."""
+    own = vars(owner).get(name)
+    setattr(owner, name, partial(wrapper, getattr(owner, name)))
+    try:
+        yield
+    finally:
+        delattr(owner, name)
+        vars(owner).update({name: own} if own else {})

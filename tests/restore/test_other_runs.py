@@ -310,7 +310,8 @@ def test_without_resume_it_is_a_warm_start_and_with_it_only_until_the_first_save
             assert checkpoints.restore(tmp_path / "theirs.pt") == 0
         assert not loop.optimizer.state
         checkpoints.save(9)
-        assert checkpoints.restore(tmp_path / "theirs.pt", resume=True) == 9
+        with pytest.warns(CheckpointWarning, match="passed over the source"):
+            assert checkpoints.restore(tmp_path / "theirs.pt", resume=True) == 9
 
 
 def test_groups_that_nothing_tells_apart_must_be_in_the_models_order(tmp_path):

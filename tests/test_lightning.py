@@ -322,6 +322,8 @@ class Gathering(Module):
 
 
 def averaging():
+    if not hasattr(callbacks, "WeightAveraging"):
+        pytest.skip("it came with Lightning 2.6")
     return callbacks.WeightAveraging(avg_fn=torch.optim.swa_utils.get_ema_avg_fn(0.7))
 
 

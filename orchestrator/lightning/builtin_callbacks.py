@@ -11,7 +11,8 @@ from orchestrator.lightning.weights import are_whole
 
 
 def of_kind(trainer: Any, *names: str) -> list[Any]:
-    kinds = tuple(getattr(module_of(trainer, "callbacks"), name) for name in names)
+    """Lightning 2.5 has no `WeightAveraging`."""
+    kinds = tuple(getattr(module_of(trainer, "callbacks"), name, ()) for name in names)
     return [each for each in trainer.callbacks if isinstance(each, kinds)]
 
 

@@ -8,7 +8,6 @@ import warnings
 from pathlib import Path
 from unittest.mock import patch
 
-import datasets
 import pytest
 import torch
 import transformers
@@ -176,7 +175,13 @@ class OwnOrder(transformers.Trainer):
         return torch.utils.data.SubsetRandomSampler(range(6), torch.Generator().manual_seed(0))
 
 
+class Rows(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(DATA[:10])
+
+
 def stream(rows):
+    datasets = pytest.importorskip("datasets")  # the oldest libraries come without it
     data = datasets.Dataset.from_list(DATA[:rows]).with_format("torch")
     return data.to_iterable_dataset(2).shuffle(seed=1, buffer_size=4)
 
@@ -190,7 +195,7 @@ PATIENT = {"eval_strategy": "steps", "eval_steps": 1, "metric_for_best_model": "
     [
         (SmallDevice, lambda: {"auto_find_batch_size": True, "per_device_train_batch_size": 6}),
         (transformers.Trainer, lambda: {"data": stream(6)}),
-        (transformers.Trainer, lambda: {"data": stream(10), "gradient_accumulation_steps": 2}),
+        (transformers.Trainer, lambda: {"data": Rows(), "gradient_accumulation_steps": 2}),
         (transformers.Trainer, lambda: {"train_sampling_strategy": "group_by_length"}),
         (OwnOrder, dict),
         (transformers.Trainer, lambda: BY_EPOCH),

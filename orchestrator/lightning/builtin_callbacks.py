@@ -77,6 +77,14 @@ def restart_swa(trainer: Any) -> None:
                 group.update(settings)
 
 
+def drop_swa_functions(trainer: Any, checkpoint: dict[str, Any]) -> None:
+    """In torch 2.9, the state of `SWALR` has a function, which its constructor sets as well."""
+    keys = (swa.state_key for swa in of_kind(trainer, "StochasticWeightAveraging"))
+    own = (checkpoint["callbacks"][key]["scheduler_state"] or {} for key in keys)
+    for state in (*own, *checkpoint["lr_schedulers"]):
+        state.pop("anneal_func", None)
+
+
 def swa_weights(trainer: Any) -> dict[str, Any]:
     """After the last epoch, the weights that SWA is about to give the module."""
     return {

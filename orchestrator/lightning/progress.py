@@ -61,6 +61,7 @@ class Progress(MainRankState):
             "callback_metrics": dict(trainer.callback_metrics),
             "lr_schedulers": [each.scheduler.state_dict() for each in trainer.lr_scheduler_configs],
         }
+        builtin_callbacks.drop_swa_functions(trainer, checkpoint)
         for owner in filter(None, (trainer.precision_plugin, trainer.datamodule)):
             if state := owner.state_dict():
                 checkpoint[type(owner).__qualname__] = state

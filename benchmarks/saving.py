@@ -251,7 +251,7 @@ def count_lora_bytes(folder):
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained)
     with Checkpointer(folder, model, optimizer) as checkpoints:
-        for step in (1, 2):
+        for step in (1, 2, 3):  # the first two share no file
             train_step(model, optimizer)
             before = psutil.Process().io_counters().read_chars
             path = Path(checkpoints.save(step).wait())

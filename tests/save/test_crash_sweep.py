@@ -47,6 +47,7 @@ class Saving:
 
     def save(self, root, step, **options):
         with Checkpointer(root / "run", model_of(step), **options) as checkpoints:
+            checkpoints.restore(skip=["model", "rng"])  # to go on from the last step
             checkpoints.save(step)
 
     def outcome(self, root):

@@ -42,6 +42,7 @@ only_gs = pytest.mark.parametrize("store", ["gs"], indirect=True)
 def save(run, *steps, **options):
     for step in steps:
         with Checkpointer(run, filled(step), **options) as checkpoints:
+            checkpoints.restore(skip=["model", "rng"])  # to go on from the last step
             checkpoints.save(step)
 
 

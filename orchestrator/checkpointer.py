@@ -510,12 +510,12 @@ class Checkpointer:
         self._context.on_exit.remove(self.close)
         atexit.unregister(self._close_at_exit)
         self._session.leave(reason)
-        self._context.release(reason)
         self._workspace.step_guard.remove()
         self._workspace.state.accumulation.close()
         del self._workspace
         if self._kept:
             self._kept.close()
+        self._context.release(reason)  # last, since it raises under Ray Train after a stop
 
     def _scope(
         self, purpose: str, called_at: float, step: int, metrics: Any, overlap: bool

@@ -362,6 +362,7 @@ class Checkpointer:
         self._begin("restore")
         self._wait()
         self._workspace.step_guard.wait()
+        self._workspace.state.watch_gradients()
         session, kept = self._session, self._kept
         memory = Memory(kept.keepers, kept.note) if kept and kept.keepers else None
         loaded = self._restorer.restore(self._workspace.state, memory, request)

@@ -555,3 +555,14 @@ def test_a_loop_continues_lightnings_own_checkpoint(run, tmp_path, is_averaged):
             each()
     assert done == 3
     assert_same(net.state_dict(), trained)
+
+
+def test_a_metric_that_is_not_finite_marks_no_checkpoint(run):
+    class Undefined(Module):
+        def validation_step(self, tokens):
+            self.log("precision", torch.nan if self.current_epoch else 0.5)
+
+    options = {"enable_checkpointing": False, "logger": False, "enable_progress_bar": False}
+    trainer = lightning.Trainer(max_epochs=2, callbacks=[ManagedCheckpoint(run)], **options)
+    trainer.fit(Undefined("step"), DataLoader(TOKENS, 8), DataLoader(TOKENS, 8))
+    assert [commit.is_finite for commit in list_checkpoints(run)] == [True, True]

@@ -170,7 +170,7 @@ class DeepSpeedEngine(PartitionedEngine):
         engine = self._engine
         for name in state.get("counters", {}).keys() & _COUNTERS:
             setattr(engine, name, state["counters"][name])
-        # Gradients are not saved, so a resumed run starts a fresh accumulation.
+        # DeepSpeed's gradients are not saved, so a resumed run starts a fresh accumulation.
         engine.micro_steps = engine.global_steps * engine.gradient_accumulation_steps()
         if scaler := self._loss_scaler():
             for name in state.get("scaler", {}).keys() & _SCALER:

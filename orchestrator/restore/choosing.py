@@ -11,7 +11,7 @@ from orchestrator.control.rank import Rank
 from orchestrator.errors import CheckpointError, format_list
 from orchestrator.formats.detect import is_ours, resolve_source
 from orchestrator.formats.ours.history import History, Record, records_of
-from orchestrator.formats.ours.lineage import Lineage
+from orchestrator.formats.ours.lineage import UNRECORDED, Lineage
 from orchestrator.formats.ours.manifest import MANIFEST, Manifest
 from orchestrator.formats.ours.run import Attempt, Run, holds_commits
 from orchestrator.memory.finding import Kept, RunNote, Survey, leave_note
@@ -137,7 +137,11 @@ def _goes_further(source: Location, own: History, request: RestoreRequest, tried
     if request.weights_only or request.step is not None or not own.head:
         return False
     with suppress(CheckpointError, OSError):  # a warm start's source may be long gone
-        theirs = _best(History(Run(source)), None, tried).lineage
+        history = History(Run(source))
+        # All runs of formats 1 and 2 have the same branch, so there only a common commit tells.
+        if own.head.branch == UNRECORDED and own.head.id not in (commit.id for commit in history):
+            return False
+        theirs = _best(history, None, tried).lineage
         return bool(theirs and theirs != own.head and theirs.descends_from(own.head))
     return False
 

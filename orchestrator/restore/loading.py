@@ -11,6 +11,7 @@ from orchestrator.control.rank import Rank
 from orchestrator.errors import reading
 from orchestrator.formats.ours.shard import SMALL_BYTES
 from orchestrator.libraries.merged_adapters import load_merge_state, tuner_layers
+from orchestrator.restore.baseline import baseline_of
 from orchestrator.restore.casts import load_checked
 from orchestrator.restore.match import Match
 from orchestrator.restore.mismatches import Leftovers
@@ -105,6 +106,7 @@ def apply(targets: Targets, matched: Match, loaded: Loaded) -> Leftovers:
             layer.scaling.update(scaling)
         targets.state.unsaved_buffers[live.name].look(live.modules)
         targets.state.own_buffers[live.name].look(live.weights, model.own_buffers)
+    targets.state.baseline = baseline_of(matched)
     if matched.branches_rng:
         targets.state.rng.branch(matched.restored.step or 0)
     for name, saved in matched.documents.items():

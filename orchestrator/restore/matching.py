@@ -196,13 +196,16 @@ def _match_documents(found: Match, targets: Targets, stored: StoredDocuments, ra
 
 def _match_gradients(found: Match, stored: StoredDocuments) -> None:
     if GRADIENTS not in stored.names:  # as in formats 1 and 2
+        found.documents[GRADIENTS] = {}
         return
     rank, *others = stored.versions(GRADIENTS)
     fault = "it was saved in the middle of gradient accumulation, with gradients that"
     if others and not stored.is_own(GRADIENTS):
         found.mismatches.cannot_go_on[GRADIENTS] = f"{fault} only its {stored.ranks} ranks can use"
     elif (state := stored.read(GRADIENTS, rank)) is None:
-        found.mismatches.cannot_go_on[GRADIENTS] = f"{fault} could not be saved"
+        found.mismatches.cannot_go_on[GRADIENTS] = (
+            f"{fault} could not be saved (step= can name an earlier checkpoint)"
+        )
     else:
         found.documents[GRADIENTS] = state
 

@@ -3,7 +3,6 @@
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 
 from orchestrator.control import runner
@@ -23,10 +22,13 @@ from orchestrator.restore.matching import match
 from orchestrator.restore.mismatches import check_leftovers, check_match
 from orchestrator.restore.targets import arrive, transfer
 from orchestrator.run.writer import RunWriter
-from orchestrator.state.dicts import Refill
-from orchestrator.state.divergence import USERS_DOCUMENTS, Baseline, numbers_in
 from orchestrator.state.training_state import TrainingState
 from orchestrator.storage import Location
+
+_LEAVE_OUT_THE_SOURCE = (
+    "This is the run's own checkpoint, to which restore() applies its other arguments only if you "
+    "leave out the source."
+)
 
 
 class Result(NamedTuple):
@@ -86,6 +88,7 @@ class Restorer:
         self, state: TrainingState, memory: Memory | None, request: RestoreRequest
     ) -> Result:
         self.has_failed = True
+        self._writer.hook.cancel_deletions()  # a rollback may want those
         result = self._load_best(state, memory, request)
         self.has_failed = self._is_overwritten = False
         return result
@@ -108,7 +111,7 @@ class Restorer:
             folder = _folder_of(candidate, memory, rank)
             # The arguments describe the warm start. A run with saves of its own just resumes.
             wanted = RestoreRequest() if choice.ignores_source else request
-            loading = load_plan(call, rank, state, folder, wanted, partial(self._begin_load, state))
+            loading = load_plan(call, rank, state, folder, wanted, self._begin_load)
             try:
                 loaded, notes = runner.run(session, loading)
             except DamageError as damage:
@@ -117,43 +120,35 @@ class Restorer:
                     raise _nothing_loads(call, [fault]) from None
                 faults[candidate] = fault
                 continue
+            except CheckpointError as error:
+                if choice.ignores_source:
+                    raise CheckpointError(f"{error} {_LEAVE_OUT_THE_SOURCE}") from error
+                raise
             notes = [*_passed_over(choice, damaged.values(), request), *choice.notes, *notes]
             return self._go_on_from(choice, loaded, [f"restoring {folder}: {n}" for n in notes])
 
-    def _begin_load(self, state: TrainingState, matched: Match) -> Match:
-        self._is_overwritten, state.baseline = True, _baseline_of(matched)
+    def _begin_load(self, matched: Match) -> Match:
+        self._is_overwritten = True
         return matched
 
     def _go_on_from(self, choice: Choice, loaded: Match, notes: list[str]) -> Result:
         writer, lineage, done = self._writer, choice.lineage, loaded.restored.step or 0
-        uptime = (
-            loaded.manifest.uptime if loaded.manifest and not choice.is_warm_start else Uptime()
-        )
         if choice.is_warm_start and loaded.is_weights_only:
             writer.descend_from(None, None)
             return Result(0, loaded.restored, notes)
+        own = None if choice.is_warm_start else loaded.manifest
+        result = Result(done, loaded.restored, notes, None, done, own.uptime if own else Uptime())
+        parent, position = lineage.id if lineage else None, (choice.source_epoch + 1, 0)
         if isinstance(snapshot := choice.candidate, Kept):
-            commit = choice.committed
-            writer.descend_from(lineage, commit.id if commit else snapshot.lineage.parent)
-            writer.sort_after(*snapshot.after)
-            restored, committed = replace(loaded.restored, tier="memory"), commit and commit.step
-            return Result(done, restored, notes, snapshot, committed or 0, uptime)
-        writer.descend_from(lineage, lineage.id if lineage else None)
-        writer.sort_after(choice.source_epoch + 1, 0)
-        return Result(done, loaded.restored, notes, None, done, uptime)
-
-
-def _baseline_of(matched: Match) -> Baseline:
-    """What the checkpoint had finite must stay so. Formats 1 and 2 do not tell what that was."""
-    manifest = matched.manifest
-    if not manifest or manifest.version < 3 or manifest.non_finite:
-        return Baseline()
-    states = {f"module/{m.live.name}/{k}": v for m in matched.models for k, v in m.objects.items()}
-    states |= {n: state for n, state in matched.documents.items() if n.startswith(USERS_DOCUMENTS)}
-    states = {n: each.state if isinstance(each, Refill) else each for n, each in states.items()}
-    numbers = (key for name, state in states.items() for key, _ in numbers_in(state, name))
-    buffers = (name for name in manifest.state_ranks if name.startswith("buffer/"))
-    return Baseline([*matched.entries, *buffers, *numbers], manifest.expected_non_finite)
+            commit, restored = choice.committed, replace(loaded.restored, tier="memory")
+            parent, position = commit.id if commit else snapshot.lineage.parent, snapshot.after
+            committed = commit.step if commit else 0
+            result = result._replace(restored=restored, snapshot=snapshot, committed=committed)
+        # To load the best weights at the end of training is no rollback.
+        if not (loaded.is_weights_only and writer.has_history):
+            writer.descend_from(lineage, parent)
+        writer.sort_after(*position)
+        return result
 
 
 def _passed_over(choice: Choice, faults: Iterable[str], request: RestoreRequest) -> Iterator[str]:

@@ -84,6 +84,11 @@ class CommitHook:
                 self._held[attempt] = True
             return attempt in self._held
 
+    def cancel_deletions(self) -> None:
+        """The next pruning decides anew."""
+        with self._lock:
+            self._held = dict.fromkeys(self._held, False)
+
     def failure(self) -> str | None:
         """The oldest that has not been raised, for the other ranks."""
         return str(self._failures[0]) if self._failures else None

@@ -85,6 +85,7 @@ class Retention:
             if not self.last_is_total or len(kept) < len(recent):
                 kept.add(commit)
         kept.update(self.best.unranked(line) if self.best else (), self._milestones(line))
+        kept.update([commit for commit in line if not commit.lacks_gradients][-1:])
         # Commits of one group share files, so damage to one file could take them all.
         if len(kept) > 1 and len(groups := {commit.link_group for commit in kept}) == 1:
             kept.update([commit for commit in line if commit.link_group not in groups][-1:])

@@ -104,6 +104,11 @@ class RunWriter:
     def sequence(self) -> int:
         return self._sequence
 
+    @property
+    def has_history(self) -> bool:
+        """Whether this job has restored or saved."""
+        return bool(self._lineage.forks or self._lineage.number)
+
     def next_lineage(self) -> Lineage:
         """That of a new save or snapshot."""
         self._lineage = self._lineage.child(self.parent)
@@ -209,8 +214,10 @@ class RunWriter:
             self._known.pop(commit.attempt.path, None)
         history = History(self.run, self._known)
         self._known = {c.attempt.path: c for c in history.oldest_first() if not c.is_damaged}
+        self.hook.cancel_deletions()
         for expired in track_progress(self.retention.expired(history)):
-            if expired.name not in held and not self.hook.delete_later(expired):
+            is_held = expired.name in held or self.hook.delete_later(expired)
+            if not (is_held or self.run.hook_marker(expired.name).is_file()):
                 expired.delete()
 
 
@@ -226,10 +233,10 @@ def _warnings(history: History, request: SaveRequest, was_deleted: bool) -> Iter
             "begun it anew."
         )
     if history.head and history.head.run != request.lineage.run:
-        last = next(history.line()).step
+        last = str(next(history.line()).attempt.folder)
         yield (
             f"this job has not restored from {run}, so step {step} begins a new line, which "
-            f"restore() takes from now on. The earlier checkpoints stay; restore(step={last}) "
+            f"restore() takes from now on. The earlier checkpoints stay; restore({last!r}) "
             "goes back to them."
         )
 

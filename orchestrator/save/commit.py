@@ -103,6 +103,7 @@ def make_manifest(
         non_finite=contents.ranks.non_finite,
         expected_non_finite=contents.ranks.expected_non_finite,
         omitted=contents.ranks.omitted,
+        lacks_gradients=contents.ranks.lacks_gradients,
     )
     if not request:
         return manifest

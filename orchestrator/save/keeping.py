@@ -61,6 +61,8 @@ def seal(
     """Like a commit: the manifest comes once every rank's part is kept."""
     if ranks.non_finite:
         raise CheckpointError(f"{format_names(ranks.non_finite)} are not finite (NaN or infinite)")
+    if ranks.lacks_gradients:
+        raise CheckpointError("gradients that cannot be saved are waiting for the optimizer's step")
     with leased.lease() as snapshot:
         files = snapshot.small_files
         digests = StoredFiles({name: file.digest() for name, file in files.items()})

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from orchestrator.errors import CheckpointError, CheckpointWarning
-from orchestrator.state.accumulation import runs_step_hooks
+from orchestrator.state.accumulation import is_capturing, runs_step_hooks
 from orchestrator.state.optimizer_set import OptimizerSet
 from orchestrator.tensors.devices import raw_array, to_host
 from orchestrator.tensors.info import FROZEN, MOMENT
@@ -77,10 +77,6 @@ def _is_on_gpu(optimizer: Optimizer) -> bool:
     return any(tensor.is_cuda for group in optimizer.param_groups for tensor in group["params"][:1])
 
 
-def _is_capturing() -> bool:
-    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
-
-
 def _has_cuda_graphs() -> bool:
     """torch keeps no list of them. This misses those that `gc.freeze` has hidden."""
     kinds = (torch.cuda.CUDAGraph, *torch.cuda.CUDAGraph.__subclasses__())
@@ -135,4 +131,4 @@ class StepGuard:
 
     def _before_step(self, optimizer: Optimizer, *_: object) -> None:
         self.wait()
-        (self._may_be_replayed if _is_capturing() else self._has_stepped).add(id(optimizer))
+        (self._may_be_replayed if is_capturing() else self._has_stepped).add(id(optimizer))

@@ -47,6 +47,7 @@ class Written(NamedTuple):
     scanned: Scanned = Scanned({}, {})
     purpose: str = SAVE
     omitted: Omitted = {}  # noqa: RUF012 (it is never changed)
+    lacks_gradients: bool = False
 
 
 class Paused(NamedTuple):
@@ -68,6 +69,7 @@ class Collected(NamedTuple):
     stall: float
     slowest_rank: int
     omitted: dict[str, str]
+    lacks_gradients: bool
 
 
 class Committed(NamedTuple):
@@ -115,8 +117,18 @@ def collect(reports: Mapping[int, Written], context: DecisionContext) -> Decisio
     stall = max(written.stall for written in in_order)
     *_, slowest = reports  # they are in the order in which they came
     omitted = digests_of(written.omitted for written in in_order)
+    lacks_gradients = any(written.lacks_gradients for written in in_order)
     common = Collected(
-        shards, StoredFiles({}), state_ranks, per_rank, diverged, expected, stall, slowest, omitted
+        shards,
+        StoredFiles({}),
+        state_ranks,
+        per_rank,
+        diverged,
+        expected,
+        stall,
+        slowest,
+        omitted,
+        lacks_gradients,
     )
     return Decision(
         by_rank={

@@ -31,6 +31,7 @@ from orchestrator.state.divergence import (
     find_non_finite,
     numbers_in,
 )
+from orchestrator.state.gradients import GRADIENTS
 from orchestrator.tensors.devices import HostBuffer
 from orchestrator.tensors.info import TensorInfo
 from orchestrator.tensors.shares import Omitted
@@ -95,7 +96,11 @@ class Snapshot:
         }
         # A document with one digest on all its ranks can be restored at any world size.
         digests = {name: document.digest() for name, document in self._documents.items()}
-        return Written(shards, by_group, digests, stall, scanned, self._purpose, self._omitted)
+        gradients = self._documents.get(GRADIENTS)
+        lacks_gradients = bool(gradients and gradients.encoded.document == b"null")
+        return Written(
+            shards, by_group, digests, stall, scanned, self._purpose, self._omitted, lacks_gradients
+        )
 
     def scan(self, streamed: NonFinite) -> Scanned:
         """Look for values that are not finite. `streamed` are those of the unbuffered shards."""
@@ -108,7 +113,7 @@ class Snapshot:
                 values += [(name.partition("/")[2], tensor) for tensor in encoded.tensors]
             elif name.startswith(USERS_DOCUMENTS):
                 state = codec.decode(encoded.document, encoded.tensors.__getitem__)
-                users += numbers_in(state, name)
+                users += numbers_in(state, name, is_log=document.is_main_ranks)
         found = streamed | find_non_finite([*values, *users])
         untrained = [info.key for info in self._infos if info.role in UNTRAINED_ROLES]
         return Scanned(found, self._baseline.expected([*untrained, *dict(users)], found))

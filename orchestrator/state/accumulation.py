@@ -2,14 +2,13 @@
 
 import operator
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.utils.hooks import RemovableHandle
 
 from orchestrator.engines.plain import Engine
 from orchestrator.libraries.wrappers import is_dtensor
@@ -18,16 +17,10 @@ _SAMPLES = 4  # of each optimizer's gradients
 
 
 class Accumulation:
-    """Many loops keep a step's gradients until the next begins, so only newer ones are pending."""
-
     def __init__(self) -> None:
         self.has_stepped = False  # the caller resets it
         self._engines: list[Engine] = []
-        self._scalers: list[Any] = []
-        self._optimizers: list[Any] = []
-        self._hooks: dict[Optimizer, RemovableHandle] = {}
-        self._used: list[tuple[weakref.ref[Tensor], int]] = []  # samples, with their versions
-        self._last_step: str | None = None  # "eager" or "compiled", if there was one since `watch`
+        self._watchers: dict[Optimizer, _Watcher] = {}
         self._scaler_states: list[object] = []
 
     def watch(
@@ -35,66 +28,98 @@ class Accumulation:
     ) -> None:
         """Call it at each of the loop's calls. `others` may hold loss scalers."""
         self._engines = list(engines)
-        self._scalers = [
-            s for s in others if isinstance(s, torch.amp.GradScaler) and s.is_enabled()
-        ]
-        self._optimizers = [each for given in optimizers for each in _stepped_by(given)]
-        for optimizer in self._hooks.keys() - self._optimizers:
-            self._hooks.pop(optimizer).remove()
-        for optimizer in self._optimizers - self._hooks.keys():
-            self._hooks[optimizer] = optimizer.register_step_post_hook(self._after_step)
-            self._mark_used()
+        wanted = {each for given in optimizers for each in _stepped_by(given)}
+        for optimizer in self._watchers.keys() - wanted:
+            self._watchers.pop(optimizer).hook.remove()
+        for optimizer in wanted - self._watchers.keys():
+            self._watchers[optimizer] = _Watcher(optimizer, self._after_eager_step)
         # A scaler that was updated with no step has skipped one. Each update makes a new dict.
-        states = [scaler._per_optimizer_states for scaler in self._scalers]
-        is_updated = any(map(operator.is_not, states, self._scaler_states))
-        if self._last_step == "compiled" or (is_updated and not self._last_step):
-            self._mark_used()
-        self._scaler_states, self._last_step = states, None
+        scalers = (s for s in others if isinstance(s, torch.amp.GradScaler) and s.is_enabled())
+        states = [scaler._per_optimizer_states for scaler in scalers]
+        has_stepped = any(watcher.has_stepped for watcher in self._watchers.values())
+        has_skipped = any(map(operator.is_not, states, self._scaler_states)) and not has_stepped
+        for watcher in self._watchers.values():
+            if watcher.was_compiled or has_skipped:
+                watcher.mark_used()
+            watcher.has_stepped = watcher.was_compiled = False
+        self._scaler_states = states
+        self.has_stepped |= has_stepped
 
     def close(self) -> None:
         self.watch((), (), ())
 
     def is_pending(self) -> bool:
-        return self.is_pending_in_engine() or self.is_pending_in_parameters()
+        return self.is_pending_in_engine() or any(w.is_pending() for w in self._watchers.values())
 
     def is_pending_in_engine(self) -> bool:
         return any(engine.holds_gradients() for engine in self._engines)
 
-    def is_pending_in_parameters(self) -> bool:
+    def has_overflowed(self) -> bool:
+        """It is the only sign of a skipped step if we were not given the scaler."""
+        gradients = (each for optimizer in self._watchers for each in _gradients_of(optimizer))
+        values = (_values_of(each) for each in gradients if each.device.type != "xla")
+        return not self._scaler_states and not all(each.isfinite().all() for each in values)
+
+    def discard(self) -> None:
+        for optimizer, watcher in self._watchers.items():
+            if watcher.is_pending():
+                optimizer.zero_grad()
+
+    def _after_eager_step(self) -> None:
+        """A GAN's generator leaves gradients in the discriminator, which has had its step."""
+        for watcher in self._watchers.values():
+            if watcher.has_stepped:
+                watcher.mark_used()
+
+
+class _Watcher:
+    """Many loops keep a step's gradients until the next begins, so only newer ones are pending."""
+
+    def __init__(self, optimizer: Optimizer, after_eager_step: Callable[[], None]) -> None:
+        self.has_stepped = self.was_compiled = False  # since the loop's last call
+        self._optimizer, self._after_eager_step = optimizer, after_eager_step
+        # A step that is replayed from a CUDA graph runs no hook.
+        self._may_be_replayed = any(group.get("capturable") for group in optimizer.param_groups)
+        self.hook = optimizer.register_step_post_hook(self._after_step)
+        self.mark_used()
+
+    def mark_used(self) -> None:
+        self._used = [(weakref.ref(each), each._version) for each in self._samples()]
+
+    def is_pending(self) -> bool:
         new = (
             gradient
-            for gradient in self._samples()
+            for gradient in (() if self._may_be_replayed else self._samples())
             if not any(used() is gradient and at == gradient._version for used, at in self._used)
         )
         # To read a value on XLA would run the graph early.
-        return any(each.device.type == "xla" or values_of(each).any() for each in new)
-
-    def has_overflowed(self) -> bool:
-        """It is the only sign of a skipped step if we were not given the scaler."""
-        gradients = (
-            each for o in self._optimizers for each in _gradients_of(o) if each.device.type != "xla"
-        )
-        return not self._scalers and any(not values_of(g).isfinite().all() for g in gradients)
+        return any(each.device.type == "xla" or _values_of(each).any() for each in new)
 
     def _after_step(self, *_: object) -> None:
-        self.has_stepped, self._last_step = True, "compiled"
-        if not torch.compiler.is_compiling():  # weak references would break the graph
-            self._last_step = "eager"
-            self._mark_used()
-
-    def _mark_used(self) -> None:
-        self._used = [(weakref.ref(each), each._version) for each in self._samples()]
+        self.has_stepped, self.was_compiled = True, torch.compiler.is_compiling()
+        self._may_be_replayed = not self.was_compiled and is_capturing()
+        if not self.was_compiled:  # weak references would break the graph
+            self._after_eager_step()
 
     def _samples(self) -> Iterator[Tensor]:
-        for optimizer in self._optimizers:
-            yield from islice(_gradients_of(optimizer), _SAMPLES)
+        return islice(_gradients_of(self._optimizer), _SAMPLES)
 
 
-def values_of(gradient: Any) -> Tensor:
-    """This rank's."""
-    local = gradient.to_local() if is_dtensor(gradient) else gradient
-    values: Tensor = local._values() if local.is_sparse else local
-    return values
+def is_capturing() -> bool:
+    """Whether a CUDA graph is being recorded."""
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+
+def runs_step_hooks(optimizer: Any) -> bool:
+    """A wrapper that skips `Optimizer.__init__` does not."""
+    is_hooked = getattr(getattr(type(optimizer), "step", None), "hooked", False)
+    return is_hooked and "_optimizer_step_post_hooks" in vars(optimizer)
+
+
+def _stepped_by(optimizer: Any) -> list[Optimizer]:
+    """The optimizer if its steps run hooks, and else those that it wraps."""
+    wrapped = getattr(optimizer, "__dict__", {}).values()
+    return [optimizer] if runs_step_hooks(optimizer) else [*filter(runs_step_hooks, wrapped)]
 
 
 def _gradients_of(optimizer: Any) -> Iterator[Tensor]:
@@ -102,17 +127,7 @@ def _gradients_of(optimizer: Any) -> Iterator[Tensor]:
     return (each.grad for each in parameters if each.grad is not None)
 
 
-def _stepped_by(optimizer: Any) -> list[Optimizer]:
-    """The optimizer if its steps run hooks, and else those that it wraps."""
-    if not runs_step_hooks(optimizer):
-        return [
-            each for each in getattr(optimizer, "__dict__", {}).values() if runs_step_hooks(each)
-        ]
-    # A step that is replayed from a CUDA graph runs none.
-    return [] if any(group.get("capturable") for group in optimizer.param_groups) else [optimizer]
-
-
-def runs_step_hooks(optimizer: Any) -> bool:
-    """A wrapper that skips `Optimizer.__init__` does not."""
-    is_hooked = getattr(getattr(type(optimizer), "step", None), "hooked", False)
-    return is_hooked and "_optimizer_step_post_hooks" in vars(optimizer)
+def _values_of(gradient: Any) -> Any:
+    """This rank's."""
+    local = gradient.to_local() if is_dtensor(gradient) else gradient
+    return local._values() if local.is_sparse else local

@@ -29,7 +29,12 @@ class Refill(NamedTuple):
 class LiveDict:
     def __init__(self, value: dict[Any, Any]) -> None:
         self.value = value
-        self._first = {path: _identity(each) for path, each in _mutable_values(value)}
+        self._first: dict[Path, Any] = {}
+
+    def note_new_values(self) -> "LiveDict":
+        for path, each in _mutable_values(self.value):
+            self._first.setdefault(path, _identity(each))
+        return self
 
     def never_replaced(self) -> list[Path]:
         return [path for path, _ in _mutable_values(self.value, (), self._first)]

@@ -17,7 +17,7 @@ from orchestrator.tensors.info import BUFFER, FROZEN, NUMBER
 # Masks hold infinities, and so does a Python number such as the best loss so far.
 UNTRAINED_ROLES = (BUFFER, FROZEN, NUMBER)
 # The documents that hold the user's own numbers.
-USERS_DOCUMENTS = ("state/", "module/", "buffer/")
+USERS_DOCUMENTS = ("state/", "module/", "own_buffers/")
 _PART_BYTES = 16 << 20
 
 
@@ -45,22 +45,25 @@ def find_non_finite(values: Iterable[tuple[str, Any]]) -> NonFinite:
     return found
 
 
-def numbers_in(value: Any, path: str, is_listed: bool = False) -> Iterator[tuple[str, Any]]:
-    """The tensors, arrays and floats of a state dict. A list's floats are a log, and left out."""
+def numbers_in(value: Any, path: str, is_log: bool = False) -> Iterator[tuple[str, Any]]:
+    """The tensors, arrays and floats of a state dict, but for the single numbers of a log.
+
+    A list counts as a log. A metric may well be NaN while training is sound.
+    """
     match value:
-        case Tensor() | np.ndarray():
+        case Tensor() | np.ndarray() if value.ndim or not is_log:
             yield path, value
-        case float() | np.floating() if not is_listed:
-            yield path, value
+        case float() | np.floating() if not is_log:
+            yield path, 0.0 if math.isinf(value) else value  # as when the best loss is reset
         case Mapping():
             for key, item in value.items():
-                yield from numbers_in(item, f"{path}/{key}", is_listed)
+                yield from numbers_in(item, f"{path}/{key}", is_log)
         case list() | tuple() | deque():
             for index, item in enumerate(value):
                 if not isinstance(item, float | int | str):
                     yield from numbers_in(item, f"{path}/{index}", True)
-        case _ if hasattr(value, "__dict__") and not isinstance(value, Enum):
-            yield from numbers_in(vars(value), path, is_listed)
+        case _ if hasattr(value, "__dict__") and not isinstance(value, Enum | Tensor):
+            yield from numbers_in(vars(value), path, is_log)
 
 
 @torch.no_grad()

@@ -41,7 +41,8 @@ def as_stateful(name: str, value: Any, known: Stateful | None = None) -> Statefu
     """`known` is what stood for this entry before."""
     # By the class, since a dict with `__getattr__` seems to have any method.
     if isinstance(value, dict) and not hasattr(type(value), "state_dict"):
-        return known if isinstance(known, LiveDict) and known.value is value else LiveDict(value)
+        live = known if isinstance(known, LiveDict) and known.value is value else LiveDict(value)
+        return live.note_new_values()
     if isinstance(value, torch.Generator):
         return _Adapted(value.get_state, value.set_state)
     if isinstance(value, random.Random):

@@ -34,6 +34,7 @@ class PendingGradients:
 
     @torch.no_grad()
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._accumulation.discard()
         parameters = dict(self._parameters()) if state else {}
         for name, saved in state.items():
             if name not in parameters or _local(parameters[name]).shape != saved.shape:

@@ -93,7 +93,12 @@ class TrainingState:
         return any(engine.is_lazy for engine in self.engines.values())
 
     def watch_gradients(self) -> None:
-        self.accumulation.watch(self.engines.values(), self.torch_optimizers, self.extras.values())
+        """At every step, where a `refresh` would cost too much."""
+        _, given, state = self._given
+        in_state = (value for value in state.values() if isinstance(value, Optimizer))
+        entries = given.values() if isinstance(given, Mapping) else [given]
+        optimizers = [*tree_leaves([*entries]), *in_state]
+        self.accumulation.watch(self.engines.values(), optimizers, state.values())
 
     def inspect(self) -> Models:
         """On opening: refuse what a save would refuse, and take a first look at the buffers."""

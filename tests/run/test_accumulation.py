@@ -75,6 +75,60 @@ def test_a_loop_that_always_has_new_gradients_is_still_saved(run):
     assert steps_of(run) == [6]
 
 
+def test_an_optimizer_that_is_replaced_does_not_hold_saves_up(run):
+    model = nn.Linear(4, 2)
+    optimizers = {"main": torch.optim.SGD(model.parameters())}
+    with Checkpointer(run, model, optimizers, save_every=2) as checkpoints:
+        for index in range(1, 7):
+            if index == 3:
+                optimizers["main"] = torch.optim.Adam(model.parameters())
+            model.zero_grad()
+            model(batch(index)).sum().backward()
+            optimizers["main"].step()
+            checkpoints.maybe_save(index)
+    assert steps_of(run) == [2, 4, 6]
+
+
+def test_one_optimizer_may_accumulate_while_another_steps(run, tmp_path):
+    def train(run, last):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(4, 2), nn.Linear(2, 2))
+        optimizers = [torch.optim.SGD(layer.parameters(), 0.01) for layer in model]
+        with Checkpointer(run, model, optimizers, save_every=5) as checkpoints:
+            for index in range(checkpoints.restore() + 1, last + 1):
+                model(batch(index)).sum().backward()
+                for optimizer in optimizers[: 1 if index % EVERY else 2]:
+                    optimizer.step()
+                    optimizer.zero_grad()
+                checkpoints.maybe_save(index)
+        return model.state_dict()
+
+    train(run, 7)
+    assert steps_of(run) == [6]
+    assert_same(train(run, 8), train(tmp_path / "unbroken", 8))
+
+
+def test_a_restore_discards_the_gradients_of_the_steps_that_it_takes_back(run):
+    model = nn.Linear(4, 2)
+    with Checkpointer(run, model, torch.optim.SGD(model.parameters())) as checkpoints:
+        checkpoints.save(1)
+        (model(batch(1)).sum() * torch.nan).backward()
+        checkpoints.restore()
+    assert model.weight.grad is None
+
+
+def test_a_checkpoint_without_its_gradients_does_not_displace_the_last_exact_one(run):
+    model = nn.Embedding(4, 2, sparse=True)  # whose gradients are not saved
+    with Checkpointer(run, model, torch.optim.SGD(model.parameters()), keep_last=1) as checkpoints:
+        checkpoints.save(1)
+        model(torch.tensor([1])).sum().backward()
+        checkpoints.save(2)
+        checkpoints.save(3)
+        with pytest.raises(CheckpointError, match="could not be saved .step= can name an earlier"):
+            checkpoints.restore()
+    assert steps_of(run) == [1, 3]
+
+
 @pytest.mark.filterwarnings("ignore:.*number of ranks has changed")
 def test_gradients_that_differ_by_rank_are_refused_at_another_world_size(run):
     def open_run():

@@ -88,6 +88,7 @@ def test_a_call_that_raised_is_made_again_by_the_next_job_and_only_then_is_it_pr
     with pytest.raises(CheckpointError, match="on_commit of step 1"):
         save_steps(run, [1, 2], on_commit=upload, keep_last=1)
     assert command("prune", run, "--keep-last", 1).exit_code == 0 and steps_of(run) == [1, 2]
+    save_steps(run, [2], resume=True, keep_last=1)  # a job that has no hook
     calls = []
     save_steps(run, [3], resume=True, on_commit=calls.append, keep_last=1)
     save_steps(run, [], resume=True, on_commit=calls.append)
@@ -105,3 +106,16 @@ def test_a_call_that_a_kill_cut_short_is_made_again(run):
     Checkpointer(run, filled(0), on_commit=calls.append).close()
     (commit,) = list_checkpoints(run)
     assert [(c.id, c.path, c.metrics) for c in calls] == [(commit.id, commit.path, {"a": 1})]
+
+
+def test_a_slow_one_does_not_delete_what_a_rollback_has_gone_back_to(run):
+    release = threading.Event()
+    options = {"on_commit": lambda commit: release.wait(60), "keep_last": 2}
+    with Checkpointer(run, filled(0), **options) as checkpoints:
+        for step in (1, 2, 3):
+            checkpoints.save(step)
+        checkpoints.restore(step=1)
+        release.set()
+        checkpoints.wait()
+        checkpoints.save(5)
+    assert steps_of(run) == [1, 5]

@@ -74,7 +74,7 @@ def test_readers_and_fallbacks_stay_on_the_line(run, tmp_path):
 
 def test_a_job_that_never_restored_deletes_nothing_older(run):
     save_steps(run, [2000, 3000], keep_last=2)
-    with pytest.warns(CheckpointWarning, match=r"begins a new line.*restore\(step=3000\)"):
+    with pytest.warns(CheckpointWarning, match=r"begins a new line.*restore\('.*step-00003000"):
         save_steps(run, [1, 2, 3], keep_last=1)
     save_steps(run, [4], resume=True, keep_last=1)
     assert steps_of(run) == [2000, 3000, 4]
@@ -155,3 +155,31 @@ def test_damage_to_a_shared_file_never_takes_every_checkpoint(run, rules):
     flip_byte(frozen, -9)
     with Checkpointer(run, model) as checkpoints, pytest.warns(CheckpointWarning, match="damaged"):
         assert checkpoints.restore() == value_of(model[1].parameters()) < 8
+
+
+def test_loading_the_best_weights_before_a_last_save_is_no_rollback(run):
+    with Checkpointer(run, filled(0), keep_every=10) as checkpoints:
+        for step in (10, 20, 30):
+            checkpoints.save(step)
+        checkpoints.restore(step=10, weights_only=True)
+        checkpoints.save(31)
+    assert steps_of(run) == [10, 20, 30, 31]
+
+
+@pytest.mark.filterwarnings("ignore::orchestrator.CheckpointWarning")
+def test_another_run_of_an_older_format_is_not_taken_for_a_later_copy(tmp_path):
+    fixtures, training = ROOT / "tests/fixtures", Training(Setup("plain", 1), seed=5)
+    run = shutil.copytree(fixtures / "format-2/zero3", tmp_path / "run")
+    source = shutil.copytree(fixtures / "format-1/fsdp2-tp", tmp_path / "source")
+    with training.checkpointer(source) as checkpoints:
+        checkpoints.save(checkpoints.restore() + 1)
+    with training.checkpointer(run) as checkpoints:
+        assert checkpoints.restore(source) == 2
+
+
+def test_a_refusal_says_that_arguments_beside_a_source_are_passed_over(run, tmp_path):
+    save_steps(run, [1])
+    with Checkpointer(run, filled(0), state={"new": {"seen": 0}}) as checkpoints:
+        with pytest.raises(CheckpointError, match="only if you leave out the source"):
+            checkpoints.restore(tmp_path / "base", skip=["new"])
+        assert checkpoints.restore(skip=["new"]) == 1

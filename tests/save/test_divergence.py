@@ -1,11 +1,13 @@
 """A checkpoint that is not finite is marked, displaces nothing, and is loaded only on request."""
 
 import math
+import shutil
 
 import numpy as np
 import pytest
 import torch
 from helpers import (
+    ROOT,
     Box,
     command,
     exported,
@@ -17,7 +19,7 @@ from helpers import (
     steps_of,
     value_of,
 )
-from training import Setup
+from training import Setup, Training
 
 from orchestrator import Checkpointer, CheckpointError, CheckpointWarning
 
@@ -110,7 +112,7 @@ SPOILS = {
     "mask": lambda model, state, bad: model.mask.fill_(math.nan),
     "shadow": lambda model, state, bad: state["ema"].value["shadow"][0].fill_(bad),
     "array": lambda model, state, bad: state["stats"]["array"].fill(bad),
-    "scale": lambda model, state, bad: state["stats"].update(scale=bad),
+    "scale": lambda model, state, bad: state["stats"].update(scale=math.nan),
 }
 
 
@@ -144,7 +146,18 @@ def test_masks_logs_and_new_entries_may_hold_anything_at_any_world_size(run):
             for step in range(first := checkpoints.restore() + 1, first + 2):
                 checkpoints.save(step)
                 state["stats"]["log"][0] = state["stats"][f"new {step}"] = math.nan
-                state["stats"]["best"] = 1.0 if step % 2 else math.inf
+                state["stats"]["scale"] = math.inf if step % 2 else 1.0
 
     assert on_threads(2, train) + on_threads(3, train) == [None] * 5
     assert [entry["finite"] for entry in listed(run)] == [True] * 4
+
+
+@pytest.mark.filterwarnings("ignore::orchestrator.CheckpointWarning")
+def test_what_an_older_format_had_finite_counts_too(tmp_path):
+    run = shutil.copytree(ROOT / "tests/fixtures/format-2/zero3", tmp_path / "run")
+    training = Training(Setup("plain", 1), seed=5)
+    with training.checkpointer(run, keep_last=1) as checkpoints:
+        checkpoints.restore()
+        training.scheduler.gamma = math.nan
+        checkpoints.save(3)
+    assert [(entry["step"], entry["finite"]) for entry in listed(run)] == [(2, True), (3, False)]

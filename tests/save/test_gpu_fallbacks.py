@@ -46,7 +46,7 @@ def test_overlap_needs_a_step_that_runs_its_hooks(run, between_saves, is_overlap
         if between_saves != "a replay":
             optimizer.step()
         if between_saves == "a capture":
-            with patch.object(overlap, "_is_capturing", return_value=True):
+            with patch.object(overlap, "is_capturing", return_value=True):
                 optimizer.step()
         optimizer.param_groups[0]["capturable"] = between_saves == "capturable"
         checkpoints.save(2).wait()

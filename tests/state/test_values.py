@@ -189,3 +189,14 @@ def test_an_optimizer_whose_parameters_were_replaced_is_refused(run):
     optimizer = torch.optim.Adam(model.parameters())
     with pytest.raises(CheckpointError, match="Build the optimizer after"):
         Checkpointer(run, model.to_empty(device="cpu"), optimizer)
+
+
+def test_a_list_that_is_added_after_opening_is_filled_in_place(run):
+    for step in (1, 2):
+        progress, losses = {}, []
+        with Checkpointer(run, nn.Linear(1, 1), state={"progress": progress}) as checkpoints:
+            progress["losses"] = losses
+            checkpoints.restore()
+            losses.append(step)
+            checkpoints.save(step)
+    assert progress["losses"] is losses and losses == [1, 2]

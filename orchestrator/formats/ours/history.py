@@ -28,6 +28,7 @@ class Record:
     link_group: str = field(default=UNRECORDED, compare=False)
     link_depth: int = field(default=0, compare=False)
     created: str = field(default="", compare=False)
+    lacks_gradients: bool = field(default=False, compare=False)
 
     @property
     def step(self) -> int:
@@ -142,5 +143,6 @@ def _read(attempt: Attempt) -> Record | None:
             manifest.link_group,
             manifest.link_depth,
             manifest.created,
+            manifest.lacks_gradients,
         )
     return None

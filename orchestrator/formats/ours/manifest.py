@@ -53,6 +53,7 @@ class Manifest:
     non_finite: list[str] = field(default_factory=list)  # the first few keys that have diverged
     expected_non_finite: NonFinite = field(default_factory=dict)  # since they were first saved
     omitted: dict[str, str] = field(default_factory=dict)  # digests of frozen weights, by key
+    lacks_gradients: bool = False  # that were being accumulated, so it does not resume exactly
     uptime: Uptime = field(default=Uptime())
     lineage: Lineage = field(default_factory=lambda: Lineage.start(UNRECORDED))
     link_group: str = UNRECORDED  # only commits of one group may share a file
@@ -117,6 +118,7 @@ class Manifest:
                     str(k): str(v) for k, v in document.get("expected_non_finite", {}).items()
                 },
                 omitted={str(k): str(v) for k, v in document.get("omitted", {}).items()},
+                lacks_gradients=bool(document.get("lacks_gradients")),
                 uptime=Uptime(float(seconds), int(failures)),
                 lineage=_lineage(document),
                 link_group=str(document.get("link_group", UNRECORDED)),

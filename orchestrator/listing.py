@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from orchestrator.formats.detect import is_ours
 from orchestrator.formats.ours.history import History, Record, records_of
-from orchestrator.formats.ours.manifest import Metric
+from orchestrator.formats.ours.manifest import MANIFEST, Manifest, Metric
 from orchestrator.formats.ours.run import Attempt, Run
 from orchestrator.launchers import find_mounts
 from orchestrator.storage import Address, locate, path_on_other_nodes
@@ -33,6 +34,10 @@ def list_checkpoints(path: Address, *, shared_storage: bool = True) -> list[List
     folder = disks.pool(locate(path), {}, path_on_other_nodes(path))
     if itself := Attempt.named(folder.name, folder.parent):
         return [_listed(record) for record in records_of(itself)[:1]]
+    if is_ours(folder) and (folder / MANIFEST).is_file():  # it was renamed
+        own = Manifest.read(folder)
+        ids = own.lineage.id, own.lineage.parent
+        return [Listed(own.step, str(folder), *ids, own.metrics, not own.non_finite, True, False)]
     history = History(Run(folder))
     return [
         _listed(record, history.is_current(record), history.is_abandoned(record))

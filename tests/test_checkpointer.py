@@ -102,6 +102,8 @@ def test_bad_calls_are_refused(run):
         for step in (-1, 1.5, "3", True):
             with pytest.raises(CheckpointError, match="step must be"):
                 checkpoints.save(step)
+        with pytest.raises(CheckpointError, match="pass step="):
+            checkpoints.restore(2)
         with pytest.raises(CheckpointError, match=r"metrics\['loss'\]"):
             checkpoints.save(1, {"loss": torch.zeros(2)})
     with pytest.raises(CheckpointError, match="closed"):

@@ -30,7 +30,7 @@ class LoadSteps(TrainerWithRun):
         run, own = self.args.output_dir, self._own
         own.check(Folders(run).is_remote, self.snapshot_every is not None)
         resume = resolve_resume(run, wanted, self._is_shared)
-        if resume.stock and not (self.args.save_only_model or own.state_savers):
+        if resume.stock and not (own.state_savers or "optimizer" in self.resume_skip):
             check_has_optimizer(Path(resume.stock))
         has_files = own.names or any(map(needs_its_step, self.callback_handler.callbacks))
         if has_files and self.snapshot_every is None:

@@ -78,8 +78,8 @@ def check_has_optimizer(stock: Path) -> None:
     """The Trainer would go on without a word. DeepSpeed keeps its optimizer in `global_step*`."""
     if not any(stock.glob("*optimizer*")) and not any(stock.glob("global_step*")):
         raise CheckpointError(
-            f"{stock} has no optimizer. If it is a copy, copy its subfolders too. To start from "
-            "its weights, load them with from_pretrained, and leave out resume_from_checkpoint."
+            f"{stock} has no optimizer. If it is a copy, copy its subfolders too. To go on "
+            "with a new optimizer, as after save_only_model, set resume_skip = ['optimizer']."
         )
 
 

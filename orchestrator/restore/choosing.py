@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import NamedTuple
 
 from orchestrator.control.keepers import Keepers
@@ -10,6 +11,7 @@ from orchestrator.control.progress import track_progress
 from orchestrator.control.rank import Rank
 from orchestrator.errors import CheckpointError, format_list
 from orchestrator.formats.detect import is_ours, resolve_source
+from orchestrator.formats.ours.catalog import CATALOG
 from orchestrator.formats.ours.history import History, Record, records_of
 from orchestrator.formats.ours.lineage import UNRECORDED, Lineage
 from orchestrator.formats.ours.manifest import MANIFEST, Manifest
@@ -18,6 +20,9 @@ from orchestrator.memory.finding import Kept, RunNote, Survey, leave_note
 from orchestrator.run.writer import RunWriter
 from orchestrator.storage import Location
 from orchestrator.storage.nodes import Disks
+from orchestrator.util.threads import prefetch_map
+
+_MOST_LOOKS = 100  # into the folders of an empty run, for a renamed checkpoint
 
 
 @dataclass(frozen=True)
@@ -117,6 +122,8 @@ def _choose_stored(
     if not history:
         writer.check_not_deleted()
     if source is None or source == writer.run.folder:
+        if not history:
+            _check_has_no_checkpoint(history)
         return _best(history, step, tried)
     is_inside = source.parent == writer.run.folder and holds_commits(source)
     if is_inside and (inside := [c for c in history if c.attempt.within == source.name]):
@@ -130,6 +137,31 @@ def _choose_stored(
     if history and not _goes_further(source, history, request, tried):
         return replace(_best(history, None, tried), ignores_source=True)
     return replace(_warm_start(source, request, tried), is_warm_start=True)
+
+
+def _check_has_no_checkpoint(history: History) -> None:
+    """For a run without commits. To start from 0 must not be a silent surprise."""
+    run = history.run.folder
+    for attempt in history.attempts:
+        if (lineage := attempt.marked_lineage()) and lineage.parent:
+            raise CheckpointError(
+                f"{attempt.folder} has no {MANIFEST}, and the checkpoint before it is gone. If the "
+                "run is a copy, copy it whole. To start over, name a new run folder."
+            )
+    names = [name for name in run.names() if not name.startswith(".")][:_MOST_LOOKS]
+    folders = [run, *(run / name for name in names)]
+    for folder in compress(folders, prefetch_map(_is_checkpoint, folders, run.readers(1))):
+        raise CheckpointError(
+            f"{folder} is a checkpoint, but not one of a run. To go on from it, name a new run "
+            f"folder and call restore({str(folder)!r}). Copies make a run if they keep their "
+            "folders' names."
+        )
+
+
+def _is_checkpoint(folder: Location) -> bool:
+    with suppress(OSError):  # such as lost+found
+        return {MANIFEST, CATALOG} <= {*folder.names()}
+    return False
 
 
 def _goes_further(source: Location, own: History, request: RestoreRequest, tried: Tried) -> bool:

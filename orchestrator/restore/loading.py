@@ -113,6 +113,8 @@ def apply(targets: Targets, matched: Match, loaded: Loaded) -> Leftovers:
         advice = f". To go on without it, pass skip={[name.rpartition('/')[2]]}."
         with naming(f"the load_state_dict() of {label_of(name)}", advice):
             load_document(targets.documents[name], saved)
+    for group, rate in matched.rates:
+        group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate
     for engine in engines:
         engine.after_optimizer_load()
     return left

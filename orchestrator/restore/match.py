@@ -30,5 +30,6 @@ class Match:
     models: list[ModelMatch] = field(default_factory=list)
     documents: dict[str, Any] = field(default_factory=dict)  # decoded, by name
     skip: frozenset[str] = frozenset()
+    rates: list[tuple[dict[str, Any], Any]] = field(default_factory=list)  # for the live groups
     branches_rng: bool = False  # whether the run goes on, but with no saved RNG for this rank
     manifest: Manifest | None = None  # if it is ours

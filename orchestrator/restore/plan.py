@@ -25,6 +25,10 @@ from orchestrator.run.writer import RunWriter
 from orchestrator.state.training_state import TrainingState
 from orchestrator.storage import Location
 
+_OTHER_WAYS = (
+    "Or restore one that `orchestrator list` shows off the current line by its path, or name a new "
+    "run folder to start over."
+)
 _LEAVE_OUT_THE_SOURCE = (
     "This is the run's own checkpoint, to which restore() applies its other arguments only if you "
     "leave out the source."
@@ -174,10 +178,7 @@ def _check_is_new(call: str, choice: Choice, faults: list[str], is_overwritten: 
     if faults:
         raise _nothing_loads(call, faults)
     if choice.diverged:
-        raise CheckpointError(
-            f"{call} found only {_describe_diverged(choice)} "
-            "Or name a new run folder to start over."
-        )
+        raise CheckpointError(f"{call} found only {_describe_diverged(choice)} {_OTHER_WAYS}")
     if choice.pruned:
         raise CheckpointError(f"{call} failed: {PRUNED_TOO_FAST}")
     if is_overwritten:
@@ -190,7 +191,7 @@ def _check_is_new(call: str, choice: Choice, faults: list[str], is_overwritten: 
 def _nothing_loads(call: str, faults: list[str]) -> CheckpointError:
     return CheckpointError(
         f"{call} found no checkpoint that loads: {'; '.join(faults[:3])}. Bring the files "
-        "back, or name a new run folder to start over."
+        f"back. {_OTHER_WAYS}"
     )
 
 

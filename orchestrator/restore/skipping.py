@@ -1,8 +1,11 @@
 """`restore(skip=...)`: what keeps its live value."""
 
+from bisect import bisect_right
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any
+
+from torch.optim.lr_scheduler import LRScheduler
 
 from orchestrator.restore.buffers import BUFFERS
 from orchestrator.restore.match import Match
@@ -69,8 +72,39 @@ def keep_base_values(found: Match, targets: Targets) -> None:
     for name, saved in found.documents.items() if keys else ():
         items = items_of(targets.documents[name])
         if name.startswith("state/") and all(map(_is_scheduler, items)):
-            live = (item.state_dict() for item in items)
-            found.documents[name] = as_one([*map(mixed, states_in(saved, len(items)), live)])
+            states = []
+            for item, state in zip(items, states_in(saved, len(items)), strict=True):
+                states.append(mixed(state, live := item.state_dict()))
+                groups = _groups_of(item) if "lr" in found.skip else []
+                # A rate that the script has set by hand stays as it is.
+                is_scheduled = groups and live.get("_last_lr") == [each["lr"] for each in groups]
+                if is_scheduled and (rates := _rates_from_live_base(state, live)):
+                    states[-1]["_last_lr"] = rates
+                    found.rates += zip(groups, rates, strict=True)
+            found.documents[name] = as_one(states)
+
+
+def _groups_of(scheduler: Any) -> list[dict[str, Any]]:
+    scheduler = getattr(scheduler, "scheduler", scheduler)  # Accelerate wraps it
+    return scheduler.optimizer.param_groups if isinstance(scheduler, LRScheduler) else []
+
+
+def _rates_from_live_base(saved: dict[str, Any], live: dict[str, Any]) -> list[Any]:
+    """At the saved step. Most schedulers derive each rate from the last, and not from the base."""
+    if "_schedulers" in saved.keys() & live.keys():
+        at = (
+            bisect_right(saved["_milestones"], saved["last_epoch"])
+            if "_milestones" in saved
+            else -1
+        )
+        inner = saved["_schedulers"][at] | {"_last_lr": saved["_last_lr"]}
+        return _rates_from_live_base(inner, live["_schedulers"][at])
+    floor = saved.get("eta_min", 0)
+    columns = saved.get("_last_lr", ()), saved.get("base_lrs", ()), live.get("base_lrs", ())
+    return [
+        rate if old in (new, floor) else floor + (rate - floor) * (new - floor) / (old - floor)
+        for rate, old, new in (zip(*columns, strict=True) if len({*map(len, columns)}) == 1 else ())
+    ]
 
 
 def _is_scheduler(value: object) -> bool:

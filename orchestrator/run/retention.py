@@ -137,28 +137,40 @@ def debris(attempts: Sequence[Attempt], before: Attempt) -> Iterator[Attempt]:
 def prunable(run: Run, retention: Retention) -> tuple[list[Attempt], list[Attempt]]:
     """What anyone may delete beside a live job: expired commits, and debris.
 
-    No job vouches for the newest commit here, so it is read whole before older ones are given up.
+    No job vouches for the newest and the best here, so they are read before others are given up.
     """
     history = History(run)
     dead = list(debris(history.attempts, before=history.attempts[-1])) if history.attempts else []
     line = [*history.line()] if retention else []
-    if line and (best := retention.best) and not best.pick(line):
+    if (best := retention.best) and line and not best.pick(line):
         raise CheckpointError(
             f"no checkpoint has a metric {best.metric!r}; `orchestrator list` shows them"
         )
+    if not retention.expired(history):
+        return [], dead
+    corrupt = _corrupt(line, best)
+    if not any(c.is_finite and not c.is_damaged and c not in corrupt for c in line):
+        return [], dead
+    awaited = run.awaiting_hook()
+    return [a for a in retention.expired(history, corrupt) if a.name not in awaited], dead
+
+
+def _corrupt(line: Sequence[Record], best: Best | None) -> list[Record]:
+    """Reads the newest and the best commits, and the next ones in the place of any that fail."""
+    whole: list[Record] = []
     corrupt: list[Record] = []
-    for commit in line if retention.expired(history) else ():
+    while True:
+        sound = [c for c in reversed(line) if c.is_finite and not c.is_damaged and c not in corrupt]
+        needed = [*sound[-1:], *(best.pick(sound) if best else ())]
+        if not (commit := next((each for each in needed if each not in whole), None)):
+            return corrupt
         try:
             Checkpoint(commit.attempt.folder).as_source().verify()
+            whole.append(commit)
         except (DamageError, FileNotFoundError) as error:
             corrupt.append(commit)
-            if len(corrupt) == len(line) and commit.attempt.is_committed():
+            if len(sound) == 1 and commit.attempt.is_committed():
                 raise CheckpointError(f"no commit is whole, so all of them stay: {error}") from None
-            continue
-        if commit.is_finite and not commit.is_damaged:
-            awaited = run.awaiting_hook()
-            return [a for a in retention.expired(history, corrupt) if a.name not in awaited], dead
-    return [], dead
 
 
 def _is_ours(attempt: Attempt) -> bool:

@@ -232,7 +232,7 @@ def _warnings(history: History, request: SaveRequest, was_deleted: bool) -> Iter
             f"the run {run} was deleted, moved or unmounted since the last save. Step {step} has "
             "begun it anew."
         )
-    if history.head and history.head.run != request.lineage.run:
+    if not request.lineage.forks and history.head and history.head.run != request.lineage.run:
         last = str(next(history.line()).attempt.folder)
         yield (
             f"this job has not restored from {run}, so step {step} begins a new line, which "

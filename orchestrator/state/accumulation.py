@@ -21,7 +21,7 @@ class Accumulation:
         self.has_stepped = False  # the caller resets it
         self._engines: list[Engine] = []
         self._watchers: dict[Optimizer, _Watcher] = {}
-        self._scaler_states: list[object] = []
+        self._scaler_states: list[Any] = []
 
     def watch(
         self, engines: Iterable[Engine], optimizers: Iterable[Any], others: Iterable[Any]

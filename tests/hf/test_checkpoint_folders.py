@@ -195,6 +195,12 @@ def test_save_only_model(stock, run):
     train(Managed, LONE, run, save_only_model=True, save_total_limit=2)
     assert folders_in(run) == [6, 8] and not list(run.rglob("rank-*"))
     assert_same(exported(run / "checkpoint-6"), exported(stock[0] / "checkpoint-6"))
+    resume, counter = str(run / "checkpoint-6"), Counter()
+    with pytest.raises(CheckpointError, match="has no optimizer.*resume_skip"):
+        train(Managed, LONE, run, resume=resume, save_only_model=True)
+    lenient = type("Lenient", (Managed,), {"resume_skip": ["optimizer"]})
+    train(lenient, LONE, run, resume=resume, save_only_model=True, callbacks=[counter])
+    assert counter.steps == [7, 8]
 
 
 @pytest.mark.parametrize("resume", [True, "checkpoint-4"])

@@ -250,7 +250,7 @@ def test_a_copy_without_its_subfolder_is_refused(run, tmp_path):
     copy = shutil.copytree(
         run / "checkpoint-2", tmp_path / "copy", ignore=shutil.ignore_patterns("step-*")
     )
-    with pytest.raises(CheckpointError, match="has no optimizer.*from_pretrained"):
+    with pytest.raises(CheckpointError, match="has no optimizer.*resume_skip"):
         train(Managed, LONE, tmp_path / "other", resume=str(copy), max_steps=3)
 
 

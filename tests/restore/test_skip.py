@@ -3,7 +3,14 @@
 import pytest
 import torch
 from helpers import Box, assert_same, filled, on_threads, value_of
-from torch.optim.lr_scheduler import LambdaLR, LinearLR, OneCycleLR, SequentialLR
+from torch.optim.lr_scheduler import (
+    CosineAnnealingLR,
+    ExponentialLR,
+    LambdaLR,
+    LinearLR,
+    OneCycleLR,
+    SequentialLR,
+)
 
 from orchestrator import Checkpointer, CheckpointError
 
@@ -72,6 +79,10 @@ SCHEDULES = {
     "lambda": lambda o, lr: LambdaLR(o, lambda step: 1 / (1 + step)),
     "one-cycle": lambda o, lr: OneCycleLR(o, lr, total_steps=20),
     "sequential": lambda o, lr: SequentialLR(o, [LambdaLR(o, lambda step: step), LinearLR(o)], [5]),
+    "exponential": lambda o, lr: ExponentialLR(o, 0.5),
+    "warm-up and cosine": lambda o, lr: SequentialLR(
+        o, [LinearLR(o, 0.01, total_iters=2), CosineAnnealingLR(o, 9, eta_min=0.001)], [2]
+    ),
 }
 
 
@@ -82,14 +93,15 @@ def test_a_schedule_goes_on_from_the_live_base_rate(run, schedule):
         scheduler, seen = SCHEDULES[schedule](optimizer, lr), []
         with Checkpointer(run, model, optimizer, state={"scheduler": scheduler}) as checkpoints:
             for _ in range(checkpoints.restore(**options), steps):
+                seen.append(optimizer.param_groups[0]["lr"])
                 optimizer.step()
                 scheduler.step()
-                seen.append(optimizer.param_groups[0]["lr"])
             checkpoints.save(steps)
         return seen
 
     rates(0.1, run, 3)
-    assert rates(0.02, run, 8, skip=["lr"]) == rates(0.02, run.with_name("unbroken"), 8)[3:]
+    unbroken = rates(0.02, run.with_name("unbroken"), 8)
+    assert rates(0.02, run, 8, skip=["lr"]) == pytest.approx(unbroken[3:], rel=1e-12)
 
 
 def test_a_name_that_matches_nothing_on_any_rank_is_refused(run):

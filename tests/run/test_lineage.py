@@ -1,6 +1,7 @@
 """Ids, parents, and the current line."""
 
 import shutil
+import warnings
 from pathlib import Path
 
 import pytest
@@ -79,7 +80,9 @@ def test_a_job_that_never_restored_deletes_nothing_older(run):
     save_steps(run, [4], resume=True, keep_last=1)
     assert steps_of(run) == [2000, 3000, 4]
     assert not any(commit.is_abandoned for commit in list_checkpoints(run))
-    assert restored_value(run, step=3000) == (3000, 3000)
+    with warnings.catch_warnings(action="error", category=CheckpointWarning):
+        roll_back(run, 3000, [3001], keep_last=1)
+    assert steps_of(run) == [4, 3001]
 
 
 def test_commits_that_are_uploaded_from_one_fresh_disk_after_another_keep_their_order(tmp_path):

@@ -149,3 +149,10 @@ def test_counts_may_be_numpy_integers(run):
         for step in np.arange(1, 13):
             checkpoints.maybe_save(step, {"loss": step})
     assert steps_of(run) == [2, 4, 8, 10, 12]
+
+
+def test_prune_keeps_the_best_whole_checkpoint_if_the_best_is_damaged(run):
+    save_with_losses(run, LOSSES)
+    flip_byte(next(run.glob("step-00000002*/rank-00000-model.safetensors")), 4100)
+    assert command("prune", run, "--keep-best", "loss:min").exit_code == 0
+    assert steps_of(run) == [5, 8]

@@ -17,7 +17,7 @@ from helpers import (
 )
 from training import transformer
 
-from orchestrator import Checkpointer, CheckpointError, CheckpointWarning
+from orchestrator import Checkpointer, CheckpointError, CheckpointWarning, list_checkpoints
 from orchestrator.storage import locate
 
 
@@ -88,3 +88,18 @@ def test_a_deleted_run_is_named_as_the_cause(run):
                 checkpoints.save(3).wait()
         with pytest.raises(CheckpointError, match="run was deleted, moved or unmounted"):
             checkpoints.restore()
+
+
+@pytest.mark.parametrize("name", [".", "step-4"])
+def test_a_renamed_copy_is_not_taken_for_a_new_run(run, tmp_path, name):
+    copy = shutil.copytree(save_steps(tmp_path / "other", [4])[0], run / name)
+    assert [commit.step for commit in list_checkpoints(copy)] == [4]
+    with pytest.raises(CheckpointError, match="is a checkpoint, but not one of a run"):
+        restored_value(run)
+    assert restored_value(tmp_path / "new", source=copy) == (4, 4)
+
+
+def test_a_copy_that_lacks_its_manifest_is_not_taken_for_a_new_run(run):
+    (save_steps(run, [1, 2], keep_last=1)[1] / "manifest.json").unlink()
+    with pytest.raises(CheckpointError, match="has no manifest.json.*copy it whole"):
+        restored_value(run)

@@ -84,13 +84,13 @@ class _Watcher:
         self.mark_used()
 
     def mark_used(self) -> None:
-        self._used = [(weakref.ref(each), each._version) for each in self._samples()]
+        self._used = [_UsedGradient(each) for each in self._samples()]
 
     def is_pending(self) -> bool:
         new = (
             gradient
             for gradient in (() if self._may_be_replayed else self._samples())
-            if not any(used() is gradient and at == gradient._version for used, at in self._used)
+            if not any(used.is_still(gradient) for used in self._used)
         )
         # To read a value on XLA would run the graph early.
         return any(each.device.type == "xla" or _values_of(each).any() for each in new)
@@ -103,6 +103,26 @@ class _Watcher:
 
     def _samples(self) -> Iterator[Tensor]:
         return islice(_gradients_of(self._optimizer), _SAMPLES)
+
+
+class _UsedGradient:
+    """A gradient as it was at the optimizer's step.
+
+    At each forward pass or state dict, FSDP1 makes new views of its flat gradient, and may write to
+    other parts of that. So a view is known by its values.
+    """
+
+    def __init__(self, gradient: Tensor) -> None:
+        self._tensor, self._version = weakref.ref(gradient), gradient._version
+        is_view = gradient._base is not None and type(gradient) is Tensor
+        self._view = (gradient.data_ptr(), gradient.detach().sum()) if is_view else None
+
+    def is_still(self, gradient: Tensor) -> bool:
+        if self._tensor() is gradient and self._version == gradient._version:
+            return True
+        if not self._view or gradient._base is None or self._view[0] != gradient.data_ptr():
+            return False
+        return gradient.detach().sum().equal(self._view[1])
 
 
 def is_capturing() -> bool:

@@ -73,7 +73,8 @@ def _worst_in(value: Any) -> str | None:
         if array.dtype.kind not in "fc" or np.isfinite(array).all():
             return None
         return "nan" if np.isnan(array).any() else "inf"
-    if not (value.is_floating_point() or value.is_complex()):
+    is_packed = value.dtype is torch.float4_e2m1fn_x2  # which has no NaN and no infinity
+    if is_packed or not (value.is_floating_point() or value.is_complex()):
         return None
     worst = None
     for part in flat_parts(value, _PART_BYTES):

@@ -42,8 +42,8 @@ class SavedBuffer:
     def is_like(self, buffer: Tensor) -> bool:
         if (values := self.values) is not None:
             return are_close(values, buffer)
-        places = sample_of(buffer)[1]
-        return are_close(*(torch.tensor(v).to(buffer.dtype) for v in (self.sample[1], places)))
+        places, dtype = sample_of(buffer)[1], _readable(buffer).dtype
+        return are_close(*(torch.tensor(v).to(dtype) for v in (self.sample[1], places)))
 
 
 @dataclass
@@ -116,14 +116,19 @@ def settings_of(owner: object, depth: int = 3) -> dict[str, Any]:
 
 def sample_of(buffer: Tensor) -> Sample:
     places = np.linspace(0, buffer.numel() - 1, min(_SAMPLE_SIZE, buffer.numel()), dtype=np.int64)
-    values = torch.atleast_1d(buffer)
+    values = torch.atleast_1d(_readable(buffer))
     return (*buffer.shape,), values[np.unravel_index(places, values.shape)].tolist()
 
 
 def are_close(values: Tensor, live: Tensor) -> bool:
     """But for rounding. A mask may hold an infinity in place of the largest number."""
-    values, live = values.to("cpu", live.dtype), live.detach().cpu()
+    values, live = _readable(values.to("cpu", live.dtype)), _readable(live.detach().cpu())
     if live.element_size() == 1 or not (live.is_floating_point() or live.is_complex()):
         return values.tolist() == live.tolist() if live.is_floating_point() else values.equal(live)
     values, live = values.nan_to_num(torch.nan), live.nan_to_num(torch.nan)
     return torch.allclose(values, live, rtol=_TOLERANCE, atol=1e-6, equal_nan=True)
+
+
+def _readable(tensor: Tensor) -> Tensor:
+    """torch has no operations for a dtype that packs two values into a byte."""
+    return tensor.view(torch.uint8) if tensor.dtype is torch.float4_e2m1fn_x2 else tensor

@@ -163,6 +163,11 @@ def train_sharded(run, engine, last, call):
         model, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
     elif engine == "ddp":
         model = nn.parallel.DistributedDataParallel(model)
+    elif engine == "fsdp1":
+        from torch.distributed.fsdp import FullyShardedDataParallel
+
+        model = FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params=True)
+        optimizer = torch.optim.Adam(model.parameters(), 0.1)
     else:
         from torch.distributed.fsdp import fully_shard
 
@@ -198,7 +203,7 @@ def interrupt(folder, engine):
     return results
 
 
-@pytest.mark.parametrize("engine", ["ddp", "fsdp2", "fsdp2 without sync", "zero2"])
+@pytest.mark.parametrize("engine", ["ddp", "fsdp1", "fsdp2", "fsdp2 without sync", "zero2"])
 def test_on_several_ranks_the_resume_is_exact_or_refused(on_ranks, tmp_path, engine):
     results, _ = on_ranks(2, interrupt, tmp_path, engine)
     assert_same(results["maybe_save"], results["unbroken"])

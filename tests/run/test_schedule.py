@@ -122,7 +122,7 @@ def test_a_stop_is_saved_once_and_a_loop_that_ignores_it_is_told(run):
 def test_ray_trains_notice_of_preemption_is_a_stop():
     from ray.train.v2._internal.execution import context, preemption
 
-    from orchestrator.actors.ray_train import is_preempted
+    from orchestrator.actors.ray_train import _is_preempted as is_preempted
 
     assert not is_preempted()
     train = context.TrainContext.__new__(context.TrainContext)

@@ -2,6 +2,7 @@
 
 import threading
 from contextlib import nullcontext
+from functools import partial
 from unittest.mock import MagicMock, patch
 
 import pytest
@@ -12,6 +13,11 @@ from orchestrator import Checkpointer, CheckpointWarning
 from orchestrator.save import copying, overlap
 from orchestrator.tensors import devices
 from orchestrator.util.threads import spawn
+
+
+def copy_and_note(threads, target, source):
+    threads.add(threading.get_ident())
+    devices.copy_to_host(target, source)
 
 
 def test_memory_that_cannot_be_pinned_is_used_as_it_is(run):
@@ -38,7 +44,7 @@ def test_overlap_needs_a_step_that_runs_its_hooks(run, between_saves, is_overlap
     optimizer = torch.optim.SGD(model.parameters())
     with (
         patch.object(overlap, "_is_on_gpu", return_value=True),
-        patch.object(copying, "copy_to_host", lambda *_: copiers.add(threading.get_ident())),
+        patch.object(copying, "copy_to_host", partial(copy_and_note, copiers)),
         Checkpointer(run, model, optimizer, overlap=True) as checkpoints,
     ):
         checkpoints.save(1).wait()
@@ -64,7 +70,7 @@ def test_a_graph_that_is_older_than_the_checkpointer_could_hold_the_step(run, is
         pytest.warns(CheckpointWarning, match="older CUDA graph") if is_older else nullcontext(),
         patch.object(torch.cuda, "CUDAGraph", Graph),
         patch.object(overlap, "_is_on_gpu", return_value=True),
-        patch.object(copying, "copy_to_host", lambda *_: copiers.add(threading.get_ident())),
+        patch.object(copying, "copy_to_host", partial(copy_and_note, copiers)),
         Checkpointer(run, model, optimizer, overlap=True) as checkpoints,
     ):
         graphs.append(Graph())  # of the forward pass, say

@@ -105,7 +105,7 @@ def test_with_no_extras(installed, run, tmp_path):
     )
     succeed(command, "run", "--ranks", 2, "train.py", run, cwd=tmp_path)
     for source in (run, *(ROOT / "tests/fixtures/foreign").iterdir()):
-        succeed(command, "consolidate", source, tmp_path / "out")
+        succeed(command, "consolidate", source, tmp_path / f"out-{source.name}")
     (tmp_path / "config.json").write_text("{}")
     for arguments, extra in (
         ((command, "list", "s3://bucket/run"), "s3"),

@@ -6,6 +6,7 @@ import re
 import sys
 
 import ray
+import torch
 import torch.distributed as dist
 from ray import cloudpickle
 
@@ -111,3 +112,8 @@ def forget_deepspeeds_groups():
             if name in ("mpu", "mesh_device") or re.fullmatch(r"_[A-Z_]+", name):
                 groups[name] = {} if isinstance(value, dict) else None
         deepspeed.module_inject.layers.set_autotp_mode(training=False)
+
+
+def undo_zero_init():
+    """`zero.Init` replaces `linear` for good, with one that knows no tensor subclass."""
+    torch.nn.functional.linear = torch._C._nn.linear

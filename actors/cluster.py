@@ -1,4 +1,4 @@
-"""Joins the Ray cluster that this process is in, or starts an embedded one."""
+"""Joins or starts a Ray cluster, and says what the driver hands down to its actors."""
 
 import logging
 import os
@@ -9,8 +9,27 @@ from dataclasses import dataclass
 import ray
 from ray.exceptions import AuthenticationError
 
-from orchestrator.actors.driver import DriverContext
+from orchestrator.control.rpc import PORTS, allowed_ports
 from orchestrator.errors import CheckpointError
+
+
+@dataclass(frozen=True)
+class DriverContext:
+    """What an actor takes over from the driver, as a child process would."""
+
+    environment: dict[str, str]
+    directory: str | None
+    import_path: list[str]
+
+    def apply(self) -> None:
+        os.environ.update(self.environment)
+        if self.directory:
+            os.chdir(self.directory)
+        sys.path[:0] = [entry for entry in self.import_path if entry not in sys.path]
+
+
+def say(message: str) -> None:
+    print(f"orchestrator: {message}", file=sys.stderr, flush=True)
 
 
 @dataclass
@@ -61,10 +80,13 @@ def is_embedded() -> bool:
 
 
 def driver_context() -> DriverContext:
-    """On a cluster, the job's runtime environment decides. Embedded ranks act as child processes,
-    so they see what the driver has changed since Ray started."""
+    """On a cluster, the job's runtime environment decides.
+
+    Embedded ranks act as child processes, and see what the driver has changed since Ray began.
+    """
+    allowed_ports()  # to refuse a mistyped range before any actor starts
     if not is_embedded():
-        return DriverContext({}, None, [])
+        return DriverContext({PORTS: os.environ[PORTS]} if PORTS in os.environ else {}, None, [])
     environment = {
         name: value
         for name, value in os.environ.items()

@@ -1,6 +1,7 @@
 """The coordinator as a Ray actor."""
 
 import asyncio
+import os
 import time
 from contextlib import suppress
 from functools import partial
@@ -8,20 +9,20 @@ from typing import Any, NamedTuple
 
 import ray
 
+from orchestrator.actors.cluster import DriverContext
 from orchestrator.actors.dashboard import StepTasks, hidden_task
-from orchestrator.actors.inbox import Inbox
 from orchestrator.actors.metrics import Metrics
 from orchestrator.actors.nodes import Node, draining_among
 from orchestrator.control.call import Call
-from orchestrator.control.coordinator import Coordinator as Sessions
-from orchestrator.control.keepers import Keepers
-from orchestrator.control.messages import HEARTBEAT_SECONDS, POLL_SECONDS, Join, Message
+from orchestrator.control.coordinator import CoordinatorServer, Schedulers
+from orchestrator.control.messages import HEARTBEAT_SECONDS, POLL_SECONDS, Join
+from orchestrator.control.rpc import Endpoint
 from orchestrator.control.scheduler import Watch
-from orchestrator.control.sockets import Port
 from orchestrator.errors import printable
-from orchestrator.monitoring.history import History
-from orchestrator.monitoring.recoveries import Recovery
+from orchestrator.monitoring.goodput import Recovery
+from orchestrator.monitoring.health import JobHistory
 from orchestrator.save.reports import Committed
+from orchestrator.tiers.agent import Agents
 from orchestrator.util.threads import spawn
 from orchestrator.util.units import format_size
 
@@ -36,33 +37,33 @@ class JobAttempt(NamedTuple):
     can_restart: bool = False
 
 
-class News(NamedTuple):
-    """For the driver."""
+class Events(NamedTuple):
+    """What the driver learns when it checks on the coordinator."""
 
     deadlock: str | None
     is_polled: bool  # whether the job asks for requests to stop
     is_draining: bool
-    wants_keepers: bool
-    has_keepers: bool
+    wants_agents: bool
+    has_agents: bool
     has_snapshot: bool  # of this attempt
     recovered: Recovery | None  # just now
 
 
 class Coordinator:
-    """Asynchronous, so that a thousand waiting ranks cost no threads."""
+    """Serves each attempt's ranks on a port of their own, on this actor's event loop."""
 
-    def __init__(self, job: str) -> None:
+    def __init__(self, job: str, driver: DriverContext) -> None:
+        os.environ.update(driver.environment)
         self._job = job
         self._attempt = JobAttempt(0, ())
-        self._sessions: Sessions | None = None  # None between attempts
-        self._inbox = Inbox()
-        self._keepers: Keepers | None = None
-        self._wants_keepers = False
+        self._server: CoordinatorServer | None = None  # None between attempts
+        self._agents: Agents | None = None
+        self._wants_agents = False
         self._has_driver = False  # of ours. Other programs' output is their own.
         self._draining = spawn(set[Node])
         self._is_draining = False
         self._changed = asyncio.Event()
-        self._history = History()
+        self._history = JobHistory()
         self._metrics = Metrics()
         self._tasks = StepTasks()
         self._ticker: asyncio.TimerHandle | None = None
@@ -70,35 +71,40 @@ class Coordinator:
     def __repr__(self) -> str:
         return f"{self._job} {COORDINATOR}"
 
+    @property
+    def _sessions(self) -> Schedulers | None:
+        return self._server.schedulers if self._server else None
+
     # For the driver:
 
     @hidden_task
-    async def begin(self, attempt: JobAttempt, recovery: Recovery | None) -> None:
+    async def begin(self, attempt: JobAttempt, recovery: Recovery | None) -> Endpoint:
+        await self._close_server()
         self._has_driver = True
         self._history.begin(recovery)
-        self._begin(attempt)
+        return self._begin(attempt)
 
     @hidden_task
-    async def check(self, should_stop: bool, has_more_room: bool) -> News | None:
+    async def check(self, should_stop: bool, can_grow: bool) -> Events | None:
         if not (sessions := self._sessions):
             return None
-        sessions.stop.has_more_room = has_more_room
+        sessions.stop.can_grow = can_grow
         if should_stop:
             sessions.stop.is_requested, sessions.stop.can_restart = True, False
-        return News(
+        return Events(
             sessions.deadlock(),
             sessions.stop.is_polled,
             self._is_draining,
-            self._wants_keepers,
-            self._keepers is not None,
+            self._wants_agents,
+            self._agents is not None,
             self._history.has_snapshot,
             self._history.take_recovered(),
         )
 
     @hidden_task
-    async def provide(self, attempt: int, keepers: Keepers) -> None:
+    async def provide(self, attempt: int, agents: Agents) -> None:
         if self._is_current(attempt):
-            self._keepers = keepers
+            self._agents = agents
             self._notify()
 
     @hidden_task
@@ -107,16 +113,14 @@ class Coordinator:
 
     @hidden_task
     async def end(self, failure: str | None, recovery: Recovery | None) -> None:
-        self._sessions = None
-        self._inbox.close()
+        await self._close_server()
         self._history.end(failure, recovery)
         await self._tasks.finish(failure or "the ranks have ended")
 
     @hidden_task
     async def shut_down(self, failure: str | None) -> None:
         """End gently, because only then does Ray send the last task states and metrics."""
-        self._sessions = None
-        self._inbox.close()
+        await self._close_server()
         self._history.end(failure, None)
         self._publish()
         await self._tasks.finish(failure or "the job has ended")
@@ -125,36 +129,24 @@ class Coordinator:
     # For the ranks:
 
     @hidden_task
-    async def register(self, nodes: tuple[Node, ...]) -> None:
+    async def register(self, nodes: tuple[Node, ...]) -> Endpoint:
         """For ranks that have no driver of ours. Each gives the nodes of all."""
-        if not self._sessions:
-            self._begin(JobAttempt(0, nodes))
+        return self._endpoint if self._server else self._begin(JobAttempt(0, nodes))
 
     @hidden_task
-    async def port(self) -> Port:
-        return await self._inbox.port(Node.here().address)
-
-    @hidden_task
-    async def handle(self, attempt: int, message: Message) -> Any:
-        """For a rank that cannot reach the port."""
-        answer = asyncio.get_running_loop().create_future()
-        self._inbox.ask(attempt, message, answer.set_result)
-        return await answer
-
-    @hidden_task
-    async def keepers(self, attempt: int) -> Keepers | None:
+    async def agents(self, attempt: int) -> Agents | None:
         """Once the driver has started them. None for a rank that has outlived its attempt."""
-        while self._is_current(attempt) and not self._keepers:
-            self._wants_keepers = True
+        while self._is_current(attempt) and not self._agents:
+            self._wants_agents = True
             await self._next_change(POLL_SECONDS)
-        return self._keepers if self._is_current(attempt) else None
+        return self._agents if self._is_current(attempt) else None
 
     # For observers:
 
     @hidden_task
     async def status(self) -> list[dict[str, Any]]:
         silent: dict[str, list[int]] = {}
-        for session, scheduler in self._sessions.schedulers.items() if self._sessions else ():
+        for session, scheduler in self._sessions.by_session.items() if self._sessions else ():
             ranks = scheduler.silent_ranks(time.monotonic(), 3 * HEARTBEAT_SECONDS)
             silent[self._history.run_of(session)] = ranks
         return [
@@ -166,21 +158,29 @@ class Coordinator:
                 "nodes": [node.name for node in self._attempt.nodes],
                 "silent_ranks": silent.get(health.run, []),
             }
-            for health in self._history.live(self._sessions.schedulers if self._sessions else ())
+            for health in self._history.live(self._sessions.by_session if self._sessions else ())
         ]
 
     async def dag_step(self, key: int) -> None:
         await self._tasks.last(key)
 
-    def _begin(self, attempt: JobAttempt) -> None:
-        self._attempt = attempt
-        self._sessions = Sessions(tuple(node.name for node in attempt.nodes), self._watch)
-        self._sessions.stop.can_restart = attempt.can_restart
-        self._inbox.open(attempt.number, self._sessions)
-        self._keepers, self._wants_keepers, self._is_draining = None, False, False
+    def _begin(self, attempt: JobAttempt) -> Endpoint:
+        sessions = Schedulers(tuple(node.name for node in attempt.nodes), self._watch)
+        sessions.stop.can_restart = attempt.can_restart
+        server = CoordinatorServer(sessions, asyncio.get_running_loop())
+        self._endpoint: Endpoint = server.listen(Node.here().address)
+        self._attempt, self._server = attempt, server
+        self._agents, self._wants_agents, self._is_draining = None, False, False
         if not self._ticker:
             self._tick()
         self._notify()
+        return self._endpoint
+
+    async def _close_server(self) -> None:
+        """This cuts off any rank that has outlived its attempt."""
+        server, self._server = self._server, None
+        if server:
+            await asyncio.wrap_future(server.rpc.close())
 
     def _is_current(self, attempt: int) -> bool:
         return self._sessions is not None and attempt == self._attempt.number
@@ -207,7 +207,7 @@ class Coordinator:
             self._draining = spawn(partial(draining_among, self._attempt.nodes))
 
     def _publish(self) -> None:
-        live = self._history.live(self._sessions.schedulers if self._sessions else ())
+        live = self._history.live(self._sessions.by_session if self._sessions else ())
         self._metrics.publish(live, self._history, self._attempt.restarts)
 
     def _notify(self) -> None:

@@ -1,24 +1,188 @@
-"""What the driver hands down to its actors, and how it speaks to the user."""
+"""A job as its driver runs it: one attempt after another, and what lasts between them."""
 
-import os
-import sys
-from dataclasses import dataclass
+import secrets
+import time
+from typing import Any, Self
+
+from orchestrator.actors import cluster, emergency
+from orchestrator.actors.agents import AgentPool
+from orchestrator.actors.cluster import say
+from orchestrator.actors.coordinator import Events, JobAttempt
+from orchestrator.actors.group import RankGroup
+from orchestrator.actors.nodes import Node, NodeLost, draining_among, live_nodes
+from orchestrator.actors.outcomes import Ending, Restarts
+from orchestrator.actors.placement import Placement, ResourceRequest, variables_of_ranks
+from orchestrator.actors.rank import Contacts, RankActor
+from orchestrator.actors.reservation import Reservation
+from orchestrator.actors.standbys import Standbys
+from orchestrator.actors.supervision import Supervision
+from orchestrator.actors.tpu import SliceReservation
+from orchestrator.errors import describe
+from orchestrator.monitoring.goodput import Recovery
+from orchestrator.run.sigterm import Sigterm
+
+# After a SIGTERM, how long a job that takes snapshots gets to show that it calls `should_stop`.
+_STOP_SECONDS = 1.0
 
 
-@dataclass(frozen=True)
-class DriverContext:
-    """What an actor takes over from the driver, as a child process would."""
+class Driver:
+    def __init__(
+        self,
+        name: str,
+        request: ResourceRequest,
+        max_restarts: int = 0,
+        standby: bool = False,
+        forms_group: bool = True,
+    ) -> None:
+        self._name, self._request = name, request
+        self._id = secrets.token_hex(16)
+        self._prefix = f"{name}-{self._id[:4]}"  # of its actors' names
+        self._driver = cluster.driver_context()
+        self._restarts = Restarts(max_restarts)
+        is_tpu = request.accelerator == "tpu"
+        self._reservation = (
+            SliceReservation(request) if is_tpu else Reservation(request, max_restarts > 0)
+        )
+        self._coordinator = Supervision(name, self._prefix, self._driver)
+        self._agents = AgentPool(name, self._prefix, self._driver)
+        self._standbys = Standbys(name, self._prefix, self._driver)
+        self._has_standbys, self._forms_group = standby, forms_group
+        self._reserved_port: dict[Node, int] = {}  # for the next attempt's store, on that node
+        self._ranks: RankGroup | None = None
+        self._last_ranks: RankGroup | None = None
+        self._recovery: Recovery | None = None
+        self._has_finished = False
 
-    environment: dict[str, str]
-    directory: str | None
-    import_path: list[str]
+    def run(self, packed: bytes) -> list[Any]:
+        """One return value for each rank, or the failure that caused the others."""
+        while True:
+            ending = self.attempt(packed)
+            step = self._coordinator.step() if ending.has_stopped else None
+            if not (cause := self._restarts.after(ending, step)):
+                self._has_finished = not (ending.error or ending.has_stopped)
+                return ending.results()
+            self._recover(cause, ending)
 
-    def apply(self) -> None:
-        os.environ.update(self.environment)
-        if self.directory:
-            os.chdir(self.directory)
-        sys.path[:0] = [entry for entry in self.import_path if entry not in sys.path]
+    def attempt(self, packed: bytes) -> Ending:
+        """On the ranks that are running, if there are any."""
+        try:
+            ranks = self._ranks or self._start()
+            sigterm = Sigterm.listen()
+            try:
+                return ranks.run(packed, lambda: self._tend(sigterm), self._restarts.are_left)
+            finally:
+                self._restarts.is_stopped |= sigterm.is_received
+                sigterm.release()
+        except Exception as error:
+            return Ending(error, time.time())
 
+    def close(self, failure: str | None = None) -> None:
+        try:
+            self._end_ranks()
+            self._standbys.close()
+            if not self._has_finished:
+                emergency.commit_all(self._agents)
+            elif self._restarts.attempt:
+                emergency.commit_restored(self._agents, self._restarts.attempt)
+        finally:
+            self._agents.retire(self._agents.nodes)
+            self._reservation.release()
+            self._coordinator.close(failure)
 
-def say(news: str) -> None:
-    print(f"orchestrator: {news}", file=sys.stderr, flush=True)
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.close(describe(error) if error else None)
+
+    def _start(self) -> RankGroup:
+        while True:
+            try:
+                self._save_before_drain()
+                placement = self._reservation.renew()
+                self._end_phase("place")
+                return self._start_ranks(placement)
+            except NodeLost as error:
+                say(f"placing the ranks again: {error}")
+                self._end_ranks()
+
+    def _start_ranks(self, placement: Placement) -> RankGroup:
+        restarts, nodes = self._restarts, placement.nodes
+        if self._last_ranks and len(nodes) != len(self._last_ranks.placement.nodes):
+            say(f"going on with {len(nodes)} rank(s)")
+        port, timeout = self._reserved_port.pop(nodes[0], None), self._request.start_timeout
+        attempts = restarts.attempt, restarts.most_attempts
+        own = variables_of_ranks(placement, self._id, *attempts, port)
+        warm = self._standbys.take_over(nodes, own)
+        actors = [warm.get(rank) or self._new_rank(placement, rank) for rank in range(len(nodes))]
+        self._ranks = ranks = RankGroup(placement, actors, timeout)
+        coordinator, pool = self._coordinator.actor, self._agents  # it starts beside the ranks
+        ranks.prepare(own, self._last_ranks.processes if self._last_ranks else {})
+        self._reserved_port = {nodes[0]: ranks.ports[1]}
+        self._end_phase("start")
+        if self._recovery:
+            self._recovery.standbys = len(warm)
+        attempt = JobAttempt(restarts.attempt, nodes, restarts.used, restarts.are_allowed)
+        contacts = Contacts(
+            self._coordinator.begin(attempt, self._recovery, timeout),
+            coordinator,
+            restarts.attempt,
+            tuple(node.name for node in nodes),
+            pool.home.name,
+            pool.on(live_nodes(suspects=pool.nodes)) if pool.is_in_use else None,
+        )
+        ranks.join(self._forms_group, contacts)
+        if self._has_standbys:
+            attempts = restarts.attempt + 1, restarts.most_attempts
+            next_time = variables_of_ranks(placement, self._id, *attempts, ranks.ports[1])
+            self._standbys.follow(nodes, next_time, [each.imports for each in ranks.prepared])
+        return ranks
+
+    def _new_rank(self, placement: Placement, rank: int) -> Any:
+        name = f"{self._prefix}/{secrets.token_hex(2)}/rank-{rank}"
+        options = RankActor.options(
+            name=name, **placement.bundles[rank].options(placement.resources)
+        )
+        return options.remote(f"{self._name} rank {rank}", self._driver, self._has_standbys)
+
+    def _tend(self, sigterm: Sigterm) -> bool:
+        """While the ranks run. False to end them."""
+        assert self._ranks
+        if events := self._coordinator.check(sigterm.is_received, self._reservation.can_grow()):
+            sigterm.is_polled |= events.is_polled
+            self._heed(events, self._ranks.placement)
+        self._standbys.tend()
+        # The emergency save covers such a job, and needs the time before a SIGKILL follows.
+        return not (self._agents.is_in_use and sigterm.is_ignored_for(_STOP_SECONDS))
+
+    def _heed(self, events: Events, placement: Placement) -> None:
+        agents = self._agents
+        self._restarts.is_draining |= events.is_draining
+        is_needed = events.wants_agents or agents.is_in_use
+        if is_needed and not events.has_agents and (started := agents.start(placement.nodes)):
+            self._coordinator.provide(self._restarts.attempt, started)
+        if events.has_snapshot:
+            agents.retire_all_but(placement.nodes)
+        if events.recovered:
+            say(events.recovered.summary())
+
+    def _recover(self, cause: str, ending: Ending) -> None:
+        self._recovery = Recovery(cause, began_at=ending.at)
+        self._end_ranks()
+        self._coordinator.end(describe(ending.error) if ending.error else None, self._recovery)
+        self._end_phase("stop")
+
+    def _save_before_drain(self) -> None:
+        """Call it before the ranks' resources are given up, which a draining node waits for."""
+        if leaving := draining_among(self._agents.nodes):
+            emergency.commit_endangered(self._agents, leaving)
+            self._agents.retire(leaving)
+
+    def _end_ranks(self) -> None:
+        if self._ranks:
+            self._ranks.close()
+            self._last_ranks, self._ranks = self._ranks, None
+
+    def _end_phase(self, phase: str) -> None:
+        if self._recovery:
+            self._recovery.end_phase(phase)

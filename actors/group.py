@@ -8,13 +8,10 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
-from orchestrator.actors.link import Contacts
-from orchestrator.actors.nodes import Node
+from orchestrator.actors.nodes import Node, get_while_starting
 from orchestrator.actors.outcomes import Ending, Outcome, RankFailed, RemoteError, Returned
-from orchestrator.actors.placement import Placement
-from orchestrator.actors.rank import Prepared, Process
-from orchestrator.actors.starting import get_while_starting
-from orchestrator.actors.variables import Variables
+from orchestrator.actors.placement import Placement, Variables
+from orchestrator.actors.rank import Contacts, Prepared, Process
 from orchestrator.control.world import World
 
 # After one rank has failed, how long the others get to end by themselves. They may be in a
@@ -28,10 +25,10 @@ _TICK_SECONDS = 0.25
 class RankGroup:
     """Started once, it can run one function after another."""
 
-    def __init__(self, placement: Placement, actors: Sequence[Any]) -> None:
+    def __init__(self, placement: Placement, actors: Sequence[Any], start_timeout: float) -> None:
         self.placement = placement
         self.prepared: list[Prepared] = []
-        self._actors = actors
+        self._actors, self._start_timeout = actors, start_timeout
         self._world = World(tuple(node.name for node in placement.nodes))
 
     @property
@@ -41,23 +38,23 @@ class RankGroup:
             found.setdefault(node, []).append(prepared.process)
         return found
 
-    def start(
-        self,
-        variables: Sequence[Variables],
-        predecessors: Mapping[Node, list[Process]],
-        contacts: Contacts,
-        timeout: float,
+    @property
+    def ports(self) -> tuple[int, int]:
+        """Those of this attempt's store, and of the next one's."""
+        assert self.prepared[0].ports
+        return self.prepared[0].ports
+
+    def prepare(
+        self, variables: Sequence[Variables], predecessors: Mapping[Node, list[Process]]
     ) -> None:
-        nodes, on_gpu = self.placement.nodes, "GPU" in self.placement.resources
-
-        def on_all(calls: Iterable[Any]) -> list[Any]:
-            return get_while_starting(list(calls), self._world.name, nodes, timeout)
-
-        self.prepared = on_all(
+        self.prepared = self._on_all(
             actor.prepare.remote(own, predecessors.get(node, []))
-            for actor, own, node in zip(self._actors, variables, nodes, strict=True)
+            for actor, own, node in zip(self._actors, variables, self.placement.nodes, strict=True)
         )
-        on_all(actor.join.remote(self.prepared[0].port, on_gpu, contacts) for actor in self._actors)
+
+    def join(self, forms_group: bool, contacts: Contacts) -> None:
+        arguments = self.ports[0], "GPU" in self.placement.resources, forms_group, contacts
+        self._on_all(actor.join.remote(*arguments) for actor in self._actors)
 
     def run(self, packed: bytes, goes_on: Callable[[], bool], can_restart: bool) -> Ending:
         """`goes_on` is asked a few times a second, for as long as no rank has failed."""
@@ -77,6 +74,10 @@ class RankGroup:
     def close(self) -> None:
         for actor in self._actors:
             ray.kill(actor)
+
+    def _on_all(self, calls: Iterable[Any]) -> list[Any]:
+        nodes = self.placement.nodes
+        return get_while_starting(list(calls), self._world.name, nodes, self._start_timeout)
 
 
 def _outcome_of(call: Any) -> Outcome:

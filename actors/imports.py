@@ -5,7 +5,9 @@ Each line is JSON: a module's name, or the surroundings in which the next ones w
 
 import json
 import os
+import site
 import sys
+import sysconfig
 import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -14,6 +16,11 @@ from orchestrator.util.shared_memory import Reference, SharedMemory
 from orchestrator.util.threads import spawn
 
 _QUIET_SECONDS = 1.0
+_LIBRARY_FOLDERS = (
+    *site.getsitepackages(),
+    site.getusersitepackages(),
+    sysconfig.get_path("stdlib"),
+)
 
 
 class Surroundings(NamedTuple):
@@ -26,19 +33,26 @@ class Surroundings(NamedTuple):
 
 
 class ImportLog:
-    """A finder that finds nothing, but sees every import begin."""
+    """A finder that finds nothing, but sees every import begin.
+
+    A standby has no process group. Libraries are written to be imported before there is one, but
+    the job's own modules would take its absence for a fact. So they are left out once there is one.
+    """
 
     def __init__(self) -> None:
         self.given = dict(os.environ)  # by the node and the launcher
         self._memory = SharedMemory.create(0)
         self._size = 0
         self._begun: list[tuple[str, Surroundings]] = []
+        self._with_group: set[str] = set()
         self._seen: tuple[Any, Surroundings] | None = None
         self.reference = self._memory.reference
         sys.meta_path.insert(0, self)
         spawn(self._write_for_ever)
 
     def find_spec(self, name: str, *others: Any, **keywords: Any) -> None:
+        if _has_process_group():
+            self._with_group.add(name)
         self._begun.append((name, self._surroundings()))
 
     def _surroundings(self) -> Surroundings:
@@ -65,6 +79,8 @@ class ImportLog:
             taken, lines, last = count, list[Any](), None
             for name in [name for name in unfinished if _is_imported(name)]:
                 surroundings = unfinished.pop(name)
+                if name in self._with_group and not _is_installed(name):
+                    continue
                 lines += [name] if surroundings is last else [surroundings, name]
                 last = surroundings
             self._memory.write(self._size, data := b"".join(map(_encode, lines)))
@@ -77,7 +93,7 @@ class ImportLogReader:
         self._file = os.fdopen(self._memory.descriptor, "rb", closefd=False)
         self._surroundings: Surroundings
 
-    def news(self) -> Iterator[tuple[str, Surroundings]]:
+    def new_imports(self) -> Iterator[tuple[str, Surroundings]]:
         """The imports that have not been given yet."""
         while (line := self._file.readline()).endswith(b"\n"):
             if isinstance(entry := json.loads(line), str):
@@ -87,14 +103,30 @@ class ImportLogReader:
         self._file.seek(-len(line), os.SEEK_CUR)
 
 
-def _is_imported(name: str) -> bool:
-    if (module := sys.modules.get(name)) is None:
-        return False
-    try:  # a plain lookup would make a lazy module load
-        spec = object.__getattribute__(module, "__spec__")
+def attributes_of(name: str) -> dict[str, Any]:
+    """Those of an imported module. A plain lookup would make a lazy module load."""
+    try:
+        attributes: dict[str, Any] = object.__getattribute__(sys.modules.get(name), "__dict__")
     except AttributeError:
-        return False
-    return not getattr(spec, "_initializing", False)
+        return {}
+    return attributes
+
+
+def _is_imported(name: str) -> bool:
+    spec = attributes_of(name).get("__spec__")
+    return spec is not None and not getattr(spec, "_initializing", False)
+
+
+def _is_installed(name: str) -> bool:
+    """Whether it is a library's, and not one of the job's own modules."""
+    file = attributes_of(name).get("__file__")
+    return not file or name.startswith("orchestrator.") or str(file).startswith(_LIBRARY_FOLDERS)
+
+
+def _has_process_group() -> bool:
+    """It must not import anything, and torch may be halfway through its own import."""
+    is_initialized = vars(sys.modules.get("torch.distributed", sys)).get("is_initialized")
+    return bool(is_initialized and is_initialized())
 
 
 def _encode(entry: object) -> bytes:

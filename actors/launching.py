@@ -1,17 +1,16 @@
 """`launch`: runs a function on rank actors."""
 
-import numbers
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
 
 from orchestrator.actors import cluster
-from orchestrator.actors.driver import say
-from orchestrator.actors.job import Job
-from orchestrator.actors.packing import pack
+from orchestrator.actors.cluster import say
+from orchestrator.actors.driver import Driver
 from orchestrator.actors.placement import ResourceRequest, choose_accelerator
+from orchestrator.actors.program import Program, pack
 from orchestrator.errors import CheckpointError
-from orchestrator.util.units import parse_seconds
+from orchestrator.util.units import parse_count, parse_timeout
 
 Result = TypeVar("Result")
 
@@ -48,8 +47,10 @@ def launch(
         standby: Keep a spare process beside each rank, with its imports done, for a restart.
     """
     least, most = _check_ranks(ranks)
-    max_restarts = _check_count("max_restarts", max_restarts, 0)
-    timeout = None if placement_timeout is None else _check_timeout(placement_timeout)
+    max_restarts = parse_count("max_restarts", max_restarts, least=0)
+    timeout = (
+        None if placement_timeout is None else parse_timeout("placement_timeout", placement_timeout)
+    )
     if not max_restarts and (standby or least != most):
         unused = "no standby takes over" if standby else "the job does not go on with fewer ranks"
         say(f"without max_restarts (--max-restarts), {unused} after a failure")
@@ -57,7 +58,8 @@ def launch(
     cluster.connect()
     accelerator = choose_accelerator(accelerator, topology)
     request = ResourceRequest(most, accelerator, topology, timeout, least)
-    with Job(getattr(function, "__name__", "job"), request, max_restarts, bool(standby)) as job:
+    name, forms_group = getattr(function, "__name__", "job"), not isinstance(function, Program)
+    with Driver(name, request, max_restarts, bool(standby), forms_group) as job:
         return job.run(packed)
 
 
@@ -65,24 +67,7 @@ def _check_ranks(ranks: Any) -> tuple[int | None, int | None]:
     if ranks is None:
         return None, None
     is_pair = isinstance(ranks, tuple | list) and len(ranks) == 2
-    least, most = (_check_count("ranks", count, 1) for count in (ranks if is_pair else [ranks] * 2))
+    least, most = (parse_count("ranks", count) for count in (ranks if is_pair else [ranks] * 2))
     if least > most:
         raise CheckpointError(f"ranks is (least, most); write ({most}, {least})")
     return least, most
-
-
-def _check_count(name: str, value: Any, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
-        raise CheckpointError(f"{name} must be a whole number from {least} up, not {value!r}")
-    return int(value)
-
-
-def _check_timeout(timeout: Any) -> float:
-    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
-    if isinstance(timeout, str):
-        seconds = parse_seconds(timeout)
-    if not isinstance(seconds, numbers.Real) or not float(seconds) > 0:
-        raise CheckpointError(
-            f"placement_timeout must be seconds above 0, or a time such as '10min', not {timeout!r}"
-        )
-    return float(seconds)

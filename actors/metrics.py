@@ -8,9 +8,8 @@ from collections.abc import Collection
 
 from ray.util.metrics import Counter, Gauge
 
-from orchestrator.monitoring.health import Health
-from orchestrator.monitoring.history import History
-from orchestrator.monitoring.recoveries import PHASES
+from orchestrator.monitoring.goodput import PHASES
+from orchestrator.monitoring.health import Health, JobHistory
 
 _GAUGES = {
     "open": "1 while a Checkpointer has this run open.",
@@ -49,7 +48,7 @@ class Metrics:
             "orchestrator_restart_seconds", "A phase of the last restart.", ("run", "phase")
         )
 
-    def publish(self, live: Collection[Health], history: History, restarts: int) -> None:
+    def publish(self, live: Collection[Health], history: JobHistory, restarts: int) -> None:
         """Call it again and again: Ray exports each value of a gauge only once."""
         open_runs, last = {health.run for health in live}, history.recoveries[-1:]
         for run, health in history.runs.items():

@@ -1,16 +1,23 @@
-"""The cluster's nodes, and which of them a job can count on."""
+"""The cluster's nodes, which of them a job can count on, and waits that notice a lost one."""
 
 import socket
-from collections.abc import Collection
+import time
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import ray
+from ray.exceptions import GetTimeoutError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from orchestrator.errors import CheckpointError, format_list
 from orchestrator.util.threads import prefetch_map
+from orchestrator.util.waiting import wait_with_notices
 
 _CONNECT_SECONDS = 1.0
 _PROBES_AT_ONCE = 32
+
+_LOOK_SECONDS = 1.0
 
 
 class Node(NamedTuple):
@@ -60,3 +67,43 @@ def draining_among(nodes: Collection[Node]) -> set[Node]:
 def usable_nodes(suspects: Collection[Node] = ()) -> set[Node]:
     live = live_nodes(suspects)
     return live - draining_among(live)
+
+
+class NodeLost(CheckpointError):
+    """Before any of the job's own code has run."""
+
+
+def get_while_starting(
+    calls: list[Any], who: Callable[[list[int]], str], nodes: Collection[Node], timeout: float
+) -> list[Any]:
+    """Like `ray.get`, which would wait for ever for an actor on a node that is lost meanwhile.
+
+    `who` names those behind some of the calls, by their indices.
+    """
+
+    def check_nodes(suspects: Collection[Node]) -> None:
+        if lost := set(nodes) - live_nodes(suspects):
+            raise NodeLost(f"{format_list([n.name for n in lost])} was lost as the ranks started")
+
+    def is_done(seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            with suppress(GetTimeoutError):
+                ray.get(calls, timeout=_LOOK_SECONDS)  # unlike `wait`, it ends at a failure
+                return True
+            check_nodes(suspects=())
+        return False
+
+    def late() -> str:
+        _, pending = ray.wait(calls, num_returns=len(calls), timeout=0)
+        return who([calls.index(call) for call in pending])
+
+    try:
+        if wait_with_notices(is_done, lambda: f"{late()} to start", timeout):
+            return list(ray.get(calls))
+    except RayError as error:
+        check_nodes(suspects=nodes)
+        cause = getattr(error, "cause", None)
+        reason = cause if isinstance(cause, CheckpointError) else error  # ours need no traceback
+        raise CheckpointError(f"the ranks could not start: {reason}") from None
+    raise CheckpointError(f"the ranks could not start: {late()} took over {timeout:g} s")

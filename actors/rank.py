@@ -10,13 +10,17 @@ import psutil
 import ray
 from ray import cloudpickle
 
+from orchestrator.actors.agents import free_memory, mount_nodes
+from orchestrator.actors.cluster import DriverContext
 from orchestrator.actors.dashboard import hidden_task
-from orchestrator.actors.driver import DriverContext
 from orchestrator.actors.imports import ImportLog
-from orchestrator.actors.link import Contacts
 from orchestrator.actors.outcomes import RankFailed, RemoteError, Returned
-from orchestrator.actors.variables import Variables
-from orchestrator.run.stopping import Restarting
+from orchestrator.actors.placement import Variables
+from orchestrator.context import RankContext
+from orchestrator.control.link import Link
+from orchestrator.control.rpc import Endpoint
+from orchestrator.run.policy import Restarting
+from orchestrator.tiers.agent import Agents, AgentService
 from orchestrator.util.shared_memory import Reference
 
 _EXIT_SECONDS = 10
@@ -35,13 +39,33 @@ class Process(NamedTuple):
 
 class Prepared(NamedTuple):
     process: Process
-    port: int | None  # of the group's store, from rank 0
+    ports: tuple[int, int] | None  # from rank 0: of the group's store, and of the next attempt's
     imports: Reference | None  # the log that a standby follows
 
 
+class Contacts(NamedTuple):
+    """Whom the ranks of an attempt talk to."""
+
+    endpoint: Endpoint  # of the coordinator
+    coordinator: Any  # its actor, which hands out the agents once the driver has started them
+    attempt: int
+    nodes: tuple[str, ...]  # of each rank
+    home: str  # the driver's node
+    agents: Agents | None  # those of earlier attempts
+
+    def context_of(self, rank: int) -> RankContext:
+        agents = AgentService(self.attempt, self.home, self.agents, self._request, free_memory)
+        return RankContext(rank, self.nodes, Link.to(self.endpoint), mount_nodes, agents=agents)
+
+    def _request(self) -> Any:
+        return self.coordinator.agents.remote(self.attempt).future()
+
+
 class Rank:
-    """Trains on the main thread, as scripts that handle signals expect. While it does, the
-    Checkpointer's own threads keep in touch with the coordinator."""
+    """Trains on the main thread, as scripts that handle signals expect.
+
+    Meanwhile, the Checkpointer's own threads keep in touch with the coordinator.
+    """
 
     def __init__(self, name: str, driver: DriverContext, logs_imports: bool) -> None:
         self._name = name
@@ -60,19 +84,25 @@ class Rank:
         for process in predecessors:
             process.end()
         self._rank = int(os.environ["RANK"])
-        self._store = process_group.host_store() if self._rank == 0 else None
+        ports = None
+        if self._rank == 0:
+            self._store = process_group.host_store(int(variables.fixed.get("MASTER_PORT", 0)))
+            self._reserved = process_group.reserve_port()
+            ports = self._store.port, self._reserved.getsockname()[1]
         return Prepared(
             Process(os.getpid(), psutil.Process().create_time()),
-            self._store.port if self._store else None,
+            ports,
             self._imports.reference if self._imports else None,
         )
 
     @hidden_task
-    def join(self, port: int, on_gpu: bool, contacts: Contacts) -> None:
+    def join(self, port: int, on_gpu: bool, forms_group: bool, contacts: Contacts) -> None:
         from orchestrator.actors import process_group
 
         self._set({"MASTER_PORT": str(port)})
-        process_group.form(on_gpu)
+        backend = process_group.select_device(on_gpu)
+        if forms_group:
+            process_group.form(backend)
         self._context = contacts.context_of(self._rank)
 
     def run(self, call: bytes) -> Returned:

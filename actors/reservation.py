@@ -14,9 +14,8 @@ import ray
 from ray.util.placement_group import placement_group, remove_placement_group
 
 from orchestrator.actors import placement
-from orchestrator.actors.nodes import usable_nodes
+from orchestrator.actors.nodes import get_while_starting, usable_nodes
 from orchestrator.actors.placement import Bundle, Placement, ResourceRequest
-from orchestrator.actors.starting import get_while_starting
 from orchestrator.errors import format_list
 
 _REGROUP_SECONDS = 5  # Ray's `wait` rounds down to whole seconds
@@ -60,7 +59,7 @@ class Reservation:
             self._find_gpus()
         return Placement(self._resources, sorted(self._held, key=lambda b: (b.node, b.gpu)))
 
-    def has_more_room(self) -> bool:
+    def can_grow(self) -> bool:
         now = time.monotonic()
         if self._wishes and now > self._looked_at + _LOOK_SECONDS:
             if (granted := len(self._granted_wishes())) != self._granted:

@@ -2,40 +2,38 @@
 
 import importlib
 import os
-import site
+import re
 import sys
 import time
 import traceback
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
-from typing import Any, NamedTuple, NoReturn
-from unittest.mock import patch
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import ray
 
+from orchestrator.actors.cluster import DriverContext
 from orchestrator.actors.dashboard import hidden_task
-from orchestrator.actors.driver import DriverContext
-from orchestrator.actors.imports import ImportLogReader, Surroundings
+from orchestrator.actors.imports import ImportLogReader, Surroundings, attributes_of
+from orchestrator.actors.placement import Variables
 from orchestrator.actors.rank import Rank
-from orchestrator.actors.variables import Variables
 from orchestrator.errors import describe, format_list
 from orchestrator.util.shared_memory import Reference
 
 _TURN_SECONDS = 0.2  # of importing, after which a takeover can have its turn
 _READ_NATIVELY = {"CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS"}
+# Packages that name torchrun's variables, but read none of them on import. A test checks that.
+READ_ONLY_IN_CALLS = {"accelerate", "deepspeed", "orchestrator", "torch", "transformers"}
 
 
-class Progress(NamedTuple):
+class ImportProgress(NamedTuple):
     imported: int  # in this turn
     is_behind: bool = False
     # An import that has failed leaves the process in doubt. The next standby leaves these out.
     refused: tuple[str, ...] = ()
     reason: str = ""
-
-
-class _OnlyInARank(BaseException):
-    """Passes the `except Exception` of the module that is being imported."""
 
 
 class Standby(Rank):
@@ -54,42 +52,46 @@ class Standby(Rank):
         self._reader: ImportLogReader | None = None
         with suppress(OSError):  # the rank is gone already, and torch is still worth importing
             self._reader = ImportLogReader(log)
-        self._read = set(_READ_NATIVELY)  # the variables on which the imports depend
+        self._modules_of_any_rank = set(sys.modules)
         self._failure: str | None = None
 
     @hidden_task
-    def catch_up(self) -> Progress:
-        with _noting_reads(self._read):
-            importlib.import_module("orchestrator.actors.process_group")
-            imported, deadline = 0, time.monotonic() + _TURN_SECONDS
-            for name, surroundings in self._reader.news() if self._reader else ():
-                if name in sys.modules or self._is_left_out(name):
-                    continue
-                try:
-                    with _within(surroundings), _without_devices_or_peers():
-                        imported += bool(_can_find(name) and importlib.import_module(name))
-                except BaseException as error:
-                    if hasattr(error, "ray_terminate_msg"):
-                        raise
-                    reason = str(error) if isinstance(error, _OnlyInARank) else describe(error)
-                    self._failure = f"importing {name} failed"
-                    return Progress(imported, False, (name, *_interrupted_by(error)), reason)
-                if time.monotonic() > deadline:
-                    return Progress(imported, is_behind=True)
-            return Progress(imported)
+    def catch_up(self) -> ImportProgress:
+        torch = importlib.import_module("orchestrator.actors.process_group").torch
+        imported, deadline = 0, time.monotonic() + _TURN_SECONDS
+        for name, surroundings in self._reader.new_imports() if self._reader else ():
+            if name in sys.modules or self._is_left_out(name):
+                continue
+            try:
+                with _within(surroundings):
+                    imported += bool(_can_find(name) and importlib.import_module(name))
+            except BaseException as error:
+                if hasattr(error, "ray_terminate_msg"):
+                    raise
+                return self._refuse(imported, (name, *_interrupted_by(error)), describe(error))
+            if torch.cuda.is_initialized():
+                return self._refuse(imported, (name,), "it uses the GPU")
+            if time.monotonic() > deadline:
+                return ImportProgress(imported, is_behind=True)
+        return ImportProgress(imported)
 
     @hidden_task
     def take_over(self, name: str, variables: Variables) -> str | None:
-        """Returns why it cannot."""
+        """Returns the reason if this process cannot become that rank."""
         wanted = variables.over(self._of_node)
-        changed = {name for name, value in wanted.items() if os.environ.get(name) != value}
-        if stale := (changed | {"MASTER_PORT"}) & self._read:
-            return f"an import has read {format_list(sorted(stale))}, which has changed"
+        changed = {n for n in {*wanted, "MASTER_PORT"} if os.environ.get(n) != wanted.get(n)}
+        modules = sys.modules.keys() - self._modules_of_any_rank
+        if stale := changed & _READ_NATIVELY or _named_in(modules, changed):
+            return f"an import may have read {format_list(sorted(stale))}, which has changed"
         self._set(wanted)
         self._name = name  # Ray reads it only once, but its logs heed this line
         print(f"{ray._private.ray_constants.LOG_PREFIX_ACTOR_NAME}{name}", flush=True)
         print(f"{ray._private.ray_constants.LOG_PREFIX_ACTOR_NAME}{name}", file=sys.stderr)
         return self._failure
+
+    def _refuse(self, imported: int, modules: tuple[str, ...], reason: str) -> ImportProgress:
+        self._failure = f"importing {modules[0]} failed"
+        return ImportProgress(imported, False, modules, reason)
 
     def _is_left_out(self, name: str) -> bool:
         return any(f"{name}.".startswith(f"{package}.") for package in self._left_out)
@@ -136,47 +138,13 @@ def _within(surroundings: Surroundings) -> Iterator[None]:
                 os.environ.pop(name, None)
 
 
-@contextmanager
-def _without_devices_or_peers() -> Iterator[None]:
-    import torch
-    from torch.distributed.distributed_c10d import _WorldMeta
-
-    def use_gpu() -> NoReturn:
-        raise _OnlyInARank("it uses the GPU")
-
-    def world(_: object) -> None:
-        # Libraries are written to be imported before there is a group. The job's own modules
-        # would take its absence for a fact.
-        frames = (frame.f_code for frame, _ in traceback.walk_stack(None))
-        module = next((code for code in frames if code.co_name == "<module>"), None)
-        if module and not module.co_filename.startswith(tuple(site.getsitepackages())):
-            raise _OnlyInARank("it uses the process group")
-
-    with (
-        patch.object(torch.cuda, "_lazy_init", use_gpu),
-        patch.object(_WorldMeta, "WORLD", property(world)),
-    ):
-        yield
-
-
-@contextmanager
-def _noting_reads(read: set[str]) -> Iterator[None]:
-    """Of single environment variables. To copy them all is to depend on none."""
-    listed: dict[str, str] = {}
-
-    class Noting(os._Environ):  # type: ignore[type-arg]
-        def __iter__(self) -> Iterator[str]:
-            for name in super().__iter__():
-                listed[name] = name
-                yield name
-
-        def __getitem__(self, name: str) -> Any:
-            if listed.get(name) is not name:
-                read.add(name)
-            return super().__getitem__(name)
-
-    os.environ.__class__ = Noting
-    try:
-        yield
-    finally:
-        os.environ.__class__ = os._Environ
+def _named_in(modules: Collection[str], variables: Collection[str]) -> set[str]:
+    """Those variables that the modules' source has in quotes, as it would to read them."""
+    pattern = re.compile(f"[\"']({'|'.join(map(re.escape, variables))})[\"']".encode())
+    found: set[bytes] = set()
+    for name in modules if variables else ():
+        file = str(attributes_of(name).get("__file__"))
+        if name.partition(".")[0] not in READ_ONLY_IN_CALLS and file.endswith(".py"):
+            with suppress(OSError):
+                found.update(pattern.findall(Path(file).read_bytes()))
+    return {name.decode() for name in found}

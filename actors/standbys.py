@@ -9,10 +9,10 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
-from orchestrator.actors.driver import DriverContext, say
+from orchestrator.actors.cluster import DriverContext, say
 from orchestrator.actors.nodes import Node
-from orchestrator.actors.standby import Progress, StandbyActor
-from orchestrator.actors.variables import Variables
+from orchestrator.actors.placement import Variables
+from orchestrator.actors.standby import ImportProgress, StandbyActor
 from orchestrator.errors import format_ranks, printable
 from orchestrator.util.shared_memory import Reference
 
@@ -109,7 +109,7 @@ class Standbys:
     def _end_turn(self, post: _Post) -> None:
         turn, post.turn = post.turn, None
         try:
-            progress: Progress = ray.get(turn)
+            progress: ImportProgress = ray.get(turn)
         except RayError:
             post.deaths += 1
             self._replace(post, min(_DELAY_SECONDS * 2 ** min(post.deaths - 1, 8), _LONGEST_DELAY))

@@ -1,25 +1,28 @@
-"""The driver's side of the coordinator, which lasts as long as the job unless it fails itself."""
+"""The coordinator from outside: as its driver runs it, and as `orchestrator status` asks it."""
 
 from contextlib import suppress
 from itertools import count
 from typing import Any
 
 import ray
-from ray.exceptions import RayActorError, RayError
+from ray.exceptions import GetTimeoutError, RayActorError, RayError
 
-from orchestrator.actors.coordinator import COORDINATOR, CoordinatorActor, JobAttempt, News
-from orchestrator.actors.nodes import Node
-from orchestrator.actors.starting import get_while_starting
-from orchestrator.control.keepers import Keepers
+from orchestrator.actors.cluster import DriverContext
+from orchestrator.actors.coordinator import COORDINATOR, CoordinatorActor, Events, JobAttempt
+from orchestrator.actors.nodes import Node, get_while_starting
+from orchestrator.control.rpc import Endpoint
 from orchestrator.errors import CheckpointError
-from orchestrator.monitoring.recoveries import Recovery
+from orchestrator.monitoring.goodput import Recovery
+from orchestrator.tiers.agent import Agents
 
 _ANSWER_SECONDS = 5.0
 
+_TIMEOUT_SECONDS = 5
+
 
 class Supervision:
-    def __init__(self, job: str, prefix: str) -> None:
-        self._job, self._prefix = job, prefix
+    def __init__(self, job: str, prefix: str, driver: DriverContext) -> None:
+        self._job, self._prefix, self._driver = job, prefix, driver
         self._numbers = count()
         self._actor: Any = None
         self._checking: Any = None
@@ -31,31 +34,34 @@ class Supervision:
             self._actor = CoordinatorActor.options(
                 name=f"{self._prefix}/{next(self._numbers)}/{COORDINATOR}",
                 scheduling_strategy=Node.here().affinity(),
-            ).remote(self._job)
+            ).remote(self._job, self._driver)
         return self._actor
 
-    def begin(self, attempt: JobAttempt, recovery: Recovery | None, timeout: float) -> None:
+    def begin(self, attempt: JobAttempt, recovery: Recovery | None, timeout: float) -> Endpoint:
         self._checking = None
         beginning = self.actor.begin.remote(attempt, recovery)
-        get_while_starting([beginning], lambda _: "the coordinator", (), timeout)
+        endpoint: Endpoint = get_while_starting(
+            [beginning], lambda _: "the coordinator", (), timeout
+        )[0]
+        return endpoint
 
-    def check(self, should_stop: bool, has_more_room: bool) -> News | None:
-        """It never waits, and so answers the question before. Raises if the attempt must end."""
-        news: News | None = None
+    def check(self, should_stop: bool, can_grow: bool) -> Events | None:
+        """Returns the previous check's answer without waiting. Raises if the attempt must end."""
+        events: Events | None = None
         if self._checking:
             if not ray.wait([self._checking], timeout=0)[0]:
                 return None
             try:
-                news = ray.get(self._checking)
+                events = ray.get(self._checking)
             except RayError as error:
                 raise CheckpointError("the coordinator died") from error
-        if news and news.deadlock:
-            raise CheckpointError(news.deadlock)
-        self._checking = self.actor.check.remote(should_stop, has_more_room)
-        return news
+        if events and events.deadlock:
+            raise CheckpointError(events.deadlock)
+        self._checking = self.actor.check.remote(should_stop, can_grow)
+        return events
 
-    def provide(self, attempt: int, keepers: Keepers) -> None:
-        self.actor.provide.remote(attempt, keepers)
+    def provide(self, attempt: int, agents: Agents) -> None:
+        self.actor.provide.remote(attempt, agents)
 
     def step(self) -> int | None:
         """A number that changes as the job saves or keeps later steps."""
@@ -77,3 +83,23 @@ class Supervision:
         except RayError as error:
             if not isinstance(error, RayActorError):  # which is how a gentle end shows
                 ray.kill(self._actor)
+
+
+def live_runs() -> tuple[list[dict[str, Any]], list[str]]:
+    """A report for each open Checkpointer, and the names of coordinators that did not answer."""
+    asked: dict[str, Any] = {}
+    for actor in ray.util.list_named_actors(all_namespaces=True):
+        if actor["name"].endswith(f"/{COORDINATOR}"):
+            with suppress(ValueError, AttributeError):  # gone just now, or someone else's
+                asked[actor["name"]] = ray.get_actor(**actor).status.remote()
+    if asked:
+        ray.wait(list(asked.values()), num_returns=len(asked), timeout=_TIMEOUT_SECONDS)
+    runs, silent = [], []
+    for name, answer in sorted(asked.items()):
+        try:
+            runs += ray.get(answer, timeout=0)
+        except GetTimeoutError:
+            silent.append(name)
+        except RayError:
+            continue
+    return runs, silent

@@ -13,7 +13,7 @@ from ray.util.placement_group import placement_group, remove_placement_group
 
 from orchestrator.actors import placement
 from orchestrator.actors.nodes import Node, usable_nodes
-from orchestrator.actors.placement import Bundle, NoRoom, Placement, ResourceRequest
+from orchestrator.actors.placement import Bundle, NoCapacity, Placement, ResourceRequest
 from orchestrator.errors import CheckpointError, format_names
 from orchestrator.util.threads import spawn
 
@@ -44,7 +44,7 @@ class SliceReservation:
         self._hosts = placed.nodes
         return placed
 
-    def has_more_room(self) -> bool:
+    def can_grow(self) -> bool:
         return False
 
     def release(self) -> None:
@@ -97,7 +97,7 @@ class SliceReservation:
         try:
             placement.wait_for_room(is_ready, shortage, timeout)
         except ValueError as error:
-            raise NoRoom(f"{version}:{topology} is no TPU slice: {error}") from None
+            raise NoCapacity(f"{version}:{topology} is no TPU slice: {error}") from None
         finally:
             withdraw_demand()
             reserving.add_done_callback(give_back_unless_taken)
@@ -148,7 +148,7 @@ def _count_hosts(
     except ValueError as error:
         raise CheckpointError(f"{version}:{topology} is no TPU slice: {error}") from None
     if request.ranks and not (request.least or request.ranks) <= hosts <= request.ranks:
-        raise NoRoom(
+        raise NoCapacity(
             f"a {version}:{topology} slice has {hosts} hosts and takes one rank on each, not "
             f"{request.ranks} in all. Leave out the number of ranks."
         )
@@ -171,7 +171,7 @@ def _choose_slice(typed: str | None) -> tuple[str, str]:
     fitting = [found for found in present if topology in (None, found[1])]
     if len(fitting) != 1:
         have = format_names(":".join(found) for found in present) or "no TPU node yet"
-        raise NoRoom(
+        raise NoCapacity(
             f"name the slice's version and topology, like 'v6e:4x4'; the cluster has {have}"
         )
     return fitting[0]

@@ -1,53 +1,81 @@
 """Gives a coordinator to Ray actors that something else has started, such as Ray Train."""
 
 import sys
+from contextlib import suppress
 from dataclasses import replace
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any
 
 import ray
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
+from orchestrator.actors.agents import mount_nodes
+from orchestrator.actors.cluster import driver_context
 from orchestrator.actors.coordinator import COORDINATOR, CoordinatorActor
-from orchestrator.actors.link import Contacts, get_answer
-from orchestrator.actors.nodes import Node
-from orchestrator.control.context import RankContext
+from orchestrator.actors.nodes import Node, get_while_starting
+from orchestrator.context import RankContext
+from orchestrator.control.link import Link
+from orchestrator.control.rendezvous import Rendezvous
+from orchestrator.errors import CheckpointError
 
 _START_SECONDS = 30  # for the coordinator's process
 
-
-class Worker(NamedTuple):
-    """One rank's process."""
-
-    node: str  # Ray's id
-    pid: int
-    started_at: float
+# By the ranks' processes. Each comes with the handle that keeps its coordinator alive.
+_joined: dict[str, tuple[RankContext, Any]] = {}
 
 
-# Each with the handle that keeps its coordinator alive.
-_joined: dict[tuple[Worker, ...], tuple[RankContext, Any]] = {}
-
-
-def join_workers(
-    workers: tuple[Worker, ...], rank: int, meeting: str, timeout: float
-) -> RankContext | None:
-    """For the Checkpointer whose ranks have just met. None if they are in several clusters.
+def join_workers(rendezvous: Rendezvous, timeout: float) -> RankContext | None:
+    """The context of the Checkpointer whose ranks have just met. None for several clusters.
 
     A coordinator takes seconds to start, so the same processes keep theirs. Sessions are numbered
-    after the meeting, so that a rank that has missed a Checkpointer cannot speak in another.
+    after the rendezvous, so that a rank that has missed a Checkpointer cannot speak in another.
     """
-    if workers not in _joined:
+    members = rendezvous.members
+    processes = xxh3_64_hexdigest(
+        repr([(m.ray_node, m.pid, m.started_at) for m in members]).encode()
+    )
+    if processes not in _joined:
         known = {node.id: node for node in map(Node.of, ray.nodes())}
-        if not all(worker.node in known for worker in workers):
+        if not all(member.ray_node in known for member in members):
             return None
-        nodes = tuple(known[worker.node] for worker in workers)
+        nodes = tuple(known[member.ray_node] for member in members)
         coordinator = CoordinatorActor.options(
-            name=f"workers-{xxh3_64_hexdigest(repr(workers).encode())}/{COORDINATOR}",
+            name=f"workers-{processes}/{COORDINATOR}",
             namespace="orchestrator",  # the workers may belong to several Ray jobs
             get_if_exists=True,
-        ).remote("Ray Train" if "ray.train" in sys.modules else "Ray actors")
-        get_answer(coordinator.register.remote(nodes), timeout + _START_SECONDS)
-        contacts = Contacts(coordinator, 0, tuple(node.name for node in nodes))
-        _joined[workers] = contacts.context_of(rank), coordinator
-    numbers = count(xxh3_64_intdigest(meeting.encode()))
-    return replace(_joined[workers][0], session_numbers=numbers)
+        ).remote("Ray Train" if "ray.train" in sys.modules else "Ray actors", driver_context())
+        (endpoint,) = get_while_starting(
+            [coordinator.register.remote(nodes)],
+            lambda _: "the coordinator",
+            (),
+            timeout + _START_SECONDS,
+        )
+        names = tuple(node.name for node in nodes)
+        context = RankContext(rendezvous.rank, names, Link.to(endpoint), mount_nodes)
+        _joined[processes] = context, coordinator
+    numbers = count(xxh3_64_intdigest(rendezvous.name.encode()))
+    return replace(_joined[processes][0], session_numbers=numbers)
+
+
+def heed_preemption(context: RankContext) -> None:
+    """Turn Ray Train's notice of preemption into a stop, after which it starts new workers."""
+    leave = context.release
+
+    def release(reason: str) -> None:
+        leave(reason)
+        if context.has_stopped and _train_context():  # a return would mark the run as finished
+            raise CheckpointError("training has stopped early, so Ray Train must start it again")
+
+    context.is_preempted, context.release = _is_preempted, release
+
+
+def _is_preempted() -> bool:
+    """Read in place, since `ray.train.get_preemption_info` is a barrier with no time-out."""
+    notices = getattr(_train_context(), "preemption_context", None)  # older versions give none
+    return getattr(notices, "preemption_info", None) is not None
+
+
+def _train_context() -> object:
+    with suppress(KeyError, RuntimeError, AttributeError):  # not under Ray Train
+        return sys.modules["ray.train.v2._internal.execution.context"].get_train_context()
+    return None

@@ -18,28 +18,28 @@ import torch
 from measuring import Report, start_ray
 from planning import TENSORS, sharded_rows
 
+from orchestrator.actors.cluster import driver_context
 from orchestrator.actors.coordinator import CoordinatorActor, JobAttempt
-from orchestrator.actors.link import RayLink
 from orchestrator.actors.nodes import Node
+from orchestrator.context import RankContext
 from orchestrator.control import runner
 from orchestrator.control.checks import Checks
-from orchestrator.control.context import RankContext
+from orchestrator.control.link import Link
 from orchestrator.control.plan import Output
-from orchestrator.control.session import Session
 from orchestrator.control.world import World
 from orchestrator.formats.ours.catalog import shard_name
 from orchestrator.formats.ours.manifest import Manifest, Uptime
 from orchestrator.formats.ours.shard import FileDigest
-from orchestrator.run.retention import Retention
 from orchestrator.run.writer import Begun, RunWriter, SaveRequest
-from orchestrator.save.admission import Arrival
-from orchestrator.save.assignment import SAVE, Offering
-from orchestrator.save.capture import Scope
-from orchestrator.save.offers import Offer
+from orchestrator.save.assignment import SAVE, Holdings
+from orchestrator.save.capture import CaptureRequest
+from orchestrator.save.holders import RankPieces
 from orchestrator.save.plan import save_plan
+from orchestrator.save.planning import LocalPlan
 from orchestrator.save.reports import Committed, Paused, StoredFiles, Written
-from orchestrator.save.workspace import Workspace
+from orchestrator.save.workspace import StagingOptions, Workspace
 from orchestrator.state.training_state import TrainingState
+from orchestrator.tiers.retention import Retention
 
 SAVES = 8
 
@@ -48,10 +48,10 @@ SAVES = 8
 def plan_of_a_save(step):
     """Its steps are replaced, so they need no rank and no storage."""
     state = TrainingState(torch.nn.Module(), None, {})
-    scope = Scope(Workspace(state, None, None, 2, True), SAVE, 0)
+    scope = CaptureRequest(Workspace(state, None, StagingOptions(), 2), SAVE, 0)
     writer = RunWriter(None, None, Retention(last=1), True, None, "", False, {})
     request = SaveRequest(step, step, writer.next_lineage(), {}, 0, Uptime())
-    return save_plan(f"save(step={step})", None, scope, writer, request, None)
+    return save_plan(f"save(step={step})", None, scope, writer, request, None).steps
 
 
 def pretend_to_save(session, step, offer):
@@ -60,7 +60,7 @@ def pretend_to_save(session, step, offer):
     kinds = ("model", "optimizer", "state")
     files = StoredFiles({shard_name(rank, kind): FileDigest(10**9, digest) for kind in kinds})
     reports = {
-        "arrive": Arrival(Offering(SAVE, offer, {})),
+        "arrive": LocalPlan(Holdings(SAVE, offer, {})),
         "snapshot": Paused(step, 0.1),
         "begin": Begun(1, step, step, "now", None),
         "write_shards": Written(files, {}, {"state/scheduler": digest, "rng": None}, 0.1),
@@ -77,18 +77,18 @@ def pretend_to_save(session, step, offer):
 
 
 class Job:
-    def __init__(self, size, link_of):
+    def __init__(self, size):
         nodes = tuple(Node(f"10.0.0.{rank // 8}", "0123abcd") for rank in range(size))
         self.world = World(tuple(node.name for node in nodes))
-        self._actor = CoordinatorActor.remote("benchmark")
-        ray.get(self._actor.begin.remote(JobAttempt(0, nodes), None))
+        self._actor = CoordinatorActor.remote("benchmark", driver_context())
+        endpoint = ray.get(self._actor.begin.remote(JobAttempt(0, nodes), None))
         self._process = psutil.Process(
             ray.get(self._actor.__ray_call__.remote(lambda _: os.getpid()))
         )
-        links = [link_of(RayLink(self._actor, 0)) for _ in nodes]
+        links = [Link.to(endpoint) for _ in nodes]
         contexts = [RankContext(rank, self.world.nodes, link) for rank, link in enumerate(links)]
         self._threads = ThreadPoolExecutor(size)
-        self.sessions = [Session(context, self.world, "/run", 600) for context in contexts]
+        self.sessions = [context.open_session(self.world, "/run", 600) for context in contexts]
 
     def cost(self, work):
         """The actor's CPU seconds while every rank does `work(session)`, and their results."""
@@ -98,7 +98,9 @@ class Job:
 
     def saves(self):
         """The cost of the first and of a later one, and what the ranks were told in the first."""
-        offers = [Offer.of(sharded_rows(rank, self.world.size)) for rank in range(self.world.size)]
+        offers = [
+            RankPieces.of(sharded_rows(rank, self.world.size)) for rank in range(self.world.size)
+        ]
         first, told = self.cost(lambda own: pretend_to_save(own, 0, offers[own.rank.index]))
         later, _ = self.cost(lambda own: [pretend_to_save(own, n + 1, None) for n in range(SAVES)])
         return first, later / SAVES, told
@@ -111,7 +113,7 @@ class Job:
 
         def train(session):
             for _ in range(steps):
-                assert not checks[session.rank.index].is_vote("maybe_save()", wants_one=False)
+                assert not checks[session.rank.index].is_sync_point("maybe_save()", wants_one=False)
                 time.sleep(seconds / steps)
 
         began_at = time.monotonic()
@@ -134,7 +136,7 @@ if __name__ == "__main__":
     report = Report("coordinating")
     start_ray()
     sys.setswitchinterval(60)  # or thousands of threads spend their time asking for the GIL
-    job = Job(1024, RayLink.fastest)
+    job = Job(1024)
     first, later, told = job.saves()
     report.ratio("A later save, 1,024 ranks", later, "the limit", 0.25, 1)
     report.figure(f"The first, with its plan for {TENSORS:,} tensors", f"{first:9.3f} s")
@@ -146,7 +148,4 @@ if __name__ == "__main__":
         ("manifest.json", "tensors.json"), sizes_of_files(job.world, told[0]), strict=True
     ):
         report.figure(name, f"{size / 1024:9.0f} KiB")
-    job.close()
-    job = Job(128, lambda link: link)
-    report.figure("A later save, 128 ranks behind a firewall", f"{job.saves()[1]:9.3f} s")
     job.close()

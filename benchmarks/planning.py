@@ -11,8 +11,8 @@ from measuring import Report
 from orchestrator.control.dag import DecisionContext
 from orchestrator.control.world import World
 from orchestrator.formats.ours.catalog import Catalog
-from orchestrator.save.assignment import SAVE, Offering, assign
-from orchestrator.save.offers import Offer
+from orchestrator.save.assignment import SAVE, Holdings, assign
+from orchestrator.save.holders import RankPieces
 from orchestrator.tensors.info import STATISTIC, TRAINABLE, TensorInfo
 from orchestrator.tensors.pieces import Tiling
 from orchestrator.tensors.regions import Box
@@ -41,7 +41,7 @@ LINES = [json.dumps(info) for info in INFOS]
 
 
 def offer_with_experts(rank, is_sharded, groups):
-    """As `Offer.of` gives it. Beside the dense layers, each of `groups` has twelve tensors."""
+    """As `RankPieces.of` gives it. Beside the dense layers, each of `groups` has twelve tensors."""
     shape, keys = (16384, 4096), [f"model/layers.{n}.experts.{rank % groups}" for n in range(6)]
     weights = [TensorInfo(key, TRAINABLE, "F32", shape, "F32") for key in keys]
     steps = [TensorInfo(f"optimizer/{key}/step", STATISTIC, "F32", (), "F32") for key in keys]
@@ -49,14 +49,14 @@ def offer_with_experts(rank, is_sharded, groups):
     dense = [rows_of(each, rank, RANKS) if is_sharded else Box.whole(each) for each in SHAPES]
     regions = [*dense, rows_of(shape, rank // groups, RANKS // groups), Box.whole(())]
     cut_of = np.uint32([*range(len(SHAPES))] * (TENSORS // len(SHAPES)) + [5] * 6 + [6] * 6)
-    return Offer(zlib.compress(text.encode(), 1), tuple(zip(regions)), cut_of.tobytes())
+    return RankPieces(zlib.compress(text.encode(), 1), tuple(zip(regions)), cut_of.tobytes())
 
 
 @without_collector
 def first_plan(is_sharded, groups):
     """The coordinator's CPU time, pickling included."""
     offers = (offer_with_experts(rank, is_sharded, groups) for rank in range(RANKS))
-    sent = [pickle.dumps(Offering(SAVE, offer, {})) for offer in offers]
+    sent = [pickle.dumps(Holdings(SAVE, offer, {})) for offer in offers]
     started = time.process_time()
     reports = dict(enumerate(map(pickle.loads, sent)))
     decision = assign(reports, DecisionContext(World(("node",) * RANKS)))

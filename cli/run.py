@@ -92,11 +92,11 @@ def run(script: str, arguments: tuple[str, ...], module: bool, **options: Any) -
 
     from orchestrator.actors.launching import launch
     from orchestrator.actors.outcomes import RankExit, RankTraceback
-    from orchestrator.actors.script import Module, Script
+    from orchestrator.actors.program import Program
     from orchestrator.errors import CheckpointError
 
     try:
-        launch((Module if module else Script)(script, arguments), **options)
+        launch(Program(script, arguments, module), **options)
     except Exception as error:
         if isinstance(error, CheckpointError):
             report = f"error: {error}"

@@ -9,7 +9,7 @@ from orchestrator.errors import CheckpointError, DamageError
 from orchestrator.util.units import format_size
 
 if TYPE_CHECKING:
-    from orchestrator.run.retention import Best
+    from orchestrator.tiers.retention import Best
 
 
 @click.command("list")
@@ -70,7 +70,7 @@ def list_run(run: str, as_json: bool) -> None:
 def _parse_best(context: click.Context, parameter: click.Parameter, text: str | None) -> Any:
     if text is None:
         return None
-    from orchestrator.run.retention import Best
+    from orchestrator.tiers.retention import Best
 
     try:
         return Best.parse(text)
@@ -101,30 +101,32 @@ def prune(
     dry_run: bool,
     as_json: bool,
 ) -> None:
-    """Delete the checkpoints of RUN that no rule keeps, and the debris of failed saves.
+    """Delete the checkpoints of RUN that no rule keeps, and the incomplete ones.
 
-    With no rule, only debris goes. The newest whole checkpoint always stays. It is safe to run
-    beside a live job.
+    With no rule, only the incomplete ones go. The newest whole checkpoint always stays. It is safe
+    to run beside a live job.
 
     \b
     Example:
       orchestrator prune /mnt/runs/demo --keep-last 1 --keep-best loss:min --dry-run
     """
     from orchestrator.formats.detect import run_at
-    from orchestrator.run.retention import Retention, prunable
     from orchestrator.storage import locate
+    from orchestrator.tiers.retention import Retention, prunable
 
     retention = Retention(keep_last, keep_best, keep_every)
-    expired, debris = prunable(run_at(locate(run)), retention)
-    doomed = sorted([*expired, *debris])
+    expired, incomplete = prunable(run_at(locate(run)), retention)
+    doomed = sorted([*expired, *incomplete])
     for attempt in doomed:
         if not dry_run:
             attempt.delete()
         if not as_json:
-            kind = " (debris)" if attempt in debris else ""
+            kind = " (incomplete)" if attempt in incomplete else ""
             echo(f"{'would delete' if dry_run else 'deleted'} {attempt.folder}{kind}")
     if as_json:
-        echo_json([{"step": a.step, "path": str(a.folder), "debris": a in debris} for a in doomed])
+        echo_json(
+            [{"step": a.step, "path": str(a.folder), "debris": a in incomplete} for a in doomed]
+        )
     elif not doomed:
         echo("nothing to delete")
 

@@ -33,7 +33,7 @@ def status(address: str | None, watch: bool, as_json: bool) -> None:
       orchestrator status --watch
     """
     from orchestrator.actors import cluster
-    from orchestrator.actors.status import live_runs
+    from orchestrator.actors.supervision import live_runs
 
     cluster.connect(address or os.environ.get("RAY_ADDRESS") or "auto", is_observer=True)
     with suppress(KeyboardInterrupt):

@@ -7,6 +7,7 @@ The second needs no TPU. Run it again with more --steps, on any number of chips,
 """
 
 import argparse
+import os
 
 import torch
 import torch_xla
@@ -20,6 +21,8 @@ parser.add_argument("run")
 parser.add_argument("--steps", type=int, default=20)
 options = parser.parse_args()
 
+if "WORLD_SIZE" in os.environ:  # for the Checkpointer: XLA has collectives of its own
+    torch.distributed.init_process_group("gloo")
 xr.use_spmd()
 chips = xr.global_runtime_device_count()
 mesh = xs.Mesh(range(chips), (chips,), ("fsdp",))

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import groupby
 
+WAIT_LONGER = "To wait longer, raise Checkpointer(timeout=...)."
 DECLARE = (
     "Say what each is in the whole model, after sharding: orchestrator.declare(tensor, name=...), "
     "or orchestrator.declare(tensor, shape=..., offset=...) for a slice."

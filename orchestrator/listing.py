@@ -9,11 +9,11 @@ from orchestrator.formats.ours.manifest import MANIFEST, Manifest, Metric
 from orchestrator.formats.ours.run import Attempt, Run
 from orchestrator.launchers import find_mounts
 from orchestrator.storage import Address, locate, path_on_other_nodes
-from orchestrator.storage.nodes import Disks
+from orchestrator.storage.pooled import Disks
 
 
 @dataclass(frozen=True)
-class Listed:
+class ListedCheckpoint:
     step: int
     path: str
     id: str | None  # None if the commit is too damaged to tell
@@ -24,7 +24,7 @@ class Listed:
     is_abandoned: bool = field(compare=False)
 
 
-def list_checkpoints(path: Address, *, shared_storage: bool = True) -> list[Listed]:
+def list_checkpoints(path: Address, *, shared_storage: bool = True) -> list[ListedCheckpoint]:
     """The committed checkpoints of the run at `path`, oldest first; none if there is no run.
 
     One checkpoint counts as a run of one. With `shared_storage=False`, a rank also finds those
@@ -37,7 +37,11 @@ def list_checkpoints(path: Address, *, shared_storage: bool = True) -> list[List
     if is_ours(folder) and (folder / MANIFEST).is_file():  # it was renamed
         own = Manifest.read(folder)
         ids = own.lineage.id, own.lineage.parent
-        return [Listed(own.step, str(folder), *ids, own.metrics, not own.non_finite, True, False)]
+        return [
+            ListedCheckpoint(
+                own.step, str(folder), *ids, own.metrics, not own.non_finite, True, False
+            )
+        ]
     history = History(Run(folder))
     return [
         _listed(record, history.is_current(record), history.is_abandoned(record))
@@ -45,9 +49,11 @@ def list_checkpoints(path: Address, *, shared_storage: bool = True) -> list[List
     ]
 
 
-def _listed(record: Record, is_current: bool = True, is_abandoned: bool = False) -> Listed:
+def _listed(
+    record: Record, is_current: bool = True, is_abandoned: bool = False
+) -> ListedCheckpoint:
     path, metrics = str(record.attempt.folder), dict(record.metrics)
-    return Listed(
+    return ListedCheckpoint(
         record.step,
         path,
         record.id,

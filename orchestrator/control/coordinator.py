@@ -1,13 +1,19 @@
-"""A scheduler for each open Checkpointer."""
+"""The coordinator: it serves its ranks, and holds the requests that it cannot answer yet."""
 
+import asyncio
+import pickle
+import resource
 import time
+from collections import defaultdict, deque
 from collections.abc import Callable
-from typing import Any
+from concurrent.futures import Future, wait
+from typing import Any, NamedTuple
 
 from orchestrator.control.dag import DecisionContext
 from orchestrator.control.messages import (
     Abandon,
     Failure,
+    Goodbye,
     HeartbeatReply,
     Join,
     Leave,
@@ -16,12 +22,21 @@ from orchestrator.control.messages import (
     Propose,
     Reply,
 )
+from orchestrator.control.rpc import Connection, Endpoint, Server, background_loop
 from orchestrator.control.scheduler import Scheduler, Watch
-from orchestrator.control.stop import Stop
+from orchestrator.control.sync_point import Stop
 from orchestrator.control.world import World
 
+# Long, for each "not yet" costs a message for every rank. But a rank remarks on 30 s of silence.
+_HOLD_SECONDS = 20.0
+_TICK_SECONDS = 0.1
+_GOODBYE_SECONDS = 5.0
+_OTHER_DESCRIPTORS = 512
 
-class Coordinator:
+
+class Schedulers:
+    """A scheduler for each open Checkpointer."""
+
     def __init__(
         self,
         nodes: tuple[str, ...],
@@ -30,42 +45,157 @@ class Coordinator:
     ) -> None:
         self.nodes = nodes
         self.stop = Stop()
-        self.schedulers: dict[int, Scheduler] = {}  # by session
+        self.by_session: dict[int, Scheduler] = {}
         self._watch = watch
         self.clock = clock
 
-    def handle(self, message: Message) -> tuple[Any, bool]:
-        """The answer (None for "not yet"), and whether waiting ranks should look again.
-
-        A message that was answered with None can safely be handled again.
-        """
-        has_changed = self.receive(message)
-        answer, has_timed_out = self.answer(message)
-        return answer, has_changed or has_timed_out
-
     def receive(self, message: Message) -> bool:
-        if not (scheduler := self.schedulers.get(message.session)):
+        """Returns whether waiting ranks should look again."""
+        if not (scheduler := self.by_session.get(message.session)):
             if not isinstance(message, Join):
                 return False
             context = DecisionContext(World(self.nodes, message.mains), self.stop)
             watch = self._watch(message) if self._watch else lambda call, passed: None
-            scheduler = self.schedulers[message.session] = Scheduler(
+            scheduler = self.by_session[message.session] = Scheduler(
                 context, message.timeout, watch
             )
         before = scheduler.changes
         scheduler.receive(message, self.clock())
         if isinstance(message, Leave) and scheduler.is_closed:
-            del self.schedulers[message.session]
+            del self.by_session[message.session]
         return scheduler.changes != before
 
     def answer(self, message: Message) -> tuple[Any, bool]:
-        if not (scheduler := self.schedulers.get(message.session)):
+        """The answer to a message that was received, and whether a call has timed out just now.
+
+        The answer is None while the rank has to wait.
+        """
+        if not (scheduler := self.by_session.get(message.session)):
             closed = Reply({}, Failure("the Checkpointer is closed on every rank"))
-            is_question = isinstance(message, Poll | Abandon | Propose)
-            return closed if is_question else HeartbeatReply(), False
+            wants_reply = isinstance(message, Poll | Abandon | Propose)
+            return closed if wants_reply else HeartbeatReply(), False
         before = scheduler.changes
         return scheduler.answer(message, self.clock()), scheduler.changes != before
 
     def deadlock(self) -> str | None:
         now = self.clock()
-        return next(filter(None, (s.deadlock(now) for s in self.schedulers.values())), None)
+        return next(filter(None, (s.deadlock(now) for s in self.by_session.values())), None)
+
+
+class _Pending(NamedTuple):
+    message: Message
+    connection: Connection
+    number: int
+    until: float
+
+
+class CoordinatorServer:
+    """A change costs one look at each topic, however many ranks wait on it."""
+
+    def __init__(
+        self, schedulers: Schedulers, loop: asyncio.AbstractEventLoop | None = None
+    ) -> None:
+        self.schedulers = schedulers
+        self.rpc = Server(loop or background_loop(), self._receive, self._lose)
+        self._pending: dict[object, deque[_Pending]] = defaultdict(deque)  # by topic, oldest first
+        self._ranks: dict[Connection, int] = {}
+        self._lost: set[int] = set()
+        self._all_lost: Future[None] = Future()
+        self._goodbye: str | None = None
+        self._last_answer: tuple[object, bytes] = object(), b""
+        self.rpc.loop.call_soon_threadsafe(self._tick)
+
+    def listen(self, host: str) -> Endpoint:
+        limit, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        # Each rank takes a descriptor here, and may take one in torch's store.
+        if 0 < limit < 2 * len(self.schedulers.nodes) + _OTHER_DESCRIPTORS:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        return self.rpc.listen(host)
+
+    def tell_all(self, notice: object) -> None:
+        """Call it on the server's loop. Rank 0 is told last."""
+        for connection in sorted(self._ranks, key=self._ranks.__getitem__, reverse=True):
+            connection.write(pickle.dumps(notice))
+
+    def say_goodbye(self, reason: str) -> None:
+        """For a coordinator that ends with rank 0. It waits until the others have hung up."""
+
+        def begin() -> None:
+            self._goodbye = reason
+            for connection, rank in self._ranks.items():
+                self._send_goodbye(connection, rank, reason)
+
+        self.rpc.loop.call_soon_threadsafe(begin)
+        wait([self._all_lost], _GOODBYE_SECONDS)
+        wait([self.rpc.close()], _GOODBYE_SECONDS)
+
+    def _send_goodbye(self, connection: Connection, rank: int, reason: str) -> None:
+        sessions = self.schedulers.by_session.items()
+        endings = {
+            (session, call): ending
+            for session, scheduler in sessions
+            for call, ending in scheduler.endings_for(rank).items()
+        }
+        checks = {session: scheduler.sync_points.left.get(0, 0) for session, scheduler in sessions}
+        connection.write(pickle.dumps(Goodbye(reason, endings, checks)))
+
+    def _receive(self, connection: Connection, number: int, message: Message) -> None:
+        if is_join := isinstance(message, Join):
+            self._ranks[connection] = message.rank
+            if self._goodbye:
+                self._send_goodbye(connection, message.rank, self._goodbye)
+                return
+        changed = self.schedulers.receive(message)
+        if number:
+            answer, has_timed_out = self.schedulers.answer(message)
+            changed |= has_timed_out
+            if answer is None:
+                timeout = self.schedulers.by_session[message.session].timeout
+                until = self.schedulers.clock() + min(timeout / 2, _HOLD_SECONDS)
+                self._pending[message.topic].append(_Pending(message, connection, number, until))
+            else:
+                self._respond(connection, number, answer)
+        if is_join:
+            self._report_lost()
+        while changed:
+            changed = self._look_again()
+
+    def _lose(self, connection: Connection) -> None:
+        """A rank that is done has left its sessions by now, so any other has died."""
+        if (rank := self._ranks.pop(connection, None)) is not None and not self.rpc.is_closed:
+            self._lost.add(rank)
+            self._report_lost()
+            if len(self._lost) == len(self.schedulers.nodes) and not self._all_lost.done():
+                self._all_lost.set_result(None)
+
+    def _report_lost(self) -> None:
+        """The next tick passes it on."""
+        for session, scheduler in [*self.schedulers.by_session.items()]:
+            for rank in [rank for rank in self._lost if rank not in scheduler.left]:
+                self.schedulers.receive(Leave(session, rank, "died"))
+
+    def _tick(self) -> None:
+        if not self.rpc.is_closed:
+            self.rpc.loop.call_later(_TICK_SECONDS, self._tick)
+            while self._look_again():
+                pass
+
+    def _look_again(self) -> bool:
+        """Returns whether that has itself changed something, as a time-out does."""
+        now, has_changed = self.schedulers.clock(), False
+        for topic, queue in list(self._pending.items()):
+            while queue:
+                answer, changed = self.schedulers.answer(queue[0].message)
+                has_changed |= changed
+                if answer is None and now < queue[0].until:
+                    break
+                pending = queue.popleft()
+                self._respond(pending.connection, pending.number, answer)
+            if not queue:
+                del self._pending[topic]
+        return has_changed
+
+    def _respond(self, connection: Connection, number: int, answer: object) -> None:
+        if answer is not self._last_answer[0]:  # one answer goes to nearly all ranks in a row
+            self._last_answer = answer, pickle.dumps(answer)
+        connection.write(self._last_answer[1], number)

@@ -1,55 +1,92 @@
-"""A rank's way to its coordinator. It carries messages, and nothing else."""
+"""A rank's link to its coordinator. It carries messages, and no tensor bytes."""
 
-import threading
-from collections.abc import Callable
-from typing import Any, Protocol
+import os
+import socket
+import sys
+from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, wait
+from contextlib import suppress
+from typing import Any, NoReturn
 
-from orchestrator.control.coordinator import Coordinator
-from orchestrator.control.messages import POLL_SECONDS, Message
-from orchestrator.errors import CheckpointError
+from orchestrator.control.messages import (
+    CHECK,
+    Abandon,
+    Abort,
+    Goodbye,
+    Message,
+    Poll,
+    Propose,
+    Reply,
+)
+from orchestrator.control.rpc import Client, Endpoint, connect
+from orchestrator.errors import WAIT_LONGER, CheckpointError
 from orchestrator.util.waiting import wait_with_notices
 
+_COORDINATOR = "the coordinator"
 
-class Link(Protocol):
+
+class Link:
     """One rank's messages arrive in the order in which they were sent."""
 
+    def __init__(self, connected: socket.socket, who: str = _COORDINATOR) -> None:
+        """`who` stands for the coordinator in error messages."""
+        self.who = who
+        self._lost: Future[Goodbye] = Future()
+        self.client = Client(connected, self._on_notice)
+
+    @classmethod
+    def to(cls, endpoint: Endpoint, who: str = _COORDINATOR) -> "Link":
+        try:
+            return cls(connect(endpoint), who)
+        except ConnectionError as error:
+            raise CheckpointError(f"{who} is out of reach: {error}") from None
+
     def send(self, message: Message) -> None:
-        """Without waiting."""
+        """Send it without waiting."""
+        self.client.send(message)
 
     def request(self, message: Message, timeout: float) -> Any:
         """The answer, or None for "not yet". Raises CheckpointError if the coordinator is gone."""
+        answer = self.client.call(message)
+        either: list[Future[Any]] = [answer, self._lost]
+        try:
+            what = f"{self.who} to answer"
+            if not wait_with_notices(
+                lambda s: wait(either, s, FIRST_COMPLETED).done, what, timeout
+            ):
+                raise CheckpointError(f"{self.who} {format_silence(timeout)}")
+        finally:
+            answer.cancel()
+        if not (answer.cancelled() or answer.exception()):
+            return answer.result()
+        if not self._lost.done():
+            raise CheckpointError(f"{self.who} is gone ({answer.exception()})")
+        return self._answer_from(self._lost.result(), message)
+
+    def give_up(self, goodbye: Goodbye) -> None:
+        """End all requests, now and later."""
+        with suppress(InvalidStateError):
+            self._lost.set_result(goodbye)
+
+    def _answer_from(self, goodbye: Goodbye, message: Message) -> Reply:
+        session = message.session
+        if isinstance(message, Poll | Abandon) and (session, message.call) in goodbye.endings:
+            return goodbye.endings[session, message.call]
+        if isinstance(message, Propose) and session in goodbye.checks:
+            return Reply({CHECK: goodbye.checks[session] + 1})  # the first that rank 0 has missed
+        raise CheckpointError(f"{self.who} {goodbye.reason}")
+
+    def _on_notice(self, notice: Goodbye | Abort) -> None:
+        if isinstance(notice, Abort):
+            abort(notice.reason)
+        self.give_up(notice)
+        self.client.close()
 
 
-def wait_for_answer(is_answered: Callable[[float], object], timeout: float) -> None:
-    if not wait_with_notices(is_answered, "the coordinator to answer", timeout):
-        raise CheckpointError(
-            f"the coordinator has not answered for {timeout:g} s. To wait longer, raise "
-            "Checkpointer(timeout=...)."
-        )
+def format_silence(seconds: float) -> str:
+    return f"has not answered for {seconds:g} s. {WAIT_LONGER}"
 
 
-class LocalLink:
-    """To a coordinator in this process. Ranks that are threads may share one."""
-
-    def __init__(self, coordinator: Coordinator) -> None:
-        self._coordinator = coordinator
-        # Held by itself and not through the condition, whose `with` Ctrl-C could leave half done.
-        self._lock = threading.RLock()
-        self._changed = threading.Condition(self._lock)
-
-    def send(self, message: Message) -> None:
-        with self._lock:
-            self._handle(message)
-
-    def request(self, message: Message, timeout: float) -> Any:
-        with self._lock:
-            answer = self._handle(message)
-            if answer is None:
-                self._changed.wait(POLL_SECONDS)
-            return answer
-
-    def _handle(self, message: Message) -> Any:
-        answer, changed = self._coordinator.handle(message)
-        if changed:
-            self._changed.notify_all()
-        return answer
+def abort(reason: str) -> NoReturn:
+    """End the process, since no exception reaches a thread that is inside a collective."""
+    print(f"error: {reason}", file=sys.stderr, flush=True)
+    os._exit(1)

@@ -21,7 +21,7 @@ class Message:
 
     @property
     def topic(self) -> object:
-        """Questions on one topic can all be answered from the same moment on."""
+        """Requests on one topic can all be answered from the same moment on."""
         return self.session, self.rank, type(self)
 
 
@@ -87,25 +87,25 @@ class Heartbeat(Message):
 
 @dataclass(frozen=True)
 class Listen(Message):
-    """Answered once the vote with this number is wanted. See `control/checks.py`."""
+    """Answered once the sync point with this number is wanted. See `control/checks.py`."""
 
-    vote: int
+    point: int
 
     @property
     def topic(self) -> object:
-        return self.session, type(self), self.vote
+        return self.session, type(self), self.point
 
 
 @dataclass(frozen=True)
 class Propose(Message):
-    """Asks for that vote, after so many checks. Answered by a `Reply` with the check for it."""
+    """Asks for that sync point, after so many checks. A `Reply` says at which check it is."""
 
-    vote: int
+    point: int
     checks: int
 
     @property
     def topic(self) -> object:
-        return self.session, type(self), self.vote
+        return self.session, type(self), self.point
 
 
 @dataclass(frozen=True)
@@ -133,3 +133,19 @@ class Reply:
 class HeartbeatReply:
     wants_stacks: bool = False  # with the next heartbeat
     notices: tuple[str, ...] = ()  # of long waits, for this rank to log
+
+
+@dataclass(frozen=True)
+class Goodbye:
+    """From a coordinator that ends with rank 0, with the answers that a rank may still need."""
+
+    reason: str
+    endings: dict[tuple[int, int], Reply]  # by session and call
+    checks: dict[int, int]  # by session: how many rank 0 has passed
+
+
+@dataclass(frozen=True)
+class Abort:
+    """From the coordinator, to ranks that are stuck in a collective."""
+
+    reason: str

@@ -44,6 +44,12 @@ class Results:
     decisions: dict[str, Any] = field(default_factory=dict)
     timeline: Timeline = field(default_factory=dict)
 
+    def get(self, output: "Output[R] | None") -> R | None:
+        """Its value, if this rank has that by now."""
+        if output and output.values <= {*self.values} and output.decisions <= {*self.decisions}:
+            return output.read(self)
+        return None
+
 
 @dataclass(frozen=True)
 class Output(Generic[T_co]):
@@ -72,7 +78,7 @@ TIMELINE: Output[Timeline] = Output(lambda results: results.timeline)
 In: TypeAlias = Output[A] | A
 
 
-class Options(TypedDict, total=False):
+class StepOptions(TypedDict, total=False):
     on: Role  # by default, every rank
     thread: Thread  # by default, a background thread
     collective: bool
@@ -115,28 +121,28 @@ class PlanBuilder:
     # One overload for each number of inputs is how mypy gets to check them.
     # fmt: off
     @overload
-    def step(self, function: Callable[[], R], /, **options: Unpack[Options]) -> Output[R]: ...
+    def step(self, function: Callable[[], R], /, **options: Unpack[StepOptions]) -> Output[R]: ...
     @overload
     def step(self, function: Callable[[A], R], a: In[A], /,
-             **options: Unpack[Options]) -> Output[R]: ...
+             **options: Unpack[StepOptions]) -> Output[R]: ...
     @overload
     def step(self, function: Callable[[A, B], R], a: In[A], b: In[B], /,
-             **options: Unpack[Options]) -> Output[R]: ...
+             **options: Unpack[StepOptions]) -> Output[R]: ...
     @overload
     def step(self, function: Callable[[A, B, C], R], a: In[A], b: In[B], c: In[C], /,
-             **options: Unpack[Options]) -> Output[R]: ...
+             **options: Unpack[StepOptions]) -> Output[R]: ...
     @overload
     def step(self, function: Callable[[A, B, C, D], R], a: In[A], b: In[B], c: In[C], d: In[D], /,
-             **options: Unpack[Options]) -> Output[R]: ...
+             **options: Unpack[StepOptions]) -> Output[R]: ...
     @overload
     def step(self, function: Callable[[A, B, C, D, E], R], a: In[A], b: In[B], c: In[C], d: In[D],
-             e: In[E], /, **options: Unpack[Options]) -> Output[R]: ...
+             e: In[E], /, **options: Unpack[StepOptions]) -> Output[R]: ...
     @overload
     def step(self, function: Callable[[A, B, C, D, E, F], R], a: In[A], b: In[B], c: In[C],
-             d: In[D], e: In[E], f: In[F], /, **options: Unpack[Options]) -> Output[R]: ...
+             d: In[D], e: In[E], f: In[F], /, **options: Unpack[StepOptions]) -> Output[R]: ...
     # fmt: on
     def step(
-        self, function: Callable[..., R], /, *inputs: object, **options: Unpack[Options]
+        self, function: Callable[..., R], /, *inputs: object, **options: Unpack[StepOptions]
     ) -> Output[R]:
         """Call `function(*inputs)` once the steps behind its inputs are done on all their ranks."""
         name, on = options.get("name") or function.__name__, options.get("on", EVERY_RANK)

@@ -82,7 +82,7 @@ class CallFuture(Generic[R]):
 @without_collector
 def start(
     session: Session, plan: Plan[R], track: Callable[[CallFuture[R]], object] = lambda future: None
-) -> CallFuture[R]:
+) -> tuple[CallFuture[R], Results]:
     """Run the steps of the training thread, and leave the others running.
 
     `track` is given the future before any step runs. That ends even if this call is interrupted.
@@ -96,7 +96,7 @@ def start(
         raise
     if failure and failure.at_call:
         runner.future.result()  # raises
-    return runner.future
+    return runner.future, runner.results
 
 
 @without_collector
@@ -123,7 +123,7 @@ class _Runner(Generic[R]):
         self._plan = plan
         self._sender = (*session.sender, self.future.number)
         self._tasks = [t for t in plan.tasks if rank.index in rank.world.ranks(t.step.on)]
-        self._results = Results()
+        self.results = Results()
         self._lock = threading.Lock()  # for the next three
         self._unfinished = {task.step.name for task in self._tasks}
         self._unstarted = [task for task in self._tasks if task.step.thread is BACKGROUND]
@@ -196,15 +196,15 @@ class _Runner(Generic[R]):
         if not task.head_start:
             return self._poll(task.step.name)
         polling = self._runtime.spawn(partial(self._poll, task.step.name))
-        task.head_start(self._results)
+        task.head_start(self.results)
         self._runtime.wait([polling])
         return polling.result()
 
     def _execute(self, task: Task) -> Any:
         """Returns the report for the coordinator."""
         with reporting_progress(self._on_progress):
-            self._results.values[task.step.name] = task.run(self._results)
-        return task.report(self._results)
+            self.results.values[task.step.name] = task.run(self.results)
+        return task.report(self.results)
 
     def _on_progress(self) -> None:
         if self._is_cancelled:
@@ -242,8 +242,8 @@ class _Runner(Generic[R]):
                 reply = self._ending or self._session.request(Poll(*self._sender, step))
             except Exception as error:
                 self._lose_link(error)
-        self._results.decisions.update(reply.decisions)
-        self._results.timeline = reply.timeline or self._results.timeline
+        self.results.decisions.update(reply.decisions)
+        self.results.timeline = reply.timeline or self.results.timeline
         return reply
 
     def _lose_link(self, error: Exception) -> None:
@@ -272,7 +272,7 @@ class _Runner(Generic[R]):
                 if failure:
                     kind = DamageError if failure.is_damage else CheckpointError
                     raise kind(failure.message) from self._cause
-                result = self._plan.result.read(self._results)
+                result = self._plan.result.read(self.results)
             except Exception as error:
                 outcome.set_exception(error.with_traceback(None))
             else:
@@ -290,7 +290,7 @@ class _Runner(Generic[R]):
         threads = []
         for cleanup in self._plan.cleanups:
             is_due = has_failed or not cleanup.only_on_failure
-            if is_due and cleanup.needs <= self._results.values.keys():
+            if is_due and cleanup.needs <= self.results.values.keys():
                 with suppress(RuntimeError):  # no thread to be had; the outcome must still stand
-                    threads.append(self._runtime.spawn(partial(cleanup.run, self._results)))
+                    threads.append(self._runtime.spawn(partial(cleanup.run, self.results)))
         self._runtime.wait(threads, POLL_SECONDS)

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from orchestrator.control.agenda import Agenda
 from orchestrator.control.call import Call
 from orchestrator.control.dag import ARRIVE, Dag, Decision, DecisionContext, Step
 from orchestrator.control.messages import (
@@ -21,7 +20,7 @@ from orchestrator.control.messages import (
     Propose,
     Reply,
 )
-from orchestrator.control.stop import Stop
+from orchestrator.control.sync_point import Stop, SyncPoints
 from orchestrator.errors import describe
 from orchestrator.util.collector import without_collector
 from orchestrator.util.waiting import NOTICE_SECONDS
@@ -49,7 +48,9 @@ class Scheduler:
         self._watch = watch
         self._calls: dict[int, Call] = {}
         self._latest_call = 0
-        self.agenda = Agenda(self.world, context.memory(Stop), timeout)
+        # A rank that has been told of a failure may have other threads that still wait for it.
+        self._last_failed = 0, Reply({})
+        self.sync_points = SyncPoints(self.world, context.memory(Stop), timeout)
         self._liveness: dict[int, _Liveness] = {}
 
     @property
@@ -81,10 +82,10 @@ class Scheduler:
             case Listen():
                 self._context.memory(Stop).is_polled = True
             case Propose():
-                self.changes += self.agenda.propose(message, now)
+                self.changes += self.sync_points.propose(message, now)
             case Leave():
                 self.left[rank] = message.reason
-                self.agenda.leave(message, now)
+                self.sync_points.leave(message, now)
                 self.changes += 1
                 for call in self._calls.values():
                     self._fail_if_abandoned(call)
@@ -94,14 +95,16 @@ class Scheduler:
         for call in self._calls.values():
             while not call.ended and now - call.progressed_at > self.timeout:
                 self._time_out(call, call.running()[0], now)
+        if isinstance(message, Poll) and message.call == self._last_failed[0]:
+            return self._last_failed[1]
         if isinstance(message, Poll):
             return self._reply_to(message) if message.call in self._calls else None
         if isinstance(message, Abandon):
             return self._end_of(message) if message.call in self._calls else None
         if isinstance(message, Listen):
-            return self.agenda.is_wanted(message.vote, now) or None
+            return self.sync_points.is_wanted(message.point, now) or None
         if isinstance(message, Propose):
-            return self.agenda.reply_to(message, now)
+            return self.sync_points.reply_to(message, now)
         if isinstance(message, Heartbeat):
             return self._reply_to_heartbeat(message, now)
         return True
@@ -196,12 +199,14 @@ class Scheduler:
         reply = call.reply(rank, step.decisions)
         return replace(reply, timeline=call.timeline()) if step.wants_timeline else reply
 
-    def _end_of(self, question: Poll | Abandon) -> Reply:
-        call = self._calls[question.call]
-        call.notified.add(question.rank)
+    def _end_of(self, request: Poll | Abandon) -> Reply:
+        call = self._calls[request.call]
+        call.notified.add(request.rank)
         if len(call.notified) == self.world.size and not call.in_collective:
-            del self._calls[question.call]
-        return call.ending(question.rank)
+            del self._calls[request.call]
+            if call.failures:
+                self._last_failed = request.call, call.ending(request.rank)
+        return call.ending(request.rank)
 
     def _reply_to_heartbeat(self, heartbeat: Heartbeat, now: float) -> HeartbeatReply:
         wants_stacks, notices = False, []

@@ -9,7 +9,7 @@ from contextlib import suppress
 from itertools import count
 from typing import Any
 
-from orchestrator.control.context import RankContext
+from orchestrator.control.link import Link
 from orchestrator.control.messages import (
     HEARTBEAT_SECONDS,
     POLL_SECONDS,
@@ -19,10 +19,9 @@ from orchestrator.control.messages import (
     Leave,
     Message,
 )
-from orchestrator.control.rank import Rank
-from orchestrator.control.world import World
+from orchestrator.control.world import RankInfo
 from orchestrator.errors import CheckpointError, describe
-from orchestrator.storage.nodes import Disks
+from orchestrator.util.threads import Runtime
 
 log = logging.getLogger("orchestrator")
 
@@ -30,12 +29,11 @@ log = logging.getLogger("orchestrator")
 class Session:
     """Sends heartbeats from its start until `leave`. `runner.start` runs a plan within it."""
 
-    def __init__(self, context: RankContext, world: World, run: str, timeout: float) -> None:
-        self.link = context.link
-        self.runtime = context.runtime
-        self.rank = Rank(context.rank, world, Disks(context.mount_nodes if world.mains else None))
-        self.timeout = timeout
-        self.sender = (next(context.session_numbers), context.rank)
+    def __init__(
+        self, link: Link, runtime: Runtime, rank: RankInfo, number: int, run: str, timeout: float
+    ) -> None:
+        self.link, self.runtime, self.rank, self.timeout = link, runtime, rank, timeout
+        self.number, self.sender = number, (number, rank.index)
         self.call_numbers = count(1)
         self.checks = 0  # as `Checks` counts them
         self.stuck_steps: list[Future[bool]] = []  # threads that outlived their failed calls
@@ -45,7 +43,7 @@ class Session:
         self.threads = {"training thread": threading.get_ident()}
         self._has_left: Future[None] = Future()
         try:
-            self.request(Join(*self.sender, run, timeout, world.mains))
+            self.request(Join(*self.sender, run, timeout, rank.world.mains))
         except Exception as error:
             raise CheckpointError(f"could not open the Checkpointer: {describe(error)}") from error
         self.runtime.spawn(self._send_heartbeats)

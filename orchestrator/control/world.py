@@ -1,4 +1,4 @@
-"""The ranks of a job, and which of them share a disk."""
+"""The ranks of a job, which of them share a disk, and this rank among them."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -6,6 +6,8 @@ from enum import Enum
 from functools import cached_property
 
 from orchestrator.errors import format_ranks
+from orchestrator.storage.pooled import Disks
+from orchestrator.util.threads import usable_cores
 
 
 class Role(Enum):
@@ -58,3 +60,30 @@ class World:
         nodes = list(dict.fromkeys(self.nodes[rank] for rank in sorted(ranks)))
         where = ", ".join(nodes) if len(nodes) <= 4 else f"{len(nodes)} nodes"
         return f"{format_ranks(ranks)} (on {where})"
+
+
+@dataclass(frozen=True)
+class RankInfo:
+    """This rank, as a step sees it."""
+
+    index: int
+    world: World
+    disks: Disks
+
+    @property
+    def node(self) -> str:
+        return self.world.nodes[self.index]
+
+    @property
+    def main(self) -> int:
+        return self.world.main_of(self.index)
+
+    @property
+    def on_same_disk(self) -> list[int]:
+        """The ranks that share this one's storage, itself included."""
+        return self.world.disks[self.main]
+
+    @property
+    def cores(self) -> int:
+        """This rank's share of its machine, as far as it helps storage."""
+        return min(8, max(1, usable_cores() // self.world.nodes.count(self.node)))

@@ -52,6 +52,7 @@ class PartitionedEngine(Engine):
 
 class DeepSpeedEngine(PartitionedEngine):
     takes_gradients = False
+    steps_together = True
 
     def __init__(self, engine: Any) -> None:
         super().__init__(engine)

@@ -20,7 +20,7 @@ from orchestrator.tensors.places import Place, declared_place
 
 
 @dataclass
-class _Member:
+class _FlattenedWeight:
     flat: Any
     index: int
 
@@ -41,10 +41,10 @@ class Fsdp1Engine(Engine):
         super().__init__(model)
         units = FullyShardedDataParallel.fsdp_modules(model)
         self._handles: list[Any] = [unit._handle for unit in units if unit._handle]
-        self._flattened: dict[nn.Module, dict[str, _Member]] = defaultdict(dict)
+        self._flattened: dict[nn.Module, dict[str, _FlattenedWeight]] = defaultdict(dict)
         for flat in (handle.flat_param for handle in self._handles):
             for index, (name, module, _) in enumerate(flat._param_infos):
-                self._flattened[unwrap(module)][name] = _Member(flat, index)
+                self._flattened[unwrap(module)][name] = _FlattenedWeight(flat, index)
             for name, module, _, owner_name, owner, _ in flat._shared_param_infos:
                 self._flattened[unwrap(module)][name] = self._flattened[unwrap(owner)][owner_name]
 
@@ -67,7 +67,7 @@ class Fsdp1Engine(Engine):
                 yield name, tensor, role
 
     def hold(self, tensor: Any) -> Holding:
-        if not isinstance(tensor, _Member):
+        if not isinstance(tensor, _FlattenedWeight):
             return super().hold(tensor)
         flat, index = tensor.flat, tensor.index
         shape, place = tuple(flat._shapes[index]), flat._shard_param_infos[index]

@@ -75,6 +75,7 @@ class ModelParts(nn.ModuleList):
 class Engine:
     is_sharded = False  # whether a rank may lack part of a weight; the same on every rank
     takes_gradients = True  # whether accumulation goes on from a `grad` that we assign
+    steps_together = False  # whether its optimizer's step is a collective
     is_lazy = False  # whether all ranks must `fetch` before any has pieces
 
     def __init__(self, model: nn.Module) -> None:

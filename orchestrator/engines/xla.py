@@ -23,7 +23,7 @@ from orchestrator.tensors.xla_mirror import Mirror
 
 
 @dataclass
-class _Member:
+class _ShardedWeight:
     """A weight under FSDP. The ranks' equal shards, end to end, hold it from `offset` on."""
 
     shard: nn.Parameter
@@ -44,7 +44,7 @@ class XlaEngine(Engine):
         super().__init__(model)
         fsdp = ("torch_xla.distributed.fsdp", "XlaFullyShardedDataParallel")
         self._units: list[Any] = [module for module in model.modules() if is_a(module, *fsdp)]
-        self._members: dict[nn.Module, dict[str, _Member]] = defaultdict(dict)
+        self._members: dict[nn.Module, dict[str, _ShardedWeight]] = defaultdict(dict)
         self._mirror: Mirror | None = None
         for unit in self._units:
             self._add_members(unit)
@@ -61,7 +61,7 @@ class XlaEngine(Engine):
         if holder.device.type != "xla":
             return super().hold(tensor)
         cut = partial(self._cut, holder)
-        if not isinstance(tensor, _Member):
+        if not isinstance(tensor, _ShardedWeight):
             return Holding(tuple(tensor.shape), holder, cut, holder.dtype, cut_statistic=cut)
         first = tensor.rank * holder.numel() - tensor.offset  # of the shard, counted in the weight
         start, stop = max(first, 0), min(first + holder.numel(), prod(tensor.shape))
@@ -106,12 +106,14 @@ class XlaEngine(Engine):
                 ties += flat._shared_param_infos
             offset = 0
             for module, member, shape in places:
-                self._members[unwrap(module)][member] = _Member(shard, unit.rank, (*shape,), offset)
+                self._members[unwrap(module)][member] = _ShardedWeight(
+                    shard, unit.rank, (*shape,), offset
+                )
                 offset += prod(shape)
         for *_, module, name, owner, owner_name in ties:
             self._members[unwrap(module)][name] = self._members[unwrap(owner)][owner_name]
 
 
 def _holder(member: Any) -> Tensor:
-    holder: Tensor = member.shard if isinstance(member, _Member) else member
+    holder: Tensor = member.shard if isinstance(member, _ShardedWeight) else member
     return holder

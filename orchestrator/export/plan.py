@@ -2,8 +2,7 @@
 
 from orchestrator.control.dag import BACKGROUND, TRAINING
 from orchestrator.control.plan import In, Output, PlanBuilder
-from orchestrator.control.rank import Rank
-from orchestrator.control.world import MAIN
+from orchestrator.control.world import MAIN, RankInfo
 from orchestrator.export.steps import (
     Claim,
     ExportRequest,
@@ -18,7 +17,7 @@ from orchestrator.storage import Location
 
 def claim_staging(
     plan: PlanBuilder,
-    rank: Rank,
+    rank: RankInfo,
     request: ExportRequest,
     checkpoint: In[Location],
     *,
@@ -32,7 +31,7 @@ def claim_staging(
 
 def add_export(
     plan: PlanBuilder,
-    rank: Rank,
+    rank: RankInfo,
     request: ExportRequest,
     claim: Output[Claim],
     checkpoint: In[Location],

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from orchestrator.control.dag import Decision, DecisionContext, from_own_main
 from orchestrator.control.progress import track_progress
-from orchestrator.control.rank import Rank
+from orchestrator.control.world import RankInfo
 from orchestrator.errors import CheckpointError, printable
 from orchestrator.export.destination import Destination, FiniteCheck, old_shards
 from orchestrator.export.files import WeightFile
@@ -43,7 +43,7 @@ class ExportRequest:
             self.staging.discard()
 
 
-def begin_export(rank: Rank, request: ExportRequest, checkpoint: Location) -> Claim:
+def begin_export(rank: RankInfo, request: ExportRequest, checkpoint: Location) -> Claim:
     staging = request.staging
     return Claim(staging.begin(), {rank.node: str(checkpoint)}, old_shards(staging.destination))
 
@@ -58,7 +58,7 @@ def share_claims(claims: Mapping[int, Claim], context: DecisionContext) -> Decis
 
 
 def consolidate(
-    rank: Rank, request: ExportRequest, claim: Claim, checkpoint: Location
+    rank: RankInfo, request: ExportRequest, claim: Claim, checkpoint: Location
 ) -> list[str]:
     """Stages this rank's share. Returns the names of all the files, or none if it stands by."""
     if not claim.is_publisher:

@@ -8,7 +8,7 @@ from transformers import Trainer
 
 from orchestrator import Checkpointer, list_checkpoints
 from orchestrator.hf.folders import Folders
-from orchestrator.hf.progress import Progress
+from orchestrator.hf.progress import TrainerProgress
 from orchestrator.hf.resuming import Resume
 from orchestrator.hf.subclasses import OwnSteps
 
@@ -37,7 +37,7 @@ class TrainerWithRun(Trainer):
     _worker: ThreadPoolExecutor
     _run: str
     _folders: Folders
-    _progress: Progress
+    _progress: TrainerProgress
     _first_step: int
     _last_step: int
     _saved_steps: list[int]

@@ -16,7 +16,7 @@ from transformers.trainer_utils import has_length
 from orchestrator import CheckpointError
 
 
-class DataPlace:
+class TrainerDataPosition:
     def __init__(self, trainer: Any, loader: Any) -> None:
         self._trainer, self._loader = trainer, loader
         self._length = len(loader) * trainer.get_sp_size() if has_length(loader) else None

@@ -105,16 +105,14 @@ class Folders:
     ) -> None:
         """Deletes down to `limit`: what a rollback has left behind, and then the oldest.
 
-        What is of a job that this one did not resume stays, and does not count. For a folder with
-        no commit, `is_own_step` tells that. A commit that has no folder counts as the oldest.
+        Links stay and do not count, like what is of a job that this one did not resume. For a
+        folder with no commit, `is_own_step` tells that. A commit with no folder is the oldest.
         """
         commits = list_checkpoints(self._home)
         held: dict[Path, list[Any]] = {Path(commit.path): [commit] for commit in commits}
         for folder in map(Path, sort_checkpoints(str(self._home), use_mtime=True)):
-            if match := _FOLDER.fullmatch(folder.name):
-                real = folder.resolve()
-                inside = [p for p in held if real in (p.resolve(), p.parent.resolve())]
-                inside = [p for p in inside if not _FOLDER.fullmatch(p.name)]
+            if (match := _FOLDER.fullmatch(folder.name)) and not folder.is_symlink():
+                inside = [path for path in held if path.parent.resolve() == folder.resolve()]
                 if inside or is_own_step(int(match[1])):
                     held[folder] = [commit for path in inside for commit in held.pop(path)]
         counted = [path for path, inner in held.items() if all(map(_is_this_jobs, inner))]
@@ -127,14 +125,9 @@ class Folders:
             if path.resolve() not in kept and not any(c in finite for c in held[path])
         ]
         for path in doomed[: max(len(counted) - limit, 0)]:
-            if path.is_symlink():  # the first release's, to a commit, or else the user's own
-                path.unlink()
-                for commit in held[path]:
-                    self._delete(Path(commit.path))
-            else:
-                self._delete(path)
+            self._delete(path)
 
-    def clear_debris(self) -> None:
+    def clear_leftovers(self) -> None:
         shutil.rmtree(self._work, ignore_errors=True)
 
     def tidy(self) -> None:
@@ -144,7 +137,7 @@ class Folders:
 
     def _take_commits_out(self, step: int) -> None:
         """They stay in the run, when their folder is replaced."""
-        if (folder := self.of(step)).is_symlink():  # of the first release
+        if (folder := self.of(step)).is_symlink():  # what it points at is not ours to replace
             folder.unlink()
         for path in (Path(commit.path) for commit in list_checkpoints(folder)):
             if not (self._home / path.name).exists():

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator import CheckpointError
-from orchestrator.hf.announcing import needs_its_step
 from orchestrator.hf.base import TrainerWithRun
 from orchestrator.hf.folders import TRAINER_STATE, Folders
-from orchestrator.hf.progress import Progress, may_reuse, retention_of
+from orchestrator.hf.progress import TrainerProgress, may_reuse, retention_of
 from orchestrator.hf.resuming import Resume, check_has_optimizer, resolve_resume, with_its_folder
+from orchestrator.hf.saving import needs_its_step
 from orchestrator.hf.trl_state import reference_models
 
 
@@ -62,7 +62,7 @@ class LoadSteps(TrainerWithRun):
         position = initialise(max_steps, steps_per_epoch, epochs, stock, trial)
         self._prepared = super()._prepare_for_training(max_steps, self._loader, stock)
         self._close()
-        self._progress = progress = Progress(self, self._loader, bool(self._own.names))
+        self._progress = progress = TrainerProgress(self, self._loader, bool(self._own.names))
         self._open_and_restore(self._get_output_dir(trial=trial))
         if progress.saved:
             super()._save_rng_state(self._handover)
@@ -110,7 +110,7 @@ class LoadSteps(TrainerWithRun):
         self._state_options = options = {"optimizer": self.optimizer, "state": state}
         self._run, self._folders = run, Folders(run)
         if self.args.should_save:
-            self._folders.clear_debris()
+            self._folders.clear_leftovers()
         options = options | {"save_every": self.save_every, "snapshot_every": self.snapshot_every}
         is_remote = self._folders.is_remote
         options |= retention_of(self.args) if is_remote else {"reuse": may_reuse(self.args)}

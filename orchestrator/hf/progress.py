@@ -9,7 +9,7 @@ from transformers.trainer_callback import ExportableState
 
 from orchestrator import CheckpointWarning, MainRankState
 from orchestrator.hf import trl_state
-from orchestrator.hf.data import DataPlace
+from orchestrator.hf.data import TrainerDataPosition
 
 
 def state_as_json(trainer: Any) -> str:
@@ -44,10 +44,10 @@ def may_reuse(args: Any) -> bool:
     return not (args.metric_for_best_model and args.save_total_limit in (1, 2))
 
 
-class Progress(MainRankState):
+class TrainerProgress(MainRankState):
     def __init__(self, trainer: Any, loader: Any, has_own_files: bool) -> None:
         self._trainer, self._has_own_files = trainer, has_own_files
-        self.data = DataPlace(trainer, loader)
+        self.data = TrainerDataPosition(trainer, loader)
         self.saved: dict[str, Any] = {}
 
     def state_dict(self) -> dict[str, Any]:

@@ -6,8 +6,9 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
+from transformers import TrainerCallback
+
 from orchestrator import CheckpointError
-from orchestrator.hf.announcing import announce, needs_its_step
 from orchestrator.hf.base import InFlight, TrainerWithRun
 from orchestrator.hf.progress import metrics_of, state_as_json
 
@@ -169,3 +170,25 @@ def around(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]
     finally:
         delattr(owner, name)
         vars(owner).update({name: own} if own else {})
+
+
+def needs_its_step(callback: Any) -> bool:
+    """Whether `on_save` may look at the model, or steer training.
+
+    The reporters that come with transformers read only the folder, so they can be told later.
+    """
+    method = getattr(callback.on_save, "__func__", callback.on_save)
+    is_reporter = getattr(method, "__module__", "").startswith("transformers.integrations.")
+    return method is not TrainerCallback.on_save and not is_reporter
+
+
+def announce(trainer: Any, folder: str, state: Any) -> None:
+    """Tell the callbacks and the Hub of a whole `checkpoint-N`. `state` is that of the save."""
+    current, trainer.state = trainer.state, state
+    try:
+        if trainer.args.push_to_hub:
+            trainer._push_from_checkpoint(folder)  # noqa: SLF001
+        handler = trainer.callback_handler
+        trainer.control = type(handler).on_save(handler, trainer.args, state, trainer.control)
+    finally:
+        trainer.state = current

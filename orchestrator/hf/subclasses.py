@@ -1,7 +1,10 @@
-"""What a subclass of the Trainer saves and loads in methods of its own."""
+"""The Trainer's private steps: those that the mixin overrides, and those that a subclass does."""
 
+import inspect
+import re
 from typing import Any
 
+import transformers
 from transformers import Trainer
 
 from orchestrator import CheckpointError
@@ -16,6 +19,44 @@ STATE = {
 _SAVES = MODEL | {"_save_checkpoint", *STATE}
 _LOADS = {"_load_from_checkpoint", *STATE.values()}
 _LOOPS = {"train", "_inner_training_loop"}  # they are given the folder too
+
+TESTED = "transformers>=5.3,<5.28"
+
+# Each with its first parameters, which the mixin passes or takes by position.
+_OVERRIDDEN = {
+    "_inner_training_loop": "batch_size args resume_from_checkpoint",
+    "set_initial_training_values": "args dataloader",
+    "_init_training_state": (
+        "max_steps num_update_steps_per_epoch num_train_epochs resume_from_checkpoint trial"
+    ),
+    "_prepare_for_training": "max_steps train_dataloader resume_from_checkpoint",
+    "_load_from_checkpoint": "resume_from_checkpoint model",
+    "_load_optimizer_and_scheduler": "checkpoint",
+    "_load_scaler": "checkpoint",
+    "_run_epoch": "model epoch",
+    "_maybe_log_save_evaluate": "tr_loss grad_norm model trial",
+    "_save_checkpoint": "model trial",
+    "_save_optimizer_and_scheduler": "output_dir",
+    "_save_scaler": "output_dir",
+    "_save_rng_state": "output_dir",
+    "_load_rng_state": "checkpoint",
+    "_load_best_model": "",
+    "_push_from_checkpoint": "checkpoint_folder",
+    "_finish_current_push": "",
+    "_finalize_training": "",
+}
+
+
+def check_private_steps() -> None:
+    """Refuse a version of the Trainer that no longer has and calls what the mixin overrides."""
+    stock, source = vars(Trainer), inspect.getsource(transformers.trainer)
+    called = set(re.findall(r"self\.(\w+)", source))
+    for name, expected in _OVERRIDDEN.items():
+        if name not in stock or name not in called:
+            raise _moved(f"no longer has or calls {name}()")
+        found = list(inspect.signature(stock[name]).parameters)[1:]
+        if found[: len(expected.split())] != expected.split():
+            raise _moved(f"has other parameters for {name}()")
 
 
 def bases_with(mixin: type, bases: tuple[type, ...]) -> tuple[type, ...]:
@@ -70,3 +111,10 @@ def _needs_no_folder(trainer: Any, name: str, method: Any) -> bool:
         case "sentence_transformers":  # they call the model's `save_pretrained`, as an export does
             return name in ("_save", "_load_from_checkpoint")
     return False
+
+
+def _moved(how: str) -> CheckpointError:
+    return CheckpointError(
+        f"the Trainer of transformers {transformers.__version__} {how}, which ManagedSaves relies "
+        f"on. Install '{TESTED}', or upgrade ray-checkpoint-orchestrator."
+    )

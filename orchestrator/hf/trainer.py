@@ -7,14 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from orchestrator import CheckpointError
-from orchestrator.hf.announcing import keeping_the_run_off_the_hub
+from orchestrator.hf.hub import HubSteps
 from orchestrator.hf.loading import LoadSteps
 from orchestrator.hf.saving import SaveSteps, around
-from orchestrator.hf.seams import check_seams
-from orchestrator.hf.subclasses import OwnSteps, bases_with
+from orchestrator.hf.subclasses import OwnSteps, bases_with, check_private_steps
 
 
-class ManagedSaves(LoadSteps, SaveSteps):
+class ManagedSaves(LoadSteps, SaveSteps, HubSteps):
     """Mix it into a Trainer class: `class MyTrainer(ManagedSaves, Seq2SeqTrainer)`.
 
     `args.output_dir` becomes a run. Every rank must call `train` and `save_model`. The mixin
@@ -26,7 +25,7 @@ class ManagedSaves(LoadSteps, SaveSteps):
         cls.__bases__ = bases_with(ManagedSaves, cls.__bases__)
 
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **keywords: Any) -> Any:
-        check_seams()
+        check_private_steps()
         _check_ranks_train_together(self.args)
         self._own = OwnSteps(self)
         self._resume = resume = self._resolve(resume_from_checkpoint)
@@ -58,10 +57,6 @@ class ManagedSaves(LoadSteps, SaveSteps):
                 checkpoints.export(destination).wait()
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
-
-    def push_to_hub(self, *arguments: Any, **keywords: Any) -> Any:
-        with keeping_the_run_off_the_hub(self.args.output_dir):
-            return super().push_to_hub(*arguments, **keywords)
 
 
 def _check_ranks_train_together(args: Any) -> None:

@@ -12,6 +12,7 @@ from orchestrator.errors import describe
 from orchestrator.libraries import own_folder
 from orchestrator.libraries.hf_names import GENERATION_CONFIG
 from orchestrator.libraries.merged_adapters import tuner_layers
+from orchestrator.libraries.meta_copy import make_base_twin, make_meta_twin
 from orchestrator.libraries.owners import (
     Library,
     base_of,
@@ -21,7 +22,6 @@ from orchestrator.libraries.owners import (
     writes_own_folder,
 )
 from orchestrator.libraries.recipe import NARROW, RECIPE, Recipe
-from orchestrator.libraries.twin import make_base_twin, make_meta_twin
 from orchestrator.tensors.devices import dtype_name
 from orchestrator.tensors.expressions import Named
 from orchestrator.tensors.info import TensorInfo

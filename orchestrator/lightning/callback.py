@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from orchestrator import Checkpointer, CheckpointError
-from orchestrator.lightning.data import DataPlace
+from orchestrator.lightning.data import FitDataPosition
 from orchestrator.lightning.fit import OWN_STATE, Fit
 from orchestrator.lightning.internals import callback_class, check_internals
 
@@ -45,14 +45,14 @@ class ManagedCheckpoint(Callback):
         """Early, since `estimated_stepping_batches` starts the loader."""
         if stage == "fit" and not trainer.fast_dev_run:
             check_internals(trainer)
-            self._data = DataPlace(trainer.fit_loop, self._exact_data)
+            self._data = FitDataPosition(trainer.fit_loop, self._exact_data)
 
     def on_fit_start(self, trainer: Any, module: Any) -> None:
         """No earlier, or the trial runs of a tuner would be saved."""
         if not trainer.fast_dev_run:
             trainer.fit_loop.run = partial(self._run, trainer, self.__dict__.pop("_data"))
 
-    def _run(self, trainer: Any, data: DataPlace) -> None:
+    def _run(self, trainer: Any, data: FitDataPosition) -> None:
         """By now Lightning has loaded any `ckpt_path`, so the run's own checkpoints win."""
         del trainer.fit_loop.run
         with _without_lightnings_sigterm(trainer):

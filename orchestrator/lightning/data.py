@@ -12,7 +12,7 @@ from torch.utils.data import BatchSampler, DistributedSampler, IterableDataset, 
 from orchestrator import CheckpointError, ElasticSampler
 
 
-class DataPlace:
+class FitDataPosition:
     """It only watches, so that a fit draws the same random numbers with it as without."""
 
     def __init__(self, fit_loop: Any, is_exact: bool) -> None:

@@ -12,9 +12,9 @@ from typing import Any
 
 from orchestrator import Checkpointer, CheckpointWarning
 from orchestrator.lightning import builtin_callbacks
-from orchestrator.lightning.data import DataPlace
+from orchestrator.lightning.data import FitDataPosition
 from orchestrator.lightning.internals import around, module_of
-from orchestrator.lightning.progress import Progress
+from orchestrator.lightning.progress import FitProgress
 from orchestrator.lightning.weights import are_whole, whole_optimizers
 
 OWN_STATE = ("lightning", "lightning_data")
@@ -27,9 +27,11 @@ class _Stopped(BaseException):
 
 
 class Fit:
-    def __init__(self, trainer: Any, data: DataPlace, path: Any, options: dict[str, Any]) -> None:
+    def __init__(
+        self, trainer: Any, data: FitDataPosition, path: Any, options: dict[str, Any]
+    ) -> None:
         self._trainer, self._loop = trainer, trainer.fit_loop
-        self._progress, self._data = Progress(trainer), data
+        self._progress, self._data = FitProgress(trainer), data
         self._saves_epochs = options.get("save_every") is None
         self._ranks_saves = options.get("keep_best") is not None
         self._overlaps = bool(options.get("overlap"))

@@ -13,7 +13,7 @@ from orchestrator.lightning.gathered import Gathered
 from orchestrator.lightning.internals import module_of
 
 
-class Progress(MainRankState):
+class FitProgress(MainRankState):
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self.gathered = Gathered(trainer)

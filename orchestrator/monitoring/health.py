@@ -1,20 +1,22 @@
-"""How a run is going, as its coordinator sees it. It lasts from one attempt to the next."""
+"""How a job's runs are going, as its coordinator sees them from one attempt to the next."""
 
 import time
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from orchestrator.control.call import Call
 from orchestrator.control.dag import Step
 from orchestrator.formats.ours.run import Attempt
-from orchestrator.memory.finding import Kept
-from orchestrator.monitoring.goodput import Goodput
-from orchestrator.monitoring.recoveries import Recovery
+from orchestrator.monitoring.goodput import Goodput, Recovery
 from orchestrator.restore.choosing import Choice
 from orchestrator.run.opening import Introduction
 from orchestrator.save.reports import Committed, Paused, Sealed
+from orchestrator.tiers.inventory import WholeSnapshot
+
+_MOST_RUNS = 100
+_MOST_RECOVERIES = 20
 
 
 @dataclass
@@ -133,8 +135,8 @@ class Health:
 
     def _note_restore(self, choice: Choice) -> None:
         source = choice.candidate
-        step = source.step if isinstance(source, Kept | Attempt) else 0
-        if not isinstance(source, Kept):
+        step = source.step if isinstance(source, WholeSnapshot | Attempt) else 0
+        if not isinstance(source, WholeSnapshot):
             self._stored = step
         # A restore in the middle of training, as of the best weights, takes no time back.
         if self.recovery or not self.trained:
@@ -144,7 +146,7 @@ class Health:
             recovery.end_phase("restore")
             recovery.step, self.recovery = step, None
             if source:
-                recovery.tier = "memory" if isinstance(source, Kept) else "storage"
+                recovery.tier = "memory" if isinstance(source, WholeSnapshot) else "storage"
 
     def _note_commit(self, mains: Collection[Committed], seconds: float) -> None:
         first, *_ = mains
@@ -178,3 +180,65 @@ def _state(call: Call, step: Step) -> dict[str, Any]:
         "finished": sorted(call.finished_at[step.name]),
         "waiting_for": late,
     }
+
+
+class JobHistory:
+    def __init__(self) -> None:
+        self.runs: dict[str, Health] = {}  # the one that was opened last comes last
+        self.recoveries: list[Recovery] = []
+        self._of_session: dict[int, Health] = {}  # in this attempt
+        self._awaited: list[Health] = []  # those that a restart should open again
+        self._recovering: Recovery | None = None
+        self._began_at = time.time()
+
+    @property
+    def has_snapshot(self) -> bool:
+        """Of this attempt."""
+        return any((health.snapshot_at or 0) > self._began_at for health in self.runs.values())
+
+    def begin(self, recovery: Recovery | None) -> None:
+        self._began_at, self._recovering = time.time(), recovery
+        self._note(recovery)
+
+    def end(self, failure: str | None, recovery: Recovery | None) -> None:
+        """The ranks are gone. With `recovery`, others are to come."""
+        for health in self.runs.values():
+            health.abort(failure)
+        self._awaited = [*self.runs.values()][-1:] if recovery else []
+        self._of_session, self._recovering = {}, None
+        self._note(recovery)
+
+    def open(self, session: int, run: str) -> Health:
+        health = self.runs[run] = self.runs.pop(run, Health(run))
+        if not any(health is other for other in self._of_session.values()):
+            health.recovery = self._recovering
+        self._of_session[session], self._awaited = health, []
+        if len(self.runs) > _MOST_RUNS:
+            del self.runs[next(iter(self.runs))]
+        return health
+
+    def run_of(self, session: int) -> str:
+        return self._of_session[session].run
+
+    def live(self, open_sessions: Iterable[int]) -> Collection[Health]:
+        healths = (*(self._of_session[session] for session in open_sessions), *self._awaited)
+        return {health.run: health for health in healths}.values()
+
+    def take_recovered(self) -> Recovery | None:
+        """The recovery that has ended since the last time."""
+        if not (recovery := self._recovering) or recovery.step is None:
+            return None
+        self._recovering = None
+        return recovery
+
+    def report(self) -> dict[str, Any]:
+        return {
+            "is_restarting": bool(self._awaited),
+            "recoveries": [recovery.report() for recovery in self.recoveries],
+        }
+
+    def _note(self, recovery: Recovery | None) -> None:
+        """The driver tells of each twice: as it begins, and once its ranks are up."""
+        if recovery:
+            others = [each for each in self.recoveries if each.began_at != recovery.began_at]
+            self.recoveries = [*others, recovery][-_MOST_RECOVERIES:]

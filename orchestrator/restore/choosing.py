@@ -4,11 +4,10 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import compress
-from typing import NamedTuple
+from typing import Any
 
-from orchestrator.control.keepers import Keepers
 from orchestrator.control.progress import track_progress
-from orchestrator.control.rank import Rank
+from orchestrator.control.world import RankInfo
 from orchestrator.errors import CheckpointError, format_list
 from orchestrator.formats.detect import is_ours, resolve_source
 from orchestrator.formats.ours.catalog import CATALOG
@@ -16,11 +15,12 @@ from orchestrator.formats.ours.history import History, Record, records_of
 from orchestrator.formats.ours.lineage import UNRECORDED, Lineage
 from orchestrator.formats.ours.manifest import MANIFEST, Manifest
 from orchestrator.formats.ours.run import Attempt, Run, holds_commits
-from orchestrator.memory.finding import Kept, RunNote, Survey, leave_note
 from orchestrator.run.writer import RunWriter
-from orchestrator.storage import Location
-from orchestrator.storage.nodes import Disks
+from orchestrator.storage import Location, locate
+from orchestrator.storage.pooled import Disks
+from orchestrator.tiers.inventory import Inventory, MemorySource, WholeSnapshot, leave_settings
 from orchestrator.util.threads import prefetch_map
+from orchestrator.util.units import parse_count
 
 _MOST_LOOKS = 100  # into the folders of an empty run, for a renamed checkpoint
 
@@ -33,6 +33,20 @@ class RestoreRequest:
     strict: bool = True
     resume: bool = False
     skip: frozenset[str] = frozenset()
+
+    @classmethod
+    def parse(
+        cls, source: Any, step: Any, weights_only: bool, strict: bool, resume: bool, skip: Any
+    ) -> "RestoreRequest":
+        if resume and weights_only:
+            raise CheckpointError("resume=True takes more than weights_only=True; pass one of them")
+        source = None if source is None else locate(source)
+        step = None if step is None else parse_count("step", step, least=0)
+        with suppress(TypeError):
+            names = frozenset([skip] if isinstance(skip, str) else skip or ())
+            if all(isinstance(name, str) for name in names):
+                return cls(source, step, bool(weights_only), bool(strict), bool(resume), names)
+        raise CheckpointError(f"skip must be a list of names, such as ['loader'], not {skip!r}")
 
     def format_call(self, disks: Disks) -> str:
         given = {
@@ -47,65 +61,66 @@ class RestoreRequest:
         return f"restore({', '.join(shown)})"
 
 
-class Memory(NamedTuple):
-    """Of a job that has taken snapshots."""
-
-    keepers: Keepers
-    note: RunNote
-
-
-Tried = Sequence[Kept | Attempt]
+Tried = Sequence[WholeSnapshot | Attempt]
 
 
 @dataclass(frozen=True)
 class Choice:
-    candidate: Kept | Attempt | Location | None
+    candidate: WholeSnapshot | Attempt | Location | None
     lineage: Lineage | None = None  # the candidate's, if it is ours
     is_warm_start: bool = False
     ignores_source: bool = False
     diverged: Sequence[Attempt] = ()  # newer ones that were passed over
     pruned: Sequence[Attempt] = ()  # those that were tried, and are gone since
     committed: Record | None = None  # of a snapshot: the newest commit that it descends from
-    source_epoch: int = 0  # of a warm start: the last one of the run that it lies in
+    source_generation: int = 0  # of a warm start: the last one of the run that it lies in
     notes: Sequence[str] = ()
 
 
 def choose(
-    rank: Rank, writer: RunWriter, memory: Memory | None, request: RestoreRequest, tried: Tried
+    rank: RankInfo,
+    writer: RunWriter,
+    memory: MemorySource | None,
+    request: RestoreRequest,
+    tried: Tried,
 ) -> Choice:
     """The best state but for `tried`, as the run is now: another job may be saving to it."""
     history = History(writer.pooled())
     choice, notes = None, list[str]()
     if memory and not _names_a_commit(request.source, writer):
         is_own = request.source in (None, writer.run.folder)
-        kept, notes = _newest_snapshot(memory, request.step if is_own else None, history, tried)
-        if kept:
-            ancestors = (c for c in history if c.lineage and kept.lineage.descends_from(c.lineage))
+        snapshot, notes = _newest_snapshot(memory, request.step if is_own else None, history, tried)
+        if snapshot:
+            ancestors = (
+                c for c in history if c.lineage and snapshot.lineage.descends_from(c.lineage)
+            )
             committed = next(ancestors, None)
-            choice = Choice(kept, kept.lineage, ignores_source=not is_own, committed=committed)
+            choice = Choice(
+                snapshot, snapshot.lineage, ignores_source=not is_own, committed=committed
+            )
     return replace(choice or _choose_stored(rank, writer, history, request, tried), notes=notes)
 
 
 def _newest_snapshot(
-    memory: Memory, step: int | None, history: History, tried: Tried
-) -> tuple[Kept | None, list[str]]:
+    memory: MemorySource, step: int | None, history: History, tried: Tried
+) -> tuple[WholeSnapshot | None, list[str]]:
     """Unless storage has something newer. Also returns the warnings to give."""
-    survey, run = Survey(memory.keepers), memory.note.run
-    survey.keepers.ask_all(leave_note, memory.note)
+    inventory, run = Inventory(memory.agents), memory.settings.run
+    inventory.agents.ask_all(leave_settings, memory.settings)
     rivals = (c for c in history.line() if c.attempt not in tried and step in (None, c.step))
     rival = next((commit for commit in rivals if commit.is_finite), None)
     # A load that meets damage has overwritten weights, and then it is too late to start from 0.
-    verify = not rival or any(isinstance(each, Kept) for each in tried)
-    whole = (kept for kept in survey.whole(run, verify) if kept not in tried)
-    kept = next((kept for kept in whole if step in (None, kept.step)), None)
-    notes = [f"a snapshot in the memory of {node} is damaged" for node in set(survey.damaged)]
-    if not kept and step is None and (run in survey.runs or not survey.runs):
+    verify = not rival or any(isinstance(each, WholeSnapshot) for each in tried)
+    whole = (snapshot for snapshot in inventory.whole(run, verify) if snapshot not in tried)
+    snapshot = next((snapshot for snapshot in whole if step in (None, snapshot.step)), None)
+    notes = [f"a snapshot in the memory of {node} is damaged" for node in set(inventory.damaged)]
+    if not snapshot and step is None and (run in inventory.runs or not inventory.runs):
         notes.append(
             "no snapshot in memory is whole any more, so the steps since the last save are lost"
         )
-    if not kept or (rival and not kept.is_newer_than(rival.attempt)):
+    if not snapshot or (rival and not snapshot.is_newer_than(rival.attempt)):
         return None, notes
-    return kept if step is not None or kept.is_current(history) else None, notes
+    return snapshot if step is not None or snapshot.is_current(history) else None, notes
 
 
 def _names_a_commit(source: Location | None, writer: RunWriter) -> bool:
@@ -116,7 +131,7 @@ def _names_a_commit(source: Location | None, writer: RunWriter) -> bool:
 
 
 def _choose_stored(
-    rank: Rank, writer: RunWriter, history: History, request: RestoreRequest, tried: Tried
+    rank: RankInfo, writer: RunWriter, history: History, request: RestoreRequest, tried: Tried
 ) -> Choice:
     source, step = request.source, request.step
     if not history:
@@ -180,7 +195,9 @@ def _goes_further(source: Location, own: History, request: RestoreRequest, tried
 
 def _warm_start(source: Location, request: RestoreRequest, tried: Tried) -> Choice:
     if history := History(Run(source)):
-        return replace(_best(history, request.step, tried), source_epoch=history.run.latest_epoch())
+        return replace(
+            _best(history, request.step, tried), source_generation=history.run.latest_generation()
+        )
     if request.step is not None and not (request.resume and not is_ours(source)):
         raise CheckpointError(f"step= picks among a run's checkpoints, but {source} is no run")
     place = resolve_source(source)[-1]
@@ -188,10 +205,10 @@ def _warm_start(source: Location, request: RestoreRequest, tried: Tried) -> Choi
         return Choice(place)
     attempt = Attempt.named(place.name, place.parent)
     for commit in records_of(attempt)[:1] if attempt else ():
-        epoch = Run(place.parent).latest_epoch()
-        return Choice(commit.attempt.folder, commit.lineage, source_epoch=epoch)
+        generation = Run(place.parent).latest_generation()
+        return Choice(commit.attempt.folder, commit.lineage, source_generation=generation)
     manifest = Manifest.read(place)  # its folder was renamed
-    return Choice(place, manifest.lineage, source_epoch=manifest.epoch)
+    return Choice(place, manifest.lineage, source_generation=manifest.generation)
 
 
 def _best(

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from orchestrator.control.rank import Rank
+from orchestrator.control.world import RankInfo
 from orchestrator.errors import parsing
 from orchestrator.formats.ours.catalog import shard_name
 from orchestrator.formats.ours.checkpoint import STATE, Checkpoint
@@ -19,7 +19,7 @@ from orchestrator.tensors.pieces import bytes_of
 
 class StoredDocuments:
     def __init__(
-        self, checkpoint: Checkpoint, rank: Rank | None = None, gpu: torch.device | None = None
+        self, checkpoint: Checkpoint, rank: RankInfo | None = None, gpu: torch.device | None = None
     ) -> None:
         self._checkpoint, self._gpu = checkpoint, gpu
         self._manifest = manifest = checkpoint.manifest

@@ -14,13 +14,13 @@ from orchestrator.libraries.hf_names import (
     base_name,
     base_names,
 )
+from orchestrator.libraries.meta_copy import make_base_twin, make_meta_twin
 from orchestrator.libraries.owners import (
     Loaded,
     base_of,
     has_adapters,
     library_of,
 )
-from orchestrator.libraries.twin import make_base_twin, make_meta_twin
 from orchestrator.restore.mismatches import Mismatches
 from orchestrator.state.module import ModuleState
 from orchestrator.tensors.pieces import Readable

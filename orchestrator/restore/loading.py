@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from orchestrator.control.progress import track_progress
-from orchestrator.control.rank import Rank
+from orchestrator.control.world import RankInfo
 from orchestrator.errors import reading
 from orchestrator.formats.ours.shard import SMALL_BYTES
 from orchestrator.libraries.merged_adapters import load_merge_state, tuner_layers
@@ -32,7 +32,7 @@ _BATCH = 32  # of small pieces, which one request mostly serves together
 _AHEAD = 16  # so that one slow read does not hold up the others
 
 
-def load(rank: Rank, targets: Targets, folder: Location, matched: Match) -> Loaded:
+def load(rank: RankInfo, targets: Targets, folder: Location, matched: Match) -> Loaded:
     tensors: list[tuple[str, torch.dtype | None, Pieces, Readable]] = []
     loaded = Loaded()
     for model in matched.models:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from orchestrator.control.rank import Rank
+from orchestrator.control.world import RankInfo
 from orchestrator.errors import CheckpointError, format_names, parsing, reading
 from orchestrator.export.selection import usual_model
 from orchestrator.formats.detect import is_ours, open_source
@@ -33,7 +33,7 @@ from orchestrator.storage import Location
 _OPTIMIZER_FILE = re.compile(r"(.*[-_])?optim(izer|_states)?([-_].*)?(\.(pt|pth|bin))?")
 
 
-def match(rank: Rank, targets: Targets, folder: Location, request: RestoreRequest) -> Match:
+def match(rank: RankInfo, targets: Targets, folder: Location, request: RestoreRequest) -> Match:
     wanted = skipping.without(targets, request.skip)
     with reading():
         if is_ours(folder) or not (folder.is_folder() or folder.is_file()):  # or was, until pruned
@@ -50,7 +50,7 @@ def match(rank: Rank, targets: Targets, folder: Location, request: RestoreReques
 
 
 def _match_ours(
-    rank: Rank, targets: Targets, checkpoint: Checkpoint, request: RestoreRequest
+    rank: RankInfo, targets: Targets, checkpoint: Checkpoint, request: RestoreRequest
 ) -> Match:
     checkpoint.open_ahead(rank.index)
     manifest, mismatches = checkpoint.manifest, Mismatches(request.strict)
@@ -87,7 +87,7 @@ def _is_sharded_as_saved(found: Match, checkpoint: Checkpoint) -> bool:
 
 
 def _match_foreign(
-    rank: Rank, targets: Targets, folder: Location, request: RestoreRequest
+    rank: RankInfo, targets: Targets, folder: Location, request: RestoreRequest
 ) -> Match:
     source, main_models = open_source(folder), targets.state.main_models
     models = dict(source.models)

@@ -8,14 +8,12 @@ from typing import NamedTuple
 from orchestrator.control import runner
 from orchestrator.control.dag import TRAINING, from_first_rank
 from orchestrator.control.plan import Plan, PlanBuilder, combine
-from orchestrator.control.rank import Rank
 from orchestrator.control.session import Session
-from orchestrator.control.world import FIRST
+from orchestrator.control.world import FIRST, RankInfo
 from orchestrator.errors import CheckpointError, DamageError, format_list
 from orchestrator.formats.ours.manifest import Uptime
 from orchestrator.formats.ours.run import MOST_REREADS, PRUNED_TOO_FAST, Attempt
-from orchestrator.memory.finding import Kept
-from orchestrator.restore.choosing import Choice, Memory, RestoreRequest, choose
+from orchestrator.restore.choosing import Choice, RestoreRequest, choose
 from orchestrator.restore.loading import apply, load
 from orchestrator.restore.match import Match, Restored
 from orchestrator.restore.matching import match
@@ -24,6 +22,7 @@ from orchestrator.restore.targets import arrive, transfer
 from orchestrator.run.writer import RunWriter
 from orchestrator.state.training_state import TrainingState
 from orchestrator.storage import Location
+from orchestrator.tiers.inventory import MemorySource, WholeSnapshot
 
 _OTHER_WAYS = (
     "Or restore one that `orchestrator list` shows off the current line by its path, or name a new "
@@ -39,18 +38,18 @@ class Result(NamedTuple):
     done: int  # the step that training has behind it
     restored: Restored | None
     notes: list[str]  # the warnings to give
-    snapshot: Kept | None = None
+    snapshot: WholeSnapshot | None = None
     committed: int = 0  # of those steps, the ones that storage has
     uptime: Uptime = Uptime()
 
 
 def choose_plan(
     call: str,
-    rank: Rank,
+    rank: RankInfo,
     writer: RunWriter,
-    memory: Memory | None,
+    memory: MemorySource | None,
     request: RestoreRequest,
-    tried: list[Kept | Attempt],
+    tried: list[WholeSnapshot | Attempt],
 ) -> Plan[Choice]:
     plan = PlanBuilder(call)
     choice = plan.step(choose, rank, writer, memory, request, tried, on=FIRST)
@@ -59,7 +58,7 @@ def choose_plan(
 
 def load_plan(
     call: str,
-    rank: Rank,
+    rank: RankInfo,
     state: TrainingState,
     folder: Location,
     request: RestoreRequest,
@@ -84,25 +83,34 @@ class Restorer:
     """A Checkpointer's restores. It remembers a failure, after which nothing may be saved."""
 
     def __init__(self, session: Session, writer: RunWriter) -> None:
-        self.has_failed = False
+        self._has_failed = False
         self._session, self._writer = session, writer
         self._is_overwritten = False  # some of the live state, by a load that did not finish
 
     def restore(
-        self, state: TrainingState, memory: Memory | None, request: RestoreRequest
+        self, state: TrainingState, memory: MemorySource | None, request: RestoreRequest
     ) -> Result:
-        self.has_failed = True
+        self._has_failed = True
         self._writer.hook.cancel_deletions()  # a rollback may want those
         result = self._load_best(state, memory, request)
-        self.has_failed = self._is_overwritten = False
+        state.accumulation.forget_steps()
+        self._has_failed = self._is_overwritten = False
         return result
 
+    def check_has_not_failed(self, call: str) -> None:
+        if self._has_failed:
+            raise CheckpointError(
+                f"{call}() is refused, since restore() has failed, and the model may be partly "
+                "overwritten. Restore again. To start over, build the model and a Checkpointer "
+                "anew."
+            )
+
     def _load_best(
-        self, state: TrainingState, memory: Memory | None, request: RestoreRequest
+        self, state: TrainingState, memory: MemorySource | None, request: RestoreRequest
     ) -> Result:
         session, rank, writer = self._session, self._session.rank, self._writer
         call = request.format_call(rank.disks)
-        faults: dict[Kept | Attempt, str] = {}
+        faults: dict[WholeSnapshot | Attempt, str] = {}
         while True:
             choosing = choose_plan(call, rank, writer, memory, request, [*faults])
             choice = runner.run(session, choosing)
@@ -142,8 +150,8 @@ class Restorer:
             return Result(0, loaded.restored, notes)
         own = None if choice.is_warm_start else loaded.manifest
         result = Result(done, loaded.restored, notes, None, done, own.uptime if own else Uptime())
-        parent, position = lineage.id if lineage else None, (choice.source_epoch + 1, 0)
-        if isinstance(snapshot := choice.candidate, Kept):
+        parent, position = lineage.id if lineage else None, (choice.source_generation + 1, 0)
+        if isinstance(snapshot := choice.candidate, WholeSnapshot):
             commit, restored = choice.committed, replace(loaded.restored, tier="memory")
             parent, position = commit.id if commit else snapshot.lineage.parent, snapshot.after
             committed = commit.step if commit else 0
@@ -166,10 +174,12 @@ def _passed_over(choice: Choice, faults: Iterable[str], request: RestoreRequest)
         )
 
 
-def _folder_of(candidate: Kept | Attempt | Location, memory: Memory | None, rank: Rank) -> Location:
-    if isinstance(candidate, Kept):
+def _folder_of(
+    candidate: WholeSnapshot | Attempt | Location, memory: MemorySource | None, rank: RankInfo
+) -> Location:
+    if isinstance(candidate, WholeSnapshot):
         assert memory
-        return candidate.folder(memory.keepers, rank.node)
+        return candidate.folder(memory.agents, rank.node)
     return candidate.folder if isinstance(candidate, Attempt) else candidate
 
 

@@ -1,1 +1,1 @@
-"""A run's life: opening it, its epochs and attempts, retention, and stopping."""
+"""A run's life: opening it, its generations and attempts, retention, and stopping."""

@@ -2,14 +2,15 @@
 
 import logging
 import time
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from operator import itemgetter
 from typing import NamedTuple, TypeVar
 
+from orchestrator.context import RankContext
 from orchestrator.control import runner
-from orchestrator.control.context import RankContext
 from orchestrator.control.dag import (
     ARRIVE,
     TRAINING,
@@ -19,26 +20,93 @@ from orchestrator.control.dag import (
     from_first_rank,
 )
 from orchestrator.control.plan import Plan, PlanBuilder, combine
-from orchestrator.control.rank import Rank
 from orchestrator.control.session import Session
-from orchestrator.control.world import FIRST, MAIN, World
-from orchestrator.errors import CheckpointError, describe, format_names, printable
+from orchestrator.control.world import FIRST, MAIN, RankInfo, World
+from orchestrator.errors import (
+    DECLARE,
+    CheckpointError,
+    CheckpointWarning,
+    describe,
+    format_names,
+    printable,
+)
 from orchestrator.formats.ours.run import CONTROL, Job, Run
-from orchestrator.run.experts import Samples, check_experts
-from orchestrator.storage import Location, new_token
+from orchestrator.storage import (
+    Address,
+    Location,
+    locate_for_writing,
+    new_token,
+    path_on_other_nodes,
+)
+from orchestrator.tiers.inventory import RunSettings
+from orchestrator.tiers.retention import Retention
+
+Digests = Mapping[tuple[str, str], str]  # by a key, and which piece of that tensor it is
 
 T = TypeVar("T")
-Prepare = Callable[[], tuple[T, "Introduction"]]
+Prepare = Callable[[RankInfo], tuple[T, "Introduction"]]
 
 log = logging.getLogger("orchestrator")
+
+
+class ExpertSamples(NamedTuple):
+    """The digests of a few of a rank's weights."""
+
+    experts: Digests
+    others: Digests
+
+
+def check_experts(reports: Mapping[int, ExpertSamples], context: DecisionContext) -> Decision[None]:
+    """Refuse experts that have one name on several ranks, and yet are not the same.
+
+    If other weights differ too, the ranks were seeded apart, and are yet to restore.
+    """
+    clash = _first_clash((rank, own.experts) for rank, own in reports.items())
+    if clash and not _first_clash((rank, own.others) for rank, own in reports.items()):
+        key, first, second = clash
+        raise CheckpointError(
+            f"ranks {first} and {second} have different experts under the name {key!r}. {DECLARE} "
+            "If you keep them equal yourself, declare them under the name that they have."
+        )
+    return Decision()
+
+
+def _first_clash(ranks: Iterable[tuple[int, Digests]]) -> tuple[str, int, int] | None:
+    seen: dict[tuple[str, str], tuple[int, str]] = {}
+    for rank, digests in sorted(ranks):
+        for piece, digest in digests.items():
+            first, known = seen.setdefault(piece, (rank, digest))
+            if known != digest:
+                return piece[0], first, rank
+    return None
+
+
+@dataclass(frozen=True)
+class StorageOptions:
+    """Where a run lies, and how its files are written."""
+
+    run: Location
+    elsewhere: str  # its path on other nodes
+    is_shared: bool
+    replicates: bool
+    reuses: bool
+
+    @classmethod
+    def parse(
+        cls, path: Address, is_shared: bool, replicate: bool, reuse: bool
+    ) -> "StorageOptions":
+        if replicate and is_shared:
+            raise CheckpointError("replicate=True is for node-local disks: shared_storage=False")
+        flags = bool(is_shared), bool(replicate), bool(reuse)
+        return cls(locate_for_writing(path), path_on_other_nodes(path), *flags)
 
 
 class Introduction(NamedTuple):
     """What a rank says of itself."""
 
-    samples: Samples
+    samples: ExpertSamples
     devices: str  # where its models are
-    cadences: tuple[int | None, ...]  # in steps, which each rank counts for itself
+    intervals: tuple[int | None, ...]  # in steps, which each rank counts for itself
     models: tuple[str, ...] = ()
 
 
@@ -55,7 +123,7 @@ class Probe(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Opened:
+class OpenedRun:
     mains: tuple[int, ...]  # as in `World`. Nodes may turn out to share a disk after all.
     folders: dict[str, str]  # the run's path, by node
     token: str
@@ -63,44 +131,52 @@ class Opened:
     elsewhere: str  # as rank 0 has it
     is_new: bool
 
+    def settings(
+        self, storage: StorageOptions, retention: Retention, has_hook: bool
+    ) -> RunSettings:
+        is_shared = storage.is_shared or not storage.run.is_node_local
+        return RunSettings(self.elsewhere, self.folders, is_shared, retention, self.job, has_hook)
+
 
 def open_run(
     context: RankContext,
-    world: World,
-    run: Location,
-    elsewhere: str,
+    storage: StorageOptions,
     timeout: float,
     prepare: Prepare[T],
-) -> tuple[Session, T, Opened]:
-    session = None
+) -> tuple[Session, T, OpenedRun]:
+    nodes, run, session = context.nodes, storage.run, None
+    world = World(nodes) if storage.is_shared else World.with_a_disk_per_node(nodes)
     try:
-        session = Session(context, world, str(run), timeout)
-        plan = open_plan(session.rank, run, elsewhere, timeout, prepare)
+        session = context.open_session(world, str(run), timeout)
+        plan = open_plan(session.rank, run, storage.elsewhere, timeout, prepare)
         prepared, opened = runner.run(session, plan)
         if opened.mains != world.mains:
             session.leave("has found that nodes share a disk")
-            session = Session(context, World(world.nodes, opened.mains), str(run), timeout)
+            session = context.open_session(World(world.nodes, opened.mains), str(run), timeout)
     except BaseException as error:
         reason = f"could not open the Checkpointer: {describe(error)}"
         if session:
             session.leave(reason)
         context.release(reason)
         raise
+    if storage.replicates and len(session.rank.world.disks) == 1 and context.rank == 0:
+        note = "replicate=True makes no copies, since all ranks write to the same disk"
+        warnings.warn(note, CheckpointWarning, stacklevel=4)
     return session, prepared, opened
 
 
 def open_plan(
-    rank: Rank, run: Location, elsewhere: str, timeout: float, prepare: Prepare[T]
-) -> Plan[tuple[T, Opened]]:
+    rank: RankInfo, run: Location, elsewhere: str, timeout: float, prepare: Prepare[T]
+) -> Plan[tuple[T, OpenedRun]]:
     """If `prepare` fails on one rank, it does on all. `elsewhere` is the run on other nodes."""
     plan = PlanBuilder(f"Checkpointer({rank.disks.format_path(run)})")
-    prepared = plan.step(prepare, name=ARRIVE, thread=TRAINING)
+    prepared = plan.step(prepare, rank, name=ARRIVE, thread=TRAINING)
     checked = plan.decide(check_ranks, prepared.map(itemgetter(1)))
     placed = plan.step(place_probe, run, on=MAIN, after=[checked])
     plan.on_end(partial(remove_probe, run), placed)
     probes = plan.decide(from_all_ranks, placed)
     found = plan.decide(from_all_ranks, plan.step(find_probe, rank, run, probes, timeout))
-    opened = plan.step(read_epoch, rank, run, elsewhere, probes, found, on=FIRST)
+    opened = plan.step(read_generation, rank, run, elsewhere, probes, found, on=FIRST)
     return plan.build(
         combine(lambda a, b: (a[0], b), prepared, plan.decide(from_first_rank, opened))
     )
@@ -108,7 +184,7 @@ def open_plan(
 
 def check_ranks(reports: Mapping[int, Introduction], context: DecisionContext) -> Decision[None]:
     for rank, own in reports.items():
-        if own.cadences != reports[0].cadences:
+        if own.intervals != reports[0].intervals:
             raise CheckpointError(
                 f"ranks 0 and {rank} differ in save_every or snapshot_every; give all the same"
             )
@@ -163,7 +239,7 @@ def remove_probe(run: Location, probe: Probe) -> None:
         probe.file_in(run).remove()
 
 
-def find_probe(rank: Rank, run: Location, probes: Mapping[int, Probe], timeout: float) -> int:
+def find_probe(rank: RankInfo, run: Location, probes: Mapping[int, Probe], timeout: float) -> int:
     """The first main rank whose probe this rank sees."""
     own = probes[rank.main]
     if not (own.file_in(run).wait_until_visible(timeout / 2) if own.is_placed else run.names()):
@@ -175,12 +251,16 @@ def find_probe(rank: Rank, run: Location, probes: Mapping[int, Probe], timeout: 
     return min([rank.main, *(m for m, probe in probes.items() if probe.file_in(run).name in seen)])
 
 
-def read_epoch(
-    rank: Rank, run: Location, elsewhere: str, probes: Mapping[int, Probe], found: Mapping[int, int]
-) -> Opened:
+def read_generation(
+    rank: RankInfo,
+    run: Location,
+    elsewhere: str,
+    probes: Mapping[int, Probe],
+    found: Mapping[int, int],
+) -> OpenedRun:
     mains = tuple(found[main] for main in rank.world.mains)
     folders = {rank.world.nodes[main]: probe.run for main, probe in probes.items()}
     pooled = Run(rank.disks.pool(run, folders, elsewhere))
-    job = Job(pooled.latest_epoch(), time.time_ns())
-    is_new = not job.epoch_seen and any(probe.is_first for probe in probes.values())
-    return Opened(mains, folders, probes[0].token, job, elsewhere, is_new)
+    job = Job(pooled.latest_generation(), time.time_ns())
+    is_new = not job.generation_seen and any(probe.is_first for probe in probes.values())
+    return OpenedRun(mains, folders, probes[0].token, job, elsewhere, is_new)

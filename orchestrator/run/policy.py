@@ -1,31 +1,80 @@
-"""A rank's part in deciding, alike with the others, whether to save and whether to stop."""
+"""How the ranks agree to save or to stop early: together, and at the same step."""
 
 import logging
-from collections.abc import Callable
-from typing import NoReturn, Protocol
+from collections.abc import Callable, Mapping
+from enum import IntEnum
+from typing import NamedTuple, NoReturn, Protocol
 
+from orchestrator.context import RankContext
 from orchestrator.control import runner
 from orchestrator.control.checks import Checks
-from orchestrator.control.context import RankContext
+from orchestrator.control.dag import ARRIVE, TRAINING, Decision, DecisionContext
+from orchestrator.control.plan import Plan, PlanBuilder
 from orchestrator.control.session import Session
-from orchestrator.control.stop import Cut
+from orchestrator.control.sync_point import RestartReason, Stop
 from orchestrator.formats.ours.manifest import Uptime
 from orchestrator.run.hooks import CommitHook
 from orchestrator.run.schedule import Due, Schedule
 from orchestrator.run.sigterm import Sigterm
-from orchestrator.run.stopping import Gradients, Restarting, Vote, vote_plan
 
 log = logging.getLogger("orchestrator")
 
 _MOST_WAITS = 1024  # for an optimizer that may never step
 
 
-class Accumulation(Protocol):
+class Restarting(BaseException):
+    """Ends a rank's function, after a save or a snapshot, so that the job can be placed again.
+
+    Like KeyboardInterrupt, it passes a training loop's `except Exception`.
+    """
+
+    def __init__(self, is_resize: bool) -> None:
+        super().__init__("the job is being placed again")
+        self.is_resize = is_resize
+
+
+class Gradients(IntEnum):
+    """What a rank's gradients mean for a save that is due. The highest of all ranks counts."""
+
+    USED = 0
+    PENDING = 1  # the save waits for the optimizer's step
+    NOT_WORTH_WAITING = 2
+
+
+class SyncState(NamedTuple):
+    """What a rank brings to a sync point, and what all ranks then agree on."""
+
+    should_stop: bool
+    due: Due | None = None
+    has_failed: bool = False  # the save in flight
+    hook_failure: str | None = None
+    gradients: Gradients = Gradients.USED
+
+
+def sync_plan(call: str, own: Callable[[], SyncState]) -> Plan[SyncState]:
+    plan = PlanBuilder(call)
+    return plan.build(plan.decide(_combine, plan.step(own, name=ARRIVE, thread=TRAINING)))
+
+
+def _combine(states: Mapping[int, SyncState], context: DecisionContext) -> Decision[SyncState]:
+    stop = context.memory(Stop)
+    stop.is_polled = True
+    stop.is_requested |= any(each.should_stop for each in states.values())
+    has_failed = any(each.has_failed for each in states.values())
+    gradients, first = max(each.gradients for each in states.values()), states[0]
+    return Decision(
+        SyncState(stop.is_requested, first.due, has_failed, first.hook_failure, gradients)
+    )
+
+
+class AccumulationView(Protocol):
     """See `state/accumulation.py`, which needs torch."""
 
     has_stepped: bool
 
     def is_pending(self) -> bool: ...
+
+    def is_in_step(self) -> bool: ...
 
     def has_overflowed(self) -> bool: ...
 
@@ -37,7 +86,7 @@ class Policy:
         context: RankContext,
         schedule: Schedule,
         hook: CommitHook,
-        accumulation: Accumulation,
+        accumulation: AccumulationView,
     ) -> None:
         self._session, self._context, self._hook = session, context, hook
         self._accumulation = accumulation
@@ -45,31 +94,33 @@ class Policy:
         self.schedule, self.sigterm = schedule, Sigterm.listen()
         self.is_stopped = False
         self.stop_step: int | None = None  # at which `settle` found the stop
-        self._checks = Checks(session, self._has_news)
+        self._checks = Checks(session, self._wants_sync)
 
-    def check(self, call: str, step: int, has_failed: bool) -> Vote:
-        """Like `vote`, but the ranks meet only if something is due, or one of them has news."""
+    def check(self, call: str, step: int, has_failed: bool) -> SyncState:
+        """Like `sync`, but the ranks meet only if something is due, or one of them wants to."""
         self.sigterm.is_polled = True
         by_steps = self.schedule.due(step, by_clock=False)
         due = self.schedule.due(step) if self._session.rank.index == 0 else by_steps
-        is_certain = bool(by_steps or self._waits)  # all ranks know of this vote
+        is_certain = bool(by_steps or self._waits)  # all ranks know of this sync point
         is_wanted = not is_certain and (due is not None or has_failed)
-        if self._checks.is_vote(call, is_wanted) or is_certain:
-            return self.vote(call, due, has_failed)
-        return Vote(self.is_stopped)
+        if self._checks.is_sync_point(call, is_wanted) or is_certain:
+            return self.sync(call, due, has_failed)
+        return SyncState(self.is_stopped)
 
-    def vote(self, call: str, due: Due | None = None, has_failed: bool = False) -> Vote:
+    def sync(self, call: str, due: Due | None = None, has_failed: bool = False) -> SyncState:
         """In the middle of gradient accumulation, nothing is due and nothing stops yet."""
 
-        def own() -> Vote:
-            return Vote(self._is_asked(), due, has_failed, self._hook.failure(), self._gradients())
+        def own() -> SyncState:
+            return SyncState(
+                self._is_asked(), due, has_failed, self._hook.failure(), self._gradients()
+            )
 
         self.sigterm.is_polled = True
-        agreed = runner.run(self._session, vote_plan(call, own))
+        agreed = runner.run(self._session, sync_plan(call, own))
         if (agreed.due or agreed.should_stop) and agreed.gradients is Gradients.PENDING:
             self._waits, self._accumulation.has_stepped = self._waits + 1, False
             # A failure can wait too, so that it does not cost the save.
-            return Vote(self.is_stopped)
+            return SyncState(self.is_stopped)
         if agreed.gradients is not Gradients.PENDING:
             self._waits = 0
         self.is_stopped = agreed.should_stop
@@ -98,13 +149,13 @@ class Policy:
     def uptime(self) -> Uptime:
         return self.schedule.uptime(self.is_stopped)
 
-    def end_attempt(self, cut: Cut) -> NoReturn:
+    def end_attempt(self, reason: RestartReason) -> NoReturn:
         self._context.has_stopped = self.sigterm.is_polled = True
-        raise Restarting(is_resize=cut is Cut.RESIZE)
+        raise Restarting(is_resize=reason is RestartReason.RESIZE)
 
     def _gradients(self) -> Gradients:
         own = self._accumulation
-        if not own.is_pending():
+        if not (own.is_pending() or own.is_in_step()):
             return Gradients.USED
         # Some loops have new gradients at every call, and must be saved all the same.
         is_overdue = (self._waits and own.has_stepped) or self._waits >= _MOST_WAITS
@@ -115,5 +166,5 @@ class Policy:
     def _is_asked(self) -> bool:
         return self.sigterm.is_received or self._context.is_preempted()
 
-    def _has_news(self) -> bool:
+    def _wants_sync(self) -> bool:
         return bool(self._hook.failure()) or (self._is_asked() and not self.is_stopped)

@@ -20,20 +20,15 @@ _UNTRIED_SECONDS = 6 * 3600  # the time to its first failure that a job is credi
 _BACKGROUND_SHARE = 0.1  # of the time in the background, what is taken to come out of training
 
 
-@dataclass
-class Cadence:
-    """By steps or by seconds. With neither, the interval follows from cost and failures."""
+@dataclass(frozen=True)
+class Interval:
+    """By steps or by seconds. With neither, it follows from the cost of saves and from failures."""
 
     steps: int | None = None
     seconds: float | None = None
-    last_step: int | None = None
-    since: int | None = None  # the step after which a multiple counts
-    last_at: float = 0.0
-    cost: float | None = None
-    is_busy: bool = False
 
     @classmethod
-    def parse(cls, name: str, value: Any) -> "Cadence":
+    def parse(cls, name: str, value: Any) -> "Interval":
         if value is None:
             return cls(seconds=math.inf)
         text = str(value.total_seconds()) + "s" if isinstance(value, timedelta) else str(value)
@@ -47,6 +42,17 @@ class Cadence:
             f"{name}={value!r} is not understood; give a whole number of steps from 1 up, a time "
             "such as '30s', '10min' or '1.5h', or 'auto'"
         )
+
+
+@dataclass
+class Cadence:
+    steps: int | None  # as in `Interval`, like the next
+    seconds: float | None
+    last_step: int | None = None
+    since: int | None = None  # the step after which a multiple counts
+    last_at: float = 0.0
+    cost: float | None = None
+    is_busy: bool = False
 
     def is_due(self, step: int, now: float, between_failures: float) -> bool:
         if step == self.last_step:
@@ -65,11 +71,11 @@ class Cadence:
 
 class Schedule:
     def __init__(
-        self, save_every: Any, snapshot_every: Any, clock: Callable[[], float] = time.monotonic
+        self, saves: Interval, snapshots: Interval, clock: Callable[[], float] = time.monotonic
     ) -> None:
         self._cadences: dict[Due, Cadence] = {
-            "save": Cadence.parse("save_every", save_every),
-            "snapshot": Cadence.parse("snapshot_every", snapshot_every),
+            "save": Cadence(saves.steps, saves.seconds),
+            "snapshot": Cadence(snapshots.steps, snapshots.seconds),
         }
         self._clock = clock
         self._began_at, self._failures = clock(), _restarts()

@@ -1,19 +1,23 @@
 """Turns SIGTERM into a request to stop, for jobs that ask for such requests."""
 
 import math
+import multiprocessing
 import os
 import signal
 import threading
 import time
+from contextlib import suppress
 from multiprocessing.util import register_after_fork
 from types import FrameType
 from typing import Any
 
-from orchestrator.run.loader_workers import detach_running_workers, detach_this_worker
+import psutil
 
 # How long a signal waits for a job that has never called `should_stop`.
 _TIMEOUT_SECONDS = 10.0
 _TORCHS = "torch.utils.data._utils.signal_handling"
+
+_WORKER_MODULES = ("torch.utils.data._utils.worker", "torchdata.stateful_dataloader.worker")
 
 
 class Sigterm:
@@ -126,3 +130,30 @@ os.register_at_fork(
 
 def _is_main_thread() -> bool:
     return threading.get_ident() == threading.main_thread().ident
+
+
+def detach_this_worker() -> None:
+    """If multiprocessing has just forked a loader's worker, take it out of the rank's group.
+
+    torchrun sends its SIGTERM to that whole group, and the rank may need more batches before it
+    saves. The workers keep their signal masks and handlers, and end once their rank has.
+    """
+    target = getattr(multiprocessing.current_process(), "_target", None)
+    if getattr(target, "__module__", None) in _WORKER_MODULES:
+        os.setpgid(0, 0)
+        threading.Thread(target=_end_with_the_rank, daemon=True).start()
+
+
+def _end_with_the_rank() -> None:
+    """torch's own watchdog leaves a worker that is stuck, or whose batch nobody reads."""
+    if rank := multiprocessing.parent_process():
+        rank.join()
+        os.killpg(0, signal.SIGKILL)
+
+
+def detach_running_workers() -> None:
+    """Detach the workers that were forked earlier, by the name that torch gives them."""
+    for child in multiprocessing.active_children():
+        with suppress(OSError, psutil.Error):  # it has ended, or was not forked
+            if child.pid and psutil.Process(child.pid).name() == "pt_data_worker":
+                os.setpgid(child.pid, 0)

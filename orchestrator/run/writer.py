@@ -1,4 +1,4 @@
-"""Begins, commits and prunes the checkpoints of one job, behind its epoch."""
+"""Begins, commits and prunes the checkpoints of one job, behind its generation."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from orchestrator.control.dag import Decision, DecisionContext, from_own_main
 from orchestrator.control.progress import track_progress
+from orchestrator.control.world import RankInfo
 from orchestrator.errors import CheckpointError
 from orchestrator.formats.ours.history import History, Record, Records
 from orchestrator.formats.ours.lineage import Lineage
@@ -16,8 +17,9 @@ from orchestrator.formats.ours.manifest import Metric, Uptime
 from orchestrator.formats.ours.run import MARK, Attempt, Job, Run
 from orchestrator.formats.ours.shard import checksum
 from orchestrator.run.hooks import CommitHook
-from orchestrator.run.retention import Retention, debris
+from orchestrator.run.opening import OpenedRun, StorageOptions
 from orchestrator.storage import Location
+from orchestrator.tiers.retention import Retention, incomplete
 
 _ALWAYS_REREAD = 16  # of the newest commits
 
@@ -35,7 +37,7 @@ class SaveRequest:
 class Begun(NamedTuple):
     """What a main rank has prepared. It holds no path, since those may differ by node."""
 
-    epoch: int
+    generation: int
     sequence: int
     step: int
     created: str
@@ -65,9 +67,11 @@ class Target:
         return self.attempt.folder
 
 
-def agree_on_epoch(reports: Mapping[int, Begun], context: DecisionContext) -> Decision[Begun]:
-    if len({begun.epoch for begun in reports.values()}) > 1:
-        raise CheckpointError("the nodes claimed different epochs: another job is using this run")
+def agree_on_generation(reports: Mapping[int, Begun], context: DecisionContext) -> Decision[Begun]:
+    if len({begun.generation for begun in reports.values()}) > 1:
+        raise CheckpointError(
+            "the nodes claimed different generations: another job is using this run"
+        )
     return from_own_main(reports, context)
 
 
@@ -88,9 +92,30 @@ class RunWriter:
     parent: str | None = None  # the id of the commit that was restored, or made last
     _sequence: int = 0
     _known: Records = field(default_factory=dict)
-    _epoch: int | None = None
-    _least_epoch: int = 1
+    _generation: int | None = None
+    _least_generation: int = 1
     _previous: Attempt | None = None
+
+    @classmethod
+    def of(
+        cls,
+        rank: RankInfo,
+        storage: StorageOptions,
+        opened: OpenedRun,
+        retention: Retention,
+        hook: CommitHook,
+    ) -> "RunWriter":
+        return cls(
+            Run(storage.run),
+            lambda: Run(rank.disks.pool(storage.run, opened.folders, storage.elsewhere)),
+            retention,
+            storage.reuses,
+            opened.job,
+            opened.token,
+            storage.replicates and len(rank.world.disks) > 1,
+            opened.folders,
+            hook,
+        )
 
     def __post_init__(self) -> None:
         self._lineage = Lineage.start(self.token)
@@ -119,16 +144,16 @@ class RunWriter:
         branch, self.parent = self.next_token(), parent
         self._lineage = restored.fork(branch) if restored else Lineage.start(branch)
 
-    def sort_after(self, epoch: int, sequence: int) -> None:
+    def sort_after(self, generation: int, sequence: int) -> None:
         """For what was restored from memory or from a copy, and so is not in the run's folder."""
-        if epoch > self.job.epoch_seen:
-            self._least_epoch = max(self._least_epoch, epoch)
+        if generation > self.job.generation_seen:
+            self._least_generation = max(self._least_generation, generation)
             self._sequence = max(self._sequence, sequence)
 
     def position(self, step: int, sequence: int) -> Target:
         """Where a snapshot stands among the run's checkpoints. It takes no storage to tell."""
-        epoch = max(self._epoch or self.job.epoch_seen + 1, self._least_epoch)
-        return Target(Attempt(epoch, sequence, step, self.run.folder), _now(), None)
+        generation = max(self._generation or self.job.generation_seen + 1, self._least_generation)
+        return Target(Attempt(generation, sequence, step, self.run.folder), _now(), None)
 
     def next_token(self) -> str:
         """A new name for an export or a branch, the same on every rank."""
@@ -136,13 +161,13 @@ class RunWriter:
         return self.token
 
     def begin(self, request: SaveRequest, small_files: Iterable[str]) -> Begun:
-        if not self._epoch or self._epoch < self._least_epoch:
-            self._epoch = self.run.claim_epoch(self.job, self._least_epoch)
-        self.run.check_not_superseded(self._epoch)
-        was_deleted = not self.run.has_epoch(self._epoch)
+        if not self._generation or self._generation < self._least_generation:
+            self._generation = self.run.claim_generation(self.job, self._least_generation)
+        self.run.check_not_superseded(self._generation)
+        was_deleted = not self.run.has_generation(self._generation)
         if was_deleted:
-            self.run.reclaim_epoch(self._epoch)
-        attempt = Attempt(self._epoch, request.sequence, request.step, self.run.folder)
+            self.run.reclaim_generation(self._generation)
+        attempt = Attempt(self._generation, request.sequence, request.step, self.run.folder)
         while self.damaged:
             self._known.clear()
             replace(self.damaged.pop(), run=self.run.folder).mark_damaged()
@@ -150,7 +175,7 @@ class RunWriter:
         history = History(self.run, self._known)
         attempts = history.attempts
         unseen = attempts[bisect_left(attempts, self._previous) if self._previous else 0 :]
-        for dead in track_progress(debris(unseen, before=attempt)):
+        for dead in track_progress(incomplete(unseen, before=attempt)):
             # With node-local disks, a manifest on any one node is a commit.
             if not replace(dead, run=self.pooled().folder).is_committed():
                 dead.delete()
@@ -160,7 +185,7 @@ class RunWriter:
         new = Record(attempt, request.lineage, metrics=request.metrics, link_group=attempt.name)
         source = self._link_source(history, new, request.lineage) if self.reuses else None
         return Begun(
-            self._epoch,
+            self._generation,
             request.sequence,
             request.step,
             _now(),
@@ -186,7 +211,7 @@ class RunWriter:
 
     def target(self, begun: Begun) -> Target:
         folder = self.run.folder
-        attempt = Attempt(begun.epoch, begun.sequence, begun.step, folder)
+        attempt = Attempt(begun.generation, begun.sequence, begun.step, folder)
         previous = folder / begun.previous if begun.previous else None
         return Target(
             attempt, begun.created, previous, begun.link_group, begun.notes, begun.link_depth
@@ -195,9 +220,11 @@ class RunWriter:
     def check_not_deleted(self, attempt: Attempt | None = None) -> None:
         """The run, or the folder of a save in flight."""
         if attempt and MARK not in attempt.folder.names():
-            self.run.check_not_superseded(attempt.epoch)
-            gone = attempt.folder if self.run.has_epoch(attempt.epoch) else self.run.folder
-        elif not attempt and self._epoch and not self.run.has_epoch(self._epoch):
+            self.run.check_not_superseded(attempt.generation)
+            gone = (
+                attempt.folder if self.run.has_generation(attempt.generation) else self.run.folder
+            )
+        elif not attempt and self._generation and not self.run.has_generation(self._generation):
             gone = self.run.folder
         else:
             return
@@ -207,7 +234,7 @@ class RunWriter:
         )
 
     def prune(self, committed: Target, held: Collection[str]) -> None:
-        self.run.check_not_superseded(committed.attempt.epoch)
+        self.run.check_not_superseded(committed.attempt.generation)
         # The newest and the best are why others may go, so those are read again each time.
         known, best = [*self._known.values()], self.retention.best
         for commit in (*known[-_ALWAYS_REREAD:], *(best.pick(known) if best else ())):
@@ -215,10 +242,12 @@ class RunWriter:
         history = History(self.run, self._known)
         self._known = {c.attempt.path: c for c in history.oldest_first() if not c.is_damaged}
         self.hook.cancel_deletions()
-        for expired in track_progress(self.retention.expired(history)):
-            is_held = expired.name in held or self.hook.delete_later(expired)
-            if not (is_held or self.run.hook_marker(expired.name).is_file()):
-                expired.delete()
+
+        def is_held(attempt: Attempt) -> bool:
+            return attempt.name in held or self.hook.delete_later(attempt)
+
+        for expired in track_progress(self.retention.deletable(history, is_held)):
+            expired.delete()
 
 
 def _is_sound(commit: Record) -> bool:

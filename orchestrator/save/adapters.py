@@ -30,7 +30,7 @@ class AdapterWeights:
     prompts: Mapping[str, Mapping[str, dict[str, Tensor]]] = field(default_factory=dict)
 
 
-class _Offer(NamedTuple):
+class _Share(NamedTuple):
     """One rank's share of an adapter's weight, in the dtype that the model runs in."""
 
     info: TensorInfo
@@ -53,18 +53,18 @@ def gather(capture: Capture, assignment: Assignment) -> AdapterWeights:
             info, dtype = weight.info, torch_dtype(weight.info.live_dtype)
             pieces = assignment.select(info.key, weight.pieces) if is_spread else weight.pieces
             copies = [(region, to_host(view).to(dtype)) for region, view in pieces]
-            mine.append(_Offer(info, adapters.places.get(info.key), copies))
+            mine.append(_Share(info, adapters.places.get(info.key), copies))
         shares = [(mine, adapters.merge_recipe if assignment.has_stages else None)]
-        if is_spread and not capture.scope.is_alone:
+        if is_spread and not capture.request.is_alone:
             shares *= dist.get_world_size()
             dist.all_gather_object(shares, shares[0])
         by_key = defaultdict(list)
-        for offer in (offer for offers, _ in shares for offer in offers):
-            by_key[offer.info.key].append(offer)
-        gathered |= {key: _join(offers) for key, offers in by_key.items()}
-        elsewhere = (offers[0] for key, offers in by_key.items() if key not in adapters.needed)
+        for share in (share for own, _ in shares for share in own):
+            by_key[share.info.key].append(share)
+        gathered |= {key: _join(parts) for key, parts in by_key.items()}
+        elsewhere = (parts[0] for key, parts in by_key.items() if key not in adapters.needed)
         others[name] = OtherStages(
-            {_place_of(offer): gathered[offer.info.key] for offer in elsewhere},
+            {_place_of(share): gathered[share.info.key] for share in elsewhere},
             [recipe for _, recipe in shares if recipe],
         )
     return AdapterWeights(gathered, others)
@@ -81,8 +81,8 @@ def prompt_forward(capture: Capture, weights: AdapterWeights) -> AdapterWeights:
     return replace(weights, prompts=prompts)
 
 
-def _join(offers: Sequence[_Offer]) -> Tensor:
-    info, pieces = offers[0].info, [piece for offer in offers for piece in offer.pieces]
+def _join(parts: Sequence[_Share]) -> Tensor:
+    info, pieces = parts[0].info, [piece for share in parts for piece in share.pieces]
     if fault := tiling_error(info.shape, [region for region, _ in pieces]):
         raise CheckpointError(f"the adapter's {info.name!r} is not whole: {fault}")
     whole = torch.empty(info.shape, dtype=torch_dtype(info.live_dtype), device="cpu")
@@ -94,9 +94,9 @@ def _join(offers: Sequence[_Offer]) -> Tensor:
     return whole
 
 
-def _place_of(offer: _Offer) -> tuple[str, str]:
-    if not offer.place:
+def _place_of(share: _Share) -> tuple[str, str]:
+    if not share.place:
         raise CheckpointError(
-            f"PEFT computes its file from {offer.info.name!r}, so every rank must hold that layer"
+            f"PEFT computes its file from {share.info.name!r}, so every rank must hold that layer"
         )
-    return offer.place
+    return share.place

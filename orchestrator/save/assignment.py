@@ -1,4 +1,4 @@
-"""Who writes which piece. Ranks offer what they hold, and the coordinator deals out replicas."""
+"""Who writes which piece. Ranks say what they hold, and the coordinator deals out replicas."""
 
 import itertools
 import pickle
@@ -14,20 +14,28 @@ from orchestrator.control.world import MAIN
 from orchestrator.errors import CheckpointError
 from orchestrator.formats.ours.catalog import Catalog, Layout
 from orchestrator.run.opening import check_models
-from orchestrator.save.offers import Held, Holders, Offer, has_stages, holdings
-from orchestrator.save.replicas import Digests, PieceId, any_differ
+from orchestrator.save.holders import (
+    Digests,
+    Held,
+    Holders,
+    PieceId,
+    RankPieces,
+    any_differ,
+    find_holders,
+    has_stages,
+)
 from orchestrator.tensors import dtypes
 from orchestrator.tensors.info import BUFFER, ParameterCount, TensorInfo, count
 from orchestrator.tensors.regions import Region
 
 T = TypeVar("T")
 
-SAVE, SNAPSHOT, EXPORT = "save", "snapshot", "export"  # what an offer may be for
+SAVE, SNAPSHOT, EXPORT = "save", "snapshot", "export"  # what a local plan may be for
 
 
-class Offering(NamedTuple):
+class Holdings(NamedTuple):
     purpose: str
-    offer: Offer | None  # None if it is as it was
+    pieces: RankPieces | None  # None if they are as they were
     digests: Digests
     models: tuple[str, ...] = ()
 
@@ -53,20 +61,19 @@ class Assignment:
         return [piece for piece in pieces if (key, piece[0]) in self.chosen]
 
 
-class Offers:
-    """A rank's side. While its pieces stay as they are, neither they nor the answer are sent."""
+class PlanCache:
+    """While a rank's pieces stay as they are, neither they nor the answer are sent."""
 
-    def __init__(self, purpose: str) -> None:
-        self.purpose = purpose
+    def __init__(self) -> None:
         self._held: Held | None = None
         self._assignment: Assignment | None = None
-        self._is_answered = False  # after a failure in between, the offer is made anew
+        self._is_answered = False  # after a failure in between, the pieces are sent anew
 
-    def make(self, held: Held) -> tuple[Offer | None, Assignment | None]:
-        """A new offer, or else the answer to the same one the last time."""
+    def make(self, held: Held) -> tuple[RankPieces | None, Assignment | None]:
+        """The pieces if they have changed, or else the last answer to them."""
         is_known = self._is_answered and held == self._held
         self._held, self._is_answered = held, False
-        return (None, self._assignment) if is_known else (Offer.of(held), None)
+        return (None, self._assignment) if is_known else (RankPieces.of(held), None)
 
     def accept(self, answer: Assignment | None) -> Assignment:
         """It may be called again with the same answer: each step that needs one does."""
@@ -78,7 +85,7 @@ class Offers:
 
 @dataclass
 class _Remembered:
-    offers: dict[int, Offer] = field(default_factory=dict)
+    pieces: dict[int, RankPieces] = field(default_factory=dict)
     checks: list[tuple[tuple[int, ...], tuple[PieceId, ...]]] = field(default_factory=list)
     may_differ: set[str] = field(default_factory=set)  # the keys among those of such tensors
     have_differed: bool = False
@@ -87,26 +94,26 @@ class _Remembered:
 
 
 class Assignments:
-    """The coordinator's side."""
+    """What the coordinator remembers of the ranks' pieces."""
 
     def __init__(self) -> None:
         self.by_purpose: dict[str, _Remembered] = defaultdict(_Remembered)
 
 
 def assign(
-    reports: Mapping[int, Offering], context: DecisionContext
+    reports: Mapping[int, Holdings], context: DecisionContext
 ) -> Decision[Assignment | None]:
-    """With no new offer from any rank, all keep their last assignments."""
+    """If no rank's pieces have changed, all keep their last assignments."""
     world = context.world
     check_models({rank: report.models for rank, report in reports.items()}, world)
     remembered = context.memory(Assignments).by_purpose[reports[0].purpose]
-    offers = {rank: report.offer for rank, report in reports.items() if report.offer}
+    changed = {rank: report.pieces for rank, report in reports.items() if report.pieces}
     remembered.have_differed |= any_differ(report.digests for report in reports.values())
-    if not offers and remembered.is_per_rank == remembered.have_differed:
+    if not changed and remembered.is_per_rank == remembered.have_differed:
         return Decision()
-    remembered.offers.update(offers)
+    remembered.pieces.update(changed)
     remembered.is_per_rank = is_per_rank = remembered.have_differed
-    held, deal = holdings(remembered.offers), _Deal(world.size, is_per_rank)
+    held, deal = find_holders(remembered.pieces), _Deal(world.size, is_per_rank)
     tensors = [(info, deal.layout_of(info, holders)) for info, holders in held]
     layouts = list(deal.layouts)
     remembered.may_differ |= {i.key for i, by in held if by.has_replicas and i.may_differ_by_rank}

@@ -12,9 +12,8 @@ from torch import Tensor
 from orchestrator.formats.containers.safetensors import Header
 from orchestrator.formats.ours.catalog import FILE_KINDS, slot_name
 from orchestrator.formats.ours.shard import PAGE_BYTES, TABLE, shard_header
-from orchestrator.save.files import BufferedShard, ShardFile, StreamedShard
-from orchestrator.save.replicas import PieceId
-from orchestrator.save.reuse import TURNS
+from orchestrator.save.files import TURNS, BufferedShard, ShardFile, StreamedShard
+from orchestrator.save.holders import PieceId
 from orchestrator.tensors.devices import HostBuffer, torch_dtype
 from orchestrator.tensors.info import TensorInfo
 from orchestrator.tensors.regions import Region
@@ -138,7 +137,7 @@ class BufferPool:
         return sum(buffer.host.size for buffer in self._buffers if buffer.host)
 
     def take(self, is_shared: bool) -> SnapshotBuffer:
-        """`is_shared` asks for memory that a keeper can hold."""
+        """`is_shared` asks for memory that a node agent can hold."""
         for buffer in self._buffers:
             if buffer.reclaim():
                 if buffer.is_shared or not is_shared:

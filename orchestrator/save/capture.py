@@ -8,14 +8,13 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from orchestrator.control.stop import Cut
 from orchestrator.errors import CheckpointError
 from orchestrator.libraries.merged_adapters import merge_state, scaling_state, tuner_layers
 from orchestrator.libraries.model_files import ModelFiles
-from orchestrator.libraries.owners import has_adapters, learns_prompts, writes_own_folder
-from orchestrator.save.admission import Admission, Arrival, Room
-from orchestrator.save.assignment import Assignment, Offering
-from orchestrator.save.replicas import PieceId, digests_of
+from orchestrator.libraries.owners import writes_own_folder
+from orchestrator.save.assignment import Assignment, Holdings, PlanCache
+from orchestrator.save.holders import PieceId, digests_of
+from orchestrator.save.planning import Capacity, LocalPlan
 from orchestrator.save.workspace import Workspace
 from orchestrator.state import codec, loaders
 from orchestrator.state.dicts import LiveDict
@@ -28,11 +27,10 @@ from orchestrator.tensors.devices import check_holds_values, fingerprint
 from orchestrator.tensors.info import MOMENT
 from orchestrator.tensors.live import LiveTensor
 from orchestrator.tensors.shares import Omitted, Shares
-from orchestrator.util.lease import Leased
 
 
-@dataclass
-class Scope:
+@dataclass(frozen=True)
+class CaptureRequest:
     """What one call captures: the whole training state or, for an export, the model `only`."""
 
     workspace: Workspace
@@ -40,37 +38,22 @@ class Scope:
     called_at: float
     step: int | None = None
     only: str | None = None
-    merged: str | None = None  # a model whose adapters the call will fold in
+    merges: bool = False  # whether the export will fold the model's adapters in
     overlap: bool = False
     omissible: Mapping[str, Shares] = field(default_factory=dict)  # frozen weights, by key
-    is_kept: bool = False  # whether keepers are to hold the snapshot
+    is_for_memory: bool = False  # whether the node's agent is to hold the snapshot
     is_signalled: bool = False
-    hook_failure: str | None = None  # this rank's, and after the arrival, rank 0's
-    measure_room: Callable[[], Room] | None = None
+    hook_failure: str | None = None
+    measure_capacity: Callable[[], Capacity] | None = None
     refusal: CheckpointError | None = None  # of an argument, for the first step to raise
-    # What the steps on the training thread leave for the caller:
-    cut: Cut | None = None
-    snapshot: Leased[Any] | None = None
 
-    def __post_init__(self) -> None:
-        workspace = self.workspace
-        try:
-            workspace.state.refresh()
-        except CheckpointError as error:  # the other ranks must hear of it
-            self.refusal = error
-        engines = [e for name, e in workspace.state.engines.items() if self.only in (None, name)]
-        self.is_alone = workspace.ranks == 1
-        self.offers = workspace.offers[self.purpose]
-        # These decide which steps the plan has.
-        adapted = [engine for engine in engines if has_adapters(engine.module)]
-        self.is_lazy = any(engine.is_lazy for engine in engines)
-        self.has_adapters = bool(adapted)
-        self.has_prompts = any(learns_prompts(engine.module) for engine in adapted)
-        self.has_budget = workspace.buffers.budget is not None
+    @property
+    def is_alone(self) -> bool:
+        return self.workspace.ranks == 1
 
-    def accept(self, admission: Admission) -> Assignment:
-        self.cut, self.hook_failure = admission.cut, admission.hook_failure
-        return self.offers.accept(admission.assignment)
+    @property
+    def plan_cache(self) -> PlanCache:
+        return self.workspace.plan_caches[self.purpose]
 
 
 @dataclass(frozen=True)
@@ -89,40 +72,40 @@ class Document:
 class Capture:
     """Its tensors are views of live memory, so it holds only while training waits."""
 
-    scope: Scope
+    request: CaptureRequest
     models: Models
     model_files: Mapping[str, ModelFiles]
     optimizers: list[OptimizerSet]
     tensors: list[LiveTensor]  # all that are to be saved
     documents: Mapping[str, Document]
-    arrival: Arrival
-    fingerprints: Mapping[PieceId, bytes]  # those that the offering has needed
+    local_plan: LocalPlan
+    fingerprints: Mapping[PieceId, bytes]  # those that the local plan has needed
     omitted: Omitted
     expected: Assignment | None  # the last one, if this rank's pieces are as they were
 
 
-def arrive(scope: Scope) -> Capture:
-    if scope.refusal:
-        raise scope.refusal
-    workspace, state = scope.workspace, scope.workspace.state
+def arrive(request: CaptureRequest) -> Capture:
+    if request.refusal:
+        raise request.refusal
+    workspace, state = request.workspace, request.workspace.state
     workspace.tokenizer.refresh()
-    only = scope.only
+    only = request.only
     if only is None:
         models = state.models(is_for_save=True)
     else:
         models = {only: state.model(only, is_for_save=True)}
     derived = {name: model.derived_tensors() for name, model in models.items()}
     files = {n: workspace.model_files(m, m.outline(derived[n])) for n, m in models.items()}
-    if scope.merged:
-        files[scope.merged].check_mergeable()
-    tensors = [t for n in models for t in _tensors_of(scope, models[n], derived[n], files[n])]
-    omissible = scope.omissible.keys() - {
+    if only and request.merges:
+        files[only].check_mergeable()
+    tensors = [t for n in models for t in _tensors_of(request, models[n], derived[n], files[n])]
+    omissible = request.omissible.keys() - {
         k for f in files.values() if f.adapters for k in f.adapters.needed
     }
     omitted = {live.info for live in tensors if live.info.key in omissible}
     tensors = [live for live in tensors if live.info not in omitted] if omitted else tensors
     frozen = {
-        f"{info.component}/{name}": (info.shape, scope.omissible[info.key])
+        f"{info.component}/{name}": (info.shape, request.omissible[info.key])
         for info in omitted
         for name in info.names
     }
@@ -130,39 +113,45 @@ def arrive(scope: Scope) -> Capture:
     if only is None:
         optimizers = state.optimizers(models)
         tensors += [live for optimizer in optimizers for live in optimizer.tensors()]
-        documents.update([*_documents_of(scope, models), *_documents(scope, optimizers)])
+        documents.update([*_documents_of(request, models), *_documents(request, optimizers)])
     for live in tensors:
         for _, view in live.pieces:
             check_holds_values(live.info.key, view)
     tensors = joined(tensors)
     held = [(live.info, tuple(region for region, _ in live.pieces)) for live in tensors]
-    offer, last = scope.offers.make(held)
-    whole, parts = _fingerprints(scope, tensors, last)
-    offering = Offering(scope.offers.purpose, offer, digests_of(whole, parts), tuple(models))
-    room = scope.measure_room() if offer and scope.measure_room else None
-    arrival = Arrival(offering, scope.is_signalled, room, scope.hook_failure)
+    pieces, last = request.plan_cache.make(held)
+    whole, parts = _fingerprints(request, tensors, last)
+    local_plan = LocalPlan(
+        Holdings(request.purpose, pieces, digests_of(whole, parts), tuple(models)),
+        request.is_signalled,
+        request.measure_capacity() if pieces and request.measure_capacity else None,
+        request.hook_failure,
+        state.count_steps(),
+    )
     prints = whole | parts
     return Capture(
-        scope, models, files, optimizers, tensors, documents, arrival, prints, frozen, last
+        request, models, files, optimizers, tensors, documents, local_plan, prints, frozen, last
     )
 
 
-def transfer(scope: Scope) -> Capture:
+def transfer(request: CaptureRequest) -> Capture:
     """For lazy devices, whose pieces are views of host copies."""
-    scope.workspace.state.fetch(scope.only)
+    request.workspace.state.fetch(request.only)
     try:
-        return arrive(scope)
+        return arrive(request)
     finally:
-        scope.workspace.state.drop_host_copies()
+        request.workspace.state.drop_host_copies()
 
 
 def _tensors_of(
-    scope: Scope, model: ModuleState, derived: list[LiveTensor], files: ModelFiles
+    request: CaptureRequest, model: ModuleState, derived: list[LiveTensor], files: ModelFiles
 ) -> list[LiveTensor]:
     if not (adapters := files.adapters):
         return [*model.weights, *derived]
     is_adapter_export = (
-        scope.only is not None and not scope.merged and not writes_own_folder(model.engine.module)
+        request.only is not None
+        and not request.merges
+        and not writes_own_folder(model.engine.module)
     )
     return [
         LiveTensor(w.info._replace(in_adapter=adapters.verbatim.get(w.info.key, ())), w.pieces)
@@ -178,8 +167,8 @@ def _extra_state(models: Models) -> Iterator[tuple[str, Document]]:
             yield f"module/{name}/{entry}", Document(_encode(value, f"{name}[{entry!r}]"))
 
 
-def _documents_of(scope: Scope, models: Models) -> Iterator[tuple[str, Document]]:
-    state = scope.workspace.state
+def _documents_of(request: CaptureRequest, models: Models) -> Iterator[tuple[str, Document]]:
+    state = request.workspace.state
     for name, model in models.items():
         for prefix, layer in tuner_layers(model.modules):
             if layer.merged_adapters:
@@ -188,13 +177,15 @@ def _documents_of(scope: Scope, models: Models) -> Iterator[tuple[str, Document]
             yield f"scaling/{name}", Document(codec.encode(scaling, f"the scaling of {name!r}"))
         for buffer, encoded in state.unsaved_buffers[name].encode(model.modules):
             yield f"buffer/{name}/{buffer}", Document(encoded)
-        are_alike = scope.is_alone or model.engine.broadcasts_buffers
+        are_alike = request.is_alone or model.engine.broadcasts_buffers
         if not are_alike and (own := state.own_buffers[name].changed(model.weights)):
             yield f"own_buffers/{name}", Document(codec.encode(own, name), belongs_to_rank=True)
 
 
-def _documents(scope: Scope, optimizers: list[OptimizerSet]) -> Iterator[tuple[str, Document]]:
-    for name, value in scope.workspace.state.documents(optimizers).items():
+def _documents(
+    request: CaptureRequest, optimizers: list[OptimizerSet]
+) -> Iterator[tuple[str, Document]]:
+    for name, value in request.workspace.state.documents(optimizers).items():
         packages = value.packages if isinstance(value, OptimizerSet) else ()
         with naming(f"the state_dict() of {(label := label_of(name))}"):
             state = value.state_dict()
@@ -203,7 +194,7 @@ def _documents(scope: Scope, optimizers: list[OptimizerSet]) -> Iterator[tuple[s
         yield name, Document(encoded, belongs_to_rank(value), isinstance(value, MainRankState))
         if isinstance(value, LiveDict) and (paths := value.never_replaced()):
             yield name.replace("state/", "in_place/", 1), Document(codec.encode(paths, label))
-        if layout := loaders.layout_of(value, scope.is_alone):
+        if layout := loaders.layout_of(value, request.is_alone):
             _, *rest = loaders.position_of(value, layout, state)
             position = codec.encode([[*layout], *rest], label)
             yield name.replace("state/", "position/", 1), Document(position)
@@ -218,18 +209,18 @@ def _encode(state: Any, label: str) -> codec.Encoded:
 
 
 def _fingerprints(
-    scope: Scope, tensors: list[LiveTensor], last: Assignment | None
+    request: CaptureRequest, tensors: list[LiveTensor], last: Assignment | None
 ) -> tuple[dict[PieceId, bytes], dict[PieceId, bytes]]:
     """Of the whole tensors and the parts that may differ from another rank's replica."""
     whole: dict[PieceId, bytes] = {}
     parts: dict[PieceId, bytes] = {}
-    if scope.is_alone or (last and last.is_per_rank):
+    if request.is_alone or (last and last.is_per_rank):
         return whole, parts
     for live in tensors:
         info = live.info
         # With overlap, moments are compared later, when it is too late to store both.
         is_spared = last and (
-            info.key not in last.replicated or (scope.overlap and info.role == MOMENT)
+            info.key not in last.replicated or (request.overlap and info.role == MOMENT)
         )
         for region, view in live.pieces if not is_spared and info.may_differ_by_rank else ():
             group = whole if region.size == info.shape else parts

@@ -6,17 +6,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from orchestrator.control.messages import Timeline
-from orchestrator.control.progress import track_progress
-from orchestrator.control.rank import Rank
-from orchestrator.errors import CheckpointError, format_names, printable
-from orchestrator.formats.ours.manifest import MANIFEST, Manifest
+from orchestrator.control.world import RankInfo
+from orchestrator.errors import format_names, printable
+from orchestrator.formats.ours.catalog import writer_of
+from orchestrator.formats.ours.manifest import Manifest
 from orchestrator.run.writer import Begun, RunWriter, SaveRequest, Target
 from orchestrator.save.reports import Collected, Committed, StoredFiles
 from orchestrator.save.snapshot import Snapshot
 from orchestrator.save.writing import SmallFiles
-from orchestrator.storage import Location
+from orchestrator.tiers import transfer
 from orchestrator.util.lease import Leased
-from orchestrator.util.threads import prefetch_map
 from orchestrator.util.units import format_size
 
 log = logging.getLogger("orchestrator")
@@ -36,7 +35,7 @@ def begin(writer: RunWriter, request: SaveRequest, leased: Leased[Snapshot]) -> 
 
 
 def commit(
-    rank: Rank,
+    rank: RankInfo,
     writer: RunWriter,
     request: SaveRequest,
     target: Target,
@@ -45,13 +44,13 @@ def commit(
 ) -> Committed:
     target.attempt.check_current()
     writer.check_not_deleted(target.attempt)
-    _check_and_sync(target.folder, contents)
     manifest = make_manifest(rank, target, contents, request, timeline)
     own = StoredFiles.join([contents.ranks.on_this_disk, contents.main.files])
     # The copies of another node's shards may be links too.
     if target.link_group is not None and (own.reused_bytes or writer.mirrors):
         manifest = replace(manifest, link_group=target.link_group, link_depth=target.link_depth)
-    target.attempt.commit(manifest)
+    shards = contents.ranks.on_this_disk.digests
+    transfer.commit(target.folder, manifest, shards, target.attempt.check_current)
     writer.parent = request.lineage.id
     writer.hook.add(target.attempt, request.lineage, manifest.metrics)
 
@@ -75,20 +74,22 @@ def _warnings(target: Target, manifest: Manifest) -> Iterator[str]:
         )
 
 
-def commit_to_scratch(rank: Rank, target: Target, contents: Contents) -> None:
+def commit_to_scratch(rank: RankInfo, target: Target, contents: Contents) -> None:
     """For an export alone. It is in no run, so there is no other job to fence."""
-    _check_and_sync(target.folder, contents)
-    (target.folder / MANIFEST).write_atomic(
-        make_manifest(rank, target, contents, None, {}).encode()
-    )
+    manifest = make_manifest(rank, target, contents, None, {})
+    transfer.commit(target.folder, manifest, contents.ranks.on_this_disk.digests)
 
 
 def make_manifest(
-    rank: Rank, target: Target, contents: Contents, request: SaveRequest | None, timeline: Timeline
+    rank: RankInfo,
+    target: Target,
+    contents: Contents,
+    request: SaveRequest | None,
+    timeline: Timeline,
 ) -> Manifest:
     manifest = Manifest(
         step=target.attempt.step,
-        epoch=target.attempt.epoch,
+        generation=target.attempt.generation,
         sequence=target.attempt.sequence,
         created=target.created,
         metrics={},
@@ -113,17 +114,11 @@ def make_manifest(
     )
 
 
-def _check_and_sync(folder: Location, contents: Contents) -> None:
-    shards = contents.ranks.on_this_disk.digests
-
-    def check(name: str) -> None:
-        file = folder / name
-        if not (file.wait_until_visible() and file.size() == shards[name].size):
-            raise CheckpointError(f"{file} was written, but is missing or cut short")
-
-    listed = folder.sizes()
-    unseen = (name for name, digest in shards.items() if listed.get(name) != digest.size)
-    for _ in track_progress(prefetch_map(check, unseen, folder.readers(1))):
-        pass
-    for parent in {(folder / name).parent for name in contents.main.files.digests}:
-        parent.sync()
+def mirror(rank: RankInfo, writer: RunWriter, target: Target, contents: Contents) -> None:
+    """With node-local disks, each takes a copy of another's shards before the commit."""
+    mains = list(rank.world.disks)
+    other = mains[mains.index(rank.index) - 1]
+    node, ranks = rank.world.nodes[other], rank.world.disks[other]
+    theirs = rank.disks.pool(writer.run.folder, {node: writer.folders[node]}) / target.attempt.name
+    shards = {n: digest for n, digest in contents.ranks.shards.items() if writer_of(n) in ranks}
+    transfer.copy(shards, theirs, target.folder, target.previous, verify=True)

@@ -9,8 +9,8 @@ from torch import Tensor
 from orchestrator.save.assignment import Assignment
 from orchestrator.save.buffer import LivePiece, SnapshotBuffer
 from orchestrator.save.capture import Capture
+from orchestrator.save.holders import PieceId
 from orchestrator.save.overlap import Samples, changed_too_soon, guarded_keys
-from orchestrator.save.replicas import PieceId
 from orchestrator.tensors.devices import StreamFence, copy_to_host, fingerprint, is_on_device
 from orchestrator.tensors.info import FROZEN
 
@@ -31,7 +31,7 @@ class Copier:
 
     def copy_ahead(self, capture: Capture) -> None:
         """While the ranks meet. Another rank's change may yet overturn the assignment."""
-        if capture.expected and not capture.scope.overlap:
+        if capture.expected and not capture.request.overlap:
             self._ahead = _copy(capture, capture.expected)
 
     def copy(self, capture: Capture, assignment: Assignment) -> Copy:
@@ -43,7 +43,7 @@ class Copier:
 
 
 def _copy(capture: Capture, assignment: Assignment) -> Copy:
-    workspace = capture.scope.workspace
+    workspace = capture.request.workspace
     workspace.step_guard.wait()  # a save that failed may still be copying
     pieces = [
         LivePiece(live.info, *piece)
@@ -51,7 +51,7 @@ def _copy(capture: Capture, assignment: Assignment) -> Copy:
         if not live.info.in_adapter
         for piece in assignment.select(live.info.key, live.pieces)
     ]
-    buffer = workspace.buffers.take(capture.scope.is_kept)
+    buffer = workspace.buffers.take(capture.request.is_for_memory)
     targets = buffer.make_room(pieces)
     return Copy(assignment, pieces, buffer, targets, _fill(capture, assignment, buffer, targets))
 
@@ -65,7 +65,7 @@ def _fill(
     """It also fingerprints replicas. With overlap, most of both is left for later."""
     checked = {piece for pieces in assignment.checks.values() for piece in pieces}
     views = {(t.info.key, region): view for t in capture.tensors for region, view in t.pieces}
-    guard, overlap = capture.scope.workspace.step_guard, capture.scope.overlap
+    guard, overlap = capture.request.workspace.step_guard, capture.request.overlap
     later = guarded_keys(capture.tensors, capture.optimizers, guard) if overlap else set()
     samples = Samples((p.info.key, p.view, target) for target, p in targets if p.info.key in later)
     fence = StreamFence(views.values())

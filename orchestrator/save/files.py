@@ -1,15 +1,19 @@
-"""The files of a checkpoint, on their way to storage."""
+"""A checkpoint's files on their way to storage, where an unchanged one is linked."""
 
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from orchestrator.control.progress import track_progress
+from orchestrator.errors import DamageError
 from orchestrator.formats.containers.safetensors import Header
 from orchestrator.formats.ours.shard import (
     PAGE_BYTES,
@@ -20,18 +24,25 @@ from orchestrator.formats.ours.shard import (
     digest_of,
     shard_header,
 )
-from orchestrator.save.reports import StoredFiles
 from orchestrator.state.codec import Encoded
+from orchestrator.storage import Location
 from orchestrator.storage.base import Bytes
-from orchestrator.storage.keeper import Extent, Extents
 from orchestrator.tensors.devices import dtype_name, flat_parts, raw_array
-from orchestrator.tensors.pieces import bytes_of
+from orchestrator.tensors.pieces import CHUNK_BYTES, bytes_of
+from orchestrator.tiers.memory import Extent
 from orchestrator.util.shared_memory import SharedMemory
 from orchestrator.util.threads import spawn
 
 # Both are multiples of the checksums' block size.
 _WRITE_BYTES = 32 << 20
 _STREAM_BYTES = 8 << 20
+
+# Damage to a shared file hits every checkpoint that has it, which is not worth a small saving.
+_MIN_LINK_BYTES = 256 << 10
+# Each save reads back one of so many parts of a linked shard, so rot is passed on no more often.
+TURNS = 8
+
+Stretch = tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -51,22 +62,24 @@ class SmallFile:
 
 @dataclass(frozen=True)
 class Packed:
-    """Whole files in memory that a keeper can open."""
+    """Whole files in memory that the node's agent can open."""
 
     memory: SharedMemory
-    files: Extents
+    offsets: Mapping[str, int]
+    digests: dict[str, FileDigest]
+
+    @classmethod
+    def of(cls, files: Mapping[str, SmallFile]) -> "Packed":
+        memory, offsets, end = SharedMemory.create(0), {}, 0
+        for name, file in files.items():
+            memory.write(end, file.data)
+            offsets[name], end = end, end + file.size
+        return cls(memory, offsets, {name: file.digest() for name, file in files.items()})
 
     @property
-    def stored(self) -> StoredFiles:
-        return StoredFiles({n: FileDigest(e.size, e.checksum) for n, e in self.files.items()})
-
-    def ranges(self) -> list[tuple[int, int]]:
-        """Those that the files take. Neighbours make one, to save on messages."""
-        ranges: list[tuple[int, int]] = []
-        for offset, size, _ in sorted(self.files.values()):
-            is_near = ranges and offset - ranges[-1][1] < PAGE_BYTES
-            ranges.append((ranges.pop()[0] if is_near else offset, offset + size))
-        return ranges
+    def extents(self) -> dict[str, Extent]:
+        memory, offsets = self.memory.reference, self.offsets.items()
+        return {name: Extent(memory, offset, self.digests[name].size) for name, offset in offsets}
 
 
 class ShardFile(ABC):
@@ -83,10 +96,10 @@ class ShardFile(ABC):
     @abstractmethod
     def digest(self) -> FileDigest: ...
 
-    def put(self, memory: SharedMemory, end: int) -> Extent:
-        """Have the whole file lie in `memory`, which is free from `end` on."""
+    def put(self, memory: SharedMemory, end: int) -> int:
+        """Have the whole file lie in `memory`, which is free from `end` on. Returns where."""
         memory.write(end, b"".join(self.chunks()))
-        return Extent(end, *self.digest())
+        return end
 
 
 class BufferedShard(ShardFile):
@@ -106,9 +119,9 @@ class BufferedShard(ShardFile):
     def digest(self) -> FileDigest:
         return digest_of(self.header, self._table.result())
 
-    def put(self, memory: SharedMemory, end: int) -> Extent:
+    def put(self, memory: SharedMemory, end: int) -> int:
         memory.write(self._offset + len(self._memory), self._table.result())
-        return Extent(self._offset, *self.digest())
+        return self._offset
 
     @cached_property
     def _table(self) -> Future[bytes]:
@@ -150,3 +163,43 @@ def state_shard(documents: Mapping[str, Encoded]) -> ShardFile:
         tensors |= {f"{index}:{name}": tensor for index, tensor in enumerate(encoded.tensors)}
     entries = ((name, dtype_name(t.dtype), tuple(t.shape)) for name, t in tensors.items())
     return StreamedShard(shard_header(entries), tensors)
+
+
+def store(
+    source: ShardFile | SmallFile, file: Location, earlier: Location | None, turn: int
+) -> bool:
+    """Returns whether `earlier` was linked, in place of writing. `turn` counts its links."""
+    # The earlier file may be pruned just now, and not all storage can link.
+    with suppress(OSError, DamageError):
+        is_worth_it = earlier and source.size >= _MIN_LINK_BYTES and earlier.size() == source.size
+        chunks = track_progress(source.chunks())
+        if earlier and is_worth_it and _agree(earlier, chunks, _to_compare(source, turn)):
+            earlier.link_to(file)
+            return True
+    file.write(track_progress(source.chunks()))
+    return False
+
+
+def _to_compare(source: ShardFile | SmallFile, turn: int) -> list[Stretch]:
+    """A shard's table has the hashes of the live bytes, and so stands for them all."""
+    if isinstance(source, SmallFile):
+        return [(0, source.size)]
+    start, stop = len(source.header.raw), source.header.slots[TABLE].start
+    low, high = (start + (stop - start) * (turn % TURNS + n) // TURNS for n in (0, 1))
+    # A changed file usually shows it in its first bytes, before anything is hashed.
+    return [(0, start + PAGE_BYTES), (low, high), (stop, source.size)]
+
+
+def _agree(file: Location, chunks: Iterable[Bytes], stretches: Sequence[Stretch]) -> bool:
+    scratch, offset = np.empty(CHUNK_BYTES, np.uint8), 0
+    for chunk in chunks:
+        live = np.frombuffer(chunk, np.uint8)
+        for start, stop in stretches:
+            low, high = max(start - offset, 0), min(stop - offset, len(live))
+            for at in range(low, high, CHUNK_BYTES):
+                part = live[at : min(at + CHUNK_BYTES, high)]
+                file.read_into(offset + at, (stored := scratch[: len(part)]).data)
+                if not np.array_equal(part, stored):
+                    return False
+        offset += len(live)
+    return True

@@ -1,6 +1,5 @@
 """Copies while training goes on. The optimizers' next step waits until the copy is done."""
 
-import gc
 import os
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -78,10 +77,11 @@ def _is_on_gpu(optimizer: Optimizer) -> bool:
 
 
 def _has_cuda_graphs() -> bool:
-    """torch keeps no list of them. This misses those that `gc.freeze` has hidden."""
-    kinds = (torch.cuda.CUDAGraph, *torch.cuda.CUDAGraph.__subclasses__())
-    # Not `gc.get_objects`: holding a tuple that another thread is building makes that thread fail.
-    return any(type(each) in kinds for each in gc.get_referrers(*kinds))
+    """torch keeps no list of them, but they leave a stream or a memory pool of their own behind."""
+    if torch.cuda.graph.default_capture_stream is not None:
+        return True
+    segments = torch.cuda.memory_snapshot() if torch.cuda.is_initialized() else []
+    return any(any(segment["segment_pool_id"]) for segment in segments)
 
 
 class StepGuard:

@@ -1,22 +1,21 @@
 """The plans of a save, a snapshot and an export. docs/architecture.md draws them."""
 
-from collections.abc import Callable
+from typing import NamedTuple
 
-from orchestrator.control.dag import ARRIVE, TRAINING, from_first_rank, from_own_main
+from orchestrator.control.dag import ARRIVE, TRAINING, from_first_rank, from_own_main, union_of_all
 from orchestrator.control.plan import TIMELINE, In, Output, Plan, PlanBuilder, combine
-from orchestrator.control.rank import Rank
-from orchestrator.control.world import FIRST, MAIN
+from orchestrator.control.world import FIRST, MAIN, RankInfo
 from orchestrator.errors import CheckpointError
 from orchestrator.export.plan import add_export, claim_staging
 from orchestrator.export.steps import ExportRequest
-from orchestrator.run.writer import RunWriter, SaveRequest, Target, agree_on_epoch
+from orchestrator.libraries.owners import has_adapters, learns_prompts
+from orchestrator.run.writer import RunWriter, SaveRequest, Target, agree_on_generation
 from orchestrator.save.adapters import AdapterWeights, gather, prompt_forward
-from orchestrator.save.admission import admit
-from orchestrator.save.capture import Scope, arrive, transfer
-from orchestrator.save.commit import Contents, begin, commit, commit_to_scratch
+from orchestrator.save.capture import CaptureRequest, arrive, transfer
+from orchestrator.save.commit import Contents, begin, commit, commit_to_scratch, mirror
 from orchestrator.save.copying import Copier
-from orchestrator.save.keeping import KeepRequest, copy, keep, seal
-from orchestrator.save.mirror import mirror
+from orchestrator.save.memory import MemoryRequest, commit_in_memory, hand_over, replicate
+from orchestrator.save.planning import GlobalPlan, make_global_plan
 from orchestrator.save.reports import (
     Outcome,
     Sealed,
@@ -33,25 +32,38 @@ from orchestrator.save.writing import (
     write_main,
     write_shards,
 )
+from orchestrator.state.frozen import FrozenWeights
 from orchestrator.storage import Location
 from orchestrator.util.lease import Leased
 
-KeepPlan = Callable[[str, Rank, Scope, RunWriter, KeepRequest], Plan[Outcome]]
+
+class SavePlan(NamedTuple):
+    """A plan, and what its steps on the training thread leave for the caller."""
+
+    steps: Plan[Outcome]
+    snapshot: Output[Leased[Snapshot]]
+    agreed: Output[GlobalPlan] | None
+
+
+class _Staged(NamedTuple):
+    snapshot: Output[Leased[Snapshot]]
+    agreed: Output[GlobalPlan]
+    unbuffered: Output[LiveShards] | None  # what a memory budget has no room for
 
 
 def save_plan(
     call: str,
-    rank: Rank,
-    scope: Scope,
+    rank: RankInfo,
+    wanted: CaptureRequest,
     writer: RunWriter,
     request: SaveRequest,
     export: ExportRequest | None,
-) -> Plan[Outcome]:
+) -> SavePlan:
     """Neither an export nor pruning can undo the commit."""
     plan = PlanBuilder(call, label=f"step-{request.step}")
-    snapshot, unbuffered = _add_snapshot(plan, rank, scope)
+    snapshot, agreed, unbuffered = _add_snapshot(plan, rank, wanted)
     begun = plan.step(begin, writer, request, snapshot, on=MAIN)
-    target = plan.decide(agree_on_epoch, begun).map(writer.target)
+    target = plan.decide(agree_on_generation, begun).map(writer.target)
     contents = _add_writes(plan, snapshot, unbuffered, target)
     copies = []
     if writer.mirrors:
@@ -67,66 +79,86 @@ def save_plan(
     outcome = plan.decide(share_outcome, committed)
     if writer.retention:
         plan.step(writer.prune, target, outcome.map(lambda outcome: outcome.held), on=MAIN)
-    return plan.build(outcome)
+    return SavePlan(plan.build(outcome), snapshot, agreed)
 
 
 def snapshot_plan(
-    call: str, rank: Rank, scope: Scope, writer: RunWriter, request: KeepRequest
-) -> Plan[Outcome]:
-    plan = PlanBuilder(call)
-    snapshot, _ = _add_snapshot(plan, rank, scope)
-    return plan.build(_add_keeping(plan, rank, writer, request, snapshot))
+    call: str,
+    rank: RankInfo,
+    source: CaptureRequest | Leased[Snapshot] | None,
+    writer: RunWriter,
+    request: MemoryRequest,
+) -> SavePlan:
+    """Puts a new snapshot into the memory tier, or that of a save, which is None if that failed.
+
+    For a save it is a call of its own, so that it ends however slow the storage is.
+    """
+    plan, agreed = PlanBuilder(call), None
+    if isinstance(source, CaptureRequest):
+        snapshot, agreed, _ = _add_snapshot(plan, rank, source)
+    else:
+        snapshot = plan.step(_check_taken, source, name=ARRIVE, thread=TRAINING)
+    adopted = plan.step(hand_over, rank, request, snapshot)
+    shards = plan.decide(collect, adopted.map(lambda adopted: adopted.report))
+    committed = plan.step(
+        commit_in_memory, rank, writer, request, snapshot, shards, TIMELINE, on=FIRST
+    )
+    copied = plan.decide(first_fault, plan.step(replicate, rank, request, snapshot, adopted))
+
+    def outcome(sealed: Sealed, without_copy: str | None) -> Outcome:
+        return Outcome(sealed.path, without_copy=without_copy or sealed.without_copy)
+
+    result = combine(outcome, plan.decide(from_first_rank, committed), copied)
+    return SavePlan(plan.build(result), snapshot, agreed)
 
 
-def keep_plan(
-    call: str, rank: Rank, scope: Scope, writer: RunWriter, request: KeepRequest
-) -> Plan[Outcome]:
-    """For the snapshot of a save. As a call of its own, it ends however slow the storage is."""
-    plan = PlanBuilder(call)
-    snapshot = plan.step(_snapshot_of, scope, name=ARRIVE, thread=TRAINING)
-    return plan.build(_add_keeping(plan, rank, writer, request, snapshot))
-
-
-def export_plan(call: str, rank: Rank, scope: Scope, export: ExportRequest) -> Plan[Outcome]:
+def export_plan(
+    call: str, rank: RankInfo, wanted: CaptureRequest, export: ExportRequest
+) -> SavePlan:
     """The ranks' pieces meet in a checkpoint in a scratch folder."""
     plan = PlanBuilder(call, label="export")
-    snapshot, unbuffered = _add_snapshot(plan, rank, scope)
+    snapshot, agreed, unbuffered = _add_snapshot(plan, rank, wanted)
 
     def scratch(_: object) -> Target:  # it asks the storage, which only a step may do
         return Target.scratch(export.staging.folder / f"checkpoint-{rank.main}")
 
-    wanted = snapshot.map(scratch).map(_folder_of)
-    claim = claim_staging(plan, rank, export, wanted, name="begin", after=snapshot)
+    folder = snapshot.map(scratch).map(_folder_of)
+    claim = claim_staging(plan, rank, export, folder, name="begin", after=snapshot)
     target = claim.map(scratch)  # it exists once the staging folder is claimed
     contents = _add_writes(plan, snapshot, unbuffered, target)
     committed = plan.step(commit_to_scratch, rank, target, contents, name="commit", on=MAIN)
     published = add_export(plan, rank, export, claim, target.map(_folder_of), after=committed)
-    return plan.build(plan.decide(from_own_main, published).map(Outcome))
+    return SavePlan(
+        plan.build(plan.decide(from_own_main, published).map(Outcome)), snapshot, agreed
+    )
 
 
 def _folder_of(target: Target) -> Location:
     return target.folder
 
 
-def _snapshot_of(scope: Scope) -> Leased[Snapshot]:
-    if not scope.snapshot:
+def _check_taken(snapshot: Leased[Snapshot] | None) -> Leased[Snapshot]:
+    if not snapshot:
         raise CheckpointError("the save has failed")
-    return scope.snapshot
+    return snapshot
 
 
-def _add_snapshot(
-    plan: PlanBuilder, rank: Rank, scope: Scope
-) -> tuple[Output[Leased[Snapshot]], Output[LiveShards] | None]:
-    """The steps that hold up training. Under a memory budget, some shards are left over."""
-    if scope.is_lazy:  # the pieces are known only once the device has run
-        capture = plan.step(transfer, scope, thread=TRAINING, collective=True)
+def _add_snapshot(plan: PlanBuilder, rank: RankInfo, wanted: CaptureRequest) -> _Staged:
+    """Add the steps that hold up training."""
+    engines = [
+        e for name, e in wanted.workspace.state.engines.items() if wanted.only in (None, name)
+    ]
+    adapted = [engine.module for engine in engines if has_adapters(engine.module)]
+    if any(engine.is_lazy for engine in engines):  # the pieces are known once the device has run
+        capture = plan.step(transfer, wanted, thread=TRAINING, collective=True)
     else:
-        capture = plan.step(arrive, scope, thread=TRAINING)
-    assignment = plan.decide(admit, capture.map(lambda c: c.arrival)).map(scope.accept)
+        capture = plan.step(arrive, wanted, thread=TRAINING)
+    agreed = plan.decide(make_global_plan, capture.map(lambda capture: capture.local_plan))
+    assignment = agreed.map(lambda agreed: wanted.plan_cache.accept(agreed.assignment))
     adapters: In[AdapterWeights] = AdapterWeights()
-    if scope.has_adapters:
+    if adapted:
         adapters = plan.step(gather, capture, assignment, thread=TRAINING, collective=True)
-    if scope.has_prompts:
+    if any(map(learns_prompts, adapted)):
         adapters = plan.step(prompt_forward, capture, adapters, thread=TRAINING, collective=True)
     copier = Copier()
     taken = plan.step(
@@ -134,26 +166,9 @@ def _add_snapshot(
     )
     plan.head_start(taken, copier.copy_ahead, capture)
     plan.decide(for_monitoring, taken.map(lambda taken: taken.paused))
-    unbuffered = taken.map(lambda taken: taken.unbuffered) if scope.has_budget else None
-    return taken.map(lambda taken: taken.snapshot), unbuffered
-
-
-def _add_keeping(
-    plan: PlanBuilder,
-    rank: Rank,
-    writer: RunWriter,
-    request: KeepRequest,
-    snapshot: Output[Leased[Snapshot]],
-) -> Output[Outcome]:
-    adopted = plan.step(keep, rank, request, snapshot)
-    shards = plan.decide(collect, adopted.map(lambda adopted: adopted.report))
-    sealed = plan.step(seal, rank, writer, request, snapshot, shards, TIMELINE, on=FIRST)
-    copied = plan.step(copy, rank, request, snapshot, adopted)
-
-    def outcome(record: Sealed, without_copy: str | None) -> Outcome:
-        return Outcome(record.path, without_copy=without_copy or record.without_copy)
-
-    return combine(outcome, plan.decide(from_first_rank, sealed), plan.decide(first_fault, copied))
+    has_budget = wanted.workspace.options.memory_budget is not None
+    unbuffered = taken.map(lambda taken: taken.unbuffered) if has_budget else None
+    return _Staged(taken.map(lambda taken: taken.snapshot), agreed, unbuffered)
 
 
 def _add_writes(
@@ -169,3 +184,10 @@ def _add_writes(
     shards = plan.decide(collect, plan.step(write_shards, snapshot, target, streamed))
     small_files = plan.step(write_main, snapshot, target, on=MAIN)
     return combine(Contents, shards, small_files)
+
+
+def frozen_plan(call: str, frozen: FrozenWeights, is_lazy: bool) -> Plan[None]:
+    """The ranks agree on the frozen weights that a save may leave out."""
+    plan = PlanBuilder(call)
+    changed = plan.step(frozen.check, name="check_frozen", thread=TRAINING, collective=is_lazy)
+    return plan.build(plan.decide(union_of_all, changed).map(frozen.give_up))

@@ -9,7 +9,7 @@ from orchestrator.errors import DECLARE, CheckpointError, format_ranks
 from orchestrator.formats.ours.manifest import NonFinite
 from orchestrator.formats.ours.shard import FileDigest
 from orchestrator.save.assignment import SAVE, Assignments
-from orchestrator.save.replicas import dissenters
+from orchestrator.save.holders import dissenters
 from orchestrator.tensors.shares import Omitted, digests_of
 
 
@@ -86,7 +86,7 @@ class Committed(NamedTuple):
 
 
 class Sealed(NamedTuple):
-    """By rank 0, once a snapshot is whole in the keepers' memory."""
+    """By rank 0, once a snapshot is whole in the agents' memory."""
 
     path: str
     step: int

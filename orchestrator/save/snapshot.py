@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 from torch import Tensor
 
-from orchestrator.control.rank import Rank
+from orchestrator.control.world import RankInfo
 from orchestrator.errors import CheckpointError
 from orchestrator.formats.ours.catalog import CATALOG, FILE_KINDS, shard_name
 from orchestrator.formats.ours.checkpoint import STATE
@@ -21,7 +21,7 @@ from orchestrator.save.assignment import Assignment
 from orchestrator.save.capture import Capture, Document
 from orchestrator.save.copying import Copier
 from orchestrator.save.files import Packed, ShardFile, SmallFile, state_shard
-from orchestrator.save.replicas import PieceId
+from orchestrator.save.holders import PieceId
 from orchestrator.save.reports import Paused, Scanned, StoredFiles, Written
 from orchestrator.state import codec
 from orchestrator.state.divergence import (
@@ -81,12 +81,13 @@ class Snapshot:
         return models
 
     def pack(self) -> Packed:
-        """Complete the shards where they lie, for a keeper."""
+        """Complete the shards where they lie, for the node's agent."""
         if not (self._host and (memory := self._host.shared)):
             raise CheckpointError("the state does not fit memory_budget; raise that, or use save()")
         # Only the state file has yet to be put there.
-        files = {name: shard.put(memory, self._host.size) for name, shard in self.shards.items()}
-        return Packed(memory, files)
+        shards = self.shards
+        offsets = {name: shard.put(memory, self._host.size) for name, shard in shards.items()}
+        return Packed(memory, offsets, {name: shard.digest() for name, shard in shards.items()})
 
     def report(self, shards: StoredFiles, stall: float, scanned: Scanned) -> Written:
         prints = self._copied.result()
@@ -147,11 +148,15 @@ class Taken(NamedTuple):
 
 
 def take_snapshot(
-    rank: Rank, capture: Capture, assignment: Assignment, adapters: AdapterWeights, copier: Copier
+    rank: RankInfo,
+    capture: Capture,
+    assignment: Assignment,
+    adapters: AdapterWeights,
+    copier: Copier,
 ) -> Taken:
-    scope, workspace = capture.scope, capture.scope.workspace
+    request, workspace = capture.request, capture.request.workspace
     _, pieces, buffer, copies, copied = copier.copy(capture, assignment)
-    for files in capture.model_files.values() if assignment.catalog and not scope.only else ():
+    for files in capture.model_files.values() if assignment.catalog and not request.only else ():
         files.rehearse()
     models = {name: (files, files.freeze_configs()) for name, files in capture.model_files.items()}
     streamed = buffer.streamed(pieces)
@@ -160,9 +165,9 @@ def take_snapshot(
     tensors += [(info, adapters.gathered[info.key]) for info in in_adapters]
     snapshot = Snapshot(
         assignment,
-        stall=time.monotonic() - scope.called_at,
+        stall=time.monotonic() - request.called_at,
         _rank=rank.index,
-        _purpose=scope.offers.purpose,
+        _purpose=request.purpose,
         _host=None if streamed else buffer.host,
         _buffered=buffer.buffered(),
         _tensors=tensors,
@@ -177,6 +182,5 @@ def take_snapshot(
     )
     unbuffered = {shard_name(rank.index, kind): shard for kind, shard in streamed.items()}
     live = [(i.key, view) for i, _, view in pieces if FILE_KINDS[i.role] in streamed]
-    scope.snapshot = leased = buffer.lend(snapshot)
-    paused = Paused(scope.step, snapshot.stall)
-    return Taken(leased, LiveShards(unbuffered, live, scope.called_at), paused)
+    paused = Paused(request.step, snapshot.stall)
+    return Taken(buffer.lend(snapshot), LiveShards(unbuffered, live, request.called_at), paused)

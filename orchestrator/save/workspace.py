@@ -1,34 +1,55 @@
 """What a rank reuses from one save to the next."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
+from orchestrator.control.world import RankInfo
+from orchestrator.errors import CheckpointError
 from orchestrator.libraries.model_files import ModelFiles, Outline
 from orchestrator.libraries.tokenizers import TokenizerFiles
-from orchestrator.save.assignment import EXPORT, SAVE, SNAPSHOT, Offers
+from orchestrator.run.opening import ExpertSamples, Introduction
+from orchestrator.save.assignment import EXPORT, SAVE, SNAPSHOT, PlanCache
 from orchestrator.save.buffer import BufferPool
 from orchestrator.save.overlap import StepGuard
+from orchestrator.state.experts import sample_experts
 from orchestrator.state.frozen import FrozenWeights
 from orchestrator.state.module import ModuleState
-from orchestrator.state.training_state import TrainingState
+from orchestrator.state.training_state import TrainingState, devices_of
+from orchestrator.util.units import parse_size
+
+
+@dataclass(frozen=True)
+class StagingOptions:
+    """How the live state is copied to the host."""
+
+    saves_frozen: bool = True
+    overlap: bool = False
+    memory_budget: int | None = None
+
+    @classmethod
+    def parse(cls, save_frozen: Any, overlap: Any, memory_budget: Any) -> "StagingOptions":
+        budget = None if memory_budget is None else parse_size(memory_budget)
+        return cls(bool(save_frozen), cls(memory_budget=budget).overlaps(overlap), budget)
+
+    def overlaps(self, wanted: bool | None) -> bool:
+        """Whether a call overlaps its copy with training, given its own argument."""
+        if wanted and self.memory_budget is not None:
+            raise CheckpointError("overlap=True needs a whole snapshot; leave out memory_budget")
+        return self.overlap if wanted is None else bool(wanted)
 
 
 class Workspace:
     def __init__(
-        self,
-        state: TrainingState,
-        tokenizer: Any,
-        budget: int | None,
-        ranks: int,
-        saves_frozen: bool,
+        self, state: TrainingState, tokenizer: Any, options: StagingOptions, ranks: int
     ) -> None:
-        self.state = state
-        self.ranks = ranks
-        self.frozen = None if saves_frozen else FrozenWeights(state)
+        self.state, self.options, self.ranks = state, options, ranks
+        self.frozen = None if options.saves_frozen else FrozenWeights(state)
         self.tokenizer = TokenizerFiles(tokenizer)
-        self.buffers = BufferPool(budget)
+        self.buffers = BufferPool(options.memory_budget)
         self.step_guard = StepGuard()
-        # Exports offer other tensors than saves do, and a snapshot may overtake a save.
-        self.offers = {purpose: Offers(purpose) for purpose in (SAVE, SNAPSHOT, EXPORT)}
+        # An export has other tensors than a save, and a snapshot may overtake a save.
+        self.plan_caches = {purpose: PlanCache() for purpose in (SAVE, SNAPSHOT, EXPORT)}
         self._model_files: dict[str, ModelFiles] = {}
 
     def model_files(self, model: ModuleState, outline: Outline) -> ModelFiles:
@@ -36,3 +57,30 @@ class Workspace:
         if model.name not in known or not known[model.name].describes(model.engine.module, outline):
             known[model.name] = ModelFiles(model.engine.module, outline)
         return known[model.name]
+
+    def watch_optimizers(self) -> None:
+        for optimizer in self.state.torch_optimizers if self.options.overlap else ():
+            self.step_guard.watch(optimizer)  # before the first steps make CUDA graphs
+        self.state.watch_gradients()
+
+    def close(self) -> None:
+        self.step_guard.remove()
+        self.state.accumulation.close()
+
+
+def open_workspace(
+    model: Any,
+    optimizer: Any,
+    state: Mapping[str, Any] | None,
+    tokenizer: Any,
+    options: StagingOptions,
+    intervals: tuple[int | None, ...],
+    rank: RankInfo,
+) -> tuple[Workspace, Introduction]:
+    """The first step of opening a Checkpointer. It refuses what a save would refuse."""
+    given = TrainingState(model, optimizer, {} if state is None else state)
+    models = given.inspect().values()
+    samples = ExpertSamples(*sample_experts(models, rank.index))
+    own = Introduction(samples, devices_of(models), intervals, (*given.engines,))
+    to_write = tokenizer if rank.index == rank.main else None
+    return Workspace(given, to_write, options, rank.world.size), own

@@ -7,9 +7,8 @@ from functools import partial
 
 from orchestrator.formats.ours.manifest import NonFinite
 from orchestrator.run.writer import Target
-from orchestrator.save.files import ShardFile, SmallFile
+from orchestrator.save.files import ShardFile, SmallFile, store
 from orchestrator.save.reports import StoredFiles, Written
-from orchestrator.save.reuse import store
 from orchestrator.save.snapshot import LiveShards, Snapshot
 from orchestrator.state.divergence import find_non_finite
 from orchestrator.tensors.info import ParameterCount

@@ -1,6 +1,7 @@
 """Tells whether training is between a backward pass and the optimizer's step that will use it."""
 
 import operator
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
@@ -30,7 +31,7 @@ class Accumulation:
         self._engines = list(engines)
         wanted = {each for given in optimizers for each in _stepped_by(given)}
         for optimizer in self._watchers.keys() - wanted:
-            self._watchers.pop(optimizer).hook.remove()
+            self._watchers.pop(optimizer).close()
         for optimizer in wanted - self._watchers.keys():
             self._watchers[optimizer] = _Watcher(optimizer, self._after_eager_step)
         # A scaler that was updated with no step has skipped one. Each update makes a new dict.
@@ -53,6 +54,20 @@ class Accumulation:
 
     def is_pending_in_engine(self) -> bool:
         return any(engine.holds_gradients() for engine in self._engines)
+
+    def is_in_step(self) -> bool:
+        """A step that has raised stays open, but the `except` block may save."""
+        return any(w.is_in_step for w in self._watchers.values()) and sys.exception() is None
+
+    def take_steps(self) -> int | None:
+        """The most that an optimizer has made since the last time."""
+        steps = max((watcher.steps for watcher in self._watchers.values()), default=None)
+        self.forget_steps()
+        return steps
+
+    def forget_steps(self) -> None:
+        for watcher in self._watchers.values():
+            watcher.is_in_step, watcher.steps = False, 0
 
     def has_overflowed(self) -> bool:
         """It is the only sign of a skipped step if we were not given the scaler."""
@@ -80,8 +95,16 @@ class _Watcher:
         self._optimizer, self._after_eager_step = optimizer, after_eager_step
         # A step that is replayed from a CUDA graph runs no hook.
         self._may_be_replayed = any(group.get("capturable") for group in optimizer.param_groups)
-        self.hook = optimizer.register_step_post_hook(self._after_step)
+        self.is_in_step, self.steps = False, 0
+        self._hooks = (
+            optimizer.register_step_pre_hook(self._before_step),
+            optimizer.register_step_post_hook(self._after_step),
+        )
         self.mark_used()
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
 
     def mark_used(self) -> None:
         self._used = [_UsedGradient(each) for each in self._samples()]
@@ -95,10 +118,15 @@ class _Watcher:
         # To read a value on XLA would run the graph early.
         return any(each.device.type == "xla" or _values_of(each).any() for each in new)
 
+    def _before_step(self, *_: object) -> None:
+        self.is_in_step = True
+
     def _after_step(self, *_: object) -> None:
+        self.is_in_step = False
         self.has_stepped, self.was_compiled = True, torch.compiler.is_compiling()
         self._may_be_replayed = not self.was_compiled and is_capturing()
-        if not self.was_compiled:  # weak references would break the graph
+        if not self.was_compiled:  # weak references would break the graph, and a count recompile it
+            self.steps += 1
             self._after_eager_step()
 
     def _samples(self) -> Iterator[Tensor]:

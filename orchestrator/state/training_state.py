@@ -1,5 +1,6 @@
 """Everything that a Checkpointer was given, sorted into models, optimizers and the rest."""
 
+import signal
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from itertools import chain
@@ -99,6 +100,16 @@ class TrainingState:
         entries = given.values() if isinstance(given, Mapping) else [given]
         optimizers = [*tree_leaves([*entries]), *in_state]
         self.accumulation.watch(self.engines.values(), optimizers, state.values())
+
+    def count_steps(self) -> int | None:
+        """The optimizer's steps since the last save, if the ranks must compare them.
+
+        A program's signal handler may save before the step on one rank, and after it on another.
+        Replicas would then be seen to differ, but shards would not.
+        """
+        steps = self.accumulation.take_steps()
+        is_sharded = any(e.is_sharded and not e.steps_together for e in self.engines.values())
+        return steps if is_sharded and _has_own_signal_handler() else None
 
     def inspect(self) -> Models:
         """On opening: refuse what a save would refuse, and take a first look at the buffers."""
@@ -276,3 +287,9 @@ def _check_hooks_on_wrappers(name: str, model: nn.Module) -> None:
                 "run. Register them on the module that it wraps, or drop those that only strip the "
                 "wrapper's prefix."
             )
+
+
+def _has_own_signal_handler() -> bool:
+    handlers = filter(callable, map(signal.getsignal, signal.valid_signals()))
+    packages = {str(getattr(each, "__module__", "")).partition(".")[0] for each in handlers}
+    return bool(packages - {"_signal", "orchestrator", "ray", "torch"})

@@ -101,7 +101,7 @@ class LocalPath(Location):
         os.link(self.path, target.path)
 
     def holding(self, names: Iterable[str]) -> Location:
-        return _Holding(self.path, files=_OpenFiles((self / name).path for name in names))
+        return _OpenFolder(self.path, files=_OpenFiles((self / name).path for name in names))
 
     def sync(self) -> None:
         try:
@@ -176,7 +176,7 @@ def _close_all(descriptors: dict[str, int]) -> None:
 
 
 @dataclass(frozen=True, repr=False)
-class _Holding(LocalPath):
+class _OpenFolder(LocalPath):
     files: _OpenFiles = field(default_factory=_OpenFiles, compare=False)
 
     def size(self) -> int:

@@ -34,7 +34,7 @@ def trace(function: Conversion, inputs: Mapping[str, Readable]) -> dict[str, Rea
     outputs = {}
     for name, result in results.items():
         _, readable, needs = tracer.seen.get(id(result), (None, None, set(inputs)))
-        call = _Call(function, inputs)
+        call = _TracedCall(function, inputs)
         outputs[name] = readable or Computed(
             call, name, frozenset(needs), dtype_name(result.dtype), tuple(result.shape)
         )
@@ -42,7 +42,7 @@ def trace(function: Conversion, inputs: Mapping[str, Readable]) -> dict[str, Rea
 
 
 @dataclass(frozen=True)
-class _Call:
+class _TracedCall:
     function: Conversion
     inputs: Mapping[str, Readable]
 
@@ -63,7 +63,7 @@ class _Call:
 class Computed:
     """Reading it calls the function on whole tensors."""
 
-    call: _Call
+    call: _TracedCall
     name: str
     needs: frozenset[str]  # the inputs that it depends on
     dtype: str

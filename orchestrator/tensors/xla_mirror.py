@@ -22,7 +22,7 @@ _CUT_UP = (ShardingType.TILED, ShardingType.PARTIAL)
 
 
 @dataclass
-class _Copy:
+class _HostCopy:
     tensor: Tensor
     like: Tensor  # whose sharding it must have on the device
     blocks: dict[Box, Tensor]  # each as its device holds it, with padding at the far ends
@@ -38,14 +38,16 @@ class Mirror:
         cut_up = [t for t in tensors if _XLAC._get_xla_sharding_type(t) in _CUT_UP]
         whole = [t for t in tensors if _XLAC._get_xla_sharding_type(t) not in _CUT_UP]
         self._copies = {
-            id(tensor): _Copy(tensor, tensor, {Box.whole(tuple(tensor.shape)): host.detach()}, {})
+            id(tensor): _HostCopy(
+                tensor, tensor, {Box.whole(tuple(tensor.shape)): host.detach()}, {}
+            )
             for tensor, host in zip(whole, _XLAC._xla_get_cpu_tensors(whole), strict=True)
         }
         if not cut_up:
             return
         shards, places = _XLAC._get_local_shards, _XLAC._get_local_shard_replica_and_indices
         for tensor, data, where in zip(cut_up, shards(cut_up), places(cut_up), strict=True):
-            copy = self._copies[id(tensor)] = _Copy(tensor, tensor, {}, {})
+            copy = self._copies[id(tensor)] = _HostCopy(tensor, tensor, {}, {})
             for (block, device), (_, slices) in zip(data, where, strict=True):
                 box = Box(tuple(s.start for s in slices), tuple(s.stop - s.start for s in slices))
                 copy.blocks.setdefault(box, block.detach())

@@ -36,6 +36,12 @@ def parse_duration(name: str, value: Any) -> float:
     )
 
 
+def parse_timeout(name: str, value: Any) -> float:
+    if not (seconds := parse_duration(name, value)):
+        raise CheckpointError(f"{name} must be above 0 seconds, not {value!r}")
+    return seconds
+
+
 def parse_size(size: int | str) -> int:
     """`5GB` and `1.5gb` count in thousands, `500 MiB` in 1,024s, and a bare number is bytes."""
     count = 0

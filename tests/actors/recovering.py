@@ -12,7 +12,7 @@ import torch.distributed as dist
 from helpers import eventually, fill, filled, value_of
 
 import orchestrator
-from orchestrator.control.context import RankContext
+from orchestrator.context import RankContext
 from orchestrator.util.threads import spawn
 
 
@@ -79,9 +79,8 @@ def kept_in(folder):
     return int((folder / "kept").read_text()) if (folder / "kept").exists() else 0
 
 
-def link_by_ray():
-    """A rank's own link is a socket. This one holds the coordinator's handle."""
-    return RankContext.active().keepers.request.__self__
+def coordinator_actor():
+    return RankContext.active().agents.request.__self__.coordinator
 
 
 def our_actors(root=None):
@@ -90,6 +89,6 @@ def our_actors(root=None):
     for process in psutil.Process(root).children(recursive=True):
         with suppress(psutil.Error, IndexError):
             kind = process.cmdline()[0].removeprefix("ray::").partition(".")[0]
-            if kind in ("Rank", "Standby", "Keeper", "Coordinator"):
+            if kind in ("Rank", "Standby", "NodeAgent", "Coordinator"):
                 found.setdefault(kind, []).append(process)
     return found

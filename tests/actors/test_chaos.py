@@ -15,10 +15,10 @@ import ray
 import torch
 import torch.distributed as dist
 import xxhash
+from agents import flip_byte_in
 from helpers import eventually
-from keepers import flip_byte_in
 from nodes import cluster_in
-from recovering import link_by_ray, our_actors
+from recovering import coordinator_actor, our_actors
 
 import orchestrator
 
@@ -29,8 +29,8 @@ HANG_SECONDS = 150
 # How often each kind comes, after once in this order. A pause is a SIGSTOP within the time-out.
 KINDS = {
     "kill rank": 22,
-    "kill keeper": 8,
-    "flip keeper": 6,
+    "kill agent": 8,
+    "flip agent": 6,
     "kill standby": 6,
     "kill node": 7,
     "kill recovery": 8,
@@ -38,7 +38,7 @@ KINDS = {
     "stop rank": 5,
     "kill coordinator": 7,
     "kill nodes": 3,
-    "stop keeper": 4,
+    "stop agent": 4,
     "stop standby": 4,
     "stop coordinator": 3,
     "stop node": 3,
@@ -77,7 +77,7 @@ def train(folder):
     with orchestrator.Checkpointer(
         folder / "run", run.model, run.optimizer, **options
     ) as checkpoints:
-        coordinator = link_by_ray().coordinator.__ray_call__.remote(lambda _: os.getpid())
+        coordinator = coordinator_actor().__ray_call__.remote(lambda _: os.getpid())
         node = ray.get_runtime_context().get_node_id()
         note("opened", pid=os.getpid(), node=node, coordinator=ray.get(coordinator))
         first = step = checkpoints.restore()
@@ -145,8 +145,10 @@ class Striker:
             pids = [p.pid for raylet in raylets for p in (raylet, *raylet.children(recursive=True))]
         elif action == "flip":
             self.flip_a_byte(ranks[0]["node"])
-        elif target in ("keeper", "standby"):
-            self.send([self.one_of([target.title()], ranks)], number)
+        elif target in ("agent", "standby"):
+            self.send(
+                [self.one_of([{"agent": "NodeAgent", "standby": "Standby"}[target]], ranks)], number
+            )
             if self.rng.random() < 0.5:
                 return  # otherwise a rank goes too, just when that one would be needed
         if action == "pause":
@@ -154,14 +156,14 @@ class Striker:
             time.sleep(TIMEOUT / 4)
             self.send(pids, signal.SIGCONT)
             return
-        self.send(pids, signal.SIGKILL if target in ("keeper", "standby") else number)
+        self.send(pids, signal.SIGKILL if target in ("agent", "standby") else number)
         self.struck |= {rank["pid"] for rank in ranks}
         if target == "recovery":  # and then one of those that are to bring the job back
             time.sleep(self.rng.choice([0.5, 3]) * self.rng.random())
-            self.send([self.one_of(["Rank", "Standby", "Keeper"], ranks)], signal.SIGKILL)
+            self.send([self.one_of(["Rank", "Standby", "NodeAgent"], ranks)], signal.SIGKILL)
         self.wait_for_ranks()
         # A byte that flips before the copy is made spoils both, and then storage may be the newest.
-        is_in_memory = target in ("rank", "keeper", "standby", "coordinator") and action != "flip"
+        is_in_memory = target in ("rank", "agent", "standby", "coordinator") and action != "flip"
         if has_settled and is_in_memory:
             self.wait_for("committed")
             assert events(self.folder, 0, "restored")[-1]["tier"] == "memory", kind
@@ -183,11 +185,11 @@ class Striker:
 
     def flip_a_byte(self, node):
         def name():
-            return [name for name in ray.util.list_named_actors() if f"keeper-{node[:8]}" in name]
+            return [name for name in ray.util.list_named_actors() if f"agent-{node[:8]}" in name]
 
-        keeper, where = ray.get_actor(*eventually(name)), (self.rng.randrange(2), self.rng.random())
+        agent, where = ray.get_actor(*eventually(name)), (self.rng.randrange(2), self.rng.random())
         with suppress(ValueError):  # it holds nothing yet
-            ray.get(keeper.answer.remote(flip_byte_in, *where))
+            ray.get(agent.__ray_call__.remote(lambda own: flip_byte_in(own._agent.memory, *where)))
 
     def send(self, pids, number):
         for pid in pids:

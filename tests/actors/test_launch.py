@@ -5,7 +5,6 @@ import os
 import sys
 import threading
 import time
-from dataclasses import replace
 from unittest.mock import patch
 
 import numpy as np
@@ -14,11 +13,10 @@ import ray
 import torch
 import torch.distributed as dist
 from helpers import eventually, filled
-from recovering import link_by_ray
+from recovering import coordinator_actor
 
 import orchestrator
 from orchestrator.actors import cluster
-from orchestrator.control.context import RankContext
 
 
 def surroundings():
@@ -90,7 +88,7 @@ def coordinator_has_torch(run):
     with orchestrator.Checkpointer(run, filled(1), keep_last=1) as checkpoints:
         checkpoints.save(1, export=run / "out")
         checkpoints.restore(), checkpoints.should_stop()
-    ask = link_by_ray().coordinator.__ray_call__.remote
+    ask = coordinator_actor().__ray_call__.remote
     return ray.get(ask(lambda _: "torch" in sys.modules))
 
 
@@ -125,23 +123,8 @@ def form_a_group_beside_a_gpu():
 
     with patch("os.path.exists", "/dev/nvidiactl".__eq__), patch("torch.cuda.is_available", bool):
         with pytest.raises(orchestrator.CheckpointError, match="cannot use.*accelerator='cpu'"):
-            process_group.form(on_gpu=True)
+            process_group.select_device(on_gpu=True)
 
 
 def test_a_gpu_that_torch_cannot_use_is_refused(on_ranks):
     on_ranks(2, form_a_group_beside_a_gpu)
-
-
-def save_behind_a_firewall(run):
-    context, link = RankContext.active(), link_by_ray()
-    with patch("socket.create_connection", side_effect=TimeoutError):
-        own = link.fastest() if context.rank % 2 else context.link
-    with replace(context, link=own).activate():
-        with orchestrator.Checkpointer(run, filled(1), save_every=2) as checkpoints:
-            checkpoints.maybe_save(1), checkpoints.maybe_save(2)
-    return own is link
-
-
-def test_ray_carries_the_messages_of_ranks_that_cannot_reach_the_port(on_ranks, run):
-    assert on_ranks(4, save_behind_a_firewall, run) == [False, True] * 2
-    assert [each.step for each in orchestrator.list_checkpoints(run)] == [2]

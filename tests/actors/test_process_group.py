@@ -1,79 +1,50 @@
-"""What scripts and libraries get when they start a process group beside the ready one."""
+"""Under `orchestrator run`, the script makes the process group, as it does under torchrun."""
 
-from datetime import timedelta
+import os
+import subprocess
 
 import pytest
-import torch
-import torch.distributed as dist
-
-from orchestrator import launch
+from helpers import free_port
 
 pytestmark = pytest.mark.slow
 
-TIMEOUT = timedelta(seconds=4321)
+OWN_GROUP = """
+import datetime, os, psutil, torch, torch.distributed as dist, orchestrator
+assert not dist.is_initialized()
+dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=4321))
+assert dist.group.WORLD._get_backend(torch.device("cpu")).options._timeout.seconds == 4321
+with orchestrator.Checkpointer("run", torch.nn.Linear(1, 1)) as checkpoints:
+    checkpoints.save(1)
+    ports = {each.raddr.port for each in psutil.Process().net_connections() if each.raddr}
+    assert int(os.environ["ORCHESTRATOR_PORTS"]) in ports
+"""
 
 
-def plainly():
-    dist.init_process_group("gloo", timeout=TIMEOUT)
+def run_script(folder, code, **variables):
+    (folder / "train.py").write_text(code)
+    command = ["orchestrator", "run", "--ranks", "2", "train.py"]
+    environment = os.environ | {"RAY_ADDRESS": "local"} | variables
+    return subprocess.run(command, cwd=folder, env=environment, text=True, capture_output=True)
 
 
-def if_there_is_none():
-    if not dist.is_initialized():
-        dist.init_process_group("gloo", timeout=TIMEOUT)
-    assert dist.is_initialized()
+def test_the_script_gets_its_own_group_and_the_port_that_was_named(tmp_path):
+    result = run_script(tmp_path, OWN_GROUP, ORCHESTRATOR_PORTS=str(free_port()))
+    assert result.returncode == 0, result.stderr
+    assert list(tmp_path.glob("run/step-*/manifest.json"))
 
 
-def by_accelerate():
-    from accelerate import PartialState  # as the Trainer does
-
-    assert PartialState(cpu=True, timeout=TIMEOUT).num_processes == 2
-
-
-def by_lightning():
-    from lightning.fabric.plugins.environments import TorchElasticEnvironment
-    from lightning.fabric.utilities.distributed import _init_dist_connection
-
-    _init_dist_connection(TorchElasticEnvironment(), "gloo", timeout=TIMEOUT)
+WITHOUT_GROUP = """
+import torch, orchestrator
+try:
+    orchestrator.Checkpointer("run", torch.nn.Linear(1, 1))
+except orchestrator.CheckpointError as error:
+    open("refusal", "w").write(str(error))
+torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+"""
 
 
-def by_deepspeed():
-    import deepspeed
-
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    deepspeed.init_distributed("gloo", timeout=TIMEOUT)
-
-
-def is_ready():
-    try:
-        dist.get_rank()
-    except ValueError:  # Python 3.12 moves this to the end of the bytecode
-        dist.init_process_group("gloo")
-    return dist.is_initialized()
-
-
-def start_in_each_way():
-    from orchestrator.actors import process_group
-
-    seen = {}
-    for start in (if_there_is_none, by_accelerate, by_lightning, by_deepspeed, plainly):
-        # As on a GPU, the ready group has a longer name than the one that is asked for.
-        dist.barrier()
-        dist.destroy_process_group()
-        store = dist.PrefixStore(start.__name__, process_group.connect())
-        process_group.make_ready("cpu:gloo", store)
-        assert is_ready() and store.timeout == dist.default_pg_timeout
-        in_use = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
-        start()
-        if start is not plainly:
-            in_use(torch.ones(1)).backward()
-        dist.all_reduce(ranks := torch.ones(()))
-        timeout = dist.group.WORLD._get_backend(torch.device("cpu")).options._timeout
-        assert dist.distributed_c10d._get_default_store().timeout == timeout
-        seen[start.__name__] = (dist.get_backend(), timeout, ranks.item())
-    return seen
-
-
-@pytest.mark.usefixtures("on_ranks")  # to run among the tests that leave an embedded Ray behind
-def test_the_backend_and_the_timeout_are_those_that_were_asked_for():
-    for seen in launch(start_in_each_way, ranks=2):
-        assert seen == dict.fromkeys(seen, ("gloo", TIMEOUT, 2)) and len(seen) == 5
+def test_a_script_without_the_call_is_told_which_line_to_add(tmp_path):
+    result = run_script(tmp_path, WITHOUT_GROUP)
+    assert result.returncode == 1
+    assert "before the model is built: torch.distributed.init_process_group()" in result.stderr
+    assert "Call torch.distributed.init_process_group()" in (tmp_path / "refusal").read_text()

@@ -12,7 +12,7 @@ from nodes import cluster_in
 from recovering import Watched, kept_in, our_actors
 
 from orchestrator import CheckpointError
-from orchestrator.actors.status import live_runs
+from orchestrator.actors.supervision import live_runs
 
 pytestmark = pytest.mark.slow
 
@@ -88,7 +88,7 @@ def test_a_drain_or_a_ranks_sigterm_uses_up_no_restart(nodes, tmp_path, polls):
     os.kill(job.starts(3)[0]["pid"], signal.SIGKILL)
     with pytest.raises(CheckpointError, match="rank 0 .* died"):
         job.finish()
-    (step,) = steps_of(tmp_path / "run")  # the last word
+    (step,) = steps_of(tmp_path / "run")  # the emergency save
     assert step >= job.kept and restored_value(tmp_path / "run", weights_only=True) == (step, step)
 
 
@@ -113,7 +113,7 @@ def test_node_local_disks_with_copies_lose_nothing_with_a_node(nodes, tmp_path):
     for name in ("starts-0", "starts-1"):
         (tmp_path / name).unlink()
     job = Watched(tmp_path, **options)
-    assert job.starts(0)[0]["step"] >= kept, "the last word should be on the nodes' disks"
+    assert job.starts(0)[0]["step"] >= kept, "the emergency save should be on the nodes' disks"
     job.finish()
 
 
@@ -142,7 +142,7 @@ def test_a_stop_of_the_driver_is_final_and_frees_the_memory(nodes, tmp_path, num
     environment = os.environ | {"RAY_ADDRESS": nodes.cluster.address}
     driver = subprocess.Popen([sys.executable, "-c", code, tmp_path], env=environment)
     kept = eventually(lambda: kept_in(tmp_path))
-    assert len(our_actors()["Keeper"]) == 2  # a lone node's copy is beside the driver
+    assert len(our_actors()["NodeAgent"]) == 2  # a lone node's copy is beside the driver
     driver.send_signal(number)
     assert driver.wait(60)
     if number != signal.SIGKILL:

@@ -1,7 +1,6 @@
 """Which endings are followed by another attempt."""
 
-from orchestrator.actors.outcomes import Ending
-from orchestrator.actors.restarts import Restarts
+from orchestrator.actors.outcomes import Ending, Restarts
 
 STOPPED = Ending(None, 0, has_stopped=True)
 

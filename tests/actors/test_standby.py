@@ -2,10 +2,13 @@
 
 import os
 import subprocess
+import sys
 import textwrap
 
 import pytest
 from helpers import eventually
+
+from orchestrator.actors import standby
 
 pytestmark = pytest.mark.slow
 
@@ -18,17 +21,17 @@ FILES = {
     """,
     "lib/main_loop.py": """
         import os, sys, time
-        import settings, grouped
+        import settings
         import torch.distributed as dist
         from starter import start
         start("gloo")
+        import grouped
         attempt, rank = os.environ["TORCHELASTIC_RESTART_COUNT"], dist.get_rank()
         facts = settings.FLAVOUR, os.environ["FLAVOUR"], settings.ARGUMENTS, settings.RANK
         is_warm = settings.IMPORTED_AT < os.path.getmtime("struck") if attempt != "0" else False
         with open(f"report-{attempt}-{rank}", "a") as report:
             print(*facts, grouped.SIZE, is_warm, file=report)
-        if attempt == "1":
-            import ported
+        assert settings.PORT == os.environ["MASTER_PORT"]
         while attempt != "2" and not os.path.exists(f"fail-{attempt}"):
             time.sleep(0.1)
         sys.exit(attempt != "2")
@@ -36,14 +39,13 @@ FILES = {
     "lib/settings.py": """
         import os, sys, time
         FLAVOUR, RANK, ARGUMENTS = os.environ["FLAVOUR"], os.environ["RANK"], sys.argv[1:]
-        IMPORTED_AT, EVERYTHING = time.time(), dict(os.environ)
+        IMPORTED_AT, PORT = time.time(), os.environ.get("MASTER_PORT")
     """,
     "lib/grouped.py": """
         import torch.distributed as dist
         SIZE = dist.get_world_size() if dist.is_initialized() else 1
     """,
     "lib/starter.py": "from torch.distributed import init_process_group as start",
-    "lib/ported.py": "import os; PORT = os.environ.get('MASTER_PORT')",
 }
 
 
@@ -65,9 +67,33 @@ def test_a_script_and_its_own_modules(tmp_path):
         assert driver.wait(90) == 0, log.read_text()
     finally:
         driver.terminate()
-    for attempt, is_warm in enumerate([False, True, False]):
+    for attempt, is_warm in enumerate([False, True, True]):
         for rank in (0, 1):
             report = (tmp_path / f"report-{attempt}-{rank}").read_text()
             assert report == f"plain plain ['-x'] {rank} 2 {is_warm}\n"
-    assert "standbys cannot import grouped: it uses the process group" in log.read_text()
-    assert "no standby for ranks 0, 1: an import has read MASTER_PORT" in log.read_text()
+
+
+def test_a_module_that_names_a_changed_variable_is_found(tmp_path, monkeypatch):
+    (tmp_path / "sized.py").write_text("import os; SIZE = os.environ.get('WORLD_SIZE')")
+    monkeypatch.syspath_prepend(tmp_path)
+    modules = [__import__("sized").__name__, "torch.distributed.distributed_c10d"]
+    assert standby._named_in(modules, {"WORLD_SIZE", "RANK"}) == {"WORLD_SIZE"}
+
+
+RECORD_READS = """
+import os
+read = set()
+class Recording(type(os.environ)):
+    def __getitem__(self, name):
+        read.add(name)
+        return super().__getitem__(name)
+os.environ.__class__ = Recording
+import accelerate, deepspeed, orchestrator.checkpointer, torch._dynamo, torch.distributed.fsdp
+from transformers import LlamaForCausalLM, Trainer
+assert read and not [n for n in read if n.endswith(("RANK", "WORLD_SIZE")) or "MASTER_" in n], read
+"""
+
+
+def test_the_trusted_packages_read_no_rank_variable_on_import():
+    assert all(name in RECORD_READS for name in standby.READ_ONLY_IN_CALLS)
+    subprocess.run([sys.executable, "-c", RECORD_READS], check=True)

@@ -25,6 +25,7 @@ def troubled_write(file, chunks):
 
 
 LocalPath.write = troubled_write
+torch.distributed.init_process_group("gloo")
 torch.manual_seed(0)
 model = torch.nn.Sequential(torch.nn.Linear(512, 512).requires_grad_(False), torch.nn.Linear(8, 8))
 with orchestrator.Checkpointer(folder / "run", model, keep_last=2) as checkpoints:

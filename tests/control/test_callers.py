@@ -13,9 +13,10 @@ from unittest.mock import patch
 import pytest
 import torch
 from helpers import Box, fill, filled, on_threads, on_write, restored_value, steps_of, value_of
+from torch.distributed.fsdp import fully_shard
 
 from orchestrator import Checkpointer, CheckpointError
-from orchestrator.control.link import LocalLink
+from orchestrator.control.link import Link
 from orchestrator.control.messages import Abandon, Heartbeat, Join, Leave
 from orchestrator.restore import loading
 
@@ -93,19 +94,33 @@ def test_a_signal_handler_saves_unless_the_state_is_in_use(run):
     assert steps_of(run) == [1, 100]
 
 
-def save_from_a_handler_on_rank_0(run):
-    with Checkpointer(run, filled(1)) as checkpoints:
-        if torch.distributed.get_rank() == 0:
-            with handling(lambda *_: checkpoints.save(1)) as send:
-                with pytest.raises(CheckpointError, match="other ranks may be anywhere"):
-                    send()
-                    time.sleep(5)
-        checkpoints.save(2)
+def save_from_handlers_around_a_step(run):
+    model = fully_shard(filled(1))
+    optimizer, is_first = torch.optim.SGD(model.parameters()), torch.distributed.get_rank() == 0
+    with Checkpointer(run, model, optimizer) as checkpoints:
+        with handling(lambda *_: checkpoints.save(1)) as send:
+            if is_first:
+                optimizer.step()
+            with pytest.raises(CheckpointError, match="rank 0 has taken more optimizer steps"):
+                send()
+                time.sleep(5)
+            checkpoints.save(2)
 
 
-def test_one_of_several_ranks_cannot_save_from_a_handler(on_ranks, run):
-    on_ranks(2, save_from_a_handler_on_rank_0, run)
+def test_handlers_cannot_save_shards_of_different_steps(on_ranks, run):
+    on_ranks(2, save_from_handlers_around_a_step, run)
     assert steps_of(run) == [2]
+
+
+def test_a_step_that_has_raised_can_be_saved_in_the_except_block(run):
+    model = filled(1)
+    optimizer = torch.optim.SGD(model.parameters())
+    with Checkpointer(run, model, optimizer) as checkpoints:
+        try:
+            optimizer.step(lambda: 1 / 0)
+        except ZeroDivisionError:
+            checkpoints.save(1)
+    assert steps_of(run) == [1]
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
@@ -133,8 +148,8 @@ def test_an_error_of_the_transport_ends_the_call_on_all_ranks(run, method, nth):
                 checkpoints.save(1).wait()
             checkpoints.save(2)
 
-    real, calls = getattr(LocalLink, method), itertools.count()
-    with patch.object(LocalLink, method, flaky):
+    real, calls = getattr(Link, method), itertools.count()
+    with patch.object(Link, method, flaky):
         assert on_threads(2, train) == [None, None]
     assert steps_of(run) == [2]
 
@@ -166,6 +181,8 @@ print("the child ended with", os.waitpid(child, 0)[1])
 checkpoints.wait()
 signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
 resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
+notes = open(sys.argv[1] + "-notes", "w")
+notes.write("never flushed")
 checkpoints.save(2)
 """
 
@@ -175,7 +192,7 @@ def test_a_forked_child_ends_and_an_unclosed_script_fails_with_its_last_save(run
     assert "in a forked process" in result.stdout and "the child ended with 0" in result.stdout
     assert result.returncode == 1 and result.stdout.endswith("other handlers ran\n")
     assert "error: save(step=2) failed" in result.stderr and "Traceback" not in result.stderr
-    assert steps_of(run) == [1]
+    assert steps_of(run) == [1] and run.with_name("run-notes").read_text() == "never flushed"
 
 
 def test_a_number_in_place_of_metrics_is_explained(run):

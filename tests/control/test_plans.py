@@ -11,11 +11,10 @@ from helpers import ROOT
 
 from orchestrator import CheckpointError
 from orchestrator.control import runner
-from orchestrator.control.context import RankContext
 from orchestrator.control.dag import BACKGROUND, TRAINING, from_first_rank
 from orchestrator.control.plan import PlanBuilder
-from orchestrator.control.session import Session
 from orchestrator.control.world import FIRST, MAIN, World
+from orchestrator.launchers import alone
 
 
 def collective(plan, name="gather", **options):
@@ -45,8 +44,8 @@ def test_a_plan_that_could_hang_is_refused(build, reason):
 
 @pytest.fixture
 def session():
-    context = RankContext.alone()
-    session = Session(context, World(context.nodes), "run", timeout=60)
+    context = alone()
+    session = context.open_session(World(context.nodes), "run", timeout=60)
     yield session
     session.leave("is done")
 
@@ -79,7 +78,7 @@ def test_a_thread_that_cannot_start_fails_the_call_at_once(session):
     plan = PlanBuilder("call")
     last = plan.step(repr, plan.step(lambda: watching.wait(30) and use_up_threads(), name="first"))
     watching = threading.Event()
-    future = runner.start(session, plan.build(last))
+    future, _ = runner.start(session, plan.build(last))
     watching.set()
     with pytest.raises(CheckpointError, match="failed at 'first'.*can't start new thread"):
         future.result()

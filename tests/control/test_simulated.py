@@ -6,6 +6,7 @@ import random
 import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass
+from functools import cache
 from types import SimpleNamespace
 from unittest.mock import MagicMock
 
@@ -14,15 +15,17 @@ import safetensors.torch
 from dict_storage import DictPath, stored_in
 from helpers import NODES, fill, filled, restored_value, value_of
 from simulation import Process, Simulation
+from training import Setup, Training
 
 from orchestrator import Checkpointer, CheckpointError
 from orchestrator.control import runner
 from orchestrator.control.plan import PlanBuilder
 from orchestrator.control.progress import track_progress
-from orchestrator.control.session import Session
 from orchestrator.control.world import World
 from orchestrator.restore.plan import load_plan
+from orchestrator.save.capture import CaptureRequest
 from orchestrator.save.plan import export_plan, save_plan, snapshot_plan
+from orchestrator.save.workspace import StagingOptions
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*number of ranks has changed")
 
@@ -31,22 +34,30 @@ TIMEOUT = 10
 AFTER_COMMIT = ("begin_export", "consolidate", "delete_stale", "publish", "prune")
 
 
+@cache
+def models():
+    methods = (None, "lora", "prompt")
+    return [Training(Setup("plain", 1, "gpt2", peft), seed=0).model for peft in methods]
+
+
 def real_dag(rng):
     """Of a save, a snapshot, an export or a restore, with a random set of features."""
-    features = ("is_lazy", "has_adapters", "has_sharded_adapters", "has_prompts", "has_budget")
-    scope = SimpleNamespace(offers=MagicMock(), **{name: rng.random() < 0.5 for name in features})
-    scope.has_prompts &= scope.has_adapters
-    scope.accept = None
+    engine = SimpleNamespace(is_lazy=rng.random() < 0.5, module=rng.choice(models()))
+    state = SimpleNamespace(engines={"model": engine}, is_lazy=engine.is_lazy)
+    options = StagingOptions(memory_budget=rng.choice([None, 1]))
+    scope = CaptureRequest(SimpleNamespace(state=state, options=options), "save", 0)
     writer = SimpleNamespace(begin=named("begin"), prune=named("prune"), target=None)
     writer.retention, writer.mirrors, other = rng.random() < 0.5, rng.random() < 0.3, MagicMock()
     match rng.choice(["save", "save", "save", "snapshot", "export", "restore"]):
         case "snapshot":
-            return snapshot_plan("call", other, scope, writer, other).dag
+            return snapshot_plan("call", other, scope, writer, other).steps.dag
         case "save":
-            return save_plan("call", other, scope, writer, other, rng.choice([other, None])).dag
+            return save_plan(
+                "call", other, scope, writer, other, rng.choice([other, None])
+            ).steps.dag
         case "export":
-            return export_plan("call", other, scope, other).dag
-    return load_plan("call", other, scope, other, other, other).dag
+            return export_plan("call", other, scope, other).steps.dag
+    return load_plan("call", other, state, other, other, other).dag
 
 
 def named(name):
@@ -87,7 +98,7 @@ class OneCall:
         return kind
 
     def rank(self, process):
-        session = Session(process.context, self.world, "run", TIMEOUT)
+        session = process.context.open_session(self.world, "run", TIMEOUT)
         process.sleep(self.rng.uniform(0, TIMEOUT / 2))
         fault = self.fault(process, "arrive", "die", "leave", "freeze", "stick", "other call")
         if fault == "leave":
@@ -241,10 +252,10 @@ def notices_of(caplog, work, training):
     simulation = Simulation(0, NODES[:2])
 
     def rank(process):
-        session = Session(process.context, World(NODES[:2]), "run", timeout=600)
+        session = process.context.open_session(World(NODES[:2]), "run", timeout=600)
         plan = PlanBuilder("save(step=5)")
         written = plan.step(work if process.rank else id, process, name="write")
-        future = runner.start(session, plan.build(written))
+        future, _ = runner.start(session, plan.build(written))
         process.sleep(training)
         future.result()
 

@@ -23,7 +23,7 @@ from orchestrator.errors import CheckpointError, DamageError, parsing
 from orchestrator.export.layout import ExportOptions, lay_out
 from orchestrator.export.selection import select
 from orchestrator.formats.containers import pickles
-from orchestrator.formats.containers.crc import Record
+from orchestrator.formats.containers.crc import ZipRecord
 from orchestrator.formats.containers.torch_zip import Archive
 from orchestrator.formats.detect import open_source
 from orchestrator.formats.ours.shard import checksum
@@ -55,7 +55,7 @@ def test_plain_data_parses_as_pickle_does(value, protocol):
 def test_a_crc_is_checked_from_reads_in_any_order(tmp_path_factory, data, reads, damaged):
     file = tmp_path_factory.getbasetemp() / "record"
     file.write_bytes(b"pad" + data)
-    record = Record(locate(file), "x", lambda: 3, len(data), zlib.crc32(data) ^ damaged, set())
+    record = ZipRecord(locate(file), "x", lambda: 3, len(data), zlib.crc32(data) ^ damaged, set())
     for start, length in reads:
         if start + length <= len(data):
             record.read(start, memoryview(bytearray(length)))

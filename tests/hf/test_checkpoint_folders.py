@@ -141,7 +141,7 @@ BEST = {"eval_strategy": "steps", "eval_steps": 1, "metric_for_best_model": "los
 def test_two_folders_that_are_kept_share_no_file(run, options, save_every):
     kind = type("Kind", (Managed,), {"save_every": save_every})
     lora = Setup("plain", 1, model="llama", peft="lora")
-    with patch("orchestrator.save.reuse._MIN_LINK_BYTES", 0):
+    with patch("orchestrator.save.files._MIN_LINK_BYTES", 0):
         train(kind, lora, run, data=DATA[:6], max_steps=3, save_total_limit=2, **options)
     first, second = (
         {file.stat().st_ino for file in folder.rglob("*.safetensors")}
@@ -150,11 +150,11 @@ def test_two_folders_that_are_kept_share_no_file(run, options, save_every):
     assert first and first.isdisjoint(second)
 
 
-def test_the_limit_spares_what_a_link_of_the_users_points_at(stock, run):
+def test_the_limit_spares_a_link_of_the_users(stock, run):
     shutil.copytree(stock[0] / "checkpoint-2", run / "keep")
     (run / "checkpoint-2").symlink_to("keep")
     train(Managed, LONE, run, resume=True, save_total_limit=1)
-    assert folders_in(run) == [8] and (run / "keep/model.safetensors").exists()
+    assert folders_in(run) == [2, 8] and (run / "checkpoint-2/model.safetensors").exists()
 
 
 def test_a_file_uri_has_folders_too(run, tmp_path, monkeypatch):
@@ -210,4 +210,4 @@ def test_a_run_of_the_first_releases_mixin_resumes(run, resume):
     resume, counter = resume if resume is True else str(run / resume), Counter()
     losses = train(Managed, LONE, run, 2, resume, save_total_limit=2, callbacks=[counter])
     assert list(losses.values()) == pytest.approx(saved, rel=1e-4)
-    assert counter.steps == [5, 6, 7, 8] and folders_in(run) == steps_of(run) == [6, 8]
+    assert counter.steps == [5, 6, 7, 8] and steps_of(run) == [6, 8]

@@ -11,8 +11,8 @@ from unittest.mock import patch
 import pytest
 import torch
 import transformers
+from agents import JobWithAgents
 from helpers import assert_same, exported, flip_byte, listed, on_write, steps_of
-from keepers import KeptJob
 from peft import PeftModel
 from trainers import DATA, LONE, TOKENS, Crash, Managed, folders_in, make_trainer, train
 from training import Setup, transformer
@@ -309,7 +309,7 @@ def test_a_restart_goes_on_from_its_snapshot(run):
             assert steps != [1, 2, 3, 4, 5, 6], "a failure"
             return super().training_step(*arguments)
 
-    job, steps = KeptJob(), []
+    job, steps = JobWithAgents(), []
     with pytest.raises(AssertionError, match="a failure"):
         job.attempt("a", lambda rank: train(Keeping, LONE, run, save_steps=4))
     with patch.dict(os.environ, TORCHELASTIC_RESTART_COUNT="1"):

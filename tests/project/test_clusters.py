@@ -18,7 +18,7 @@ from ray.util.tpu import get_tpu_worker_resources
 
 from orchestrator.cli.run import run as run_command
 from orchestrator.control.world import World
-from orchestrator.save.admission import Room, _check_room
+from orchestrator.save.planning import Capacity, _check_capacity
 
 
 def load(name):
@@ -60,8 +60,8 @@ def test_pods_have_room_for_the_snapshots_that_the_manual_says(group, ranks, sta
 
     assert f"| {state} GiB |" in (ROOT / "docs/clusters.md").read_text()
     transfer = state * GIB if group else 0  # XLA's copy on the host
-    room = Room(free(CLUSTER["spec"]["workerGroupSpecs"][group], ranks) - transfer, 0, None)
-    _check_room({0: room, 1: room}, [state * GIB] * 2, World(("one", "another")))
+    room = Capacity(free(CLUSTER["spec"]["workerGroupSpecs"][group], ranks) - transfer, 0, None)
+    _check_capacity({0: room, 1: room}, [state * GIB] * 2, World(("one", "another")))
     assert group or free(CLUSTER["spec"]["headGroupSpec"], 1) >= 2 * state * GIB
 
 

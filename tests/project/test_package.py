@@ -100,6 +100,7 @@ def test_with_no_extras(installed, run, tmp_path):
     python, command = installed[0].bin / "python", installed[0].bin / "orchestrator"
     (tmp_path / "train.py").write_text(
         "import sys, torch, orchestrator\n"
+        "torch.distributed.init_process_group()\n"
         "model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))\n"
         "orchestrator.Checkpointer(sys.argv[1], model).save(5)"
     )

@@ -23,14 +23,14 @@ class Stages:
             torch.optim.SGD([{"params": m.parameters(), "lr": ord(n)} for n, m in part.items()])
             for part in self.parts
         ]
-        self.schedulers = [schedule(optimizer) for optimizer in self.optimizers]
+        self.by_session = [schedule(optimizer) for optimizer in self.optimizers]
 
     def open(self, run):
-        state = {"scheduler": self.schedulers[::-1]}  # their order must not matter
+        state = {"scheduler": self.by_session[::-1]}  # their order must not matter
         return Checkpointer(run, self.parts, self.optimizers, state=state)
 
     def rates_after(self, steps):
-        for scheduler in self.schedulers * steps:
+        for scheduler in self.by_session * steps:
             scheduler.optimizer.step()
             scheduler.step()
         return {
@@ -91,7 +91,7 @@ def test_other_objects_that_differed_need_a_list_as_long(run):
 
 
 def test_a_state_dict_that_fails_is_named(run):
-    (scheduler,) = Stages("a").schedulers
+    (scheduler,) = Stages("a").by_session
     del scheduler._schedulers
     with Checkpointer(run, nn.Linear(1, 1), state={"schedule": scheduler}) as checkpoints:
         with pytest.raises(CheckpointError, match=r"state_dict\(\) of state\['schedule'\] failed"):

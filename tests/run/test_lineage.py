@@ -125,7 +125,7 @@ def test_two_disks_with_different_commits_under_one_name_give_all_ranks_the_same
 
 def test_ranks_that_see_different_sources_load_neither(run, tmp_path, monkeypatch):
     sources = [save_steps(tmp_path / name, [1])[0] for name in "ab"]
-    monkeypatch.setattr("orchestrator.storage.nodes.Disks.format_path", lambda *_: "one path")
+    monkeypatch.setattr("orchestrator.storage.pooled.Disks.format_path", lambda *_: "one path")
     own = iter(sources)
     monkeypatch.setattr("orchestrator.restore.plan._folder_of", lambda *_: locate(next(own)))
     for error in restore_on_two_nodes([run, run], sources):

@@ -9,12 +9,12 @@ from functools import partial
 from unittest.mock import patch
 
 import pytest
+from agents import JobWithAgents
 from helpers import eventually, fill, filled, on_threads, on_write, steps_of
-from keepers import KeptJob
 
 from orchestrator import Checkpointer, CheckpointError, CheckpointWarning
 from orchestrator.formats.ours.manifest import Uptime
-from orchestrator.run.schedule import Schedule
+from orchestrator.run.schedule import Interval, Schedule
 
 
 class Clock:
@@ -22,6 +22,10 @@ class Clock:
 
     def __call__(self):
         return self.now
+
+
+def saving(every, clock):
+    return Schedule(Interval.parse("", every), Interval.parse("", None), clock)
 
 
 def seconds_due(schedule, clock, seconds, stall=0.0):
@@ -41,7 +45,7 @@ def seconds_due(schedule, clock, seconds, stall=0.0):
 )
 def test_an_interval_however_it_is_typed(every):
     clock = Clock()
-    assert seconds_due(Schedule(every, None, clock), clock, 300) == [90, 180, 270]
+    assert seconds_due(saving(every, clock), clock, 300) == [90, 180, 270]
 
 
 @pytest.mark.parametrize("every", [0, -5, 2.5, True, "", "soon", "0s", "-1h", "10 parsecs"])
@@ -54,7 +58,7 @@ def test_a_bad_interval_is_refused_before_anything_is_made(run, every):
 @pytest.mark.parametrize(("stall", "failures"), [(1, 100), (4, 100), (1, 400)])
 def test_auto_takes_youngs_interval(stall, failures):
     clock, uptime = Clock(), 500_000
-    schedule = Schedule("auto", None, clock)
+    schedule = saving("auto", clock)
     schedule.resume(0, 0, Uptime(uptime, failures))
     first, second = seconds_due(schedule, clock, 500, stall)[:2]
     assert first == 1, "the first save measures the cost"
@@ -91,11 +95,10 @@ def test_so_they_are_in_a_loop_that_never_restores(run):
 def test_ranks_whose_clocks_disagree_decide_alike(run):
     clocks = [Clock(), Clock(), Clock()]
     collective = threading.Barrier(3, timeout=60)
-    schedules = [partial(Schedule, clock=clock) for clock in clocks]
 
     def train(rank):
         with Checkpointer(run, filled(0)) as checkpoints:
-            checkpoints._policy.schedule = schedules[rank]("10s", None)
+            checkpoints._policy.schedule = saving("10s", clocks[rank])
             saved = []
             for step in range(1, 14):
                 clocks[rank].now += (2, 7, 0)[rank]
@@ -122,7 +125,7 @@ def test_a_stop_is_saved_once_and_a_loop_that_ignores_it_is_told(run):
 def test_ray_trains_notice_of_preemption_is_a_stop():
     from ray.train.v2._internal.execution import context, preemption
 
-    from orchestrator.actors.ray_train import _is_preempted as is_preempted
+    from orchestrator.actors.workers import _is_preempted as is_preempted
 
     assert not is_preempted()
     train = context.TrainContext.__new__(context.TrainContext)
@@ -153,7 +156,7 @@ def test_snapshots_fill_the_steps_between_saves(run):
                 checkpoints.maybe_save(step).wait()
             return done, checkpoints.restored and checkpoints.restored.tier
 
-    job = KeptJob()
+    job = JobWithAgents()
     job.attempt("ab", partial(train, 6))
     assert job.attempt("ab", partial(train, 9)) == [(6, "memory")] * 2
     assert steps_of(run) == [4, 8]

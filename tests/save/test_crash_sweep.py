@@ -30,7 +30,7 @@ def trained_value(tensors):
 
 @pytest.fixture(autouse=True)
 def small_files_are_reused_too():
-    with patch("orchestrator.save.reuse._MIN_LINK_BYTES", 4096):
+    with patch("orchestrator.save.files._MIN_LINK_BYTES", 4096):
         yield
 
 

@@ -12,7 +12,6 @@ from helpers import filled, restored_value
 from orchestrator import Checkpointer, CheckpointWarning
 from orchestrator.save import copying, overlap
 from orchestrator.tensors import devices
-from orchestrator.util.threads import spawn
 
 
 def copy_and_note(threads, target, source):
@@ -61,32 +60,16 @@ def test_overlap_needs_a_step_that_runs_its_hooks(run, between_saves, is_overlap
 
 @pytest.mark.parametrize("is_older", [True, False])
 def test_a_graph_that_is_older_than_the_checkpointer_could_hold_the_step(run, is_older):
-    class Graph:
-        pass
-
     model, copiers = filled(1), set()
-    optimizer, graphs = torch.optim.SGD(model.parameters()), [Graph()] if is_older else []
+    optimizer = torch.optim.SGD(model.parameters())
     with (
         pytest.warns(CheckpointWarning, match="older CUDA graph") if is_older else nullcontext(),
-        patch.object(torch.cuda, "CUDAGraph", Graph),
+        patch.object(torch.cuda.graph, "default_capture_stream", object() if is_older else None),
         patch.object(overlap, "_is_on_gpu", return_value=True),
         patch.object(copying, "copy_to_host", partial(copy_and_note, copiers)),
         Checkpointer(run, model, optimizer, overlap=True) as checkpoints,
     ):
-        graphs.append(Graph())  # of the forward pass, say
+        torch.cuda.graph.default_capture_stream = object()  # for the forward pass, say
         optimizer.step()
         checkpoints.save(1).wait()
     assert (copiers == {threading.get_ident()}) == is_older
-
-
-def test_looking_for_graphs_does_not_break_a_thread_that_builds_tuples():
-    has_ended = threading.Event()
-
-    def build():
-        while not has_ended.is_set():
-            tuple(each for each in range(10_000))
-
-    building = spawn(build)
-    found = [overlap._has_cuda_graphs() for _ in range(3)]
-    has_ended.set()
-    assert building.exception() is None and not any(found)

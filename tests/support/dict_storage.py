@@ -44,7 +44,7 @@ class DictPath(Location):
 def stored_in(root):
     """While this is active, a Checkpointer's paths lie under `root`."""
     with (
-        patch("orchestrator.checkpointer.locate_for_writing", root.__truediv__),
-        patch("orchestrator.save.export_call.locate_for_writing", root.__truediv__),
+        patch("orchestrator.run.opening.locate_for_writing", root.__truediv__),
+        patch("orchestrator.save.exporting.locate_for_writing", root.__truediv__),
     ):
         yield

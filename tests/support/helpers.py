@@ -16,11 +16,11 @@ from torch import nn
 
 import orchestrator
 from orchestrator.cli.main import main
-from orchestrator.control.context import RankContext
-from orchestrator.control.coordinator import Coordinator
-from orchestrator.control.link import LocalLink
-from orchestrator.launchers.rendezvous import Member, meet
-from orchestrator.launchers.store_link import link_over_store
+from orchestrator.context import RankContext
+from orchestrator.control.coordinator import CoordinatorServer, Schedulers
+from orchestrator.control.link import Link
+from orchestrator.control.rendezvous import Member, Rendezvous
+from orchestrator.launchers import without_ray
 from orchestrator.storage.local import LocalPath
 
 ROOT = Path(__file__).parents[2]
@@ -120,36 +120,40 @@ def restored_value(run, **options):
     return step, value_of(model.parameters())
 
 
-def on_threads(size, function, nodes=None, keepers=lambda: None):
+def on_threads(size, function, nodes=None, agents=lambda: None):
     """Ranks as threads around the real coordinator, for plans that need no collective.
 
     Returns what `function(rank)` returned or raised on each.
     """
     nodes = nodes or ("here",) * size
-    link = LocalLink(Coordinator(nodes))
+    server = CoordinatorServer(Schedulers(nodes))
 
     def as_rank(rank):
-        with RankContext(rank, nodes, link, keepers=keepers()).activate():
+        link = Link(server.rpc.socket_pair())
+        with RankContext(rank, nodes, link, agents=agents()).activate():
             try:
                 return function(rank)
             except Exception as error:
                 return error
 
-    with ThreadPoolExecutor(size) as pool:
-        return list(pool.map(as_rank, range(size)))
+    try:
+        with ThreadPoolExecutor(size) as pool:
+            return list(pool.map(as_rank, range(size)))
+    finally:
+        server.rpc.close()
 
 
-def on_a_store(size, function, nodes=None, timeout=30, connect=None):
+def on_a_store(size, function, nodes=None, timeout=30, connect=None, serves_disk=False):
     """Like `on_threads`, but linked as under torchrun. Each rank may open one Checkpointer."""
     nodes = nodes or ("here",) * size
     server = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
 
     def as_rank(rank):
-        own = Member.here()._replace(host=nodes[rank])
         try:
             store = connect() if connect else server.clone()
-            meeting = meet(store, rank, size, own, timeout)
-            with link_over_store(store, meeting, rank, timeout).activate():
+            own = Member.here(store)._replace(host=nodes[rank])
+            rendezvous = Rendezvous(store, rank, size, own, timeout)
+            with without_ray(rendezvous, timeout, serves_disk).activate():
                 return function(rank)
         except Exception as error:
             return error

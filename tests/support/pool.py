@@ -11,13 +11,14 @@ import torch.distributed as dist
 from ray import cloudpickle
 
 from orchestrator.actors import cluster
+from orchestrator.actors.agents import mount_nodes
 from orchestrator.actors.coordinator import CoordinatorActor
-from orchestrator.actors.job import Job
-from orchestrator.actors.link import Contacts
+from orchestrator.actors.driver import Driver
 from orchestrator.actors.nodes import Node
-from orchestrator.actors.packing import pack
 from orchestrator.actors.placement import ResourceRequest
-from orchestrator.control.context import RankContext
+from orchestrator.actors.program import pack
+from orchestrator.context import RankContext
+from orchestrator.control.link import Link
 
 SIZE = 4
 
@@ -32,10 +33,10 @@ class RankPool:
         assert size <= SIZE
         cluster.connect()
         if not self._job:
-            self._job = Job("tests", ResourceRequest(SIZE))
+            self._job = Driver("tests", ResourceRequest(SIZE))
             self._coordinators, self._size, self._resizes = {SIZE: None}, SIZE, 0
         if size not in self._coordinators:
-            self._coordinators[size] = CoordinatorActor.remote("tests")
+            self._coordinators[size] = CoordinatorActor.remote("tests", cluster.driver_context())
         self._resizes += size != self._size
         self._size = size
         call = pack(function, *arguments, **keywords)
@@ -63,8 +64,8 @@ def _run_as_one_of(size, resizes, coordinator, call):
         _resizes_seen.add(resizes)
         _regroup(own.rank, size, f"pool-{resizes}")
     if coordinator and size not in _contexts:
-        ray.get(coordinator.register.remote((Node.here(),) * size))
-        _contexts[size] = Contacts(coordinator, 0, own.nodes[:size]).context_of(own.rank)
+        link = Link.to(ray.get(coordinator.register.remote((Node.here(),) * size)))
+        _contexts[size] = RankContext(own.rank, own.nodes[:size], link, mount_nodes)
     function, arguments, keywords = cloudpickle.loads(call)
     _freeze_libraries()
     with _contexts.get(size, own).activate():

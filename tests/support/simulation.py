@@ -13,8 +13,8 @@ from functools import partial
 import greenlet
 
 from orchestrator import CheckpointError
-from orchestrator.control.context import RankContext
-from orchestrator.control.coordinator import Coordinator
+from orchestrator.context import RankContext
+from orchestrator.control.coordinator import Schedulers
 from orchestrator.control.messages import POLL_SECONDS
 from orchestrator.util.threads import Runtime
 
@@ -22,7 +22,7 @@ from orchestrator.util.threads import Runtime
 class Simulation:
     def __init__(self, seed, nodes, limit=5000):
         self.rng, self.now = random.Random(seed), 0.0
-        self.coordinator = Coordinator(nodes, clock=lambda: self.now)
+        self.coordinator = Schedulers(nodes, clock=lambda: self.now)
         self.held = []  # requests that wait for a change, as in the coordinator's actor
         self.processes = [Process(self, rank, nodes) for rank in range(len(nodes))]
         self.loop = greenlet.getcurrent()
@@ -148,8 +148,9 @@ class Link:
         simulation = self._simulation
         if answer.done() or simulation.coordinator is None:
             return
-        reply, changed = simulation.coordinator.handle(message)
-        while changed and simulation.held:
+        changed = simulation.coordinator.receive(message)
+        reply, has_timed_out = simulation.coordinator.answer(message)
+        while (changed or has_timed_out) and simulation.held:
             simulation.at(simulation.now, simulation.held.pop())
         if reply is None and simulation.now < deadline:
             simulation.held.append(partial(self._deliver, message, answer, deadline))

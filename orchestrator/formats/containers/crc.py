@@ -12,7 +12,7 @@ _POLYNOMIAL = 0xEDB88320
 _ONE = 1 << 31  # polynomials are stored with their bits reversed
 
 
-class Record:
+class ZipRecord:
     """A stretch of a file with a known CRC. No read counts until `verify_reads` passes."""
 
     def __init__(
@@ -22,7 +22,7 @@ class Record:
         find_start: Callable[[], int],
         size: int,
         crc: int,
-        unverified: set["Record"],
+        unverified: set["ZipRecord"],
     ) -> None:
         """It is in `unverified` from each read until it is checked."""
         self.size = size

@@ -15,7 +15,7 @@ from typing import Any
 from orchestrator.errors import CheckpointError, DamageError, format_names, parsing
 from orchestrator.formats import limits
 from orchestrator.formats.containers import pickles, torch_legacy
-from orchestrator.formats.containers.crc import Record
+from orchestrator.formats.containers.crc import ZipRecord
 from orchestrator.formats.containers.pickles import Stub
 from orchestrator.storage import Location
 from orchestrator.tensors import dtypes
@@ -49,7 +49,7 @@ _LOCAL_HEADER = struct.Struct("<4s22xHH")
 
 @dataclass(frozen=True)
 class ZipTensor:
-    record: Record
+    record: ZipRecord
     dtype: str
     offset: int  # in elements, like the strides
     shape: Shape
@@ -99,13 +99,13 @@ class Archive:
     """A whole file, or the stretch of one that DCP gives to a chunk."""
 
     def __init__(
-        self, file: Location, unverified: set[Record], start: int = 0, size: int | None = None
+        self, file: Location, unverified: set[ZipRecord], start: int = 0, size: int | None = None
     ) -> None:
         self.file = file
         self._unverified = unverified
         self._start = start
         self._size = file.size() if size is None else size
-        self._records: dict[str, Record] = {}
+        self._records: dict[str, ZipRecord] = {}
         self._entries: dict[str, zipfile.ZipInfo] = {}
         self.has_crcs = False  # torch can be told to omit them, and its old format has none
         with parsing(file):
@@ -130,7 +130,7 @@ class Archive:
     def _open_legacy(self) -> Any:
         root, storages = torch_legacy.read(self.file, lambda kind: dtypes.size_of(_stored_as(kind)))
         for key, (start, size) in storages.items():
-            record = Record(self.file, key, partial(int, start), size, 0, self._unverified)
+            record = ZipRecord(self.file, key, partial(int, start), size, 0, self._unverified)
             self._records["data/" + key] = record
         return root
 
@@ -186,7 +186,7 @@ class Archive:
         record.verify_reads()
         return bytes(data)
 
-    def _record(self, name: str) -> Record:
+    def _record(self, name: str) -> ZipRecord:
         if name not in self._records:
             entry = self._entries[name]
             if entry.compress_type != zipfile.ZIP_STORED:
@@ -194,7 +194,7 @@ class Archive:
             if not 0 <= entry.header_offset <= self._size - _LOCAL_HEADER.size:
                 raise ValueError(f"the record {name!r} lies outside the file")
             start = partial(self._find_start, name)
-            record = Record(self.file, name, start, entry.file_size, entry.CRC, self._unverified)
+            record = ZipRecord(self.file, name, start, entry.file_size, entry.CRC, self._unverified)
             self._records.setdefault(name, record)
         return self._records[name]
 
@@ -215,7 +215,7 @@ class Archives:
 
     def __init__(self) -> None:
         self._opened: list[Archive] = []
-        self._unverified: set[Record] = set()
+        self._unverified: set[ZipRecord] = set()
 
     def open(self, file: Location, start: int = 0, size: int | None = None) -> Archive:
         if size is None and not file.is_file():

@@ -31,7 +31,7 @@ _OF_A_RANK = re.compile(r"__([0-9]{1,8})(\.metadata|_[0-9]+\.distcp)")
 _STEPS_TO_SAMPLE = 8
 
 
-class _Place(NamedTuple):
+class _ChunkLocation(NamedTuple):
     file: str
     start: int
     size: int
@@ -41,14 +41,14 @@ class _Place(NamedTuple):
 class _Listing:
     """What the metadata files say. Where several ranks have saved a chunk, the first counts."""
 
-    tensors: dict[str, tuple[str, Shape, dict[Box, _Place]]] = field(default_factory=dict)
-    chunks: list[tuple[str, _Place]] = field(default_factory=list)  # every copy, by tensor
-    objects: list[tuple[str, _Place]] = field(default_factory=list)  # likewise
+    tensors: dict[str, tuple[str, Shape, dict[Box, _ChunkLocation]]] = field(default_factory=dict)
+    chunks: list[tuple[str, _ChunkLocation]] = field(default_factory=list)  # every copy, by tensor
+    objects: list[tuple[str, _ChunkLocation]] = field(default_factory=list)  # likewise
     paths: dict[str, Sequence[str | int]] = field(default_factory=dict)
     keys: set[str] = field(default_factory=set)
 
     @property
-    def places(self) -> list[_Place]:
+    def places(self) -> list[_ChunkLocation]:
         return [place for _, place in (*self.objects, *self.chunks)]
 
     def add(self, file: Location) -> None:
@@ -68,7 +68,7 @@ class _Listing:
         self.keys.update(entries)
 
     def _add_tensor(
-        self, key: str, entry: dict[str, Any], places: dict[tuple[str, Shape], _Place]
+        self, key: str, entry: dict[str, Any], places: dict[tuple[str, Shape], _ChunkLocation]
     ) -> None:
         properties = entry["properties"].state
         dtype = dtype_of(properties["dtype"] if isinstance(properties, dict) else properties[0])
@@ -133,7 +133,7 @@ def read(folder: Location) -> Source:
 
 
 def _state(listing: _Listing, tensors: Mapping[str, Readable], chunks: "_Chunks") -> trees.Lazy:
-    def read_object(place: _Place) -> Any:
+    def read_object(place: _ChunkLocation) -> Any:
         return value_of(archive := chunks.archive(place), archive.root)
 
     leaves: dict[str, Callable[[], Any]] = {
@@ -187,7 +187,9 @@ class _Chunks:
                     f"instead of {ends[name]:,}"
                 )
 
-    def join(self, key: str, dtype: str, shape: Shape, places: dict[Box, _Place]) -> StoredTensor:
+    def join(
+        self, key: str, dtype: str, shape: Shape, places: dict[Box, _ChunkLocation]
+    ) -> StoredTensor:
         boxes = list(places)
 
         def piece(index: int) -> Piece:
@@ -201,7 +203,7 @@ class _Chunks:
 
         return StoredTensor(dtype, Tiling(key, shape, boxes), cache(piece))
 
-    def find(self, key: str, place: _Place) -> tuple[str, Shape, Piece]:
+    def find(self, key: str, place: _ChunkLocation) -> tuple[str, Shape, Piece]:
         with parsing(file := self.folder / place.file):
             if self.headers:
                 start, header = self.headers[place.file]
@@ -211,7 +213,7 @@ class _Chunks:
             tensor = archive.require(archive.root)
             return tensor.dtype, tensor.shape, tensor.piece()
 
-    def _open(self, place: _Place) -> Archive:
+    def _open(self, place: _ChunkLocation) -> Archive:
         return self.opened.open(self.folder / place.file, place.start, place.size)
 
 
@@ -224,13 +226,15 @@ def _path(key: str, parts: Sequence[Any]) -> Sequence[str | int]:
     return parts
 
 
-def _place(item: tuple[Any, Any]) -> tuple[tuple[str, Shape], _Place]:
+def _place(item: tuple[Any, Any]) -> tuple[tuple[str, Shape], _ChunkLocation]:
     index, info = map(fields_of, item)
     if info.get("transform_descriptors"):
         raise CheckpointError(
             "a stream extension compresses or encrypts it, which is not supported"
         )
-    place = _Place(info["relative_path"], *limits.integers((info["offset"], info["length"])))
+    place = _ChunkLocation(
+        info["relative_path"], *limits.integers((info["offset"], info["length"]))
+    )
     return (index["fqn"], limits.integers(index.get("offset") or ())), place
 
 

@@ -12,7 +12,7 @@ from orchestrator.errors import CheckpointError
 from orchestrator.formats.ours.lineage import UNRECORDED, Lineage
 from orchestrator.formats.ours.manifest import Manifest, Metric
 from orchestrator.formats.ours.run import Attempt, Run
-from orchestrator.storage.nodes import Pooled
+from orchestrator.storage.pooled import Pooled
 from orchestrator.util.threads import prefetch_map
 
 

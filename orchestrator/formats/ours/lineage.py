@@ -31,9 +31,9 @@ class Lineage:
         return cls("", None, branch, branch, 0)
 
     @classmethod
-    def unrecorded(cls, id: str, epoch: int, sequence: int) -> "Lineage":
+    def unrecorded(cls, id: str, generation: int, sequence: int) -> "Lineage":
         """For a commit of format 1 or 2."""
-        return cls(id, None, UNRECORDED, UNRECORDED, epoch << 32 | sequence)
+        return cls(id, None, UNRECORDED, UNRECORDED, generation << 32 | sequence)
 
     @classmethod
     def decode(cls, document: Mapping[str, Any]) -> "Lineage":

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
@@ -20,6 +21,8 @@ VERSION = 3
 Metric = bool | int | float | str | None
 NonFinite = dict[str, str]  # by key: "nan" if it holds one, and otherwise "inf"
 
+_STORED_AS = {"generation": "epoch"}
+
 # The manifest's own checksum is its first field, and covers every byte after that field.
 _OPENING = re.compile(rb'\{"checksum": "([0-9a-f]{16})",')
 _VERSION_FIELD = re.compile(rb'(?<="version": )[0-9]+')
@@ -35,7 +38,7 @@ class Uptime(NamedTuple):
 @dataclass(frozen=True)
 class Manifest:
     step: int
-    epoch: int
+    generation: int
     sequence: int
     created: str
     metrics: dict[str, Metric]
@@ -68,7 +71,7 @@ class Manifest:
         document = {
             "format": FORMAT,
             "version": VERSION,
-            **vars(self),
+            **{_STORED_AS.get(name, name): value for name, value in vars(self).items()},
             "metrics": {name: _encode_metric(value) for name, value in self.metrics.items()},
             "parameters": self.parameters._asdict(),
             "lineage": asdict(self.lineage),
@@ -92,13 +95,13 @@ class Manifest:
                 )
             if not _passes_checksum(text):
                 raise DamageError(f"{file} is damaged: it fails its checksum")
-            step, epoch, sequence = limits.integers(
+            step, generation, sequence = limits.integers(
                 document[name] for name in ("step", "epoch", "sequence")
             )
             seconds, failures = document.get("uptime", Uptime())
             return cls(
                 step=step,
-                epoch=epoch,
+                generation=generation,
                 sequence=sequence,
                 created=str(document["created"]),
                 metrics={name: _decode_metric(v) for name, v in document["metrics"].items()},
@@ -125,6 +128,28 @@ class Manifest:
                 link_depth=int(document.get("link_depth", 0)),
                 version=document["version"],
             )
+
+
+def parse_metrics(metrics: Any) -> dict[str, Metric]:
+    """From the argument of `save`."""
+    if metrics is None or (isinstance(metrics, list | tuple) and not metrics):
+        return {}
+    if not hasattr(metrics, "items"):
+        raise CheckpointError(
+            f"metrics must be a dict, not a {type(metrics).__name__}; write "
+            "save(step, {'loss': loss})"
+        )
+    return {str(name): _parse_metric(name, value) for name, value in metrics.items()}
+
+
+def _parse_metric(name: str, value: Any) -> Metric:
+    with suppress(AttributeError, RuntimeError, ValueError):
+        value = value.item()  # a tensor or a NumPy number
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    raise CheckpointError(
+        f"metrics[{name!r}] must be one number or text, not {type(value).__name__}"
+    )
 
 
 def _passes_checksum(text: bytes) -> bool:

@@ -1,4 +1,4 @@
-"""A run's folder: its attempts at checkpoints, their order, and the epochs that fence jobs."""
+"""A run's folder: its attempts at checkpoints, their order, and the generations that fence jobs."""
 
 import json
 import posixpath
@@ -22,7 +22,7 @@ MARK = ".orchestrator-attempt"
 _DAMAGED = ".orchestrator-damaged"
 _ATTEMPT = re.compile(r"step-([0-9]+)_e([0-9]+)_s([0-9]+)")
 _TRAINERS = re.compile(r"checkpoint-[0-9]+")  # a commit may be moved into such a folder
-_EPOCH = re.compile(r"epoch-([0-9]+)")
+_CLAIM = re.compile(r"epoch-([0-9]+)")
 _JOB = re.compile(r"job-([0-9]+)-([0-9]+)")
 _AWAITING_HOOK = "on-commit-"
 _ALWAYS_OURS = re.compile(
@@ -41,7 +41,7 @@ PRUNED_TOO_FAST = (
 class Attempt:
     """One try at a save. Later ones sort last, whatever their step or their files' times."""
 
-    epoch: int
+    generation: int
     sequence: int
     step: int
     run: Location = field(compare=False)
@@ -55,7 +55,7 @@ class Attempt:
 
     @property
     def name(self) -> str:
-        return f"step-{self.step:08}_e{self.epoch}_s{self.sequence}"
+        return f"step-{self.step:08}_e{self.generation}_s{self.sequence}"
 
     @property
     def path(self) -> str:
@@ -73,17 +73,12 @@ class Attempt:
         self.folder.sync()  # or a power cut could keep the other files and lose the mark
 
     def check_current(self) -> None:
-        """A newer job takes this attempt for debris, and may have deleted part of it."""
+        """A newer job takes this attempt for a failed one, and may have deleted part of it."""
         try:
-            Run(self.run).check_not_superseded(self.epoch)
+            Run(self.run).check_not_superseded(self.generation)
         except CheckpointError:
             self.delete()
             raise
-
-    def commit(self, manifest: Manifest) -> None:
-        self.check_current()
-        (self.folder / MANIFEST).write_atomic(manifest.encode())
-        self.check_current()
 
     def is_committed(self) -> bool:
         return (self.folder / MANIFEST).is_file()
@@ -97,7 +92,7 @@ class Attempt:
         """The mark's copy, which stands in for a manifest that is damaged or not yet written."""
         with suppress(FileNotFoundError, ValueError, LookupError, TypeError, AttributeError):
             if (mark := self._mark()) and mark["version"] < 3:
-                return Lineage.unrecorded("", self.epoch, self.sequence)
+                return Lineage.unrecorded("", self.generation, self.sequence)
             return Lineage.decode((mark or {})["lineage"])
         return None
 
@@ -109,7 +104,7 @@ class Attempt:
             (self.folder / _DAMAGED).claim()
 
     def delete(self) -> None:
-        """Manifest first and mark last, so that a crash leaves debris that we still recognise.
+        """Manifest first and mark last, so that a crash leaves a folder that we still recognise.
 
         What others have put into the folder stays, and the folder with it.
         """
@@ -167,12 +162,12 @@ def _remove_files(folder: Location, paths: Collection[str]) -> None:
 class Job:
     """Orders the jobs of a run by when they opened it."""
 
-    epoch_seen: int
-    opened_at: int  # nanoseconds; clocks matter only between jobs that saw the same epoch
+    generation_seen: int
+    opened_at: int  # nanoseconds; clocks matter only between jobs that saw the same generation
 
     @property
     def name(self) -> str:
-        return f"job-{self.epoch_seen}-{self.opened_at}"
+        return f"job-{self.generation_seen}-{self.opened_at}"
 
 
 @dataclass(frozen=True)
@@ -193,7 +188,7 @@ class Run:
         for within in filter(_TRAINERS.fullmatch, names):
             inside = (self.folder / within).names()
             found += [Attempt.named(name, self.folder, within) for name in inside]
-        return sorted(filter(None, found), key=attrgetter("epoch", "sequence", "step"))
+        return sorted(filter(None, found), key=attrgetter("generation", "sequence", "step"))
 
     def commits(self) -> list[Attempt]:
         listed, attempts = None, self.attempts()
@@ -213,16 +208,16 @@ class Run:
         """It lies outside the checkpoint's folder, so that a copy of that does not have it."""
         return self.folder / CONTROL / (_AWAITING_HOOK + name)
 
-    def latest_epoch(self) -> int:
-        # A run that was copied without its hidden files still has epochs in its folders' names.
-        named = [attempt.epoch for attempt in self.attempts()]
+    def latest_generation(self) -> int:
+        # A run that was copied without its hidden files has generations in its folders' names.
+        named = [attempt.generation for attempt in self.attempts()]
         return max([_last_claim((self.folder / CONTROL).names()), *named])
 
-    def claim_epoch(self, job: Job, least: int = 1) -> int:
+    def claim_generation(self, job: Job, least: int = 1) -> int:
         """Fences the jobs that opened the run earlier, and yields to one that opened it later."""
         control = self.folder / CONTROL
         (control / job.name).claim()
-        epoch = max(job.epoch_seen, least - 1)
+        generation = max(job.generation_seen, least - 1)
         while True:
             # A job announces itself before it claims, so a lost claim shows who has won it.
             names = control.names()
@@ -230,23 +225,23 @@ class Run:
             if any(other > job for other in others):
                 (control / job.name).remove()
                 raise self._superseded("this one")
-            epoch = max(epoch, _last_claim(names)) + 1
-            if self._claim(epoch).claim():
+            generation = max(generation, _last_claim(names)) + 1
+            if self._claim(generation).claim():
                 break
         for older in (other for other in others if other < job):
             (control / older.name).remove()
-        return epoch
+        return generation
 
-    def has_epoch(self, epoch: int) -> bool:
+    def has_generation(self, generation: int) -> bool:
         """By a listing, for which NFS asks its server. It caches a file's absence for a minute."""
-        return self._claim(epoch).name in (self.folder / CONTROL).names()
+        return self._claim(generation).name in (self.folder / CONTROL).names()
 
-    def reclaim_epoch(self, epoch: int) -> None:
-        self._claim(epoch).claim()
+    def reclaim_generation(self, generation: int) -> None:
+        self._claim(generation).claim()
 
-    def check_not_superseded(self, epoch: int) -> None:
-        if _last_claim((self.folder / CONTROL).names()) > epoch:
-            raise self._superseded(f"this one (epoch {epoch})")
+    def check_not_superseded(self, generation: int) -> None:
+        if _last_claim((self.folder / CONTROL).names()) > generation:
+            raise self._superseded(f"this one (generation {generation})")
 
     def _superseded(self, who: str) -> CheckpointError:
         return CheckpointError(
@@ -254,9 +249,9 @@ class Run:
             "a run folder of its own."
         )
 
-    def _claim(self, epoch: int) -> Location:
-        return self.folder / CONTROL / f"epoch-{epoch}"
+    def _claim(self, generation: int) -> Location:
+        return self.folder / CONTROL / f"epoch-{generation}"
 
 
 def _last_claim(names: Iterable[str]) -> int:
-    return max((int(claim[1]) for claim in map(_EPOCH.fullmatch, names) if claim), default=0)
+    return max((int(claim[1]) for claim in map(_CLAIM.fullmatch, names) if claim), default=0)

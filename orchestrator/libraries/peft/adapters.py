@@ -14,11 +14,11 @@ from peft import get_peft_model_state_dict
 from torch import Tensor
 
 from orchestrator.libraries.hf_names import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PREFIX, adapter_path
+from orchestrator.libraries.meta_copy import put
 from orchestrator.libraries.owners import base_of, is_peft_model
 from orchestrator.libraries.peft.merge import describe_merge
 from orchestrator.libraries.recipe import Recipe
 from orchestrator.libraries.scratch import files_written_by
-from orchestrator.libraries.twin import put
 from orchestrator.tensors.devices import to_host
 from orchestrator.tensors.info import TRAINABLE, TensorInfo
 

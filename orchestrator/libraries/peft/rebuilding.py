@@ -10,12 +10,12 @@ import torch
 
 from orchestrator.errors import CheckpointError, describe, format_names
 from orchestrator.libraries.hf_names import ADAPTER_WEIGHTS, GENERATION_CONFIG, base_names
+from orchestrator.libraries.meta_copy import make_meta_twin
 from orchestrator.libraries.model_files import recipe_of
 from orchestrator.libraries.peft import loading
 from orchestrator.libraries.peft.adapters import Adapters
 from orchestrator.libraries.rebuilding import Rebuilt, quietly_on_meta, rebuild
 from orchestrator.libraries.recipe import RECIPE
-from orchestrator.libraries.twin import make_meta_twin
 from orchestrator.tensors.devices import load
 from orchestrator.tensors.info import BUFFER, FROZEN, TensorInfo
 from orchestrator.tensors.pieces import Readable

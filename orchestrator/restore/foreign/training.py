@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from orchestrator.control.rank import Rank
+from orchestrator.control.world import RankInfo
 from orchestrator.errors import CheckpointError, parsing
 from orchestrator.formats.foreign import progress, trees
 from orchestrator.formats.source import Source
@@ -27,7 +27,7 @@ _RANDOM = ("rng", "rng_state", "rng_states", "torch_rng_state", "random_state")
 
 
 def match_training(
-    found: Match, rank: Rank, targets: Targets, source: Source, step: int | None
+    found: Match, rank: RankInfo, targets: Targets, source: Source, step: int | None
 ) -> None:
     """Once the models are matched. `step` is for a source that records none."""
     scheduled, places = match_foreign_optimizers(found, targets, source)
@@ -54,7 +54,7 @@ def _engine_state(source: Source, step: int | None) -> dict[str, Any]:
     return {"counters": saved | {"global_steps": step}, "scaler": scaler}
 
 
-def _random_state(found: Match, rank: Rank, source: Source, live: dict[str, Any]) -> Any:
+def _random_state(found: Match, rank: RankInfo, source: Source, live: dict[str, Any]) -> Any:
     states = source.random_states or [source.state[n] for n in _RANDOM if n in source.state][:1]
     if len(states) != rank.world.size:
         found.mismatches.has_new_seeds = bool(states)

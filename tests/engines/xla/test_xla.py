@@ -18,9 +18,9 @@ from training import Setup
 
 import orchestrator
 from orchestrator.actors import cluster
-from orchestrator.actors.job import Job
-from orchestrator.actors.packing import pack
+from orchestrator.actors.driver import Job
 from orchestrator.actors.placement import ResourceRequest
+from orchestrator.actors.program import pack
 from orchestrator.storage.local import LocalPath
 
 

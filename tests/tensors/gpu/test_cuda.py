@@ -77,7 +77,7 @@ def test_the_snapshot_is_pinned_and_reused(run):
         buffers = []
         for step in (1, 2):
             checkpoints.save(step)
-            buffers.append(checkpoints._workspace.buffers._buffers[0].host)
+            buffers.append(checkpoints._saver.workspace.buffers._buffers[0].host)
     assert buffers[0] is buffers[1]
     assert buffers[0].bytes.is_pinned() == ON_GPU
 

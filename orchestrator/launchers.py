@@ -1,0 +1,169 @@
+"""Tells what has started this process, and so where its coordinator is.
+
+This is the one place that chooses among the launchers. The code below it is given a `RankContext`.
+"""
+
+import os
+import sys
+from concurrent.futures import wait
+from contextlib import ExitStack
+from dataclasses import astuple, dataclass
+from functools import partial
+from typing import Any
+
+from orchestrator.context import RankContext
+from orchestrator.control.coordinator import CoordinatorServer, Schedulers
+from orchestrator.control.link import Link
+from orchestrator.control.messages import POLL_SECONDS
+from orchestrator.control.rendezvous import Member, Rendezvous, this_node
+from orchestrator.control.rpc import Endpoint, allowed_ports
+from orchestrator.control.watchdog import AwakeClock, Watchdog
+from orchestrator.control.world import World
+from orchestrator.errors import CheckpointError
+from orchestrator.storage.pooled import MountNodes, mount_this_machine
+from orchestrator.tiers.agent import Agent, AgentHandle
+from orchestrator.tiers.remote import mount_agents
+
+_open_mounts: list[MountNodes] = []  # of the Checkpointers whose ranks serve their disks
+
+
+def find_context(timeout: float, serves_disk: bool) -> RankContext:
+    """The context for one Checkpointer, which is to `release` it."""
+    distributed, ray_node = _distributed(), _node_of_ray_actor()
+    context = RankContext.active()
+    size = len(context.nodes) if context else int(os.environ.get("WORLD_SIZE") or 1)
+    if not distributed and size > 1 and (ray_node or not context):
+        raise CheckpointError(
+            f"this process is one of {size} ranks, but has no process group. Call "
+            "torch.distributed.init_process_group() before you build the model and open a "
+            "Checkpointer."
+        )
+    if context:
+        if distributed and ray_node:
+            _check_is_whole_job(context, distributed.get_rank(), distributed.get_world_size())
+        return context
+    context = _join_group(distributed, ray_node, timeout, serves_disk)
+    if ray_node and distributed:
+        from orchestrator.actors.workers import heed_preemption
+
+        heed_preemption(context)
+    return context
+
+
+def find_mounts() -> MountNodes:
+    """The way to other nodes' disks, without meeting the other ranks."""
+    if context := RankContext.active():
+        return context.mount_nodes
+    if _open_mounts:
+        return _open_mounts[-1]
+    if _node_of_ray_actor():
+        from orchestrator.actors.agents import mount_nodes
+
+        return mount_nodes
+    return mount_this_machine
+
+
+def alone() -> RankContext:
+    """The context of a job of one process, which opens no port."""
+    nodes = (this_node()[0],)
+    server = CoordinatorServer(Schedulers(nodes, clock=AwakeClock()))
+    return RankContext(0, nodes, Link(server.rpc.socket_pair()), release=server.say_goodbye)
+
+
+def without_ray(rendezvous: Rendezvous, timeout: float, serves_disk: bool) -> RankContext:
+    """Rank 0 serves the coordinator. With `serves_disk`, each node's first rank serves an agent."""
+    rank, world = rendezvous.rank, World.with_a_disk_per_node(rendezvous.nodes)
+    server = CoordinatorServer(Schedulers(world.nodes, clock=AwakeClock())) if rank == 0 else None
+    agent = Agent() if serves_disk and rank in world.disks and len(world.disks) > 1 else None
+    with ExitStack() as on_failure:
+        for rpc in (each.rpc for each in (server, agent) if each):
+            on_failure.callback(lambda rpc: wait([rpc.close()], POLL_SECONDS), rpc)
+        endpoint, agents = _exchange_endpoints(rendezvous, world, server, agent)
+        who = f"{world.name([0])}, which runs the coordinator,"
+        link = Link(server.rpc.socket_pair(), who) if server else Link.to(endpoint, who)
+        closing = on_failure.pop_all()
+    watchdog = Watchdog(link, server, timeout)
+    mount: MountNodes = mount_this_machine
+    if agents:
+        _open_mounts.append(mount := partial(mount_agents, agents, timeout))
+        closing.callback(_open_mounts.remove, mount)
+
+    def release(reason: str) -> None:
+        with closing:
+            watchdog.stop()
+            server.say_goodbye(reason) if server else link.client.close()
+
+    return RankContext(rank, world.nodes, link, mount, release=release)
+
+
+@dataclass(frozen=True)
+class _AgentInRank(AgentHandle):
+    address: Endpoint
+    place: tuple[str, str]  # as `this_node` gives it
+
+    @property
+    def is_here(self) -> bool:
+        return self.place == this_node()
+
+    def endpoint(self) -> Endpoint:
+        return self.address
+
+
+def _exchange_endpoints(
+    rendezvous: Rendezvous, world: World, server: CoordinatorServer | None, agent: Agent | None
+) -> tuple[Endpoint, list[AgentHandle]]:
+    """The store carries only these. A rank that cannot listen sends the reason in their place."""
+    own: object
+    try:
+        servers = (server, agent.rpc if agent else None)
+        own = [each and astuple(each.listen(rendezvous.address)) for each in servers]
+    except CheckpointError as error:
+        own = f"could not open the Checkpointer on {world.name([rendezvous.rank])}: {error}"
+    told = dict(zip(world.disks, rendezvous.exchange([*world.disks], own), strict=True))
+    for failure in (each for each in told.values() if isinstance(each, str)):
+        raise CheckpointError(failure)
+    members = rendezvous.members
+    return Endpoint(*told[0][0]), [
+        _AgentInRank(world.nodes[r], Endpoint(*served), (members[r].host, members[r].group_rank))
+        for r, (_, served) in told.items()
+        if served
+    ]
+
+
+def _join_group(distributed: Any, ray_node: str, timeout: float, serves_disk: bool) -> RankContext:
+    """The group's store is the one thing that its ranks share, and that no other ranks do."""
+    if not distributed or (size := distributed.get_world_size()) == 1:
+        return alone()
+    allowed_ports()  # so that every rank refuses a mistyped range
+    store = distributed.distributed_c10d._get_default_store()
+    own = Member.here(store)._replace(ray_node=ray_node)
+    rendezvous = Rendezvous(store, distributed.get_rank(), size, own, timeout)
+    if all(member.ray_node for member in rendezvous.members):
+        from orchestrator.actors.workers import join_workers
+
+        if context := join_workers(rendezvous, timeout):
+            return context
+    return without_ray(rendezvous, timeout, serves_disk)
+
+
+def _check_is_whole_job(context: RankContext, rank: int, size: int) -> None:
+    if (rank, size) != (context.rank, len(context.nodes)):
+        raise CheckpointError(
+            f"this process is rank {context.rank} of {len(context.nodes)} in its job, but rank "
+            f"{rank} of {size} in its process group. Start one job for each group, and give "
+            "init_process_group the job's RANK and WORLD_SIZE."
+        )
+
+
+def _distributed() -> Any:
+    """torch.distributed, if this process has a group."""
+    module = sys.modules.get("torch.distributed")
+    return module if module and module.is_available() and module.is_initialized() else None
+
+
+def _node_of_ray_actor() -> str:
+    """The node's id, or nothing in a process that is no Ray actor."""
+    ray = sys.modules.get("ray")
+    if ray and ray.is_initialized() and ray.get_runtime_context().get_actor_id():
+        return str(ray.get_runtime_context().get_node_id())
+    return ""

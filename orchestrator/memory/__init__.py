@@ -1,1 +1,0 @@
-"""Snapshots in the keepers' memory: finding the newest, reading it, and committing it at last."""

@@ -1,0 +1,31 @@
+"""The arguments of a `Checkpointer`, parsed once into small values."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from orchestrator.errors import CheckpointError
+from orchestrator.run.hooks import Commit
+from orchestrator.run.opening import StorageOptions
+from orchestrator.run.schedule import Interval
+from orchestrator.save.workspace import StagingOptions
+from orchestrator.tiers.retention import Retention
+
+DEFAULT_TIMEOUT = 600
+
+
+@dataclass(frozen=True)
+class Options:
+    timeout: float
+    storage: StorageOptions
+    staging: StagingOptions
+    retention: Retention
+    save_every: Interval
+    snapshot_every: Interval
+    on_commit: Callable[[Commit], object] | None
+
+    def __post_init__(self) -> None:
+        hook: Any = self.on_commit
+        if hook is not None and (not callable(hook) or inspect.iscoroutinefunction(hook)):
+            raise CheckpointError(f"on_commit must be a plain function of one commit, not {hook!r}")

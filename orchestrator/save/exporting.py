@@ -1,0 +1,94 @@
+"""Makes an export's request, and exports a model that has a `save_pretrained` of its own."""
+
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from orchestrator.control.progress import track_progress
+from orchestrator.errors import CheckpointError, format_names
+from orchestrator.export.layout import DEFAULT_SHARD_SIZE, ExportOptions
+from orchestrator.export.staging import Staging
+from orchestrator.export.steps import ExportRequest
+from orchestrator.formats.source import Model
+from orchestrator.libraries import own_folder
+from orchestrator.libraries.owners import writes_own_folder
+from orchestrator.libraries.scratch import files_in
+from orchestrator.save.workspace import Workspace
+from orchestrator.storage import Address, locate, locate_for_writing
+from orchestrator.tensors.derived import cast
+from orchestrator.tensors.devices import load, to_host
+from orchestrator.tensors.dtypes import parse_float_type
+from orchestrator.tensors.info import TensorInfo
+from orchestrator.tensors.regions import Box
+from orchestrator.util.units import parse_size
+
+
+def export_request(
+    workspace: Workspace,
+    token: str,
+    dst: Address,
+    model: str | None = None,
+    dtype: Any = None,
+    merge: bool = False,
+    max_shard_size: int | str = DEFAULT_SHARD_SIZE,
+) -> ExportRequest:
+    dtype = None if dtype is None else parse_float_type(dtype)
+    options = ExportOptions(dtype, True, merge, parse_size(max_shard_size))
+    state = workspace.state
+    state.refresh()
+    if model is None and len(state.main_models) == 1:
+        model = state.main_models[0]
+    if model is None or model not in state.engines:
+        choices = format_names(state.engines)
+        raise CheckpointError(f"say which model to export with export(model=...): {choices}")
+    own = None if merge else own_export(workspace, model)
+    return ExportRequest(Staging(locate_for_writing(dst), token), model, options, own)
+
+
+def format_options(options: ExportOptions, model: str | None, max_shard_size: int | str) -> str:
+    """The arguments as text, by which the ranks compare them."""
+    given: dict[str, Any] = {"model": model, "dtype": options.dtype, "merge": options.merge}
+    if options.max_shard_size != DEFAULT_SHARD_SIZE:
+        given["max_shard_size"] = max_shard_size
+    return "".join(f", {name}={value!r}" for name, value in given.items() if value)
+
+
+def own_export(
+    workspace: Workspace, name: str
+) -> Callable[[Model, ExportRequest], list[str]] | None:
+    is_own = writes_own_folder(workspace.state.engines[name].module)
+    return partial(_write, workspace) if is_own else None
+
+
+def _write(workspace: Workspace, stored: Model, request: ExportRequest) -> list[str]:
+    live = workspace.state.model(request.model)
+    module, outline, dtype = live.engine.module, live.outline(), request.options.dtype
+    members = {member.info.name: member for member in live.members}
+    uncast = own_folder.uncast(module, list(members), dtype) if dtype else set()
+
+    def values(info: TensorInfo) -> Tensor:
+        if info.name in outline.stored_as:
+            tensor = stored.tensors[outline.stored_as[info.name]]
+            wanted = None if info.name in uncast else dtype or info.live_dtype
+            return load(cast(tensor, wanted, info.name), Box.whole(info.shape))
+        pieces = members[info.name].pieces  # its state dict leaves this one out, or computes on it
+        if [region for region, _ in pieces] != [Box.whole(info.shape)]:
+            raise CheckpointError(f"{info.name!r} is sharded, and not in the model's state_dict()")
+        return to_host(pieces[0][1])
+
+    size = request.options.max_shard_size
+    wishes = {} if size == DEFAULT_SHARD_SIZE else {"max_shard_size": size}
+    with tempfile.TemporaryDirectory() as folder:
+        own_folder.save_pretrained(module, outline.members, values, folder, **wishes)
+        if not (files := files_in(folder)):
+            raise CheckpointError(f"{type(module).__name__}.save_pretrained wrote nothing")
+        for name, path in files.items():
+            request.staging.write(name, track_progress(locate(path).chunks()))
+    # A tokenizer that the model has written itself prevails, as a whole.
+    tokenizer = {} if files.keys() & workspace.tokenizer.files else workspace.tokenizer.files
+    for name, data in tokenizer.items():
+        request.staging.write(name, [data])
+    return [*files, *tokenizer]

@@ -1,0 +1,90 @@
+"""From the ranks' local plans to the global one: who writes what, and whether the job goes on."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from orchestrator.control.dag import Decision, DecisionContext
+from orchestrator.control.sync_point import RestartReason, Stop
+from orchestrator.control.world import World
+from orchestrator.errors import CheckpointError
+from orchestrator.run.calls import SET_A_FLAG
+from orchestrator.save.assignment import EXPORT, Assignment, Assignments, Holdings, assign
+from orchestrator.tiers.agent import peers
+from orchestrator.util.units import format_size
+
+# A node holds the newest whole snapshot and the next, and its own ranks' save in flight.
+_OWN, _COPIES = 3, 2
+
+
+class Capacity(NamedTuple):
+    """What a rank knows of the memory that snapshots could have."""
+
+    on_node: int  # free, or held by its agent
+    in_buffers: int  # this rank's own
+    budget: int | None
+
+
+class LocalPlan(NamedTuple):
+    holdings: Holdings
+    is_signalled: bool = False
+    capacity: Capacity | None = None  # for a snapshot whose pieces have changed
+    hook_failure: str | None = None
+    steps: int | None = None  # see `TrainingState.count_steps`
+
+
+class GlobalPlan(NamedTuple):
+    assignment: Assignment | None  # None if it is as it was
+    restart: RestartReason | None
+    hook_failure: str | None  # of rank 0
+
+
+def make_global_plan(
+    reports: Mapping[int, LocalPlan], context: DecisionContext
+) -> Decision[GlobalPlan]:
+    _check_same_step(reports)
+    purpose = reports[0].holdings.purpose
+    assigned = assign({rank: plan.holdings for rank, plan in reports.items()}, context)
+    if capacities := {rank: plan.capacity for rank, plan in reports.items() if plan.capacity}:
+        _check_capacity(
+            capacities, context.memory(Assignments).by_purpose[purpose].sizes, context.world
+        )
+    is_signalled = any(plan.is_signalled for plan in reports.values())
+    restart = None if purpose == EXPORT else context.memory(Stop).ends_attempt(is_signalled)
+    common = GlobalPlan(None, restart, reports[0].hook_failure)
+    own = {rank: common._replace(assignment=each) for rank, each in assigned.by_rank.items()}
+    return Decision(common, own)
+
+
+def _check_same_step(plans: Mapping[int, LocalPlan]) -> None:
+    by_steps = {plan.steps: rank for rank, plan in plans.items() if plan.steps is not None}
+    if len(by_steps) > 1:
+        raise CheckpointError(
+            f"rank {by_steps[max(by_steps)]} has taken more optimizer steps than rank "
+            f"{by_steps[min(by_steps)]}, so their shards do not belong together. {SET_A_FLAG}"
+        )
+
+
+def _check_capacity(capacities: Mapping[int, Capacity], sizes: Sequence[int], world: World) -> None:
+    own, buffers = Counter[str](), Counter[str]()
+    free: dict[str, int] = {}
+    for rank, node in enumerate(world.nodes):
+        own[node] += sizes[rank]
+        if capacity := capacities.get(rank):
+            if capacity.budget is not None and sizes[rank] > capacity.budget:
+                raise CheckpointError(
+                    f"the state of rank {rank} takes {format_size(sizes[rank])}, and a snapshot "
+                    "must hold all of it. Raise memory_budget from "
+                    f"{format_size(capacity.budget)}, or use save()."
+                )
+            free[node] = min(capacity.on_node, free.get(node, capacity.on_node))
+            buffers[node] += capacity.in_buffers
+    copies = {peer: own[node] for node, peer in peers(world.nodes, world.nodes[0]).items()}
+    for node in free:
+        needed, have = _OWN * own[node] + _COPIES * copies.get(node, 0), free[node] + buffers[node]
+        if needed > have:
+            raise CheckpointError(
+                f"snapshots need {format_size(needed)} of memory on {node}, whose ranks hold "
+                f"{format_size(own[node])} of state, but {format_size(have)} is free. Use more "
+                "nodes or larger ones, or use save()."
+            )

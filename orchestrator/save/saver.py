@@ -1,0 +1,297 @@
+"""Starts a Checkpointer's saves, snapshots and exports, and follows them to their end."""
+
+import logging
+import time
+from collections.abc import Mapping
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any, cast
+
+from orchestrator.control import runner
+from orchestrator.control.runner import CallFuture
+from orchestrator.control.session import Session
+from orchestrator.errors import CheckpointError, describe, format_names, printable
+from orchestrator.export.steps import ExportRequest
+from orchestrator.formats.ours.manifest import Metric, parse_metrics
+from orchestrator.libraries.owners import has_adapters
+from orchestrator.run.calls import SET_A_FLAG, Calls, public
+from orchestrator.run.policy import Policy
+from orchestrator.run.schedule import Due
+from orchestrator.run.writer import RunWriter, SaveRequest
+from orchestrator.save import plan as plans
+from orchestrator.save.assignment import EXPORT, SAVE, SNAPSHOT
+from orchestrator.save.capture import CaptureRequest
+from orchestrator.save.exporting import export_request, format_options
+from orchestrator.save.planning import GlobalPlan
+from orchestrator.save.reports import Outcome
+from orchestrator.save.snapshot import Snapshot
+from orchestrator.save.snapshots import Snapshots
+from orchestrator.save.workspace import Workspace
+from orchestrator.storage import Address
+from orchestrator.tensors.shares import Shares
+from orchestrator.util.lease import Leased
+
+log = logging.getLogger("orchestrator")
+
+_NO_AGENTS = (
+    "snapshot() does nothing here, since no node agent outlives this process. Start the job with "
+    "`orchestrator run` or orchestrator.launch()."
+)
+_GOES_ON = (
+    "step {step} was saved because the job is asked to stop, but training goes on. Leave the loop "
+    "once `checkpoints.stopped` is set."
+)
+
+
+class Handle:
+    """A save, a snapshot or an export that goes on in the background."""
+
+    def __init__(self, future: CallFuture[Outcome], calls: Calls) -> None:
+        self._future, self._calls = future, calls
+        self._has_warned = False
+
+    @public(takes_turns=False)
+    def wait(self) -> str:
+        """Return the folder once it is committed, or raise CheckpointError.
+
+        For a snapshot, it returns once that would survive the loss of a node.
+        """
+        return self._result()
+
+    def done(self) -> bool:
+        """Whether `wait` would return or raise at once."""
+        return self._future.done()
+
+    def _result(self) -> str:
+        outcome = self._future.result()
+        if reason := outcome.without_copy:
+            raise CheckpointError(f"{outcome.path} would not survive its node: {reason}")
+        has_warned, self._has_warned = self._has_warned, True
+        self._calls.warn(*() if has_warned else outcome.warnings)
+        return outcome.path
+
+
+class Saver:
+    """One save or export is in flight at a time, and one snapshot beside it."""
+
+    def __init__(
+        self,
+        session: Session,
+        workspace: Workspace,
+        writer: RunWriter,
+        snapshots: Snapshots,
+        policy: Policy,
+        calls: Calls,
+    ) -> None:
+        self.workspace, self.snapshots = workspace, snapshots
+        self._session, self._writer, self._policy, self._calls = session, writer, policy, calls
+        self._in_flight: Handle | None = None
+        self._deferred: list[CheckpointError] = []  # failures that have let a stop's save go first
+        self._unseen_metric = writer.retention.best.metric if writer.retention.best else None
+
+    def open(self) -> None:
+        self.workspace.watch_optimizers()
+        self._find_omissible("Checkpointer(save_frozen=False)")
+        self._writer.hook.catch_up(self._writer.run)
+
+    def save(
+        self, step: int, metrics: Any, export: Address | None = None, overlap: bool | None = None
+    ) -> Handle:
+        called_at = self._begin("save")
+        self._wait_for_turn()
+        capture, metrics = self._capture(SAVE, called_at, step, metrics, overlap)
+        self._check_best_metric(metrics)
+        call, exporting, state = f"save(step={step})", None, self.workspace.state
+        if export is not None:
+            exporting = export_request(self.workspace, self._writer.next_token(), export)
+            call = f"save(step={step}, export={self._format_destination(exporting)})"
+        # An export is made from the checkpoint, and only an adapter's can do without the base.
+        if not exporting or has_adapters(state.engines[exporting.model].module):
+            capture = replace(capture, omissible=self._find_omissible(call))
+        request = self._request(step, self._writer.next_sequence(), metrics, called_at)
+        plan = plans.save_plan(call, self._session.rank, capture, self._writer, request, exporting)
+        handle, agreed, snapshot = self._start(plan, called_at)
+        if capture.is_for_memory:
+            with suppress(CheckpointError):  # the save has failed on this rank, and will say so
+                self._put_in_memory(request, snapshot)
+        self._policy.schedule.mark("save", step)
+        if agreed and agreed.restart:
+            self._settle()
+            self._policy.end_attempt(agreed.restart)
+        if agreed and not self._policy.is_stopped:
+            self._writer.hook.raise_failure(agreed.hook_failure)
+        return handle
+
+    def snapshot(self, step: int, metrics: Any) -> Handle:
+        called_at, snapshots = self._begin("snapshot"), self.snapshots
+        if not snapshots.service:
+            self._calls.warn_once(_NO_AGENTS)
+            error = CheckpointError(f"step {step} is not held: {_NO_AGENTS}")
+            return Handle(CallFuture.failed(self._session, error), self._calls)
+        snapshots.settle()
+        capture, metrics = self._capture(SNAPSHOT, called_at, step, metrics)
+        capture = replace(
+            capture,
+            is_for_memory=True,
+            measure_capacity=partial(snapshots.measure_capacity, self.workspace),
+            omissible=self._find_omissible(f"snapshot(step={step})"),
+        )
+        request = self._request(step, self._writer.sequence, metrics, called_at)
+        future, agreed = self._put_in_memory(request, capture)
+        snapshots.is_in_use = True
+        self._policy.schedule.mark("snapshot", step)
+        self._policy.schedule.measure("snapshot", time.monotonic() - called_at, future.outcome)
+        self._writer.hook.raise_failure(agreed.hook_failure if agreed else None)
+        if agreed and agreed.restart:
+            snapshots.settle()
+            if not snapshots.has_failed:
+                self._settle()
+                self._policy.end_attempt(agreed.restart)
+        return Handle(future, self._calls)
+
+    def export(
+        self, dst: Address, model: str | None, dtype: Any, merge: bool, max_shard_size: int | str
+    ) -> Handle:
+        called_at = self._begin("export")
+        self._wait_for_turn()
+        workspace, token = self.workspace, self._writer.next_token()
+        request = export_request(workspace, token, dst, model, dtype, merge, max_shard_size)
+        options = format_options(request.options, model, max_shard_size)
+        call = f"export({self._format_destination(request)}{options})"
+        capture = CaptureRequest(workspace, EXPORT, called_at, only=request.model, merges=merge)
+        plan = plans.export_plan(call, self._session.rank, capture, request)
+        return self._start(plan, called_at)[0]
+
+    def due(self, step: int) -> Due | None:
+        policy, last = self._policy, self._in_flight
+        unseen = last if last and last._future.is_unseen() else None
+        has_failed = bool(unseen and unseen._future.has_failed())
+        agreed = policy.check(f"maybe_save(step={step})", step, has_failed)
+        if unseen and agreed.has_failed and not policy.is_stopped:
+            unseen._result()
+        due = policy.settle(step, agreed.due, self._has_last_call_failed)
+        if policy.stop_step is not None and step > policy.stop_step:
+            self._calls.warn_once(_GOES_ON.format(step=policy.stop_step))
+        if due == "snapshot" and not self.snapshots.service:
+            self._calls.warn_once(_NO_AGENTS)
+            return None
+        return due
+
+    def wait(self) -> None:
+        """Wait for all that is in flight, and raise the first failure that no call has raised."""
+        self._settle()
+        if self._deferred:
+            raise self._deferred.pop(0)
+
+    def make_way_for_restore(self) -> None:
+        self._settle()
+        self.workspace.step_guard.wait()
+        self.workspace.state.watch_gradients()
+
+    def close(self) -> None:
+        self.workspace.close()
+        self.snapshots.close()
+
+    def _begin(self, call: str) -> float:
+        """Returns the time of the call."""
+        if self.workspace.state.accumulation.is_in_step():
+            raise CheckpointError(
+                f"{call}() was called in the middle of the optimizer's step, or after a step that "
+                f"raised. {SET_A_FLAG}"
+            )
+        return time.monotonic()
+
+    def _settle(self) -> None:
+        self.snapshots.settle()
+        if self._in_flight and not self._in_flight._future.raised_on:
+            self._in_flight._result()
+
+    def _wait_for_turn(self) -> None:
+        """No earlier failure cancels the save at a stop. It is raised by `wait` or `close`."""
+        try:
+            self._settle()
+        except CheckpointError as failure:
+            if not self._policy.is_stopped:
+                raise
+            self._deferred.append(failure)
+
+    def _has_last_call_failed(self) -> bool:
+        if self._in_flight:
+            self._in_flight._future.join()
+        return bool(self._in_flight and self._in_flight._future.has_failed())
+
+    def _find_omissible(self, call: str) -> Mapping[str, Shares]:
+        if not (frozen := self.workspace.frozen):
+            return {}
+        runner.run(self._session, plans.frozen_plan(call, frozen, self.workspace.state.is_lazy))
+        return frozen.shares
+
+    def _check_best_metric(self, metrics: Mapping[str, Metric]) -> None:
+        """A typo in `keep_best` would cost the best checkpoint, so look at the first metrics."""
+        if metrics and (wanted := self._unseen_metric):
+            self._unseen_metric = None
+            if wanted not in metrics:
+                note = f"keep_best goes by {wanted!r}, but this save has {format_names(metrics)}"
+                self._calls.warn(note)
+
+    def _capture(
+        self, purpose: str, called_at: float, step: int, metrics: Any, overlap: bool | None = None
+    ) -> tuple[CaptureRequest, dict[str, Metric]]:
+        capture = CaptureRequest(
+            self.workspace,
+            purpose,
+            called_at,
+            step,
+            overlap=self.workspace.options.overlaps(overlap),
+            is_for_memory=self.snapshots.is_in_use,
+            is_signalled=self._policy.sigterm.is_received,
+            hook_failure=self._writer.hook.failure(),
+        )
+        try:
+            self.workspace.state.refresh()
+            return capture, parse_metrics(metrics)
+        except CheckpointError as error:  # it may be this rank's alone, so the others must hear
+            return replace(capture, refusal=error), {}
+
+    def _request(
+        self, step: int, sequence: int, metrics: dict[str, Metric], called_at: float
+    ) -> SaveRequest:
+        lineage, uptime = self._writer.next_lineage(), self._policy.uptime()
+        return SaveRequest(step, sequence, lineage, metrics, called_at, uptime)
+
+    def _start(
+        self, plan: plans.SavePlan, called_at: float
+    ) -> tuple[Handle, GlobalPlan | None, Leased[Snapshot] | None]:
+        """The last two are None if the call has failed before this rank had them."""
+
+        def track(future: CallFuture[Outcome]) -> None:
+            self._in_flight = Handle(future, self._calls)
+
+        future, results = runner.start(self._session, plan.steps, track)
+        future.outcome.add_done_callback(self._log_failure)
+        self._policy.schedule.measure("save", time.monotonic() - called_at, future.outcome)
+        if snapshot := results.get(plan.snapshot):
+            snapshot.lease_until(future.outcome)
+        return cast(Handle, self._in_flight), results.get(plan.agreed), snapshot
+
+    def _put_in_memory(
+        self, save: SaveRequest, source: CaptureRequest | Leased[Snapshot] | None
+    ) -> tuple[CallFuture[Outcome], GlobalPlan | None]:
+        snapshots, call = self.snapshots, f"snapshot(step={save.step})"
+        request = snapshots.request(save)
+        plan = plans.snapshot_plan(call, self._session.rank, source, self._writer, request)
+        future, results = runner.start(self._session, plan.steps, partial(snapshots.track, request))
+        snapshots.taken = results.get(plan.snapshot)
+        if not snapshots.has_failed:  # or else each step could log the same
+            future.outcome.add_done_callback(self._log_failure)
+        return future, results.get(plan.agreed)
+
+    def _log_failure(self, outcome: Future[Outcome]) -> None:
+        """The call that raises it may be an hour away."""
+        if (error := outcome.exception()) and self._session.rank.index == 0:
+            log.error("\n".join(map(printable, describe(error).splitlines())))
+
+    def _format_destination(self, request: ExportRequest) -> str:
+        return self._session.rank.disks.format_path(request.staging.destination)

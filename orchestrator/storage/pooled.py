@@ -1,0 +1,87 @@
+"""The same folder on several nodes' disks, read as if it were one."""
+
+import errno
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self, TypeVar
+
+from orchestrator.storage import locate
+from orchestrator.storage.base import Location, ReadOnlyLocation
+from orchestrator.util.threads import prefetch_map
+
+T = TypeVar("T")
+
+# Gives a folder on each of the named nodes, and the second argument on every other node.
+MountNodes = Callable[[Mapping[str, str], str | None], Sequence[Location]]
+
+_NODES_AT_ONCE = 16
+
+
+def mount_this_machine(folders: Mapping[str, str], elsewhere: str | None) -> list[Location]:
+    return [locate(path) for path in (*folders.values(), elsewhere) if path]
+
+
+@dataclass(frozen=True)
+class Disks:
+    """A job's storage: shared by all nodes or, with `mount`, a disk on each."""
+
+    mount: MountNodes | None = None
+
+    def pool(
+        self, here: Location, folders: Mapping[str, str], elsewhere: str | None = None
+    ) -> Location:
+        """For reading: `here` or, with node-local disks, all that the nodes have of it."""
+        if self.mount and here.is_node_local:
+            return Pooled(here.path, tuple(self.mount(folders, elsewhere)))
+        return here
+
+    def format_path(self, location: Location) -> str:
+        """A path as it stands in a call, which must read the same on every rank."""
+        return "<node-local path>" if self.mount else repr(str(location))
+
+
+@dataclass(frozen=True, repr=False)
+class Pooled(ReadOnlyLocation):
+    """The same folder on several nodes. A file is read from any node that has it."""
+
+    members: tuple[Location, ...]
+
+    def names(self) -> list[str]:
+        return sorted(set().union(*self.ask_all(lambda member: member.names())))
+
+    def size(self) -> int:
+        return self._holder.size()
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        self._holder.read_into(offset, out)
+
+    @property
+    def is_local(self) -> bool:
+        return all(member.is_local for member in self.members)
+
+    def is_folder(self) -> bool:
+        return any(self.ask_all(lambda member: member.is_folder()))
+
+    def __truediv__(self, name: str) -> Self:
+        return replace(super().__truediv__(name), members=tuple(m / name for m in self.members))
+
+    def __str__(self) -> str:
+        return str(next((member for member in self.members if member.is_local), self.members[0]))
+
+    @property
+    def parent(self) -> Self:
+        return replace(super().parent, members=tuple(m.parent for m in self.members))
+
+    @cached_property
+    def _holder(self) -> Location:
+        for member in self.members:
+            if member.is_local and member.is_file():
+                return member
+        for member, has_it in zip(self.members, self.ask_all(Location.is_file), strict=True):
+            if has_it:
+                return member
+        raise FileNotFoundError(errno.ENOENT, "No node has this file", str(self))
+
+    def ask_all(self, question: Callable[[Location], T]) -> list[T]:
+        return list(prefetch_map(question, self.members, min(len(self.members), _NODES_AT_ONCE)))

@@ -14,7 +14,7 @@ from orchestrator.actors.outcomes import Ending, Restarts
 from orchestrator.actors.placement import Placement, ResourceRequest, variables_of_ranks
 from orchestrator.actors.rank import Contacts, RankActor
 from orchestrator.actors.reservation import Reservation
-from orchestrator.actors.standbys import Standbys
+from orchestrator.actors.standby_pool import StandbyPool
 from orchestrator.actors.supervision import Supervision
 from orchestrator.actors.tpu import SliceReservation
 from orchestrator.errors import describe
@@ -45,7 +45,7 @@ class Driver:
         )
         self._coordinator = Supervision(name, self._prefix, self._driver)
         self._agents = AgentPool(name, self._prefix, self._driver)
-        self._standbys = Standbys(name, self._prefix, self._driver)
+        self._standbys = StandbyPool(name, self._prefix, self._driver)
         self._has_standbys, self._forms_group = standby, forms_group
         self._reserved_port: dict[Node, int] = {}  # for the next attempt's store, on that node
         self._ranks: RankGroup | None = None

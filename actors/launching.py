@@ -34,16 +34,16 @@ def launch(
 
     Args:
         ranks: How many, each with one CPU and, on GPUs, one GPU. By default 1, or on TPUs one for
-            each host of the slice. With `(least, most)`, as many as there is room for: the job
+            each host of the slice. With `(least, most)`, as many as the cluster can hold: the job
             shrinks at a restart, and grows at a save or a snapshot.
         accelerator: "cpu", "gpu", "tpu", or "auto" for what the cluster has, GPUs first.
         topology: The TPU slice to reserve, such as "v6e:4x4". The version may be left out if such
             a slice is already up.
         max_restarts: How often to start all ranks anew and call `function` again after a failure.
             Above 0, a drained node or a rank's SIGTERM also starts them anew, and is not counted.
-        placement_timeout: How long to wait for a busy or growing cluster to have room, in seconds
-            or as a time such as "10min". By default 600 s, or 30 s if the cluster is too small and
-            has no autoscaler that could help.
+        placement_timeout: How long to wait for a busy or growing cluster to have capacity, in
+            seconds or as a time such as "10min". By default 600 s, or 30 s if the cluster is too
+            small and has no autoscaler that could help.
         standby: Keep a spare process beside each rank, with its imports done, for a restart.
     """
     least, most = _check_ranks(ranks)

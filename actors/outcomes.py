@@ -166,6 +166,6 @@ class Restarts:
         if self.is_draining and self.are_allowed:
             return "a node was drained"
         if ending.is_resized:
-            return "room for more ranks has come"
+            return "the cluster gained capacity for more ranks"
         is_free = ending.has_stopped and self.are_allowed and self._idle_stops < _MOST_IDLE_STOPS
         return _SIGTERM if is_free else None

@@ -1,4 +1,4 @@
-"""Where ranks are placed, and the wait for room, which says what the cluster lacks."""
+"""Where ranks are placed, and the wait for capacity, which says what the cluster lacks."""
 
 import os
 import time
@@ -106,7 +106,7 @@ def bundles_in(group: Any) -> list[Bundle]:
 
 
 def is_granted(group: Any) -> bool:
-    """Waits for Ray's attempt to place it, but not for room."""
+    """Waits for Ray's attempt to place it, but not for capacity."""
     deadline = time.monotonic() + _TRY_SECONDS
     while (table := placement_group_table(group))["state"] != "CREATED":
         is_being_tried = table["stats"]["scheduling_state"] in ("QUEUED", "SCHEDULING_STARTED")
@@ -133,19 +133,19 @@ def wait_for_room(
     while not is_ready(_WAIT_SECONDS):
         if (now := time.monotonic()) > deadline:
             raise NoCapacity(
-                f"no room after {timeout:g} s: {shortage()}. Free some, add nodes, or raise "
+                f"no capacity after {timeout:g} s: {shortage()}. Free some, add nodes, or raise "
                 "placement_timeout (--placement-timeout)."
             )
         if now > report_at:
             report_at = now + _REPORT_SECONDS
-            say(f"waiting for room: {shortage()}")
+            say(f"waiting for capacity: {shortage()}")
 
 
 def current_shortage(ranks: int, resources: dict[str, float]) -> str:
     return (
         _shortage(ranks, resources, ray.cluster_resources(), "the cluster has")
         or _shortage(ranks, resources, ray.available_resources(), "free are")
-        or f"too few nodes have room for a whole rank ({resources})"
+        or f"too few nodes can hold a whole rank ({resources})"
     )
 
 

@@ -51,3 +51,17 @@ def form(backend: str) -> None:
     dist.init_process_group(backend, store=store, rank=rank, world_size=size)
     # NCCL waits in the store for its first collective. torch times only a store of its own making.
     store.set_timeout(dist.default_pg_timeout)
+
+
+def add_next_step(error: BaseException, is_formed: bool) -> None:
+    """Say what to do if this is torch's error for a missing or a second process group."""
+    if is_formed and "initialize the default process group twice" in str(error):
+        error.add_note(
+            "launch() has made the process group already. Leave this call out or, for a group "
+            "with other arguments, call torch.distributed.destroy_process_group() before it."
+        )
+    if not is_formed and "Default process group has not been initialized" in str(error):
+        error.add_note(
+            "Like torchrun, `orchestrator run` leaves the process group to the script. Add this "
+            "line before the model is built: torch.distributed.init_process_group()"
+        )

@@ -13,12 +13,6 @@ from ray import cloudpickle
 
 from orchestrator.errors import CheckpointError, describe
 
-_NO_GROUP = "Default process group has not been initialized"  # in torch's error
-_ADD_THE_CALL = (
-    "Like torchrun, `orchestrator run` leaves the process group to the script. Add this line "
-    "before the model is built: torch.distributed.init_process_group()"
-)
-
 
 class Program:
     """Runs as `python SCRIPT ARGS` or `python -m MODULE ARGS` would."""
@@ -33,17 +27,12 @@ class Program:
         if os.path.isdir(self._directory) and (self._is_module or os.path.isfile(self._on_driver)):
             os.chdir(self._directory)
         sys.argv = [self._target, *self._arguments]
-        try:
-            if self._is_module:
-                sys.path.insert(0, os.getcwd())
-                runpy.run_module(self._target, run_name="__main__", alter_sys=True)
-            else:
-                sys.path.insert(0, os.path.dirname(os.path.realpath(self._target)))
-                runpy.run_path(self._target, run_name="__main__")
-        except Exception as error:
-            if _NO_GROUP in str(error):
-                error.add_note(_ADD_THE_CALL)
-            raise
+        if self._is_module:
+            sys.path.insert(0, os.getcwd())
+            runpy.run_module(self._target, run_name="__main__", alter_sys=True)
+        else:
+            sys.path.insert(0, os.path.dirname(os.path.realpath(self._target)))
+            runpy.run_path(self._target, run_name="__main__")
 
 
 class _Pickler(cloudpickle.CloudPickler):

@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import psutil
@@ -103,6 +104,7 @@ class Rank:
         backend = process_group.select_device(on_gpu)
         if forms_group:
             process_group.form(backend)
+        self._add_next_step = partial(process_group.add_next_step, is_formed=forms_group)
         self._context = contacts.context_of(self._rank)
 
     def run(self, call: bytes) -> Returned:
@@ -120,6 +122,7 @@ class Rank:
         except Restarting as restarting:
             return Returned(None, True, is_cut_short=True, is_resized=restarting.is_resize)
         except BaseException as error:
+            self._add_next_step(error)
             raise RankFailed(RemoteError.of(error, context.has_stopped)) from None
         finally:
             sys.stdout.flush()

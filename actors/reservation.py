@@ -1,4 +1,4 @@
-"""A job's room on CPUs or GPUs, held from one attempt to the next. It shrinks and grows.
+"""A job's CPUs or GPUs, held from one attempt to the next. It shrinks and grows.
 
 Ray frees a placement group only as a whole, and another job may take what is freed. So a job that
 may be placed again holds a group on each node, and gives up only those of the nodes that it loses.
@@ -82,7 +82,7 @@ class Reservation:
         return group
 
     def _give_back(self, groups: set[Any]) -> None:
-        # Ray loses the room of a group that is removed while it is being placed.
+        # Ray loses the resources of a group that is removed while it is being placed.
         for group in groups:
             placement.is_granted(group)
             self._groups.remove(group)
@@ -96,7 +96,7 @@ class Reservation:
         self._hold(group)
 
     def _hold(self, group: Any) -> None:
-        """It holds none of that room if another job gets in between."""
+        """It holds none of those resources if another job gets in between."""
         bundles = placement.bundles_in(group)
         counts = Counter(bundle.node for bundle in bundles)
         if len(counts) <= 1 or not self._holds_by_node:

@@ -20,11 +20,12 @@ from unittest.mock import patch
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from measuring import MIB, ROUNDS, Report, Stopwatch, llama, quietly, scratch, sharded, warm
+from measuring import ROUNDS, Report, Stopwatch, llama, quietly, scratch, sharded, sized, warm
 
 import orchestrator
 import orchestrator.cli
 
+WIDTH = sized(4096, 16)  # of the layers that are no Llama's
 OURS = [Path(sys.executable).with_name("orchestrator"), "consolidate"]
 PEERS = {
     "torch's consolidator": (
@@ -110,10 +111,10 @@ def write_deepspeed(folder, name):
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.init_distributed()
-    linear = partial(torch.nn.Linear, 4096, 4096)
+    linear = partial(torch.nn.Linear, WIDTH, WIDTH)
     model = {
         "pipeline": lambda: deepspeed.pipe.PipelineModule([linear() for _ in range(16)], 2),
-        "experts": lambda: MoE(4096, linear(), 16, 2),
+        "experts": lambda: MoE(WIDTH, linear(), 16, 2),
     }.get(name, partial(llama, layers=20))()
     stage = {"zero3": 3, "universal": 1}.get(name, 0)
     config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": stage}}
@@ -148,7 +149,7 @@ def write_megatron(folder):
     state = {
         n: shard(
             "layers.weight",
-            torch.randn(2048, 4096),
+            torch.randn(WIDTH // 2, WIDTH),
             (0, n, 16),
             (1, dist.get_rank(), 2),
             prepend_axis_num=1,
@@ -198,7 +199,8 @@ def stream(report, home):
 def write_ten_gibibytes(folder):
     """Five tensors of 2 GiB, each in two column shards. The files are sparse."""
     folder.mkdir()
-    rows, columns, size = 32768, 8192, 1024 * MIB
+    rows, columns = 8 * WIDTH, 2 * WIDTH
+    size = 4 * rows * columns
     for rank in range(2):
         header = {
             f"t{n}": {

@@ -15,7 +15,7 @@ from functools import cache
 import psutil
 import ray
 import torch
-from measuring import Report, start_ray
+from measuring import Report, sized, start_ray
 from planning import TENSORS, sharded_rows
 
 from orchestrator.actors.cluster import driver_context
@@ -23,9 +23,9 @@ from orchestrator.actors.coordinator import CoordinatorActor, JobAttempt
 from orchestrator.actors.nodes import Node
 from orchestrator.context import RankContext
 from orchestrator.control import runner
-from orchestrator.control.checks import Checks
 from orchestrator.control.link import Link
 from orchestrator.control.plan import Output
+from orchestrator.control.sync_point import SyncPointClient
 from orchestrator.control.world import World
 from orchestrator.formats.ours.catalog import shard_name
 from orchestrator.formats.ours.manifest import Manifest, Uptime
@@ -48,19 +48,19 @@ SAVES = 8
 def plan_of_a_save(step):
     """Its steps are replaced, so they need no rank and no storage."""
     state = TrainingState(torch.nn.Module(), None, {})
-    scope = CaptureRequest(Workspace(state, None, StagingOptions(), 2), SAVE, 0)
+    capture = CaptureRequest(Workspace(state, None, StagingOptions(), 2), SAVE, 0)
     writer = RunWriter(None, None, Retention(last=1), True, None, "", False, {})
     request = SaveRequest(step, step, writer.next_lineage(), {}, 0, Uptime())
-    return save_plan(f"save(step={step})", None, scope, writer, request, None).steps
+    return save_plan(f"save(step={step})", None, capture, writer, request, None).steps
 
 
-def pretend_to_save(session, step, offer):
+def pretend_to_save(session, step, pieces):
     """Returns all that the rank was told."""
     rank, digest = session.rank.index, "0123456789abcdef"
     kinds = ("model", "optimizer", "state")
     files = StoredFiles({shard_name(rank, kind): FileDigest(10**9, digest) for kind in kinds})
     reports = {
-        "arrive": LocalPlan(Holdings(SAVE, offer, {})),
+        "arrive": LocalPlan(Holdings(SAVE, pieces, {})),
         "snapshot": Paused(step, 0.1),
         "begin": Begun(1, step, step, "now", None),
         "write_shards": Written(files, {}, {"state/scheduler": digest, "rng": None}, 0.1),
@@ -89,6 +89,7 @@ class Job:
         contexts = [RankContext(rank, self.world.nodes, link) for rank, link in enumerate(links)]
         self._threads = ThreadPoolExecutor(size)
         self.sessions = [context.open_session(self.world, "/run", 600) for context in contexts]
+        self._sync_points = [SyncPointClient(each, lambda: False) for each in self.sessions]
 
     def cost(self, work):
         """The actor's CPU seconds while every rank does `work(session)`, and their results."""
@@ -98,23 +99,22 @@ class Job:
 
     def saves(self):
         """The cost of the first and of a later one, and what the ranks were told in the first."""
-        offers = [
+        all_pieces = [
             RankPieces.of(sharded_rows(rank, self.world.size)) for rank in range(self.world.size)
         ]
-        first, told = self.cost(lambda own: pretend_to_save(own, 0, offers[own.rank.index]))
+        first, told = self.cost(lambda own: pretend_to_save(own, 0, all_pieces[own.rank.index]))
         later, _ = self.cost(lambda own: [pretend_to_save(own, n + 1, None) for n in range(SAVES)])
         return first, later / SAVES, told
 
-    def steps(self, steps, seconds=10):
+    def steps(self, steps):
         """The share of a core, while ranks make so many steps with nothing due."""
-        checks = self._checks = getattr(self, "_checks", None) or [
-            Checks(session, lambda: False) for session in self.sessions
-        ]
 
         def train(session):
             for _ in range(steps):
-                assert not checks[session.rank.index].is_sync_point("maybe_save()", wants_one=False)
-                time.sleep(seconds / steps)
+                assert not self._sync_points[session.rank.index].is_sync_point(
+                    "maybe_save()", False
+                )
+                time.sleep(sized(10, 0.5) / steps)
 
         began_at = time.monotonic()
         return self.cost(train)[0] / (time.monotonic() - began_at)
@@ -136,7 +136,7 @@ if __name__ == "__main__":
     report = Report("coordinating")
     start_ray()
     sys.setswitchinterval(60)  # or thousands of threads spend their time asking for the GIL
-    job = Job(1024)
+    job = Job(sized(1024, 16))
     first, later, told = job.saves()
     report.ratio("A later save, 1,024 ranks", later, "the limit", 0.25, 1)
     report.figure(f"The first, with its plan for {TENSORS:,} tensors", f"{first:9.3f} s")

@@ -1,21 +1,28 @@
 """What the benchmarks share: the workload, timing across ranks, and the report."""
 
 import json
+import math
 import os
 import statistics
 import tempfile
 import time
 from collections import defaultdict
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 import safetensors.torch
 import torch
 import torch.distributed as dist
 
-RESULTS = Path(__file__).parent.parent / "build/bench"
-ROUNDS = int(os.environ.get("ROUNDS", 5))
+IS_TINY = bool(os.environ.get("BENCH_TINY"))  # only to see that the benchmarks still run
+RESULTS = Path(__file__).parent.parent / ("build/bench-tiny" if IS_TINY else "build/bench")
+ROUNDS = int(os.environ.get("ROUNDS", 1 if IS_TINY else 5))
 MIB = 1 << 20
+
+
+def sized(full, tiny):
+    return tiny if IS_TINY else full
 
 
 @contextmanager
@@ -31,9 +38,10 @@ def llama(layers=8):
     """113 million parameters: 1.27 GiB with Adam's moments."""
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    sizes = {"hidden_size": 1024, "intermediate_size": 2816, "num_attention_heads": 8}
+    sizes = {"hidden_size": sized(1024, 32), "intermediate_size": sized(2816, 64)}
+    sizes |= {"num_attention_heads": 8, "num_hidden_layers": sized(layers, 2)}
     torch.manual_seed(0)
-    return LlamaForCausalLM(LlamaConfig(vocab_size=5000, num_hidden_layers=layers, **sizes))
+    return LlamaForCausalLM(LlamaConfig(vocab_size=5000, **sizes))
 
 
 def sharded(model):
@@ -118,16 +126,11 @@ class Report:
         self._rows = []
 
     def ratio(self, measure, ours, peer, theirs, target=None, unit="s"):
-        verdict = (
-            ""
-            if target is None
-            else f"target {target:.2f}: " + ("met" if ours / theirs <= target else "MISSED")
-        )
-        line = f"{ours:9.3f} {unit:3} {ours / theirs:5.2f} x {peer} ({theirs:.3f} {unit})"
+        ratio = ours / theirs if theirs else math.inf
+        verdict = f"target {target:.2f}: {'met' if ratio <= target else 'MISSED'}" if target else ""
+        line = f"{ours:9.3f} {unit:3} {ratio:5.2f} x {peer} ({theirs:.3f} {unit})"
         print(f"{measure:44}{line:70}{verdict}", flush=True)
-        self._rows.append(
-            {"measure": measure, "peer": peer, "ratio": ours / theirs, "target": target}
-        )
+        self._rows.append({"measure": measure, "peer": peer, "ratio": ratio, "target": target})
         RESULTS.mkdir(parents=True, exist_ok=True)
         self._file.write_text(json.dumps(self._rows, indent=1))
 
@@ -146,11 +149,20 @@ def start_ray():
         ray.init("local", num_cpus=8, runtime_env=shared, **quiet)
 
 
-def quietly(function, *arguments, **options):
+def quietly(function, *arguments, ranks=2):
     """Run on rank actors, whose logs stay out of the report. Returns rank 0's result."""
     import orchestrator
+    from orchestrator.actors.program import pack
 
     start_ray()
-    return orchestrator.launch(
-        function, *arguments, **{"ranks": 2, "accelerator": "cpu"} | options
-    )[0]
+    if IS_TINY:  # to start new ranks would take most of the time
+        return _running_ranks(ranks).attempt(pack(function, *arguments)).results()[0]
+    return orchestrator.launch(function, *arguments, ranks=ranks, accelerator="cpu")[0]
+
+
+@cache
+def _running_ranks(ranks):
+    from orchestrator.actors.driver import Driver
+    from orchestrator.actors.placement import ResourceRequest
+
+    return Driver("benchmark", ResourceRequest(ranks))

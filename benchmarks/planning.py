@@ -6,7 +6,7 @@ import time
 import zlib
 
 import numpy as np
-from measuring import Report
+from measuring import Report, sized
 
 from orchestrator.control.dag import DecisionContext
 from orchestrator.control.world import World
@@ -18,7 +18,7 @@ from orchestrator.tensors.pieces import Tiling
 from orchestrator.tensors.regions import Box
 from orchestrator.util.collector import without_collector
 
-RANKS, TENSORS = 16384, 1000
+RANKS, TENSORS = sized((16384, 1000), (256, 10))
 SHAPES = [(16384, 16384), (49152, 16384), (16384, 49152), (32768, 8192), (16384,)]
 
 
@@ -40,7 +40,7 @@ def sharded_rows(rank, ranks):
 LINES = [json.dumps(info) for info in INFOS]
 
 
-def offer_with_experts(rank, is_sharded, groups):
+def pieces_with_experts(rank, is_sharded, groups):
     """As `RankPieces.of` gives it. Beside the dense layers, each of `groups` has twelve tensors."""
     shape, keys = (16384, 4096), [f"model/layers.{n}.experts.{rank % groups}" for n in range(6)]
     weights = [TensorInfo(key, TRAINABLE, "F32", shape, "F32") for key in keys]
@@ -55,8 +55,8 @@ def offer_with_experts(rank, is_sharded, groups):
 @without_collector
 def first_plan(is_sharded, groups):
     """The coordinator's CPU time, pickling included."""
-    offers = (offer_with_experts(rank, is_sharded, groups) for rank in range(RANKS))
-    sent = [pickle.dumps(Holdings(SAVE, offer, {})) for offer in offers]
+    all_pieces = (pieces_with_experts(rank, is_sharded, groups) for rank in range(RANKS))
+    sent = [pickle.dumps(Holdings(SAVE, pieces, {})) for pieces in all_pieces]
     started = time.process_time()
     reports = dict(enumerate(map(pickle.loads, sent)))
     decision = assign(reports, DecisionContext(World(("node",) * RANKS)))

@@ -8,10 +8,8 @@ from measuring import RESULTS
 
 WIDEST = 2.8  # longer bars are cut, and keep their number
 
-files = [
-    *sorted(RESULTS.glob("saving-*.json"), reverse=True),
-    *(RESULTS / f"{name}.json" for name in ("uploading", "consolidating")),
-]
+parts = ("saving-*", "uploading", "consolidating")
+files = [file for part in parts for file in sorted(RESULTS.glob(f"{part}.json"), reverse=True)]
 rows = [row for file in files for row in json.loads(file.read_text()) if row["target"]][::-1]
 figure, axes = plt.subplots(figsize=(9.5, 0.32 * len(rows) + 1.1), layout="constrained")
 axes.barh(

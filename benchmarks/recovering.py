@@ -17,17 +17,17 @@ from pathlib import Path
 import ray
 import torch
 import torch.distributed as dist
-from measuring import Report, scratch, sharded, train_step
+from measuring import Report, scratch, sharded, sized, train_step
 from ray.cluster_utils import Cluster
 
 import orchestrator
 from orchestrator.storage.local import LocalPath
 from orchestrator.util.threads import spawn
 
-KILLS = int(os.environ.get("KILLS", 3))
-KILL_SECONDS = 60
+KILLS = int(os.environ.get("KILLS", sized(3, 1)))
+KILL_SECONDS = sized(60, 1)
 SAVE_STEPS = 10  # for DCP. Ours takes a snapshot at each step, and saves ten times as seldom.
-TOKENS = 1024
+TOKENS = sized(1024, 16)
 
 
 def build():
@@ -155,7 +155,7 @@ class Running:
 
 def restarts(report, folder, cluster):
     costs = {}
-    for name, rest in (("cold", 3), ("standby", 30)):
+    for name, rest in (("cold", sized(3, 0)), ("standby", sized(30, 0))):
         job, costs[name] = Running(folder / name, on_ours(standby=name == "standby")), []
         for _ in range(KILLS):
             time.sleep(rest)
@@ -175,7 +175,7 @@ def restarts(report, folder, cluster):
 
 def goodput(report, folder, cluster):
     job = Running(folder / "unbroken", on_ours(snapshots=False))
-    time.sleep(30)
+    time.sleep(sized(30, 0))
     job.end()
     pace = statistics.median(b["at"] - a["at"] for a, b in pairwise(job.events("step")))
     report.figure("A step, with no saves and no failures", f"{pace:9.3f} s")

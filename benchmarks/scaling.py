@@ -15,6 +15,7 @@ from measuring import (
     memory,
     quietly,
     scratch,
+    sized,
 )
 
 from orchestrator import Checkpointer
@@ -22,7 +23,7 @@ from orchestrator import Checkpointer
 
 def own_layers(tensors, mebibytes):
     """This rank's half of a state of so many tensors and bytes."""
-    size = mebibytes * MIB // 4 // tensors
+    size = mebibytes * sized(MIB, 1024) // 4 // tensors
     names = (f"rank{dist.get_rank()}_{index}" for index in range(tensors // 2))
     return torch.nn.ParameterDict({name: torch.ones(size) for name in names})
 
@@ -53,7 +54,7 @@ def beside_many(folder, kept):
     with Checkpointer(folder, torch.nn.Linear(2, 2), keep_last=kept) as checkpoints:
         for step in range(kept):
             checkpoints.save(step)
-        for step in range(kept, kept + 50):
+        for step in range(kept, kept + sized(50, 2)):
             checkpoints.wait()
             watch.start()
             checkpoints.save(step).wait()
@@ -78,7 +79,7 @@ def beside_peers(report, title, folder, given, save, load, peer, target=None):
 
 
 def many_tensors(report, folder):
-    layers = ({f"w{n}": torch.ones(32, 32) for n in range(100)} for _ in range(1000))
+    layers = ({f"w{n}": torch.ones(32, 32) for n in range(100)} for _ in range(sized(1000, 2)))
     model, file = torch.nn.Sequential(*map(torch.nn.ParameterDict, layers)), folder / "peer"
     peer = (
         lambda: safetensors.torch.save_file(model.state_dict(), file),
@@ -90,7 +91,10 @@ def many_tensors(report, folder):
 
 
 def many_groups(report, folder):
-    model, file = torch.nn.ParameterList(torch.ones(10_000, 16).unbind()), folder / "peer"
+    model, file = (
+        torch.nn.ParameterList(torch.ones(sized(10_000, 10), 16).unbind()),
+        folder / "peer",
+    )
     optimizer = torch.optim.AdamW([{"params": [each]} for each in model])
     sum(each.sum() for each in model).backward()
     optimizer.step()
@@ -103,7 +107,10 @@ def many_groups(report, folder):
 
 
 def many_scalars(report, folder):
-    state, file = {"history": {"losses": list(np.arange(100_000, dtype="f4"))}}, folder / "peer"
+    state, file = (
+        {"history": {"losses": list(np.arange(sized(100_000, 10), dtype="f4"))}},
+        folder / "peer",
+    )
     peer = lambda: torch.save(state, file), lambda: torch.load(file, weights_only=False)
     given = {"model": torch.nn.Linear(1, 1), "state": state}
     beside_peers(report, "100,000 NumPy scalars", folder / "run", given, *peer, "torch's")
@@ -131,10 +138,11 @@ if __name__ == "__main__":
             "Extra memory per rank", result["peak"], "its state", size, 1 + 128 / size, "MiB"
         )
     with scratch() as folder:
-        few, most = (beside_many(folder / str(kept), kept) for kept in (100, 3000))
+        few, most = (beside_many(folder / str(kept), kept) for kept in sized((100, 3000), (2, 4)))
     report.ratio("A save with 3,000 checkpoints kept", most, "one with 100", few, 3)
-    levels = run(220, 130, 200)["levels"]
+    saves = sized((10, 100, 200), (1, 2, 3))
+    levels = run(220, 130, saves[-1])["levels"]
     report.figure(
         "Extra memory at saves 10, 100, 200",
-        ", ".join(f"{levels[n - 1]:.1f} MiB" for n in (10, 100, 200)),
+        ", ".join(f"{levels[n - 1]:.1f} MiB" for n in saves),
     )

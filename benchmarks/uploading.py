@@ -37,7 +37,7 @@ def time_transfers(run, client):
     train_step(model, optimizer)
     tensors = local_tensors(model, optimizer)
     data = b"".join(tensor.numpy().tobytes() for tensor in tensors)
-    room = io.BytesIO(bytes(len(data)))
+    downloaded = io.BytesIO(bytes(len(data)))
     with Checkpointer(run, model, optimizer) as checkpoints:
         for step in range(min(ROUNDS, 3) + 1):
             change(tensors)
@@ -45,7 +45,7 @@ def time_transfers(run, client):
                 "save": lambda step=step: checkpoints.save(step).wait(),
                 "upload": lambda: client.upload_fileobj(io.BytesIO(data), "bucket", "peer"),
                 "restore": checkpoints.restore,
-                "download": lambda: client.download_fileobj("bucket", "peer", room),
+                "download": lambda: client.download_fileobj("bucket", "peer", downloaded),
             }.items():
                 watch.start()
                 transfer()

@@ -59,7 +59,7 @@ def _check_module(name: str) -> None:
     "--ranks",
     metavar="N|LEAST:MOST",
     callback=_parse_ranks,
-    help="With a range, as many as there is room for.  [default: 1, or one per TPU host]",
+    help="With a range, as many as the cluster can hold.  [default: 1, or one per TPU host]",
 )
 @click.option("--accelerator", type=click.Choice(["auto", "cpu", "gpu", "tpu"]), default="auto")
 @click.option("--topology", help="The TPU slice to reserve, such as v6e:4x4.")
@@ -67,7 +67,7 @@ def _check_module(name: str) -> None:
     "--placement-timeout",
     metavar="TIME",
     callback=_parse_time,
-    help="How long to wait for room, such as 90 or 10min.  "
+    help="How long to wait for capacity, such as 90 or 10min.  "
     "[default: 600 s, or 30 s if the cluster cannot grow enough]",
 )
 @click.option(

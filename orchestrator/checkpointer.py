@@ -22,8 +22,8 @@ from orchestrator.run.opening import StorageOptions, open_run
 from orchestrator.run.policy import Policy
 from orchestrator.run.schedule import Due, Interval, Schedule
 from orchestrator.run.writer import RunWriter
+from orchestrator.save.memory import Snapshots
 from orchestrator.save.saver import Handle, Saver
-from orchestrator.save.snapshots import Snapshots
 from orchestrator.save.workspace import StagingOptions, open_workspace
 from orchestrator.storage import Address
 from orchestrator.tiers.retention import Retention

@@ -87,7 +87,7 @@ class Heartbeat(Message):
 
 @dataclass(frozen=True)
 class Listen(Message):
-    """Answered once the sync point with this number is wanted. See `control/checks.py`."""
+    """Answered once the sync point with this number is wanted. See `control/sync_point.py`."""
 
     point: int
 

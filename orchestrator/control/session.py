@@ -35,7 +35,7 @@ class Session:
         self.link, self.runtime, self.rank, self.timeout = link, runtime, rank, timeout
         self.number, self.sender = number, (number, rank.index)
         self.call_numbers = count(1)
-        self.checks = 0  # as `Checks` counts them
+        self.checks = 0  # as `SyncPointClient` counts them
         self.stuck_steps: list[Future[bool]] = []  # threads that outlived their failed calls
         # For the heartbeats:
         self.progress = 0

@@ -5,7 +5,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-# Ending the old ranks; finding room; starting ranks; the job's own code up to `restore`; that.
+# Ending the old ranks; placing new ones; starting ranks; the job's own code up to `restore`; that.
 PHASES = ("stop", "place", "start", "setup", "restore")
 
 

@@ -12,7 +12,7 @@ from orchestrator.formats.ours.run import Attempt
 from orchestrator.monitoring.goodput import Goodput, Recovery
 from orchestrator.restore.choosing import Choice
 from orchestrator.run.opening import Introduction
-from orchestrator.save.reports import Committed, Paused, Sealed
+from orchestrator.save.reports import Committed, CommittedInMemory, Paused
 from orchestrator.tiers.inventory import WholeSnapshot
 
 _MOST_RUNS = 100
@@ -70,7 +70,7 @@ class Health:
                 stall = max(paused.stall for paused in reports.values())
                 self.goodput.pause(step, stall, "commit" in call.steps, time.monotonic())
                 self.trained = step
-            case Sealed(step=step, stall=stall):
+            case CommittedInMemory(step=step, stall=stall):
                 self.snapshot_step, self.snapshot_at, self.snapshot_stall = step, time.time(), stall
             case Committed():
                 self._note_commit(reports.values(), took)

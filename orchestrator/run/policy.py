@@ -7,11 +7,10 @@ from typing import NamedTuple, NoReturn, Protocol
 
 from orchestrator.context import RankContext
 from orchestrator.control import runner
-from orchestrator.control.checks import Checks
 from orchestrator.control.dag import ARRIVE, TRAINING, Decision, DecisionContext
 from orchestrator.control.plan import Plan, PlanBuilder
 from orchestrator.control.session import Session
-from orchestrator.control.sync_point import RestartReason, Stop
+from orchestrator.control.sync_point import RestartReason, Stop, SyncPointClient
 from orchestrator.formats.ours.manifest import Uptime
 from orchestrator.run.hooks import CommitHook
 from orchestrator.run.schedule import Due, Schedule
@@ -94,7 +93,7 @@ class Policy:
         self.schedule, self.sigterm = schedule, Sigterm.listen()
         self.is_stopped = False
         self.stop_step: int | None = None  # at which `settle` found the stop
-        self._checks = Checks(session, self._wants_sync)
+        self._sync_points = SyncPointClient(session, self._wants_sync)
 
     def check(self, call: str, step: int, has_failed: bool) -> SyncState:
         """Like `sync`, but the ranks meet only if something is due, or one of them wants to."""
@@ -103,7 +102,7 @@ class Policy:
         due = self.schedule.due(step) if self._session.rank.index == 0 else by_steps
         is_certain = bool(by_steps or self._waits)  # all ranks know of this sync point
         is_wanted = not is_certain and (due is not None or has_failed)
-        if self._checks.is_sync_point(call, is_wanted) or is_certain:
+        if self._sync_points.is_sync_point(call, is_wanted) or is_certain:
             return self.sync(call, due, has_failed)
         return SyncState(self.is_stopped)
 

@@ -51,7 +51,7 @@ class SnapshotBuffer:
         previous = self._lent()
         return not previous or previous.reclaim()
 
-    def make_room(self, pieces: Sequence[LivePiece]) -> list[tuple[Tensor, LivePiece]]:
+    def allocate(self, pieces: Sequence[LivePiece]) -> list[tuple[Tensor, LivePiece]]:
         """Where to copy each piece that is held."""
         layout = [(info, region) for info, region, _ in pieces]
         if self.host is None or layout != self._layout:

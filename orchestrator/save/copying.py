@@ -52,7 +52,7 @@ def _copy(capture: Capture, assignment: Assignment) -> Copy:
         for piece in assignment.select(live.info.key, live.pieces)
     ]
     buffer = workspace.buffers.take(capture.request.is_for_memory)
-    targets = buffer.make_room(pieces)
+    targets = buffer.allocate(pieces)
     return Copy(assignment, pieces, buffer, targets, _fill(capture, assignment, buffer, targets))
 
 

@@ -17,8 +17,8 @@ from orchestrator.save.copying import Copier
 from orchestrator.save.memory import MemoryRequest, commit_in_memory, hand_over, replicate
 from orchestrator.save.planning import GlobalPlan, make_global_plan
 from orchestrator.save.reports import (
+    CommittedInMemory,
     Outcome,
-    Sealed,
     collect,
     first_fault,
     for_monitoring,
@@ -105,8 +105,8 @@ def snapshot_plan(
     )
     copied = plan.decide(first_fault, plan.step(replicate, rank, request, snapshot, adopted))
 
-    def outcome(sealed: Sealed, without_copy: str | None) -> Outcome:
-        return Outcome(sealed.path, without_copy=without_copy or sealed.without_copy)
+    def outcome(committed: CommittedInMemory, without_copy: str | None) -> Outcome:
+        return Outcome(committed.path, without_copy=without_copy or committed.without_copy)
 
     result = combine(outcome, plan.decide(from_first_rank, committed), copied)
     return SavePlan(plan.build(result), snapshot, agreed)

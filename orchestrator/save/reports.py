@@ -85,7 +85,7 @@ class Committed(NamedTuple):
     held: tuple[str, ...] = ()  # the commits that `on_commit` is not done with
 
 
-class Sealed(NamedTuple):
+class CommittedInMemory(NamedTuple):
     """By rank 0, once a snapshot is whole in the agents' memory."""
 
     path: str

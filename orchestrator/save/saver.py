@@ -24,10 +24,10 @@ from orchestrator.save import plan as plans
 from orchestrator.save.assignment import EXPORT, SAVE, SNAPSHOT
 from orchestrator.save.capture import CaptureRequest
 from orchestrator.save.exporting import export_request, format_options
+from orchestrator.save.memory import Snapshots
 from orchestrator.save.planning import GlobalPlan
 from orchestrator.save.reports import Outcome
 from orchestrator.save.snapshot import Snapshot
-from orchestrator.save.snapshots import Snapshots
 from orchestrator.save.workspace import Workspace
 from orchestrator.storage import Address
 from orchestrator.tensors.shares import Shares

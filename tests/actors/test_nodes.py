@@ -85,7 +85,7 @@ def replicas_for_what_is_pending():
 def test_the_shipped_pools_scale_from_zero_for_our_requests(nodes, options, replicas):
     waiting = spawn(lambda: launch(print, placement_timeout=8, **options))
     eventually(lambda: replicas_for_what_is_pending() == replicas, seconds=20)
-    assert "no room" in str(waiting.exception())
+    assert "no capacity" in str(waiting.exception())
     eventually(lambda: not replicas_for_what_is_pending(), seconds=20)
 
 
@@ -94,7 +94,7 @@ def test_a_job_asks_for_a_slice_once_another_has_taken_the_free_one(nodes, monke
     monkeypatch.setattr(ray, "available_resources", lambda: next(looks, {}))
     waiting = spawn(lambda: launch(print, topology="v6e:4x4", placement_timeout=9))
     eventually(lambda: replicas_for_what_is_pending() == {"tpu": 1}, seconds=20)
-    assert "no room" in str(waiting.exception())
+    assert "no capacity" in str(waiting.exception())
 
 
 def test_a_job_that_has_taken_the_free_slice_asks_for_no_other(nodes, monkeypatch):
@@ -128,12 +128,12 @@ def test_a_job_that_could_grow_scales_the_pool(nodes, tmp_path):
 
 def test_gpu_ranks_are_packed_by_node_and_wait_for_a_pool_that_grows(nodes, capfd):
     first = nodes.add({"CUDA_VISIBLE_DEVICES": "4,6"}, num_cpus=2, num_gpus=2)
-    with pytest.raises(CheckpointError, match="no room after 1 s: .*3 ranks need 3 GPU"):
+    with pytest.raises(CheckpointError, match="no capacity after 1 s: .*3 ranks need 3 GPU"):
         launch(print, ranks=3, placement_timeout=1)
     names = ("LOCAL_RANK", "LOCAL_WORLD_SIZE", "CUDA_VISIBLE_DEVICES")
     capfd.readouterr()
     waiting = spawn(lambda: launch(surroundings, *names, ranks=3))
-    eventually(lambda: "waiting for room: 3 ranks need 3 CPU" in capfd.readouterr().err)
+    eventually(lambda: "waiting for capacity: 3 ranks need 3 CPU" in capfd.readouterr().err)
     nodes.add(num_gpus=1)
     ranks = waiting.result()
     on_first = [rank[1:] for rank in ranks if rank[0] == first.node_id]

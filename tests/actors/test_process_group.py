@@ -4,7 +4,11 @@ import os
 import subprocess
 
 import pytest
+import torch
+import torch.distributed as dist
 from helpers import free_port
+
+import orchestrator
 
 pytestmark = pytest.mark.slow
 
@@ -48,3 +52,16 @@ def test_a_script_without_the_call_is_told_which_line_to_add(tmp_path):
     assert result.returncode == 1
     assert "before the model is built: torch.distributed.init_process_group()" in result.stderr
     assert "Call torch.distributed.init_process_group()" in (tmp_path / "refusal").read_text()
+
+
+def test_under_launch_a_second_group_is_explained_and_the_advice_works(tmp_path):
+    def train():
+        dist.destroy_process_group()
+        dist.init_process_group("gloo")
+        with orchestrator.Checkpointer(tmp_path / "run", torch.nn.ReLU()) as checkpoints:
+            checkpoints.save(1)
+        dist.init_process_group("gloo")
+
+    with pytest.raises(ValueError, match="call torch.distributed.destroy_process_group"):
+        orchestrator.launch(train, ranks=2)
+    assert len(orchestrator.list_checkpoints(tmp_path / "run")) == 1

@@ -37,7 +37,7 @@ class _Post:
     is_ready: bool = False
 
 
-class Standbys:
+class StandbyPool:
     def __init__(self, job: str, prefix: str, driver: DriverContext) -> None:
         self._job, self._prefix, self._driver = job, prefix, driver
         self._posts: list[_Post] = []  # by rank

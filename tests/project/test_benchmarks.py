@@ -1,0 +1,46 @@
+"""Each benchmark runs to its last figure, at a tiny size. No time is judged here."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+from helpers import ROOT
+
+pytestmark = pytest.mark.slow
+
+LAST_FIGURES = {
+    "consolidating": "Peak memory, 10 GiB",
+    "coordinating": "tensors.json",
+    "gpu": "GPU stall with overlap",
+    "planning": "First plan, DDP",
+    "recovering": "Goodput, Ray Train and DCP",
+    "saving": "Training time lost per save",
+    "scaling": "Extra memory at saves",
+    "uploading": "S3 restore, 30 ms away",
+}
+WITHOUT_RAY = ("gpu", "planning", "uploading")
+
+
+def run_tiny(name, *arguments):
+    command = [sys.executable, ROOT / f"benchmarks/{name}.py", *arguments]
+    environment = os.environ | {"BENCH_TINY": "1"}
+    result = subprocess.run(command, env=environment, text=True, capture_output=True)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=() if n in WITHOUT_RAY else pytest.mark.ray) for n in LAST_FIGURES],
+)
+def test_a_benchmark_runs(name, tmp_path):
+    assert LAST_FIGURES[name] in run_tiny(name, *(["cpu"] if name == "gpu" else []))
+    if name == "uploading":
+        run_tiny("plot", tmp_path / "ratios.png")
+        assert (tmp_path / "ratios.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_no_benchmark_is_left_out():
+    scripts = ROOT.glob("benchmarks/*.py")
+    assert {each.stem for each in scripts if "Report(" in each.read_text()} == {*LAST_FIGURES}

@@ -10,7 +10,6 @@ from typing import Any
 import click
 
 from orchestrator.cli.output import echo, echo_json, json_option, table
-from orchestrator.control.world import World
 from orchestrator.errors import format_ranks
 from orchestrator.util.units import format_seconds
 
@@ -119,4 +118,6 @@ def _row(step: Report, nodes: list[str]) -> list[str]:
 
 
 def _where(ranks: list[int], nodes: list[str]) -> str:
+    from orchestrator.control.world import World  # `--help` should not wait for numpy
+
     return World(tuple(nodes)).name(ranks) if ranks else ""

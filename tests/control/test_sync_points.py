@@ -113,7 +113,7 @@ def test_without_ray_a_rank_may_still_check_once_rank_0_has_closed(run, extra):
 def test_a_check_that_is_interrupted_still_counts(run):
     def train(rank):
         with Checkpointer(run, filled(0)) as checkpoints:
-            with patch.object(checkpoints._policy._checks, "_keep_listening") as listen:
+            with patch.object(checkpoints._policy._sync_points, "_keep_listening") as listen:
                 listen.side_effect = KeyboardInterrupt if rank else None
                 with suppress(KeyboardInterrupt):
                     checkpoints.maybe_save(1)

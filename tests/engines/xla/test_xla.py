@@ -18,7 +18,7 @@ from training import Setup
 
 import orchestrator
 from orchestrator.actors import cluster
-from orchestrator.actors.driver import Job
+from orchestrator.actors.driver import Driver
 from orchestrator.actors.placement import ResourceRequest
 from orchestrator.actors.program import pack
 from orchestrator.storage.local import LocalPath
@@ -28,7 +28,7 @@ from orchestrator.storage.local import LocalPath
 def on_spmd():
     cluster.connect()
     with patch.dict(os.environ, CPU_NUM_DEVICES="4"):
-        job = Job("spmd", ResourceRequest(1))
+        job = Driver("spmd", ResourceRequest(1))
     with job:
         yield lambda *call: job.attempt(pack(*call)).results()[0]
 

@@ -55,13 +55,15 @@ class HubSteps(TrainerWithRun):
 
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
         args, state, folder = self.args, self.state, Path(checkpoint_folder)
+        if args.hub_strategy == "end" or not self.is_world_process_zero():
+            return
         is_busy = self.push_in_progress is not None and not self.push_in_progress.is_done()
-        is_wanted = args.hub_strategy != "end" and (args.hub_always_push or not is_busy)
-        if not (is_wanted and self.is_world_process_zero()):
+        if is_busy and not args.hub_always_push:
             return
         self.callback_handler.on_push_begin(args, state, self.control)
-        for file in (each for each in folder.iterdir() if _MODEL_FILE.fullmatch(each.name)):
-            shutil.copy(file, args.output_dir)
+        for file in folder.glob("*"):  # a run in an object store has no such folder
+            if _MODEL_FILE.fullmatch(file.name):
+                shutil.copy(file, args.output_dir)
         if self.processing_class is not None:
             self.processing_class.save_pretrained(args.output_dir)
         torch.save(args, Path(args.output_dir, TRAINING_ARGS_NAME))

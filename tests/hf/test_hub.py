@@ -11,6 +11,10 @@ import transformers
 from helpers import assert_same, exported
 from trainers import LONE, Managed, train
 
+from orchestrator import list_checkpoints
+
+PUSHING = {"push_to_hub": True, "hub_model_id": "me/model", "hub_token": "none"}
+
 
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
@@ -37,10 +41,10 @@ class Hub(BaseHTTPRequestHandler):
         else:
             self._reply({"url": repo})
 
-    def _reply(self, document):
+    def _reply(self, body):
         self.send_response(200)
         self.end_headers()
-        self.wfile.write(json.dumps(document).encode())
+        self.wfile.write(json.dumps(body).encode())
 
     def log_message(self, *arguments):
         pass
@@ -70,13 +74,27 @@ def hub(tmp_path, monkeypatch):
     ],
 )
 def test_the_hub_gets_the_model_and_checkpoints_that_resume(hub, run, tmp_path, strategy, folders):
-    options = {"hub_model_id": "me/model", "hub_token": "none", "hub_always_push": True}
-    losses = train(
-        Managed, LONE, run, save_steps=4, push_to_hub=True, hub_strategy=strategy, **options
-    )
+    options = PUSHING | {"hub_strategy": strategy, "hub_always_push": True}
+    losses = train(Managed, LONE, run, save_steps=4, **options)
     assert {path.name for path in hub.iterdir() if path.is_dir()} == folders
     assert_same(exported(hub), exported(run / "checkpoint-8"))
     transformers.AutoModelForCausalLM.from_pretrained(hub)
     for folder in folders:
         assert len(list((hub / folder).glob("*/manifest.json"))) == 1
         assert train(Managed, LONE, tmp_path / folder, seed=2, resume=str(hub / folder)) == losses
+
+
+def test_only_the_first_rank_pushes(hub, run):
+    class OnAnotherRank(Managed):
+        def is_world_process_zero(self):
+            return False
+
+    train(OnAnotherRank, LONE, run, max_steps=2, **PUSHING)
+    assert not hub.exists()
+
+
+def test_a_push_does_not_fail_a_run_in_an_object_store(hub, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # the Trainer takes the URL for a relative path, and makes that
+    run = f"memory://{tmp_path.name}/run"
+    train(Managed, LONE, run, max_steps=4, **PUSHING)
+    assert [commit.step for commit in list_checkpoints(run)] == [2, 4]

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from orchestrator.sampler import ElasticSampler
     from orchestrator.state.counting import count_parameters
     from orchestrator.state.extras import MainRankState
-    from orchestrator.tensors.places import declare
+    from orchestrator.tensors.live import declare
 
 __all__ = [
     "CheckpointError",
@@ -37,7 +37,7 @@ _HOMES = {
     "ElasticSampler": "sampler",
     "MainRankState": "state.extras",
     "count_parameters": "state.counting",
-    "declare": "tensors.places",
+    "declare": "tensors.live",
     "follow": "reading.following",
     "launch": "actors.launching",
     "list_checkpoints": "listing",

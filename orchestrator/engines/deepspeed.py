@@ -17,7 +17,7 @@ from orchestrator.engines.plain import Engine, Holding, Weight, cut_span, cut_wh
 from orchestrator.errors import CheckpointError
 from orchestrator.libraries import deepspeed
 from orchestrator.libraries.wrappers import walk
-from orchestrator.tensors.places import Place
+from orchestrator.tensors.live import Place
 
 _COUNTERS = ("global_steps", "global_samples", "skipped_steps")
 _SCALER = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")

@@ -16,7 +16,7 @@ from orchestrator.engines.plain import Engine, Holding, cut_span
 from orchestrator.errors import CheckpointError
 from orchestrator.libraries.wrappers import unwrap
 from orchestrator.tensors.info import FROZEN, TRAINABLE
-from orchestrator.tensors.places import Place, declared_place
+from orchestrator.tensors.live import Place, declared_place
 
 
 @dataclass

@@ -15,8 +15,7 @@ from orchestrator.libraries.assembly import Assembly, Member
 from orchestrator.libraries.wrappers import unwrap, walk, without_unloaded_peft
 from orchestrator.tensors.devices import dtype_name
 from orchestrator.tensors.info import BUFFER, FROZEN, TRAINABLE, TensorInfo
-from orchestrator.tensors.live import LiveTensor, Pieces
-from orchestrator.tensors.places import Place, declared_place
+from orchestrator.tensors.live import LiveTensor, Pieces, Place, declared_place
 from orchestrator.tensors.regions import Box, Shape, Span
 
 

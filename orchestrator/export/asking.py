@@ -105,7 +105,7 @@ def _ask(model: Model, must_fit: bool) -> Answer:
 def _ask_about_adapters(
     model: Model, configs: Mapping[str, dict[str, Any]], options: ExportOptions
 ) -> Answer:
-    from orchestrator.libraries.peft.rebuilding import describe_adapters
+    from orchestrator.libraries.peft_rebuilding import describe_adapters
     from orchestrator.libraries.rebuilding import base_config, rebuild
 
     active, config = next(iter(configs.items()))

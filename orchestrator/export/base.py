@@ -12,8 +12,7 @@ from orchestrator.libraries.hf_names import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CON
 from orchestrator.libraries.recipe import RECIPE
 from orchestrator.tensors import dtypes
 from orchestrator.tensors.derived import cast
-from orchestrator.tensors.pieces import Readable
-from orchestrator.tensors.shares import digest_of
+from orchestrator.tensors.pieces import Readable, digest_of
 from orchestrator.util.threads import default_workers, prefetch_map
 
 
@@ -27,7 +26,7 @@ def onto_base(model: Model, base: Model, is_merged: bool) -> tuple[Model, list[s
     if ADAPTER_WEIGHTS not in adapters or not (model.file_name or _is_quantized(model)):
         raise CheckpointError("the checkpoint holds all its weights; leave out --base")
     with _asking():
-        from orchestrator.libraries.peft.rebuilding import attach_adapter
+        from orchestrator.libraries.peft_rebuilding import attach_adapter
 
         config, saved = model.read_json(ADAPTER_CONFIG), adapters[ADAPTER_WEIGHTS].tensors
         tensors = attach_adapter(_config_of(base), base.tensors, config, saved)

@@ -22,8 +22,8 @@ from orchestrator.libraries.hf_names import (
     shard_of,
 )
 from orchestrator.libraries.recipe import RECIPE, Recipe
-from orchestrator.tensors import dtypes, expressions
-from orchestrator.tensors.derived import cast
+from orchestrator.tensors import dtypes
+from orchestrator.tensors.derived import cast, from_expression, names_in
 from orchestrator.tensors.info import PART
 from orchestrator.tensors.pieces import Readable, byte_size, have_same_bytes
 
@@ -144,10 +144,10 @@ def _converted(tensors: Mapping[str, Readable], recipe: Recipe) -> dict[str, Rea
     """Under the names on disk, each where the first of its sources was."""
     made: dict[str, dict[str, Readable]] = {}
     for name, expression in recipe.converted.items():
-        if (sources := expressions.names_in(expression)) <= tensors.keys():
+        if (sources := names_in(expression)) <= tensors.keys():
             for source in sources:
                 made.setdefault(source, {})
-            made[min(sources)][name] = expressions.decode(expression, tensors.__getitem__)
+            made[min(sources)][name] = from_expression(expression, tensors.__getitem__)
     return {n: t for name in tensors for n, t in made.get(name, {name: tensors[name]}).items()}
 
 

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 from transformers import Trainer
 
 from orchestrator import Checkpointer, list_checkpoints
-from orchestrator.hf.folders import Folders
+from orchestrator.hf.folders import Folders, Resume
 from orchestrator.hf.progress import TrainerProgress
-from orchestrator.hf.resuming import Resume
 from orchestrator.hf.subclasses import OwnSteps
 
 

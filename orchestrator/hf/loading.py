@@ -10,11 +10,16 @@ from typing import Any
 
 from orchestrator import CheckpointError
 from orchestrator.hf.base import TrainerWithRun
-from orchestrator.hf.folders import TRAINER_STATE, Folders
-from orchestrator.hf.progress import TrainerProgress, may_reuse, retention_of
-from orchestrator.hf.resuming import Resume, check_has_optimizer, resolve_resume, with_its_folder
+from orchestrator.hf.folders import (
+    TRAINER_STATE,
+    Folders,
+    Resume,
+    check_has_optimizer,
+    resolve_resume,
+    with_its_folder,
+)
+from orchestrator.hf.progress import TrainerProgress, may_reuse, reference_models, retention_of
 from orchestrator.hf.saving import needs_its_step
-from orchestrator.hf.trl_state import reference_models
 
 
 class _SmallerBatchError(Exception):

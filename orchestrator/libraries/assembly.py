@@ -13,8 +13,14 @@ from typing import Any
 from torch import nn
 
 from orchestrator.errors import CheckpointError
-from orchestrator.libraries.rules import has_extra_state, has_own_rules, have_same_rules
-from orchestrator.libraries.wrappers import plain_class, unwrap, walk
+from orchestrator.libraries.wrappers import (
+    has_extra_state,
+    has_own_rules,
+    have_same_rules,
+    plain_class,
+    unwrap,
+    walk,
+)
 from orchestrator.tensors.info import BUFFER
 
 Member = tuple[str, Any, str]  # a parameter or buffer, with its name and role

@@ -1,5 +1,6 @@
 """bitsandbytes' quantized layers. Their `load_state_dict` does not take all their `state_dict`."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -41,6 +42,12 @@ def take_scales(modules: Iterable[tuple[str, Any]], entries: Mapping[str, Any]) 
                 # In place, since the layer, its weight and FSDP's views of that all hold it.
                 vars(state).update(vars(type(state).from_dict(own, state.absmax.device)))
     return taken
+
+
+def quantizes_state(optimizer: Any) -> bool:
+    if is_a(optimizer, "bitsandbytes.optim.optimizer", "Optimizer8bit"):
+        return bool(optimizer.args.optim_bits == 8)
+    return is_a(optimizer, "torchao.optim.adam", "_AdamBase") and optimizer.block_size < math.inf
 
 
 def _quant_state(layer: Any) -> Any:

@@ -7,8 +7,8 @@ import torch.distributed as dist
 
 from orchestrator.libraries.wrappers import is_a
 from orchestrator.tensors.info import PART
+from orchestrator.tensors.live import Block, Place, index_at
 from orchestrator.tensors.pieces import Readable
-from orchestrator.tensors.places import Block, Place, index_at
 from orchestrator.tensors.regions import Box, strides_of
 
 

@@ -10,8 +10,8 @@ from torch.utils._pytree import tree_leaves
 
 from orchestrator.libraries.wrappers import is_a, unwrap
 from orchestrator.tensors.derived import Part
+from orchestrator.tensors.live import Block, Place, index_at
 from orchestrator.tensors.pieces import Readable
-from orchestrator.tensors.places import Block, Place, index_at
 from orchestrator.tensors.regions import Box
 
 _MAPPING = "megatron.core.dist_checkpointing.mapping"

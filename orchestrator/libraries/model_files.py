@@ -1,6 +1,8 @@
-"""The files that accompany a model's weights: its configs, its adapters and its export recipe."""
+"""The files beside a model's weights: its configs, adapters, export recipe and tokenizer."""
 
 import copy
+import io
+import pickle
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -9,9 +11,8 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from orchestrator.errors import describe
-from orchestrator.libraries import own_folder
+from orchestrator.libraries import files_written_by, own_folder
 from orchestrator.libraries.hf_names import GENERATION_CONFIG
-from orchestrator.libraries.merged_adapters import tuner_layers
 from orchestrator.libraries.meta_copy import make_base_twin, make_meta_twin
 from orchestrator.libraries.owners import (
     Library,
@@ -19,16 +20,18 @@ from orchestrator.libraries.owners import (
     has_adapters,
     is_peft_model,
     library_of,
+    tuner_layers,
     writes_own_folder,
 )
 from orchestrator.libraries.recipe import NARROW, RECIPE, Recipe
+from orchestrator.libraries.wrappers import is_a
+from orchestrator.tensors.derived import Named
 from orchestrator.tensors.devices import dtype_name
-from orchestrator.tensors.expressions import Named
 from orchestrator.tensors.info import TensorInfo
 from orchestrator.tensors.pieces import Readable
 
 if TYPE_CHECKING:
-    from orchestrator.libraries.peft.adapters import Adapters
+    from orchestrator.libraries.peft import Adapters
 
 _INJECTED = "only the adapters of a PeftModel, or of transformers' add_adapter, can be merged"
 
@@ -65,11 +68,9 @@ class ModelFiles:
         if self._library:
             self._base = make_base_twin(module, outline.members)
         if has_adapters(module):
-            from orchestrator.libraries.peft import adapters
+            from orchestrator.libraries import peft
 
-            self.adapters = adapters.Adapters(
-                make_meta_twin(module, outline.members), outline.members
-            )
+            self.adapters = peft.Adapters(make_meta_twin(module, outline.members), outline.members)
 
     def describes(self, module: Any, outline: Outline) -> bool:
         return module is self._module and bool(self._signature == (self._sign(), outline))
@@ -146,3 +147,45 @@ def recipe_of(library: Library, twin: Any, tensors: Mapping[str, Readable] | Non
         tensors = {name: Named(name, dtype_name(t.dtype), (*t.shape,)) for name, t in own}
     uncast = {dtype: library.uncast(twin, list(tensors), dtype) for dtype in NARROW}
     return replace(library.describe(twin, tensors), uncast=uncast)
+
+
+class TokenizerFiles:
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self._signature: bytes | None = None
+        self.files: dict[str, bytes] = {}
+        self.refresh()
+
+    def refresh(self) -> None:
+        if (tokenizer := self._tokenizer) is None:
+            return
+        if not self._signature or self._signature != _sign(tokenizer):
+            self.files = files_written_by(tokenizer.save_pretrained)
+            self._signature = _sign(tokenizer)  # afterwards, since writing may change it
+
+
+class _Signer(pickle.Pickler):
+    """Its output is only compared, and never loaded."""
+
+    def persistent_id(self, value: Any) -> Any:
+        if not is_a(value, "tokenizers", "Tokenizer"):
+            return None
+        # All but the vocabulary, which is large, and which only grows by added tokens.
+        steps = (value.normalizer, value.pre_tokenizer, value.post_processor, value.decoder)
+        added = sorted(value.get_added_tokens_decoder().items())
+        return [
+            id(value),
+            value.get_vocab_size(False),
+            value.padding,
+            value.truncation,
+            steps,
+            added,
+        ]
+
+
+def _sign(tokenizer: Any) -> bytes | None:
+    try:
+        _Signer(signature := io.BytesIO()).dump(tokenizer)
+    except Exception:  # it is then written each time
+        return None
+    return signature.getvalue()

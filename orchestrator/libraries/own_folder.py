@@ -21,11 +21,11 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from orchestrator.errors import CheckpointError, describe
+from orchestrator.libraries import files_written_by
 from orchestrator.libraries.hf_names import MODEL_CARD
 from orchestrator.libraries.meta_copy import copy_structure, put
 from orchestrator.libraries.owners import library_of, writes_own_folder
 from orchestrator.libraries.recipe import NARROW, Recipe
-from orchestrator.libraries.scratch import files_written_by
 from orchestrator.libraries.wrappers import is_a, walk
 from orchestrator.tensors import dtypes
 from orchestrator.tensors.devices import torch_dtype

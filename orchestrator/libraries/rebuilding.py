@@ -21,9 +21,9 @@ from orchestrator.libraries.hf_names import CONFIG, has_custom_code
 from orchestrator.libraries.model_files import recipe_of
 from orchestrator.libraries.owners import Library, library_named
 from orchestrator.libraries.recipe import NARROW, Recipe
-from orchestrator.tensors import dtypes, expressions
+from orchestrator.tensors import dtypes
+from orchestrator.tensors.derived import Named, names_in, to_expression
 from orchestrator.tensors.devices import torch_dtype
-from orchestrator.tensors.expressions import Named
 from orchestrator.tensors.pieces import Readable
 from orchestrator.tensors.tracing import Computed
 
@@ -172,8 +172,6 @@ def _fit(found: Rebuilt, named: Mapping[str, Named]) -> Rebuilt:
             shapes = f"{list(tensor.shape)} stored, {list(wanted[name].shape)} expected"
             found.wrong_shape.append(f"{name!r} ({shapes})")
         found.sources[name] = (
-            set(tensor.needs)
-            if isinstance(tensor, Computed)
-            else expressions.names_in(expressions.encode(tensor))
+            set(tensor.needs) if isinstance(tensor, Computed) else names_in(to_expression(tensor))
         )
     return found

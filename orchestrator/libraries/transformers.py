@@ -18,11 +18,11 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.dynamic_module_utils import custom_object_save
 
 from orchestrator.errors import format_names
+from orchestrator.libraries import files_written_by
 from orchestrator.libraries.hf_names import CONFIG, GENERATION_CONFIG
 from orchestrator.libraries.owners import Loaded
 from orchestrator.libraries.recipe import Recipe
-from orchestrator.libraries.scratch import files_written_by
-from orchestrator.tensors import expressions
+from orchestrator.tensors.derived import Named, names_in, to_expression
 from orchestrator.tensors.devices import torch_dtype
 from orchestrator.tensors.pieces import Readable
 from orchestrator.tensors.tracing import Computed, trace
@@ -52,7 +52,7 @@ def small_files(twin: Any, frozen: tuple[Any, Any]) -> Iterator[tuple[str, bytes
 
 def describe(twin: Any, tensors: Mapping[str, Readable]) -> Recipe:
     ignored = sorted(tensors.keys() & set(twin._keys_to_ignore_on_save or ()))
-    named = {n: expressions.Named(n, t.dtype, t.shape) for n, t in tensors.items()}
+    named = {n: Named(n, t.dtype, t.shape) for n, t in tensors.items()}
     wanted = {name: tensor for name, tensor in named.items() if name not in ignored}
     on_disk = trace(partial(conversions.revert_weight_conversion, twin), wanted)
     # One that takes arithmetic stays as it is in memory, which transformers loads as well.
@@ -61,8 +61,8 @@ def describe(twin: Any, tensors: Mapping[str, Readable]) -> Recipe:
         name: expression
         for name, tensor in on_disk.items()
         if not isinstance(tensor, Computed)
-        and (expression := expressions.encode(tensor)) != name
-        and kept.isdisjoint(expressions.names_in(expression))
+        and (expression := to_expression(tensor)) != name
+        and kept.isdisjoint(names_in(expression))
     }
     note = f"only transformers can convert these, so they are as in memory: {format_names(kept)}"
     return Recipe(

@@ -1,11 +1,16 @@
-"""Sees through wrappers, so that names are those of the plain model."""
+"""Looks at a module as its author wrote it, through the wrappers and hooks that engines add.
+
+That gives the names of the plain model, and shows whether it makes its state dict in its own way.
+"""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Any, cast
 
 from torch import nn
+
+from orchestrator.errors import CheckpointError
 
 ENGINE_CODE = ("deepspeed.", "torch.distributed.", "accelerate.")
 
@@ -32,6 +37,20 @@ _WRAPPERS = {
         "SpmdFullyShardedDataParallel",
     ): "_orig_module",
 }
+
+_METHODS = {
+    "state_dict",
+    "_save_to_state_dict",
+    "get_extra_state",
+    "load_state_dict",
+    "_load_from_state_dict",
+}
+# Their overrides only read the state dicts of old versions of torch.
+_KNOWN_CODE = (
+    "torch.nn.modules.module",
+    "torch.nn.modules.batchnorm",
+    "torch.nn.modules.instancenorm",
+)
 
 
 def is_a(value: object, module: str, name: str) -> bool:
@@ -75,6 +94,17 @@ def without_unloaded_peft(module: Any) -> nn.Module:
     return cast(nn.Module, module)
 
 
+def inner_optimizer(optimizer: Any) -> Any:
+    """Itself, unless it deals the parameters out among the ranks, each with an optimizer."""
+    if not is_a(optimizer, "torch.distributed.optim", "ZeroRedundancyOptimizer"):
+        return optimizer
+    if optimizer._overlap_with_ddp:
+        raise CheckpointError(
+            "a ZeroRedundancyOptimizer with overlap_with_ddp=True has no state dict. Turn that off."
+        )
+    return optimizer.optim
+
+
 def is_users_hook(hook: Any) -> bool:
     function = getattr(hook, "hook", hook)  # torch wraps those of `load_state_dict`
     code = getattr(getattr(function, "func", function), "__module__", None) or ""
@@ -88,3 +118,32 @@ def walk(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]
     for name, child in module._modules.items():
         if child is not None:
             yield from walk(child, f"{prefix}{name}.")
+
+
+def has_hooks(module: nn.Module) -> bool:
+    kinds: tuple[Mapping[int, Any], ...] = (
+        module._state_dict_pre_hooks,
+        module._state_dict_hooks,
+        module._load_state_dict_pre_hooks,
+        module._load_state_dict_post_hooks,
+    )
+    return any(kinds) and any(is_users_hook(hook) for hooks in kinds for hook in hooks.values())
+
+
+def has_own_rules(module: nn.Module) -> bool:
+    is_patched = not vars(module).keys().isdisjoint(_METHODS)
+    return _overrides(cast(type, type(module))) or is_patched or has_hooks(module)
+
+
+@cache
+def _overrides(kind: type) -> bool:
+    return any(getattr(kind, name).__module__ not in _KNOWN_CODE for name in _METHODS)
+
+
+def have_same_rules(first: nn.Module, second: nn.Module) -> bool:
+    methods = ((getattr(type(each), name) for each in (first, second)) for name in _METHODS)
+    return all(a is b for a, b in methods) and has_hooks(first) == has_hooks(second)
+
+
+def has_extra_state(module: nn.Module) -> bool:
+    return type(module).get_extra_state is not nn.Module.get_extra_state

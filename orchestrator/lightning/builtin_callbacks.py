@@ -6,8 +6,7 @@ from typing import Any
 from torch.nn.utils import prune
 
 from orchestrator import CheckpointError
-from orchestrator.lightning.internals import module_of
-from orchestrator.lightning.weights import are_whole
+from orchestrator.lightning.internals import are_whole, module_of
 
 
 def of_kind(trainer: Any, *names: str) -> list[Any]:

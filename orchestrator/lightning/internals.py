@@ -8,6 +8,8 @@ from importlib.util import find_spec
 from operator import attrgetter
 from typing import Any
 
+from torch.nn.parallel import DistributedDataParallel
+
 from orchestrator import CheckpointError
 
 _PACKAGES = {"lightning": "lightning.pytorch", "pytorch_lightning": "pytorch_lightning"}
@@ -49,6 +51,12 @@ def check_internals(trainer: Any) -> None:
                 f"ManagedCheckpoint needs Trainer.{path}, which Lightning "
                 f"{module_of(trainer, '').__version__} lacks. Install 'lightning>=2.5.6,<2.7'."
             ) from None
+
+
+def are_whole(trainer: Any) -> bool:
+    """Sharded weights and optimizers would have to be gathered, so hooks do not see those."""
+    wrapped = trainer.strategy.model
+    return wrapped is trainer.lightning_module or isinstance(wrapped, DistributedDataParallel)
 
 
 @contextmanager

@@ -5,8 +5,7 @@ from typing import Any
 from orchestrator.errors import format_list
 from orchestrator.formats.source import Model
 from orchestrator.libraries.hf_names import ADAPTER_CONFIG, adapter_path
-from orchestrator.libraries.merged_adapters import scaling_state, tuner_layers
-from orchestrator.libraries.owners import has_adapters, is_peft_model
+from orchestrator.libraries.owners import has_adapters, is_peft_model, scaling_state, tuner_layers
 from orchestrator.restore.documents import StoredDocuments
 from orchestrator.restore.mismatches import Mismatches
 from orchestrator.state.module import ModuleState
@@ -46,7 +45,7 @@ def match_scaling(
 def _other_configs(module: Any, saved: Model) -> dict[str, list[str]]:
     if not has_adapters(module):
         return {}
-    from orchestrator.libraries.peft.loading import other_settings
+    from orchestrator.libraries.peft import other_settings
 
     others = {}
     for adapter, config in module.peft_config.items():

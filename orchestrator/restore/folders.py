@@ -88,7 +88,7 @@ def as_loaded(live: ModuleState, stored: Model, mismatches: Mismatches) -> Loade
 
 def _under_adapters(base: Loaded, names: set[str], module: Any, mismatches: Mismatches) -> Loaded:
     """A base model's weights, for that model with adapters attached."""
-    from orchestrator.libraries.peft.loading import changes_the_base
+    from orchestrator.libraries.peft import changes_the_base
 
     if changes_the_base(*(vars(c).get("init_lora_weights") for c in module.peft_config.values())):
         mismatches.refusals.add(
@@ -101,7 +101,7 @@ def _under_adapters(base: Loaded, names: set[str], module: Any, mismatches: Mism
 
 
 def _adapters(live: ModuleState, stored: Model, names: set[str], mismatches: Mismatches) -> Loaded:
-    from orchestrator.libraries.peft import loading as peft_loading
+    from orchestrator.libraries import peft
 
     module: Any = live.engine.module
     configs, members = module.peft_config, live.outline().members
@@ -119,15 +119,15 @@ def _adapters(live: ModuleState, stored: Model, names: set[str], mismatches: Mis
             tensors |= {folder + name: tensor for name, tensor in saved.items()}
             continue
         try:
-            required |= peft_loading.required(make_meta_twin(module, members), adapter)
-            tensors |= peft_loading.load(make_meta_twin(module, members), adapter, saved)
+            required |= peft.required_names(make_meta_twin(module, members), adapter)
+            tensors |= peft.load_adapter(make_meta_twin(module, members), adapter, saved)
         except (KeyError, ValueError, RuntimeError) as error:
             raise CheckpointError(
                 f"PEFT cannot load this as {adapter!r} ({describe(error)})"
             ) from None
         if folder + ADAPTER_CONFIG in stored.files:
             config = stored.read_json(folder + ADAPTER_CONFIG)
-            if others := peft_loading.other_settings(configs[adapter], config):
+            if others := peft.other_settings(configs[adapter], config):
                 mismatches.conflicts.add(
                     f"the adapter {adapter!r} differs in {format_list(others)}"
                 )

@@ -10,7 +10,7 @@ from orchestrator.control.progress import track_progress
 from orchestrator.control.world import RankInfo
 from orchestrator.errors import reading
 from orchestrator.formats.ours.shard import SMALL_BYTES
-from orchestrator.libraries.merged_adapters import load_merge_state, tuner_layers
+from orchestrator.libraries.owners import load_merge_state, tuner_layers
 from orchestrator.restore.baseline import baseline_of
 from orchestrator.restore.casts import load_checked
 from orchestrator.restore.match import Match

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from orchestrator.control.dag import Decision, DecisionContext
 from orchestrator.errors import CheckpointError, format_list, format_names, format_ranks
+from orchestrator.tensors.pieces import Shares, digests_of
 from orchestrator.tensors.regions import Shape
-from orchestrator.tensors.shares import Shares, digests_of
 
 _LENIENT = "Pass strict=False to load what matches, or weights_only=True for weights alone."
 

@@ -8,7 +8,7 @@ import torch
 
 from orchestrator.engines.plain import Weight
 from orchestrator.formats.source import Model
-from orchestrator.libraries.merged_adapters import tuner_layers
+from orchestrator.libraries.owners import tuner_layers
 from orchestrator.restore.adapters import match_scaling
 from orchestrator.restore.documents import StoredDocuments
 from orchestrator.restore.mismatches import Mismatches

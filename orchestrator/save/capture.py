@@ -9,9 +9,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from orchestrator.errors import CheckpointError
-from orchestrator.libraries.merged_adapters import merge_state, scaling_state, tuner_layers
 from orchestrator.libraries.model_files import ModelFiles
-from orchestrator.libraries.owners import writes_own_folder
+from orchestrator.libraries.owners import (
+    merge_state,
+    scaling_state,
+    tuner_layers,
+    writes_own_folder,
+)
 from orchestrator.save.assignment import Assignment, Holdings, PlanCache
 from orchestrator.save.holders import PieceId, digests_of
 from orchestrator.save.planning import Capacity, LocalPlan
@@ -26,7 +30,7 @@ from orchestrator.state.training_state import Models
 from orchestrator.tensors.devices import check_holds_values, fingerprint
 from orchestrator.tensors.info import MOMENT
 from orchestrator.tensors.live import LiveTensor
-from orchestrator.tensors.shares import Omitted, Shares
+from orchestrator.tensors.pieces import Omitted, Shares
 
 
 @dataclass(frozen=True)

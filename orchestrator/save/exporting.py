@@ -13,9 +13,8 @@ from orchestrator.export.layout import DEFAULT_SHARD_SIZE, ExportOptions
 from orchestrator.export.staging import Staging
 from orchestrator.export.steps import ExportRequest
 from orchestrator.formats.source import Model
-from orchestrator.libraries import own_folder
+from orchestrator.libraries import files_in, own_folder
 from orchestrator.libraries.owners import writes_own_folder
-from orchestrator.libraries.scratch import files_in
 from orchestrator.save.workspace import Workspace
 from orchestrator.storage import Address, locate, locate_for_writing
 from orchestrator.tensors.derived import cast

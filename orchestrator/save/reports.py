@@ -10,7 +10,7 @@ from orchestrator.formats.ours.manifest import NonFinite
 from orchestrator.formats.ours.shard import FileDigest
 from orchestrator.save.assignment import SAVE, Assignments
 from orchestrator.save.holders import dissenters
-from orchestrator.tensors.shares import Omitted, digests_of
+from orchestrator.tensors.pieces import Omitted, digests_of
 
 
 class StoredFiles(NamedTuple):

@@ -30,7 +30,7 @@ from orchestrator.save.snapshot import Snapshot
 from orchestrator.save.snapshots import Snapshots
 from orchestrator.save.workspace import Workspace
 from orchestrator.storage import Address
-from orchestrator.tensors.shares import Shares
+from orchestrator.tensors.pieces import Shares
 from orchestrator.util.lease import Leased
 
 log = logging.getLogger("orchestrator")

@@ -34,7 +34,7 @@ from orchestrator.state.divergence import (
 from orchestrator.state.gradients import GRADIENTS
 from orchestrator.tensors.devices import HostBuffer
 from orchestrator.tensors.info import TensorInfo
-from orchestrator.tensors.shares import Omitted
+from orchestrator.tensors.pieces import Omitted
 from orchestrator.util.lease import Leased
 
 

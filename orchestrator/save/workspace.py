@@ -6,8 +6,7 @@ from typing import Any
 
 from orchestrator.control.world import RankInfo
 from orchestrator.errors import CheckpointError
-from orchestrator.libraries.model_files import ModelFiles, Outline
-from orchestrator.libraries.tokenizers import TokenizerFiles
+from orchestrator.libraries.model_files import ModelFiles, Outline, TokenizerFiles
 from orchestrator.run.opening import ExpertSamples, Introduction
 from orchestrator.save.assignment import EXPORT, SAVE, SNAPSHOT, PlanCache
 from orchestrator.save.buffer import BufferPool

@@ -10,7 +10,7 @@ from orchestrator.state.training_state import TrainingState
 from orchestrator.tensors.devices import boxed, fingerprint, raw_array, to_host
 from orchestrator.tensors.info import FROZEN
 from orchestrator.tensors.live import LiveTensor
-from orchestrator.tensors.shares import Shares, share_of
+from orchestrator.tensors.pieces import Shares, share_of
 
 
 class FrozenWeights:

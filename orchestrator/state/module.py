@@ -23,8 +23,7 @@ from orchestrator.libraries import bitsandbytes
 from orchestrator.libraries.assembly import Assembly
 from orchestrator.libraries.model_files import Outline
 from orchestrator.libraries.owners import has_adapters
-from orchestrator.libraries.rules import has_own_rules
-from orchestrator.libraries.wrappers import is_dtensor, unwrap, walk
+from orchestrator.libraries.wrappers import has_own_rules, is_dtensor, unwrap, walk
 from orchestrator.state import codec, subclasses
 from orchestrator.state.listed import are_equal
 from orchestrator.state.unsaved_buffers import are_close

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from orchestrator.engines.plain import Weight
 from orchestrator.errors import format_names
-from orchestrator.libraries.optimizers import inner_optimizer, quantizes_state
+from orchestrator.libraries.bitsandbytes import quantizes_state
+from orchestrator.libraries.wrappers import inner_optimizer
 from orchestrator.state import slots
 from orchestrator.state.holder import Holder, local_of
 from orchestrator.state.optimizer_dict import (

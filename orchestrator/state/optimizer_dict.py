@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from orchestrator.libraries.optimizers import inner_optimizer
+from orchestrator.libraries.wrappers import inner_optimizer
 
 # In a frame: (_TABLE, its number, what its keys are, its other entries) and (_GROUPS, its number).
 _TABLE, _GROUPS = "__table__", "__groups__"

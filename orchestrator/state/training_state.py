@@ -13,8 +13,7 @@ from torch.utils._pytree import tree_leaves
 from orchestrator.engines import as_module, engine_for
 from orchestrator.engines.plain import Engine, ModelParts, Weight
 from orchestrator.errors import CheckpointError, describe, format_names
-from orchestrator.libraries.rules import has_hooks
-from orchestrator.libraries.wrappers import is_a, unwrap
+from orchestrator.libraries.wrappers import has_hooks, is_a, unwrap
 from orchestrator.state.accumulation import Accumulation
 from orchestrator.state.divergence import Baseline
 from orchestrator.state.extras import Stateful, as_stateful

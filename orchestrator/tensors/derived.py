@@ -1,11 +1,17 @@
-"""Tensors that are cast, cut or joined from stored ones while they are read."""
+"""Tensors that are cast, cut or joined from stored ones while they are read.
 
+Cuts and joins can be written as JSON expressions. What a library does to a weight can then be done
+again without the library.
+"""
+
+import operator
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 from math import prod
+from typing import Any
 
 import numpy as np
 
@@ -158,3 +164,58 @@ class Concat:
             if common := overlap(place, box):
                 within = common.narrow(self.dim, -start, common.size[self.dim])
                 part.fill(within, out[common.slices_in(box)])
+
+
+@dataclass(frozen=True, eq=False)
+class Named:
+    """Stands for a tensor that is not at hand."""
+
+    name: str
+    dtype: str
+    shape: Shape
+
+    def fill(self, box: Box, out: Array) -> None:
+        raise LookupError(f"{self.name!r} has no values")
+
+
+def to_expression(tensor: Readable) -> Any:
+    """Raises LookupError for one that is not cut and joined from `Named` tensors alone."""
+    match tensor:
+        case Named():
+            return tensor.name
+        case Part():
+            return ["part", to_expression(tensor.source), *tensor.box, tensor.dims]
+        case Reshape():
+            return ["reshape", to_expression(tensor.source), tensor.shape]
+        case Concat():
+            return ["concat", [to_expression(part) for part in tensor.parts], tensor.dim]
+    raise LookupError(f"no expression for a {type(tensor).__name__}")
+
+
+def from_expression(expression: Any, find: Callable[[str], Readable]) -> Readable:
+    match expression:
+        case str():
+            return find(expression)
+        case ["part", source, start, size, dims]:
+            return Part(
+                from_expression(source, find), Box(_sizes(start), _sizes(size)), _sizes(dims)
+            )
+        case ["reshape", source, shape]:
+            return Reshape(from_expression(source, find), _sizes(shape))
+        case ["concat", parts, dim]:
+            return Concat([from_expression(part, find) for part in parts], *_sizes([dim]))
+    raise ValueError("unknown expression")
+
+
+def names_in(expression: Any) -> set[str]:
+    if isinstance(expression, str):
+        return {expression}
+    sources = expression[1] if expression[0] == "concat" else [expression[1]]
+    return set().union(*map(names_in, sources))
+
+
+def _sizes(values: Any) -> Shape:
+    sizes = tuple(map(operator.index, values))
+    if min(sizes, default=0) < 0:
+        raise ValueError("a size is negative")
+    return sizes

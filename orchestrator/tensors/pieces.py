@@ -1,7 +1,11 @@
-"""Stored tensors, and the one way to read them: fill a box from the pieces that overlap it."""
+"""Stored tensors, and the one way to read them: fill a box from the pieces that overlap it.
+
+A tensor's digest is a sum of one share for each piece, so it is the same however they are cut.
+"""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
@@ -28,6 +32,9 @@ from orchestrator.tensors.regions import (
 CHUNK_BYTES = 4 << 20
 
 ReadAt = Callable[[int, memoryview], None]
+
+Shares = Mapping[Region, int]
+Omitted = Mapping[str, tuple[Shape, Shares]]  # one rank's pieces of some tensors, by name
 
 
 class Piece(NamedTuple):
@@ -208,3 +215,35 @@ def have_same_bytes(first: Readable, second: Readable) -> bool:
 def read_numbers(tensor: Readable, box: Box) -> Array:
     flat = read_raw(tensor, box).reshape(-1)  # NumPy turns 0-d results into scalars
     return dtypes.to_numbers(flat, tensor.dtype).reshape(box.size)
+
+
+def share_of(box: Box, bits: Array) -> int:
+    """Each element's bits, times an odd number for each of its indices, modulo 2**64."""
+    total = _mix(bits.astype(np.uint64).reshape(*box.size, 1))[..., 0]
+    for axis in reversed(range(len(box.size))):
+        indices = np.arange(box.start[axis], box.start[axis] + box.size[axis], dtype=np.uint64)
+        total = total @ (_mix(indices + np.uint64((axis + 1) << 48)) | np.uint64(1))
+    return int(total)
+
+
+def digests_of(ranks: Iterable[Omitted]) -> dict[str, str]:
+    """A replica counts once. Replicas that differ count apart, and so match nothing."""
+    pieces: dict[tuple[str, Shape], set[tuple[Region, int]]] = defaultdict(set)
+    for omitted in ranks:
+        for name, (shape, shares) in omitted.items():
+            pieces[name, shape].update(shares.items())
+    return {
+        name: f"{'x'.join(map(str, shape))}:{sum(share for _, share in own) % (1 << 64):016x}"
+        for (name, shape), own in sorted(pieces.items(), key=lambda item: item[0])
+    }
+
+
+def digest_of(tensor: Readable) -> str:
+    shares: Shares = {box: share_of(box, read_raw(tensor, box)) for box in chunk_boxes(tensor)}
+    return digests_of([{"": (tensor.shape, shares)}])[""]
+
+
+def _mix(values: Array) -> Array:
+    values *= np.uint64(0x9E3779B97F4A7C15)
+    values ^= values >> np.uint64(32)
+    return values

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from orchestrator.formats.containers.safetensors import tensors_in
-from orchestrator.tensors import expressions
+from orchestrator.tensors.derived import Named, from_expression, to_expression
 from orchestrator.tensors.devices import load
 from orchestrator.tensors.regions import Box
 from orchestrator.tensors.tracing import Computed, trace
@@ -41,9 +41,9 @@ def test_any_box_of_any_chain_of_moves(moves, data):
             result = move(result)
         return {"result": result}
 
-    named = {name: expressions.Named(name, t.dtype, t.shape) for name, t in STORED.items()}
-    expression = json.dumps(expressions.encode(trace(function, named)["result"]))
-    lazy, whole = expressions.decode(json.loads(expression), STORED.get), function(INPUTS)["result"]
+    named = {name: Named(name, t.dtype, t.shape) for name, t in STORED.items()}
+    expression = json.dumps(to_expression(trace(function, named)["result"]))
+    lazy, whole = from_expression(json.loads(expression), STORED.get), function(INPUTS)["result"]
     start = [data.draw(st.integers(0, length - 1)) for length in whole.shape]
     size = [data.draw(st.integers(1, n - at)) for n, at in zip(whole.shape, start, strict=True)]
     box = Box(tuple(start), tuple(size))
@@ -83,4 +83,4 @@ def test_arithmetic_is_done_on_whole_tensors(compute):
 )
 def test_a_malformed_expression_is_refused(expression):
     with pytest.raises(ValueError):
-        expressions.decode(expression, STORED.get)
+        from_expression(expression, STORED.get)

@@ -12,8 +12,7 @@ from orchestrator.errors import CheckpointError, describe, format_names
 from orchestrator.libraries.hf_names import ADAPTER_WEIGHTS, GENERATION_CONFIG, base_names
 from orchestrator.libraries.meta_copy import make_meta_twin
 from orchestrator.libraries.model_files import recipe_of
-from orchestrator.libraries.peft import loading
-from orchestrator.libraries.peft.adapters import Adapters
+from orchestrator.libraries.peft import Adapters, changes_the_base, load_adapter
 from orchestrator.libraries.rebuilding import Rebuilt, quietly_on_meta, rebuild
 from orchestrator.libraries.recipe import RECIPE
 from orchestrator.tensors.devices import load
@@ -86,7 +85,7 @@ def attach_adapter(
     adapter: Mapping[str, Readable],
 ) -> dict[str, Readable]:
     """From two folders, the state dict of the model that `PeftModel.from_pretrained` makes."""
-    if loading.changes_the_base(adapter_config.get("init_lora_weights")):
+    if changes_the_base(adapter_config.get("init_lora_weights")):
         raise CheckpointError("the adapter's initialisation changes the base; use PEFT's own merge")
     rebuilt = rebuild(config_file, base, may_be_on_disk=True)
     rebuilt.check_fits()
@@ -94,7 +93,7 @@ def attach_adapter(
     twin = _adapt(rebuilt.twin, {"default": adapter_config}, is_wrapped=True)
     sources = base_names(live := twin.state_dict(keep_vars=True), ["default"])
     try:
-        own = loading.load(twin, "default", adapter)
+        own = load_adapter(twin, "default", adapter)
     except (KeyError, ValueError, RuntimeError) as error:
         raise CheckpointError(f"PEFT cannot load the adapter ({describe(error)[:300]})") from None
     # The adapter's file has a tie under one name. A grown vocabulary is that of both.

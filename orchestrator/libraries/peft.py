@@ -1,26 +1,40 @@
-"""PEFT adapters. PEFT itself decides what a file holds, from an unsharded twin of the model."""
+"""What PEFT says about a model's adapters: what their files hold, and how they merge and load.
+
+PEFT is always asked about a meta-device copy of the model.
+"""
 
 import copy
 import json
+import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import safetensors.torch
 import torch
-from peft import get_peft_model_state_dict
+from peft import get_peft_model_state_dict, set_peft_model_state_dict
+from peft.tuners.lora import layer as lora
+from peft.tuners.lora import variants
+from peft.tuners.trainable_tokens import TrainableTokensLayer
 from torch import Tensor
 
+from orchestrator.libraries import bitsandbytes, files_written_by
 from orchestrator.libraries.hf_names import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PREFIX, adapter_path
 from orchestrator.libraries.meta_copy import put
-from orchestrator.libraries.owners import base_of, is_peft_model
-from orchestrator.libraries.peft.merge import describe_merge
-from orchestrator.libraries.recipe import Recipe
-from orchestrator.libraries.scratch import files_written_by
+from orchestrator.libraries.owners import base_of, is_peft_model, tuner_layers
+from orchestrator.libraries.recipe import Fold, Recipe
 from orchestrator.tensors.devices import to_host
 from orchestrator.tensors.info import TRAINABLE, TensorInfo
+from orchestrator.tensors.pieces import Readable
+from orchestrator.tensors.tracing import trace
+
+_LAYERS = (lora.Linear, lora.Embedding, lora.Conv1d, lora.Conv2d, lora.Conv3d, lora.ParamWrapper)
+
+_COMPUTING = re.compile(r".*(alpha|scal|rslora|token_indices|invocation_tokens|prng_key|seed).*")
+_INIT = "init_lora_weights"
+_CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 
 class Adapters:
@@ -155,3 +169,99 @@ class Adapters:
                 "parent_library": kind.__module__,
             }
         return json.dumps(fields, indent=2, sort_keys=True, default=sorted).encode()
+
+
+def describe_merge(twin: Any, active: list[str]) -> Recipe:
+    for config in (twin.peft_config[name] for name in active):
+        if config.peft_type not in ("LORA", "TRAINABLE_TOKENS"):
+            return Recipe(unmergeable=f"{config.peft_type.value} is not LoRA")
+        if getattr(config, "layer_replication", None):
+            return Recipe(unmergeable="LoRA with layer_replication is not supported")
+    folds: dict[str, list[Fold]] = {}
+    for name, layer in tuner_layers(twin.named_modules()):
+        for adapter in (each for each in active if each not in layer.merged_adapters):
+            if isinstance(layer, TrainableTokensLayer):
+                if rows := layer.token_indices.get(adapter):
+                    folds.setdefault(name, []).append(Fold(adapter, rows=list(rows)))
+            elif adapter in getattr(layer, "scaling", ()):
+                if kind := _unknown_kind(layer, adapter):
+                    is_quantized = bitsandbytes.is_quantized(layer.get_base_layer())
+                    hint = " (consolidate can, with the unquantized model as --base)" * is_quantized
+                    return Recipe(unmergeable=f"{name!r} is a {kind}, which is not supported{hint}")
+                folds.setdefault(name, []).append(_fold(layer, adapter))
+    return Recipe(active_adapters=active, folds=folds)
+
+
+def _unknown_kind(layer: Any, adapter: str) -> str | None:
+    if type(layer) not in _LAYERS:
+        return type(layer).__name__
+    if getattr(layer.get_base_layer(), "groups", 1) > 1:
+        return "grouped convolution"
+    variant = type(layer.lora_variant.get(adapter))
+    is_dora = variant.__module__ == variants.__name__ and variant.__name__.startswith("Dora")
+    return None if adapter not in layer.lora_variant or is_dora else variant.__name__
+
+
+def _fold(layer: Any, adapter: str) -> Fold:
+    scale = layer.scaling[adapter]
+    is_transposed = isinstance(layer, lora.Embedding) or getattr(layer, "fan_in_fan_out", False)
+    if not isinstance(layer, lora.ParamWrapper):
+        return Fold(adapter, scale, is_transposed)
+    if layer.get_param().ndim == 3:
+        is_transposed = not getattr(layer, "_did_swap_in_out_features", False)  # 0.18 never does
+    return Fold(adapter, scale, is_transposed, layer.parameter_name)
+
+
+def load_adapter(twin: Any, adapter: str, stored: Mapping[str, Readable]) -> dict[str, Readable]:
+    """By the model's names. It uses up the twin."""
+    return trace(partial(_as_loaded, _recording(twin), adapter), stored)
+
+
+def required_names(twin: Any, adapter: str) -> set[str]:
+    """The model's names that an adapter's file must fill. It uses up the twin."""
+    twin, state = _recording(twin), twin.state_dict()
+    if twin.peft_config[adapter].is_prompt_learning:
+        return {name for name in state if name.startswith(f"prompt_encoder.{adapter}.")}
+    saved = get_peft_model_state_dict(twin, state, adapter, save_embedding_layers=False)
+    return set(_as_loaded(twin, adapter, saved))
+
+
+def other_settings(config: Any, saved: Mapping[str, Any]) -> list[str]:
+    """Settings that change what the same weights compute."""
+    return [
+        f"{name} ({saved[name]} saved, {value} here)"
+        for name, value in config.to_dict().items()
+        if _COMPUTING.fullmatch(name)
+        or (name == _INIT and changes_the_base(value, saved.get(name)))
+        if name in saved and saved[name] != json.loads(json.dumps(value))
+    ]
+
+
+def changes_the_base(*initialisations: object) -> bool:
+    return any(str(each).lower().startswith(_CHANGES_THE_BASE) for each in initialisations)
+
+
+def _recording(twin: Any) -> Any:
+    """Its `load_state_dict` only notes what it is given."""
+    configs, twin._taken = copy.deepcopy(twin.peft_config), {}
+    for prefix, module in twin.named_modules():
+        vars(module)["load_state_dict"] = partial(_note, twin._taken, prefix and f"{prefix}.")
+        for attribute in vars(module).keys() & {"peft_config", "_peft_config"}:
+            vars(module)[attribute] = configs  # PEFT may change them
+    return twin
+
+
+def _note(taken: dict[str, Tensor], prefix: str, state: Mapping[str, Tensor], **_: Any) -> None:
+    taken.update({prefix + name: tensor for name, tensor in state.items()})
+
+
+def _as_loaded(twin: Any, adapter: str, given: dict[str, Tensor]) -> dict[str, Tensor]:
+    if not is_peft_model(twin):
+        given = {name.removeprefix(PREFIX): tensor for name, tensor in given.items()}
+    twin._taken.clear()
+    with warnings.catch_warnings(action="ignore"):
+        set_peft_model_state_dict(twin, given, adapter)
+    # A prompt is offered to the whole model first, and then to its encoder.
+    wanted = twin.state_dict()
+    placed = {id(tensor) for name, tensor in twin._taken.items() if name in wanted}
+    return {n: t for n, t in twin._taken.items() if n in wanted or id(t) not in placed}

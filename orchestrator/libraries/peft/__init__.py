@@ -1,1 +1,0 @@
-"""What PEFT says about a model: its adapters' files, their merge, and their loading."""

@@ -12,7 +12,8 @@ from torch.optim import Optimizer
 from orchestrator.errors import CheckpointError
 from orchestrator.libraries import bitsandbytes, megatron
 from orchestrator.libraries.assembly import Assembly, Member
-from orchestrator.libraries.wrappers import unwrap, walk, without_unloaded_peft
+from orchestrator.libraries.owners import without_unloaded_peft
+from orchestrator.libraries.wrappers import unwrap, walk
 from orchestrator.tensors.devices import dtype_name
 from orchestrator.tensors.info import BUFFER, FROZEN, TRAINABLE, TensorInfo
 from orchestrator.tensors.live import LiveTensor, Pieces, Place, declared_place

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-from transformers import Trainer
+from transformers import Trainer, TrainerCallback
 
 from orchestrator import Checkpointer, list_checkpoints
 from orchestrator.hf.folders import Folders, Resume
@@ -27,6 +27,8 @@ class TrainerWithRun(Trainer):
     exact_data = True  # False accepts a resume that repeats or leaves out samples of its epoch
     stopped = False  # whether `train` has returned early, because it was asked to stop
 
+    state: Any
+    control: Any
     lr_scheduler: Any
     _checkpoints: Checkpointer | None = None
     _in_flight: InFlight | None = None
@@ -44,6 +46,12 @@ class TrainerWithRun(Trainer):
     @property
     def _is_shared(self) -> bool:
         return not self.args.save_on_each_node
+
+    @property
+    def _uses_folders(self) -> bool:
+        """Whether a subclass or a callback may keep files of its own in `checkpoint-N`."""
+        callbacks = self.callback_handler.callbacks
+        return bool(self._own.names) or any(map(_must_hear_at_once, callbacks))
 
     def _commits(self) -> list[Any]:
         return list_checkpoints(self._run, shared_storage=self._is_shared)
@@ -86,3 +94,13 @@ class TrainerWithRun(Trainer):
             checkpoints.__exit__(type(error) if error else None, error, None)
             if self.args.should_save:
                 self._folders.tidy()
+
+
+def _must_hear_at_once(callback: Any) -> bool:
+    """Whether `on_save` may look at the model, or steer training.
+
+    The reporters that come with transformers read only the folder, so they can be told later.
+    """
+    method = getattr(callback.on_save, "__func__", callback.on_save)
+    is_reporter = getattr(method, "__module__", "").startswith("transformers.integrations.")
+    return method is not TrainerCallback.on_save and not is_reporter

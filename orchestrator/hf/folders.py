@@ -201,7 +201,7 @@ def resolve_resume(output_dir: str, wanted: Any, shared_storage: bool) -> Resume
     if not wanted:
         return Resume()
     path = Path(wanted).expanduser().resolve()
-    own = [c for c in commits if path in (Path(c.path).resolve(), Path(c.path).parent.resolve())]
+    own = commits_at(path, commits)
     # `get_last_checkpoint` gives the last folder, be it sound or not. A last word has none.
     last = max(folders, default=0)
     is_last = folders and path == folders[last].resolve() and commits and commits[-1].step >= last
@@ -217,6 +217,12 @@ def resolve_resume(output_dir: str, wanted: Any, shared_storage: bool) -> Resume
         return Resume(copy=inside[-1].path)
     # The job may have died just before it moved the commit in.
     return Resume(newest=True) if is_last and commits[-1].step == last else Resume(stock=str(path))
+
+
+def commits_at(path: str | Path, commits: list[Any]) -> list[Any]:
+    """Return the commits that are at `path`, or directly inside it."""
+    real = Path(path).resolve()
+    return [c for c in commits if real in (Path(c.path).resolve(), Path(c.path).parent.resolve())]
 
 
 def with_its_folder(resume: Resume, output_dir: str, shared_storage: bool) -> Resume:

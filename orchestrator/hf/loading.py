@@ -15,11 +15,11 @@ from orchestrator.hf.folders import (
     Folders,
     Resume,
     check_has_optimizer,
+    commits_at,
     resolve_resume,
     with_its_folder,
 )
 from orchestrator.hf.progress import TrainerProgress, may_reuse, reference_models, retention_of
-from orchestrator.hf.saving import needs_its_step
 
 
 class _SmallerBatchError(Exception):
@@ -37,8 +37,7 @@ class LoadSteps(TrainerWithRun):
         resume = resolve_resume(run, wanted, self._is_shared)
         if resume.stock and not (own.state_savers or "optimizer" in self.resume_skip):
             check_has_optimizer(Path(resume.stock))
-        has_files = own.names or any(map(needs_its_step, self.callback_handler.callbacks))
-        if has_files and self.snapshot_every is None:
+        if self._uses_folders and self.snapshot_every is None:
             return with_its_folder(resume, run, self._is_shared)
         return resume
 
@@ -200,13 +199,7 @@ class LoadSteps(TrainerWithRun):
 
     def _load_best_model(self) -> None:
         assert self._checkpoints
-        best = os.path.realpath(self.state.best_model_checkpoint)
-        own = [c.path for c in self._commits() if best in _with_parent(c.path)]
-        if own:
-            self._checkpoints.restore(own[-1], weights_only=True)
+        if own := commits_at(self.state.best_model_checkpoint, self._commits()):
+            self._checkpoints.restore(own[-1].path, weights_only=True)
         else:
             super()._load_best_model()
-
-
-def _with_parent(path: str) -> tuple[str, str]:
-    return os.path.realpath(path), os.path.realpath(os.path.dirname(path))

@@ -6,8 +6,6 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
-from transformers import TrainerCallback
-
 from orchestrator import CheckpointError
 from orchestrator.hf.base import InFlight, TrainerWithRun
 from orchestrator.hf.progress import metrics_of, state_as_json
@@ -55,7 +53,7 @@ class SaveSteps(TrainerWithRun):
         self.control.should_training_stop |= self.stopped
 
     def _tell_unless_ours(self, on_save: Any, args: Any, state: Any, control: Any) -> Any:
-        """`announce` tells of our saves. A subclass may have written a folder without us."""
+        """`_announce` tells of our saves. A subclass may have written a folder without us."""
         is_ours = self._saved_steps[-1:] == [state.global_step]
         return control if is_ours else on_save(args, state, control)
 
@@ -93,7 +91,7 @@ class SaveSteps(TrainerWithRun):
                 folders.rotate(limit, spared, self._is_own_step)
 
         self._in_flight = InFlight(state, self._worker.submit(publish))
-        if own.names or any(map(needs_its_step, self.callback_handler.callbacks)):
+        if self._uses_folders:
             self._wait_for_folder()
 
     def _run_save_steps(self, step: int) -> bool:
@@ -135,9 +133,19 @@ class SaveSteps(TrainerWithRun):
         elif in_flight:
             if self._folders.is_remote:
                 self._find_best()
-            step = in_flight.state.global_step
-            state = self.state if step == self.state.global_step else in_flight.state
-            announce(self, str(self._folders.of(step)), state)
+            is_current = in_flight.state.global_step == self.state.global_step
+            self._announce(self.state if is_current else in_flight.state)
+
+    def _announce(self, state: Any) -> None:
+        """Tell the callbacks and the Hub of a whole `checkpoint-N`. `state` is that of the save."""
+        current, self.state = self.state, state
+        try:
+            if self.args.push_to_hub:
+                self._push_from_checkpoint(str(self._folders.of(state.global_step)))
+            handler = self.callback_handler
+            self.control = type(handler).on_save(handler, self.args, state, self.control)
+        finally:
+            self.state = current
 
     def _finalize_training(self, *arguments: Any) -> Any:
         self._wait_for_folder()
@@ -170,25 +178,3 @@ def around(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]
     finally:
         delattr(owner, name)
         vars(owner).update({name: own} if own else {})
-
-
-def needs_its_step(callback: Any) -> bool:
-    """Whether `on_save` may look at the model, or steer training.
-
-    The reporters that come with transformers read only the folder, so they can be told later.
-    """
-    method = getattr(callback.on_save, "__func__", callback.on_save)
-    is_reporter = getattr(method, "__module__", "").startswith("transformers.integrations.")
-    return method is not TrainerCallback.on_save and not is_reporter
-
-
-def announce(trainer: Any, folder: str, state: Any) -> None:
-    """Tell the callbacks and the Hub of a whole `checkpoint-N`. `state` is that of the save."""
-    current, trainer.state = trainer.state, state
-    try:
-        if trainer.args.push_to_hub:
-            trainer._push_from_checkpoint(folder)  # noqa: SLF001
-        handler = trainer.callback_handler
-        trainer.control = type(handler).on_save(handler, trainer.args, state, trainer.control)
-    finally:
-        trainer.state = current

@@ -90,13 +90,11 @@ class ManagedSaves(LoadSteps, SaveSteps):
         self.save_model(_internal_call=True)
         if not self.is_world_process_zero():
             return None
-        card["model_name"] = (
-            card.get("model_name") or Path(args.hub_model_id or args.output_dir).name
-        )
+        name = card.pop("model_name", None) or Path(args.hub_model_id or args.output_dir).name
         if (own := getattr(self.model, "model_tags", None)) is not None:
             given = card.get("tags") or []
             card["tags"] = [*dict.fromkeys([*([given] if isinstance(given, str) else given), *own])]
-        self.create_model_card(**card)
+        self.create_model_card(model_name=name, **card)
         self._finish_current_push()
         options = {"token": token, "revision": revision or args.hub_revision}
         return self._upload(args.output_dir, commit_message, run_as_future=not blocking, **options)

@@ -7,9 +7,9 @@ import torch.distributed as dist
 
 from orchestrator.libraries.wrappers import is_a
 from orchestrator.tensors.info import PART
-from orchestrator.tensors.live import Block, Place, index_at
+from orchestrator.tensors.live import Block, Place
 from orchestrator.tensors.pieces import Readable
-from orchestrator.tensors.regions import Box, strides_of
+from orchestrator.tensors.regions import Box, index_at, strides_of
 
 
 def places_in(modules: Iterable[tuple[str, Any]]) -> Iterator[tuple[Any, Place]]:

@@ -10,9 +10,9 @@ from torch.utils._pytree import tree_leaves
 
 from orchestrator.libraries.wrappers import is_a, unwrap
 from orchestrator.tensors.derived import Part
-from orchestrator.tensors.live import Block, Place, index_at
+from orchestrator.tensors.live import Block, Place
 from orchestrator.tensors.pieces import Readable
-from orchestrator.tensors.regions import Box
+from orchestrator.tensors.regions import Box, index_at
 
 _MAPPING = "megatron.core.dist_checkpointing.mapping"
 # That of a layer or an expert: `layers.3.`, and `weight3` in a grouped layer.

@@ -19,7 +19,8 @@ _BASE_CLASSES = {
     "transformers": ("transformers.modeling_utils", "PreTrainedModel"),
     "diffusers": ("diffusers.models.modeling_utils", "ModelMixin"),
 }
-# That of a PeftMixedModel only raises.
+_TUNERS = "peft.tuners.tuners_utils"
+# Modules whose `save_pretrained` a recipe can stand for. That of a PeftMixedModel only raises.
 _KNOWN_WRITERS = (
     "peft.peft_model",
     "peft.mixed_model",
@@ -78,6 +79,13 @@ def is_peft_model(model: Any) -> bool:
     return is_a(model, "peft.peft_model", "PeftModel")
 
 
+def without_unloaded_peft(model: Any) -> Any:
+    """Return the base of a PeftModel that `merge_and_unload()` has emptied, or else `model`."""
+    if is_peft_model(model) and is_a(tuner := model.base_model, _TUNERS, "BaseTuner"):
+        return model if any(tuner_layers(tuner.named_modules())) else unwrap(tuner.model)
+    return model
+
+
 def has_adapters(model: Any) -> bool:
     """Whether `save_pretrained` writes an adapter, as it also does after `add_adapter`."""
     is_attached = vars(model).get("_hf_peft_config_loaded") and vars(model).get("peft_config")
@@ -93,7 +101,7 @@ def base_of(model: Any) -> Any:
 
 
 def tuner_layers(modules: Iterable[tuple[str, nn.Module]]) -> Iterator[tuple[str, Any]]:
-    return (each for each in modules if is_a(each[1], "peft.tuners.tuners_utils", "BaseTunerLayer"))
+    return (each for each in modules if is_a(each[1], _TUNERS, "BaseTunerLayer"))
 
 
 def scaling_state(layer: Any) -> dict[str, dict[str, Any]]:

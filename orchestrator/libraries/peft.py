@@ -31,7 +31,6 @@ from orchestrator.tensors.pieces import Readable
 from orchestrator.tensors.tracing import trace
 
 _LAYERS = (lora.Linear, lora.Embedding, lora.Conv1d, lora.Conv2d, lora.Conv3d, lora.ParamWrapper)
-
 _COMPUTING = re.compile(r".*(alpha|scal|rslora|token_indices|invocation_tokens|prng_key|seed).*")
 _INIT = "init_lora_weights"
 _CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
@@ -41,15 +40,12 @@ class Adapters:
     def __init__(self, twin: Any, weights: Sequence[TensorInfo], has_grown: bool = False) -> None:
         self._twin = twin
         self._weights = weights
-        self._configs = copy.deepcopy(twin.peft_config)
+        self._configs = _detach_configs(twin)
         self._bases = {name: c.base_model_name_or_path for name, c in self._configs.items()}
         self._embeddings: bool | str = has_grown or self._has_resized_vocabulary() or "auto"
         # Without a base model's name, PEFT does not ask the Hub about it on every save.
         for config in self._configs.values():
             config.base_model_name_or_path = None
-        for module in twin.modules():
-            for attribute in vars(module).keys() & {"peft_config", "_peft_config"}:
-                vars(module)[attribute] = self._configs
         self._is_attached = not is_peft_model(twin)  # by transformers, which saves only the active
         self._active = list(twin.active_adapters() if self._is_attached else twin.active_adapters)
         self._folders = {name: name for name in self._configs}
@@ -241,13 +237,21 @@ def changes_the_base(*initialisations: object) -> bool:
     return any(str(each).lower().startswith(_CHANGES_THE_BASE) for each in initialisations)
 
 
+def _detach_configs(twin: Any) -> dict[str, Any]:
+    """Give the copy PEFT configs of its own, so that a change does not reach the live model."""
+    configs: dict[str, Any] = copy.deepcopy(twin.peft_config)
+    for module in twin.modules():
+        for attribute in vars(module).keys() & {"peft_config", "_peft_config"}:
+            vars(module)[attribute] = configs
+    return configs
+
+
 def _recording(twin: Any) -> Any:
     """Its `load_state_dict` only notes what it is given."""
-    configs, twin._taken = copy.deepcopy(twin.peft_config), {}
+    _detach_configs(twin)
+    twin._taken = {}
     for prefix, module in twin.named_modules():
         vars(module)["load_state_dict"] = partial(_note, twin._taken, prefix and f"{prefix}.")
-        for attribute in vars(module).keys() & {"peft_config", "_peft_config"}:
-            vars(module)[attribute] = configs  # PEFT may change them
     return twin
 
 

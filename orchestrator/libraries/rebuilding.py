@@ -7,7 +7,7 @@ import json
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -30,20 +30,34 @@ from orchestrator.tensors.tracing import Computed
 _MOST_PARAMETERS = 200_000  # tensors; a config could ask for any number of layers
 
 
-@dataclass
 class Rebuilt:
-    library: Library
-    twin: Any
-    config_file: bytes
-    is_on_disk: bool  # whether the tensors already have the names of `save_pretrained`
-    missing: set[str] = field(default_factory=set)
-    wrong_shape: list[str] = field(default_factory=list)
-    extra: set[str] = field(default_factory=set)
-    sources: dict[str, set[str]] = field(default_factory=dict)  # of each of the twin's tensors
+    """A model on the meta device, and how well the stored tensors fit it."""
 
-    @property
-    def config(self) -> dict[str, Any]:
-        return dict(json.loads(self.config_file))
+    def __init__(
+        self,
+        library: Library,
+        twin: Any,
+        config_file: bytes,
+        stored: Mapping[str, Named],
+        is_on_disk: bool,
+    ) -> None:
+        self.library, self.twin, self.config_file = library, twin, config_file
+        self.config: dict[str, Any] = json.loads(config_file)
+        self.is_on_disk = is_on_disk  # whether the tensors have the names of `save_pretrained`
+        wanted = twin.state_dict()
+        loaded, optional = library.load(twin, stored, is_on_disk)
+        self.missing: set[str] = wanted.keys() - loaded.keys() - optional
+        self.extra: set[str] = loaded.keys() - wanted.keys()
+        found = {name: loaded[name] for name in wanted if name in loaded}
+        self.wrong_shape = [
+            f"{name!r} ({list(tensor.shape)} stored, {list(wanted[name].shape)} expected)"
+            for name, tensor in found.items()
+            if tensor.shape != wanted[name].shape
+        ]
+        self.sources = {  # the stored tensors that each of the model's is made from
+            name: tensor.needs if isinstance(tensor, Computed) else names_in(to_expression(tensor))
+            for name, tensor in found.items()
+        }
 
     @property
     def misfits(self) -> int:
@@ -106,7 +120,7 @@ def rebuild(config_file: bytes, tensors: Mapping[str, Readable], may_be_on_disk:
                 failure = describe(error)
                 continue
             for is_on_disk in (may_be_on_disk, not may_be_on_disk):
-                found = _fit(Rebuilt(library, twin, config_file, is_on_disk), named)
+                found = Rebuilt(library, twin, config_file, named, is_on_disk)
                 best = found if best is None or found.misfits < best.misfits else best
                 if not best.misfits:
                     return best
@@ -159,19 +173,3 @@ def _build(build: Callable[[], Any], named: Mapping[str, Named]) -> Any:
         twin = build()
     floats = [tensor.dtype for tensor in named.values() if tensor.dtype in dtypes.CASTABLE]
     return nn.Module.to(twin, torch_dtype(floats[0])) if floats else twin
-
-
-def _fit(found: Rebuilt, named: Mapping[str, Named]) -> Rebuilt:
-    wanted = found.twin.state_dict()
-    loaded = found.library.load(found.twin, named, found.is_on_disk)
-    found.missing = wanted.keys() - loaded.tensors.keys() - loaded.optional
-    found.extra = loaded.tensors.keys() - wanted.keys()
-    for name in (name for name in wanted if name in loaded.tensors):
-        tensor = loaded.tensors[name]
-        if tensor.shape != wanted[name].shape:
-            shapes = f"{list(tensor.shape)} stored, {list(wanted[name].shape)} expected"
-            found.wrong_shape.append(f"{name!r} ({shapes})")
-        found.sources[name] = (
-            set(tensor.needs) if isinstance(tensor, Computed) else names_in(to_expression(tensor))
-        )
-    return found

@@ -81,19 +81,6 @@ def plain_class(module: nn.Module) -> type:
     return next(k for k in type(module).__mro__ if not k.__module__.startswith(ENGINE_CODE))
 
 
-def without_unloaded_peft(module: Any) -> nn.Module:
-    """After `merge_and_unload()`, a PeftModel is an empty shell around its base."""
-    if not is_a(module, "peft.peft_model", "PeftModel"):
-        return cast(nn.Module, module)
-    tuner = module.base_model
-    tuners = "peft.tuners.tuners_utils"
-    if is_a(tuner, tuners, "BaseTuner") and not any(
-        is_a(layer, tuners, "BaseTunerLayer") for layer in tuner.modules()
-    ):
-        return unwrap(tuner.model)
-    return cast(nn.Module, module)
-
-
 def inner_optimizer(optimizer: Any) -> Any:
     """Itself, unless it deals the parameters out among the ranks, each with an optimizer."""
     if not is_a(optimizer, "torch.distributed.optim", "ZeroRedundancyOptimizer"):

@@ -17,16 +17,8 @@ from typing import Any
 from orchestrator import Checkpointer, CheckpointError, CheckpointWarning
 from orchestrator.lightning import builtin_callbacks
 from orchestrator.lightning.data import FitDataPosition
-from orchestrator.lightning.internals import (
-    are_whole,
-    around,
-    callback_class,
-    check_internals,
-    module_of,
-)
+from orchestrator.lightning.internals import Callback, are_whole, around, check_internals, module_of
 from orchestrator.lightning.progress import FitProgress, whole_optimizers
-
-Callback: Any = callback_class()
 
 OWN_STATE = ("lightning", "lightning_data")
 # They keep no state, and need to hear of an epoch that they join halfway.
@@ -50,9 +42,8 @@ class ManagedCheckpoint(Callback):
         **checkpointer_arguments: Any,
     ) -> None:
         inspect.signature(Checkpointer).bind(path, "model", "optimizer", **checkpointer_arguments)
-        if taken := [
-            name for name in OWN_STATE if name in (checkpointer_arguments.get("state") or ())
-        ]:
+        given = checkpointer_arguments.get("state") or ()
+        if taken := [name for name in OWN_STATE if name in given]:
             raise CheckpointError(f"state[{taken[0]!r}] is ManagedCheckpoint's own; rename yours")
         self._path, self._options = path, checkpointer_arguments
         self._skip, self._exact_data = resume_skip, exact_data

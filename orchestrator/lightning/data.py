@@ -97,8 +97,9 @@ class FitDataPosition:
             iter(fetcher)
             fetcher.fetched += batches
         elif batches:
+            is_first_epoch = not self._loop.trainer.current_epoch
             for loader in self._loaders():
-                if getattr(loader, "persistent_workers", False) and self._is_first_epoch():
+                if is_first_epoch and getattr(loader, "persistent_workers", False):
                     loader._iterator = None  # only a new one draws its workers' seed
             self._rewind("iter")
             iter(fetcher)
@@ -107,9 +108,6 @@ class FitDataPosition:
                 if isinstance(batch := next(fetcher), Iterator):  # for a `dataloader_iter`
                     next(batch)
         self._rewind("now")
-
-    def _is_first_epoch(self) -> bool:
-        return not self._loop.trainer.current_epoch
 
     def _rewind(self, moment: str) -> None:
         if moment in self._marks:

@@ -29,12 +29,11 @@ _NEEDED = (
 )
 
 
-def callback_class() -> type:
-    """A callback for the trainers of either package."""
-    bases = [import_module(name).Callback for top, name in _PACKAGES.items() if find_spec(top)]
-    if not bases:
-        raise CheckpointError("orchestrator.lightning needs Lightning: pip install lightning")
-    return type("Callback", tuple(bases), {})
+# At import, so that this error comes before that of a missing torchmetrics.
+_BASES = [import_module(name).Callback for top, name in _PACKAGES.items() if find_spec(top)]
+if not _BASES:
+    raise CheckpointError("orchestrator.lightning needs Lightning: pip install lightning")
+Callback: Any = type("Callback", tuple(_BASES), {})  # for the trainers of either package
 
 
 def module_of(trainer: Any, name: str) -> Any:

@@ -159,12 +159,9 @@ class Gathered:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._logged = state["logged"]
         for name, metric in self._metrics().items():
+            to_device = partial(Tensor.to, device=metric.device)
             for slot, value in state["metrics"].get(name, {}).items():
-                setattr(
-                    metric,
-                    slot,
-                    tree_map_only(Tensor, partial(Tensor.to, device=metric.device), value),
-                )
+                setattr(metric, slot, tree_map_only(Tensor, to_device, value))
 
     def add_to_logged(self) -> None:
         """After a batch, since Lightning sets a value up only when it is first logged."""

@@ -4,7 +4,7 @@ import mmap
 import warnings
 import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
 from math import prod
 
@@ -80,10 +80,8 @@ class HostBuffer:
             memory = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         # Data loader workers fork. Without DONTFORK each save would then fault in a second copy.
         for advice in ("MADV_HUGEPAGE", "MADV_DONTFORK"):
-            try:
+            with suppress(AttributeError, OSError):
                 memory.madvise(getattr(mmap, advice))
-            except (AttributeError, OSError):
-                continue
         self.size = size
         self.view = memoryview(memory)
         self.bytes = torch.from_numpy(np.frombuffer(memory, np.uint8))
@@ -169,10 +167,10 @@ def flat_parts(tensor: Tensor, size: int) -> Iterator[Tensor]:
         flat = tensor.as_strided((total,), (1,))  # `view` keeps the stride of a single element
         yield from (flat[start : start + length] for start in range(0, total, length))
         return
-    whole, room = Box.whole(tuple(tensor.shape)), tensor.new_empty(min(length, total))
+    whole, buffer = Box.whole(tuple(tensor.shape)), tensor.new_empty(min(length, total))
     for start in range(0, total, length):
         span = Span(start, min(start + length, total))
-        part = room[: span.stop - start]
+        part = buffer[: span.stop - start]
         for box, at in boxes_of(span, whole.size):
             part[at : at + prod(box.size)].view(box.size).copy_(tensor[box.slices_in(whole)])
         yield part

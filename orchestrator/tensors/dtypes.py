@@ -69,10 +69,6 @@ def torch_name(dtype: str) -> str:
     return _TYPES[dtype].torch_name
 
 
-def empty(shape: tuple[int, ...], dtype: str) -> Array:
-    return np.empty(shape, f"u{size_of(dtype)}")
-
-
 def parse_float_type(value: object) -> str:
     """The dtype that a user means by `bf16`, `float32` or `torch.float16`."""
     text = str(value).strip().lower().removeprefix("torch.")

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from orchestrator.errors import CheckpointError
 from orchestrator.tensors.info import TensorInfo
-from orchestrator.tensors.regions import Box, Region, Shape, boxes_of, fits, overlap, strides_of
+from orchestrator.tensors.regions import Box, Region, Shape, boxes_of, fits, overlap
 
 Pieces = list[tuple[Region, Tensor]]  # views of live memory; a span's view is one-dimensional
 
@@ -94,11 +94,6 @@ def declared_place(tensor: object) -> Place | None:
     if shape is None:
         return Place(name)
     return Place(name, shape, (Block(Box.whole(local), offset),))
-
-
-def index_at(position: int, shape: Shape) -> Shape:
-    """Of an element of the flattened tensor."""
-    return tuple(position // s % n for s, n in zip(strides_of(shape), shape, strict=True))
 
 
 def _integers(argument: str, values: Any) -> Shape:

@@ -200,7 +200,7 @@ def chunk_boxes(tensor: Readable) -> Iterator[Box]:
 
 
 def read_raw(tensor: Readable, box: Box) -> Array:
-    out = dtypes.empty(box.size, tensor.dtype)
+    out = np.empty(box.size, f"u{dtypes.size_of(tensor.dtype)}")
     tensor.fill(box, out)
     return out
 

@@ -56,6 +56,11 @@ def strides_of(shape: Shape) -> Shape:
     return tuple(prod(shape[dim + 1 :]) for dim in range(len(shape)))
 
 
+def index_at(position: int, shape: Shape) -> Shape:
+    """Return the index of the element at `position` of the flattened tensor."""
+    return tuple(position // s % n for s, n in zip(strides_of(shape), shape, strict=True))
+
+
 def overlap(first: Box, second: Box) -> Box | None:
     start, size = [], []
     for a, a_size, b, b_size in zip(*first, *second, strict=True):
@@ -80,8 +85,7 @@ def boxes_of(region: Region, shape: Shape) -> Iterator[tuple[Box, int]]:
     strides = strides_of(shape)
     position = region.start
     while position < region.stop:
-        index = tuple(position // stride % n for stride, n in zip(strides, shape, strict=True))
-        left = region.stop - position
+        index, left = index_at(position, shape), region.stop - position
         # The outermost dimension along which whole blocks can be taken from here.
         dim = next(
             d for d, stride in enumerate(strides) if not position % stride and stride <= left

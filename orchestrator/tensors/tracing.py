@@ -34,44 +34,35 @@ def trace(function: Conversion, inputs: Mapping[str, Readable]) -> dict[str, Rea
     outputs = {}
     for name, result in results.items():
         _, readable, needs = tracer.seen.get(id(result), (None, None, set(inputs)))
-        call = _TracedCall(function, inputs)
         outputs[name] = readable or Computed(
-            call, name, frozenset(needs), dtype_name(result.dtype), tuple(result.shape)
+            function, inputs, name, frozenset(needs), dtype_name(result.dtype), tuple(result.shape)
         )
     return outputs
 
 
-@dataclass(frozen=True)
-class _TracedCall:
-    function: Conversion
-    inputs: Mapping[str, Readable]
-
-    # Only the last call's results are kept, which bounds the memory.
-    _last: ClassVar[list[tuple[Conversion, Mapping[str, Tensor]]]] = []
-    _lock: ClassVar = threading.Lock()
-
-    def results(self) -> Mapping[str, Tensor]:
-        with self._lock, torch.no_grad():
-            if not self._last or self._last[0][0] is not self.function:
-                self._last.clear()
-                whole = {name: load(t, Box.whole(t.shape)) for name, t in self.inputs.items()}
-                self._last.append((self.function, self.function(whole)))
-            return self._last[0][1]
-
-
 @dataclass(frozen=True, eq=False)
 class Computed:
-    """Reading it calls the function on whole tensors."""
+    """A result that tracing cannot follow. Reading it calls the function on whole tensors."""
 
-    call: _TracedCall
+    function: Conversion
+    inputs: Mapping[str, Readable]
     name: str
     needs: frozenset[str]  # the inputs that it depends on
     dtype: str
     shape: Shape
 
+    # Only the last call's results are kept, which bounds the memory.
+    _last: ClassVar[dict[Conversion, Mapping[str, Tensor]]] = {}
+    _lock: ClassVar = threading.Lock()
+
     def fill(self, box: Box, out: Array) -> None:
-        whole = self.call.results()[self.name]
-        out[...] = raw_array(whole[box.slices_in(Box.whole(self.shape))])
+        with self._lock, torch.no_grad():
+            if self.function not in self._last:
+                self._last.clear()
+                whole = {name: load(t, Box.whole(t.shape)) for name, t in self.inputs.items()}
+                self._last[self.function] = self.function(whole)
+            result = self._last[self.function][self.name]
+        out[...] = raw_array(result[box.slices_in(Box.whole(self.shape))])
 
 
 class _Tracer(TorchDispatchMode):

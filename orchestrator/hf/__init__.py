@@ -1,7 +1,7 @@
 """Managed saves for the Hugging Face `Trainer`.
 
-The Trainer has no public seam for saving, so this overrides its private steps. Of this package it
-uses the public names alone, as any other integration could.
+The Trainer has no public hook for saving, so this overrides its private methods, which we call its
+hooks. Of this package it uses the public names alone, as any other integration could.
 """
 
 from orchestrator import CheckpointError

@@ -1,4 +1,4 @@
-"""What the mixin's steps for loading and for saving have in common."""
+"""What the mixin's hooks for loading and for saving have in common."""
 
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -9,7 +9,7 @@ from transformers import Trainer, TrainerCallback
 from orchestrator import Checkpointer, list_checkpoints
 from orchestrator.hf.folders import Folders, Resume
 from orchestrator.hf.progress import TrainerProgress
-from orchestrator.hf.subclasses import OwnSteps
+from orchestrator.hf.subclasses import SubclassHooks
 
 
 class InFlight(NamedTuple):
@@ -33,7 +33,7 @@ class TrainerWithRun(Trainer):
     _checkpoints: Checkpointer | None = None
     _in_flight: InFlight | None = None
     # Each `train` sets these.
-    _own: OwnSteps
+    _own: SubclassHooks
     _resume: Resume
     _worker: ThreadPoolExecutor
     _run: str
@@ -67,7 +67,7 @@ class TrainerWithRun(Trainer):
         )
 
     def _find_best(self) -> bool:
-        """A save that a failure overtook has no folder, or not even a commit."""
+        """Point the state at the best checkpoint. Return False if a failure has left none."""
         state = self.state
         if step := state.best_global_step:
             found = [commit for commit in self._commits() if commit.step == step]
@@ -84,7 +84,7 @@ class TrainerWithRun(Trainer):
         self._checkpoints.should_stop()  # unlike torch's, it has our time-out
 
     def _close(self, error: BaseException | None = None) -> None:
-        """After an `error`, the save in flight still gets its folder."""
+        """Close the run. Even after an `error`, the save in flight gets its folder."""
         checkpoints, self._checkpoints = self._checkpoints, None
         in_flight, self._in_flight = self._in_flight, None
         if checkpoints:
@@ -97,7 +97,7 @@ class TrainerWithRun(Trainer):
 
 
 def _must_hear_at_once(callback: Any) -> bool:
-    """Whether `on_save` may look at the model, or steer training.
+    """Whether the callback's `on_save` may look at the model, or steer training.
 
     The reporters that come with transformers read only the folder, so they can be told later.
     """

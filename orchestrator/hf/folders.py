@@ -49,13 +49,13 @@ class Folders:
         return self._work / self.of(step).name
 
     def holding(self, commit: str) -> str | None:
-        """The whole folder that a commit lies in. It may be a copy, under any name."""
+        """Return the whole folder that a commit lies in, which may be a copy under any name."""
         folder = Path(commit).parent
         is_run = folder.resolve() == self._home.resolve()  # `save_state` writes that file there
         return str(folder) if not is_run and (folder / TRAINER_STATE).is_file() else None
 
     def clear(self, step: int) -> None:
-        """For a subclass that writes into the folder itself: removes what an earlier save left."""
+        """Remove what an earlier save left, before a subclass writes into the folder itself."""
         with suppress(FileNotFoundError):  # another node is at it, on a disk that they share
             self._take_commits_out(step)
             for entry in sorted(self.of(step).iterdir(), key=lambda e: e.name != TRAINER_STATE):
@@ -63,13 +63,13 @@ class Folders:
                     self._delete(entry)
 
     def publish(
-        self, step: int, state: str, commit: str | None, has_rivals: bool, is_cleared: bool
+        self, step: int, state: str, commit: str | None, is_per_node: bool, is_cleared: bool
     ) -> bool:
-        """False if another node has done it, on a disk that they share."""
+        """Move the staged folder into place. Return False if a node on the same disk has."""
         try:
             new = self._set_aside(self.staged(step))
         except FileNotFoundError:
-            if has_rivals:
+            if is_per_node:
                 return False
             raise
         with (new / TRAINER_STATE).open("w") as file:
@@ -104,10 +104,11 @@ class Folders:
         is_own_step: Callable[[int], bool],
         spares_finite: bool = True,
     ) -> None:
-        """Deletes down to `limit`: what a rollback has left behind, and then the oldest.
+        """Delete down to `limit`: first what a rollback has abandoned, and then the oldest.
 
-        Links stay and do not count, like what is of a job that this one did not resume. For a
-        folder with no commit, `is_own_step` tells that. A commit with no folder is the oldest.
+        Symbolic links, and checkpoints of a job that this one did not resume, stay and do not
+        count. For a folder with no commit, `is_own_step` tells whose it is. A commit with no
+        folder counts as the oldest.
         """
         commits = list_checkpoints(self._home)
         held: dict[Path, list[Any]] = {Path(commit.path): [commit] for commit in commits}
@@ -137,7 +138,7 @@ class Folders:
             self._work.rmdir()
 
     def _take_commits_out(self, step: int) -> None:
-        """They stay in the run, when their folder is replaced."""
+        """Move a folder's commits up into the run, where they outlast its replacement."""
         if (folder := self.of(step)).is_symlink():  # what it points at is not ours to replace
             folder.unlink()
         for path in (Path(commit.path) for commit in list_checkpoints(folder)):
@@ -145,7 +146,7 @@ class Folders:
                 path.rename(self._home / path.name)
 
     def _copy_linked_files(self, commit: Path) -> None:
-        """It avoided only the files of the commit before it, which is about to be deleted."""
+        """Replace a commit's hard links by copies, so that no two kept folders share a file."""
         for file in [f for f in commit.rglob("*") if f.is_file() and f.stat().st_nlink > 1]:
             own = shutil.copyfile(file, self._work / os.urandom(8).hex())
             with own.open("rb") as opened:
@@ -159,18 +160,18 @@ class Folders:
             path.unlink()
 
     def _set_aside(self, folder: Path) -> Path:
-        """In one move, so that no half of a folder is ever taken for a checkpoint."""
+        """Move a folder away at once, so that half of one is never taken for a checkpoint."""
         self._work.mkdir(exist_ok=True)
         return folder.rename(self._work / os.urandom(8).hex())
 
 
 def _is_this_jobs(commit: Any) -> bool:
-    """Whether this job has gone on from it, or has rolled it back."""
+    """Whether this job has gone on from the commit, or has rolled it back."""
     return bool(commit.is_current or commit.is_abandoned)
 
 
 class Resume(NamedTuple):
-    """With no field set, training starts afresh."""
+    """What `resume_from_checkpoint` stands for. With no field set, training starts afresh."""
 
     newest: bool = False  # the run's newest whole state, if it has one
     source: Any = None  # for `restore`: one of the run's commits, or else a warm start
@@ -202,7 +203,7 @@ def resolve_resume(output_dir: str, wanted: Any, shared_storage: bool) -> Resume
         return Resume()
     path = Path(wanted).expanduser().resolve()
     own = commits_at(path, commits)
-    # `get_last_checkpoint` gives the last folder, be it sound or not. A last word has none.
+    # `get_last_checkpoint` gives the last folder, be it sound or not. An emergency save has none.
     last = max(folders, default=0)
     is_last = folders and path == folders[last].resolve() and commits and commits[-1].step >= last
     if own and (is_last or own[-1] == commits[-1]):
@@ -226,9 +227,9 @@ def commits_at(path: str | Path, commits: list[Any]) -> list[Any]:
 
 
 def with_its_folder(resume: Resume, output_dir: str, shared_storage: bool) -> Resume:
-    """For a subclass or a callback that keeps files in `checkpoint-N`.
+    """Add the `checkpoint-N` folder, for a subclass or a callback that keeps files there.
 
-    It passes over a commit that a crash has left without its folder.
+    A commit that a crash has left without its folder is passed over.
     """
     folders, commit = Folders(output_dir), resume.copy or resume.source
     if resume.newest:
@@ -241,8 +242,8 @@ def with_its_folder(resume: Resume, output_dir: str, shared_storage: bool) -> Re
 
 
 def check_has_optimizer(stock: Path) -> None:
-    """The Trainer would go on without a word. DeepSpeed keeps its optimizer in `global_step*`."""
-    if not any(stock.glob("*optimizer*")) and not any(stock.glob("global_step*")):
+    """Refuse a folder with no optimizer, which the Trainer would accept without a word."""
+    if not any(stock.glob("*optimizer*")) and not any(stock.glob("global_step*")):  # DeepSpeed's
         raise CheckpointError(
             f"{stock} has no optimizer. If it is a copy, copy its subfolders too. To go on "
             "with a new optimizer, as after save_only_model, set resume_skip = ['optimizer']."
@@ -250,7 +251,7 @@ def check_has_optimizer(stock: Path) -> None:
 
 
 def _later_stock_folder(folders: dict[int, Path], commit: Any) -> Path | None:
-    """Or one of `save_only_model`, which is alike."""
+    """Return a folder after `commit` from the stock Trainer or `save_only_model`, if any."""
     for step, folder in reversed(folders.items()):
         if commit and step <= commit.step:
             break

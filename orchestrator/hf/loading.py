@@ -1,4 +1,4 @@
-"""The Trainer's steps that resume, and that load the best model."""
+"""The Trainer's hooks that resume, and that load the best model."""
 
 import copy
 import json
@@ -26,10 +26,10 @@ class _SmallerBatchError(Exception):
     """The checkpoint has a batch size that `auto_find_batch_size` found."""
 
 
-class LoadSteps(TrainerWithRun):
+class LoadHooks(TrainerWithRun):
     _handover: str  # what we restore reaches the Trainer through this folder, as its own files
     _found_batch_size: int
-    _is_loading = False  # whether a subclass's load steps are running, around our restore
+    _is_loading = False  # whether a subclass's load hooks are running, around our restore
 
     def _resolve(self, wanted: Any) -> Resume:
         run, own = self.args.output_dir, self._own
@@ -61,7 +61,7 @@ class LoadSteps(TrainerWithRun):
     def _init_training_state(
         self, max_steps: int, steps_per_epoch: int, end: int, _: str | None, trial: Any
     ) -> Any:
-        """Prepares the model early: which step to resume at is known only after the restore."""
+        """Prepare the model early and restore, since only that tells which step to resume at."""
         initialise, stock, epochs = super()._init_training_state, self._resume.stock, self._epochs
         position = initialise(max_steps, steps_per_epoch, epochs, stock, trial)
         self._prepared = super()._prepare_for_training(max_steps, self._loader, stock)
@@ -93,7 +93,7 @@ class LoadSteps(TrainerWithRun):
         return (end, 0) if self.state.global_step >= self.state.max_steps else position
 
     def _end_after(self, steps: int) -> None:
-        """At another batch size, the epochs that are left take another number of steps."""
+        """Move the end of training, since at another batch size an epoch has other steps."""
         total = self.state.global_step + max(steps, 0)
         if total == self.state.max_steps:
             return
@@ -120,7 +120,7 @@ class LoadSteps(TrainerWithRun):
         options |= retention_of(self.args) if is_remote else {"reuse": may_reuse(self.args)}
         self._checkpoints = self._open(run, save_frozen=self.save_frozen, **options)
         if self._resume.is_ours and self._own.reads_folder:
-            self._restore_within_own_steps()
+            self._restore_within_subclass_hooks()
         elif self._resume.is_ours:
             self._restore()
 
@@ -134,12 +134,12 @@ class LoadSteps(TrainerWithRun):
             (checkpoints := self._checkpoints).restore(resume.source, skip=skip)
         self._restored: Any = checkpoints.restored
 
-    def _restore_within_own_steps(self) -> None:
-        """Our restore takes the place of the Trainer's `_load_optimizer_and_scheduler`."""
+    def _restore_within_subclass_hooks(self) -> None:
+        """Run a subclass's hooks, and restore in place of `_load_optimizer_and_scheduler`."""
         expected, self._is_loading = self._resume.folder, True
         try:
             if expected:
-                self._run_load_steps(expected, has_weights=not self.is_fsdp_enabled)
+                self._run_load_hooks(expected, has_weights=not self.is_fsdp_enabled)
             if not self._progress.saved:
                 # A subclass that never calls `super()` has set them as it wants them.
                 own = [self.optimizer, self.lr_scheduler] if expected else []
@@ -157,11 +157,11 @@ class LoadSteps(TrainerWithRun):
                 )
             if folder and not (expected and os.path.samefile(folder, expected)):  # it was damaged
                 self._resume = self._resume._replace(folder=folder)
-                self._run_load_steps(folder, has_weights=False)
+                self._run_load_hooks(folder, has_weights=False)
         finally:
             self._is_loading = False
 
-    def _run_load_steps(self, folder: str, has_weights: bool) -> None:
+    def _run_load_hooks(self, folder: str, has_weights: bool) -> None:
         if not has_weights and not self.is_deepspeed_enabled:
             self._load_from_checkpoint(folder, *([self.model_wrapped] * self.is_fsdp_enabled))
         self._load_optimizer_and_scheduler(folder)

@@ -27,7 +27,7 @@ def state_as_json(trainer: Any) -> str:
 
 
 def metrics_of(state: Any) -> dict[str, float]:
-    """Those that were logged at this step."""
+    """Return the metrics that were logged at the current step."""
     metrics: dict[str, float] = {}
     for entry in state.log_history:
         if entry.get("step") == state.global_step:
@@ -37,7 +37,7 @@ def metrics_of(state: Any) -> dict[str, float]:
 
 
 def retention_of(args: Any) -> dict[str, Any]:
-    """The Trainer's limit, as arguments of a `Checkpointer`."""
+    """Turn the Trainer's limit into arguments of a `Checkpointer`."""
     if (args.save_total_limit or 0) < 1:
         return {}
     best = None
@@ -47,7 +47,7 @@ def retention_of(args: Any) -> dict[str, Any]:
 
 
 def may_reuse(args: Any) -> bool:
-    """Saves that follow each other share no file, but the best and the newest may."""
+    """Whether saves may link files. The best and the newest must share none if only they stay."""
     return not (args.metric_for_best_model and args.save_total_limit in (1, 2))
 
 
@@ -70,7 +70,7 @@ class TrainerProgress(MainRankState):
         self.saved, self.data.saved = state, state.get("data", {})
 
     def place_in_data(self, state: dict[str, Any]) -> tuple[int, int]:
-        """The epoch, and how many of its batches are done. `state` is the saved `TrainerState`."""
+        """Return the epoch and its finished batches. `state` is the saved `TrainerState`."""
         now = self.data.step_size
         before = self.saved.get("batch_size", [now])[0]
         place = self.data.find(state, before)
@@ -84,7 +84,7 @@ class TrainerProgress(MainRankState):
         return place
 
     def hand_over(self) -> None:
-        """Gives the callbacks their state, once `on_train_begin` has set them up."""
+        """Give the callbacks their state, once `on_train_begin` has set them up."""
         saved, self.saved = self.saved, {}
         if not saved:
             return
@@ -99,6 +99,12 @@ class TrainerProgress(MainRankState):
 
 
 class TrainerDataPosition:
+    """A rank's position in its training data.
+
+    The Trainer works it out from the step. That fails for a stream, at another batch size, and for
+    a sampler whose order depends on earlier random numbers.
+    """
+
     def __init__(self, trainer: Any, loader: Any) -> None:
         self._trainer, self._loader = trainer, loader
         self._length = len(loader) * trainer.get_sp_size() if has_length(loader) else None
@@ -128,7 +134,7 @@ class TrainerDataPosition:
         }
 
     def find(self, state: dict[str, Any], step_size: int) -> tuple[int, int]:
-        """The epoch, and how many of its batches are done, from a saved `TrainerState`.
+        """Return the epoch, and how many of its batches are done, from a saved `TrainerState`.
 
         `step_size` is the global batch size that it was saved with.
         """
@@ -164,7 +170,7 @@ class TrainerDataPosition:
             )
 
     def begin_epoch(self, batches_done: int) -> None:
-        """An epoch that is joined halfway draws its order from the numbers that it had then."""
+        """Note the RNGs' states. To join an epoch halfway, first rewind them to its start."""
         saved, self.saved = self.saved, {}
         if saved and batches_done and not self.is_used_up(batches_done):
             start = saved["epoch_start"]
@@ -186,7 +192,7 @@ class TrainerDataPosition:
         }
 
     def end_epoch(self) -> None:
-        """The Trainer also ends an epoch that it has cut short. A resume goes on within that."""
+        """Note the epoch's end, unless it was cut short and a resume must go on within it."""
         is_complete = bool(self._length) and float(self._trainer.state.epoch).is_integer()
         self._is_epoch_over = is_complete or not self._trainer.control.should_training_stop
 
@@ -201,7 +207,7 @@ class TrainerDataPosition:
 
 
 def _split(epochs: float | None) -> tuple[int, float]:
-    """The epoch of the last step, and the share of it that is done."""
+    """Return the epoch of the last step, and the share of it that is done."""
     epoch = max(math.ceil(epochs or 0) - 1, 0)
     return epoch, (epochs or 0) - epoch
 
@@ -213,7 +219,7 @@ def _generators(loader: Any) -> Iterator[tuple[str, torch.Generator]]:
 
 
 def _parts(owner: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """A loader and its samplers, which Accelerate wraps in others."""
+    """Yield a loader and its samplers, which Accelerate wraps in others."""
     yield path, owner
     for name in ("batch_sampler", "sampler") if path.count(".") < 4 else ():
         if (inner := getattr(owner, name, None)) is not None:
@@ -221,7 +227,7 @@ def _parts(owner: Any, path: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def reference_models(trainer: Any) -> dict[str, torch.nn.Module]:
-    """Those that a callback updates, as for `sync_ref_model`. Others never change."""
+    """Return the reference models that a TRL callback updates, as for `sync_ref_model`."""
     found = {
         id(model): model
         for callback in trainer.callback_handler.callbacks
@@ -243,7 +249,7 @@ def _trl_state(trainer: Any) -> dict[str, Any]:
 
 @torch.no_grad()
 def _load_trl_state(trainer: Any, state: dict[str, Any]) -> None:
-    """Once `on_train_begin` has set the callbacks up."""
+    """Give TRL its state back, once `on_train_begin` has set the callbacks up."""
     for live, saved in zip(_averages(trainer), state.get("averages", ()), strict=False):
         live.copy_(saved)
     layout, step, completions = state.get("completions", (None, 0, None))

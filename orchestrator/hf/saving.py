@@ -1,4 +1,4 @@
-"""The Trainer's steps that save."""
+"""The Trainer's hooks that save."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -11,8 +11,8 @@ from orchestrator.hf.base import InFlight, TrainerWithRun
 from orchestrator.hf.progress import metrics_of, state_as_json
 
 
-class SaveSteps(TrainerWithRun):
-    _put_off: BaseException | None = None  # a failure that has let the save at a stop go first
+class SaveHooks(TrainerWithRun):
+    _deferred: BaseException | None = None  # a failure that has let the save at a stop go first
 
     def _after_step(
         self,
@@ -24,7 +24,7 @@ class SaveSteps(TrainerWithRun):
         *others: Any,
         **keywords: Any,
     ) -> None:
-        """Runs after every step, and once more at an epoch's end."""
+        """Save what is due. This runs after every step, and once more at an epoch's end."""
         assert self._checkpoints
         step, handler = self.state.global_step, self.callback_handler
         if self.stopped:  # the epoch's end is left to the job that resumes
@@ -53,7 +53,7 @@ class SaveSteps(TrainerWithRun):
         self.control.should_training_stop |= self.stopped
 
     def _tell_unless_ours(self, on_save: Any, args: Any, state: Any, control: Any) -> Any:
-        """`_announce` tells of our saves. A subclass may have written a folder without us."""
+        """Call `on_save` only for a folder that a subclass wrote. `_announce` tells of ours."""
         is_ours = self._saved_steps[-1:] == [state.global_step]
         return control if is_ours else on_save(args, state, control)
 
@@ -66,7 +66,7 @@ class SaveSteps(TrainerWithRun):
         if self.hp_search_backend is None and trial is None:
             self.store_flos()
         state, step, folders, own = self.state, self.state.global_step, self._folders, self._own
-        is_cleared = self._run_save_steps(step)
+        is_cleared = self._run_save_hooks(step)
         self._saved_steps.append(step)
         best = state.best_global_step
         if best in self._saved_steps and (best == step or folders.of(best).is_dir()):
@@ -79,7 +79,7 @@ class SaveSteps(TrainerWithRun):
             handle = checkpoints.export(export)
         text, state = state_as_json(self), copy.deepcopy(state)
         # The save that has failed may be the one that the state names as the best.
-        limit = 0 if self._put_off else self.args.save_total_limit or 0
+        limit = 0 if self._deferred else self.args.save_total_limit or 0
 
         def publish() -> None:
             path = handle.wait() if handle else None
@@ -94,8 +94,8 @@ class SaveSteps(TrainerWithRun):
         if self._uses_folders:
             self._wait_for_folder()
 
-    def _run_save_steps(self, step: int) -> bool:
-        """Has a subclass write into `checkpoint-N`, as it would without us. False if none does."""
+    def _run_save_hooks(self, step: int) -> bool:
+        """Let a subclass write into `checkpoint-N`, as without us. Return whether one did."""
         assert self._checkpoints
         own, folders = self._own, self._folders
         savers = [] if self.args.save_only_model else own.state_savers
@@ -129,7 +129,7 @@ class SaveSteps(TrainerWithRun):
         if in_flight and (failure := in_flight.published.exception()):
             if not (self._checkpoints and self._checkpoints.stopped):
                 raise failure
-            self._put_off = self._put_off or failure
+            self._deferred = self._deferred or failure
         elif in_flight:
             if self._folders.is_remote:
                 self._find_best()
@@ -150,8 +150,8 @@ class SaveSteps(TrainerWithRun):
     def _finalize_training(self, *arguments: Any) -> Any:
         self._wait_for_folder()
         self._finish_save()
-        if self._put_off:
-            raise self._put_off
+        if self._deferred:
+            raise self._deferred
         self._progress.hand_over()  # if there was no epoch left
         # With a limit of 1, the Trainer would delete all but the best: what a resume needs, and
         # the folders of other jobs.
@@ -170,7 +170,7 @@ class SaveSteps(TrainerWithRun):
 
 @contextmanager
 def around(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """Has one object call `wrapper(method, ...)` in place of one of its methods."""
+    """Have one object call `wrapper(method, ...)` in place of one of its methods."""
     own = vars(owner).get(name)
     setattr(owner, name, partial(wrapper, getattr(owner, name)))
     try:

@@ -1,4 +1,4 @@
-"""The Trainer's private steps: those that the mixin overrides, and those that a subclass does."""
+"""The Trainer's private hooks: those that the mixin overrides, and those that a subclass does."""
 
 import inspect
 import re
@@ -10,7 +10,7 @@ from transformers import Trainer
 from orchestrator import CheckpointError
 
 MODEL = frozenset({"save_model", "_save"})
-# Each step that writes files, with the step that reads them.
+# Each hook that writes files, with the hook that reads them.
 STATE = {
     "_save_optimizer_and_scheduler": "_load_optimizer_and_scheduler",
     "_save_scaler": "_load_scaler",
@@ -47,7 +47,7 @@ _OVERRIDDEN = {
 }
 
 
-def check_private_steps() -> None:
+def check_overridden_hooks() -> None:
     """Refuse a version of the Trainer that no longer has and calls what the mixin overrides."""
     stock, source = vars(Trainer), inspect.getsource(transformers.trainer)
     called = set(re.findall(r"self\.(\w+)", source))
@@ -60,7 +60,7 @@ def check_private_steps() -> None:
 
 
 def bases_with(mixin: type, bases: tuple[type, ...]) -> tuple[type, ...]:
-    """Puts the mixin just before `Trainer`, where each subclass's `super()` arrives."""
+    """Put the mixin just before `Trainer`, where each subclass's `super()` arrives."""
     others = [base for base in bases if base is not mixin]
     end = max((at + 1 for at, base in enumerate(others) if issubclass(base, Trainer)), default=0)
     if not end:
@@ -68,8 +68,8 @@ def bases_with(mixin: type, bases: tuple[type, ...]) -> tuple[type, ...]:
     return tuple(base for base in (*others[:end], mixin, *others[end:]) if base is not Trainer)
 
 
-class OwnSteps:
-    """The steps that a trainer overrides, unless they are known to need no `checkpoint-N`."""
+class SubclassHooks:
+    """The hooks that a subclass overrides, unless they are known to need no `checkpoint-N`."""
 
     def __init__(self, trainer: Any) -> None:
         wanted = _SAVES | _LOADS | _LOOPS

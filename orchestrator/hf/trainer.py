@@ -15,12 +15,12 @@ from transformers.trainer import TRAINING_ARGS_NAME
 from transformers.utils import PushInProgress
 
 from orchestrator import CheckpointError
-from orchestrator.hf.loading import LoadSteps
-from orchestrator.hf.saving import SaveSteps, around
-from orchestrator.hf.subclasses import OwnSteps, bases_with, check_private_steps
+from orchestrator.hf.loading import LoadHooks
+from orchestrator.hf.saving import SaveHooks, around
+from orchestrator.hf.subclasses import SubclassHooks, bases_with, check_overridden_hooks
 
 _COMMITS = "step-*_e*_s*/*"
-_STAY_HERE = ["_*", "checkpoint-*", ".orchestrator*", _COMMITS]
+_NOT_UPLOADED = ["_*", "checkpoint-*", ".orchestrator*", _COMMITS]
 _MODEL_FILE = re.compile(
     r"(adapter_|generation_)?config\.json"
     r"|(adapter_|pytorch_)?model(-[0-9]+-of-[0-9]+)?\.(safetensors|bin)(\.index\.json)?"
@@ -28,11 +28,11 @@ _MODEL_FILE = re.compile(
 _hub = HfApi()  # one for all uploads, since it then makes them in order
 
 
-class ManagedSaves(LoadSteps, SaveSteps):
+class ManagedSaves(LoadHooks, SaveHooks):
     """Mix it into a Trainer class: `class MyTrainer(ManagedSaves, Seq2SeqTrainer)`.
 
     `args.output_dir` becomes a run. Every rank must call `train` and `save_model`. The mixin
-    replaces the steps of `Trainer` alone, so those of its subclasses run in either order.
+    replaces the methods of `Trainer` alone, so those of its subclasses run in either order.
     """
 
     def __init_subclass__(cls, **keywords: Any) -> None:
@@ -40,17 +40,17 @@ class ManagedSaves(LoadSteps, SaveSteps):
         cls.__bases__ = bases_with(ManagedSaves, cls.__bases__)
 
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **keywords: Any) -> Any:
-        check_private_steps()
+        check_overridden_hooks()
         _check_ranks_train_together(self.args)
-        self._own = OwnSteps(self)
+        self._own = SubclassHooks(self)
         self._resume = resume = self._resolve(resume_from_checkpoint)
         self._found_batch_size = sys.maxsize
-        self.stopped, self._put_off = False, None
+        self.stopped, self._deferred = False, None
         folder = resume.folder if self._own.reads_folder else None
         with (
             tempfile.TemporaryDirectory() as self._handover,
             ThreadPoolExecutor(1) as self._worker,
-            # Around the subclasses' too, since some copy this step and never call `super()`.
+            # Around the subclasses' too, since some copy this hook and never call `super()`.
             around(self, "_maybe_log_save_evaluate", self._after_step),
         ):
             try:
@@ -63,7 +63,7 @@ class ManagedSaves(LoadSteps, SaveSteps):
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         destination = output_dir or self.args.output_dir
-        if OwnSteps(self).writes_model_itself:
+        if SubclassHooks(self).writes_model_itself:
             super().save_model(destination, _internal_call=True)
         elif self._checkpoints:
             self._checkpoints.export(destination).wait()
@@ -126,8 +126,12 @@ class ManagedSaves(LoadSteps, SaveSteps):
         self.push_in_progress: Any = PushInProgress([*earlier, *jobs])
 
     def _upload(self, folder: str, message: str | None, **options: Any) -> Any:
+        """Upload a folder, without the run's own files.
+
+        The Trainer's uploads would send a save in flight too, and take no patterns to leave out.
+        """
         usual = {"token": self.args.hub_token, "revision": self.args.hub_revision}
-        options = usual | {"run_as_future": True, "ignore_patterns": [*_STAY_HERE]} | options
+        options = usual | {"run_as_future": True, "ignore_patterns": [*_NOT_UPLOADED]} | options
         return _hub.upload_folder(
             repo_id=self.hub_model_id, folder_path=folder, commit_message=message, **options
         )

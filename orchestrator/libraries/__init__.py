@@ -11,6 +11,7 @@ def files_in(folder: str) -> dict[str, Path]:
 
 
 def files_written_by(write: Callable[[str], object]) -> dict[str, bytes]:
+    """Give `write` a temporary folder, since libraries only write to disk, and return its files."""
     with tempfile.TemporaryDirectory() as folder:
         write(folder)
         return {name: path.read_bytes() for name, path in files_in(folder).items()}

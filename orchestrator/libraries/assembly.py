@@ -1,8 +1,8 @@
 """One module of all that a rank holds of a model, under the names of the whole model.
 
 It joins the stages of a pipeline, and moves what has another name in the whole, such as experts.
-The user's modules are not changed. They are used as they are wherever they can be, and only the
-containers above them are stood in for by shells.
+The user's modules are not changed, and are used as they are wherever possible. A container whose
+contents must differ is replaced by a shell: a shallow copy with tables of its own.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -37,7 +37,7 @@ class Assembly:
         members: Callable[[nn.Module], Iterable[Member]],
         names: Mapping[int, str],
     ) -> None:
-        """`names` are those of members in the whole model, by their ids."""
+        """`names` has the name that a member has in the whole model, by the member's `id`."""
         self.duplicates: list[Member] = []  # whose names are taken, as by a copy on another stage
         self._members = members
         self._paths = {key: (*_ROOT, *name.split(".")) for key, name in names.items()}
@@ -54,13 +54,13 @@ class Assembly:
         return self._top._modules[""] or nn.Module()
 
     def sharing_extra_state(self) -> Iterator[tuple[str, list[nn.Module]]]:
-        """Modules with extra state for which one shell stands, and its prefix."""
+        """Yield each shell's prefix and modules, if more than one of those has extra state."""
         for prefix, module in walk(self.module):
             if len(modules := [*filter(has_extra_state, self._originals.get(module, ()))]) > 1:
                 yield prefix, modules
 
     def write_back(self) -> None:
-        """What a `load_state_dict` has set on a shell goes to the modules that it stands for."""
+        """Copy what `load_state_dict` has set on each shell to the modules that it stands for."""
         for shell, originals in self._originals.items():
             for name, value in _attributes(shell).items():
                 if self._as_built[shell].get(name, self) is not value:
@@ -81,13 +81,13 @@ class Assembly:
             self._spread(module, home)
 
     def _within(self, module: nn.Module) -> Iterator[tuple[Path, Path | None, str]]:
-        """Each member's path from here and in the whole model, if it has one, and its role."""
+        """Yield each member's path from `module`, its path in the whole if any, and its role."""
         for prefix, inner in walk(module) if self._paths else ():
             for name, tensor, role in self._members(inner):
                 yield (*f"{prefix}{name}".split("."),), self._paths.get(id(tensor)), role
 
     def _homes(self, module: nn.Module, path: Path) -> Iterator[Path | None]:
-        """Where each member would have it go. Buffers follow, unless they are named themselves."""
+        """Yield the path that each member implies for `module`. Unnamed buffers imply none."""
         for own, whole, role in self._within(module):
             if whole:
                 yield whole[: -len(own)] if whole[-len(own) :] == own else None
@@ -95,14 +95,14 @@ class Assembly:
                 yield path
 
     def _renumbered(self, module: nn.Module, path: Path) -> Path:
-        """An entry of a list takes the index that it has in the whole, whatever moves inside it."""
+        """Give an entry of a list its index in the whole model, whatever moves inside it."""
         for own, whole, _ in self._within(module) if path[-1].isdigit() else ():
             if whole and len(whole) == len(path) + len(own) and whole[len(path) - 1].isdigit():
                 return whole[: len(path)]
         return path
 
     def _spread(self, module: nn.Module, path: Path) -> None:
-        """Put its members and children there one by one."""
+        """Add the members and children of `module` to the shell at `path`, one by one."""
         shell = self._open(path, like=module)
         self._originals[shell].append(module)
         for name, tensor, role in self._members(module):
@@ -118,7 +118,7 @@ class Assembly:
                 self._add(child, (*path, name))
 
     def _open(self, path: Path, like: nn.Module | None = None) -> nn.Module:
-        """The shell there. A module that was in its place is spread into it."""
+        """Return the shell at `path`. A module that was in its place is spread into it."""
         if not path:
             return self._top
         siblings = self._open(path[:-1])._modules
@@ -148,7 +148,7 @@ def _shell_of(module: nn.Module) -> nn.Module:
 
 
 def _take_rules(shell: nn.Module, ruled: list[nn.Module]) -> None:
-    """Its state dict is to follow the rules of whichever modules have any."""
+    """Have the shell make and load its state dict as the `ruled` modules do."""
     if not ruled:
         return
     if not all(have_same_rules(ruled[0], other) for other in ruled):

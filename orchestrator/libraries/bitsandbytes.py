@@ -1,4 +1,7 @@
-"""bitsandbytes' quantized layers. Their `load_state_dict` does not take all their `state_dict`."""
+"""Quantized layers and optimizers, which are mostly those of bitsandbytes.
+
+The layers' `load_state_dict` does not take all that their `state_dict` gives.
+"""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
@@ -14,20 +17,20 @@ def is_quantized(module: object) -> bool:
 
 
 def unpack(module: Any) -> None:
-    """Inference on a CPU rearranges a 4-bit weight, and its state dict puts it back."""
+    """Undo the rearranging of a 4-bit weight by inference on a CPU, as its `state_dict` does."""
     if getattr(vars(module).get("quant_state"), "packing_format_for_cpu", False):
         module.state_dict()
 
 
 def scales(modules: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
-    """Of 4-bit weights. Once one is sharded, the state dict lacks them."""
+    """Yield the scales of 4-bit weights, which the state dict lacks once a weight is sharded."""
     for prefix, layer in modules:
         if state := _quant_state(layer):
             yield from ((f"{prefix}weight.{n}", t) for n, t in state.as_dict(packed=True).items())
 
 
 def take_scales(modules: Iterable[tuple[str, Any]], entries: Mapping[str, Any]) -> set[str]:
-    """Before `load_state_dict`. Returns the names of the entries that it has used."""
+    """Load the scales, before `load_state_dict`. Return the names of the entries that were used."""
     taken: set[str] = set()
     for prefix, layer in modules:
         if is_a(layer, _CODE, "Linear8bitLt") and layer.state.SCB is not None:

@@ -23,7 +23,7 @@ def places_in(modules: Iterable[tuple[str, Any]]) -> Iterator[tuple[Any, Place]]
 
 
 def name_ties(module: Any, saved: Mapping[str, Readable]) -> dict[str, Readable]:
-    """Without ZeRO, a pipeline's checkpoint has a tied layer under its number alone."""
+    """Name a pipeline's tied layers, which a checkpoint without ZeRO has only by number."""
     specs = (
         module._layer_specs
         if is_a(module, "deepspeed.runtime.pipe.module", "PipelineModule")
@@ -44,7 +44,7 @@ def _experts(prefix: str, layer: Any) -> Iterator[tuple[Any, Place]]:
 
 
 def _slice(name: str, layer: Any, parameter: Any) -> Place | None:
-    """By the map that AutoTP leaves for its universal checkpoints."""
+    """Place a tensor parallel slice by the map that AutoTP leaves for universal checkpoints."""
     described = getattr(parameter, "ds_autotp_universal_checkpoint_meta", None) or {}
     if described.get("replicated"):
         return None

@@ -17,29 +17,29 @@ def freeze(model: Any) -> Any:
     return model._internal_dict  # it is replaced, and never changed
 
 
-def small_files(twin: Any, frozen: Any) -> Iterator[tuple[str, bytes]]:
-    twin._internal_dict = frozen
-    yield CONFIG, twin.to_json_string().encode()
+def small_files(model: Any, frozen: Any) -> Iterator[tuple[str, bytes]]:
+    model._internal_dict = frozen
+    yield CONFIG, model.to_json_string().encode()
 
 
-def describe(twin: Any, tensors: Mapping[str, Readable]) -> Recipe:
+def describe(model: Any, tensors: Mapping[str, Readable]) -> Recipe:
     return Recipe(weights_file=DIFFUSERS_WEIGHTS)
 
 
-def uncast(twin: Any, names: list[str], dtype: str) -> list[str]:
-    modules = set(twin._keep_in_fp32_modules or ())
+def uncast(model: Any, names: list[str], dtype: str) -> list[str]:
+    modules = set(model._keep_in_fp32_modules or ())
     return [name for name in names if not modules.isdisjoint(name.split("."))]
 
 
-def load(twin: Any, stored: Mapping[str, Readable], is_on_disk: bool) -> Loaded:
-    tensors, wanted = dict(stored), twin.state_dict()
-    twin._fix_state_dict_keys_on_load(tensors)
-    for pattern in twin._keys_to_ignore_on_load_unexpected or ():
+def load(model: Any, stored: Mapping[str, Readable], is_on_disk: bool) -> Loaded:
+    tensors, wanted = dict(stored), model.state_dict()
+    model._fix_state_dict_keys_on_load(tensors)
+    for pattern in model._keys_to_ignore_on_load_unexpected or ():
         tensors = {n: t for n, t in tensors.items() if n in wanted or not re.search(pattern, n)}
     return Loaded(tensors, set())
 
 
 def candidates(config: dict[str, Any]) -> Iterator[Any]:
-    model = getattr(diffusers, config["_class_name"])
-    if issubclass(model, diffusers.ModelMixin):
-        yield partial(model.from_config, config)
+    kind = getattr(diffusers, config["_class_name"])
+    if issubclass(kind, diffusers.ModelMixin):
+        yield partial(kind.from_config, config)

@@ -34,7 +34,7 @@ _OVERRIDES = {
 
 
 def set_of(path: str) -> str | None:
-    """For a safetensors file, a shard or an index: the path that all would have as one file."""
+    """Return the path that a safetensors file, shard or index would have if unsharded."""
     match = _WEIGHT_FILE.fullmatch(path)
     return match and f"{match[1]}{match[2] or match[3] or ''}.safetensors"
 
@@ -65,7 +65,7 @@ def base_name(name: str) -> str:
 
 
 def base_names(names: Iterable[str], active: list[str]) -> dict[str, str]:
-    """For each name of the base model, the weight that stands for it under `active` adapters."""
+    """Map each name of the base model to the weight that stands for it under `active` adapters."""
     sources: dict[str, str] = {}
     for source in names:
         name = base_name(source)

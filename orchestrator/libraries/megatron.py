@@ -15,7 +15,7 @@ from orchestrator.tensors.pieces import Readable
 from orchestrator.tensors.regions import Box, index_at
 
 _MAPPING = "megatron.core.dist_checkpointing.mapping"
-# That of a layer or an expert: `layers.3.`, and `weight3` in a grouped layer.
+# The index of a layer or an expert: `layers.3.`, and `weight3` in a grouped layer.
 _INDEX = re.compile(r"(?:^|(?<=\.)|(?<=\.weight)|(?<=\.bias))\d+(?=\.|$)")
 
 
@@ -24,7 +24,7 @@ def places_in(module: nn.Module) -> Iterator[tuple[Any, Place]]:
 
 
 def unstack(parts: Sequence[nn.Module], saved: Mapping[str, Readable]) -> dict[str, Readable]:
-    """The tensors of Megatron's own checkpoint, under the names that `places_in` gives."""
+    """Give the tensors of Megatron's own checkpoint the names that `places_in` uses."""
     found, used = {}, set()
     for name, _, (shard, *_) in (each for part in parts for each in _sharded(part)):
         whole, stacked = saved.get(shard.key), shard.prepend_axis_num
@@ -73,7 +73,7 @@ def _place(name: str, tensor: Any, shards: list[Any]) -> Place:
 
 
 def _whole_name(name: str, shard: Any) -> str:
-    """Megatron stacks layers and experts along leading axes. We put the indices into the name."""
+    """Put into the name the indices along which Megatron stacks layers and experts."""
     indices = [*_INDEX.findall(shard.key), *map(str, shard.global_offset[: shard.prepend_axis_num])]
     if not indices or len(indices) != len(_INDEX.findall(name)):
         return ".".join([shard.key, *indices[len(indices) - shard.prepend_axis_num :]])

@@ -1,6 +1,6 @@
-"""An unsharded twin of a model: the same modules, with no wrappers and no memory behind them.
+"""An unsharded meta-device copy of a model: the same modules, with no wrappers and no memory.
 
-Libraries can be asked about the twin (which names go to disk, what a prompt encoder yields)
+Libraries can be asked about the copy (which names go to disk, what a prompt encoder yields)
 without touching the hooks and collectives of the live model.
 """
 
@@ -19,19 +19,19 @@ from orchestrator.tensors.info import BUFFER, TRAINABLE, TensorInfo
 _ADAPTED = {"base_layer", "original_module", "token_adapter"}  # where PEFT keeps what it wraps
 
 
-def make_meta_twin(module: nn.Module, weights: Sequence[TensorInfo]) -> nn.Module:
-    twin = copy_structure(module, {})
+def make_meta_copy(module: nn.Module, weights: Sequence[TensorInfo]) -> nn.Module:
+    meta_model = copy_structure(module, {})
     for info in weights:
-        put(twin, info, placeholder(info.shape, info.live_dtype))
-    return twin
+        put(meta_model, info, placeholder(info.shape, info.live_dtype))
+    return meta_model
 
 
-def make_base_twin(module: nn.Module, weights: Sequence[TensorInfo]) -> nn.Module:
-    """Of a model with adapters: the model that a merge would leave."""
-    twin: nn.Module = base_of(make_meta_twin(module, weights))
+def make_base_copy(module: nn.Module, weights: Sequence[TensorInfo]) -> nn.Module:
+    """Make a meta-device copy without the adapters, which is the model that a merge would leave."""
+    meta_model: nn.Module = base_of(make_meta_copy(module, weights))
     if has_adapters(module):
-        _take_off_adapters(twin)
-    return twin
+        _take_off_adapters(meta_model)
+    return meta_model
 
 
 def _take_off_adapters(module: nn.Module) -> None:
@@ -43,11 +43,11 @@ def _take_off_adapters(module: nn.Module) -> None:
             _take_off_adapters(child)
 
 
-def put(twin: nn.Module, info: TensorInfo, values: Tensor) -> None:
+def put(meta_model: nn.Module, info: TensorInfo, values: Tensor) -> None:
     tensor: Any = values if info.role == BUFFER else nn.Parameter(values, info.role == TRAINABLE)
     for name in (info.name, *info.aliases):
         *path, attribute = name.split(".")
-        owner: Any = twin
+        owner: Any = meta_model
         for part in path:
             owner = owner._modules[part]
         vars(owner).pop(attribute, None)  # FSDP1 leaves views here

@@ -13,7 +13,7 @@ from torch import Tensor
 from orchestrator.errors import describe
 from orchestrator.libraries import files_written_by, own_folder
 from orchestrator.libraries.hf_names import GENERATION_CONFIG
-from orchestrator.libraries.meta_copy import make_base_twin, make_meta_twin
+from orchestrator.libraries.meta_copy import make_base_copy, make_meta_copy
 from orchestrator.libraries.owners import (
     Library,
     base_of,
@@ -55,22 +55,22 @@ class Outline:
 
 
 class ModelFiles:
-    """Holds for as long as `describes` says so. Plain modules have no such files."""
+    """A model's files, valid while `describes` is true. Plain modules have none."""
 
     def __init__(self, module: Any, outline: Outline) -> None:
         self._module, self._outline = module, outline
         self._signature = copy.deepcopy(self._sign()), outline
         self._library = library_of(base_of(module))
-        self._rehearsal: tuple[Recipe, dict[str, bytes]] | None = None
+        self._from_dry_run: tuple[Recipe, dict[str, bytes]] | None = None
         self.adapters: Adapters | None = None
         is_injected = any(tuner_layers(module.named_modules()))
         self._without_merge = Recipe(unmergeable=_INJECTED) if is_injected else Recipe()
         if self._library:
-            self._base = make_base_twin(module, outline.members)
+            self._base = make_base_copy(module, outline.members)
         if has_adapters(module):
             from orchestrator.libraries import peft
 
-            self.adapters = peft.Adapters(make_meta_twin(module, outline.members), outline.members)
+            self.adapters = peft.Adapters(make_meta_copy(module, outline.members), outline.members)
 
     def describes(self, module: Any, outline: Outline) -> bool:
         return module is self._module and bool(self._signature == (self._sign(), outline))
@@ -78,11 +78,13 @@ class ModelFiles:
     def check_mergeable(self) -> None:
         (self.adapters.merge_recipe if self.adapters else self._without_merge).check_mergeable()
 
-    def rehearse(self) -> None:
-        """For a save, on the training thread of a rank that is to `render`."""
-        if writes_own_folder(self._module) and not self.adapters and not self._rehearsal:
+    def dry_run(self) -> None:
+        """Learn what a model's own `save_pretrained` writes. Call it on the training thread."""
+        if writes_own_folder(self._module) and not self.adapters and not self._from_dry_run:
             outline = self._outline
-            self._rehearsal = own_folder.rehearse(self._module, outline.members, outline.stored_as)
+            self._from_dry_run = own_folder.dry_run(
+                self._module, outline.members, outline.stored_as
+            )
 
     def freeze_configs(self) -> Any:
         return self._library.freeze(base_of(self._module)) if self._library else None
@@ -94,8 +96,8 @@ class ModelFiles:
         prompts: Mapping[str, dict[str, Tensor]],
         others: OtherStages,
     ) -> Iterator[tuple[str, bytes]]:
-        """Each file by its name. It reads nothing of the live model."""
-        recipe, files = self._rehearsal or (Recipe(), {})
+        """Yield each file's name and bytes, without reading the live model."""
+        recipe, files = self._from_dry_run or (Recipe(), {})
         if self._library and not recipe.files:
             recipe = replace(self._recipe, notes=self._recipe.notes + recipe.notes)
             files = dict(self._library.small_files(self._base, configs))
@@ -129,7 +131,7 @@ class ModelFiles:
     def _sign(self) -> list[Any]:
         module, base = self._module, base_of(self._module)
         signs = [getattr(vars(base).get("config"), "tie_word_embeddings", None)]
-        if own_folder.can_rehearse(module):
+        if own_folder.can_dry_run(module):
             signs.append(own_folder.settings_of(module))
         if has_adapters(module):
             layers = [layer for _, layer in tuner_layers(module.named_modules())]
@@ -140,16 +142,18 @@ class ModelFiles:
         return signs
 
 
-def recipe_of(library: Library, twin: Any, tensors: Mapping[str, Readable] | None) -> Recipe:
-    """Without `tensors`, for the twin's own."""
+def recipe_of(library: Library, model: Any, tensors: Mapping[str, Readable] | None) -> Recipe:
+    """Ask the library for the recipe of `tensors`, or else of the model's own state dict."""
     if tensors is None:
-        own = twin.state_dict().items()
+        own = model.state_dict().items()
         tensors = {name: Named(name, dtype_name(t.dtype), (*t.shape,)) for name, t in own}
-    uncast = {dtype: library.uncast(twin, list(tensors), dtype) for dtype in NARROW}
-    return replace(library.describe(twin, tensors), uncast=uncast)
+    uncast = {dtype: library.uncast(model, list(tensors), dtype) for dtype in NARROW}
+    return replace(library.describe(model, tensors), uncast=uncast)
 
 
 class TokenizerFiles:
+    """A tokenizer's files. Writing them is slow, so `refresh` does that only after a change."""
+
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         self._signature: bytes | None = None
@@ -159,13 +163,13 @@ class TokenizerFiles:
     def refresh(self) -> None:
         if (tokenizer := self._tokenizer) is None:
             return
-        if not self._signature or self._signature != _sign(tokenizer):
+        if not self._signature or self._signature != _signature_of(tokenizer):
             self.files = files_written_by(tokenizer.save_pretrained)
-            self._signature = _sign(tokenizer)  # afterwards, since writing may change it
+            self._signature = _signature_of(tokenizer)  # afterwards, since writing may change it
 
 
 class _Signer(pickle.Pickler):
-    """Its output is only compared, and never loaded."""
+    """Pickles a tokenizer to see whether it has changed. The output is never loaded."""
 
     def persistent_id(self, value: Any) -> Any:
         if not is_a(value, "tokenizers", "Tokenizer"):
@@ -183,7 +187,7 @@ class _Signer(pickle.Pickler):
         ]
 
 
-def _sign(tokenizer: Any) -> bytes | None:
+def _signature_of(tokenizer: Any) -> bytes | None:
     try:
         _Signer(signature := io.BytesIO()).dump(tokenizer)
     except Exception:  # it is then written each time

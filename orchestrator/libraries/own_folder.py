@@ -1,8 +1,8 @@
 """Models with a `save_pretrained` of their own, such as a SentenceTransformer.
 
-An export calls it on a twin that holds the gathered weights. A save cannot afford that. Where
-the method is known to do nothing but write, it rehearses the call with tiny stand-ins, and records
-which file each of them went to.
+An export calls that method on a copy of the model that holds the gathered weights. A save cannot
+afford to gather them. If the method is known to do nothing but write, a save makes a dry run with
+tiny stand-in weights, and records which file each of them went to.
 """
 
 import copy
@@ -42,39 +42,39 @@ def save_pretrained(
     members: Sequence[TensorInfo],
     values: Callable[[TensorInfo], Tensor],
     folder: str,
-    **wishes: Any,
+    **options: Any,
 ) -> None:
-    """On a twin of `module`. `wishes` are passed if the method takes them."""
-    twin: Any = _independent_twin(module)
+    """Call `save_pretrained` on a copy of `module`, with those of `options` that it takes."""
+    clone: Any = _independent_copy(module)
     for info in members:
-        put(twin, info, values(info))
-    parameters = inspect.signature(twin.save_pretrained).parameters
-    passes_on = library_of(twin) and any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-    accepted = wishes if passes_on else parameters
+        put(clone, info, values(info))
+    parameters = inspect.signature(clone.save_pretrained).parameters
+    passes_on = library_of(clone) and any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    accepted = options if passes_on else parameters
     states = random.getstate(), np.random.get_state()
     try:
         with torch.random.fork_rng(devices=[]), _NoCollectives():
-            twin.save_pretrained(folder, **{k: v for k, v in wishes.items() if k in accepted})
+            clone.save_pretrained(folder, **{k: v for k, v in options.items() if k in accepted})
     finally:
         random.setstate(states[0])
         np.random.set_state(states[1])
 
 
-def can_rehearse(module: nn.Module) -> bool:
-    """A user's method might upload what it is given, or copy it over the real thing."""
+def can_dry_run(module: nn.Module) -> bool:
+    """Whether the method only writes. A user's might upload the stand-ins, or overwrite a model."""
     names = ("save_pretrained", "_save_pretrained", "save")
     methods = [method for name in names if (method := getattr(type(module), name, None))]
     return writes_own_folder(module) and all(m.__module__.startswith(_ONLY_WRITE) for m in methods)
 
 
-def rehearse(
+def dry_run(
     module: nn.Module, members: Sequence[TensorInfo], stored_as: Mapping[str, str]
 ) -> tuple[Recipe, dict[str, bytes]]:
-    """The recipe and the small files. `stored_as` has the name of each member in a checkpoint."""
+    """Return the recipe and the small files. `stored_as` has each member's name in a checkpoint."""
     try:
-        if not can_rehearse(module):
+        if not can_dry_run(module):
             raise CheckpointError("a save never runs your code on stand-in weights")
-        first, second = (_rehearse(module, members, stored_as, sizes) for sizes in _SIZES)
+        first, second = (_dry_run(module, members, stored_as, sizes) for sizes in _SIZES)
         if first != second:
             raise CheckpointError("what it writes depends on the weights")
     except Exception as error:  # no reason to fail a save
@@ -90,7 +90,7 @@ def rehearse(
 
 
 def uncast(module: nn.Module, names: list[str], dtype: str) -> set[str]:
-    """Those that the models inside it keep wide."""
+    """Return the names that the models inside `module` do not narrow to `dtype`."""
     return {
         prefix + name
         for prefix, inner in walk(module)
@@ -104,7 +104,7 @@ def _under(names: list[str], prefix: str) -> list[str]:
 
 
 def settings_of(module: nn.Module) -> list[Any]:
-    """A rehearsal holds for as long as these stay the same."""
+    """Return the settings that the result of a dry run depends on."""
     return [_plain(vars(each), 0) for each in module.modules()]
 
 
@@ -120,7 +120,7 @@ def _plain(value: Any, depth: int) -> Any:
     return value if isinstance(value, _PLAIN) else None
 
 
-def _rehearse(
+def _dry_run(
     module: nn.Module, members: Sequence[TensorInfo], stored_as: Mapping[str, str], sizes: list[int]
 ) -> tuple[dict[str, dict[str, str]], dict[str, bytes]]:
 
@@ -151,10 +151,10 @@ def _rehearse(
     return {path: dict(sorted(names.items())) for path, names in files.items()}, small
 
 
-def _independent_twin(module: nn.Module) -> nn.Module:
-    """Nothing that it is likely to call or change leads back to the live model."""
+def _independent_copy(module: nn.Module) -> nn.Module:
+    """Copy the model, so that nothing `save_pretrained` is likely to touch is the live one's."""
     copies: dict[nn.Module, nn.Module] = {}
-    twin = copy_structure(module, copies, keeps_state_hooks=True)
+    clone = copy_structure(module, copies, keeps_state_hooks=True)
     by_id: dict[int, Any] = {id(live): each for live, each in copies.items()}
     configs: dict[int, Any] = {}
     for each in copies.values():
@@ -172,17 +172,17 @@ def _independent_twin(module: nn.Module) -> nn.Module:
         if is_a(each, "transformers.modeling_utils", "PreTrainedModel"):
             vars(each)["should_save_on_this_rank"] = bool  # or only rank 0 of the job would write
             vars(each.config).pop("distributed_config", None)
-    return twin
+    return clone
 
 
-def _references(helper: object, twins: Mapping[int, Any]) -> dict[str, Any]:
-    """Its attributes that are live modules, with their twins."""
+def _references(helper: object, clones: Mapping[int, Any]) -> dict[str, Any]:
+    """Map those attributes of `helper` that are live modules to their copies."""
     held = {} if isinstance(helper, type | nn.Module) else getattr(helper, "__dict__", {})
-    return {name: twins[id(value)] for name, value in held.items() if id(value) in twins}
+    return {name: clones[id(value)] for name, value in held.items() if id(value) in clones}
 
 
 class _NoCollectives(TorchDispatchMode):
-    """One rank makes the call. A collective in it would hang, or pair with one of training's."""
+    """Refuses collectives, which on one rank alone would hang, or pair with one of training's."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if "c10d" in func.namespace:

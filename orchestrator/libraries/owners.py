@@ -36,24 +36,24 @@ class Loaded(NamedTuple):
 
 
 class Library(Protocol):
-    """A module of this package. It is asked about a twin, but for `freeze`."""
+    """A module of this package. Only `freeze` gets the live model, and not a meta-device copy."""
 
     def freeze(self, model: Any) -> Any:
-        """A copy of what `small_files` needs. Training waits for this."""
+        """Copy what `small_files` needs. Training waits for this."""
 
-    def small_files(self, twin: Any, frozen: Any) -> Iterator[tuple[str, bytes]]: ...
+    def small_files(self, model: Any, frozen: Any) -> Iterator[tuple[str, bytes]]: ...
 
-    def describe(self, twin: Any, tensors: Mapping[str, Readable]) -> Recipe:
-        """What `save_pretrained` does with this state dict."""
+    def describe(self, model: Any, tensors: Mapping[str, Readable]) -> Recipe:
+        """Return what `save_pretrained` does with this state dict."""
 
-    def uncast(self, twin: Any, names: list[str], dtype: str) -> list[str]:
-        """Those that `from_pretrained` keeps wide when it is given this dtype."""
+    def uncast(self, model: Any, names: list[str], dtype: str) -> list[str]:
+        """Return the names that `from_pretrained` does not narrow when it is given `dtype`."""
 
-    def load(self, twin: Any, stored: Mapping[str, Readable], is_on_disk: bool) -> Loaded:
-        """What `from_pretrained` does with a file's tensors, or else with a state dict's."""
+    def load(self, model: Any, stored: Mapping[str, Readable], is_on_disk: bool) -> Loaded:
+        """Convert as `from_pretrained` does a file's tensors, or a state dict's if not on disk."""
 
     def candidates(self, config: dict[str, Any]) -> Iterator[Callable[[], Any]]:
-        """For each model that a config may describe, a function that builds it."""
+        """Yield a function to build each model that `config` may describe."""
 
 
 def library_named(name: str) -> Library:
@@ -66,7 +66,7 @@ def library_of(model: Any) -> Library | None:
 
 
 def writes_own_folder(model: Any) -> bool:
-    """Whether it has a `save_pretrained` that we have no shortcut for."""
+    """Whether the model has a `save_pretrained` other than its library's."""
     method = getattr(type(model), "save_pretrained", None)
     if method is None or method.__module__ in _KNOWN_WRITERS:
         return False
@@ -105,7 +105,7 @@ def tuner_layers(modules: Iterable[tuple[str, nn.Module]]) -> Iterator[tuple[str
 
 
 def scaling_state(layer: Any) -> dict[str, dict[str, Any]]:
-    """By adapter: its scaling, and the settings from which PEFT first computed that."""
+    """Return each adapter's scaling and the settings behind it, which no state dict holds."""
     names = ("scaling", "lora_alpha", "alpha", "use_rslora")
     tables = {name: table for name in names if type(table := vars(layer).get(name)) is dict}
     return {
@@ -115,6 +115,7 @@ def scaling_state(layer: Any) -> dict[str, dict[str, Any]]:
 
 
 def merge_state(layer: Any) -> dict[str, Any]:
+    """Return which adapters a layer has merged, which no state dict holds."""
     # DoRA keeps the norms that it needs in order to unmerge.
     return {"adapters": list(layer.merged_adapters), "caches": vars(layer).get("_caches", {})}
 

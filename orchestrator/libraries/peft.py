@@ -37,24 +37,26 @@ _CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 
 class Adapters:
-    def __init__(self, twin: Any, weights: Sequence[TensorInfo], has_grown: bool = False) -> None:
-        self._twin = twin
+    """Tells which weights go into a model's adapter files, and makes those files."""
+
+    def __init__(self, model: Any, weights: Sequence[TensorInfo], has_grown: bool = False) -> None:
+        self._model = model
         self._weights = weights
-        self._configs = _detach_configs(twin)
+        self._configs = _detach_configs(model)
         self._bases = {name: c.base_model_name_or_path for name, c in self._configs.items()}
         self._embeddings: bool | str = has_grown or self._has_resized_vocabulary() or "auto"
         # Without a base model's name, PEFT does not ask the Hub about it on every save.
         for config in self._configs.values():
             config.base_model_name_or_path = None
-        self._is_attached = not is_peft_model(twin)  # by transformers, which saves only the active
-        self._active = list(twin.active_adapters() if self._is_attached else twin.active_adapters)
+        self._is_attached = not is_peft_model(model)  # by transformers, which saves only the active
+        self._active = list(model.active_adapters() if self._is_attached else model.active_adapters)
         self._folders = {name: name for name in self._configs}
         if self._is_attached:
             self._folders = {name: name for name in self._active} | {self._active[0]: "default"}
         self.prompted = [name for name, c in self._configs.items() if c.is_prompt_learning]
-        self._placeholders = twin.state_dict(keep_vars=True)
+        self._placeholders = model.state_dict(keep_vars=True)
         self.verbatim: dict[str, tuple[str, str]] = {}  # by key: a file, and the name in it
-        self.places: dict[str, tuple[str, str]] = {}  # likewise, also where the bytes differ
+        self.places: dict[str, tuple[str, str]] = {}  # as `verbatim`, even if the bytes differ
         # Of each file that holds only weights as they are: the weight under each of its names.
         self.contents: dict[str, dict[str, str]] = {}
         self.needed = self._find_needed()
@@ -63,10 +65,10 @@ class Adapters:
     def run_prompt_encoders(
         self, gathered: Mapping[str, Tensor], device: torch.device
     ) -> dict[str, dict[str, Tensor]]:
-        """In eval mode and on the twin, so that neither the RNG nor ZeRO's trace is disturbed."""
+        """Compute the prompts on the copy, in eval mode, so the RNG and ZeRO's trace stay put."""
         for info in self._weights:
             if info.name.startswith("prompt_encoder."):
-                put(self._twin, info, gathered[info.key].to(device))
+                put(self._model, info, gathered[info.key].to(device))
         with torch.autocast(device.type, enabled=False):
             return {name: self._tensors(name, gathered) for name in self.prompted}
 
@@ -76,7 +78,7 @@ class Adapters:
         prompts: Mapping[str, dict[str, Tensor]],
         elsewhere: Mapping[tuple[str, str], Tensor],
     ) -> Iterator[tuple[str, bytes]]:
-        """`elsewhere` are the tensors of other ranks' layers, by their `places`."""
+        """Yield each file. `elsewhere` has the tensors of other ranks' layers, by `places`."""
         for name, folder in self._folders.items():
             file = adapter_path(folder, ADAPTER_WEIGHTS)
             tensors = {key: tensor for (of, key), tensor in elsewhere.items() if of == file}
@@ -87,13 +89,13 @@ class Adapters:
 
     @cached_property
     def merge_recipe(self) -> Recipe:
-        return describe_merge(self._twin, self._active)
+        return describe_merge(self._model, self._active)
 
     @cached_property
     def _model_card(self) -> dict[str, bytes]:
         with suppress(OSError):  # no temporary folder, which is no reason to fail a save
             if not self._is_attached:
-                return files_written_by(self._twin.create_or_update_model_card)
+                return files_written_by(self._model.create_or_update_model_card)
         return {}
 
     def _tensors(self, adapter: str, gathered: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -105,11 +107,11 @@ class Adapters:
         return {name: to_host(tensor) for name, tensor in self._ask_peft(adapter, state).items()}
 
     def _ask_peft(self, adapter: str, state: dict[str, Tensor]) -> dict[str, Tensor]:
-        found = get_peft_model_state_dict(self._twin, state, adapter, False, self._embeddings)
+        found = get_peft_model_state_dict(self._model, state, adapter, False, self._embeddings)
         return {(PREFIX if self._is_attached else "") + name: t for name, t in found.items()}
 
     def _find_needed(self) -> set[str]:
-        """The keys of the weights that go into, or lead to, an adapter's file."""
+        """Return the keys of the weights that go into, or lead to, an adapter's file."""
         used: dict[int, tuple[Tensor, str, str]] = {}
         names = {id(tensor): name for name, tensor in self._placeholders.items()}
         for adapter, folder in self._folders.items():
@@ -140,7 +142,7 @@ class Adapters:
         }
 
     def _has_resized_vocabulary(self) -> bool:
-        config: Any = getattr(self._twin, "config", None)
+        config: Any = getattr(self._model, "config", None)
         base = next(iter(self._bases.values()))
         if not base or not getattr(config, "vocab_size", None):
             return False
@@ -151,7 +153,7 @@ class Adapters:
         return bool(original.vocab_size != config.vocab_size)
 
     def _config_file(self, adapter: str) -> bytes:
-        config, base = self._configs[adapter], base_of(self._twin)
+        config, base = self._configs[adapter], base_of(self._model)
         fields = config.to_dict() | {"base_model_name_or_path": self._bases[adapter]}
         if not self._is_attached:
             fields["inference_mode"] = True
@@ -167,14 +169,15 @@ class Adapters:
         return json.dumps(fields, indent=2, sort_keys=True, default=sorted).encode()
 
 
-def describe_merge(twin: Any, active: list[str]) -> Recipe:
-    for config in (twin.peft_config[name] for name in active):
+def describe_merge(model: Any, active: list[str]) -> Recipe:
+    """Read from PEFT's layers what `export.merge` needs in order to fold the adapters in."""
+    for config in (model.peft_config[name] for name in active):
         if config.peft_type not in ("LORA", "TRAINABLE_TOKENS"):
             return Recipe(unmergeable=f"{config.peft_type.value} is not LoRA")
         if getattr(config, "layer_replication", None):
             return Recipe(unmergeable="LoRA with layer_replication is not supported")
     folds: dict[str, list[Fold]] = {}
-    for name, layer in tuner_layers(twin.named_modules()):
+    for name, layer in tuner_layers(model.named_modules()):
         for adapter in (each for each in active if each not in layer.merged_adapters):
             if isinstance(layer, TrainableTokensLayer):
                 if rows := layer.token_indices.get(adapter):
@@ -208,22 +211,22 @@ def _fold(layer: Any, adapter: str) -> Fold:
     return Fold(adapter, scale, is_transposed, layer.parameter_name)
 
 
-def load_adapter(twin: Any, adapter: str, stored: Mapping[str, Readable]) -> dict[str, Readable]:
-    """By the model's names. It uses up the twin."""
-    return trace(partial(_as_loaded, _recording(twin), adapter), stored)
+def load_adapter(model: Any, adapter: str, stored: Mapping[str, Readable]) -> dict[str, Readable]:
+    """Give an adapter file's tensors the model's names. The copy `model` cannot be used again."""
+    return trace(partial(_as_loaded, _recording(model), adapter), stored)
 
 
-def required_names(twin: Any, adapter: str) -> set[str]:
-    """The model's names that an adapter's file must fill. It uses up the twin."""
-    twin, state = _recording(twin), twin.state_dict()
-    if twin.peft_config[adapter].is_prompt_learning:
+def required_names(model: Any, adapter: str) -> set[str]:
+    """Return the names that an adapter's file must fill. The copy `model` cannot be used again."""
+    model, state = _recording(model), model.state_dict()
+    if model.peft_config[adapter].is_prompt_learning:
         return {name for name in state if name.startswith(f"prompt_encoder.{adapter}.")}
-    saved = get_peft_model_state_dict(twin, state, adapter, save_embedding_layers=False)
-    return set(_as_loaded(twin, adapter, saved))
+    saved = get_peft_model_state_dict(model, state, adapter, save_embedding_layers=False)
+    return set(_as_loaded(model, adapter, saved))
 
 
 def other_settings(config: Any, saved: Mapping[str, Any]) -> list[str]:
-    """Settings that change what the same weights compute."""
+    """Describe the differences in settings that change what the same weights compute."""
     return [
         f"{name} ({saved[name]} saved, {value} here)"
         for name, value in config.to_dict().items()
@@ -237,35 +240,35 @@ def changes_the_base(*initialisations: object) -> bool:
     return any(str(each).lower().startswith(_CHANGES_THE_BASE) for each in initialisations)
 
 
-def _detach_configs(twin: Any) -> dict[str, Any]:
+def _detach_configs(model: Any) -> dict[str, Any]:
     """Give the copy PEFT configs of its own, so that a change does not reach the live model."""
-    configs: dict[str, Any] = copy.deepcopy(twin.peft_config)
-    for module in twin.modules():
+    configs: dict[str, Any] = copy.deepcopy(model.peft_config)
+    for module in model.modules():
         for attribute in vars(module).keys() & {"peft_config", "_peft_config"}:
             vars(module)[attribute] = configs
     return configs
 
 
-def _recording(twin: Any) -> Any:
-    """Its `load_state_dict` only notes what it is given."""
-    _detach_configs(twin)
-    twin._taken = {}
-    for prefix, module in twin.named_modules():
-        vars(module)["load_state_dict"] = partial(_note, twin._taken, prefix and f"{prefix}.")
-    return twin
+def _recording(model: Any) -> Any:
+    """Have each module's `load_state_dict` only note what it is given, in `model._taken`."""
+    _detach_configs(model)
+    model._taken = {}
+    for prefix, module in model.named_modules():
+        vars(module)["load_state_dict"] = partial(_note, model._taken, prefix and f"{prefix}.")
+    return model
 
 
 def _note(taken: dict[str, Tensor], prefix: str, state: Mapping[str, Tensor], **_: Any) -> None:
     taken.update({prefix + name: tensor for name, tensor in state.items()})
 
 
-def _as_loaded(twin: Any, adapter: str, given: dict[str, Tensor]) -> dict[str, Tensor]:
-    if not is_peft_model(twin):
+def _as_loaded(model: Any, adapter: str, given: dict[str, Tensor]) -> dict[str, Tensor]:
+    if not is_peft_model(model):
         given = {name.removeprefix(PREFIX): tensor for name, tensor in given.items()}
-    twin._taken.clear()
+    model._taken.clear()
     with warnings.catch_warnings(action="ignore"):
-        set_peft_model_state_dict(twin, given, adapter)
+        set_peft_model_state_dict(model, given, adapter)
     # A prompt is offered to the whole model first, and then to its encoder.
-    wanted = twin.state_dict()
-    placed = {id(tensor) for name, tensor in twin._taken.items() if name in wanted}
-    return {n: t for n, t in twin._taken.items() if n in wanted or id(t) not in placed}
+    wanted = model.state_dict()
+    placed = {id(tensor) for name, tensor in model._taken.items() if name in wanted}
+    return {n: t for n, t in model._taken.items() if n in wanted or id(t) not in placed}

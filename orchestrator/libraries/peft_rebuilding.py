@@ -1,4 +1,4 @@
-"""Like `libraries.rebuilding`, for the state dict of a model with adapters."""
+"""Adds PEFT adapters to a model that was rebuilt on the meta device, to save or load them."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -10,7 +10,7 @@ import torch
 
 from orchestrator.errors import CheckpointError, describe, format_names
 from orchestrator.libraries.hf_names import ADAPTER_WEIGHTS, GENERATION_CONFIG, base_names
-from orchestrator.libraries.meta_copy import make_meta_twin
+from orchestrator.libraries.meta_copy import make_meta_copy
 from orchestrator.libraries.model_files import recipe_of
 from orchestrator.libraries.peft import Adapters, changes_the_base, load_adapter
 from orchestrator.libraries.rebuilding import Rebuilt, quietly_on_meta, rebuild
@@ -38,22 +38,22 @@ _INITIALISING = {
 def describe_adapters(
     base: Rebuilt, tensors: Mapping[str, Readable], configs: Mapping[str, dict[str, Any]]
 ) -> dict[str, bytes]:
-    """The recipe, and the files that it cannot stand for. The first adapter is the active one."""
+    """Return the recipe, and the files that it cannot stand for. The first adapter is active."""
     active = [next(iter(configs))]
     sources = base_names(tensors, active)
-    has_grown = _grow_vocabulary(base.twin, {name: tensors[s] for name, s in sources.items()})
-    recipe, files = recipe_of(base.library, base.twin, None), base.small_files(has_grown)
-    frozen = base.twin.state_dict().keys() - sources.keys() - recipe.tied.keys()
+    has_grown = _grow_vocabulary(base.model, {name: tensors[s] for name, s in sources.items()})
+    recipe, files = recipe_of(base.library, base.model, None), base.small_files(has_grown)
+    frozen = base.model.state_dict().keys() - sources.keys() - recipe.tied.keys()
     is_wrapped = any(name.startswith(("base_model.", "prompt_encoder.")) for name in tensors)
-    twin = _adapt(base.twin, configs, is_wrapped)
-    wanted = twin.state_dict(keep_vars=True)
+    model = _adapt(base.model, configs, is_wrapped)
+    wanted = model.state_dict(keep_vars=True)
     if odd := [n for n, t in tensors.items() if n not in wanted or wanted[n].shape != t.shape]:
         raise CheckpointError(
             f"the model of its configs does not have {format_names(odd)} as saved"
         )
 
     infos = [_info(name, tensors.get(name), tensor) for name, tensor in wanted.items()]
-    adapters = Adapters(make_meta_twin(twin, infos), infos, has_grown)
+    adapters = Adapters(make_meta_copy(model, infos), infos, has_grown)
     contents = {
         path: {name: source for name, source in names.items() if source in tensors}
         for path, names in adapters.contents.items()
@@ -84,16 +84,16 @@ def attach_adapter(
     adapter_config: dict[str, Any],
     adapter: Mapping[str, Readable],
 ) -> dict[str, Readable]:
-    """From two folders, the state dict of the model that `PeftModel.from_pretrained` makes."""
+    """Return the state dict that `PeftModel.from_pretrained` makes of a base and an adapter."""
     if changes_the_base(adapter_config.get("init_lora_weights")):
         raise CheckpointError("the adapter's initialisation changes the base; use PEFT's own merge")
     rebuilt = rebuild(config_file, base, may_be_on_disk=True)
     rebuilt.check_fits()
     loaded = rebuilt.load(base)
-    twin = _adapt(rebuilt.twin, {"default": adapter_config}, is_wrapped=True)
-    sources = base_names(live := twin.state_dict(keep_vars=True), ["default"])
+    model = _adapt(rebuilt.model, {"default": adapter_config}, is_wrapped=True)
+    sources = base_names(live := model.state_dict(keep_vars=True), ["default"])
     try:
-        own = load_adapter(twin, "default", adapter)
+        own = load_adapter(model, "default", adapter)
     except (KeyError, ValueError, RuntimeError) as error:
         raise CheckpointError(f"PEFT cannot load the adapter ({describe(error)[:300]})") from None
     # The adapter's file has a tie under one name. A grown vocabulary is that of both.
@@ -108,11 +108,11 @@ def _info(name: str, stored: Readable | None, placeholder: torch.Tensor) -> Tens
     return TensorInfo(f"/{name}", role, dtype, tuple(placeholder.shape), dtype)
 
 
-def _grow_vocabulary(twin: Any, tensors: Mapping[str, Readable]) -> bool:
+def _grow_vocabulary(model: Any, tensors: Mapping[str, Readable]) -> bool:
     table: Any = None
     with suppress(AttributeError, NotImplementedError):  # it reads no tokens
-        table = twin.get_input_embeddings()
-    for name, module in twin.named_modules():
+        table = model.get_input_embeddings()
+    for name, module in model.named_modules():
         stored = tensors.get(f"{name}.weight")
         if (
             module is table
@@ -121,13 +121,13 @@ def _grow_vocabulary(twin: Any, tensors: Mapping[str, Readable]) -> bool:
             and stored.shape[0] != module.weight.shape[0]
         ):
             with quietly_on_meta():
-                twin.resize_token_embeddings(stored.shape[0], mean_resizing=False)
+                model.resize_token_embeddings(stored.shape[0], mean_resizing=False)
             return True
     return False
 
 
 def _adapt(base: Any, configs: Mapping[str, dict[str, Any]], is_wrapped: bool) -> Any:
-    twin = base
+    model = base
     try:
         for index, (name, saved) in enumerate(configs.items()):
             if saved["peft_type"] == "XLORA":
@@ -141,16 +141,16 @@ def _adapt(base: Any, configs: Mapping[str, dict[str, Any]], is_wrapped: bool) -
             base.name_or_path = config.base_model_name_or_path  # PEFT takes the name from there
             with quietly_on_meta():
                 if not is_wrapped:
-                    twin.add_adapter(config, name)
+                    model.add_adapter(config, name)
                 elif index:
-                    twin.add_adapter(name, config)
+                    model.add_adapter(name, config)
                 else:
-                    twin = peft.get_peft_model(base, config, name)
+                    model = peft.get_peft_model(base, config, name)
     except Exception as error:
         raise CheckpointError(
             f"PEFT cannot rebuild its adapter ({describe(error)[:300]})"
         ) from None
-    tokens = vars(twin).get("prompt_tokens", {})  # they were counted on `meta` too
+    tokens = vars(model).get("prompt_tokens", {})  # they were counted on `meta` too
     tokens.update({name: torch.arange(len(each)) for name, each in tokens.items()})
-    twin.set_adapter(next(iter(configs)))
-    return twin
+    model.set_adapter(next(iter(configs)))
+    return model

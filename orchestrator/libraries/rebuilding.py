@@ -36,16 +36,16 @@ class Rebuilt:
     def __init__(
         self,
         library: Library,
-        twin: Any,
+        model: Any,
         config_file: bytes,
         stored: Mapping[str, Named],
         is_on_disk: bool,
     ) -> None:
-        self.library, self.twin, self.config_file = library, twin, config_file
+        self.library, self.model, self.config_file = library, model, config_file
         self.config: dict[str, Any] = json.loads(config_file)
         self.is_on_disk = is_on_disk  # whether the tensors have the names of `save_pretrained`
-        wanted = twin.state_dict()
-        loaded, optional = library.load(twin, stored, is_on_disk)
+        wanted = model.state_dict()
+        loaded, optional = library.load(model, stored, is_on_disk)
         self.missing: set[str] = wanted.keys() - loaded.keys() - optional
         self.extra: set[str] = loaded.keys() - wanted.keys()
         found = {name: loaded[name] for name in wanted if name in loaded}
@@ -69,24 +69,24 @@ class Rebuilt:
             faults.append(f"of another shape: {format_list(self.wrong_shape, 4)}")
         if faults:
             raise CheckpointError(
-                f"the tensors do not fit {type(self.twin).__name__}; {'; '.join(faults)}. A shard "
+                f"the tensors do not fit {type(self.model).__name__}; {'; '.join(faults)}. A shard "
                 "may be missing, or the config is another model's"
             )
 
     def load(self, tensors: Mapping[str, Readable]) -> dict[str, Readable]:
-        """Under the twin's names."""
-        return dict(self.library.load(self.twin, tensors, self.is_on_disk).tensors)
+        """Give stored tensors the model's names."""
+        return dict(self.library.load(self.model, tensors, self.is_on_disk).tensors)
 
     def recipe(self, tensors: Mapping[str, Readable]) -> Recipe:
         if not self.is_on_disk:
-            recipe = recipe_of(self.library, self.twin, tensors)
+            recipe = recipe_of(self.library, self.model, tensors)
         else:
-            kept = {d: self.library.uncast(self.twin, list(self.sources), d) for d in NARROW}
+            kept = {d: self.library.uncast(self.model, list(self.sources), d) for d in NARROW}
             uncast = {d: [s for name in kept[d] for s in self.sources[name]] for d in NARROW}
             recipe = Recipe(uncast=uncast)
             # transformers also loads the names that it has in memory, but writes others.
-            if set(tensors) <= self.twin.state_dict().keys():
-                in_memory = recipe_of(self.library, self.twin, tensors)
+            if set(tensors) <= self.model.state_dict().keys():
+                in_memory = recipe_of(self.library, self.model, tensors)
                 recipe = in_memory if in_memory.converted.keys() - tensors.keys() else recipe
         scales = sorted(self.extra) if "quantization_config" in self.config else []
         return replace(
@@ -94,8 +94,8 @@ class Rebuilt:
         )
 
     def small_files(self, has_changed: bool = False) -> dict[str, bytes]:
-        """A config that `save_pretrained` has written stays as it is."""
-        files = dict(self.library.small_files(self.twin, self.library.freeze(self.twin)))
+        """Return the configs. One that `save_pretrained` has written stays as it is."""
+        files = dict(self.library.small_files(self.model, self.library.freeze(self.model)))
         if not has_changed and (self.config.get("architectures") or "_class_name" in self.config):
             files[CONFIG] = self.config_file
         else:
@@ -105,7 +105,7 @@ class Rebuilt:
 
 
 def rebuild(config_file: bytes, tensors: Mapping[str, Readable], may_be_on_disk: bool) -> Rebuilt:
-    """The model that fits best. With `may_be_on_disk`, that reading of the names prevails."""
+    """Build the model that fits best. `may_be_on_disk` says which form of names to try first."""
     named = {name: Named(name, tensor.dtype, tensor.shape) for name, tensor in tensors.items()}
     best, failure = None, "it names no model"
     try:
@@ -115,12 +115,12 @@ def rebuild(config_file: bytes, tensors: Mapping[str, Readable], may_be_on_disk:
         library = library_named("diffusers" if "_class_name" in config else "transformers")
         for build in library.candidates(config):
             try:
-                twin = _build(build, named)
+                model = _build(build, named)
             except Exception as error:
                 failure = describe(error)
                 continue
             for is_on_disk in (may_be_on_disk, not may_be_on_disk):
-                found = Rebuilt(library, twin, config_file, named, is_on_disk)
+                found = Rebuilt(library, model, config_file, named, is_on_disk)
                 best = found if best is None or found.misfits < best.misfits else best
                 if not best.misfits:
                     return best
@@ -134,7 +134,7 @@ def rebuild(config_file: bytes, tensors: Mapping[str, Readable], may_be_on_disk:
 
 
 def base_config(name_or_path: object) -> bytes | None:
-    """From a folder here, or from the cache of the Hub."""
+    """Read a model's config from a local folder or the Hub's cache, if it is there."""
     from transformers.utils import cached_file
 
     with suppress(OSError, ValueError, TypeError):
@@ -144,7 +144,7 @@ def base_config(name_or_path: object) -> bytes | None:
 
 @contextmanager
 def offline() -> Iterator[None]:
-    """A config can name a backbone, an adapter or a kernel on the Hub."""
+    """Forbid downloads, since a config can name a backbone, an adapter or a kernel on the Hub."""
     before, hub.HF_HUB_OFFLINE = hub.HF_HUB_OFFLINE, True
     try:
         yield
@@ -170,6 +170,6 @@ def quietly_on_meta() -> Iterator[None]:
 
 def _build(build: Callable[[], Any], named: Mapping[str, Named]) -> Any:
     with quietly_on_meta():
-        twin = build()
+        model = build()
     floats = [tensor.dtype for tensor in named.values() if tensor.dtype in dtypes.CASTABLE]
-    return nn.Module.to(twin, torch_dtype(floats[0])) if floats else twin
+    return nn.Module.to(model, torch_dtype(floats[0])) if floats else model

@@ -24,7 +24,7 @@ class Fold(NamedTuple):
 
 @dataclass(frozen=True)
 class Recipe:
-    """Tensors go by the names of the base model's state dict. docs/format.md has the fields."""
+    """How to make a model's folder from its base's state dict. docs/format.md has the fields."""
 
     weights_file: str | None = None
     tied: dict[str, str] = field(default_factory=dict)  # the owner of each alias
@@ -45,9 +45,9 @@ class Recipe:
         return json.dumps({k: v for k, v in vars(self).items() if v != usual[k]}).encode()
 
     @classmethod
-    def decode(cls, document: dict[str, Any]) -> "Recipe":
-        known = {each.name: document[each.name] for each in fields(cls) if each.name in document}
-        for name, cuts in document.get("disk_names", {}).items():  # format 1
+    def decode(cls, saved: dict[str, Any]) -> "Recipe":
+        known = {each.name: saved[each.name] for each in fields(cls) if each.name in saved}
+        for name, cuts in saved.get("disk_names", {}).items():  # format 1
             for disk_name, *place in cuts:
                 known.setdefault("converted", {})[disk_name] = ["part", name, *place]
         if "folds" in known:
@@ -55,7 +55,7 @@ class Recipe:
         return cls(**known)
 
     def with_merge(self, stages: Sequence["Recipe"]) -> "Recipe":
-        """With what each stage of a pipeline knows about its own layers' adapters."""
+        """Add what each stage of a pipeline knows about merging its own layers' adapters."""
         if refusing := [stage for stage in stages if stage.folds is None]:
             return replace(self, unmergeable=refusing[0].unmergeable)
         folds = {layer: each for stage in stages for layer, each in (stage.folds or {}).items()}

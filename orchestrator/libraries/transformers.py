@@ -36,12 +36,12 @@ def freeze(model: Any) -> tuple[Any, Any]:
     return copy.deepcopy((model.config, generation))
 
 
-def small_files(twin: Any, frozen: tuple[Any, Any]) -> Iterator[tuple[str, bytes]]:
-    """Not by the configs' `save_pretrained`, which would fail a save over a doubtful setting."""
+def small_files(model: Any, frozen: tuple[Any, Any]) -> Iterator[tuple[str, bytes]]:
+    """Yield the configs, but not by their `save_pretrained`, which fails on a doubtful setting."""
     config, generation = frozen
-    config.architectures, config.dtype = [type(twin).__name__], twin.dtype
+    config.architectures, config.dtype = [type(model).__name__], model.dtype
     vars(config).pop("transformers_weights", None)
-    for custom in (each for each in (twin, config) if each._auto_class):
+    for custom in (each for each in (model, config) if each._auto_class):
         with suppress(OSError):  # the code may have been deleted since it was imported
             yield from files_written_by(partial(custom_object_save, custom, config=config)).items()
     yield CONFIG, config.to_json_string().encode()
@@ -50,11 +50,11 @@ def small_files(twin: Any, frozen: tuple[Any, Any]) -> Iterator[tuple[str, bytes
         yield GENERATION_CONFIG, generation.to_json_string().encode()
 
 
-def describe(twin: Any, tensors: Mapping[str, Readable]) -> Recipe:
-    ignored = sorted(tensors.keys() & set(twin._keys_to_ignore_on_save or ()))
+def describe(model: Any, tensors: Mapping[str, Readable]) -> Recipe:
+    ignored = sorted(tensors.keys() & set(model._keys_to_ignore_on_save or ()))
     named = {n: Named(n, t.dtype, t.shape) for n, t in tensors.items()}
     wanted = {name: tensor for name, tensor in named.items() if name not in ignored}
-    on_disk = trace(partial(conversions.revert_weight_conversion, twin), wanted)
+    on_disk = trace(partial(conversions.revert_weight_conversion, model), wanted)
     # One that takes arithmetic stays as it is in memory, which transformers loads as well.
     kept = set[str]().union(*(t.needs for t in on_disk.values() if isinstance(t, Computed)))
     converted = {
@@ -67,7 +67,7 @@ def describe(twin: Any, tensors: Mapping[str, Readable]) -> Recipe:
     note = f"only transformers can convert these, so they are as in memory: {format_names(kept)}"
     return Recipe(
         tied={
-            alias: owner for alias, owner in _ties(twin).items() if {alias, owner} <= named.keys()
+            alias: owner for alias, owner in _ties(model).items() if {alias, owner} <= named.keys()
         },
         ignored=ignored,
         converted=converted,
@@ -75,16 +75,16 @@ def describe(twin: Any, tensors: Mapping[str, Readable]) -> Recipe:
     )
 
 
-def uncast(twin: Any, names: list[str], dtype: str) -> list[str]:
-    if not (plan := twin._get_dtype_plan(torch_dtype(dtype))):
+def uncast(model: Any, names: list[str], dtype: str) -> list[str]:
+    if not (plan := model._get_dtype_plan(torch_dtype(dtype))):
         return []
     pattern, *_ = conversions.build_glob_alternation(list(plan))
     return [name for name in names if pattern.search(name)]
 
 
-def load(twin: Any, stored: Mapping[str, Readable], is_on_disk: bool) -> Loaded:
-    wanted = twin.state_dict()
-    transforms = get_model_conversion_mapping(twin) if is_on_disk else []
+def load(model: Any, stored: Mapping[str, Readable], is_on_disk: bool) -> Loaded:
+    wanted = model.state_dict()
+    transforms = get_model_conversion_mapping(model) if is_on_disk else []
     renamings = [each for each in transforms if isinstance(each, conversions.WeightRenaming)]
     converters = [each for each in transforms if isinstance(each, conversions.WeightConverter)]
     tensors: dict[str, Readable] = {}
@@ -92,7 +92,7 @@ def load(twin: Any, stored: Mapping[str, Readable], is_on_disk: bool) -> Loaded:
     groups: dict[str, dict[str, str]] = defaultdict(dict)  # by target: each key and its pattern
     for key in sorted(stored, key=conversions.dot_natural_key):
         name, pattern = conversions.rename_source_key(
-            key, renamings, converters, twin.base_model_prefix, wanted
+            key, renamings, converters, model.base_model_prefix, wanted
         )
         if name not in wanted and key in wanted:
             name, pattern = key, None
@@ -104,19 +104,19 @@ def load(twin: Any, stored: Mapping[str, Readable], is_on_disk: bool) -> Loaded:
             tensors[name] = stored[key]
     by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
     for name, group in groups.items():
-        convert = partial(_convert, twin, by_pattern[next(iter(group.values()))], name, group)
+        convert = partial(_convert, model, by_pattern[next(iter(group.values()))], name, group)
         tensors |= trace(convert, {key: stored[key] for key in group})
 
-    ties = _ties(twin)
+    ties = _ties(model)
     for alias, owner in ties.items():
         if alias in tensors:
             tensors.setdefault(owner, tensors[alias])
     tensors = {alias: tensors[owner] for alias, owner in ties.items() if owner in tensors} | tensors
     missing = wanted.keys() - tensors.keys()
     report = SimpleNamespace(missing_keys=set(missing), unexpected_keys=set(unexpected.values()))
-    twin._adjust_missing_and_unexpected_keys(report)
+    model._adjust_missing_and_unexpected_keys(report)
     left = {key: stored[key] for key, name in unexpected.items() if name in report.unexpected_keys}
-    optional = (missing - report.missing_keys) | set(twin._keys_to_ignore_on_save or ())
+    optional = (missing - report.missing_keys) | set(model._keys_to_ignore_on_save or ())
     return Loaded(left | tensors, optional)
 
 
@@ -136,7 +136,7 @@ def candidates(config: dict[str, Any]) -> Iterator[Any]:
 
 
 def with_initial_buffers(model: Any, module: Any) -> Any:
-    """A copy of one of its modules with buffers alone, filled as `from_pretrained` fills them."""
+    """Copy a module of `model` with only its buffers, filled as `from_pretrained` fills them."""
     alone = object.__new__(type(module))
     vars(alone).update({k: v for k, v in vars(module).items() if not isinstance(v, Tensor)})
     buffers = {name: b.detach().clone() for name, b in module._buffers.items() if b is not None}
@@ -146,20 +146,20 @@ def with_initial_buffers(model: Any, module: Any) -> Any:
     return alone
 
 
-def _ties(twin: Any) -> dict[str, str]:
-    """As the config now has them."""
+def _ties(model: Any) -> dict[str, str]:
+    """Map each tied weight to its owner, by the config as it is now."""
     with suppress(ValueError):  # a pipeline stage may lack one end
-        return dict(twin.get_expanded_tied_weights_keys(all_submodels=True))
-    return dict(twin.all_tied_weights_keys)
+        return dict(model.get_expanded_tied_weights_keys(all_submodels=True))
+    return dict(model.all_tied_weights_keys)
 
 
 def _convert(
-    twin: Any, converter: Any, name: str, group: dict[str, str], given: dict[str, Tensor]
+    model: Any, converter: Any, name: str, group: dict[str, str], given: dict[str, Tensor]
 ) -> dict[str, Tensor]:
     converter = copy.deepcopy(converter)
     for key, pattern in group.items():
         converter.add_tensor(name, key, pattern, given[key])
-    results = converter.convert(name, model=twin, config=twin.config)
+    results = converter.convert(name, model=model, config=model.config)
     return {key: value[0] if isinstance(value, list) else value for key, value in results.items()}
 
 

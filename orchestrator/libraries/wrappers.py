@@ -54,7 +54,7 @@ _KNOWN_CODE = (
 
 
 def is_a(value: object, module: str, name: str) -> bool:
-    """`isinstance` for optional libraries: if one is not imported, none of its objects exist."""
+    """Test for a class of an optional library, without importing that library."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
@@ -77,12 +77,12 @@ def _wrapped_attribute(kind: type) -> str | None:
 
 
 def plain_class(module: nn.Module) -> type:
-    """FSDP2 swaps in a subclass."""
+    """Return the module's class from before an engine, such as FSDP2, swapped in a subclass."""
     return next(k for k in type(module).__mro__ if not k.__module__.startswith(ENGINE_CODE))
 
 
 def inner_optimizer(optimizer: Any) -> Any:
-    """Itself, unless it deals the parameters out among the ranks, each with an optimizer."""
+    """Return this rank's optimizer within a ZeroRedundancyOptimizer, or else `optimizer`."""
     if not is_a(optimizer, "torch.distributed.optim", "ZeroRedundancyOptimizer"):
         return optimizer
     if optimizer._overlap_with_ddp:
@@ -99,7 +99,7 @@ def is_users_hook(hook: Any) -> bool:
 
 
 def walk(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """Each plain module with the prefix of its tensors' names, once for each way to reach it."""
+    """Yield each plain module with the prefix of its tensors' names, once for each path to it."""
     module = unwrap(module)
     yield prefix, module
     for name, child in module._modules.items():
@@ -118,6 +118,7 @@ def has_hooks(module: nn.Module) -> bool:
 
 
 def has_own_rules(module: nn.Module) -> bool:
+    """Whether hooks or overridden methods change how the module makes or loads its state dict."""
     is_patched = not vars(module).keys().isdisjoint(_METHODS)
     return _overrides(cast(type, type(module))) or is_patched or has_hooks(module)
 

@@ -10,7 +10,7 @@ from orchestrator.lightning.internals import are_whole, module_of
 
 
 def of_kind(trainer: Any, *names: str) -> list[Any]:
-    """Lightning 2.5 has no `WeightAveraging`."""
+    """Return the callbacks of these classes. Lightning 2.5 lacks `WeightAveraging`."""
     kinds = tuple(getattr(module_of(trainer, "callbacks"), name, ()) for name in names)
     return [each for each in trainer.callbacks if isinstance(each, kinds)]
 
@@ -29,7 +29,7 @@ def changes_structure(trainer: Any) -> bool:
 
 
 def rebuild_structure(trainer: Any, saved: dict[str, Any]) -> None:
-    """Adds the parameter groups and the pruning masks, which a restore must find in place."""
+    """Add the parameter groups and the pruning masks, which a restore must find in place."""
     for epoch in range(saved["loops"]["fit_loop"]["epoch_progress"]["total"]["started"]):
         for callback in of_kind(trainer, "BaseFinetuning"):
             for optimizer in trainer.optimizers:
@@ -61,12 +61,12 @@ def _state_of_pruning(trainer: Any, pruning: Any) -> dict[str, Any]:
 
 
 def _first_layers(pruning: Any) -> list[Any]:
-    """As they were initialised, for the lottery ticket hypothesis."""
+    """Return the layers as initialised, which the lottery ticket hypothesis goes back to."""
     return [each["data"] for each in (pruning._original_layers or {}).values()]
 
 
 def restart_swa(trainer: Any) -> None:
-    """SWA sets its scheduler up at an epoch's start, and thereby moves the learning rates."""
+    """Have SWA set its scheduler up, as at an epoch's start, but keep the restored rates."""
     for swa in of_kind(trainer, "StochasticWeightAveraging"):
         if swa._scheduler_state and swa.swa_start <= trainer.current_epoch <= swa.swa_end:
             groups = trainer.optimizers[0].param_groups
@@ -77,7 +77,7 @@ def restart_swa(trainer: Any) -> None:
 
 
 def drop_swa_functions(trainer: Any, checkpoint: dict[str, Any]) -> None:
-    """In torch 2.9, the state of `SWALR` has a function, which its constructor sets as well."""
+    """Drop the function that torch 2.9 has in the state of `SWALR`. Its constructor sets it."""
     keys = (swa.state_key for swa in of_kind(trainer, "StochasticWeightAveraging"))
     own = (checkpoint["callbacks"][key]["scheduler_state"] or {} for key in keys)
     for state in (*own, *checkpoint["lr_schedulers"]):
@@ -85,7 +85,7 @@ def drop_swa_functions(trainer: Any, checkpoint: dict[str, Any]) -> None:
 
 
 def swa_weights(trainer: Any) -> dict[str, Any]:
-    """After the last epoch, the weights that SWA is about to give the module."""
+    """Return the weights that SWA is about to give the module, after its last epoch."""
     return {
         name: weight.detach()
         for swa in _swa_at_its_end(trainer)
@@ -94,12 +94,12 @@ def swa_weights(trainer: Any) -> dict[str, Any]:
 
 
 def finish(trainer: Any) -> None:
-    """Lightning skips `on_train_end` for a fit that is done, and these give the final weights."""
+    """Set the final weights, since Lightning skips `on_train_end` for a fit that was done."""
     for each in (*of_kind(trainer, "WeightAveraging", "ModelPruning"), *_swa_at_its_end(trainer)):
         each.on_train_end(trainer, trainer.lightning_module)
 
 
 def _swa_at_its_end(trainer: Any) -> list[Any]:
-    """With batch norm, SWA adds an epoch, which the module begins with the average."""
+    """Return the SWA callbacks whose last epoch has just ended. With batch norm, one follows."""
     found = of_kind(trainer, "StochasticWeightAveraging")
     return [each for each in found if trainer.current_epoch - 1 == each.swa_end]

@@ -50,18 +50,18 @@ class ManagedCheckpoint(Callback):
         self.stopped = False  # whether `fit` has returned early, because it was asked to stop
 
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
-        """Early, since `estimated_stepping_batches` starts the loader."""
+        """Watch the data from now on, since `estimated_stepping_batches` starts the loader."""
         if stage == "fit" and not trainer.fast_dev_run:
             check_internals(trainer)
             self._data = FitDataPosition(trainer.fit_loop, self._exact_data)
 
     def on_fit_start(self, trainer: Any, module: Any) -> None:
-        """No earlier, or the trial runs of a tuner would be saved."""
+        """Take over the fit loop. Any earlier, the trial runs of a tuner would be saved."""
         if not trainer.fast_dev_run:
             trainer.fit_loop.run = partial(self._run, trainer, self.__dict__.pop("_data"))
 
     def _run(self, trainer: Any, data: FitDataPosition) -> None:
-        """By now Lightning has loaded any `ckpt_path`, so the run's own checkpoints win."""
+        """Run the fit. Lightning has loaded any `ckpt_path`, so the run's own checkpoints win."""
         del trainer.fit_loop.run
         with _without_lightnings_sigterm(trainer):
             fit = Fit(trainer, data, self._path, self._options)
@@ -73,7 +73,7 @@ class ManagedCheckpoint(Callback):
 
 @contextmanager
 def _without_lightnings_sigterm(trainer: Any) -> Iterator[None]:
-    """Its handler starts a collective wherever the rank is, and ends the fit with no save."""
+    """Suspend Lightning's handler, which starts a collective anywhere and ends with no save."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -90,6 +90,8 @@ class _Stopped(BaseException):
 
 
 class Fit:
+    """One call of `Trainer.fit`, with its `Checkpointer`."""
+
     def __init__(
         self, trainer: Any, data: FitDataPosition, path: Any, options: dict[str, Any]
     ) -> None:
@@ -186,7 +188,7 @@ class Fit:
     def _train_batch(self, step: Callable[[Any], None], fetcher: Any) -> None:
         before, metrics = self._trainer.global_step, dict(self._trainer.callback_metrics)
         step(fetcher)
-        self._progress.gathered.add_to_logged()
+        self._progress.metrics.add_to_logged()
         if self._trainer.global_step != before:
             self._older_metrics = metrics
 
@@ -209,13 +211,13 @@ class Fit:
             self._is_save_owed = False
 
     def _deepspeed_accumulates(self) -> bool:
-        """Unlike Lightning, it carries gradients over an epoch's end, and no save can have them."""
+        """Whether DeepSpeed holds gradients, which no save can have. It may at an epoch's end."""
         engine = self._deepspeed
         return bool(engine and engine.micro_steps % engine.gradient_accumulation_steps())
 
     def _end_epoch(self, step: Callable[[], None]) -> None:
         step()
-        self._progress.gathered.end_epoch()
+        self._progress.metrics.end_epoch()
         trainer = self._trainer
         is_last = self._is_over() or trainer.current_epoch == trainer.max_epochs
         # Lightning also ends an epoch that `max_steps` has cut short. A resume goes on within it.

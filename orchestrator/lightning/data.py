@@ -13,7 +13,7 @@ from orchestrator import CheckpointError, ElasticSampler
 
 
 class FitDataPosition:
-    """It only watches, so that a fit draws the same random numbers with it as without."""
+    """Watches the loaders without drawing from them, so a fit sees the same random numbers."""
 
     def __init__(self, fit_loop: Any, is_exact: bool) -> None:
         self._loop, self._is_exact = fit_loop, is_exact
@@ -26,7 +26,7 @@ class FitDataPosition:
         self.mark("iter")
 
     def mark(self, moment: str) -> None:
-        """A loader draws its seeds at "iter", and its sampler at the first "next"."""
+        """Note the RNGs. A loader draws its seeds at "iter", its sampler at the first "next"."""
         version, words, gauss = random.getstate()
         self._marks[moment] = (
             (version, np.array(words, np.uint32), gauss),
@@ -48,11 +48,11 @@ class FitDataPosition:
         self.saved = state
 
     def reshard_state_dict(self, states: list[dict[str, Any]]) -> dict[str, Any]:
-        """A rank's random numbers and its loaders' states mean nothing to another rank."""
+        """Keep only the layouts, since random numbers and loaders' states are one rank's own."""
         return {"layouts": states[0].get("layouts")}
 
     def convert(self, batches: int, progress: dict[str, Any]) -> int:
-        """How many of today's batches hold the samples that were done in the saved epoch."""
+        """Return how many of today's batches hold the samples done in the saved epoch."""
         trainer, old, new = self._loop.trainer, self.saved.get("layouts") or [], self._layouts()
         before, now = progress["batches_per_epoch"], trainer.num_training_batches
         is_alike = (before, progress["world_size"]) == (now, trainer.world_size)
@@ -90,7 +90,7 @@ class FitDataPosition:
         return list(self._loop._combined_loader.flattened)
 
     def go_to(self, batches: int) -> None:
-        """Within the current epoch, or with 0, to the end of the last."""
+        """Skip `batches` of the current epoch. With 0, go to the end of the last epoch."""
         fetcher, self._marks = self._loop._data_fetcher, self.saved.get("marks", self._marks)
         if states := self.saved.get("loaders"):
             self._loop._combined_loader._load_state_dicts(states)
@@ -127,7 +127,7 @@ class FitDataPosition:
 
 
 def _layout_of(loader: Any, ranks: int) -> list[Any]:
-    """What fixes the order of its samples, and how many all ranks take for a batch, if known.
+    """Return what fixes a loader's order, and how many samples all ranks take a batch, if known.
 
     A `DistributedSampler` deals one order out in turn, so any number of ranks take a prefix of it.
     """

@@ -53,7 +53,7 @@ def check_internals(trainer: Any) -> None:
 
 
 def are_whole(trainer: Any) -> bool:
-    """Sharded weights and optimizers would have to be gathered, so hooks do not see those."""
+    """Whether the weights are unsharded. Hooks never see sharded ones, which need gathering."""
     wrapped = trainer.strategy.model
     return wrapped is trainer.lightning_module or isinstance(wrapped, DistributedDataParallel)
 

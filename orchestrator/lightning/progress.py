@@ -25,13 +25,13 @@ _ONE = "<the module's weight> "
 class FitProgress(MainRankState):
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
-        self.gathered = Gathered(trainer)
+        self.metrics = EpochMetrics(trainer)
         self.saved: dict[str, Any] | None = None
         self._saving: dict[str, Any] | None = None
 
     @contextmanager
     def with_final_weights(self) -> Iterator[bool]:
-        """For a save, gives the module the weights that Lightning's `state_dict` would have.
+        """For a save, give the module the weights that Lightning's `state_dict` would have.
 
         Whoever reads the checkpoint's model then gets those. Yields whether they are other ones.
         """
@@ -80,7 +80,7 @@ class FitProgress(MainRankState):
         if module.hparams:  # they may be objects of any kind, and the resumed module has them
             checkpoint.pop(module.CHECKPOINT_HYPER_PARAMS_KEY, None)
         return {key: _with_names(entry, live) for key, entry in checkpoint.items()} | {
-            "gathered": self.gathered.state_dict(),
+            "gathered": self.metrics.state_dict(),
             "pruning": builtin_callbacks.pruning_state(trainer),
         }
 
@@ -88,7 +88,7 @@ class FitProgress(MainRankState):
         self.saved = state
 
     def hand_over(self, saved: dict[str, Any], unrestored: list[Any]) -> None:
-        """Once the weights are back. `unrestored` has the optimizers' states from before that."""
+        """Give Lightning its state, after the restore. `unrestored` has the optimizers' old one."""
         trainer = self._trainer
         connector = trainer._checkpoint_connector
         _exchange(trainer.lightning_module, saved)
@@ -102,14 +102,14 @@ class FitProgress(MainRankState):
         connector._loaded_checkpoint = {}
         trainer.callback_metrics.update(saved["callback_metrics"])
         if "gathered" in saved and saved["world_size"] == trainer.world_size:
-            self.gathered.load_state_dict(saved["gathered"])
+            self.metrics.load_state_dict(saved["gathered"])
         trainer.should_stop |= any(
             each.stopped_epoch > 0 or each.wait_count >= max(each.patience, 1)
             for each in trainer.early_stopping_callbacks
         )
 
     def _through_the_module(self, saved: dict[str, Any], unrestored: list[Any]) -> dict[str, Any]:
-        """Lightning's checkpoint, after the module's `on_load_checkpoint` has had its effect."""
+        """Return Lightning's checkpoint, after the module's `on_load_checkpoint` has run."""
         trainer, module = self._trainer, self._trainer.lightning_module
         elsewhere = _for_hook(trainer, "on_load_checkpoint")
         # Copies, since a hook may keep them.
@@ -129,7 +129,7 @@ class FitProgress(MainRankState):
         return checkpoint
 
     def place_loops(self, saved: dict[str, Any]) -> None:
-        """As if they had run there. Lightning's own restart repeats some hooks and skips some."""
+        """Set the loops' counters. Lightning's own restart repeats some hooks and skips some."""
         fit = self._trainer.fit_loop
         fit.load_state_dict(saved["loops"]["fit_loop"])
         epoch = fit.epoch_loop
@@ -138,7 +138,9 @@ class FitProgress(MainRankState):
             loop.on_iteration_done()
 
 
-class Gathered:
+class EpochMetrics:
+    """What has accumulated for the epoch's end: logged means, and the module's torchmetrics."""
+
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self._logged: dict[str, Any] = {}  # of the job before, until this one has logged them too
@@ -164,7 +166,7 @@ class Gathered:
                 setattr(metric, slot, tree_map_only(Tensor, to_device, value))
 
     def add_to_logged(self) -> None:
-        """After a batch, since Lightning sets a value up only when it is first logged."""
+        """Add the restored sums, once a batch has made Lightning set those values up."""
         for key in self._logged.keys() & self._results().keys():
             result, (value, count) = self._results()[key], self._logged.pop(key)
             value, meta = value.to(result.value.device), result.meta
@@ -187,7 +189,7 @@ class Gathered:
 
 
 def _for_hook(trainer: Any, hook: str) -> dict[str, Any]:
-    """The entries of Lightning's checkpoint that we keep elsewhere, if any hook may want them."""
+    """Return the entries of Lightning's checkpoint that we keep elsewhere, for hooks to see."""
     module = trainer.lightning_module
     is_overridden = module_of(trainer, "utilities.model_helpers").is_overridden
     entries: dict[str, Any] = {"state_dict": {}, "optimizer_states": []}
@@ -205,7 +207,7 @@ def whole_optimizers(trainer: Any) -> list[Any]:
 
 
 def _replaced_in(entry: Any, module: Any) -> list[str]:
-    """The weights for which a hook's `state_dict` has other values, such as their average.
+    """Return the weights for which a hook's `state_dict` has other values, such as their average.
 
     Frozen ones stay as they are, since a checkpoint may link them or leave them out.
     """
@@ -222,7 +224,7 @@ def _replaced_in(entry: Any, module: Any) -> list[str]:
 
 @torch.no_grad()
 def _exchange(module: Any, saved: dict[str, Any]) -> None:
-    """Swaps the replaced weights between the module and `saved`. A second call undoes it."""
+    """Swap the replaced weights between the module and `saved`. A second call undoes it."""
     if names := saved.get("exchanged"):
         live, entry = module.state_dict(), saved["state_dict"]
         saved["state_dict"] = entry | {name: live[name].to("cpu", copy=True) for name in names}
@@ -231,7 +233,7 @@ def _exchange(module: Any, saved: dict[str, Any]) -> None:
 
 
 def _with_names(entry: Any, live: dict[str, Any]) -> Any:
-    """An entry of the checkpoint, with names in place of the `live` weights."""
+    """Return an entry of the checkpoint with names in place of the `live` weights."""
     if not isinstance(entry, dict):
         return entry
     names = {id(value): _ONE + name for name, value in live.items() if isinstance(value, Tensor)}
@@ -243,7 +245,7 @@ def _with_names(entry: Any, live: dict[str, Any]) -> Any:
 
 
 def _with_weights(entry: Any, weights: dict[str, Any]) -> Any:
-    """Undoes `_with_names`."""
+    """Return an entry of the checkpoint with `weights` in place of their names."""
     if isinstance(entry, str) and entry == _ALL:
         return dict(weights)
     if not isinstance(entry, dict) or not any(map(_is_name, entry.values())):
@@ -252,7 +254,7 @@ def _with_weights(entry: Any, weights: dict[str, Any]) -> Any:
 
 
 def _left_as_they_were(entry: Any, weights: dict[str, Any]) -> list[str]:
-    """The weights that a saved `state_dict` has under their own names."""
+    """Return the weights that a saved `state_dict` has under their own names."""
     if isinstance(entry, str):
         return list(weights)
     return [key for key, value in entry.items() if _is_name(value) and value == _ONE + key]

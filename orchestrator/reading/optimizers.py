@@ -124,10 +124,10 @@ def as_in_memory(model: Model) -> Model:
             with offline():
                 rebuilt = rebuild(model.files[CONFIG](), model.tensors, may_be_on_disk=True)
             rebuilt.check_fits()
-            live, loaded = rebuilt.twin.state_dict(keep_vars=True), rebuilt.load(model.tensors)
+            live, loaded = rebuilt.model.state_dict(keep_vars=True), rebuilt.load(model.tensors)
             stored = {id(live[name]): loaded[name] for name in reversed(live) if name in loaded}
             tensors = {name: stored[id(t)] for name, t in live.items() if id(t) in stored}
-            buffers = frozenset(name for name, _ in rebuilt.twin.named_buffers())
+            buffers = frozenset(name for name, _ in rebuilt.model.named_buffers())
             return Model(tensors, buffers)
     return model
 

@@ -14,7 +14,7 @@ from orchestrator.libraries.hf_names import (
     base_name,
     base_names,
 )
-from orchestrator.libraries.meta_copy import make_base_twin, make_meta_twin
+from orchestrator.libraries.meta_copy import make_base_copy, make_meta_copy
 from orchestrator.libraries.owners import (
     Loaded,
     base_of,
@@ -53,7 +53,7 @@ def as_loaded(live: ModuleState, stored: Model, mismatches: Mismatches) -> Loade
     if not stored.file_name and not stored.tensors.keys() <= names:
         tensors = deepspeed.name_ties(live.engine.parts[0], stored.tensors)
         as_it_is = Loaded(megatron.unstack(live.engine.parts, tensors), set())
-    if stored.file_name and own_folder.can_rehearse(module) and not stored.tensors.keys() <= names:
+    if stored.file_name and own_folder.can_dry_run(module) and not stored.tensors.keys() <= names:
         return _own_folder(live, stored, names) or as_it_is
     if stored.file_name == ADAPTER_WEIGHTS and not stored.tensors.keys() <= names:
         if not has_adapters(module):
@@ -67,11 +67,11 @@ def as_loaded(live: ModuleState, stored: Model, mismatches: Mismatches) -> Loade
     library = library_of(base_of(module))
     if not library or has_live_names or (stored.tensors.keys() == names and not is_folder):
         return as_it_is
-    twin = make_base_twin(module, outline.members)
-    added = names - twin.state_dict().keys()  # by the model's own hooks, or by PEFT
+    meta_model = make_base_copy(module, outline.members)
+    added = names - meta_model.state_dict().keys()  # by the model's own hooks, or by PEFT
     own = {name: tensor for name, tensor in stored.tensors.items() if name in added}
     rest = {name: tensor for name, tensor in stored.tensors.items() if name not in own}
-    tensors, optional = library.load(twin, rest, stored.file_name is not None)
+    tensors, optional = library.load(meta_model, rest, stored.file_name is not None)
     loaded = Loaded(tensors | own, optional)
     # `from_pretrained` applies an adapter that lies beside the model.
     beside = is_folder and ADAPTER_CONFIG in stored.files and stored.parts.get(ADAPTER_WEIGHTS)
@@ -119,8 +119,8 @@ def _adapters(live: ModuleState, stored: Model, names: set[str], mismatches: Mis
             tensors |= {folder + name: tensor for name, tensor in saved.items()}
             continue
         try:
-            required |= peft.required_names(make_meta_twin(module, members), adapter)
-            tensors |= peft.load_adapter(make_meta_twin(module, members), adapter, saved)
+            required |= peft.required_names(make_meta_copy(module, members), adapter)
+            tensors |= peft.load_adapter(make_meta_copy(module, members), adapter, saved)
         except (KeyError, ValueError, RuntimeError) as error:
             raise CheckpointError(
                 f"PEFT cannot load this as {adapter!r} ({describe(error)})"
@@ -135,9 +135,9 @@ def _adapters(live: ModuleState, stored: Model, names: set[str], mismatches: Mis
 
 
 def _own_folder(live: ModuleState, stored: Model, names: set[str]) -> Loaded | None:
-    """Each file goes back to where a rehearsal of `save_pretrained` takes it from."""
+    """Each file goes back to where a dry run of `save_pretrained` takes it from."""
     module, outline = live.engine.module, live.outline()
-    recipe, _ = own_folder.rehearse(module, outline.members, outline.stored_as)
+    recipe, _ = own_folder.dry_run(module, outline.members, outline.stored_as)
     if not recipe.files:
         return None
     files: dict[str | None, Mapping[str, Readable]] = {stored.file_name: stored.tensors}
@@ -158,8 +158,8 @@ def _own_folder(live: ModuleState, stored: Model, names: set[str]) -> Loaded | N
             loaded.tensors.update({sources.get(n, f"{path}/{n}"): t for n, t in saved.items()})
             continue
         prefix, _, library = owners[0]
-        twin = make_meta_twin(module, outline.members).get_submodule(prefix.rstrip("."))
-        tensors, optional = library.load(twin, saved, is_on_disk=True)
+        meta_model = make_meta_copy(module, outline.members).get_submodule(prefix.rstrip("."))
+        tensors, optional = library.load(meta_model, saved, is_on_disk=True)
         loaded.tensors.update({prefix + name: tensor for name, tensor in tensors.items()})
         loaded.optional.update(prefix + name for name in optional)
     return loaded

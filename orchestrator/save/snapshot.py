@@ -157,7 +157,7 @@ def take_snapshot(
     request, workspace = capture.request, capture.request.workspace
     _, pieces, buffer, copies, copied = copier.copy(capture, assignment)
     for files in capture.model_files.values() if assignment.catalog and not request.only else ():
-        files.rehearse()
+        files.dry_run()
     models = {name: (files, files.freeze_configs()) for name, files in capture.model_files.items()}
     streamed = buffer.streamed(pieces)
     in_adapters = (live.info for live in capture.tensors if live.info.in_adapter)

@@ -41,7 +41,7 @@ class Cast:
 
 
 def cast(tensor: Readable, dtype: str | None, name: str | None = None) -> Readable:
-    """Floats change type. Integers, booleans and float8 stay as they are.
+    """Cast a tensor of floats. Integers, booleans and float8 stay as they are.
 
     Given the tensor's `name`, reading a value that overflows is an error. Without it, the value
     becomes infinite as in torch, which serves to compare with a cast that torch has made.
@@ -53,7 +53,7 @@ def cast(tensor: Readable, dtype: str | None, name: str | None = None) -> Readab
 
 @dataclass(frozen=True, eq=False)
 class WeightedSum:
-    """Of tensors of one shape, computed in double precision."""
+    """A weighted sum of tensors of one shape, computed in double precision."""
 
     name: str
     parts: Sequence[Readable]
@@ -168,7 +168,7 @@ class Concat:
 
 @dataclass(frozen=True, eq=False)
 class Named:
-    """Stands for a tensor that is not at hand."""
+    """A tensor's name, type and shape, without its values."""
 
     name: str
     dtype: str
@@ -179,7 +179,7 @@ class Named:
 
 
 def to_expression(tensor: Readable) -> Any:
-    """Raises LookupError for one that is not cut and joined from `Named` tensors alone."""
+    """Encode cuts and joins of `Named` tensors as JSON. Anything else raises LookupError."""
     match tensor:
         case Named():
             return tensor.name

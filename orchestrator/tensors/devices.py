@@ -58,13 +58,13 @@ def check_holds_values(name: str, tensor: Tensor) -> None:
 
 
 def raw_array(tensor: Tensor) -> Array:
-    """A NumPy view of a host tensor's raw elements."""
+    """Return a NumPy view of a host tensor's raw elements."""
     size = tensor.element_size()
     return tensor.view(_INTEGERS[size]).numpy().view(f"u{size}")  # integers need no detaching
 
 
 def to_host(tensor: Tensor) -> Tensor:
-    """A private, contiguous copy."""
+    """Return a private, contiguous copy in host memory."""
     return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
 
 
@@ -94,7 +94,7 @@ class HostBuffer:
             warnings.warn(note, CheckpointWarning, stacklevel=1)
 
     def _pin(self, memory: mmap.mmap, gpu: torch.device) -> str | None:
-        """Why not, if it fails. torch's own allocator would round up to a power of two."""
+        """Pin the memory, or return why not. torch's allocator rounds up to a power of two."""
         runtime, address = torch.cuda.cudart(), self.bytes.data_ptr()
         torch.cuda.set_device(gpu)
         if error := int(result := runtime.cudaHostRegister(address, len(memory), _PORTABLE)):
@@ -114,7 +114,7 @@ class StreamFence:
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """On any thread: what is queued inside follows the moment, and is done on leaving."""
+        """On any thread, queue work after the fence, and wait for that work on leaving."""
         with torch.no_grad(), ExitStack() as stack:
             for stream in self._streams:
                 stack.callback(stream.synchronize)
@@ -141,7 +141,7 @@ def wait_for_gpus(tensors: Iterable[Tensor]) -> None:
 
 
 def copy_to_host(host: Tensor, live: Tensor) -> None:
-    """From a GPU, the copy is only queued: call it inside `StreamFence.reading`."""
+    """Copy `live` into `host`. A GPU only queues that, so call it inside `StreamFence.reading`."""
     host.copy_(live, non_blocking=live.is_cuda)
 
 
@@ -150,7 +150,7 @@ def is_on_device(tensor: Tensor) -> bool:
 
 
 def fingerprint(tensor: Tensor) -> bytes:
-    """Eight bytes, to compare tensors without moving them."""
+    """Hash a tensor to eight bytes on its own device, to compare tensors without moving them."""
     state, on_device = xxhash.xxh3_64(), is_on_device(tensor)
     for part in flat_parts(tensor, _FOLD_BYTES if on_device else CHUNK_BYTES):
         state.update(bytes_of(raw_array(_fold(part).cpu() if on_device else part)))
@@ -158,7 +158,7 @@ def fingerprint(tensor: Tensor) -> bytes:
 
 
 def flat_parts(tensor: Tensor, size: int) -> Iterator[Tensor]:
-    """Its elements in order, `size` bytes at a time. A part is valid until the next is asked for.
+    """Yield the elements in order, `size` bytes at a time. A part is valid until the next one.
 
     The parts of a strided tensor share one buffer, since malloc would hold on to many fresh ones.
     """
@@ -177,7 +177,7 @@ def flat_parts(tensor: Tensor, size: int) -> Iterator[Tensor]:
 
 
 def _fold(part: Tensor) -> Tensor:
-    """A hash of each row of 64-bit words, in torch's own operations.
+    """Hash each row of 64-bit words, in torch's own operations.
 
     Each word is scrambled with its column before the sum. Plain sums of bits would miss a change
     of all signs, or two values that trade places.
@@ -200,7 +200,7 @@ def _column_keys(device: torch.device) -> Tensor:
 
 
 def boxed(region: Region, tensor: Tensor, shape: tuple[int, ...]) -> Iterator[tuple[Box, Tensor]]:
-    """A live piece as boxes small enough to load one at a time, each with its view."""
+    """Cut a live piece into boxes small enough to load one at a time, each with its view."""
     if isinstance(region, Box) and 0 < tensor.nbytes <= CHUNK_BYTES:
         yield region, tensor.detach()
         return

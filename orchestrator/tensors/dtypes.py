@@ -70,7 +70,7 @@ def torch_name(dtype: str) -> str:
 
 
 def parse_float_type(value: object) -> str:
-    """The dtype that a user means by `bf16`, `float32` or `torch.float16`."""
+    """Return the dtype that a user means by `bf16`, `float32` or `torch.float16`."""
     text = str(value).strip().lower().removeprefix("torch.")
     dtype = _NICKNAMES.get(text) or BY_TORCH_NAME.get(text) or text.upper()
     if dtype not in CASTABLE:
@@ -80,7 +80,7 @@ def parse_float_type(value: object) -> str:
 
 
 def to_numbers(raw: Array, dtype: str) -> Array:
-    """The values that `raw` holds, exactly, in a type that NumPy can compute with."""
+    """Return the values that `raw` holds, exactly, in a type that NumPy can compute with."""
     if numpy_name := _TYPES[dtype].numpy_name:
         return raw.view(numpy_name)
     if dtype == "BF16":
@@ -90,7 +90,7 @@ def to_numbers(raw: Array, dtype: str) -> Array:
 
 @cache
 def _float8_values(dtype: str) -> Array:
-    """Of each bit pattern."""
+    """Return the value of each of the 256 bit patterns."""
     bits = np.arange(256)
     if dtype == "F8_E8M0":
         return np.array([*np.exp2(bits[:-1] - 127.0), np.nan], np.float32)
@@ -109,7 +109,7 @@ def _float8_values(dtype: str) -> Array:
 
 
 def from_numbers(values: Array, dtype: str) -> Array:
-    """`values` as raw elements of a castable `dtype`, rounded as torch rounds."""
+    """Convert `values` to raw elements of a castable `dtype`, rounded as torch rounds."""
     with np.errstate(over="ignore", invalid="ignore"):
         if dtype == "F64":
             return values.astype(np.float64, copy=False).view(np.uint64)
@@ -125,7 +125,7 @@ def from_numbers(values: Array, dtype: str) -> Array:
 
 
 def round_to(values: Array, dtype: str, name: str, sources: Iterable[str] = ()) -> Array:
-    """Like `from_numbers`, but a finite value of the tensor `name` never becomes infinite.
+    """Convert the values of the tensor `name` to raw elements. Finite values stay finite.
 
     Masks are filled with the extremes of their type. Those of the types `sources` become the
     extremes of `dtype`, and any other value that is too large is an error.
@@ -145,7 +145,7 @@ def round_to(values: Array, dtype: str, name: str, sources: Iterable[str] = ()) 
 
 
 def non_finite(raw: Array, dtype: str) -> set[str]:
-    """Which of "NaN", "inf" and "-inf" occur among the elements."""
+    """Return which of "NaN", "inf" and "-inf" occur among the elements."""
     if _is_finite(raw, dtype) if dtype in CASTABLE else not dtype.startswith(("F8", "C")):
         return set()
     values = to_numbers(raw.reshape(-1), dtype)
@@ -155,7 +155,7 @@ def non_finite(raw: Array, dtype: str) -> set[str]:
 
 
 def _is_finite(raw: Array, dtype: str) -> bool:
-    """Two maxima of the bits, one for each sign, are many times faster than `isfinite`."""
+    """Test by two maxima of the bits, one for each sign. That is far faster than `isfinite`."""
     infinity, sign = _INFINITY[dtype], 1 << 8 * raw.itemsize - 1
     positive, negative = raw.view(f"i{raw.itemsize}").max(initial=0), raw.max(initial=0)
     return int(positive) < infinity and int(negative) < sign + infinity

@@ -37,7 +37,7 @@ class TensorInfo(NamedTuple):
 
     @property
     def may_differ_by_rank(self) -> bool:
-        """Where replicas of it do, each rank's is saved."""
+        """Whether replicas of this tensor may differ, in which case each rank's is saved."""
         return self.role not in WEIGHT_ROLES or (self.is_derived and self.role == BUFFER)
 
     @property

@@ -36,12 +36,14 @@ class Block(NamedTuple):
 
 
 class Place(NamedTuple):
+    """Where a rank's tensor belongs in the whole model, if its own name and shape do not say."""
+
     name: str | None = None
     shape: Shape | None = None  # None if the local tensor is the whole
     blocks: tuple[Block, ...] = ()
 
     def move(self, pieces: Pieces, local_shape: Shape) -> Pieces:
-        """From pieces of the local tensor to pieces of the whole."""
+        """Turn pieces of the local tensor into pieces of the whole."""
         moved: Pieces = []
         for region, view in pieces:
             for box, at in boxes_of(region, local_shape):

@@ -86,7 +86,7 @@ class Tiling:
         return set(self.regions)
 
     def search(self, wanted: Box) -> list[tuple[int, Box, int, Box]]:
-        """Each overlap as: the piece's index, its box, that box's position in it, the overlap."""
+        """List each overlap as a piece's index, its box, the box's position, and the overlap."""
         searched, found = self._last_search
         if searched != wanted:  # a rank wants the same box of every tensor that is sharded alike
             found = [
@@ -111,7 +111,7 @@ class _Index:
             self._reach = list(accumulate((b.start[dim] + b.size[dim] for _, b, _ in boxes), max))
 
     def near(self, wanted: Box) -> list[tuple[int, Box, int]]:
-        """All that overlap it, and perhaps others."""
+        """Return all the boxes that overlap `wanted`, and perhaps others."""
         if self._dim is None:
             return self._boxes
         start, stop = wanted.start[self._dim], wanted.start[self._dim] + wanted.size[self._dim]
@@ -174,7 +174,7 @@ def _read_strided(read: ReadAt, first: int, strides: Shape, out: Array) -> None:
 
 
 def from_array(array: Array) -> StoredTensor:
-    """Of booleans, 64-bit integers or doubles."""
+    """Wrap an array of booleans, 64-bit integers or doubles as a stored tensor."""
     data, dtype = array.tobytes(), {"b": "BOOL", "i": "I64", "f": "F64"}[array.dtype.kind]
 
     def read(offset: int, out: memoryview) -> None:
@@ -218,7 +218,7 @@ def read_numbers(tensor: Readable, box: Box) -> Array:
 
 
 def share_of(box: Box, bits: Array) -> int:
-    """Each element's bits, times an odd number for each of its indices, modulo 2**64."""
+    """Sum each element's bits, times an odd number for each of its indices, modulo 2**64."""
     total = _mix(bits.astype(np.uint64).reshape(*box.size, 1))[..., 0]
     for axis in reversed(range(len(box.size))):
         indices = np.arange(box.start[axis], box.start[axis] + box.size[axis], dtype=np.uint64)
@@ -227,7 +227,7 @@ def share_of(box: Box, bits: Array) -> int:
 
 
 def digests_of(ranks: Iterable[Omitted]) -> dict[str, str]:
-    """A replica counts once. Replicas that differ count apart, and so match nothing."""
+    """Add up each tensor's shares. Equal replicas count once, and unequal ones spoil the digest."""
     pieces: dict[tuple[str, Shape], set[tuple[Region, int]]] = defaultdict(set)
     for omitted in ranks:
         for name, (shape, shares) in omitted.items():

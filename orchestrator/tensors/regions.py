@@ -24,7 +24,7 @@ class Box(NamedTuple):
         return cls((0,) * len(shape), shape)
 
     def slices_in(self, outer: "Box") -> tuple[slice, ...]:
-        """Where this box lies in an array that holds `outer`."""
+        """Return where this box lies in an array that holds `outer`."""
         return tuple(
             slice(start - origin, start - origin + size)
             for start, size, origin in zip(self.start, self.size, outer.start, strict=True)
@@ -73,7 +73,7 @@ def overlap(first: Box, second: Box) -> Box | None:
 
 
 def boxes_of(region: Region, shape: Shape) -> Iterator[tuple[Box, int]]:
-    """`region` as non-empty boxes, each with the position of its first element in the region."""
+    """Cut `region` into non-empty boxes, each with its first element's position in the region."""
     if isinstance(region, Box):
         if prod(region.size):
             yield region, 0
@@ -110,7 +110,7 @@ def chunks_of(box: Box, limit: int) -> Iterator[Box]:
 
 
 def tiling_error(shape: Shape, regions: Sequence[Region]) -> str | None:
-    """Why `regions` do not cover each element of `shape` exactly once, or None if they do."""
+    """Say why `regions` do not cover each element of `shape` exactly once, or None if they do."""
     for region in regions:
         if not fits(region, shape):
             return f"a piece at {region} lies outside its shape {list(shape)}"
@@ -144,7 +144,7 @@ def tiling_error(shape: Shape, regions: Sequence[Region]) -> str | None:
 
 
 def _are_slices(shape: Shape, boxes: Sequence[Box]) -> bool:
-    """The usual cover, which is quick to see: as much as the whole, and apart along one axis."""
+    """Test quickly for the usual cover: as large as the whole, and apart along one axis."""
     if sum(prod(box.size) for box in boxes) != prod(shape):
         return False
     axis = next((dim for dim, size in enumerate(boxes[0].size) if size != shape[dim]), None)

@@ -24,7 +24,7 @@ Conversion = Callable[[dict[str, Tensor]], Mapping[str, Tensor]]
 
 
 def trace(function: Conversion, inputs: Mapping[str, Readable]) -> dict[str, Readable]:
-    """`function(inputs)`, lazily. A result that takes arithmetic is a `Computed`."""
+    """Return `function(inputs)` lazily. A result that takes arithmetic is a `Computed`."""
     given = {name: placeholder(tensor.shape, tensor.dtype) for name, tensor in inputs.items()}
     tracer = _Tracer()
     for name, tensor in given.items():
@@ -102,7 +102,7 @@ class _Tracer(TorchDispatchMode):
 def _derive(
     operation: str, sources: list[Readable], options: Any, results: list[Tensor]
 ) -> Iterator[Readable]:
-    """One for each result, or none for an operation that we cannot follow."""
+    """Yield a way to read each result, or nothing for an operation that we cannot follow."""
     source, shape = sources[0], tuple(results[0].shape) if results else ()
     order = list(range(len(source.shape)))
     call: Any = (operation, *options)

@@ -31,7 +31,7 @@ class _HostCopy:
 
 class Mirror:
     def __init__(self, tensors: Sequence[Tensor]) -> None:
-        """Runs whatever is pending for `tensors`, and fetches this host's shards together."""
+        """Run whatever is pending for `tensors`, and fetch this host's shards together."""
         if tensors:
             _XLAC._xla_sync_multi(list(tensors), devices=[], wait=True, sync_xla_data=False)
         xla_model.wait_device_ops()
@@ -54,7 +54,7 @@ class Mirror:
                 copy.devices[device] = box
 
     def pieces(self, tensor: Tensor, like: Tensor) -> Pieces:
-        """A tensor that was not fetched is new optimizer state, to be sharded `like` its weight."""
+        """Return host pieces. A tensor not fetched is new optimizer state, sharded as `like`."""
         if id(tensor) not in self._copies:
             model = self._copies[id(like)]
             blocks = {

@@ -265,9 +265,9 @@ def test_a_cast_leaves_integers_alone(written, tmp_path):
 def test_zero_lora_becomes_an_adapter_or_is_merged(on_ranks, tmp_path):
     setup = Setup("zero3", model="gpt2", peft="lora+head")
     weights, _ = on_ranks(2, foreign.write_zero_lora, setup, tmp_path / "source")
-    twin = setup.plain_model(seed=2).eval()
-    twin.load_state_dict(weights)
-    twin.save_pretrained(tmp_path / "stock")
+    plain = setup.plain_model(seed=2).eval()
+    plain.load_state_dict(weights)
+    plain.save_pretrained(tmp_path / "stock")
     assert command("consolidate", tmp_path / "source", tmp_path / "adapter").exit_code == 0
     assert_same(
         *(
@@ -280,7 +280,7 @@ def test_zero_lora_becomes_an_adapter_or_is_merged(on_ranks, tmp_path):
         transformers.GPT2LMHeadModel.from_pretrained(tmp_path / "merged"),
         torch.arange(3, 9)[None],
     )
-    torch.testing.assert_close(merged(tokens).logits, twin(tokens).logits)
+    torch.testing.assert_close(merged(tokens).logits, plain(tokens).logits)
     assert_refused(
         command("consolidate", tmp_path / "adapter", tmp_path / "x", "--merge-adapter"),
         "without its base",

@@ -45,13 +45,13 @@ def test_an_export_is_what_save_pretrained_writes(on_ranks, run, tmp_path, kind,
     setup = Setup(engine, model=kind)
     on_ranks(2, export_sharded, setup, run, tmp_path / "live")
     assert command("consolidate", run, tmp_path / "offline").exit_code == 0
-    twin = setup.plain_model(seed=1)
-    twin.save_pretrained(tmp_path / "stock")
+    plain = setup.plain_model(seed=1)
+    plain.save_pretrained(tmp_path / "stock")
     for folder in (tmp_path / "live", tmp_path / "offline"):
         assert_same(exported(folder), exported(tmp_path / "stock"))
         assert (folder / "config.json").read_text() == (tmp_path / "stock/config.json").read_text()
-        loaded = load(twin, folder)
-        assert_same(logits(loaded), logits(twin))
+        loaded = load(plain, folder)
+        assert_same(logits(loaded), logits(plain))
         assert loaded.generation_config.max_length == 77
         assert transformers.AutoTokenizer.from_pretrained(folder).get_vocab()["w5"] == 5
     assert len(list((tmp_path / "live").glob("model-*"))) > 1
@@ -139,12 +139,12 @@ def test_a_merged_export_has_the_logits_of_base_plus_adapter(
 ):
     setup = Setup(engine, model=kind, peft=method)
     weights, _ = on_ranks(2, merge_after_a_step, setup, run, tmp_path / "out")
-    twin = setup.plain_model(seed=1)
-    twin.load_state_dict(weights)
-    merged = load(twin.get_base_model(), tmp_path / "out")
-    torch.testing.assert_close(logits(merged), logits(twin))
-    with twin.disable_adapter():
-        assert not torch.allclose(logits(merged), logits(twin), atol=1e-3)
+    plain = setup.plain_model(seed=1)
+    plain.load_state_dict(weights)
+    merged = load(plain.get_base_model(), tmp_path / "out")
+    torch.testing.assert_close(logits(merged), logits(plain))
+    with plain.disable_adapter():
+        assert not torch.allclose(logits(merged), logits(plain), atol=1e-3)
 
 
 def merge_after_a_step(setup, run, out):

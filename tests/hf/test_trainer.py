@@ -330,7 +330,7 @@ def test_it_saves_by_time_and_without_the_frozen_base(run):
 
 
 @pytest.mark.parametrize("change", ["gone", "other parameters"])
-def test_it_refuses_a_trainer_whose_steps_have_moved(run, monkeypatch, change):
+def test_it_refuses_a_trainer_whose_hooks_have_changed(run, monkeypatch, change):
     trainer, name = make_trainer(Managed, LONE, run), "_save_checkpoint"
     if change == "gone":
         monkeypatch.delattr(transformers.Trainer, name)

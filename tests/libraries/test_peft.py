@@ -1,4 +1,4 @@
-"""Adapters under sharding, against what PEFT itself saves from an unsharded twin."""
+"""Adapters under sharding, against what PEFT itself saves from an unsharded copy."""
 
 import json
 from pathlib import Path
@@ -63,9 +63,9 @@ def test_the_adapter_is_what_peft_saves_and_the_run_resumes(
     (folder, weights, losses), _ = on_ranks(
         2, save_export_and_train_on, setup, run, tmp_path / "live"
     )
-    twin = setup.plain_model(seed=2).eval()
-    twin.load_state_dict(weights)
-    twin.save_pretrained(tmp_path / "stock")
+    plain = setup.plain_model(seed=2).eval()
+    plain.load_state_dict(weights)
+    plain.save_pretrained(tmp_path / "stock")
     assert command("consolidate", run, tmp_path / "offline").exit_code == 0
     for ours in (folder, tmp_path / "live", tmp_path / "offline"):
         assert_same_adapters(ours, tmp_path / "stock")

@@ -42,7 +42,7 @@ def write_zero_lora(setup, folder):
     import_deepspeed()
     weights = write("zero", setup, folder)
     if dist.get_rank() == 0:
-        twin = setup.plain_model(seed=1)
-        twin.peft_config["default"].save_pretrained(folder)
-        twin.get_base_model().config.save_pretrained(folder)
+        plain = setup.plain_model(seed=1)
+        plain.peft_config["default"].save_pretrained(folder)
+        plain.get_base_model().config.save_pretrained(folder)
     return weights

@@ -139,15 +139,15 @@ def test_a_restore_keeps_the_sharding(on_xla, run):
     assert compiled is None
 
 
-def adapter_and_twin(setup, run, out):
+def adapter_and_plain_copy(setup, run, out):
     training = xla_training(setup, seed=1)
     with training.checkpointer(run) as checkpoints:
         for step in (1, 2):
             training.step(step)
             folder = checkpoints.save(step).wait()
-    twin = setup.plain_model(seed=3).eval()
-    twin.load_state_dict(training.full_state().weights)
-    twin.save_pretrained(out)
+    plain = setup.plain_model(seed=3).eval()
+    plain.load_state_dict(training.full_state().weights)
+    plain.save_pretrained(out)
     return Path(folder)
 
 
@@ -155,7 +155,9 @@ def adapter_and_twin(setup, run, out):
     ("engine", "method"), [("xla", "p-tuning"), ("spmd", "prompt"), ("spmd", "lora")]
 )
 def test_the_adapter_is_what_peft_saves_from_the_cpu(on_xla, run, tmp_path, engine, method):
-    folder = on_xla(adapter_and_twin, Setup(engine, 1, model="llama", peft=method), run, tmp_path)
+    folder = on_xla(
+        adapter_and_plain_copy, Setup(engine, 1, model="llama", peft=method), run, tmp_path
+    )
     assert_same(*(load_file(each / "adapter_model.safetensors") for each in (folder, tmp_path)))
 
 

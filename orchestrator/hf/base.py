@@ -1,16 +1,15 @@
-"""What the mixin's steps for loading and for saving have in common."""
+"""What the mixin's hooks for loading and for saving have in common."""
 
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-from transformers import Trainer
+from transformers import Trainer, TrainerCallback
 
 from orchestrator import Checkpointer, list_checkpoints
-from orchestrator.hf.folders import Folders
+from orchestrator.hf.folders import Folders, Resume
 from orchestrator.hf.progress import TrainerProgress
-from orchestrator.hf.resuming import Resume
-from orchestrator.hf.subclasses import OwnSteps
+from orchestrator.hf.subclasses import SubclassHooks
 
 
 class InFlight(NamedTuple):
@@ -28,11 +27,13 @@ class TrainerWithRun(Trainer):
     exact_data = True  # False accepts a resume that repeats or leaves out samples of its epoch
     stopped = False  # whether `train` has returned early, because it was asked to stop
 
+    state: Any
+    control: Any
     lr_scheduler: Any
     _checkpoints: Checkpointer | None = None
     _in_flight: InFlight | None = None
     # Each `train` sets these.
-    _own: OwnSteps
+    _own: SubclassHooks
     _resume: Resume
     _worker: ThreadPoolExecutor
     _run: str
@@ -45,6 +46,12 @@ class TrainerWithRun(Trainer):
     @property
     def _is_shared(self) -> bool:
         return not self.args.save_on_each_node
+
+    @property
+    def _uses_folders(self) -> bool:
+        """Whether a subclass or a callback may keep files of its own in `checkpoint-N`."""
+        callbacks = self.callback_handler.callbacks
+        return bool(self._own.names) or any(map(_must_hear_at_once, callbacks))
 
     def _commits(self) -> list[Any]:
         return list_checkpoints(self._run, shared_storage=self._is_shared)
@@ -60,7 +67,7 @@ class TrainerWithRun(Trainer):
         )
 
     def _find_best(self) -> bool:
-        """A save that a failure overtook has no folder, or not even a commit."""
+        """Point the state at the best checkpoint. Return False if a failure has left none."""
         state = self.state
         if step := state.best_global_step:
             found = [commit for commit in self._commits() if commit.step == step]
@@ -77,7 +84,7 @@ class TrainerWithRun(Trainer):
         self._checkpoints.should_stop()  # unlike torch's, it has our time-out
 
     def _close(self, error: BaseException | None = None) -> None:
-        """After an `error`, the save in flight still gets its folder."""
+        """Close the run. Even after an `error`, the save in flight gets its folder."""
         checkpoints, self._checkpoints = self._checkpoints, None
         in_flight, self._in_flight = self._in_flight, None
         if checkpoints:
@@ -87,3 +94,13 @@ class TrainerWithRun(Trainer):
             checkpoints.__exit__(type(error) if error else None, error, None)
             if self.args.should_save:
                 self._folders.tidy()
+
+
+def _must_hear_at_once(callback: Any) -> bool:
+    """Whether the callback's `on_save` may look at the model, or steer training.
+
+    The reporters that come with transformers read only the folder, so they can be told later.
+    """
+    method = getattr(callback.on_save, "__func__", callback.on_save)
+    is_reporter = getattr(method, "__module__", "").startswith("transformers.integrations.")
+    return method is not TrainerCallback.on_save and not is_reporter

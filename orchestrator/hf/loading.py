@@ -1,4 +1,4 @@
-"""The Trainer's steps that resume, and that load the best model."""
+"""The Trainer's hooks that resume, and that load the best model."""
 
 import copy
 import json
@@ -10,21 +10,26 @@ from typing import Any
 
 from orchestrator import CheckpointError
 from orchestrator.hf.base import TrainerWithRun
-from orchestrator.hf.folders import TRAINER_STATE, Folders
-from orchestrator.hf.progress import TrainerProgress, may_reuse, retention_of
-from orchestrator.hf.resuming import Resume, check_has_optimizer, resolve_resume, with_its_folder
-from orchestrator.hf.saving import needs_its_step
-from orchestrator.hf.trl_state import reference_models
+from orchestrator.hf.folders import (
+    TRAINER_STATE,
+    Folders,
+    Resume,
+    check_has_optimizer,
+    commits_at,
+    resolve_resume,
+    with_its_folder,
+)
+from orchestrator.hf.progress import TrainerProgress, may_reuse, reference_models, retention_of
 
 
 class _SmallerBatchError(Exception):
     """The checkpoint has a batch size that `auto_find_batch_size` found."""
 
 
-class LoadSteps(TrainerWithRun):
+class LoadHooks(TrainerWithRun):
     _handover: str  # what we restore reaches the Trainer through this folder, as its own files
     _found_batch_size: int
-    _is_loading = False  # whether a subclass's load steps are running, around our restore
+    _is_loading = False  # whether a subclass's load hooks are running, around our restore
 
     def _resolve(self, wanted: Any) -> Resume:
         run, own = self.args.output_dir, self._own
@@ -32,8 +37,7 @@ class LoadSteps(TrainerWithRun):
         resume = resolve_resume(run, wanted, self._is_shared)
         if resume.stock and not (own.state_savers or "optimizer" in self.resume_skip):
             check_has_optimizer(Path(resume.stock))
-        has_files = own.names or any(map(needs_its_step, self.callback_handler.callbacks))
-        if has_files and self.snapshot_every is None:
+        if self._uses_folders and self.snapshot_every is None:
             return with_its_folder(resume, run, self._is_shared)
         return resume
 
@@ -57,7 +61,7 @@ class LoadSteps(TrainerWithRun):
     def _init_training_state(
         self, max_steps: int, steps_per_epoch: int, end: int, _: str | None, trial: Any
     ) -> Any:
-        """Prepares the model early: which step to resume at is known only after the restore."""
+        """Prepare the model early and restore, since only that tells which step to resume at."""
         initialise, stock, epochs = super()._init_training_state, self._resume.stock, self._epochs
         position = initialise(max_steps, steps_per_epoch, epochs, stock, trial)
         self._prepared = super()._prepare_for_training(max_steps, self._loader, stock)
@@ -89,7 +93,7 @@ class LoadSteps(TrainerWithRun):
         return (end, 0) if self.state.global_step >= self.state.max_steps else position
 
     def _end_after(self, steps: int) -> None:
-        """At another batch size, the epochs that are left take another number of steps."""
+        """Move the end of training, since at another batch size an epoch has other steps."""
         total = self.state.global_step + max(steps, 0)
         if total == self.state.max_steps:
             return
@@ -116,7 +120,7 @@ class LoadSteps(TrainerWithRun):
         options |= retention_of(self.args) if is_remote else {"reuse": may_reuse(self.args)}
         self._checkpoints = self._open(run, save_frozen=self.save_frozen, **options)
         if self._resume.is_ours and self._own.reads_folder:
-            self._restore_within_own_steps()
+            self._restore_within_subclass_hooks()
         elif self._resume.is_ours:
             self._restore()
 
@@ -130,12 +134,12 @@ class LoadSteps(TrainerWithRun):
             (checkpoints := self._checkpoints).restore(resume.source, skip=skip)
         self._restored: Any = checkpoints.restored
 
-    def _restore_within_own_steps(self) -> None:
-        """Our restore takes the place of the Trainer's `_load_optimizer_and_scheduler`."""
+    def _restore_within_subclass_hooks(self) -> None:
+        """Run a subclass's hooks, and restore in place of `_load_optimizer_and_scheduler`."""
         expected, self._is_loading = self._resume.folder, True
         try:
             if expected:
-                self._run_load_steps(expected, has_weights=not self.is_fsdp_enabled)
+                self._run_load_hooks(expected, has_weights=not self.is_fsdp_enabled)
             if not self._progress.saved:
                 # A subclass that never calls `super()` has set them as it wants them.
                 own = [self.optimizer, self.lr_scheduler] if expected else []
@@ -153,11 +157,11 @@ class LoadSteps(TrainerWithRun):
                 )
             if folder and not (expected and os.path.samefile(folder, expected)):  # it was damaged
                 self._resume = self._resume._replace(folder=folder)
-                self._run_load_steps(folder, has_weights=False)
+                self._run_load_hooks(folder, has_weights=False)
         finally:
             self._is_loading = False
 
-    def _run_load_steps(self, folder: str, has_weights: bool) -> None:
+    def _run_load_hooks(self, folder: str, has_weights: bool) -> None:
         if not has_weights and not self.is_deepspeed_enabled:
             self._load_from_checkpoint(folder, *([self.model_wrapped] * self.is_fsdp_enabled))
         self._load_optimizer_and_scheduler(folder)
@@ -195,13 +199,7 @@ class LoadSteps(TrainerWithRun):
 
     def _load_best_model(self) -> None:
         assert self._checkpoints
-        best = os.path.realpath(self.state.best_model_checkpoint)
-        own = [c.path for c in self._commits() if best in _with_parent(c.path)]
-        if own:
-            self._checkpoints.restore(own[-1], weights_only=True)
+        if own := commits_at(self.state.best_model_checkpoint, self._commits()):
+            self._checkpoints.restore(own[-1].path, weights_only=True)
         else:
             super()._load_best_model()
-
-
-def _with_parent(path: str) -> tuple[str, str]:
-    return os.path.realpath(path), os.path.realpath(os.path.dirname(path))

@@ -1,10 +1,15 @@
-"""Which library a model belongs to, and so who decides what its folder holds."""
+"""Which library a model belongs to, and which PEFT adapters are attached to it.
+
+The library decides what the model's folder holds. None is imported until a model of it is seen.
+"""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from importlib import import_module
 from typing import Any, NamedTuple, Protocol, cast
+
+from torch import nn
 
 from orchestrator.libraries.recipe import Recipe
 from orchestrator.libraries.wrappers import is_a, unwrap
@@ -14,7 +19,8 @@ _BASE_CLASSES = {
     "transformers": ("transformers.modeling_utils", "PreTrainedModel"),
     "diffusers": ("diffusers.models.modeling_utils", "ModelMixin"),
 }
-# That of a PeftMixedModel only raises.
+_TUNERS = "peft.tuners.tuners_utils"
+# Modules whose `save_pretrained` a recipe can stand for. That of a PeftMixedModel only raises.
 _KNOWN_WRITERS = (
     "peft.peft_model",
     "peft.mixed_model",
@@ -30,24 +36,24 @@ class Loaded(NamedTuple):
 
 
 class Library(Protocol):
-    """A module of this package. It is asked about a twin, but for `freeze`."""
+    """A module of this package. Only `freeze` gets the live model, and not a meta-device copy."""
 
     def freeze(self, model: Any) -> Any:
-        """A copy of what `small_files` needs. Training waits for this."""
+        """Copy what `small_files` needs. Training waits for this."""
 
-    def small_files(self, twin: Any, frozen: Any) -> Iterator[tuple[str, bytes]]: ...
+    def small_files(self, model: Any, frozen: Any) -> Iterator[tuple[str, bytes]]: ...
 
-    def describe(self, twin: Any, tensors: Mapping[str, Readable]) -> Recipe:
-        """What `save_pretrained` does with this state dict."""
+    def describe(self, model: Any, tensors: Mapping[str, Readable]) -> Recipe:
+        """Return what `save_pretrained` does with this state dict."""
 
-    def uncast(self, twin: Any, names: list[str], dtype: str) -> list[str]:
-        """Those that `from_pretrained` keeps wide when it is given this dtype."""
+    def uncast(self, model: Any, names: list[str], dtype: str) -> list[str]:
+        """Return the names that `from_pretrained` does not narrow when it is given `dtype`."""
 
-    def load(self, twin: Any, stored: Mapping[str, Readable], is_on_disk: bool) -> Loaded:
-        """What `from_pretrained` does with a file's tensors, or else with a state dict's."""
+    def load(self, model: Any, stored: Mapping[str, Readable], is_on_disk: bool) -> Loaded:
+        """Convert as `from_pretrained` does a file's tensors, or a state dict's if not on disk."""
 
     def candidates(self, config: dict[str, Any]) -> Iterator[Callable[[], Any]]:
-        """For each model that a config may describe, a function that builds it."""
+        """Yield a function to build each model that `config` may describe."""
 
 
 def library_named(name: str) -> Library:
@@ -60,7 +66,7 @@ def library_of(model: Any) -> Library | None:
 
 
 def writes_own_folder(model: Any) -> bool:
-    """Whether it has a `save_pretrained` that we have no shortcut for."""
+    """Whether the model has a `save_pretrained` other than its library's."""
     method = getattr(type(model), "save_pretrained", None)
     if method is None or method.__module__ in _KNOWN_WRITERS:
         return False
@@ -71,6 +77,13 @@ def writes_own_folder(model: Any) -> bool:
 
 def is_peft_model(model: Any) -> bool:
     return is_a(model, "peft.peft_model", "PeftModel")
+
+
+def without_unloaded_peft(model: Any) -> Any:
+    """Return the base of a PeftModel that `merge_and_unload()` has emptied, or else `model`."""
+    if is_peft_model(model) and is_a(tuner := model.base_model, _TUNERS, "BaseTuner"):
+        return model if any(tuner_layers(tuner.named_modules())) else unwrap(tuner.model)
+    return model
 
 
 def has_adapters(model: Any) -> bool:
@@ -85,3 +98,30 @@ def learns_prompts(adapted: Any) -> bool:
 
 def base_of(model: Any) -> Any:
     return unwrap(model.get_base_model()) if is_peft_model(model) else model
+
+
+def tuner_layers(modules: Iterable[tuple[str, nn.Module]]) -> Iterator[tuple[str, Any]]:
+    return (each for each in modules if is_a(each[1], _TUNERS, "BaseTunerLayer"))
+
+
+def scaling_state(layer: Any) -> dict[str, dict[str, Any]]:
+    """Return each adapter's scaling and the settings behind it, which no state dict holds."""
+    names = ("scaling", "lora_alpha", "alpha", "use_rslora")
+    tables = {name: table for name in names if type(table := vars(layer).get(name)) is dict}
+    return {
+        adapter: {name: table[adapter] for name, table in tables.items() if adapter in table}
+        for adapter in tables.get("scaling", ())
+    }
+
+
+def merge_state(layer: Any) -> dict[str, Any]:
+    """Return which adapters a layer has merged, which no state dict holds."""
+    # DoRA keeps the norms that it needs in order to unmerge.
+    return {"adapters": list(layer.merged_adapters), "caches": vars(layer).get("_caches", {})}
+
+
+def load_merge_state(layer: Any, state: dict[str, Any] | None) -> None:
+    if state or layer.merged_adapters:
+        layer.merged_adapters = state["adapters"] if state else []
+        if "_caches" in vars(layer):
+            layer._caches = state["caches"] if state else {}

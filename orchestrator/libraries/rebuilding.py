@@ -7,7 +7,7 @@ import json
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -21,29 +21,43 @@ from orchestrator.libraries.hf_names import CONFIG, has_custom_code
 from orchestrator.libraries.model_files import recipe_of
 from orchestrator.libraries.owners import Library, library_named
 from orchestrator.libraries.recipe import NARROW, Recipe
-from orchestrator.tensors import dtypes, expressions
+from orchestrator.tensors import dtypes
+from orchestrator.tensors.derived import Named, names_in, to_expression
 from orchestrator.tensors.devices import torch_dtype
-from orchestrator.tensors.expressions import Named
 from orchestrator.tensors.pieces import Readable
 from orchestrator.tensors.tracing import Computed
 
 _MOST_PARAMETERS = 200_000  # tensors; a config could ask for any number of layers
 
 
-@dataclass
 class Rebuilt:
-    library: Library
-    twin: Any
-    config_file: bytes
-    is_on_disk: bool  # whether the tensors already have the names of `save_pretrained`
-    missing: set[str] = field(default_factory=set)
-    wrong_shape: list[str] = field(default_factory=list)
-    extra: set[str] = field(default_factory=set)
-    sources: dict[str, set[str]] = field(default_factory=dict)  # of each of the twin's tensors
+    """A model on the meta device, and how well the stored tensors fit it."""
 
-    @property
-    def config(self) -> dict[str, Any]:
-        return dict(json.loads(self.config_file))
+    def __init__(
+        self,
+        library: Library,
+        model: Any,
+        config_file: bytes,
+        stored: Mapping[str, Named],
+        is_on_disk: bool,
+    ) -> None:
+        self.library, self.model, self.config_file = library, model, config_file
+        self.config: dict[str, Any] = json.loads(config_file)
+        self.is_on_disk = is_on_disk  # whether the tensors have the names of `save_pretrained`
+        wanted = model.state_dict()
+        loaded, optional = library.load(model, stored, is_on_disk)
+        self.missing: set[str] = wanted.keys() - loaded.keys() - optional
+        self.extra: set[str] = loaded.keys() - wanted.keys()
+        found = {name: loaded[name] for name in wanted if name in loaded}
+        self.wrong_shape = [
+            f"{name!r} ({list(tensor.shape)} stored, {list(wanted[name].shape)} expected)"
+            for name, tensor in found.items()
+            if tensor.shape != wanted[name].shape
+        ]
+        self.sources = {  # the stored tensors that each of the model's is made from
+            name: tensor.needs if isinstance(tensor, Computed) else names_in(to_expression(tensor))
+            for name, tensor in found.items()
+        }
 
     @property
     def misfits(self) -> int:
@@ -55,24 +69,24 @@ class Rebuilt:
             faults.append(f"of another shape: {format_list(self.wrong_shape, 4)}")
         if faults:
             raise CheckpointError(
-                f"the tensors do not fit {type(self.twin).__name__}; {'; '.join(faults)}. A shard "
+                f"the tensors do not fit {type(self.model).__name__}; {'; '.join(faults)}. A shard "
                 "may be missing, or the config is another model's"
             )
 
     def load(self, tensors: Mapping[str, Readable]) -> dict[str, Readable]:
-        """Under the twin's names."""
-        return dict(self.library.load(self.twin, tensors, self.is_on_disk).tensors)
+        """Give stored tensors the model's names."""
+        return dict(self.library.load(self.model, tensors, self.is_on_disk).tensors)
 
     def recipe(self, tensors: Mapping[str, Readable]) -> Recipe:
         if not self.is_on_disk:
-            recipe = recipe_of(self.library, self.twin, tensors)
+            recipe = recipe_of(self.library, self.model, tensors)
         else:
-            kept = {d: self.library.uncast(self.twin, list(self.sources), d) for d in NARROW}
+            kept = {d: self.library.uncast(self.model, list(self.sources), d) for d in NARROW}
             uncast = {d: [s for name in kept[d] for s in self.sources[name]] for d in NARROW}
             recipe = Recipe(uncast=uncast)
             # transformers also loads the names that it has in memory, but writes others.
-            if set(tensors) <= self.twin.state_dict().keys():
-                in_memory = recipe_of(self.library, self.twin, tensors)
+            if set(tensors) <= self.model.state_dict().keys():
+                in_memory = recipe_of(self.library, self.model, tensors)
                 recipe = in_memory if in_memory.converted.keys() - tensors.keys() else recipe
         scales = sorted(self.extra) if "quantization_config" in self.config else []
         return replace(
@@ -80,8 +94,8 @@ class Rebuilt:
         )
 
     def small_files(self, has_changed: bool = False) -> dict[str, bytes]:
-        """A config that `save_pretrained` has written stays as it is."""
-        files = dict(self.library.small_files(self.twin, self.library.freeze(self.twin)))
+        """Return the configs. One that `save_pretrained` has written stays as it is."""
+        files = dict(self.library.small_files(self.model, self.library.freeze(self.model)))
         if not has_changed and (self.config.get("architectures") or "_class_name" in self.config):
             files[CONFIG] = self.config_file
         else:
@@ -91,7 +105,7 @@ class Rebuilt:
 
 
 def rebuild(config_file: bytes, tensors: Mapping[str, Readable], may_be_on_disk: bool) -> Rebuilt:
-    """The model that fits best. With `may_be_on_disk`, that reading of the names prevails."""
+    """Build the model that fits best. `may_be_on_disk` says which form of names to try first."""
     named = {name: Named(name, tensor.dtype, tensor.shape) for name, tensor in tensors.items()}
     best, failure = None, "it names no model"
     try:
@@ -101,12 +115,12 @@ def rebuild(config_file: bytes, tensors: Mapping[str, Readable], may_be_on_disk:
         library = library_named("diffusers" if "_class_name" in config else "transformers")
         for build in library.candidates(config):
             try:
-                twin = _build(build, named)
+                model = _build(build, named)
             except Exception as error:
                 failure = describe(error)
                 continue
             for is_on_disk in (may_be_on_disk, not may_be_on_disk):
-                found = _fit(Rebuilt(library, twin, config_file, is_on_disk), named)
+                found = Rebuilt(library, model, config_file, named, is_on_disk)
                 best = found if best is None or found.misfits < best.misfits else best
                 if not best.misfits:
                     return best
@@ -120,7 +134,7 @@ def rebuild(config_file: bytes, tensors: Mapping[str, Readable], may_be_on_disk:
 
 
 def base_config(name_or_path: object) -> bytes | None:
-    """From a folder here, or from the cache of the Hub."""
+    """Read a model's config from a local folder or the Hub's cache, if it is there."""
     from transformers.utils import cached_file
 
     with suppress(OSError, ValueError, TypeError):
@@ -130,7 +144,7 @@ def base_config(name_or_path: object) -> bytes | None:
 
 @contextmanager
 def offline() -> Iterator[None]:
-    """A config can name a backbone, an adapter or a kernel on the Hub."""
+    """Forbid downloads, since a config can name a backbone, an adapter or a kernel on the Hub."""
     before, hub.HF_HUB_OFFLINE = hub.HF_HUB_OFFLINE, True
     try:
         yield
@@ -156,24 +170,6 @@ def quietly_on_meta() -> Iterator[None]:
 
 def _build(build: Callable[[], Any], named: Mapping[str, Named]) -> Any:
     with quietly_on_meta():
-        twin = build()
+        model = build()
     floats = [tensor.dtype for tensor in named.values() if tensor.dtype in dtypes.CASTABLE]
-    return nn.Module.to(twin, torch_dtype(floats[0])) if floats else twin
-
-
-def _fit(found: Rebuilt, named: Mapping[str, Named]) -> Rebuilt:
-    wanted = found.twin.state_dict()
-    loaded = found.library.load(found.twin, named, found.is_on_disk)
-    found.missing = wanted.keys() - loaded.tensors.keys() - loaded.optional
-    found.extra = loaded.tensors.keys() - wanted.keys()
-    for name in (name for name in wanted if name in loaded.tensors):
-        tensor = loaded.tensors[name]
-        if tensor.shape != wanted[name].shape:
-            shapes = f"{list(tensor.shape)} stored, {list(wanted[name].shape)} expected"
-            found.wrong_shape.append(f"{name!r} ({shapes})")
-        found.sources[name] = (
-            set(tensor.needs)
-            if isinstance(tensor, Computed)
-            else expressions.names_in(expressions.encode(tensor))
-        )
-    return found
+    return nn.Module.to(model, torch_dtype(floats[0])) if floats else model

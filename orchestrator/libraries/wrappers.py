@@ -1,11 +1,16 @@
-"""Sees through wrappers, so that names are those of the plain model."""
+"""Looks at a module as its author wrote it, through the wrappers and hooks that engines add.
+
+That gives the names of the plain model, and shows whether it makes its state dict in its own way.
+"""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Any, cast
 
 from torch import nn
+
+from orchestrator.errors import CheckpointError
 
 ENGINE_CODE = ("deepspeed.", "torch.distributed.", "accelerate.")
 
@@ -33,9 +38,23 @@ _WRAPPERS = {
     ): "_orig_module",
 }
 
+_METHODS = {
+    "state_dict",
+    "_save_to_state_dict",
+    "get_extra_state",
+    "load_state_dict",
+    "_load_from_state_dict",
+}
+# Their overrides only read the state dicts of old versions of torch.
+_KNOWN_CODE = (
+    "torch.nn.modules.module",
+    "torch.nn.modules.batchnorm",
+    "torch.nn.modules.instancenorm",
+)
+
 
 def is_a(value: object, module: str, name: str) -> bool:
-    """`isinstance` for optional libraries: if one is not imported, none of its objects exist."""
+    """Test for a class of an optional library, without importing that library."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
@@ -58,21 +77,19 @@ def _wrapped_attribute(kind: type) -> str | None:
 
 
 def plain_class(module: nn.Module) -> type:
-    """FSDP2 swaps in a subclass."""
+    """Return the module's class from before an engine, such as FSDP2, swapped in a subclass."""
     return next(k for k in type(module).__mro__ if not k.__module__.startswith(ENGINE_CODE))
 
 
-def without_unloaded_peft(module: Any) -> nn.Module:
-    """After `merge_and_unload()`, a PeftModel is an empty shell around its base."""
-    if not is_a(module, "peft.peft_model", "PeftModel"):
-        return cast(nn.Module, module)
-    tuner = module.base_model
-    tuners = "peft.tuners.tuners_utils"
-    if is_a(tuner, tuners, "BaseTuner") and not any(
-        is_a(layer, tuners, "BaseTunerLayer") for layer in tuner.modules()
-    ):
-        return unwrap(tuner.model)
-    return cast(nn.Module, module)
+def inner_optimizer(optimizer: Any) -> Any:
+    """Return this rank's optimizer within a ZeroRedundancyOptimizer, or else `optimizer`."""
+    if not is_a(optimizer, "torch.distributed.optim", "ZeroRedundancyOptimizer"):
+        return optimizer
+    if optimizer._overlap_with_ddp:
+        raise CheckpointError(
+            "a ZeroRedundancyOptimizer with overlap_with_ddp=True has no state dict. Turn that off."
+        )
+    return optimizer.optim
 
 
 def is_users_hook(hook: Any) -> bool:
@@ -82,9 +99,39 @@ def is_users_hook(hook: Any) -> bool:
 
 
 def walk(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """Each plain module with the prefix of its tensors' names, once for each way to reach it."""
+    """Yield each plain module with the prefix of its tensors' names, once for each path to it."""
     module = unwrap(module)
     yield prefix, module
     for name, child in module._modules.items():
         if child is not None:
             yield from walk(child, f"{prefix}{name}.")
+
+
+def has_hooks(module: nn.Module) -> bool:
+    kinds: tuple[Mapping[int, Any], ...] = (
+        module._state_dict_pre_hooks,
+        module._state_dict_hooks,
+        module._load_state_dict_pre_hooks,
+        module._load_state_dict_post_hooks,
+    )
+    return any(kinds) and any(is_users_hook(hook) for hooks in kinds for hook in hooks.values())
+
+
+def has_own_rules(module: nn.Module) -> bool:
+    """Whether hooks or overridden methods change how the module makes or loads its state dict."""
+    is_patched = not vars(module).keys().isdisjoint(_METHODS)
+    return _overrides(cast(type, type(module))) or is_patched or has_hooks(module)
+
+
+@cache
+def _overrides(kind: type) -> bool:
+    return any(getattr(kind, name).__module__ not in _KNOWN_CODE for name in _METHODS)
+
+
+def have_same_rules(first: nn.Module, second: nn.Module) -> bool:
+    methods = ((getattr(type(each), name) for each in (first, second)) for name in _METHODS)
+    return all(a is b for a, b in methods) and has_hooks(first) == has_hooks(second)
+
+
+def has_extra_state(module: nn.Module) -> bool:
+    return type(module).get_extra_state is not nn.Module.get_extra_state

@@ -8,6 +8,8 @@ from importlib.util import find_spec
 from operator import attrgetter
 from typing import Any
 
+from torch.nn.parallel import DistributedDataParallel
+
 from orchestrator import CheckpointError
 
 _PACKAGES = {"lightning": "lightning.pytorch", "pytorch_lightning": "pytorch_lightning"}
@@ -27,12 +29,11 @@ _NEEDED = (
 )
 
 
-def callback_class() -> type:
-    """A callback for the trainers of either package."""
-    bases = [import_module(name).Callback for top, name in _PACKAGES.items() if find_spec(top)]
-    if not bases:
-        raise CheckpointError("orchestrator.lightning needs Lightning: pip install lightning")
-    return type("Callback", tuple(bases), {})
+# At import, so that this error comes before that of a missing torchmetrics.
+_BASES = [import_module(name).Callback for top, name in _PACKAGES.items() if find_spec(top)]
+if not _BASES:
+    raise CheckpointError("orchestrator.lightning needs Lightning: pip install lightning")
+Callback: Any = type("Callback", tuple(_BASES), {})  # for the trainers of either package
 
 
 def module_of(trainer: Any, name: str) -> Any:
@@ -49,6 +50,12 @@ def check_internals(trainer: Any) -> None:
                 f"ManagedCheckpoint needs Trainer.{path}, which Lightning "
                 f"{module_of(trainer, '').__version__} lacks. Install 'lightning>=2.5.6,<2.7'."
             ) from None
+
+
+def are_whole(trainer: Any) -> bool:
+    """Whether the weights are unsharded. Hooks never see sharded ones, which need gathering."""
+    wrapped = trainer.strategy.model
+    return wrapped is trainer.lightning_module or isinstance(wrapped, DistributedDataParallel)
 
 
 @contextmanager

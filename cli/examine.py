@@ -1,14 +1,13 @@
 """Commands that look at a checkpoint of any format."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeVar
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from orchestrator.cli.output import echo, echo_json, echo_table, echo_unchecked, json_option
-from orchestrator.cli.timeline import draw, spans_of
+from orchestrator.cli.output import echo, echo_json, echo_table, echo_unchecked, json_option, table
 from orchestrator.errors import CheckpointError
-from orchestrator.util.units import format_size
+from orchestrator.util.units import format_seconds, format_size
 
 if TYPE_CHECKING:
     from orchestrator.formats.source import Source
@@ -34,7 +33,7 @@ def inspect(src: str, timeline: bool, as_json: bool) -> None:
     Example:
       orchestrator inspect /mnt/runs/demo
     """
-    from orchestrator.export.selection import usual_model
+    from orchestrator.formats.source import usual_model
     from orchestrator.tensors.dtypes import torch_name
     from orchestrator.tensors.pieces import byte_size
 
@@ -51,7 +50,7 @@ def inspect(src: str, timeline: bool, as_json: bool) -> None:
         "ranks": source.ranks,
         "parameters": usual.parameters if usual else sum(models.values()),
     }
-    tensors = [
+    tensors: list[dict[str, Any]] = [
         {"name": name, "dtype": torch_name(t.dtype), "shape": list(t.shape), "bytes": byte_size(t)}
         for name, t in source.tensors.items()
     ]
@@ -64,10 +63,7 @@ def inspect(src: str, timeline: bool, as_json: bool) -> None:
     if len(models) > 1:
         echo(f"{'models:':12}" + ", ".join(f"{name} ({count:,})" for name, count in models.items()))
     echo("")
-    rows = [
-        [name, torch_name(t.dtype), list(t.shape), format_size(byte_size(t))]
-        for name, t in source.tensors.items()
-    ]
+    rows = [[t["name"], t["dtype"], t["shape"], format_size(t["bytes"])] for t in tensors]
     echo_table(["TENSOR", "DTYPE", "SHAPE", "SIZE"], rows)
 
 
@@ -76,13 +72,13 @@ def _show_timeline(source: "Source", as_json: bool) -> None:
     from orchestrator.formats.ours.manifest import Manifest
 
     manifest = Manifest.read(source.folder) if is_ours(source.folder) else None
-    if not manifest or not (spans := spans_of(manifest)):
+    if not manifest or not (spans := _spans_of(manifest)):
         raise CheckpointError(f"{source.folder} records no timeline; only our own saves do")
     if as_json:
         echo_json({"path": str(source.folder), "step": source.step, "timeline": spans})
         return
     echo(f"{source.folder}, from the call to the start of its commit")
-    for line in draw(spans, manifest.nodes):
+    for line in _draw(spans, manifest.nodes):
         echo(line)
 
 
@@ -96,7 +92,7 @@ def verify(src: str, as_json: bool) -> None:
     Example:
       orchestrator verify /mnt/runs/demo
     """
-    from orchestrator.export.asking import check_complete
+    from orchestrator.export.completion import check_complete
 
     def read(source: "Source") -> "tuple[Source, int]":
         check_complete(source)
@@ -134,10 +130,11 @@ def diff(a: str, b: str, select: str | None, as_json: bool) -> None:
     Example:
       orchestrator diff /mnt/runs/demo /mnt/models/demo
     """
-    from orchestrator.export import comparing, selection
+    from orchestrator.export import comparing
+    from orchestrator.formats.source import select as model_of
 
     def compare(first: "Source", second: "Source") -> comparing.Differences:
-        found = comparing.compare(selection.select(first, select), selection.select(second, select))
+        found = comparing.compare(model_of(first, select), model_of(second, select))
         first.verify_reads()
         second.verify_reads()
         return found
@@ -159,3 +156,37 @@ def diff(a: str, b: str, select: str | None, as_json: bool) -> None:
         echo(f"all {found.compared} tensors are equal")
     if found:
         raise SystemExit(1)
+
+
+if TYPE_CHECKING:
+    from orchestrator.formats.ours.manifest import Manifest
+
+_WIDTH = 40
+_MOST_RANKS = 8
+
+
+def _spans_of(manifest: "Manifest") -> list[dict[str, Any]]:
+    """Seconds count from the first rank's call. The manifest cannot know when `commit` ended."""
+    return [
+        {"step": name, "rank": rank, "start": start / 1000, "end": end / 1000}
+        for name, (start, ends) in manifest.timeline.items()
+        for rank, end in sorted(ends)
+    ]
+
+
+def _draw(spans: list[dict[str, Any]], nodes: list[str]) -> Iterator[str]:
+    scale = _WIDTH / max(0.001, *(span["end"] for span in spans))
+    rows = []
+    for name in dict.fromkeys(span["step"] for span in spans):
+        own = sorted((s for s in spans if s["step"] == name), key=lambda span: -span["end"])
+        for span in sorted(own[:_MOST_RANKS], key=lambda span: span["rank"]):
+            first, last = (max(0, min(int(span[k] * scale), _WIDTH - 1)) for k in ("start", "end"))
+            bar = (" " * first + "#" * (last - first + 1)).ljust(_WIDTH)
+            took = format_seconds(span["end"] - span["start"])
+            is_last = len(own) > 1 and span is own[0] and span["end"] > own[1]["end"]
+            node = nodes[span["rank"]] if 0 <= span["rank"] < len(nodes) else "?"
+            rows.append([name, span["rank"], f"|{bar}|", took, f"last, on {node}" * is_last])
+        if len(own) > _MOST_RANKS:
+            rows.append([name, "", f"and {len(own) - _MOST_RANKS} faster ranks", "", ""])
+    total = format_seconds(_WIDTH / scale)
+    yield from table(["STEP", "RANK", "0".ljust(_WIDTH + 2 - len(total)) + total, "TOOK", ""], rows)

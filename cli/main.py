@@ -6,9 +6,8 @@ from typing import Any
 
 import click
 
-from orchestrator.cli.average import average
-from orchestrator.cli.consolidate import consolidate
 from orchestrator.cli.examine import diff, inspect, verify
+from orchestrator.cli.exporting import average, consolidate
 from orchestrator.cli.output import echo
 from orchestrator.cli.run import run
 from orchestrator.cli.runs import list_run, prune

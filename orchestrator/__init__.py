@@ -8,8 +8,7 @@ if TYPE_CHECKING:
     from orchestrator.checkpointer import Checkpointer
     from orchestrator.errors import CheckpointError, CheckpointWarning
     from orchestrator.listing import list_checkpoints
-    from orchestrator.reading.following import follow
-    from orchestrator.reading.weights import read
+    from orchestrator.reading.weights import follow, read
     from orchestrator.sampler import ElasticSampler
     from orchestrator.state.counting import count_parameters
     from orchestrator.state.extras import MainRankState
@@ -38,7 +37,7 @@ _HOMES = {
     "MainRankState": "state.extras",
     "count_parameters": "state.counting",
     "declare": "tensors.places",
-    "follow": "reading.following",
+    "follow": "reading.weights",
     "launch": "actors.launching",
     "list_checkpoints": "listing",
     "read": "reading.weights",

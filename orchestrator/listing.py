@@ -20,8 +20,8 @@ class ListedCheckpoint:
     parent: str | None
     metrics: Mapping[str, Metric] = field(compare=False)
     is_finite: bool
-    is_current: bool = field(compare=False)
-    is_abandoned: bool = field(compare=False)
+    is_current: bool = field(default=True, compare=False)
+    is_abandoned: bool = field(default=False, compare=False)
 
 
 def list_checkpoints(path: Address, *, shared_storage: bool = True) -> list[ListedCheckpoint]:
@@ -36,30 +36,20 @@ def list_checkpoints(path: Address, *, shared_storage: bool = True) -> list[List
         return [_listed(record) for record in records_of(itself)[:1]]
     if is_ours(folder) and (folder / MANIFEST).is_file():  # it was renamed
         own = Manifest.read(folder)
-        ids = own.lineage.id, own.lineage.parent
-        return [
-            ListedCheckpoint(
-                own.step, str(folder), *ids, own.metrics, not own.non_finite, True, False
-            )
-        ]
+        ids, is_finite = (own.lineage.id, own.lineage.parent), not own.non_finite
+        return [ListedCheckpoint(own.step, str(folder), *ids, own.metrics, is_finite)]
     history = History(Run(folder))
-    return [
-        _listed(record, history.is_current(record), history.is_abandoned(record))
-        for record in history.oldest_first()
-    ]
+    return [_listed(record, history) for record in history.oldest_first()]
 
 
-def _listed(
-    record: Record, is_current: bool = True, is_abandoned: bool = False
-) -> ListedCheckpoint:
-    path, metrics = str(record.attempt.folder), dict(record.metrics)
+def _listed(record: Record, history: History | None = None) -> ListedCheckpoint:
     return ListedCheckpoint(
         record.step,
-        path,
+        str(record.attempt.folder),
         record.id,
         record.parent,
-        metrics,
+        dict(record.metrics),
         record.is_finite,
-        is_current,
-        is_abandoned,
+        is_current=history is None or history.is_current(record),
+        is_abandoned=history is not None and history.is_abandoned(record),
     )

@@ -79,11 +79,10 @@ def merge_recipe_by_names(model: Model) -> Recipe:
     if not downs:
         if ADAPTER_WEIGHTS in model.parts:
             return Recipe(unmergeable="the adapter lies beside the model; use PEFT's own merge")
-        is_adapter = any(".lora_" in name for name in model.tensors)
-        return (
-            Recipe(unmergeable="this is an adapter without its base model (give that with --base)")
-            if is_adapter
-            else Recipe()
+        if not any(".lora_" in name for name in model.tensors):
+            return Recipe()
+        return Recipe(
+            unmergeable="this is an adapter without its base model (give that with --base)"
         )
     if not (configs := adapter_configs(model)):
         return Recipe(

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from orchestrator.export.asking import ask
+from orchestrator.export.completion import ask
 from orchestrator.export.layout import ExportOptions, lay_out
 from orchestrator.formats.source import Model
 from orchestrator.tensors.pieces import Readable, chunk_boxes, read_numbers

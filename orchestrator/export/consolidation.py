@@ -4,15 +4,13 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from orchestrator.errors import CheckpointError
-from orchestrator.export.asking import Answer, ask, check_complete
-from orchestrator.export.base import onto_base
+from orchestrator.export.completion import LibraryAnswer, ask, check_complete, onto_base
 from orchestrator.export.destination import Destination, old_shards
 from orchestrator.export.layout import ExportOptions, lay_out
-from orchestrator.export.selection import select
 from orchestrator.export.staging import Staging
 from orchestrator.formats.detect import open_resolved, open_source
 from orchestrator.formats.foreign.companions import Companions
-from orchestrator.formats.source import Model
+from orchestrator.formats.source import Model, select
 from orchestrator.libraries.hf_names import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
@@ -38,7 +36,7 @@ class ConsolidationRequest:
     prefix: str | None = None
     config: Location | None = None
     base: Location | None = None
-    answer: Answer | None = None  # once the model's library has been asked
+    answer: LibraryAnswer | None = None  # once the model's library has been asked
 
 
 class Consolidation:

@@ -1,6 +1,6 @@
-"""Refuses an export that would cost its destination a good model.
+"""What an export's destination holds: models that it must not lose, and files that would be stale.
 
-Both checks only read the destination, and come before anything in it is changed.
+All checks only read the destination, and come before anything in it is changed.
 """
 
 import posixpath
@@ -12,21 +12,32 @@ from functools import cache, cached_property, partial
 from typing import Any
 
 from orchestrator.errors import CheckpointError, format_names, parsing
-from orchestrator.export import stale
-from orchestrator.export.files import MAY_BE_A_BASE, METADATA, Export, WeightFile
+from orchestrator.export.layout import MAY_BE_A_BASE, METADATA, Export, WeightFile
 from orchestrator.formats import limits
-from orchestrator.formats.containers.safetensors import piece_in, read_header
-from orchestrator.formats.foreign import torch_save
-from orchestrator.libraries.hf_names import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, WEIGHTS
+from orchestrator.formats.containers.safetensors import read_header
+from orchestrator.formats.foreign import huggingface, torch_save
+from orchestrator.libraries.hf_names import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    CONFIG,
+    WEIGHTS,
+    set_of,
+    would_override,
+)
 from orchestrator.storage import Location, locate
 from orchestrator.tensors import dtypes
 from orchestrator.tensors.dtypes import Array
-from orchestrator.tensors.pieces import Readable, StoredTensor, chunk_boxes, read_raw
+from orchestrator.tensors.pieces import Readable, chunk_boxes, read_raw
 from orchestrator.tensors.regions import Box, Shape
 
 _NEXT_STEP = "Name another folder, or delete the old files first."
 _FULL_MODEL = re.compile(r"(diffusion_pytorch_)?model(\.[\w-]+)?\.safetensors")
 _CLASS_KEYS = ("model_type", "architectures", "_class_name")
+
+_PICKLED = re.compile(
+    r"(.*/)?((?:diffusion_pytorch|pytorch|adapter)_model)([^/]*)\.bin(\.index.*)?"
+)
+_FOR_PEOPLE = re.compile(r"(?i).*\.(md|rst)|(.*/)?(readme|license|notice|notes)[^/]*")
 
 
 class Destination:
@@ -38,7 +49,7 @@ class Destination:
         """A model may replace a model of its class, and an adapter an adapter."""
         new: dict[str, set[str]] = {}
         for file in self._export.weights:
-            new.setdefault(stale.loads_as(file.name), set()).update(file.tensors)
+            new.setdefault(loads_as(file.name), set()).update(file.tensors)
         full = [whole for whole in self._present if _FULL_MODEL.fullmatch(whole)]
         self._check_adapters(is_full=any(map(_FULL_MODEL.fullmatch, new)), old_full=full)
         # Another class's config would also leave weights of other names without their own.
@@ -51,7 +62,7 @@ class Destination:
     def guarded(self) -> Export:
         """The export, with weights that fail when read if they have ceased to be finite."""
         weights = [
-            FiniteCheck(self._folder, partial(self._old, stale.loads_as(file.name))).guard(file)
+            FiniteCheck(self._folder, partial(self._old, loads_as(file.name))).guard(file)
             for file in self._export.weights
         ]
         return replace(self._export, weights=weights) if self._present else self._export
@@ -110,7 +121,7 @@ class Destination:
         for folder in {"", *map(posixpath.dirname, self._export.names)}:
             for name in (self._folder / folder if folder else self._folder).names():
                 if may_hold_weights(path := posixpath.join(folder, name)):
-                    found.setdefault(stale.loads_as(path), []).append(self._folder / path)
+                    found.setdefault(loads_as(path), []).append(self._folder / path)
         return found
 
     def _read_old(self, whole: str) -> dict[str, Readable]:
@@ -136,7 +147,8 @@ class FiniteCheck:
         self._allowed = cache(self._held_before)
 
     def guard(self, file: WeightFile) -> WeightFile:
-        return replace(file, tensors={n: _Checked(n, t, self) for n, t in file.tensors.items()})
+        checked = {n: _Checked(n, t, t.dtype, t.shape, self) for n, t in file.tensors.items()}
+        return replace(file, tensors=checked)
 
     def check(self, name: str, raw: Array, dtype: str) -> None:
         kinds = dtypes.non_finite(raw, dtype)
@@ -158,15 +170,9 @@ class FiniteCheck:
 class _Checked:
     name: str
     source: Readable
+    dtype: str
+    shape: Shape
     finite: FiniteCheck
-
-    @property
-    def dtype(self) -> str:
-        return self.source.dtype
-
-    @property
-    def shape(self) -> Shape:
-        return self.source.shape
 
     def fill(self, box: Box, out: Array) -> None:
         self.source.fill(box, out)
@@ -187,10 +193,7 @@ def weights_in(file: Location) -> Mapping[str, Readable]:
     with suppress(CheckpointError, FileNotFoundError, IsADirectoryError):
         if not file.name.endswith(".safetensors"):
             return torch_save.read_file(file).tensors
-        return {
-            name: StoredTensor.whole(name, slot.dtype, slot.shape, piece_in(file, slot))
-            for name, slot in read_header(file).slots.items()
-        }
+        return huggingface.read_safetensors(file).tensors
     return {}
 
 
@@ -198,3 +201,36 @@ def _config(read: Callable[[], bytes]) -> dict[str, Any]:
     with suppress(CheckpointError), parsing("a config"):
         return dict(limits.parse_json(read()))
     return {}
+
+
+def loads_as(path: str) -> str:
+    """One name for all the files of a set of weights, however split, in either file format."""
+    if match := _PICKLED.fullmatch(path):
+        stem = match[2].removeprefix("pytorch_")
+        path = f"{match[1] or ''}{stem}{match[3]}.safetensors{match[4] or ''}"
+    return set_of(path) or path
+
+
+def old_weights(present: Collection[str], new: Collection[str]) -> list[str]:
+    """Those of the same name, however they are split, and the configs of adapters among them."""
+    # Loaders prefer safetensors, so those must also make way for the older format.
+    sets, configs = set(map(loads_as, new)), {n for n in new if n.endswith(ADAPTER_CONFIG)}
+    return [name for name in present if name in configs or set_of(name) in sets]
+
+
+def overriding(present: Collection[str], new: Collection[str]) -> list[str]:
+    """Small files, which may be the work of someone's hands."""
+    left = [name for name in present if name not in new]
+    # Beside a processor that stays, templates are that processor's, unless the export has its own.
+    keeps_templates = any(name.endswith("processor_config.json") for name in left) and not any(
+        "chat_template" in name or name.endswith("processor_config.json") for name in new
+    )
+    # An adapter with weights has refused the export by now, but a config alone would fail a load.
+    lone = ADAPTER_CONFIG if WEIGHTS in map(loads_as, new) else None
+    found = (name for name in left if would_override(name, new) or name == lone)
+    return [name for name in found if not (keeps_templates and "chat_template" in name)]
+
+
+def is_for_people(name: str) -> bool:
+    """No loader reads it, so the destination's own is never replaced."""
+    return bool(_FOR_PEOPLE.fullmatch(name))

@@ -1,15 +1,18 @@
-"""Decides which files an export has, and which tensors go into each."""
+"""Decides which files an export has and which tensors go into each, and produces their bytes."""
 
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
+from itertools import cycle
 from typing import Any, TypeVar
+
+import numpy as np
 
 from orchestrator.errors import CheckpointError, format_names, parsing
 from orchestrator.export.adapters import adapters_of, merge_recipe_by_names
-from orchestrator.export.files import MAY_BE_A_BASE, Export, WeightFile
 from orchestrator.export.merge import merge_adapters
+from orchestrator.formats.containers.safetensors import build_header
 from orchestrator.formats.source import Model, WeightSet, count_elements
 from orchestrator.libraries.hf_names import (
     ADAPTER_CONFIG,
@@ -22,14 +25,81 @@ from orchestrator.libraries.hf_names import (
     shard_of,
 )
 from orchestrator.libraries.recipe import RECIPE, Recipe
+from orchestrator.storage.base import Bytes
 from orchestrator.tensors import dtypes, expressions
 from orchestrator.tensors.derived import cast
+from orchestrator.tensors.dtypes import Array
 from orchestrator.tensors.info import PART
-from orchestrator.tensors.pieces import Readable, byte_size, have_same_bytes
+from orchestrator.tensors.pieces import (
+    CHUNK_BYTES,
+    Readable,
+    byte_size,
+    bytes_of,
+    chunk_boxes,
+    have_same_bytes,
+)
+from orchestrator.tensors.regions import Box
+from orchestrator.util.threads import prefetch_map
+
+METADATA = {"format": "pt", "writer": "orchestrator"}
+MAY_BE_A_BASE = {"merged": "false"}  # further metadata, which lets an adapter be put beside it
 
 T = TypeVar("T")
 
 DEFAULT_SHARD_SIZE = 5 * 10**9
+
+
+@dataclass(frozen=True)
+class WeightFile:
+    name: str
+    tensors: Mapping[str, Readable]
+    metadata: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def size(self) -> int:
+        return sum(map(byte_size, self.tensors.values()))
+
+    def chunks(self, workers: int) -> Iterator[Bytes]:
+        """The file's bytes in order. A chunk is valid until the next one is asked for."""
+        entries = ((name, tensor.dtype, tensor.shape) for name, tensor in self.tensors.items())
+        header = build_header(entries, {**self.metadata, **METADATA})
+        yield header.raw
+        tensors = (self.tensors[name] for name in header.slots)
+        # Reused, because fresh memory costs a page fault for every 4 KiB.
+        buffers = cycle([np.empty(CHUNK_BYTES, np.uint8) for _ in range(workers + 2)])
+        wanted = ((tensor, box, next(buffers)) for tensor in tensors for box in chunk_boxes(tensor))
+        yield from prefetch_map(lambda job: _read_into(*job), wanted, workers)
+
+
+def _read_into(tensor: Readable, box: Box, buffer: Array) -> memoryview:
+    out = np.ndarray(box.size, f"u{dtypes.size_of(tensor.dtype)}", buffer.data)
+    tensor.fill(box, out)
+    return bytes_of(out)
+
+
+@dataclass(frozen=True)
+class Export:
+    weights: list[WeightFile]
+    small_files: Mapping[str, Callable[[], bytes]]
+    notes: Sequence[str] = ()
+    merged_bases: Sequence[str] = ()  # where the adapters that it folds in have their base models
+
+    @property
+    def names(self) -> list[str]:
+        return [*(file.name for file in self.weights), *self.small_files]
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.weights)
+
+    def share(self, index: int, writers: int, workers: int) -> dict[str, Iterable[Bytes]]:
+        """The files of one writer. With more writers than files, some get none."""
+        files: dict[str, Iterable[Bytes]] = {
+            file.name: file.chunks(workers) for file in self.weights[index::writers]
+        }
+        if index == 0:
+            files |= {name: [read()] for name, read in self.small_files.items()}
+        return files
 
 
 @dataclass(frozen=True)
@@ -88,17 +158,11 @@ def _lay_out_full(model: Model, recipe: Recipe, options: ExportOptions) -> Expor
     if options.merge and len(tied) < len(ties):  # one flag stands for all ties
         tied, changes["tie_word_embeddings"] = set(), False
     live = model.live_dtypes if options.live_dtypes else {}
-    uncast, dropped = (
-        set((recipe.uncast or {}).get(str(options.dtype), ())),
-        {*tied, *recipe.ignored},
-    )
-    tensors = {
-        name: tensor
-        if name in uncast
-        else cast(tensor, options.dtype or live.get(sources.get(name, name)), name)
-        for name, tensor in tensors.items()
-        if name not in dropped
-    }
+    for name in {*tied, *recipe.ignored} & tensors.keys():
+        del tensors[name]
+    for name in tensors.keys() - (recipe.uncast or {}).get(str(options.dtype), ()):
+        dtype = options.dtype or live.get(sources.get(name, name))
+        tensors[name] = cast(tensors[name], dtype, name)
     if not tensors:
         raise CheckpointError("the model has no tensors to export")
 
@@ -156,12 +220,9 @@ def _changed_config(model: Model, changes: dict[str, Any], dtype: str | None) ->
     if dtype and "_class_name" not in config:  # diffusers keeps none
         config.setdefault("dtype", None)
         for part in (config, *(value for value in config.values() if isinstance(value, dict))):
-            for key in part.keys() & {"dtype", "torch_dtype"}:  # the second before transformers 5
-                part[key] = (
-                    dtypes.torch_name(dtype)
-                    if "model_type" in part or part is config
-                    else part[key]
-                )
+            if "model_type" in part or part is config:
+                for key in part.keys() & {"dtype", "torch_dtype"}:  # the latter is the old name
+                    part[key] = dtypes.torch_name(dtype)
     return json_bytes(config | changes)
 
 
@@ -170,21 +231,20 @@ def _split(
 ) -> list[WeightFile]:
     """A tensor above the limit gets a file to itself."""
     groups: list[dict[str, Readable]] = []
-    room = 0
+    space = 0
     for name, tensor in tensors.items():
-        if not groups or byte_size(tensor) > room:
+        if not groups or byte_size(tensor) > space:
             groups.append({})
-            room = options.max_shard_size
+            space = options.max_shard_size
         groups[-1][name] = tensor
-        room -= byte_size(tensor)
+        space -= byte_size(tensor)
     # Under the old shards' names, a load that spans the swap would take some shards of each.
     if shard_of(path, 1, len(groups)) in options.present:
         groups = _with_one_more(groups)
+    if len(groups) == 1:
+        return [WeightFile(path, groups[0], metadata)]
     return [
-        WeightFile(
-            path if len(groups) == 1 else shard_of(path, number, len(groups)), group, metadata
-        )
-        for number, group in enumerate(groups, 1)
+        WeightFile(shard_of(path, n, len(groups)), g, metadata) for n, g in enumerate(groups, 1)
     ]
 
 
@@ -196,13 +256,9 @@ def _with_one_more(groups: list[dict[str, Readable]]) -> list[dict[str, Readable
 
 
 def _index(weights: list[WeightFile], parameters: int) -> bytes:
-    size = sum(file.size for file in weights)
-    return json_bytes(
-        {
-            "metadata": {"total_parameters": parameters, "total_size": size},
-            "weight_map": {name: file.name for file in weights for name in file.tensors},
-        }
-    )
+    metadata = {"total_parameters": parameters, "total_size": sum(file.size for file in weights)}
+    weight_map = {name: file.name for file in weights for name in file.tensors}
+    return json_bytes({"metadata": metadata, "weight_map": weight_map})
 
 
 def json_bytes(document: Any) -> bytes:

@@ -13,9 +13,14 @@ from dataclasses import dataclass
 
 from orchestrator.control.progress import track_progress
 from orchestrator.errors import CheckpointError, format_names
-from orchestrator.export import stale
-from orchestrator.export.destination import may_hold_weights, weights_in
-from orchestrator.export.files import Export, WeightFile
+from orchestrator.export.destination import (
+    is_for_people,
+    may_hold_weights,
+    old_weights,
+    overriding,
+    weights_in,
+)
+from orchestrator.export.layout import Export, WeightFile
 from orchestrator.formats.detect import is_ours
 from orchestrator.formats.ours.shard import checksum
 from orchestrator.libraries.hf_names import (
@@ -51,17 +56,14 @@ class Staging:
 
     def begin(self) -> bool:
         """Several nodes may begin the same export. For each destination, one gets True."""
-        if self.destination.is_file():
-            raise CheckpointError(f"{self.destination} is a file; export to a folder")
-        if self.destination.parent.is_file():
-            raise CheckpointError(f"{self.destination.parent} is a file; export to a folder")
+        for place in (self.destination, self.destination.parent):
+            if place.is_file():
+                raise CheckpointError(f"{place} is a file; export to a folder")
         if is_ours(self.destination):
             raise CheckpointError(f"{self.destination} is a checkpoint; export to another folder")
-        for name in self._home.names():  # left by exports that died
-            if (
-                re.fullmatch(re.escape(self._prefix) + "[0-9a-f]{12}", name)
-                and self.token not in name
-            ):
+        staging_name = re.compile(re.escape(self._prefix) + "[0-9a-f]{12}")
+        for name in filter(staging_name.fullmatch, self._home.names()):
+            if self.token not in name:  # it was left by an export that died
                 (self._home / name).remove()
         return (self.folder / "publisher").claim()
 
@@ -82,7 +84,7 @@ class Staging:
         folders = sorted({"", _TEMPLATES, *map(posixpath.dirname, names)})
         listed = (posixpath.join(f, name) for f in folders for name in self._at(f).names())
         present = [name for name in listed if (self.destination / name).is_file()]
-        doomed, aside = stale.old_weights(present, names), stale.overriding(present, names)
+        doomed, aside = old_weights(present, names), overriding(present, names)
         if aside or not set(doomed) <= set(names):  # otherwise `publish` replaces them
             self._remove(doomed)
         for name in aside:
@@ -131,7 +133,7 @@ class Staging:
             self._sync(group)
 
     def _kept(self, names: Sequence[str]) -> list[str]:
-        return [n for n in names if stale.is_for_people(n) and (self.destination / n).is_file()]
+        return [n for n in names if is_for_people(n) and (self.destination / n).is_file()]
 
     def _at(self, folder: str) -> Location:
         return self.destination / folder if folder else self.destination

@@ -1,11 +1,14 @@
-"""Bounds on what a checkpoint may claim. All lie far above real use, and raise ValueError."""
+"""Checks on untrusted files, and bounds on what a checkpoint may claim.
+
+All bounds lie far above real use. A number that is past one raises ValueError.
+"""
 
 import json
 from collections.abc import Iterable
 from math import prod
 from typing import Any
 
-from orchestrator.errors import DamageError
+from orchestrator.errors import DamageError, parsing
 from orchestrator.storage import Location
 from orchestrator.tensors.regions import Shape
 
@@ -19,6 +22,11 @@ NESTING = 100
 _USUAL_BYTES = 1 << 20
 
 
+def visible_names(folder: Location) -> list[str]:
+    """List a folder without the `._NAME` files that macOS leaves on another system's disk."""
+    return [name for name in folder.names() if not name.startswith("._")]
+
+
 def read_small(file: Location) -> bytes:
     """A file that is parsed in memory. Most take an object store one request."""
     if len(opening := file.opening(_USUAL_BYTES)) < _USUAL_BYTES:
@@ -26,6 +34,11 @@ def read_small(file: Location) -> bytes:
     if (size := file.size()) > METADATA_BYTES:
         raise DamageError(f"{file} is larger than the limit of {METADATA_BYTES >> 20} MiB")
     return file.read(0, size)
+
+
+def read_json(file: Location) -> Any:
+    with parsing(file):
+        return parse_json(read_small(file))
 
 
 def parse_json(text: bytes | str) -> Any:
@@ -63,3 +76,15 @@ def check_expansion(elements: int, stored_bytes: int) -> None:
     """Strides of zero let a few bytes stand for a tensor of any size."""
     if elements > max(stored_bytes, EXPANDED_ELEMENTS):
         raise ValueError(f"a tensor repeats {stored_bytes} bytes into {elements:,} elements")
+
+
+def check_not_lfs_pointer(file: Location) -> None:
+    if file.is_file() and file.size() < 1024 and file.read().startswith(b"version https://git-lfs"):
+        raise DamageError(
+            f"{file} is a git-lfs pointer, and not the file itself. Run `git lfs pull` there."
+        )
+
+
+def check_is_file(file: Location) -> None:
+    if not file.is_file():
+        raise DamageError(f"{file} is {'a link to nothing' if file.is_link() else 'missing'}")

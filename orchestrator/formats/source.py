@@ -1,12 +1,15 @@
-"""What a checkpoint offers, whichever tool wrote it."""
+"""What a checkpoint offers, whichever tool wrote it: its tensors, and the models among them."""
 
+import re
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from orchestrator.errors import parsing
+from orchestrator.errors import CheckpointError, format_names, parsing
 from orchestrator.formats import limits
+from orchestrator.formats.containers.torch_zip import Archives
 from orchestrator.storage import Location
 from orchestrator.tensors.pieces import Readable, chunk_boxes, read_raw
 from orchestrator.util.threads import default_workers, prefetch_map
@@ -14,6 +17,18 @@ from orchestrator.util.threads import default_workers, prefetch_map
 OTHER_STEPS = "whether all ranks' files are from the same step"
 NO_CHECKSUMS = "flipped bytes, or shards from another step"
 MASTER = "fp32_param"  # among a parameter's optimizer state: the weight itself, before rounding
+
+_WRAPPERS = {
+    "_orig_mod",
+    "_orig_module",
+    "_checkpoint_wrapped_module",
+    "_fsdp_wrapped_module",
+    "_fpw_module",
+}
+_OPTIMIZER = re.compile(r"(.*\.)?optim\w*\.(.*\.)?(state|param_groups)\..*")
+
+Value = TypeVar("Value")
+_USUAL_NAMES = ("model", "state_dict", "model_state_dict", "model_state", "module")
 
 
 class WeightSet(NamedTuple):
@@ -65,23 +80,34 @@ class Source:
     ranks: int | None = None
     file: Location | None = None  # if it is that alone
     own_files: Collection[str] = ()  # in `folder`, those that the tensors come from
-    absent: Mapping[str, str] = field(
-        default_factory=dict
-    )  # listed tensors, and where they are not
+    # The tensors that an index lists in vain, each with the file that should hold it.
+    absent: Mapping[str, str] = field(default_factory=dict)
     missing_index: Location | None = None  # if it is one shard of several
     left_out: Mapping[str, Location] = field(default_factory=dict)  # files that no model takes
     notes: tuple[str, ...] = ()
     # Another tool's optimizers, schedulers and so on, as plain values with tensors still unread.
     state: Mapping[str, Callable[[], Any]] = field(default_factory=dict)
-    random_states: Sequence[Callable[[], Any]] = ()  # likewise, by rank
-    # Faults of which it would hold no evidence. Reading may bring more to light.
-    unchecked: Callable[[], list[str]] = list
-    verify_reads: Callable[[], None] = lambda: None  # what was read is verified only after this
-    verify_rest: Callable[[], None] = lambda: None  # checks what reading `tensors` does not
+    random_states: Sequence[Callable[[], Any]] = ()  # by rank
+    archives: Archives = field(default_factory=Archives)  # the `torch.save` files opened so far
+    undetectable: Sequence[str] = ()  # faults of which the format holds no evidence
+    read_rest: Callable[[], object] = list  # opens and checks what `tensors` does not cover
 
     @property
     def place(self) -> Location:
         return self.file or self.folder
+
+    def unchecked(self) -> list[str]:
+        """Return the faults that no check could find. Reading more files may add to them."""
+        return list(dict.fromkeys([*self.undetectable, *self.archives.unchecked()]))
+
+    def verify_reads(self) -> None:
+        """Check the CRCs of what has been read. No value can be trusted before this passes."""
+        self.archives.verify_reads()
+
+    def verify_rest(self) -> None:
+        """Check everything that reading `tensors` does not."""
+        self.read_rest()
+        self.archives.verify()
 
     def verify(self) -> int:
         """Read everything, and check all that the format allows. Returns the tensors' bytes."""
@@ -89,3 +115,90 @@ class Source:
         size = sum(prefetch_map(lambda chunk: read_raw(*chunk).nbytes, chunks, default_workers()))
         self.verify_rest()
         return size
+
+
+def plain_names(wrapped: Iterable[str]) -> dict[str, str]:
+    names = {
+        name: ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+        for name in wrapped
+    }
+    # Unlike the others, DDP's wrapper has a name that a real submodule may have.
+    if all(name.startswith("module.") for name in names.values()):
+        names = {name: plain.removeprefix("module.") for name, plain in names.items()}
+    if len(set(names.values())) < len(names):
+        raise CheckpointError("two tensors have the same name once their wrappers are removed")
+    return names
+
+
+def plain_model(tensors: Mapping[str, Readable], buffers: Iterable[str] = ()) -> Model:
+    names = plain_names(tensors)
+    return Model(
+        {names[name]: tensor for name, tensor in tensors.items()},
+        frozenset(names[name] for name in buffers if name in names),
+    )
+
+
+def models_in(
+    tensors: Mapping[str, Readable], paths: Mapping[str, Sequence[object]]
+) -> dict[str, Model]:
+    """Split a flattened state dict into its models. `paths` has each key's way through the
+    nested dicts, where the format keeps that."""
+    in_groups = (key for key, path in paths.items() if "param_groups" in path)
+    optimizers = tuple({key.partition("param_groups.")[0] + "state." for key in in_groups})
+    keys = [
+        key for key in tensors if not key.startswith(optimizers) and not _OPTIMIZER.fullmatch(key)
+    ]
+    # With only the keys to go by, `model.` is a container unless something stands beside it.
+    is_nested = all(key.startswith("model.") for key in keys) or (
+        len(keys) < len(tensors) and any(key.startswith("model.model.") for key in keys)
+    )
+    containers: dict[str, dict[str, Readable]] = defaultdict(dict)
+    for key in keys:
+        *outer, name = paths.get(key) or (key.split(".", 1) if is_nested else [key])
+        containers[".".join(map(str, outer))][str(name)] = tensors[key]
+    # Step counts and RNG states are tensors too, but no model consists of those alone.
+    with_weights = {
+        name: found
+        for name, found in containers.items()
+        if any(tensor.shape and "F" in tensor.dtype for tensor in found.values())
+    }
+    return {name: plain_model(found) for name, found in (with_weights or containers).items()}
+
+
+def usual_model(source: Source) -> Model | None:
+    """The only model, or the only one that is called `model`, or else as people often do."""
+    names = list(source.models)
+    for usual in _USUAL_NAMES if len(names) > 1 else ():
+        if called := [name for name in names if name.rpartition(".")[2] == usual]:
+            return source.models[called[0]] if len(called) == 1 else None
+    return source.models[names[0]] if len(names) == 1 else None
+
+
+def select(source: Source, prefix: str | None, option: str = "--select") -> Model:
+    usual = usual_model(source)
+    if prefix is None:
+        if usual:
+            return usual
+        if not source.models:
+            raise CheckpointError(f"{source.place} holds no model; choose tensors with {option}")
+        choices = format_names(source.models)
+        raise CheckpointError(
+            f"{source.place} holds several models; choose with {option}: {choices}"
+        )
+    prefix = prefix.strip().removesuffix(".")
+    if prefix in source.models:
+        return source.models[prefix]
+    # A part of a model is not what the config and tokenizer describe, so they stay behind.
+    for whole in (Model(source.tensors), usual):
+        if whole and (part := _under(whole.tensors, f"{prefix}.")):
+            buffers = _under(dict.fromkeys(whole.buffers), f"{prefix}.")
+            is_plain = source.format == "orchestrator"  # so a `module` in it is a real submodule
+            return Model(part, frozenset(buffers)) if is_plain else plain_model(part, buffers)
+    starts = {name.partition(".")[0] for name in source.tensors}
+    raise CheckpointError(
+        f"no tensor's name starts with {prefix + '.'!r}; try {format_names(starts)}"
+    )
+
+
+def _under(named: Mapping[str, Value], prefix: str) -> dict[str, Value]:
+    return {name.removeprefix(prefix): v for name, v in named.items() if name.startswith(prefix)}

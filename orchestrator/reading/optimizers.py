@@ -6,12 +6,17 @@ from contextlib import suppress
 from typing import Any
 
 from orchestrator.errors import CheckpointError, format_names, parsing
-from orchestrator.export.selection import usual_model
-from orchestrator.formats.foreign import owners, progress
-from orchestrator.formats.foreign.positions import Positions, UncertainError, trainable_in
+from orchestrator.formats.foreign import progress
+from orchestrator.formats.foreign.positions import (
+    Positions,
+    UncertainError,
+    lookalikes_of,
+    owners_of,
+    trainable_in,
+)
 from orchestrator.formats.foreign.progress import Group, Member, SavedOptimizer
 from orchestrator.formats.ours.checkpoint import Checkpoint
-from orchestrator.formats.source import Model, Source
+from orchestrator.formats.source import Model, Source, usual_model
 from orchestrator.libraries.hf_names import CONFIG
 from orchestrator.restore.documents import StoredDocuments
 from orchestrator.state.optimizer import Document
@@ -61,9 +66,9 @@ def _joined(shares: Sequence[Document], slots: Mapping[Member, dict[str, Any]]) 
 
 
 def of_another_tool(source: Source, model: Model) -> list[SavedOptimizer]:
-    saved, twins = progress.optimizers_in(source), owners.twins_of(source, model)
+    saved, lookalikes = progress.optimizers_in(source), lookalikes_of(source, model)
     is_usual = model is usual_model(source)
-    claims = {name: owners.owners_of(name, twins) or [model] for name in saved}
+    claims = {name: owners_of(name, lookalikes) or [model] for name in saved}
     saved = {name: each for name, each in saved.items() if model in claims[name]}
     if not all(each.is_named for each in saved.values()):
         model = as_in_memory(model)
@@ -73,7 +78,7 @@ def of_another_tool(source: Source, model: Model) -> list[SavedOptimizer]:
             own := Positions(each.renamed(names)).in_shape(shapes)
         ):
             if len(claims[name]) > 1:
-                raise _uncertain(source, f"{name!r} fits each of {format_names(twins)}")
+                raise _uncertain(source, f"{name!r} fits each of {format_names(lookalikes)}")
             found.append(own)
     if sum(len(each.members) for each in found) > len({m for each in found for m in each.members}):
         raise _uncertain(source, "several optimizers fit this model")

@@ -16,17 +16,16 @@ from torch.distributed.checkpoint._nested_dict import flatten_state_dict
 from torch.distributed.checkpoint.filesystem import CURRENT_DCP_VERSION, _StorageInfo
 
 from orchestrator.errors import CheckpointError, format_names
-from orchestrator.export.base import with_omitted
+from orchestrator.export.completion import with_omitted
 from orchestrator.export.destination import FiniteCheck, check_nothing_is_lost
-from orchestrator.export.selection import select, usual_model
 from orchestrator.export.staging import PREFIX, Staging
 from orchestrator.formats.containers.values import Opaque
 from orchestrator.formats.detect import open_source
 from orchestrator.formats.foreign import progress, trees
 from orchestrator.formats.foreign.progress import SavedOptimizer
-from orchestrator.formats.source import MASTER
-from orchestrator.reading.opened import Opened, loaded
+from orchestrator.formats.source import MASTER, select, usual_model
 from orchestrator.reading.optimizers import as_in_memory
+from orchestrator.reading.weights import OpenedModel, loaded
 from orchestrator.state import slots
 from orchestrator.storage import Location, new_token
 from orchestrator.tensors import dtypes
@@ -43,7 +42,7 @@ _OF_ADAMW = {"amsgrad": False, "maximize": False, "decoupled_weight_decay": True
 
 
 class DcpExport:
-    def __init__(self, opened: Opened, dtype: str | None, base: Location | None) -> None:
+    def __init__(self, opened: OpenedModel, dtype: str | None, base: Location | None) -> None:
         self._opened, self._base = opened, base and open_source(base)
         model = opened.model
         if self._base and not model.omitted:
@@ -127,10 +126,9 @@ def _described(key: str, value: Any) -> tuple[Any, Iterator[tuple[Sequence[int] 
     if not (is_stored := trees.is_tensor(value)) and not isinstance(value, torch.Tensor):
         return dcp.BytesStorageMetadata(), iter([(None, value)])
     whole = Box.whole(tuple(value.shape))
+    boxes = [whole]
     if is_stored and all(whole.size):
         boxes = list(chunks_of(whole, 4 * CHUNK_BYTES // dtypes.size_of(value.dtype)))
-    else:
-        boxes = [whole]
     chunks = [dcp.ChunkStorageMetadata(*map(torch.Size, box)) for box in boxes]
     properties = dcp.TensorProperties(torch_dtype(value.dtype) if is_stored else value.dtype)
     parts = ((box.start, load(value, box) if is_stored else value) for box in boxes)
@@ -152,11 +150,9 @@ def _optimizer(saved: Sequence[SavedOptimizer], weights: dict[str, Any]) -> dict
             is_adam = "bias_correction" in group.settings  # DeepSpeed's or Apex's
             settings = _OF_A_PROCESS | (_OF_ADAMW if is_adam else {}) | loaded(group.settings)
             groups.append(settings | {"params": group.members})
-            example = next((m for m in group.members if m in optimizer.state), None)
+            example = next((optimizer.state[m] for m in group.members if m in optimizer.state), {})
             for name in map(str, group.members):
-                own = dict(
-                    optimizer.state.get(name) or _unstepped(optimizer, example, weights, name)
-                )
+                own = dict(optimizer.state.get(name) or _unstepped(example, weights[name]))
                 weights[name] = own.pop(MASTER, weights[name])
                 if isinstance(own.get("step"), int | float):
                     own["step"] = torch.tensor(float(own["step"]))
@@ -164,17 +160,11 @@ def _optimizer(saved: Sequence[SavedOptimizer], weights: dict[str, Any]) -> dict
     return {"state": state, "param_groups": groups}
 
 
-def _unstepped(
-    optimizer: SavedOptimizer, example: Any, weights: Mapping[str, Any], name: str
-) -> dict[str, Any]:
-    """`get_state_dict` asks for state even of a parameter that never had a gradient."""
-    own = optimizer.state.get(example, {})
-    if not own.keys() <= {"step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer"}:
+def _unstepped(example: Mapping[str, Any], weight: Readable) -> dict[str, Any]:
+    """Make up the state that `get_state_dict` wants of a weight that never had a gradient."""
+    if not example.keys() <= {"step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer"}:
         return {}  # zeros may not be how this optimizer starts
-    return {
-        slot: 0 if slot == "step" else zeros(weights[name].dtype, weights[name].shape)
-        for slot in own
-    }
+    return {slot: 0 if slot == "step" else zeros(weight.dtype, weight.shape) for slot in example}
 
 
 def _earlier_output(folder: Location) -> dict[str, Readable]:

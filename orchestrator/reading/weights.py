@@ -1,6 +1,12 @@
-"""`read`."""
+"""`read` and `follow`: the weights of a checkpoint as torch tensors, outside a job."""
 
-from collections.abc import ItemsView, Iterable, Iterator, Mapping
+import time
+import warnings
+from collections.abc import ItemsView, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from functools import cached_property
+from itertools import takewhile
 from math import prod
 from operator import index as to_index
 from typing import Any
@@ -8,15 +14,107 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from orchestrator.errors import format_names
-from orchestrator.formats.detect import read_newest
-from orchestrator.reading.opened import NotThereError, Opened, loaded
-from orchestrator.storage import Address, locate
+from orchestrator.errors import (
+    CheckpointError,
+    CheckpointWarning,
+    DamageError,
+    format_names,
+    reading,
+)
+from orchestrator.export.completion import check_complete
+from orchestrator.export.layout import ExportOptions, lay_out
+from orchestrator.formats.detect import (
+    checkpoints_of,
+    is_ours,
+    open_resolved,
+    read_newest,
+    run_to_follow,
+)
+from orchestrator.formats.foreign import progress, trees
+from orchestrator.formats.foreign.progress import SavedOptimizer
+from orchestrator.formats.ours.checkpoint import Checkpoint
+from orchestrator.formats.ours.history import History, Record
+from orchestrator.formats.ours.manifest import MANIFEST
+from orchestrator.formats.ours.run import Attempt, Run
+from orchestrator.formats.source import select
+from orchestrator.libraries.hf_names import set_of
+from orchestrator.reading import optimizers
+from orchestrator.restore.documents import StoredDocuments
+from orchestrator.storage import Address, Location, locate
 from orchestrator.tensors import dtypes
-from orchestrator.tensors.devices import raw_array, torch_dtype
+from orchestrator.tensors.devices import load, raw_array, torch_dtype
 from orchestrator.tensors.pieces import CHUNK_BYTES, Readable
 from orchestrator.tensors.regions import Box, chunks_of
 from orchestrator.util.threads import default_workers, prefetch_map
+from orchestrator.util.units import parse_duration
+
+_LOCAL_PAUSE, _REMOTE_PAUSE = 0.05, 1.0  # between looks, in seconds
+
+
+class NotThereError(CheckpointError, KeyError):
+    def __str__(self) -> str:
+        return str(self.args[0])  # a KeyError would quote it
+
+
+class OpenedModel:
+    def __init__(
+        self, path_chain: Sequence[Location], model: str | None, option: str = "model="
+    ) -> None:
+        self.place = path_chain[-1]
+        own = checkpoints_of(self.place)[0] if is_ours(self.place) else None
+        self.checkpoint = own and Checkpoint(own, hold=True)
+        self.source = self.checkpoint.as_source() if self.checkpoint else open_resolved(path_chain)
+        self.model = select(self.source, model, option)
+        check_complete(self.source)
+
+    @contextmanager
+    def verified(self) -> Iterator[None]:
+        """Around every read."""
+        try:
+            with reading():
+                yield
+                self.source.verify_reads()
+        except DamageError:
+            if self.checkpoint and not (self.place / MANIFEST).is_file():
+                raise CheckpointError(
+                    f"{self.place} was deleted while it was read. Have the job keep more "
+                    "checkpoints, with keep_last."
+                ) from None
+            raise
+
+    @cached_property
+    def step(self) -> int | None:
+        with self.verified():
+            return progress.step_of(self.source)
+
+    @cached_property
+    def optimizers(self) -> list[SavedOptimizer]:
+        """Those that train the model, with its names for their parameters."""
+        with self.verified():
+            if self.checkpoint:
+                return optimizers.of_ours(self.checkpoint, self.model)
+            return optimizers.of_another_tool(self.source, self.model)
+
+    @property
+    def state_names(self) -> list[str]:
+        if self.checkpoint:
+            return StoredDocuments(self.checkpoint).under("state/")
+        return [*self.source.state]
+
+    def state(self, name: str) -> Any:
+        """Where it differed by rank, the first one's."""
+        with self.verified():
+            if self.checkpoint and name in self.state_names:
+                documents = StoredDocuments(self.checkpoint)
+                return documents.read(key := f"state/{name}", [*documents.versions(key), 0][0])
+            if len(named := progress.entries_named(self.source, name)) == 1:
+                return loaded(named[0])
+        names = format_names(self.state_names) or "none"
+        raise NotThereError(f"{self.place} has no state {name!r}; it has: {names}")
+
+
+def loaded(value: Any) -> Any:
+    return trees.map_tensors(lambda tensor: load(tensor, Box.whole(tensor.shape)), value)
 
 
 def read(source: Address, model: str | None = None) -> "Weights":
@@ -24,7 +122,7 @@ def read(source: Address, model: str | None = None) -> "Weights":
 
     `model` chooses among several, or takes the tensors under a prefix.
     """
-    opened = read_newest(locate(source), lambda found: Opened(found, model), finite=True)
+    opened = read_newest(locate(source), lambda found: OpenedModel(found, model), finite=True)
     extra = {name: tensor for name, tensor in opened.model.extra_state().items() if tensor}
     return Weights(opened, {**opened.model.tensors, **extra})
 
@@ -32,7 +130,7 @@ def read(source: Address, model: str | None = None) -> "Weights":
 class Weights(Mapping[str, Tensor]):
     """Whole tensors on the CPU, by name. Each access reads and verifies anew."""
 
-    def __init__(self, opened: Opened, tensors: Mapping[str, Readable]) -> None:
+    def __init__(self, opened: OpenedModel, tensors: Mapping[str, Readable]) -> None:
         self._opened, self._tensors = opened, tensors
         self.path = str(opened.place)
 
@@ -93,13 +191,12 @@ class _Items(ItemsView[str, Tensor]):
         if not opened.checkpoint:  # checking a CRC would read what is half fetched a second time
             return super().__iter__()
         wanted = ((tensor, Box.whole(tensor.shape)) for tensor in tensors.values())
-        return zip(
-            tensors, _stream(opened, wanted, opened.place.readers(default_workers())), strict=True
-        )
+        workers = opened.place.readers(default_workers())
+        return zip(tensors, _stream(opened, wanted, workers), strict=True)
 
 
 class Slices:
-    def __init__(self, opened: Opened, tensor: Readable) -> None:
+    def __init__(self, opened: OpenedModel, tensor: Readable) -> None:
         self._opened, self._tensor = opened, tensor
         self.shape, self.dtype = torch.Size(tensor.shape), torch_dtype(tensor.dtype)
 
@@ -109,9 +206,7 @@ class Slices:
 
     def __getitem__(self, index: Any) -> Tensor:
         parts = list(index) if isinstance(index, tuple) else [index]
-        if not all(
-            part is ... or isinstance(part, slice) or hasattr(part, "__index__") for part in parts
-        ):
+        if not all(p is ... or isinstance(p, slice) or hasattr(p, "__index__") for p in parts):
             raise TypeError("a slice takes whole numbers, ranges and `...` alone")
         torch.empty(self.shape, device="meta")[tuple(parts)]  # for torch's errors
         at = next((at for at, part in enumerate(parts) if part is ...), len(parts))
@@ -130,23 +225,23 @@ class Slices:
 
 
 def _stream(
-    opened: Opened, wanted: Iterable[tuple[Readable, Box]], workers: int
+    opened: OpenedModel, wanted: Iterable[tuple[Readable, Box]], workers: int
 ) -> Iterator[Tensor]:
     """Threads read a few chunks ahead, across the ends of tensors."""
 
     def jobs() -> Iterator[tuple[Tensor, Readable, Box, Box | None]]:
         for stored, box in wanted:
-            room = torch.empty(box.size, dtype=torch_dtype(stored.dtype), device="cpu")
+            result = torch.empty(box.size, dtype=torch_dtype(stored.dtype), device="cpu")
             for chunk in chunks_of(box, CHUNK_BYTES // dtypes.size_of(stored.dtype)):
-                yield room, stored, box, chunk
-            yield room, stored, box, None
+                yield result, stored, box, chunk
+            yield result, stored, box, None
 
     def run(job: tuple[Tensor, Readable, Box, Box | None]) -> Tensor | None:
-        room, stored, box, chunk = job
+        result, stored, box, chunk = job
         if chunk is None:
-            return room
+            return result
         place: Any = (*chunk.slices_in(box), ...)
-        stored.fill(chunk, raw_array(room)[place])
+        stored.fill(chunk, raw_array(result)[place])
         return None
 
     results = prefetch_map(run, jobs(), workers)
@@ -156,3 +251,67 @@ def _stream(
         if tensor is None:
             return
         yield tensor
+
+
+def follow(
+    run: Address,
+    model: str | None = None,
+    *,
+    timeout: float | str | timedelta | None = None,
+    newest_only: bool = False,
+) -> Iterator[Weights]:
+    """The run's newest checkpoint, and then each that is committed, named as in an export.
+
+    It ends once it has waited `timeout` seconds for one. With `newest_only`, a consumer that has
+    fallen behind skips those in between.
+    """
+    seconds = None if timeout is None else parse_duration("timeout", timeout)
+    return _follow(run_to_follow(locate(run)), model, seconds, newest_only)
+
+
+def _follow(
+    run: Run, model: str | None, timeout: float | None, newest_only: bool
+) -> Iterator[Weights]:
+    last: Attempt | None = None
+    skips, since = True, time.monotonic()
+    while True:
+        if not (new := _newer_than(last, run, skips)):
+            if timeout is not None and time.monotonic() - since >= timeout:
+                return
+            skips = newest_only
+            time.sleep(_LOCAL_PAUSE if run.folder.is_local else _REMOTE_PAUSE)
+            continue
+        last = new.attempt
+        if not new.is_finite:
+            warnings.warn(f"passed over {last.folder}, which is not finite", CheckpointWarning, 2)
+        elif weights := _open(last, model):
+            yield weights
+            del weights  # which holds files open
+            skips, since = newest_only, time.monotonic()
+
+
+def _newer_than(last: Attempt | None, run: Run, skips: bool) -> Record | None:
+    """The current line's next commit or, with `skips`, its newest finite one."""
+    if last and not any(attempt > last for attempt in run.attempts()):
+        return None
+    history = History(run)
+    found: list[Record] = []
+    for commit in takewhile(lambda commit: not last or commit.attempt > last, history):
+        if history.is_current(commit):
+            if skips and commit.is_finite:
+                return commit
+            found.append(commit)
+    return found[0 if skips else -1] if found else None
+
+
+def _open(commit: Attempt, model: str | None) -> Weights | None:
+    try:
+        opened = OpenedModel([commit.folder], model)
+        files = lay_out(opened.model, ExportOptions(live_dtypes=True)).weights
+    except (CheckpointError, OSError):
+        if commit.is_committed():
+            raise
+        return None  # a job has pruned it
+    main = min((set_of(file.name) or file.name for file in files), key=lambda n: n.count("/"))
+    own = (file for file in files if (set_of(file.name) or file.name) == main)
+    return Weights(opened, {name: tensor for file in own for name, tensor in file.tensors.items()})

@@ -12,8 +12,7 @@ from orchestrator.errors import CheckpointError, format_list
 from orchestrator.formats.detect import is_ours, resolve_source
 from orchestrator.formats.ours.catalog import CATALOG
 from orchestrator.formats.ours.history import History, Record, records_of
-from orchestrator.formats.ours.lineage import UNRECORDED, Lineage
-from orchestrator.formats.ours.manifest import MANIFEST, Manifest
+from orchestrator.formats.ours.manifest import MANIFEST, UNRECORDED, Lineage, Manifest
 from orchestrator.formats.ours.run import Attempt, Run, holds_commits
 from orchestrator.run.writer import RunWriter
 from orchestrator.storage import Location, locate

@@ -8,10 +8,9 @@ from typing import Any
 
 from orchestrator.control.world import RankInfo
 from orchestrator.errors import CheckpointError, format_names, parsing, reading
-from orchestrator.export.selection import usual_model
 from orchestrator.formats.detect import is_ours, open_source
 from orchestrator.formats.ours.checkpoint import Checkpoint
-from orchestrator.formats.source import Model, Source
+from orchestrator.formats.source import Model, Source, usual_model
 from orchestrator.restore import skipping
 from orchestrator.restore.buffers import BUFFERS, match_buffers, saved_buffers
 from orchestrator.restore.choosing import RestoreRequest

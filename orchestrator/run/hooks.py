@@ -13,8 +13,7 @@ from functools import partial
 
 from orchestrator.errors import CheckpointError, describe, printable
 from orchestrator.formats.ours.history import records_of
-from orchestrator.formats.ours.lineage import Lineage
-from orchestrator.formats.ours.manifest import Metric
+from orchestrator.formats.ours.manifest import Lineage, Metric
 from orchestrator.formats.ours.run import Attempt, Run
 from orchestrator.util.threads import spawn
 from orchestrator.util.waiting import wait_with_notices

@@ -12,8 +12,7 @@ from orchestrator.control.progress import track_progress
 from orchestrator.control.world import RankInfo
 from orchestrator.errors import CheckpointError
 from orchestrator.formats.ours.history import History, Record, Records
-from orchestrator.formats.ours.lineage import Lineage
-from orchestrator.formats.ours.manifest import Metric, Uptime
+from orchestrator.formats.ours.manifest import Lineage, Metric, Uptime
 from orchestrator.formats.ours.run import MARK, Attempt, Job, Run
 from orchestrator.formats.ours.shard import checksum
 from orchestrator.run.hooks import CommitHook

@@ -10,8 +10,8 @@ from torch import Tensor
 from orchestrator.control.progress import track_progress
 from orchestrator.errors import CheckpointError, format_names
 from orchestrator.export.layout import DEFAULT_SHARD_SIZE, ExportOptions
+from orchestrator.export.plan import ExportRequest
 from orchestrator.export.staging import Staging
-from orchestrator.export.steps import ExportRequest
 from orchestrator.formats.source import Model
 from orchestrator.libraries import own_folder
 from orchestrator.libraries.owners import writes_own_folder

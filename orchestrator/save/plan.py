@@ -6,8 +6,7 @@ from orchestrator.control.dag import ARRIVE, TRAINING, from_first_rank, from_own
 from orchestrator.control.plan import TIMELINE, In, Output, Plan, PlanBuilder, combine
 from orchestrator.control.world import FIRST, MAIN, RankInfo
 from orchestrator.errors import CheckpointError
-from orchestrator.export.plan import add_export, claim_staging
-from orchestrator.export.steps import ExportRequest
+from orchestrator.export.plan import ExportRequest, add_export, claim_staging
 from orchestrator.libraries.owners import has_adapters, learns_prompts
 from orchestrator.run.writer import RunWriter, SaveRequest, Target, agree_on_generation
 from orchestrator.save.adapters import AdapterWeights, gather, prompt_forward

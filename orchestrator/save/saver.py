@@ -13,7 +13,7 @@ from orchestrator.control import runner
 from orchestrator.control.runner import CallFuture
 from orchestrator.control.session import Session
 from orchestrator.errors import CheckpointError, describe, format_names, printable
-from orchestrator.export.steps import ExportRequest
+from orchestrator.export.plan import ExportRequest
 from orchestrator.formats.ours.manifest import Metric, parse_metrics
 from orchestrator.libraries.owners import has_adapters
 from orchestrator.run.calls import SET_A_FLAG, Calls, public

@@ -8,19 +8,8 @@ from urllib.parse import unquote
 
 from orchestrator.errors import CheckpointError
 from orchestrator.storage.base import Location
-from orchestrator.storage.gcs import GcsPath
 from orchestrator.storage.local import LocalPath
-from orchestrator.storage.objects import ObjectPath
-from orchestrator.storage.s3 import S3Path
-
-__all__ = [
-    "Address",
-    "Location",
-    "locate",
-    "locate_for_writing",
-    "new_token",
-    "path_on_other_nodes",
-]
+from orchestrator.storage.objects import GcsPath, ObjectPath, S3Path
 
 Address = str | os.PathLike[str]
 

@@ -4,23 +4,31 @@ import errno
 import posixpath
 import secrets
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import chain, islice
-from typing import Any, Self
+from itertools import chain, count, islice
+from typing import Any, Self, TypeVar
 
 from orchestrator.errors import CheckpointError, describe
 from orchestrator.storage.base import Bytes, Location
 from orchestrator.util.threads import prefetch_map
 
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
-STREAMS = 8  # for one file
+_STREAMS = 8  # for one file
 # S3 takes 10,000 parts of at least 5 MiB, so parts grow as a file does.
 PART_BYTES = 8 << 20
 _PARTS_IN_A_FILE = 1500
 _RIVAL_SECONDS = 2.0  # S3 also refuses a write while another to the same key is under way
+
+T = TypeVar("T")
+
+_COPY_BYTES = 64 << 20
+_DELETES_AT_ONCE = 1000
+
+_PART = ".orchestrator-part-"  # after a file's name, and before a number
+_COMPOSED_AT_ONCE = 32
 
 
 @cache
@@ -31,7 +39,7 @@ def _client(protocol: str) -> Any:
     options: dict[str, Any] = {"use_listings_cache": False, "skip_instance_cache": True}
     if _EXTRAS.get(protocol) == "s3":  # botocore would allow ten connections
         users = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
-        options["config_kwargs"] = {"max_pool_connections": 8 * STREAMS} | users
+        options["config_kwargs"] = {"max_pool_connections": 8 * _STREAMS} | users
     try:
         return fsspec.filesystem(protocol, **options)
     except (ImportError, ValueError) as error:
@@ -41,20 +49,20 @@ def _client(protocol: str) -> Any:
         raise CheckpointError(f"{protocol}:// needs an extra. {advice}") from None
 
 
-def part_size(offset: int) -> int:
+def _part_size(offset: int) -> int:
     return max(PART_BYTES, offset // _PARTS_IN_A_FILE)
 
 
 def _parts_of(chunks: Iterable[Bytes]) -> Iterator[bytes]:
     """Copies, since the memory of a chunk may be used again for a later one."""
     held: list[bytes] = []
-    offset, room = 0, part_size(0)
+    offset, space = 0, _part_size(0)
     for chunk in (memoryview(each) for each in chunks):
         while chunk:
-            held.append(bytes(chunk[:room]))
-            chunk, offset, room = chunk[room:], offset + len(held[-1]), room - len(held[-1])
-            if not room:
-                part, held, room = b"".join(held), [], part_size(offset)
+            held.append(bytes(chunk[:space]))
+            chunk, offset, space = chunk[space:], offset + len(held[-1]), space - len(held[-1])
+            if not space:
+                part, held, space = b"".join(held), [], _part_size(offset)
                 yield part
     if held:
         yield b"".join(held)
@@ -137,12 +145,12 @@ class ObjectPath(Location):
 
     def remove(self) -> None:
         inside = (replace(self, path=f"{self.path}/{name}") for name in self.names())
-        deque(prefetch_map(type(self).remove, inside, STREAMS), 0)
+        deque(prefetch_map(type(self).remove, inside, _STREAMS), 0)
         self._remove_object()
 
     def remove_files(self, names: Sequence[str]) -> None:
         # Not by the clients' own `rm`, which takes brackets and stars for patterns.
-        deque(prefetch_map(lambda name: (self / name)._remove_object(), names, STREAMS), 0)
+        deque(prefetch_map(lambda name: (self / name)._remove_object(), names, _STREAMS), 0)
 
     def _range(self, start: int, stop: int) -> bytes:
         """As much of it as the file has."""
@@ -206,3 +214,129 @@ class ObjectPath(Location):
                     "bucket, such as AWS_ACCESS_KEY_ID or GOOGLE_APPLICATION_CREDENTIALS."
                 ) from error
             raise OSError(errno.EIO, f"The object store failed ({reason})", str(self)) from error
+
+
+@dataclass(frozen=True, repr=False)
+class S3Path(ObjectPath):
+    """S3, which uploads parts side by side and deletes in bulk, unlike fsspec's general calls."""
+
+    def is_file(self) -> bool:
+        """s3fs would go on to look for a folder."""
+        with suppress(FileNotFoundError):
+            return self.path != self._bucket and bool(self._call("head_object", is_writing=False))
+        return False
+
+    def link_to(self, target: Self) -> None:
+        if (size := self.size()) <= _COPY_BYTES:
+            super().link_to(target)
+            return
+        length = max(_COPY_BYTES, _part_size(size))
+        source = {"Bucket": self._bucket, "Key": self._key}
+
+        def copy(start: int, **place: Any) -> Any:
+            span = f"bytes={start}-{min(start + length, size) - 1}"
+            place |= {"CopySource": source, "CopySourceRange": span}
+            return target._call("upload_part_copy", is_writing=False, **place)["CopyPartResult"]
+
+        target._assemble(copy, range(0, size, length))
+
+    def remove_files(self, names: Sequence[str]) -> None:
+        for start in range(0, len(names), _DELETES_AT_ONCE):
+            # Some stores lack this call, or ask for a checksum that botocore no longer sends.
+            if not self._remove_in_bulk(batch := names[start : start + _DELETES_AT_ONCE]):
+                super().remove_files(batch)
+
+    def _remove_in_bulk(self, names: Sequence[str]) -> bool:
+        wanted = {"Objects": [{"Key": (self / name)._key} for name in names], "Quiet": True}
+        with suppress(OSError, CheckpointError), self._store() as store:
+            answer = store.call_s3("delete_objects", Bucket=self._bucket, Delete=wanted)
+            return not answer.get("Errors")
+        return False
+
+    def _upload(self, parts: Iterable[bytes]) -> None:
+        self._assemble(lambda part, **place: self._call("upload_part", Body=part, **place), parts)
+
+    def _assemble(self, put: Callable[..., Any], parts: Iterable[T]) -> None:
+        """A multipart upload, which shows only once it is complete."""
+        own = {"upload": secrets.token_hex(16)}
+        upload = self._call("create_multipart_upload", Metadata=own)["UploadId"]
+
+        def send(numbered: tuple[int, T]) -> dict[str, Any]:
+            number, part = numbered
+            answer = put(part, UploadId=upload, PartNumber=number)
+            return {"PartNumber": number, "ETag": answer["ETag"]}
+
+        try:
+            sent = {"Parts": [*prefetch_map(send, enumerate(parts, 1), _STREAMS)]}
+            self._call("complete_multipart_upload", UploadId=upload, MultipartUpload=sent)
+        except BaseException as error:
+            # If the answer to the completion is lost, the client's retry finds no such upload.
+            with suppress(Exception):
+                if isinstance(error, Exception) and self._call("head_object")["Metadata"] == own:
+                    return
+            with suppress(Exception):
+                self._call("abort_multipart_upload", UploadId=upload)
+            raise
+
+    def _call(self, method: str, is_writing: bool = True, **arguments: Any) -> Any:
+        with self._store(is_writing) as store:
+            return store.call_s3(method, Bucket=self._bucket, Key=self._key, **arguments)
+
+
+@dataclass(frozen=True, repr=False)
+class GcsPath(ObjectPath):
+    """Google Cloud Storage, where a parallel upload is composed from temporary objects."""
+
+    def owner_of(self, name: str) -> str:
+        return name.partition(_PART)[0]
+
+    def remove(self) -> None:
+        super().remove()
+        if self._key:  # a hierarchical bucket keeps an empty folder; other buckets ignore this
+            with suppress(FileNotFoundError), self._store() as store:
+                store.rmdir(self.path)
+
+    def _upload(self, parts: Iterable[bytes]) -> None:
+        numbers, temporary = count(), []
+
+        def new_object() -> "GcsPath":
+            temporary.append(name := f"{self.name}{_PART}{next(numbers)}")
+            return self.parent / name
+
+        def upload(part: bytes) -> "GcsPath":
+            (uploaded := new_object()).write_atomic(part)
+            return uploaded
+
+        try:
+            level = [*prefetch_map(upload, parts, _STREAMS)]
+            while len(level) > _COMPOSED_AT_ONCE:
+                starts = range(0, len(level), _COMPOSED_AT_ONCE)
+                groups = [level[start : start + _COMPOSED_AT_ONCE] for start in starts]
+                level = [*prefetch_map(lambda each: new_object()._compose(each), groups, _STREAMS)]
+            self._compose(level)
+        finally:
+            with suppress(Exception):  # they go with their checkpoint at the latest
+                self.parent.remove_files(temporary)
+
+    def _compose(self, sources: Sequence["GcsPath"]) -> "GcsPath":
+        with self._store(is_writing=True) as store:
+            store.merge(self.path, [source.path for source in sources])
+        return self
+
+    @contextmanager
+    def _store(self, is_writing: bool = False) -> Iterator[Any]:
+        with super()._store(is_writing) as store:
+            if is_writing and _is_zonal(store, self._bucket):
+                raise CheckpointError(
+                    f"{self} is in a zonal bucket, which shows files before they are whole. Write "
+                    "to a regional bucket."
+                )
+            yield store
+
+
+def _is_zonal(store: Any, bucket: str) -> bool:
+    """gcsfs has no public way to ask, and its older versions know no such buckets."""
+    from fsspec.asyn import sync
+
+    ask = getattr(store, "_is_zonal_bucket", None)
+    return bool(ask and sync(store.loop, ask, bucket))

@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 from orchestrator.errors import DamageError
 from orchestrator.formats.ours.history import History
-from orchestrator.formats.ours.lineage import Lineage
-from orchestrator.formats.ours.manifest import MANIFEST, Manifest
+from orchestrator.formats.ours.manifest import MANIFEST, Lineage, Manifest
 from orchestrator.formats.ours.run import Attempt, Job
 from orchestrator.tiers.agent import Agents
 from orchestrator.tiers.memory import MemoryTier, SnapshotId

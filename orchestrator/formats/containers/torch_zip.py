@@ -1,4 +1,7 @@
-"""Files written by `torch.save`: a zip of one pickle and a record for each storage."""
+"""Files written by `torch.save`: a zip of one pickle and a record for each storage.
+
+Before torch 1.6, and so on much of the Hub, a file was five pickles and then the storages.
+"""
 
 import io
 import struct
@@ -14,7 +17,7 @@ from typing import Any
 
 from orchestrator.errors import CheckpointError, DamageError, format_names, parsing
 from orchestrator.formats import limits
-from orchestrator.formats.containers import pickles, torch_legacy
+from orchestrator.formats.containers import pickles
 from orchestrator.formats.containers.crc import ZipRecord
 from orchestrator.formats.containers.pickles import Stub
 from orchestrator.storage import Location
@@ -45,6 +48,9 @@ _WRAP_A_TENSOR = {
 _VALID_ELSEWHERE = {"torch.complex32", "torch.complex128", "torch.qint8", "torch.quint8"}
 _MAGIC = b"PK\x03\x04"
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
+
+_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C.to_bytes(10, "little")
+_COUNT_BYTES = 8  # before each storage, in the legacy format
 
 
 @dataclass(frozen=True)
@@ -109,7 +115,7 @@ class Archive:
         self._entries: dict[str, zipfile.ZipInfo] = {}
         self.has_crcs = False  # torch can be told to omit them, and its old format has none
         with parsing(file):
-            is_old = size is None and torch_legacy.is_legacy(file)
+            is_old = size is None and is_legacy(file)
             self.root: Any = self._open_legacy() if is_old else self._open_zip()
 
     def _open_zip(self) -> Any:
@@ -128,7 +134,7 @@ class Archive:
         return pickles.parse(self._read("data.pkl"))
 
     def _open_legacy(self) -> Any:
-        root, storages = torch_legacy.read(self.file, lambda kind: dtypes.size_of(_stored_as(kind)))
+        root, storages = _read_legacy(self.file)
         for key, (start, size) in storages.items():
             record = ZipRecord(self.file, key, partial(int, start), size, 0, self._unverified)
             self._records["data/" + key] = record
@@ -155,11 +161,8 @@ class Archive:
         storage, offset, shape, strides = arguments[:4]
         _, kind, key, *_ = storage.arguments
         dtype = dtype_of(arguments[6]) if builder.endswith("v3") else _stored_as(kind)
-        (offset,), shape, strides = (
-            limits.integers([offset]),
-            limits.shape(shape),
-            limits.integers(strides),
-        )
+        (offset,) = limits.integers([offset])
+        shape, strides = limits.shape(shape), limits.integers(strides)
         record = self._record("data/" + key)
         last = offset + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
         if prod(shape) and (last + 1) * dtypes.size_of(dtype) > record.size:
@@ -218,8 +221,8 @@ class Archives:
         self._unverified: set[ZipRecord] = set()
 
     def open(self, file: Location, start: int = 0, size: int | None = None) -> Archive:
-        if size is None and not file.is_file():
-            raise DamageError(f"{file} is {'a link to nothing' if file.is_link() else 'missing'}")
+        if size is None:
+            limits.check_is_file(file)
         self._opened.append(archive := Archive(file, self._unverified, start, size))
         return archive
 
@@ -304,3 +307,40 @@ class _Window(io.RawIOBase):
             )
         self._position += size
         return self._file.read(self._start + self._position - size, size)
+
+
+def is_legacy(file: Location) -> bool:
+    return _LEGACY_MAGIC in file.read(0, min(file.size(), 32))
+
+
+def _read_legacy(file: Location) -> tuple[Any, dict[str, tuple[int, int]]]:
+    """What was saved, and each storage's start and size, by its key."""
+    ids: list[Any] = []
+    (_, _, system, root, keys), position = _read_pickles(file, ids)
+    if not system["little_endian"]:
+        raise CheckpointError(f"{file} is big-endian, which is not supported")
+    sizes = {}
+    for _, kind, key, _, count, view in (each for each in ids if each[0] == "storage"):
+        if view is not None:
+            raise CheckpointError(f"{file} is from before torch 0.4; load it and save it again")
+        sizes[key] = limits.integers([count])[0] * dtypes.size_of(_stored_as(kind))
+    storages = {}
+    for key in keys:
+        storages[key] = (position + _COUNT_BYTES, sizes[key])
+        position += _COUNT_BYTES + sizes[key]
+    if position > file.size():
+        raise DamageError(f"{file} is cut short: it holds {file.size():,} bytes of {position:,}")
+    return root, storages
+
+
+def _read_pickles(file: Location, ids: list[Any]) -> tuple[list[Any], int]:
+    """Nothing says where they end, so this tries ever longer heads of the file."""
+    most, length = min(file.size(), limits.METADATA_BYTES), 1 << 18
+    while True:
+        head = io.BytesIO(file.read(0, min(length, most)))
+        try:
+            return [pickles.parse(head, ids) for _ in range(5)], head.tell()
+        except ValueError:
+            if length >= most or head.read(1):
+                raise
+            length *= 8

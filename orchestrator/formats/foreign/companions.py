@@ -6,18 +6,18 @@ is known to belong to training, or to be another copy of the weights.
 
 import json
 import re
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, field
-from functools import partial
-from itertools import islice
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from itertools import islice, pairwise
+from typing import Any
 
 from orchestrator.errors import DamageError, parsing
 from orchestrator.formats import limits
-from orchestrator.formats.containers.lfs import check_not_lfs_pointer
 from orchestrator.formats.containers.torch_zip import check_zip, is_zip
-from orchestrator.formats.foreign.huggingface import read_set
-from orchestrator.formats.foreign.naming import visible_names
-from orchestrator.formats.source import NO_CHECKSUMS, WeightSet
+from orchestrator.formats.foreign import dcp, huggingface, series, torch_save, verl
+from orchestrator.formats.limits import check_not_lfs_pointer, visible_names
+from orchestrator.formats.source import NO_CHECKSUMS, Source, WeightSet
 from orchestrator.libraries.hf_names import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
@@ -46,6 +46,13 @@ _WEIGHTS = re.compile(
     r".*\.(bin|pt|pth|ckpt|pkl|distcp|h5|msgpack|onnx|onnx_data|ot|gguf|tflite|mlmodel|nemo)"
     r"(\.index(\.\w+)?\.json)?"
 )
+
+_STATE = re.compile(
+    r"((?:optimizer|scheduler|scaler|sampler|dl_state_dict|custom_checkpoint)(?:_[0-9]+)?|meta)"
+    r"\.(?:pt|bin|pkl)"
+)
+_SHARDED_OPTIMIZER = re.compile(r"optimizer_[0-9]+")
+_RANDOM = re.compile(r"rng_state(?:_([0-9]{1,8}))?\.pth|random_states_([0-9]{1,8})\.pkl")
 
 
 @dataclass
@@ -76,11 +83,61 @@ class Companions:
                 continue
             for path, file in found.items():
                 if whole := set_of(path):
-                    self.parts[whole] = partial(read_set, file.parent, whole.rpartition("/")[2])
+                    self.parts[whole] = partial(
+                        huggingface.read_set, file.parent, whole.rpartition("/")[2]
+                    )
                 else:
                     self.files[path] = partial(_read, file)
             if (folder / name).is_folder():
                 self.left_out |= {p: f for p, f in _walk(folder / name, name) if p not in found}
+
+
+def with_companions(source: Source, path_chain: Sequence[Location]) -> Source:
+    """Add the files beside the checkpoint, and in the folders that led to it, to `source`."""
+    is_one_file = path_chain[-1].is_file()
+    found = Companions()
+    if source.format == verl.FORMAT:
+        found.add(source.folder / verl.MODEL_FILES, ())
+    if not is_one_file or source.format in huggingface.FORMATS:
+        source = _with_training_files(source, source.folder)
+    # One file of `torch.save` may lie anywhere, among things that are not for publishing.
+    is_loose = bool(source.file) and not (source.folder / ADAPTER_CONFIG).is_file()
+    found.add(source.folder, source.own_files, is_run=is_loose)
+    folders = [source.folder, *reversed(path_chain[:-1])]
+    # A Trainer's checkpoint has its shards in a folder of their own.
+    if source.format.startswith("DeepSpeed") or source.folder.name == series.TRAINERS_FSDP:
+        is_named, outer, left_out = len(folders) > 1, source.folder.parent, dict(found.left_out)
+        found.add(outer, [source.folder.name, *series.POINTERS])
+        if len(series.numbered_names(outer)) < 2:  # or else they could be another step's
+            source = _with_training_files(source, outer)
+        found.left_out = found.left_out if is_named else left_out
+        folders = folders[1:]
+    others = series.numbered_names(source.folder.parent) | series.numbered_names(source.folder)
+    to_verify = [file for name, file in found.left_out.items() if name not in others]
+    for inner, outer in pairwise(folders):
+        found.add(outer, [inner.name, *series.POINTERS], is_run=True)
+    undetectable = list(source.undetectable)
+
+    def read_rest() -> None:
+        source.read_rest()
+        for read in (*found.files.values(), *found.parts.values()):
+            read()
+        for place in () if is_one_file else to_verify:
+            undetectable.extend(_verify_left_out(place))
+
+    notes = []
+    is_final = source.format in huggingface.FORMATS and not is_one_file
+    if is_final and (checkpoints := series.beside_final(source.folder)):
+        notes.append(f"this is the final model, and not {checkpoints[max(checkpoints)]}")
+    models = {n: replace(m, files=found.files, parts=found.parts) for n, m in source.models.items()}
+    return replace(
+        source,
+        models=models,
+        left_out={} if is_loose else found.left_out,
+        notes=tuple(notes),
+        undetectable=undetectable,
+        read_rest=read_rest,
+    )
 
 
 def _carried(place: Location, beside: Collection[str]) -> Iterator[tuple[str, Location]]:
@@ -141,14 +198,48 @@ def _read(file: Location) -> bytes:
     return data
 
 
-def verify_left_out(file: Location) -> list[str]:
+def _verify_left_out(file: Location) -> list[str]:
     """Optimizers and other copies of the weights. Returns what it could not check."""
+    if dcp.recognises(visible_names(file)):  # a Trainer's optimizer
+        (source := dcp.read(file)).verify()
+        return source.unchecked()
     if not file.is_file():
         return []
     check_not_lfs_pointer(file)
     if whole := set_of(file.name):
-        read_set(file.parent, whole)
+        huggingface.read_set(file.parent, whole)
         return [NO_CHECKSUMS]
     if _FROM_TORCH_SAVE.fullmatch(file.name) and is_zip(file):
         return check_zip(file)
     return [repr(file.name)] if _WEIGHTS.fullmatch(file.name) else []
+
+
+def _with_training_files(source: Source, folder: Location) -> Source:
+    """Nothing is opened until it is asked for."""
+    state: dict[str, Callable[[], Any]] = {}
+    random: dict[int, Location] = {}
+
+    def read_sharded(place: Location) -> Any:
+        return {name: read() for name, read in dcp.read(place, source.archives).state.items()}
+
+    for name in visible_names(folder):
+        if match := _STATE.fullmatch(name):
+            state[match[1]] = cache(partial(torch_save.load, folder / name, source.archives))
+        elif _SHARDED_OPTIMIZER.fullmatch(name):
+            state[name] = cache(partial(read_sharded, folder / name))
+        elif match := _RANDOM.fullmatch(name):
+            random[int(match[1] or match[2] or 0)] = folder / name
+        elif name == series.TRAINER_STATE:
+            state["trainer_state"] = partial(limits.read_json, folder / name)
+
+    def read_random(rank: int) -> Any:
+        if rank not in random:
+            raise DamageError(f"{folder} lacks the random state of rank {rank}")
+        return torch_save.load(random[rank], source.archives)
+
+    ranks = min(max(random, default=-1) + 1, limits.TENSORS)
+    return replace(
+        source,
+        state={**state, **source.state},
+        random_states=source.random_states or [partial(read_random, r) for r in range(ranks)],
+    )

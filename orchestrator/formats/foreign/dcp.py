@@ -1,13 +1,14 @@
 """torch.distributed.checkpoint's native format: `.metadata`, and a `torch.save` for each chunk.
 
 Saved without collectives, it has metadata for each rank. In its safetensors serialization, each
-data file ends in a safetensors file that has all its tensors.
+data file ends in a safetensors file that has all its tensors. Megatron's `torch_dist` is DCP
+under its own keys, with `common.pt` for the rest.
 """
 
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from math import prod
 from typing import Any, NamedTuple
@@ -19,9 +20,9 @@ from orchestrator.formats.containers.pickles import fields_of
 from orchestrator.formats.containers.safetensors import Header, piece_in, read_header
 from orchestrator.formats.containers.torch_zip import Archive, Archives, dtype_of, is_zip
 from orchestrator.formats.containers.values import value_of
-from orchestrator.formats.foreign import trees
-from orchestrator.formats.foreign.naming import models_in, visible_names
-from orchestrator.formats.source import NO_CHECKSUMS, OTHER_STEPS, Source
+from orchestrator.formats.foreign import torch_save, trees
+from orchestrator.formats.limits import visible_names
+from orchestrator.formats.source import NO_CHECKSUMS, OTHER_STEPS, Source, models_in, plain_model
 from orchestrator.storage import Location
 from orchestrator.tensors.pieces import Piece, Readable, StoredTensor, Tiling, read_numbers
 from orchestrator.tensors.regions import Box, Shape
@@ -29,6 +30,12 @@ from orchestrator.tensors.regions import Box, Shape
 _METADATA = ".metadata"
 _OF_A_RANK = re.compile(r"__([0-9]{1,8})(\.metadata|_[0-9]+\.distcp)")
 _STEPS_TO_SAMPLE = 8
+
+_MEGATRON_COMMON, _MEGATRON_METADATA = "common.pt", "metadata.json"
+_MEGATRON_STATE = re.compile(
+    r"(chained_[0-9]+\.)?(optimizer|rng_state|rerun_state_machine\w*)[./].*"
+)
+_MEGATRON_SLOT = re.compile(r"(?:chained_[0-9]+\.)?optimizer\.state\.(\w+)\.(.+)")
 
 
 class _ChunkLocation(NamedTuple):
@@ -43,7 +50,7 @@ class _Listing:
 
     tensors: dict[str, tuple[str, Shape, dict[Box, _ChunkLocation]]] = field(default_factory=dict)
     chunks: list[tuple[str, _ChunkLocation]] = field(default_factory=list)  # every copy, by tensor
-    objects: list[tuple[str, _ChunkLocation]] = field(default_factory=list)  # likewise
+    objects: list[tuple[str, _ChunkLocation]] = field(default_factory=list)  # every copy, by key
     paths: dict[str, Sequence[str | int]] = field(default_factory=dict)
     keys: set[str] = field(default_factory=set)
 
@@ -88,7 +95,7 @@ def recognises(names: Sequence[str]) -> bool:
     return any(name.endswith(".distcp") or _is_metadata(name) for name in names)
 
 
-def read(folder: Location) -> Source:
+def read(folder: Location, archives: Archives | None = None) -> Source:
     listing, metadata = _Listing(), _metadata_files(folder)
     for name in metadata:
         with parsing(folder / name):
@@ -99,11 +106,9 @@ def read(folder: Location) -> Source:
             f"{folder / metadata[0]} lists {format_names(lost)}, which the save never wrote"
         )
     with parsing(folder / metadata[0]):
-        chunks = _Chunks(folder, listing)
+        chunks = _Chunks(folder, listing, archives or Archives())
         # The paths are in the order of the state dict.
-        keys = dict.fromkeys(
-            key for key in (*listing.paths, *listing.tensors) if key in listing.tensors
-        )
+        keys = [key for key in listing.paths | listing.tensors if key in listing.tensors]
         tensors = {key: chunks.join(key, *listing.tensors[key]) for key in keys}
         models = models_in(tensors, listing.paths)
         counted = _check_one_step(listing, chunks)
@@ -114,11 +119,11 @@ def read(folder: Location) -> Source:
     if _METADATA not in metadata:
         unchecked.append(f"whether ranks after {len(metadata) - 1} had tensors of their own")
 
-    def verify_rest() -> None:
+    def open_rest() -> None:
         for _, place in listing.objects if chunks.headers else (*listing.objects, *listing.chunks):
-            chunks.archive(place).verify()
+            chunks.archive(place)
 
-    return Source(
+    source = Source(
         format="DCP",
         folder=folder,
         tensors=tensors,
@@ -126,10 +131,11 @@ def read(folder: Location) -> Source:
         ranks=len(ranks) or None,
         own_files={*files, *metadata},
         state=_state(listing, tensors, chunks),
-        unchecked=lambda: unchecked + chunks.opened.unchecked(),
-        verify_reads=chunks.opened.verify_reads,
-        verify_rest=verify_rest,
+        archives=chunks.opened,
+        undetectable=unchecked,
+        read_rest=open_rest,
     )
+    return _as_megatron(source) if _is_megatrons(folder) else source
 
 
 def _state(listing: _Listing, tensors: Mapping[str, Readable], chunks: "_Chunks") -> trees.Lazy:
@@ -165,9 +171,8 @@ def _metadata_files(folder: Location) -> list[str]:
 
 
 class _Chunks:
-    def __init__(self, folder: Location, listing: _Listing) -> None:
-        self.folder = folder
-        self.opened = Archives()
+    def __init__(self, folder: Location, listing: _Listing, opened: Archives) -> None:
+        self.folder, self.opened = folder, opened
         self.archive = cache(self._open)
         self.headers: dict[str, tuple[int, Header]] = {}  # of the safetensors, and their starts
         files = {place.file: folder / place.file for place in listing.places}
@@ -232,9 +237,8 @@ def _place(item: tuple[Any, Any]) -> tuple[tuple[str, Shape], _ChunkLocation]:
         raise CheckpointError(
             "a stream extension compresses or encrypts it, which is not supported"
         )
-    place = _ChunkLocation(
-        info["relative_path"], *limits.integers((info["offset"], info["length"]))
-    )
+    start, size = limits.integers((info["offset"], info["length"]))
+    place = _ChunkLocation(info["relative_path"], start, size)
     return (index["fqn"], limits.integers(index.get("offset") or ())), place
 
 
@@ -260,3 +264,31 @@ def _check_one_step(listing: _Listing, chunks: _Chunks) -> bool:
             f"but {new} is from step {dated[new]:g}"
         )
     return dated.keys() == {place.file for place in listing.places}
+
+
+def _is_megatrons(folder: Location) -> bool:
+    """Look inside the metadata, since files with Megatron's names could be anyone's."""
+    mark = folder / _MEGATRON_METADATA
+    return mark.is_file() and b'"sharded_backend"' in mark.opening(1024)
+
+
+def _as_megatron(source: Source) -> Source:
+    """Sort the keys of a `torch_dist` checkpoint into weights and optimizer state."""
+    with parsing(file := source.folder / _MEGATRON_COMMON):
+        common = dict(torch_save.load(file, source.archives))
+    by_name: dict[str, dict[str, Any]] = defaultdict(dict)
+    for key, tensor in source.tensors.items():
+        if match := _MEGATRON_SLOT.fullmatch(key):
+            by_name[match[2]][match[1]] = tensor
+    # Its groups list parameters by a position on some rank, which says nothing.
+    optimizer = {"optimizer": {"state": dict(by_name), "param_groups": []}} if by_name else {}
+    weights = {key: t for key, t in source.tensors.items() if not _MEGATRON_STATE.fullmatch(key)}
+    step = common.get("iteration")
+
+    return replace(
+        source,
+        models={"": plain_model(weights)},
+        step=step if type(step) is int else None,
+        own_files={*source.own_files, _MEGATRON_COMMON, _MEGATRON_METADATA},
+        state=trees.lazy(common | optimizer),
+    )

@@ -8,8 +8,8 @@ from math import prod
 from orchestrator.errors import DamageError, format_list, parsing
 from orchestrator.formats import limits
 from orchestrator.formats.containers.safetensors import piece_in, read_header
-from orchestrator.formats.foreign.naming import models_in, visible_names
-from orchestrator.formats.source import NO_CHECKSUMS, Source
+from orchestrator.formats.limits import visible_names
+from orchestrator.formats.source import NO_CHECKSUMS, Source, models_in
 from orchestrator.storage import Location
 from orchestrator.tensors.pieces import Piece, StoredTensor
 from orchestrator.tensors.regions import Box
@@ -42,7 +42,7 @@ def read(folder: Location) -> Source:
         models=models_in(tensors, {}),
         ranks=ranks,
         own_files=[match[0] for match in files],
-        unchecked=lambda: [
+        undetectable=[
             f"whether shards after number {ranks} are missing (--config DIR checks the shapes)",
             NO_CHECKSUMS,
         ],

@@ -10,8 +10,8 @@ from orchestrator.formats import limits
 from orchestrator.formats.containers.safetensors import piece_in, read_header
 from orchestrator.formats.containers.torch_zip import Archives
 from orchestrator.formats.foreign import torch_save
-from orchestrator.formats.foreign.naming import plain_model, visible_names
-from orchestrator.formats.source import NO_CHECKSUMS, Model, Source, WeightSet
+from orchestrator.formats.limits import visible_names
+from orchestrator.formats.source import NO_CHECKSUMS, Source, WeightSet, plain_model
 from orchestrator.libraries.hf_names import (
     ADAPTER_WEIGHTS,
     DIFFUSERS_WEIGHTS,
@@ -90,10 +90,9 @@ def read_file(file: Location, archives: Archives | None = None) -> Source:
 
 
 def _read(file: Location, whole: str, archives: Archives) -> Source:
-    absent: dict[str, str] = {}
-    own_files = [file.name]
-    weights, is_safe = _weights(file, archives, absent, own_files), whole.endswith(".safetensors")
-    model: Model = replace(
+    weights, shards, absent = _weights(file, archives)
+    is_safe = whole.endswith(".safetensors")
+    model = replace(
         plain_model(weights.tensors),
         file_name=(_USUAL[0] | _USUAL[1]).get(_VARIANT.sub("", whole), WEIGHTS),
         metadata=weights.metadata,
@@ -104,18 +103,16 @@ def _read(file: Location, whole: str, archives: Archives) -> Source:
         file.parent,
         model.tensors,
         {"": model},
-        own_files=own_files,
+        own_files=[file.name, *shards],
         absent=absent,
-        unchecked=lambda: [NO_CHECKSUMS] * is_safe + archives.unchecked(),
-        verify_reads=archives.verify_reads,
-        verify_rest=archives.verify,
+        archives=archives,
+        undetectable=[NO_CHECKSUMS] if is_safe else [],
     )
 
 
 def read_set(folder: Location, name: str) -> WeightSet:
     """By the name that it would have as one file."""
-    file, absent = _entry_point(folder, name), dict[str, str]()
-    weights = _weights(file, Archives(), absent, [])
+    weights, _, absent = _weights(_entry_point(folder, name), Archives())
     if absent:
         raise describe_absent(absent)
     return weights
@@ -163,18 +160,14 @@ def _index(folder: Location, whole: str) -> Location:
     return folder / index_of(whole)
 
 
-def _weights(
-    file: Location, archives: Archives, absent: dict[str, str], own_files: list[str]
-) -> WeightSet:
-    is_index = file.name.endswith(".json")
-    return _indexed(file, archives, absent, own_files) if is_index else _single(file, archives)
-
-
 def _single(file: Location, archives: Archives) -> WeightSet:
     if file.name.endswith(".bin"):
         return WeightSet(torch_save.load_state_dict(file, archives))
-    if not file.is_file():
-        raise DamageError(f"{file} is {'a link to nothing' if file.is_link() else 'missing'}")
+    return read_safetensors(file)
+
+
+def read_safetensors(file: Location) -> WeightSet:
+    limits.check_is_file(file)
     header = read_header(file)
     tensors = {
         name: StoredTensor.whole(name, slot.dtype, slot.shape, piece_in(file, slot))
@@ -183,20 +176,24 @@ def _single(file: Location, archives: Archives) -> WeightSet:
     return WeightSet(tensors, header.metadata)
 
 
-def _indexed(
-    index: Location, archives: Archives, absent: dict[str, str], own_files: list[str]
-) -> WeightSet:
-    """Some tools list a tied tensor that they leave out. Only the model can tell that from loss."""
+def _weights(index: Location, archives: Archives) -> tuple[WeightSet, list[str], dict[str, str]]:
+    """Return the weights of an index or a single file, its shards, and the tensors they lack.
+
+    Some tools list a tied tensor that they leave out. Only the model can tell that from loss.
+    """
+    if not index.name.endswith(".json"):
+        return _single(index, archives), [], {}
     if not index.is_file():
         raise DamageError(f"{index} is missing: the save did not finish")
     with parsing(index):
-        homes = limits.parse_json(limits.read_small(index))["weight_map"]
+        homes = limits.read_json(index)["weight_map"]
         limits.check_count(len(homes))
         listed: dict[str, set[str]] = defaultdict(set)
         for name, file in homes.items():
             listed[file].add(name)
         tensors: dict[str, Readable] = {}
         metadata: dict[str, str] = {}
+        absent: dict[str, str] = {}
         for file, names in listed.items():
             if "/" in file:
                 raise DamageError(f"the file name {file!r} leads out of {index.parent}")
@@ -206,5 +203,5 @@ def _indexed(
             absent |= dict.fromkeys(sorted(names - shard.tensors.keys()), str(index.parent / file))
             tensors |= shard.tensors
             metadata |= shard.metadata
-            own_files.append(file)
-        return WeightSet({name: tensors[name] for name in homes if name in tensors}, metadata)
+    in_order = {name: tensors[name] for name in homes if name in tensors}
+    return WeightSet(in_order, metadata), list(listed), absent

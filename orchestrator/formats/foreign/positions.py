@@ -1,5 +1,9 @@
-"""Whose is the state that an optimizer has saved by position? Shapes and order are the evidence."""
+"""Works out which model, and which of its weights, another tool's optimizer has trained.
 
+Names are the evidence for the model. For state that is saved by position, shapes and order are.
+"""
+
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -13,7 +17,7 @@ import numpy as np
 from orchestrator.errors import CheckpointError
 from orchestrator.formats.foreign import trees
 from orchestrator.formats.foreign.progress import Member, SavedOptimizer
-from orchestrator.formats.source import Model
+from orchestrator.formats.source import Model, Source
 from orchestrator.tensors.derived import Reshape
 from orchestrator.tensors.regions import Shape
 
@@ -23,6 +27,9 @@ _MOST_TRIES = 500_000
 
 Counts = tuple[int, ...]  # how many members of each group have their weight
 Choices = tuple[Any, ...]  # (the earlier ones, member, name), or nothing
+
+# These words do not tell one model or optimizer from another.
+_GENERIC = re.compile(r"optimizer|optim|opt|scheduler|sched|lr|model|net|state|dict")
 
 
 class UncertainError(CheckpointError):
@@ -52,13 +59,11 @@ class Positions:
         for name in shapes.keys() & state.keys():
             slots, size = state[name], prod(shapes[name])
             for slot, value in slots.items():
-                if slot in _MOMENTS and trees.is_tensor(value) and prod(value.shape) != size:
+                if not trees.is_tensor(value):
+                    continue
+                if slot in _MOMENTS and prod(value.shape) != size:
                     return None
-                if (
-                    self._is_flat
-                    and trees.is_tensor(value)
-                    and value.shape == (size,) != shapes[name]
-                ):
+                if self._is_flat and value.shape == (size,) != shapes[name]:
                     slots[slot] = Reshape(value, shapes[name])
         return replace(self._optimizer, state=state)
 
@@ -136,3 +141,27 @@ def _unrolled(choices: Choices) -> dict[Member, str]:
         choices, member, name = choices
         names[member] = name
     return names
+
+
+def words_in(name: str) -> set[str]:
+    """Those that tell it from others: `G` for both `netG` and `optimizer_G_state_dict`."""
+    words = map(str.lower, re.findall(r"[A-Z]?[a-z]+|[A-Z]+|[0-9]+", name))
+    return {word for word in words if not _GENERIC.fullmatch(word)}
+
+
+def lookalikes_of(source: Source, model: Model) -> dict[str, Model]:
+    """The source's models that have its names and shapes, as an EMA or a teacher has."""
+    shapes = {name: tensor.shape for name, tensor in model.tensors.items()}
+    return {
+        name: other
+        for name, other in source.models.items()
+        if shapes == {name: tensor.shape for name, tensor in other.tensors.items()}
+    }
+
+
+def owners_of(optimizer: str, lookalikes: dict[str, Model]) -> list[Model]:
+    """Those of `lookalikes` that it is named after. All of them, if it is named after none."""
+    own = words_in(optimizer)
+    alike = [model for name, model in lookalikes.items() if words_in(name) == own]
+    within = [model for name, model in lookalikes.items() if set() < words_in(name) <= own]
+    return alike or within or list(lookalikes.values())

@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 
 from orchestrator.errors import parsing
 from orchestrator.formats.foreign import trees
-from orchestrator.formats.foreign.naming import plain_names
-from orchestrator.formats.source import Source
+from orchestrator.formats.source import Source, plain_names
 from orchestrator.tensors.pieces import read_numbers
 from orchestrator.tensors.regions import Box
 
@@ -187,9 +186,7 @@ def _step_in(entries: trees.Lazy) -> int | None:
 
 
 def _whole_number(value: Any) -> int | None:
-    if trees.is_tensor(value):
-        value = (
-            read_numbers(value, Box.whole(value.shape)).item() if prod(value.shape) == 1 else None
-        )
+    if trees.is_tensor(value) and prod(value.shape) == 1:
+        value = read_numbers(value, Box.whole(value.shape)).item()
     is_number = isinstance(value, Real) and not isinstance(value, bool)
     return int(value) if is_number and float(value).is_integer() and value >= 0 else None

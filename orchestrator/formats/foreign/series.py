@@ -5,13 +5,16 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from orchestrator.errors import CheckpointError, format_names
+from orchestrator.errors import CheckpointError, DamageError, format_names
 from orchestrator.formats import limits
 from orchestrator.formats.foreign import huggingface, torch_save
-from orchestrator.formats.foreign.naming import visible_names
-from orchestrator.formats.foreign.training_files import TRAINER_STATE
+from orchestrator.formats.limits import visible_names
 from orchestrator.storage import Location
 
+TRAINER_STATE = "trainer_state.json"
+TRAINERS_FSDP = "pytorch_model_fsdp_0"
+# Files in which DeepSpeed, Megatron and verl name the newest checkpoint whose save has finished.
+POINTERS = (*_, _ITERATION) = ("latest", "latest_universal", "latest_checkpointed_iteration.txt")
 _NUMBERED = re.compile(r"(checkpoint|global_step|step|iter|epoch|)[-_]?([0-9]+)")
 _NUMBER_IN_FILE = re.compile(r"(?:step|iter|epoch|checkpoint|ckpt)[-_=]?([0-9]{1,18})")
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
@@ -25,6 +28,20 @@ def numbered(folder: Location) -> dict[str, dict[int, Location]]:
         if (folder / match[0]).is_folder():
             series.setdefault(match[1], {})[int(match[2])] = folder / match[0]
     return series
+
+
+def numbered_names(folder: Location) -> set[str]:
+    return {each.name for found in numbered(folder).values() for each in found.values()}
+
+
+def pointed_at(pointer: Location) -> Location:
+    tag = limits.read_small(pointer).decode("utf-8-sig", "replace").strip()
+    if pointer.name == _ITERATION and tag.isdecimal():
+        series_of = numbered(pointer.parent).values()
+        tag = next((each[n].name for each in series_of for n in each if str(n) == tag), tag)
+    if not (pointer.parent / tag).is_folder():
+        raise DamageError(f"{pointer} names {tag[:200]!r}, which is not there")
+    return pointer.parent / tag
 
 
 def checkpoints_in(folder: Location) -> list[Location]:
@@ -83,7 +100,7 @@ def newer_than_final(folder: Location) -> Location | None:
 
 def _trainer_state(folder: Location) -> dict[str, Any]:
     with suppress(OSError, CheckpointError, ValueError, TypeError):
-        return dict(limits.parse_json(limits.read_small(folder / TRAINER_STATE)))
+        return dict(limits.read_json(folder / TRAINER_STATE))
     return {}
 
 

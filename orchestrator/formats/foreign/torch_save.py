@@ -5,12 +5,10 @@ from typing import Any
 
 from orchestrator.errors import CheckpointError, parsing
 from orchestrator.formats import limits
-from orchestrator.formats.containers import torch_legacy
-from orchestrator.formats.containers.torch_zip import Archives
+from orchestrator.formats.containers.torch_zip import Archives, is_legacy
 from orchestrator.formats.containers.values import value_of
 from orchestrator.formats.foreign import trees
-from orchestrator.formats.foreign.naming import models_in
-from orchestrator.formats.source import Source
+from orchestrator.formats.source import Source, models_in
 from orchestrator.storage import Location
 from orchestrator.tensors.pieces import Readable
 
@@ -21,7 +19,7 @@ def is_its_file(file: Location) -> bool:
     if NAME.fullmatch(file.name):
         return True  # so that damage is called damage
     head = file.read(0, min(file.size(), 320))  # the first record's header, with its name
-    return (head.startswith(b"PK") and b"/data.pkl" in head) or torch_legacy.is_legacy(file)
+    return (head.startswith(b"PK") and b"/data.pkl" in head) or is_legacy(file)
 
 
 def load(file: Location, archives: Archives) -> Any:
@@ -58,7 +56,5 @@ def read_file(file: Location) -> Source:
         file=file,
         own_files=[file.name],
         state=trees.lazy(entries),
-        unchecked=archives.unchecked,
-        verify_reads=archives.verify_reads,
-        verify_rest=archives.verify,
+        archives=archives,
     )

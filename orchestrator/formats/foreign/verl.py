@@ -1,30 +1,51 @@
-"""verl's FSDP checkpoints: each rank's `state_dict()` in a file of its own."""
+"""verl's FSDP checkpoints: each rank's `state_dict()` in a file of its own.
+
+Each file holds that rank's part of every DTensor or ShardedTensor, as a pickle.
+"""
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 from orchestrator.errors import CheckpointError, DamageError, parsing
 from orchestrator.formats import limits
-from orchestrator.formats.containers.shards import Shard, join, shard_in
-from orchestrator.formats.containers.torch_zip import Archives
+from orchestrator.formats.containers.pickles import Stub, fields_of
+from orchestrator.formats.containers.torch_zip import (
+    Archive,
+    Archives,
+    ZipTensor,
+    dtype_of,
+    wrapped_kind,
+)
 from orchestrator.formats.containers.values import value_of
 from orchestrator.formats.foreign import torch_save, trees
-from orchestrator.formats.foreign.naming import plain_model, visible_names
-from orchestrator.formats.source import OTHER_STEPS, Source
+from orchestrator.formats.limits import visible_names
+from orchestrator.formats.source import OTHER_STEPS, Source, plain_model
 from orchestrator.storage import Location
 from orchestrator.tensors.derived import Concat, Reshape, narrow
-from orchestrator.tensors.pieces import Readable
-from orchestrator.tensors.regions import Shape
+from orchestrator.tensors.pieces import Readable, StoredTensor
+from orchestrator.tensors.regions import Box, Shape
 
 FORMAT = "verl"
 MODEL_FILES = "huggingface"  # a folder, with the config and tokenizer
 _FILE = re.compile(r"(model|optim|extra_state)_world_size_([0-9]{1,8})_rank_([0-9]{1,8})\.pt")
 _STEP = re.compile(r"global_step_([0-9]{1,18})")
 _LAYER = re.compile(r".*?\.[0-9]+\.")
+
+_REPLICATED, _STRIDED = "Replicate", "_StridedShard"
+
+
+class Shard(NamedTuple):
+    """One rank's. A DTensor's box follows from the mesh, whose size only all ranks tell."""
+
+    dtype: str
+    shape: Shape
+    pieces: tuple[tuple[Shape | None, ZipTensor], ...]  # each with its start, if that is known
+    coordinate: Shape = ()
+    placements: tuple[tuple[str, int], ...] = ()  # for each axis of the mesh: kind and dimension
 
 
 def recognises(names: Sequence[str]) -> bool:
@@ -62,24 +83,28 @@ def read(folder: Location) -> Source:
     def extra(rank: int) -> Any:
         return torch_save.load(files("extra_state")[rank], archives)
 
+    def extra_entry(rank: int, name: str) -> Any:
+        return extra(rank).get(name)
+
     @cache
     def optimizer() -> Any:
         saved = [_load(file, archives) for file in files("optim")]
         with parsing(folder):
             return _optimizer(files("optim"), saved, holders, shapes)
 
-    def verify_rest() -> None:
-        if "optim" in kinds:
-            optimizer()
-        for rank in range(size) if "extra_state" in kinds else ():
-            extra(rank)
-        archives.verify()
-
     kinds = {match[1] for match in found}
     state: dict[str, Any] = {"optimizer": optimizer} if "optim" in kinds else {}
-    state |= (
-        {"lr_scheduler": lambda: extra(0).get("lr_scheduler")} if "extra_state" in kinds else {}
-    )
+    random_states: list[Callable[[], Any]] = []
+    if "extra_state" in kinds:
+        state["lr_scheduler"] = partial(extra_entry, 0, "lr_scheduler")
+        random_states = [partial(extra_entry, rank, "rng") for rank in range(size)]
+
+    def read_rest() -> None:
+        if "optim" in kinds:
+            optimizer()
+        for rank in range(len(random_states)):
+            extra(rank)
+
     step = _STEP.fullmatch(folder.parent.name) or _STEP.fullmatch(folder.name)
     return Source(
         format=FORMAT,
@@ -90,20 +115,17 @@ def read(folder: Location) -> Source:
         ranks=size,
         own_files={*names, MODEL_FILES, "fsdp_config.json"},
         state=state,
-        random_states=[
-            partial(lambda rank: extra(rank).get("rng"), rank)
-            for rank in range(size if "extra_state" in kinds else 0)
-        ],
-        unchecked=lambda: [OTHER_STEPS] * (size > 1) + archives.unchecked(),
-        verify_reads=archives.verify_reads,
-        verify_rest=verify_rest,
+        random_states=random_states,
+        archives=archives,
+        undetectable=[OTHER_STEPS] if size > 1 else [],
+        read_rest=read_rest,
     )
 
 
 def _load(file: Location, archives: Archives) -> Any:
     archive = archives.open(file)
     root, archive.root = archive.root, None  # of many ranks, those would not fit into memory
-    return value_of(archive, root, partial(shard_in, archive))
+    return value_of(archive, root, partial(_shard_in, archive))
 
 
 def _check_same_keys(files: Sequence[Location], ranks: Sequence[Any]) -> None:
@@ -113,12 +135,12 @@ def _check_same_keys(files: Sequence[Location], ranks: Sequence[Any]) -> None:
 
 
 def _joined(name: str, ranks: Sequence[Any]) -> Any:
-    return join(name, ranks) if isinstance(ranks[0], Shard) else ranks[0]
+    return _join_shards(name, ranks) if isinstance(ranks[0], Shard) else ranks[0]
 
 
 def _first_replica(shards: Sequence[Shard]) -> list[int]:
     """The ranks that hold the model once between them."""
-    axes = [axis for axis, (kind, _) in enumerate(shards[0].placements) if kind == "Replicate"]
+    axes = [axis for axis, (kind, _) in enumerate(shards[0].placements) if kind == _REPLICATED]
     return [rank for rank, s in enumerate(shards) if not any(s.coordinate[axis] for axis in axes)]
 
 
@@ -182,11 +204,62 @@ def _is_moment(value: Any) -> bool:
 def _cut(slots: Mapping[str, Readable], shapes: Mapping[str, Shape]) -> dict[str, Any]:
     found, start = {}, 0
     for name, shape in shapes.items():
-        found[name] = {
-            slot: Reshape(narrow(value, 0, start, prod(shape)), shape)
-            if _is_moment(value)
-            else value
-            for slot, value in slots.items()
-        }
+        found[name] = dict(slots)
+        for slot in (slot for slot in slots if _is_moment(slots[slot])):
+            found[name][slot] = Reshape(narrow(slots[slot], 0, start, prod(shape)), shape)
         start += prod(shape)
     return found
+
+
+def _shard_in(archive: Archive, node: Stub) -> Shard | None:
+    if (kind := wrapped_kind(node)) not in ("DTensor", "ShardedTensor"):
+        return None
+    _, _, (_, dtype, shape, *_), state = node.arguments
+    whole = dtype_of(dtype), limits.shape(shape)
+    if kind == "ShardedTensor":
+        pieces = []
+        for each in map(fields_of, state[0]):
+            start = limits.integers(fields_of(each["metadata"])["shard_offsets"])
+            pieces.append((start, archive.require(each["tensor"])))
+        return Shard(*whole, tuple(pieces))
+    fields = state[1] if isinstance(state, list) else state
+    spec = fields_of(fields["_spec"])
+    coordinate = limits.integers(fields_of(spec["mesh"])["_coordinate_on_dim"])
+    local = archive.require(fields["_local_tensor"])
+    return Shard(*whole, ((None, local),), coordinate, tuple(map(_placement, spec["placements"])))
+
+
+def _placement(node: Any) -> tuple[str, int]:
+    kind = node.name.rpartition(".")[2]
+    if kind not in (_REPLICATED, _STRIDED, "Shard"):
+        raise CheckpointError(f"it has a DTensor that is placed as {kind}, which is not supported")
+    return kind, 0 if kind == _REPLICATED else fields_of(node)["dim"]
+
+
+def _join_shards(name: str, shards: Sequence[Shard]) -> StoredTensor:
+    """From the shards of all ranks. Of replicas, the first counts."""
+    first = shards[0]
+    if any((each.dtype, each.shape) != (first.dtype, first.shape) for each in shards):
+        raise ValueError(f"the ranks disagree about the shape or dtype of {name!r}")
+    mesh = [max(axis) + 1 for axis in zip(*(each.coordinate for each in shards), strict=True)]
+    pieces: dict[Box, ZipTensor] = {}
+    for shard in shards:
+        for start, local in shard.pieces:
+            box = _box_on_mesh(shard, mesh) if start is None else Box(start, local.shape)
+            if prod(box.size) or prod(local.shape):
+                if (local.dtype, local.shape) != (first.dtype, box.size):
+                    raise ValueError(f"a shard of {name!r} is not as its placements say")
+                pieces.setdefault(box, local)
+    found = [(box, local.piece()) for box, local in pieces.items()]
+    return StoredTensor.of(name, first.dtype, first.shape, found)
+
+
+def _box_on_mesh(shard: Shard, mesh: Sequence[int]) -> Box:
+    """Each axis cuts as `torch.chunk` does. FSDP's strided one cuts what the others have left."""
+    box, axes = Box.whole(shard.shape), zip(shard.placements, shard.coordinate, mesh, strict=True)
+    for (kind, dim), index, size in sorted(axes, key=lambda axis: axis[0][0] == _STRIDED):
+        if kind != _REPLICATED:
+            length = -(-box.size[dim] // size)
+            start = min(index * length, box.size[dim])
+            box = box.narrow(dim, start, min(length, box.size[dim] - start))
+    return box

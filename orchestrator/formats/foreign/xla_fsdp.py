@@ -8,8 +8,8 @@ from typing import Any
 from orchestrator.errors import CheckpointError, DamageError, format_names, parsing
 from orchestrator.formats import limits
 from orchestrator.formats.containers.torch_zip import Archive, Archives, Concatenation
-from orchestrator.formats.foreign.naming import plain_model, visible_names
-from orchestrator.formats.source import OTHER_STEPS, Source
+from orchestrator.formats.limits import visible_names
+from orchestrator.formats.source import OTHER_STEPS, Source, plain_model
 from orchestrator.storage import Location
 from orchestrator.tensors.pieces import StoredTensor
 
@@ -56,9 +56,8 @@ def read(folder: Location, like: str | None = None) -> Source:
         step=counters.get("step", counters.get("global_step")),
         ranks=len(archives),
         own_files=[archive.file.name for archive in archives],
-        unchecked=lambda: ([] if counters else [OTHER_STEPS]) + opened.unchecked(),
-        verify_reads=opened.verify_reads,
-        verify_rest=opened.verify,
+        archives=opened,
+        undetectable=[] if counters else [OTHER_STEPS],
     )
 
 
@@ -77,9 +76,8 @@ def _files(folder: Location, like: str | None) -> list[Location]:
             raise DamageError(f"{folder / match[0]} and {first[0]} are from different saves")
     by_rank = {int(match[2]): match[0] for match in found}
     if (rank := next((r for r in range(int(first[3])) if r not in by_rank), None)) is not None:
-        name = (
-            first[0][: first.start(2)] + str(rank).zfill(len(first[2])) + first[0][first.end(2) :]
-        )
+        number = str(rank).zfill(len(first[2]))
+        name = first[0][: first.start(2)] + number + first[0][first.end(2) :]
         raise DamageError(f"{folder / name} is missing")
     return [folder / by_rank[rank] for rank in sorted(by_rank)]
 
@@ -96,9 +94,8 @@ def _unshard(key: str, archives: Sequence[Archive]) -> Iterator[tuple[str, Store
     name, shape = prefix + info["_orig_name"], limits.shape(info["_orig_size"])
     shards = [archive.require(archive.root["model"][key]) for archive in archives]
     for archive, shard in zip(archives, shards, strict=True):
-        if shard.shape != shards[0].shape or (
-            len(shard.shape) > 1 and shard.shape[1:] != shape[1:]
-        ):
+        has_other_rows = len(shard.shape) > 1 and shard.shape[1:] != shape[1:]
+        if shard.shape != shards[0].shape or has_other_rows:
             raise DamageError(f"{archive.file} is stale: its shard of {name!r} has another shape")
     flat = Concatenation(shards)
     if name not in metadata["flatten_info"]:

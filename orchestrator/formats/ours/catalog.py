@@ -77,16 +77,8 @@ def parse_info(row: list[Any]) -> TensorInfo:
     for name in (key, *aliases, *in_adapter):
         if not isinstance(name, str):
             raise TypeError("a tensor's name is not text")
-    return TensorInfo(
-        key,
-        role,
-        dtype,
-        limits.shape(shape),
-        live_dtype,
-        tuple(aliases),
-        tuple(in_adapter),
-        is_derived,
-    )
+    shape, aliases, in_adapter = limits.shape(shape), tuple(aliases), tuple(in_adapter)
+    return TensorInfo(key, role, dtype, shape, live_dtype, aliases, in_adapter, is_derived)
 
 
 def _region(first: Any, second: Any) -> Region:

@@ -7,8 +7,8 @@ from functools import cached_property, partial
 
 from orchestrator.errors import DamageError, parsing
 from orchestrator.formats import limits
-from orchestrator.formats.containers.lfs import check_not_lfs_pointer
 from orchestrator.formats.containers.safetensors import tensors_in
+from orchestrator.formats.limits import check_not_lfs_pointer
 from orchestrator.formats.ours.catalog import (
     CATALOG,
     FILE_KINDS,
@@ -28,7 +28,7 @@ from orchestrator.tensors.regions import Box, Shape
 from orchestrator.util.threads import spawn
 
 STATE = "state"
-_A_TENSOR = (b'{"tensor":0}', b'{"cuda_tensor":0}')  # as a document
+_A_TENSOR = (b'{"tensor":0}', b'{"cuda_tensor":0}')  # as non-tensor state encodes it
 
 
 class Checkpoint:
@@ -66,11 +66,8 @@ class Checkpoint:
                 if (info.shape, index) not in tilings:
                     regions = [region for _, region in layout]
                     tilings[info.shape, index] = Tiling(info.key, info.shape, regions)
-                piece = partial(self._piece, info, layout)
-                entries[info.key] = (
-                    info,
-                    StoredTensor(info.dtype, tilings[info.shape, index], piece),
-                )
+                tiling, piece = tilings[info.shape, index], partial(self._piece, info, layout)
+                entries[info.key] = (info, StoredTensor(info.dtype, tiling, piece))
             return entries
 
     def open_ahead(self, rank: int) -> None:
@@ -129,7 +126,7 @@ class Checkpoint:
             step=self.manifest.step,
             ranks=len(self.manifest.nodes),
             notes=("this checkpoint is not finite",) if self.manifest.non_finite else (),
-            verify_rest=self._verify_rest,
+            read_rest=self._verify_rest,
         )
 
     def _extra_state(self, component: str) -> dict[str, Readable | None]:
@@ -137,8 +134,8 @@ class Checkpoint:
         for entry, ranks in self.manifest.state_ranks.items():
             if (name := entry.removeprefix(f"module/{component}/")) != entry:
                 reader = self.shard(shard_name(ranks[0], STATE))
-                document = _whole(reader, entry)
-                is_tensor = read_raw(document, Box.whole(document.shape)).tobytes() in _A_TENSOR
+                encoded = _whole(reader, entry)
+                is_tensor = read_raw(encoded, Box.whole(encoded.shape)).tobytes() in _A_TENSOR
                 found[name] = _whole(reader, f"0:{entry}") if is_tensor else None
         return found
 

@@ -9,8 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from orchestrator.errors import CheckpointError
-from orchestrator.formats.ours.lineage import UNRECORDED, Lineage
-from orchestrator.formats.ours.manifest import Manifest, Metric
+from orchestrator.formats.ours.manifest import UNRECORDED, Lineage, Manifest, Metric
 from orchestrator.formats.ours.run import Attempt, Run
 from orchestrator.storage.pooled import Pooled
 from orchestrator.util.threads import prefetch_map

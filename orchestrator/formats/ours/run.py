@@ -12,8 +12,7 @@ from operator import attrgetter
 from typing import Any
 
 from orchestrator.errors import CheckpointError
-from orchestrator.formats.ours.lineage import Lineage
-from orchestrator.formats.ours.manifest import FORMAT, MANIFEST, VERSION, Manifest
+from orchestrator.formats.ours.manifest import FORMAT, MANIFEST, VERSION, Lineage, Manifest
 from orchestrator.storage import Location
 from orchestrator.util.threads import prefetch_map
 

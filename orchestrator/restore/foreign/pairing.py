@@ -10,8 +10,14 @@ from itertools import chain
 
 from orchestrator.engines.plain import Weight
 from orchestrator.errors import CheckpointError, format_list, format_names
-from orchestrator.formats.foreign.owners import owners_of, twins_of, words_in
-from orchestrator.formats.foreign.positions import Positions, UncertainError, trainable_in
+from orchestrator.formats.foreign.positions import (
+    Positions,
+    UncertainError,
+    lookalikes_of,
+    owners_of,
+    trainable_in,
+    words_in,
+)
 from orchestrator.formats.foreign.progress import Member, SavedOptimizer
 from orchestrator.formats.source import Source
 from orchestrator.restore.models import ModelMatch
@@ -82,7 +88,7 @@ class Pairing:
     def _is_anothers(self, name: str, live: OptimizerState) -> bool:
         """Whether it is named after a twin of the model, such as its teacher."""
         own = [model.original for model in self._trained_by(live)]
-        return not any(each in owners_of(name, twins_of(self.source, each)) for each in own)
+        return not any(each in owners_of(name, lookalikes_of(self.source, each)) for each in own)
 
     def _pair(
         self, live: OptimizerState, place: tuple[int, int] | None

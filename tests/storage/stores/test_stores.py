@@ -144,7 +144,7 @@ def test_parts_go_side_by_side_and_are_put_together_in_order(store, run):
     (file := locate(run) / "file").write(
         data[at : at + 999_999] for at in range(0, len(data), 999_999)
     )
-    with patch("orchestrator.storage.s3._COPY_BYTES", PART_BYTES):
+    with patch("orchestrator.storage.objects._COPY_BYTES", PART_BYTES):
         file.link_to(locate(run) / "copy")
     assert store.client.cat_file(f"{run}/file") == data == store.client.cat_file(f"{run}/copy")
 

@@ -1,25 +1,31 @@
-"""Finds the files of one save, and checks that they belong together.
+"""DeepSpeed's own checkpoints, with ZeRO, pipelines or experts.
 
-Trainable weights come from the optimizer's fp32 masters, where it has those by name.
+Trainable weights come from the optimizer's fp32 masters, where it has those by name. The other
+tensors come from `*_model_states.pt`, or from a file for each layer or expert.
 """
 
 import re
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from math import prod
 from typing import Any
 
+import numpy as np
+
 from orchestrator.errors import CheckpointError, DamageError, format_ranks, parsing
 from orchestrator.formats import limits
 from orchestrator.formats.containers.pickles import Stub
-from orchestrator.formats.containers.torch_zip import Archive, Archives
+from orchestrator.formats.containers.torch_zip import Archive, Archives, Concatenation
 from orchestrator.formats.containers.values import value_of
-from orchestrator.formats.foreign import torch_save
-from orchestrator.formats.foreign.deepspeed import modules, partitions, universal
-from orchestrator.formats.foreign.deepspeed.partitions import Buffer, inner_state, zero_state
-from orchestrator.formats.foreign.naming import plain_model, visible_names
-from orchestrator.formats.source import MASTER, OTHER_STEPS, Model, Source
+from orchestrator.formats.foreign import torch_save, trees, zero
+from orchestrator.formats.foreign.zero import Buffer, Universal, inner_state, zero_state
+from orchestrator.formats.limits import visible_names
+from orchestrator.formats.source import MASTER, OTHER_STEPS, Model, Source, plain_model
 from orchestrator.storage import Location
+from orchestrator.tensors.derived import cast
+from orchestrator.tensors.pieces import Readable, read_raw
+from orchestrator.tensors.regions import Box, chunks_of
 
 _OPTIMIZER = re.compile(r"(bf16_)?zero_pp_rank_([0-9]+)_mp_rank_([0-9]+)_optim_states\.pt")
 _MODEL = re.compile(r"(zero_pp_rank_[0-9]+_)?mp_rank_[0-9]+_model_states\.pt")
@@ -30,6 +36,12 @@ _SLICED = re.compile(
 )
 _OF_THE_MODULE = re.compile(r"module|optimizer|buffer_names|shared_params|(frozen_)?param_\w+")
 
+_LAYER = re.compile(r"layer_([0-9]+)(?:-model_00)?-model_states\.pt")
+_TIED = re.compile(r"(tied_modules\.[^.]+\.)(.+)")
+_SAMPLE = 1024  # elements
+
+Tensors = dict[str, Readable]
+
 
 def recognises(names: Sequence[str]) -> bool:
     return any(name.endswith(("model_states.pt", "_optim_states.pt")) for name in names)
@@ -37,28 +49,29 @@ def recognises(names: Sequence[str]) -> bool:
 
 def read(folder: Location) -> Source:
     with parsing(folder):
-        return _Save(folder).as_source()
+        return _Reader(folder).as_source()
 
 
-class _Save:
+class _Reader:
     def __init__(self, folder: Location) -> None:
         self.folder, self.archives = folder, Archives()
         self.names = [name for name in visible_names(folder) if name.endswith("_states.pt")]
         self.open = cache(lambda name: self.archives.open(folder / name))
-        self.is_universal = (folder / universal.FOLDER).is_folder()
+        self.is_universal = (folder / zero.UNIVERSAL_FOLDER).is_folder()
         first_ranks = self._open_optimizers(0)
-        self.is_stage_3 = any(
-            name.startswith("zero_") and _MODEL.fullmatch(name) for name in self.names
-        ) or any("fp32_flat_groups" in zero_state(each) for each in first_ranks[:1])
+        is_sharded = any(name.startswith("zero_") and _MODEL.fullmatch(name) for name in self.names)
+        self.is_stage_3 = is_sharded or any(
+            "fp32_flat_groups" in zero_state(each) for each in first_ranks[:1]
+        )
         self.main = self.open((_SHARDED_MODEL if self.is_stage_3 else _UNSHARDED_MODEL).format(0))
         with parsing(self.main.file):
             self.is_pipeline = self.main.root["module"] is None
             self.models = self._open_models(len(first_ranks))
         self.stages = self.models if self.is_pipeline else [self.main]
         self.optimizers = [first_ranks, *map(self._open_optimizers, range(1, len(self.stages)))]
-        self.shapes = [partitions.shapes_by_buffer(stage.root) for stage in self.stages]
+        self.shapes = [zero.shapes_by_buffer(stage.root) for stage in self.stages]
         self.universal = (
-            universal.Universal(folder, self.shapes, self.archives) if self.is_universal else None
+            Universal(folder, self.shapes, self.archives) if self.is_universal else None
         )
         self.buffers = [] if self.universal else self._find_buffers()
 
@@ -75,20 +88,19 @@ class _Save:
             models={"": model},
             step=step if type(step) is int else None,
             ranks=sum(map(len, self.optimizers)) or None,
-            own_files=[*self.names, universal.FOLDER],
+            own_files=[*self.names, zero.UNIVERSAL_FOLDER],
             state=self._state(),
-            unchecked=lambda: ([] if counted else [OTHER_STEPS]) + self.archives.unchecked(),
-            verify_reads=self.archives.verify_reads,
-            verify_rest=self._verify_rest,
+            archives=self.archives,
+            undetectable=[] if counted else [OTHER_STEPS],
+            read_rest=self._open_rest,
         )
 
     def _open_models(self, ranks: int) -> list[Archive]:
         root = self.main.root
         (size,) = limits.integers([root.get("mp_world_size", 1)])
         stages = root.get("checkpoint_parallel_dimensions", {}).get("pp_degree", size)
-        is_sliced = size > (stages if self.is_pipeline else 1) or any(
-            map(_SLICED.fullmatch, self.names)
-        )
+        has_slices = any(map(_SLICED.fullmatch, self.names))
+        is_sliced = size > (stages if self.is_pipeline else 1) or has_slices
         is_whole = self.is_universal and not root.get("frozen_param_shapes")
         if (is_sliced and not is_whole) or root.get("ds_autoep_layers"):
             raise CheckpointError(
@@ -98,9 +110,7 @@ class _Save:
         (ranks,) = limits.integers([ranks or root.get("dp_world_size", 1)])
         pattern, count = (_SHARDED_MODEL, ranks) if self.is_stage_3 else (_UNSHARDED_MODEL, size)
         limits.check_count(count)
-        present = [
-            name for name in self.names if _MODEL.fullmatch(name) and not _SLICED.fullmatch(name)
-        ]
+        present = [n for n in self.names if _MODEL.fullmatch(n) and not _SLICED.fullmatch(n)]
         return self._open_exactly([pattern.format(index) for index in range(count)], present)
 
     def _open_optimizers(self, stage: int) -> list[Archive]:
@@ -138,9 +148,9 @@ class _Save:
                     "hold the weights"
                 )
             if self.is_stage_3:
-                found += partitions.stage_3_buffers(shapes, ranks)
+                found += zero.stage_3_buffers(shapes, ranks)
             elif ranks:
-                found += partitions.flat_buffers(shapes, ranks, is_data_first)
+                found += zero.flat_buffers(shapes, ranks, is_data_first)
         return found
 
     def _model(self) -> Model:
@@ -148,24 +158,19 @@ class _Save:
         masters = self.universal.masters() if self.universal else {}
         for buffer in reversed(self.buffers):  # a tie's first stage prevails
             masters |= buffer.cut(buffer.masters)
-        tensors = modules.of_module(
-            self.models if self.is_stage_3 else [self.main], self.is_stage_3
-        )
+        tensors = _module_tensors(self.models if self.is_stage_3 else [self.main], self.is_stage_3)
         if self.is_pipeline and not self.universal:
-            tensors = modules.of_layers(self.folder, self.names, masters, self.archives)
+            tensors = _layer_tensors(self.folder, self.names, masters, self.archives)
             if not masters:
-                modules.check_layers_are_there(self.folder, self.stages, tensors)
-        for name in modules.expert_files(self.main):
+                _check_layers_are_there(self.folder, self.stages, tensors)
+        for name in _expert_files(self.main):
             tensors |= torch_save.load_state_dict(self.folder / name, self.archives)
         # A tie has its master under one name alone.
         replaced = {id(tensors[name]): each for name, each in masters.items() if name in tensors}
         tensors = {name: replaced.get(id(each), each) for name, each in tensors.items()} | masters
         for alias, owner in (root.get("shared_params") or {}).items():
-            if (
-                owner in tensors
-                and tensors.get(alias, tensors[owner]).shape == tensors[owner].shape
-            ):
-                tensors[alias] = tensors[owner]
+            if (tied := tensors.get(owner)) and tensors.get(alias, tied).shape == tied.shape:
+                tensors[alias] = tied
         buffers = [name for stage in self.stages for name in stage.root["buffer_names"]]
         for name, node in (root["module"] or {}).items():
             if name not in tensors and self.main.tensor(node):
@@ -194,7 +199,7 @@ class _Save:
             if self.universal:
                 return self.universal.optimizer()
             if self.buffers:
-                return partitions.optimizer_of(self.buffers)
+                return zero.optimizer_of(self.buffers)
             if self.is_pipeline or self.main.root.get("num_experts"):
                 raise CheckpointError(
                     f"without ZeRO, {self.folder} has optimizer state by position on each stage or "
@@ -202,20 +207,18 @@ class _Save:
                 )
             saved = value_of(self.main, self.main.root["optimizer"])
             optimizer = saved.get("optimizer_state_dict", saved)  # wrapped, in half precision
-            for group, masters in zip(
-                optimizer["param_groups"], saved.get("fp32_groups", ()), strict=False
-            ):
+            groups, fp32_groups = optimizer["param_groups"], saved.get("fp32_groups", ())
+            for group, masters in zip(groups, fp32_groups, strict=False):
                 for index, master in zip(group["params"], masters, strict=True):
                     optimizer["state"].setdefault(index, {})[MASTER] = master
             return dict(optimizer)
 
-    def _verify_rest(self) -> None:
+    def _open_rest(self) -> None:
         if self.universal:
             self._optimizer()
         for name in self.names:
             if name.startswith("expp_rank_"):
                 self.open(name)
-        self.archives.verify()
 
 
 def _world_size(archive: Archive) -> int:
@@ -242,14 +245,9 @@ def _check_optimizer_steps(optimizers: Sequence[Archive]) -> bool:
         with parsing(archive.file):
             inner = inner_state(zero_state(archive)) or {"state": {}, "param_groups": []}
             groups = inner["param_groups"]
-            steps = [
-                holder["step"] for holder in (*inner["state"].values(), *groups) if "step" in holder
-            ]
-            values = (
-                [_number(archive, n) for n in nodes]
-                for nodes in (steps, (g.get("lr") for g in groups))
-            )
-            marks.append(tuple(values))
+            counting = (each for each in (*inner["state"].values(), *groups) if "step" in each)
+            steps = [_number(archive, each["step"]) for each in counting]
+            marks.append((steps, [_number(archive, group.get("lr")) for group in groups]))
     if marks:
         _check_one_step(optimizers, marks)
     return len(marks) < 2 or bool(marks[0][0])
@@ -259,3 +257,75 @@ def _number(archive: Archive, node: Any) -> float | None:
     if tensor := archive.tensor(node):
         return tensor.item() if prod(tensor.shape) == 1 else None
     return node if isinstance(node, int | float) else None
+
+
+def _module_tensors(models: Sequence[Archive], is_stage_3: bool) -> Tensors:
+    """At stage 3, that is buffers and frozen weights, with `models` from all ranks."""
+    main, found = models[0], Tensors()
+    buffers = set(main.root["buffer_names"])
+    for name, tensor in (value_of(main, main.root["module"]) or {}).items():
+        # What is left of a parameter at stage 3 is a placeholder.
+        may_be_placeholder = is_stage_3 and name not in buffers
+        if trees.is_tensor(tensor) and not (may_be_placeholder and tensor.shape == (0,)):
+            found[name] = tensor
+    for name, shape in (main.root.get("frozen_param_shapes") or {}).items():
+        parts = [model.require(model.root["frozen_param_fragments"][name]) for model in models]
+        if is_stage_3:
+            found[name] = Concatenation(parts).stored(name, limits.shape(shape))
+        else:
+            found.setdefault(name, parts[0].stored(name))
+    return found
+
+
+def _expert_files(main: Archive) -> list[str]:
+    counts = main.root.get("num_experts") or []
+    counts = limits.integers(counts if isinstance(counts, list) else [counts])
+    limits.check_count(sum(counts))
+    return [
+        f"layer_{layer}_expert_{expert}_mp_rank_00_model_states.pt"
+        for layer, count in enumerate(counts)
+        for expert in range(count)
+    ]
+
+
+def _layer_tensors(
+    folder: Location, names: Sequence[str], masters: Mapping[str, Readable], archives: Archives
+) -> Tensors:
+    """A pipeline's. A file has its layer's own names, and does not say if the layer is tied."""
+    files = {int(match[1]): match[0] for match in map(_LAYER.fullmatch, names) if match}
+    trained = {int(first) for name in masters if (first := name.partition(".")[0]).isdigit()}
+    if missing := trained - files.keys():
+        raise DamageError(f"{folder}/layer_{min(missing):02}-model_states.pt is missing")
+    tied = [match for match in map(_TIED.fullmatch, masters) if match]
+    found = Tensors()
+    for index, name in sorted(files.items()):
+        own = torch_save.load_state_dict(folder / name, archives)
+        copies = (m[1] for m in tied if m[2] in own and _is_copy(own[m[2]], masters[m[0]]))
+        prefix = f"{index}." if index in trained else next(copies, f"{index}.")
+        found |= {prefix + key: tensor for key, tensor in own.items()}
+    return found
+
+
+def _check_layers_are_there(folder: Location, stages: Sequence[Archive], tensors: Tensors) -> None:
+    """Without ZeRO nothing lists a pipeline's layers, but the optimizers have their shapes."""
+    trained = set()
+    for stage in stages:
+        saved = value_of(stage, stage.root.get("optimizer")) or {}
+        for slots in saved.get("optimizer_state_dict", saved).get("state", {}).values():
+            for moment in filter(None, map(slots.get, ("exp_avg", "momentum_buffer"))):
+                trained.add((moment.shape, _sample(moment).tobytes()))  # a tie's are equal
+    lacking = Counter(shape for shape, _ in trained) - Counter(t.shape for t in tensors.values())
+    if lacking or not tensors:
+        raise DamageError(
+            f"{folder} lacks a layer_*-model_states.pt: it has fewer weights than were trained"
+        )
+
+
+def _is_copy(tensor: Readable, master: Readable) -> bool:
+    rounded = cast(master, tensor.dtype)
+    return tensor.shape == master.shape and np.array_equal(_sample(tensor), _sample(rounded))
+
+
+def _sample(tensor: Readable) -> np.ndarray:
+    whole = Box.whole(tensor.shape)
+    return read_raw(tensor, next(chunks_of(whole, _SAMPLE)) if prod(tensor.shape) else whole)

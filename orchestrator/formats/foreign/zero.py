@@ -1,4 +1,4 @@
-"""ZeRO's flat partitions, cut into the fp32 master and the optimizer state of each weight."""
+"""Each weight's fp32 master and optimizer state, from ZeRO's partitions or the universal layout."""
 
 import re
 from collections import defaultdict
@@ -10,13 +10,20 @@ from typing import Any
 
 from orchestrator.errors import CheckpointError, DamageError, parsing
 from orchestrator.formats import limits
-from orchestrator.formats.containers.torch_zip import Archive, Concatenation, ZipTensor
+from orchestrator.formats.containers.torch_zip import Archive, Archives, Concatenation, ZipTensor
 from orchestrator.formats.containers.values import Opaque, value_of
-from orchestrator.tensors.pieces import StoredTensor
+from orchestrator.formats.foreign import torch_save, trees
+from orchestrator.formats.limits import visible_names
+from orchestrator.storage import Location
+from orchestrator.tensors.derived import Reshape
+from orchestrator.tensors.pieces import Readable, StoredTensor
 from orchestrator.tensors.regions import Shape
 
 Shapes = dict[str, Shape]
-EXPERT = re.compile(r"(.*deepspeed_moe\.experts\.deepspeed_experts\.)([0-9]+)(\..+)")
+_EXPERT = re.compile(r"(.*deepspeed_moe\.experts\.deepspeed_experts\.)([0-9]+)(\..+)")
+
+UNIVERSAL_FOLDER = "zero"
+_MASTER = "fp32.pt"
 
 
 @dataclass(frozen=True)
@@ -57,11 +64,11 @@ def stage_3_buffers(groups: Sequence[Shapes], ranks: Sequence[Archive]) -> Itera
     names = iter(left)
     for index, partitions in enumerate(zip(*masters, strict=True)):
         # Older versions list the shapes by group, so the sub-groups are told by their sizes.
-        shapes, room = {}, prod(partitions[0].shape)
-        while room > 0 and (name := next(names, None)) is not None:
+        shapes, space = {}, prod(partitions[0].shape)
+        while space > 0 and (name := next(names, None)) is not None:
             shapes[name] = left[name]
-            room -= -(-prod(left[name]) // len(ranks))
-        if room:
+            space -= -(-prod(left[name]) // len(ranks))
+        if space:
             raise _misfit(ranks[0])
         yield Buffer(index, ranks, partitions, partial(_cut_evenly, shapes))
     if any(prod(left[name]) for name in names):
@@ -90,17 +97,14 @@ def flat_buffers(
     masters = [_partitions(archive, "single_partition_of_fp32_groups") for archive in ranks]
     paddings, counts = zero.get("param_alignment_paddings"), zero["partition_count"]
     local_experts: dict[str, int] = defaultdict(int)
-    for match in filter(None, (EXPERT.fullmatch(name) for group in groups for name in group)):
+    for match in filter(None, (_EXPERT.fullmatch(name) for group in groups for name in group)):
         local_experts[match[1]] = max(local_experts[match[1]], int(match[2]) + 1)
     for index, group in enumerate(groups):
         gaps = limits.integers(paddings[index]) if paddings else (0,) * len(group)
         count = counts[index] if isinstance(counts, list) else counts
         for share in range(shares := len(ranks) // count):
-            own = (
-                slice(share * count, (share + 1) * count)
-                if is_data_first
-                else slice(share, None, shares)
-            )
+            adjacent = slice(share * count, (share + 1) * count)
+            own = adjacent if is_data_first else slice(share, None, shares)
             shapes = {_global_name(name, share, local_experts): s for name, s in group.items()}
             partitions = [each[index] for each in masters[own]]
             used = sum(map(prod, shapes.values())) + sum(gaps)
@@ -120,10 +124,9 @@ def _cut_in_a_row(
 
 
 def _global_name(name: str, share: int, local_experts: Mapping[str, int]) -> str:
-    match = EXPERT.fullmatch(name)
-    return (
-        f"{match[1]}{share * local_experts[match[1]] + int(match[2])}{match[3]}" if match else name
-    )
+    if not (match := _EXPERT.fullmatch(name)):
+        return name
+    return f"{match[1]}{share * local_experts[match[1]] + int(match[2])}{match[3]}"
 
 
 def _partitions(archive: Archive, key: str) -> list[ZipTensor]:
@@ -148,7 +151,7 @@ def optimizer_of(buffers: Sequence[Buffer]) -> dict[str, Any]:
                     f"{first.file} has its optimizer in the layout of `elastic_checkpoint`, which "
                     "is not supported"
                 )
-            key, number = place_of(listed := inners[0]["param_groups"], buffer.index)
+            key, number = _place_of(listed := inners[0]["param_groups"], buffer.index)
             names = list(buffer.cut(buffer.masters))
             group = groups.setdefault(number, value_of(first, listed[number]) | {"params": []})
             group["params"] += names
@@ -159,7 +162,7 @@ def optimizer_of(buffers: Sequence[Buffer]) -> dict[str, Any]:
     return {"state": state, "param_groups": [groups[n] for n in sorted(groups)]}
 
 
-def place_of(groups: Sequence[Any], buffer: int) -> tuple[Any, int]:
+def _place_of(groups: Sequence[Any], buffer: int) -> tuple[Any, int]:
     """A buffer's key in the optimizer's state, and the number of its group."""
     listed = [(key, number) for number, group in enumerate(groups) for key in group["params"]]
     return listed[buffer] if listed or len(groups) > 1 else (buffer, 0)
@@ -174,3 +177,46 @@ def _slot(buffer: Buffer, names: Sequence[str], nodes: Sequence[Any]) -> Mapping
     if len(sizes) == 1 and 0 <= prod(tensors[0].shape) - longest < 2 * len(tensors):
         return buffer.cut([each for each in tensors if each])
     return dict.fromkeys(names, Opaque("a statistic of ZeRO's flat buffer"))
+
+
+class Universal:
+    """The output of `ds_to_universal`: under `zero/`, a folder of whole tensors for each weight."""
+
+    def __init__(
+        self, folder: Location, stages: Sequence[Sequence[Shapes]], archives: Archives
+    ) -> None:
+        """`stages` has the shapes in each buffer, for each pipeline stage."""
+        self._folder, self._stages, self._archives = folder / UNIVERSAL_FOLDER, stages, archives
+        self._shapes = {n: shape for stage in stages for each in stage for n, shape in each.items()}
+        if any("/" in name or name.startswith(".") for name in self._shapes):
+            raise DamageError(f"the name of a weight leads out of {self._folder}")
+
+    def masters(self) -> dict[str, Readable]:
+        return {name: self._read(name, _MASTER, shape) for name, shape in self._shapes.items()}
+
+    def optimizer(self) -> dict[str, Any]:
+        """Return the optimizer's state dict, with whole tensors by name."""
+        with parsing(file := self._folder / "optimizer_state.pt"):
+            common = dict(torch_save.load(file, self._archives))
+        inner = inner_state(common) or {"state": {}, "param_groups": common["param_groups"]}
+        files = {f for name in self._shapes for f in visible_names(self._folder / name)} - {_MASTER}
+        state, groups = {}, [group | {"params": []} for group in inner["param_groups"]]
+        for index, shapes in (each for stage in self._stages for each in enumerate(stage)):
+            key, number = _place_of(inner["param_groups"], index)
+            groups[number]["params"] += shapes
+            # At stage 3, the step is only in the first rank's flat state.
+            step = {k: v for k, v in inner["state"].get(key, {}).items() if k == "step"}
+            for name, shape in shapes.items():
+                own = {f.removesuffix(".pt"): self._read(name, f, shape) for f in files}
+                state[name] = step | own
+        return {"state": state, "param_groups": groups}
+
+    def _read(self, name: str, file_name: str, shape: Shape) -> Any:
+        with parsing(file := self._folder / name / file_name):
+            value = torch_save.load(file, self._archives)
+            if isinstance(value, dict):
+                return value["param"]  # whole, whereas `shape` may be one tensor parallel rank's
+            is_flat = trees.is_tensor(value) and value.shape == (prod(shape),)
+            if file_name == _MASTER and not is_flat:
+                raise DamageError(f"{file} does not hold the weight that the model lists")
+            return Reshape(value, shape) if is_flat and file_name != "step.pt" else value

@@ -1,1 +1,0 @@
-"""DeepSpeed's own checkpoints: ZeRO, pipelines, experts and the universal layout."""

@@ -166,7 +166,7 @@ _MOST_RANKS = 8
 
 
 def _spans_of(manifest: "Manifest") -> list[dict[str, Any]]:
-    """Seconds count from the first rank's call. The manifest cannot know when `commit` ended."""
+    """Return each step's span by rank, in seconds from the first call, up to `commit`."""
     return [
         {"step": name, "rank": rank, "start": start / 1000, "end": end / 1000}
         for name, (start, ends) in manifest.timeline.items()

@@ -37,7 +37,7 @@ def table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> list[str
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity; they become text."""
+    """Replace NaN and infinity, which JSON lacks, with text."""
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

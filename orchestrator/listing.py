@@ -1,4 +1,4 @@
-"""`list_checkpoints`."""
+"""`list_checkpoints`, which describes the commits of a run."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -25,7 +25,7 @@ class ListedCheckpoint:
 
 
 def list_checkpoints(path: Address, *, shared_storage: bool = True) -> list[ListedCheckpoint]:
-    """The committed checkpoints of the run at `path`, oldest first; none if there is no run.
+    """Return the committed checkpoints of the run at `path`, oldest first, or none without a run.
 
     One checkpoint counts as a run of one. With `shared_storage=False`, a rank also finds those
     on the other nodes' disks.

@@ -33,7 +33,7 @@ _NEEDS_PEFT = {
 
 
 def adapter_configs(model: Model) -> dict[str, dict[str, Any]]:
-    """For another tool's state dict of a model with adapters: the config of each, by its name."""
+    """Return each adapter's config by its name, for another tool's state dict with adapters."""
     parts = {part for name in model.tensors for part in name.split(".")}
     folders = [n.partition("/")[0] for n in model.files if n.endswith(f"/{ADAPTER_CONFIG}")]
     paths = {name: f"{name}/{ADAPTER_CONFIG}" for name in folders if name in parts}
@@ -49,7 +49,7 @@ def adapter_configs(model: Model) -> dict[str, dict[str, Any]]:
 
 
 def adapters_of(model: Model, recipe: Recipe) -> dict[str, WeightSet]:
-    """Each adapter's tensors, by the path of its file. Empty if this is a full model."""
+    """Return each adapter's tensors by the path of its file. A full model has none."""
     beside = {path: read for path, read in model.parts.items() if path.endswith(ADAPTER_WEIGHTS)}
     ready = {
         path: WeightSet(tensors_in(path, read()))
@@ -116,14 +116,14 @@ def merge_recipe_by_names(model: Model) -> Recipe:
 
 
 def setting_for(layer: str, config: Mapping[str, Any], key: str, patterns: str) -> float:
-    """A layer's rank or alpha: that of the first of the config's `patterns` that it matches."""
+    """Return a layer's rank or alpha, from the first of the config's `patterns` that matches."""
     name, values = layer.removeprefix(PREFIX), (config.get(patterns) or {}).items()
     own = (value for pattern, value in values if re.fullmatch(rf"(.*\.)?({pattern})", name))
     return float(next(own, config[key]))
 
 
 def _by_names(model: Model) -> dict[str, dict[str, str]]:
-    """From the checkpoint itself: under ZeRO-3, the adapter file beside it may be empty."""
+    """Find each LoRA among the model's own tensors. Under ZeRO-3, its own file may be empty."""
     files: dict[str, dict[str, str]] = {}
     for adapter, config in ({} if RECIPE in model.files else adapter_configs(model)).items():
         if config.get("peft_type", "LORA") != "LORA":
@@ -143,12 +143,12 @@ def _by_names(model: Model) -> dict[str, dict[str, str]]:
 
 
 def _beside_its_config(model: Model, path: str) -> str:
-    """An adapter with a name may lie at the top all the same."""
+    """Return the path of an adapter's weights. Even a named adapter may lie at the top."""
     return path if path.replace(ADAPTER_WEIGHTS, ADAPTER_CONFIG) in model.files else ADAPTER_WEIGHTS
 
 
 def _embeddings_in(saved: WeightSet, model: Model) -> dict[str, Readable]:
-    """The file that PEFT wrote at the time shows which of the base model's weights had changed."""
+    """Return the base weights that had changed, as shown by the file that PEFT wrote then."""
     return {
         name: model.tensors.get(name) or model.tensors.get(name.removeprefix(PREFIX)) or tensor
         for name, tensor in saved.tensors.items()

@@ -29,7 +29,6 @@ from orchestrator.tensors.pieces import Readable, have_same_bytes, read_numbers
 from orchestrator.tensors.regions import Box, Shape
 
 _COUNTERS = ("I64", "BOOL")  # and masks; other types may be quantized weights
-
 _MARK = "mean_of"  # in the metadata of the files
 
 Tensors = dict[tuple[str, str], Readable]  # by the name of their file, were it not sharded
@@ -114,7 +113,7 @@ class Averaging(Consolidation):
     def _stack_adapters(
         self, exports: Sequence[Tensors]
     ) -> tuple[Tensors, dict[str, Callable[[], bytes]]]:
-        """The tensors of adapters that are no plain means, and the configs that go with them."""
+        """Return the adapters' tensors that are not plain means, and their new configs."""
         stacked: Tensors = {}
         configs = {}
         for path in dict.fromkeys(path for path, _ in exports[-1]):
@@ -160,7 +159,7 @@ def _check_has_no_trained_adapter(models: Sequence[Mapping[str, Readable]]) -> N
 
 
 def check_is_no_checkpoint(destination: Location) -> None:
-    """After `average checkpoint-*`, the last of them would be taken for the destination."""
+    """Refuse a checkpoint as the destination, as `average checkpoint-*` would make the last one."""
     files = [destination / name for name in destination.names() if name.endswith(".safetensors")]
     is_a_mean = any(_MARK in read_header(file).metadata for file in files)
     if holds_checkpoint(destination) and not is_a_mean:
@@ -181,7 +180,7 @@ class Adapter(NamedTuple):
 
 
 def _stack(adapters: Sequence[Adapter], dtype: str | None) -> Adapter:
-    """The config of the mean, and those of its tensors that are not plain means."""
+    """Return the config of the adapters' mean, and its tensors that are not plain means."""
     with parsing(ADAPTER_CONFIG):
         _check_has_a_mean([each.config for each in adapters])
         last = adapters[-1]
@@ -202,7 +201,7 @@ def _stack(adapters: Sequence[Adapter], dtype: str | None) -> Adapter:
 
 
 def _adapter_tensors(names: Sequence[str]) -> list[str]:
-    """Among a full model's tensors, those of adapters that have not been merged."""
+    """Return the names of a full model's tensors that belong to unmerged adapters."""
     layers = {name.partition(".base_layer.")[0] + "." for name in names if ".base_layer." in name}
     prefixes = tuple(layers)
     own = (name for name in names if ".base_layer." not in name)

@@ -55,7 +55,7 @@ def _as_exported(model: Model) -> Mapping[str, Readable]:
 
 
 def _largest_difference(first: Readable, second: Readable) -> float | None:
-    """None if they are equal. A NaN equals a NaN, and is infinitely far from all else."""
+    """Return the largest difference, or None if equal. NaN equals NaN, and is far from all else."""
     largest = None
     for box in chunk_boxes(first):
         a, b = (read_numbers(tensor, box).reshape(-1) for tensor in (first, second))

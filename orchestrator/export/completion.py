@@ -45,7 +45,7 @@ class LibraryAnswer:
 
 
 def ask(model: Model, options: ExportOptions, must_fit: bool = False) -> LibraryAnswer:
-    """With `must_fit`, tensors that do not fit the config are an error."""
+    """Ask the model's library for a recipe if needed. With `must_fit`, a misfit is an error."""
     configs = {} if RECIPE in model.files else adapter_configs(model)
     if options.merge and len(configs) > 1 and ADAPTER_CONFIG not in model.files:
         raise CheckpointError(
@@ -82,7 +82,7 @@ def ask(model: Model, options: ExportOptions, must_fit: bool = False) -> Library
 
 
 def check_complete(source: Source) -> None:
-    """An index may list a tied tensor that no file holds, and no other."""
+    """Refuse a source that lacks its index or a listed tensor, unless that tensor is tied."""
     if source.missing_index:
         raise DamageError(f"{source.missing_index} is missing, and one shard is not the model")
     for model in list(source.models.values())[:1] if source.absent else ():
@@ -132,7 +132,7 @@ def _ask_about_adapters(
 
 
 def onto_base(model: Model, base: Model, is_merged: bool) -> tuple[Model, list[str]]:
-    """The whole model, and notes for the user."""
+    """Return the model completed with the weights of `base`, and notes for the user."""
     adapters = adapters_of(model, recipe := read_recipe(model))
     if adapters and not is_merged:
         raise CheckpointError("an adapter needs no --base, unless you add --merge-adapter")
@@ -183,13 +183,13 @@ def with_omitted(model: Model, base: Model) -> Model:
 
 
 def _lacking(omitted: Mapping[str, str], offered: Mapping[str, Readable]) -> list[str]:
-    """A folder holds a tie under one of its names."""
+    """Return the omitted weights that the base lacks. A folder holds a tie under one name only."""
     held = {digest for name, digest in omitted.items() if base_name(name) in offered}
     return [base_name(name) for name, digest in omitted.items() if digest not in held]
 
 
 def _as_it_was(tensor: Readable, digest: str) -> Readable | None:
-    """The script may have loaded it in another dtype."""
+    """Return the tensor in the dtype that gives `digest`, since the script may have cast it."""
     forms = (cast(tensor, dtype) for dtype in dict.fromkeys((tensor.dtype, *dtypes.CASTABLE)))
     return next((form for form in forms if digest_of(form) == digest), None)
 

@@ -28,7 +28,7 @@ Advance = Callable[[int], None]  # told of each so many bytes written
 
 @dataclass(frozen=True)
 class ConsolidationRequest:
-    """Small and picklable, so that other machines can work on the same consolidation."""
+    """What to consolidate. It is picklable, so that other machines can share the work."""
 
     path_chain: tuple[Location, ...]  # to one checkpoint, which a newer save does not change
     destination: Location
@@ -72,7 +72,7 @@ class Consolidation:
         Destination(self.request.destination, self.export).check_replaces_the_like()
 
     def run(self, write: Callable[[Staging], None]) -> list[str]:
-        """`write` stages every file. Returns what became of the destination's files, as text."""
+        """Stage all files with `write` and publish them. Return what became of the old files."""
         staging = Staging(self.request.destination, new_token())
         try:
             staging.begin()
@@ -114,7 +114,7 @@ class Consolidation:
 
 
 def _apart_from(model: Model, folder: Location, destination: Location) -> Model:
-    """An earlier export inside the source is no part of it."""
+    """Return the model without the files of an earlier export that lies inside the source."""
     inside = f"{destination}/".removeprefix(f"{folder}/")
     return replace(
         model,

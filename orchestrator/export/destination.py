@@ -46,7 +46,7 @@ class Destination:
         self._old = cache(self._read_old)
 
     def check_replaces_the_like(self) -> None:
-        """A model may replace a model of its class, and an adapter an adapter."""
+        """Refuse unless a model replaces a model of its class, or an adapter an adapter."""
         new: dict[str, set[str]] = {}
         for file in self._export.weights:
             new.setdefault(loads_as(file.name), set()).update(file.tensors)
@@ -60,7 +60,7 @@ class Destination:
             check_nothing_is_lost(self._folder, self._old(whole), new.get(whole, ()))
 
     def guarded(self) -> Export:
-        """The export, with weights that fail when read if they have ceased to be finite."""
+        """Return the export with weights that raise when read if they are no longer finite."""
         weights = [
             FiniteCheck(self._folder, partial(self._old, loads_as(file.name))).guard(file)
             for file in self._export.weights
@@ -68,7 +68,7 @@ class Destination:
         return replace(self._export, weights=weights) if self._present else self._export
 
     def _check_adapters(self, is_full: bool, old_full: Collection[str]) -> None:
-        """Loaders apply a folder's adapter to the model beside it."""
+        """Refuse a wrong pair: loaders apply a folder's adapter to the model beside it."""
         folder, small_files = self._folder, self._export.small_files
         if ADAPTER_CONFIG in small_files:
             base = _config(small_files[ADAPTER_CONFIG]).get("base_model_name_or_path")
@@ -104,7 +104,7 @@ class Destination:
         return False
 
     def _has_same_class(self, path: str) -> bool | None:
-        """None if the old and the new config do not both name one."""
+        """Return whether the old and new config name one class, or None if that is unknown."""
         if path not in self._export.small_files or not (self._folder / path).is_file():
             return None
         old = _config(partial(limits.read_small, self._folder / path))
@@ -139,7 +139,7 @@ def check_nothing_is_lost(folder: Location, old: Collection[str], new: Collectio
 
 
 class FiniteCheck:
-    """A tensor may hold the kinds of value that it held before, as a mask holds infinities."""
+    """Refuses new NaNs and infinities. A tensor may keep the kinds that it held, as masks do."""
 
     def __init__(self, folder: Location, old: Callable[[], Mapping[str, Readable] | None]) -> None:
         """`old` gives the tensors that are to be replaced, or None if they cannot be read."""
@@ -180,7 +180,7 @@ class _Checked:
 
 
 def old_shards(folder: Location) -> tuple[str, ...]:
-    """The first shard of each set of weights."""
+    """Return the name of the first shard of each set of weights in `folder`."""
     return tuple(name for name in folder.names() if "-00001-of-" in name)
 
 
@@ -189,7 +189,7 @@ def may_hold_weights(path: str) -> bool:
 
 
 def weights_in(file: Location) -> Mapping[str, Readable]:
-    """Empty if the file is damaged, or holds something else."""
+    """Return the tensors in `file`, or none if it is damaged or holds something else."""
     with suppress(CheckpointError, FileNotFoundError, IsADirectoryError):
         if not file.name.endswith(".safetensors"):
             return torch_save.read_file(file).tensors
@@ -204,7 +204,7 @@ def _config(read: Callable[[], bytes]) -> dict[str, Any]:
 
 
 def loads_as(path: str) -> str:
-    """One name for all the files of a set of weights, however split, in either file format."""
+    """Return one name for all files of a set of weights, however split and in either format."""
     if match := _PICKLED.fullmatch(path):
         stem = match[2].removeprefix("pytorch_")
         path = f"{match[1] or ''}{stem}{match[3]}.safetensors{match[4] or ''}"
@@ -212,14 +212,14 @@ def loads_as(path: str) -> str:
 
 
 def old_weights(present: Collection[str], new: Collection[str]) -> list[str]:
-    """Those of the same name, however they are split, and the configs of adapters among them."""
+    """Return the old weights and adapter configs that `new` replaces, however they are split."""
     # Loaders prefer safetensors, so those must also make way for the older format.
     sets, configs = set(map(loads_as, new)), {n for n in new if n.endswith(ADAPTER_CONFIG)}
     return [name for name in present if name in configs or set_of(name) in sets]
 
 
 def overriding(present: Collection[str], new: Collection[str]) -> list[str]:
-    """Small files, which may be the work of someone's hands."""
+    """Return the old small files that would override `new`. They may have been edited by hand."""
     left = [name for name in present if name not in new]
     # Beside a processor that stays, templates are that processor's, unless the export has its own.
     keeps_templates = any(name.endswith("processor_config.json") for name in left) and not any(
@@ -232,5 +232,5 @@ def overriding(present: Collection[str], new: Collection[str]) -> list[str]:
 
 
 def is_for_people(name: str) -> bool:
-    """No loader reads it, so the destination's own is never replaced."""
+    """Return whether a file is documentation, of which the destination keeps its own."""
     return bool(_FOR_PEOPLE.fullmatch(name))

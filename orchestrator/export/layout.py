@@ -60,7 +60,7 @@ class WeightFile:
         return sum(map(byte_size, self.tensors.values()))
 
     def chunks(self, workers: int) -> Iterator[Bytes]:
-        """The file's bytes in order. A chunk is valid until the next one is asked for."""
+        """Yield the file's bytes in order. A chunk is valid until the next one is asked for."""
         entries = ((name, tensor.dtype, tensor.shape) for name, tensor in self.tensors.items())
         header = build_header(entries, {**self.metadata, **METADATA})
         yield header.raw
@@ -93,7 +93,7 @@ class Export:
         return sum(file.size for file in self.weights)
 
     def share(self, index: int, writers: int, workers: int) -> dict[str, Iterable[Bytes]]:
-        """The files of one writer. With more writers than files, some get none."""
+        """Return the files of writer `index`. With more writers than files, some get none."""
         files: dict[str, Iterable[Bytes]] = {
             file.name: file.chunks(workers) for file in self.weights[index::writers]
         }
@@ -205,7 +205,7 @@ def _without_adapters(files: Mapping[str, T], is_merged: bool) -> dict[str, T]:
 
 
 def _converted(tensors: Mapping[str, Readable], recipe: Recipe) -> dict[str, Readable]:
-    """Under the names on disk, each where the first of its sources was."""
+    """Return the tensors under their names on disk, each in the place of its first source."""
     made: dict[str, dict[str, Readable]] = {}
     for name, expression in recipe.converted.items():
         if (sources := expressions.names_in(expression)) <= tensors.keys():
@@ -229,7 +229,7 @@ def _changed_config(model: Model, changes: dict[str, Any], dtype: str | None) ->
 def _split(
     path: str, tensors: Mapping[str, Readable], metadata: Mapping[str, str], options: ExportOptions
 ) -> list[WeightFile]:
-    """A tensor above the limit gets a file to itself."""
+    """Split the tensors into files. A tensor above the size limit gets a file to itself."""
     groups: list[dict[str, Readable]] = []
     space = 0
     for name, tensor in tensors.items():

@@ -22,7 +22,7 @@ from orchestrator.tensors.regions import Box, Shape
 def merge_adapters(
     stored: Mapping[str, Readable], recipe: Recipe, dtype: str | None
 ) -> tuple[dict[str, Readable], dict[str, str]]:
-    """The merged tensors under the base model's names, and the name that each had in PEFT.
+    """Return the merged tensors under the base model's names, and the name each had in PEFT.
 
     A sum into a 16-bit weight is rounded straight to `dtype`, if the export has one.
     """
@@ -71,7 +71,7 @@ def _with_rows(table: Readable, rows: Sequence[int], values: Readable) -> Readab
 
 @lru_cache(maxsize=6)
 def _whole(small: Readable) -> Array:
-    """Every box of a weight needs its factors, which are small."""
+    """Read and cache a whole factor. Factors are small, and every box of a weight needs them."""
     values = read_numbers(small, Box.whole(small.shape))
     return values.astype(np.result_type(values, np.float32))
 
@@ -123,7 +123,7 @@ class _Delta:
 
 @dataclass
 class _Rescaling:
-    """DoRA gives each output's weights a trained length. Finding their own takes a pass."""
+    """DoRA's scaling of each output to a trained length. Finding the old lengths takes a pass."""
 
     base: Readable
     delta: _Delta

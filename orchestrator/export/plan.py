@@ -60,7 +60,7 @@ def share_claims(claims: Mapping[int, Claim], context: DecisionContext) -> Decis
 def consolidate(
     rank: RankInfo, request: ExportRequest, claim: Claim, checkpoint: Location
 ) -> list[str]:
-    """Stages this rank's share. Returns the names of all the files, or none if it stands by."""
+    """Stage this rank's files. Return the names of all files, or none if the rank stands by."""
     if not claim.is_publisher:
         return []
     folder, writers = rank.disks.pool(checkpoint, claim.checkpoints), rank.on_same_disk
@@ -82,7 +82,7 @@ def consolidate(
 
 
 def _checked(names: list[str], model: Model, staging: Staging) -> list[str]:
-    """Holds the files that a model has written itself against the destination's."""
+    """Check the files that a model has written itself against the destination's."""
     folder, written = staging.destination, staging.read_back(names)
     (destination := Destination(folder, written)).check_replaces_the_like()
     files = destination.guarded().weights if folder.names() else []
@@ -129,7 +129,7 @@ def add_export(
     *,
     after: Output[object],
 ) -> Output[str]:
-    """Gives the export's folder, on the main ranks."""
+    """Add the steps that write and publish the export. They give its folder, on main ranks."""
     thread = TRAINING if request.write_own else BACKGROUND  # the user's code expects to be alone
     names = plan.step(consolidate, rank, request, claim, checkpoint, thread=thread, after=[after])
     deleted = plan.step(delete_stale, request, names, on=MAIN)

@@ -55,7 +55,7 @@ class Staging:
         return self._home / f"{self._prefix}{self.token}"
 
     def begin(self) -> bool:
-        """Several nodes may begin the same export. For each destination, one gets True."""
+        """Claim the staging folder. Of the nodes that share a destination, one gets True."""
         for place in (self.destination, self.destination.parent):
             if place.is_file():
                 raise CheckpointError(f"{place} is a file; export to a folder")
@@ -71,7 +71,7 @@ class Staging:
         (self._output / name).write(chunks)
 
     def read_back(self, names: Sequence[str]) -> Export:
-        """For staged files that a model's own code has written."""
+        """Describe the staged files that a model's own code has written as an `Export`."""
         held = {name: weights_in(self._output / name) for name in names if may_hold_weights(name)}
         weights = [WeightFile(name, tensors) for name, tensors in held.items() if tensors]
         return Export(weights, {n: (self._output / n).read for n in names if not held.get(n)})
@@ -116,7 +116,7 @@ class Staging:
         self.folder.remove()
 
     def _is_in_place(self, name: str) -> bool:
-        """Weights are taken to have changed, unread."""
+        """Return whether the destination has this file already. Weights always count as new."""
         old, new = self.destination / name, self._output / name
         if set_of(name) or not old.is_file() or old.is_link():
             return False

@@ -1,1 +1,1 @@
-"""One file for each format on disk. Each offers its tensors as pieces."""
+"""Readers of each checkpoint format. Every reader offers its tensors as pieces."""

@@ -41,7 +41,7 @@ def is_ours(folder: Location) -> bool:
 
 
 def checkpoints_of(folder: Location) -> list[Location]:
-    """Our commits in a run, oldest first. One checkpoint is a run of one."""
+    """Return our commits in a run, oldest first. A single checkpoint counts as a run of one."""
     if is_ours(folder):
         if not (folder / MANIFEST).is_file():
             raise DamageError(f"{folder / MANIFEST} is missing: this save was never committed")
@@ -60,7 +60,7 @@ def run_at(folder: Location) -> Run:
 
 
 def run_to_follow(folder: Location) -> Run:
-    """It need not exist yet."""
+    """Return the run at `folder`, which need not exist yet. Refuse another tool's run."""
     if is_ours(folder) or folder.is_file():
         return run_at(folder)
     if not Run(folder).exists() and (_format_of(folder) or series.checkpoints_in(folder)):
@@ -77,12 +77,12 @@ def holds_checkpoint(folder: Location) -> bool:
 
 
 def open_source(place: Location) -> Source:
-    """Open a checkpoint of any format. Of several in a run, the newest."""
+    """Open a checkpoint of any format. If `place` is a run, open its newest checkpoint."""
     return open_resolved(resolve_source(place))
 
 
 def read_newest(place: Location, read: Callable[[PathChain], T], finite: bool = False) -> T:
-    """`read(resolve_source(place))`, and again if a job prunes that checkpoint meanwhile."""
+    """Call `read` on the resolved `place`, and again if a job prunes that checkpoint meanwhile."""
     for _ in range(MOST_REREADS):
         path_chain = resolve_source(place, finite)
         try:
@@ -95,14 +95,14 @@ def read_newest(place: Location, read: Callable[[PathChain], T], finite: bool = 
 
 
 def open_resolved(path_chain: Sequence[Location], hold: bool = False) -> Source:
-    """`hold` is as in `Checkpoint`."""
+    """Open the checkpoint that ends `path_chain`. With `hold`, our own keeps its files open."""
     if is_ours(path_chain[-1]):
         return Checkpoint(checkpoints_of(path_chain[-1])[0], hold=hold).as_source()
     return with_companions(_read_foreign(path_chain[-1]), path_chain)
 
 
 def resolve_source(place: Location, finite: bool = False) -> PathChain:
-    """The way from what the user named down to one checkpoint: of a run, the newest (`finite`)."""
+    """Follow `place` down to one checkpoint: a run's newest or, with `finite`, newest finite."""
     path_chain = [place]
     while not place.is_file() and not is_ours(place):
         if history := History(Run(place)):

@@ -28,7 +28,7 @@ def visible_names(folder: Location) -> list[str]:
 
 
 def read_small(file: Location) -> bytes:
-    """A file that is parsed in memory. Most take an object store one request."""
+    """Read a file that will be parsed in memory. Most cost an object store one request."""
     if len(opening := file.opening(_USUAL_BYTES)) < _USUAL_BYTES:
         return opening
     if (size := file.size()) > METADATA_BYTES:
@@ -73,7 +73,7 @@ def shape(values: Iterable[Any]) -> Shape:
 
 
 def check_expansion(elements: int, stored_bytes: int) -> None:
-    """Strides of zero let a few bytes stand for a tensor of any size."""
+    """Refuse a huge tensor that strides of zero make out of a few bytes."""
     if elements > max(stored_bytes, EXPANDED_ELEMENTS):
         raise ValueError(f"a tensor repeats {stored_bytes} bytes into {elements:,} elements")
 

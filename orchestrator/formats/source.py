@@ -66,7 +66,7 @@ class Model:
 
 
 def count_elements(tensors: Iterable[Readable]) -> int:
-    """A tie counts once."""
+    """Count the elements of `tensors`, with tied tensors counted once."""
     return sum(prod(tensor.shape) for tensor in {id(t): t for t in tensors}.values())
 
 
@@ -141,8 +141,7 @@ def plain_model(tensors: Mapping[str, Readable], buffers: Iterable[str] = ()) ->
 def models_in(
     tensors: Mapping[str, Readable], paths: Mapping[str, Sequence[object]]
 ) -> dict[str, Model]:
-    """Split a flattened state dict into its models. `paths` has each key's way through the
-    nested dicts, where the format keeps that."""
+    """Split a flattened state dict into its models. `paths` has the nesting, where known."""
     in_groups = (key for key, path in paths.items() if "param_groups" in path)
     optimizers = tuple({key.partition("param_groups.")[0] + "state." for key in in_groups})
     keys = [
@@ -166,7 +165,7 @@ def models_in(
 
 
 def usual_model(source: Source) -> Model | None:
-    """The only model, or the only one that is called `model`, or else as people often do."""
+    """Return the only model, or the only one with a usual name such as `model`."""
     names = list(source.models)
     for usual in _USUAL_NAMES if len(names) > 1 else ():
         if called := [name for name in names if name.rpartition(".")[2] == usual]:

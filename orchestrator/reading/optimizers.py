@@ -121,7 +121,7 @@ def _uncertain(source: Source, why: str) -> CheckpointError:
 
 
 def as_in_memory(model: Model) -> Model:
-    """A folder has lost the state dict's order, ties and some names. Its config has them."""
+    """Restore the state dict's order, ties and names, which a folder loses, from its config."""
     if model.file_name and CONFIG in model.files:
         with suppress(ImportError, CheckpointError):
             from orchestrator.libraries.rebuilding import offline, rebuild

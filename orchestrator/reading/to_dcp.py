@@ -92,7 +92,7 @@ class DcpExport:
             staging.discard()
 
     def _others(self) -> dict[str, Any]:
-        """All of our `state=`. Of another tool's, the schedulers and scalers."""
+        """Return all of our own `state=`, or another tool's schedulers and scalers."""
         opened = self._opened
         if opened.checkpoint:
             return {name: opened.state(name) for name in opened.state_names}
@@ -120,7 +120,7 @@ class DcpExport:
 
 
 def _described(key: str, value: Any) -> tuple[Any, Iterator[tuple[Sequence[int] | None, Any]]]:
-    """Its metadata, and its chunks with their offsets."""
+    """Return an entry's DCP metadata, and its chunks with their offsets."""
     if isinstance(value, Opaque):
         raise CheckpointError(f"{key!r} is a {value.class_name}, which only its own code can write")
     if not (is_stored := trees.is_tensor(value)) and not isinstance(value, torch.Tensor):
@@ -136,7 +136,7 @@ def _described(key: str, value: Any) -> tuple[Any, Iterator[tuple[Sequence[int] 
 
 
 def _optimizer(saved: Sequence[SavedOptimizer], weights: dict[str, Any]) -> dict[str, Any]:
-    """Several are joined, as `get_state_dict` joins them. Masters go into `weights`."""
+    """Join the optimizers as `get_state_dict` does, and put their masters into `weights`."""
     state: dict[Any, Any] = {}
     groups = []
     for optimizer in saved:
@@ -174,7 +174,7 @@ def _earlier_output(folder: Location) -> dict[str, Readable]:
 
 
 def check_destination(folder: Location) -> None:
-    """Only an earlier output of ours is replaced."""
+    """Refuse a folder that holds anything but an earlier output of this command."""
     names = {name for name in folder.names() if not name.startswith(PREFIX)}
     if names not in (set(), {_DATA}, set(_FILES)):
         raise CheckpointError(f"{folder} already holds {format_names(names)}; name an empty folder")

@@ -57,6 +57,8 @@ class NotThereError(CheckpointError, KeyError):
 
 
 class OpenedModel:
+    """One model of one checkpoint, with the training state that goes with it."""
+
     def __init__(
         self, path_chain: Sequence[Location], model: str | None, option: str = "model="
     ) -> None:
@@ -69,7 +71,7 @@ class OpenedModel:
 
     @contextmanager
     def verified(self) -> Iterator[None]:
-        """Around every read."""
+        """Verify what the block reads, and tell a pruned checkpoint from a damaged one."""
         try:
             with reading():
                 yield
@@ -89,7 +91,7 @@ class OpenedModel:
 
     @cached_property
     def optimizers(self) -> list[SavedOptimizer]:
-        """Those that train the model, with its names for their parameters."""
+        """The optimizers that train the model, with its names for their parameters."""
         with self.verified():
             if self.checkpoint:
                 return optimizers.of_ours(self.checkpoint, self.model)
@@ -102,7 +104,7 @@ class OpenedModel:
         return [*self.source.state]
 
     def state(self, name: str) -> Any:
-        """Where it differed by rank, the first one's."""
+        """Return an entry of the saved state. If it differed by rank, return the first rank's."""
         with self.verified():
             if self.checkpoint and name in self.state_names:
                 documents = StoredDocuments(self.checkpoint)
@@ -118,7 +120,7 @@ def loaded(value: Any) -> Any:
 
 
 def read(source: Address, model: str | None = None) -> "Weights":
-    """The weights of a checkpoint of any format or, of a run, the newest finite one.
+    """Return the weights of a checkpoint of any format, or of a run's newest finite one.
 
     `model` chooses among several, or takes the tensors under a prefix.
     """
@@ -154,17 +156,17 @@ class Weights(Mapping[str, Tensor]):
         return f"<{len(self)} weights of {self.path!r}>"
 
     def items(self) -> ItemsView[str, Tensor]:
-        """One tensor after another, while the next is being read."""
+        """Iterate over names and tensors, while the next tensor is read in the background."""
         return _Items(self)
 
     def get_slice(self, name: str) -> "Slices":
-        """Index it as the tensor, to read only that part."""
+        """Return an object that is indexed like the tensor, and reads only that part."""
         if name not in self._tensors:
             raise self._lacks(name)
         return Slices(self._opened, self._tensors[name])
 
     def optimizer_state(self, name: str) -> dict[str, Any]:
-        """As `optimizer.state[parameter]`, with whole tensors. Empty if it was never stepped."""
+        """Return `optimizer.state[parameter]` with whole tensors, empty if never stepped."""
         optimizers, tensors = self._opened.optimizers, self._opened.model.tensors
         if not optimizers:
             raise NotThereError(f"{self.path} holds no optimizer for this model")
@@ -176,7 +178,7 @@ class Weights(Mapping[str, Tensor]):
             return dict(loaded(found[0] if found else {}))
 
     def state(self, name: str) -> Any:
-        """What was saved under this name beside the weights, such as a scheduler's state dict."""
+        """Return what was saved under `name` beside the weights, such as a scheduler's state."""
         return self._opened.state(name)
 
     def _lacks(self, name: object) -> NotThereError:
@@ -201,7 +203,7 @@ class Slices:
         self.shape, self.dtype = torch.Size(tensor.shape), torch_dtype(tensor.dtype)
 
     def get_shape(self) -> list[int]:
-        """As in safetensors."""
+        """Return the shape as a list, as a slice of the safetensors library does."""
         return list(self.shape)
 
     def __getitem__(self, index: Any) -> Tensor:
@@ -227,7 +229,7 @@ class Slices:
 def _stream(
     opened: OpenedModel, wanted: Iterable[tuple[Readable, Box]], workers: int
 ) -> Iterator[Tensor]:
-    """Threads read a few chunks ahead, across the ends of tensors."""
+    """Yield the wanted boxes as tensors. Threads read a few chunks ahead, into the next tensor."""
 
     def jobs() -> Iterator[tuple[Tensor, Readable, Box, Box | None]]:
         for stored, box in wanted:
@@ -260,7 +262,7 @@ def follow(
     timeout: float | str | timedelta | None = None,
     newest_only: bool = False,
 ) -> Iterator[Weights]:
-    """The run's newest checkpoint, and then each that is committed, named as in an export.
+    """Yield the weights of the run's newest checkpoint and of each later one, named as exported.
 
     It ends once it has waited `timeout` seconds for one. With `newest_only`, a consumer that has
     fallen behind skips those in between.
@@ -291,7 +293,7 @@ def _follow(
 
 
 def _newer_than(last: Attempt | None, run: Run, skips: bool) -> Record | None:
-    """The current line's next commit or, with `skips`, its newest finite one."""
+    """Return the current line's next commit or, with `skips`, its newest finite one."""
     if last and not any(attempt > last for attempt in run.attempts()):
         return None
     history = History(run)

@@ -1,4 +1,4 @@
-"""Where bytes are kept."""
+"""Storage back ends, and `locate`, which picks one for a path or a URI."""
 
 import os
 import re
@@ -20,7 +20,7 @@ _RAYS_OWN = re.compile(r"/runtime_resources/working_dir_files/|/session_[0-9_-]+
 
 
 def locate(address: Address) -> Location:
-    """The place that a user means by a path or a URI."""
+    """Return the location that a user means by a path or a URI."""
     if not isinstance(address, str | os.PathLike):
         raise CheckpointError(f"{address!r} is not a path or a URI. To name a step, pass step=.")
     text = os.fspath(address)
@@ -64,12 +64,12 @@ def _path_in_uri(uri: re.Match[str]) -> str:
 
 
 def path_on_other_nodes(address: Address) -> str:
-    """Another node has another home folder, so there `~` counts as it was typed."""
+    """Return the path for other nodes. Their home folders differ, so `~` stays as typed."""
     return os.fspath(address) if os.fspath(address).startswith("~") else str(locate(address))
 
 
 def new_token() -> str:
-    """For the name of a temporary file or folder."""
+    """Return random text for the name of a temporary file or folder."""
     return secrets.token_hex(6)
 
 

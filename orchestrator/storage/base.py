@@ -29,11 +29,11 @@ class Location(ABC):
 
     @abstractmethod
     def names(self) -> list[str]:
-        """The sorted entries of this folder; none if it is not a folder."""
+        """Return the sorted entries of this folder, or none if it is not a folder."""
 
     @abstractmethod
     def size(self) -> int:
-        """Of a file."""
+        """Return this file's size in bytes."""
 
     @abstractmethod
     def read_into(self, offset: int, out: memoryview) -> None:
@@ -56,7 +56,7 @@ class Location(ABC):
 
     @property
     def is_local(self) -> bool:
-        """False if each read crosses the network."""
+        """Whether reads stay on this machine, and do not each cross the network."""
         return False
 
     @property
@@ -68,27 +68,27 @@ class Location(ABC):
         return bool(self.names())
 
     def is_link(self) -> bool:
-        """Whether this stands for something that lies elsewhere."""
+        """Return whether this is a link to something that lies elsewhere."""
         return False
 
     def opening(self, most: int) -> bytes:
-        """The first `most` bytes of a file, or all of a shorter one."""
+        """Return the first `most` bytes of this file, or all of a shorter one."""
         return self.read(0, min(self.size(), most))
 
     def modified(self) -> float | None:
-        """Of a file, in seconds. It is only ever a hint."""
+        """Return this file's modification time in seconds, if known. It is only a hint."""
         return None
 
     def sizes(self) -> dict[str, int]:
-        """Those of this folder's files that one listing tells. It is only ever a shortcut."""
+        """Return the file sizes that one listing of this folder gives. It may omit any."""
         return {}
 
     def owner_of(self, name: str) -> str:
-        """The file whose unfinished write has left this entry, or else the entry itself."""
+        """Return the file whose unfinished write has left the entry `name`, or else `name`."""
         return name
 
     def remove_files(self, names: Sequence[str]) -> None:
-        """Of this folder, in any order."""
+        """Delete these files of this folder, in any order."""
         for name in names:
             (self / name).remove()
 
@@ -107,20 +107,20 @@ class Location(ABC):
         raise OSError(errno.ENOTSUP, "This storage cannot link files", str(self))
 
     def holding(self, names: Iterable[str]) -> "Location":
-        """This folder, in which those files can be read even once deleted, if that can be had."""
+        """Return this folder with `names` held open if possible, so they survive deletion."""
         return self
 
     def sync(self) -> None:  # noqa: B027
         """Make this folder's entries durable."""
 
     def can_stage_beside(self) -> bool:
-        """Whether files can be made next to this folder and then moved into it."""
+        """Return whether files can be made next to this folder and then moved into it."""
         return False  # credentials are often good for one prefix only
 
     # What follows from the above.
 
     def __truediv__(self, name: str) -> Self:
-        """A place inside this folder. Names come from checkpoints, so none may lead out."""
+        """Return a place in this folder. Names come from checkpoints, so none may lead out."""
         if not name or "\0" in name or "\\" in name or {"", ".", ".."} & set(name.split("/")):
             raise DamageError(f"the file name {name!r} leads out of {self}")
         return replace(self, path=posixpath.join(self.path, name))
@@ -140,7 +140,7 @@ class Location(ABC):
         return posixpath.basename(self.path)
 
     def readers(self, cores: int) -> int:
-        """How many requests should be under way at once."""
+        """Return how many requests should be under way at once."""
         return cores if self.is_local else max(cores, 16)
 
     def read(self, offset: int = 0, length: int | None = None) -> bytes:
@@ -156,7 +156,7 @@ class Location(ABC):
         return True
 
     def wait_until_visible(self, timeout: float = _VISIBILITY_SECONDS) -> bool:
-        """Whether a file that another rank has just written is here, given time to show up."""
+        """Wait for a file that another rank has just written. Return whether it showed up."""
         deadline, pause = time.monotonic() + min(timeout, _VISIBILITY_SECONDS), 0.01
         while not self.is_file():
             if time.monotonic() > deadline:

@@ -145,14 +145,14 @@ class LocalPath(Location):
 
 
 def _unless_it_is_a_prefix(call: object, path: str, failure: Any) -> None:
-    """Mountpoint for S3 refuses to delete a folder, which goes by itself with its last file."""
+    """Ignore that Mountpoint for S3 refuses to delete a folder, which goes with its last file."""
     error = failure[1]
     if call is not os.rmdir or error.errno != errno.EPERM:
         raise error
 
 
 class _OpenFiles:
-    """As many as half of the process's descriptors allow. They close with the last reference."""
+    """Files held open until the last reference goes, using at most half of the descriptors."""
 
     def __init__(self, paths: Iterable[str] = ()) -> None:
         self.descriptors: dict[str, int] = {}

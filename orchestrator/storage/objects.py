@@ -54,7 +54,7 @@ def _part_size(offset: int) -> int:
 
 
 def _parts_of(chunks: Iterable[Bytes]) -> Iterator[bytes]:
-    """Copies, since the memory of a chunk may be used again for a later one."""
+    """Regroup chunks into upload parts. They are copied, since a chunk's memory may be reused."""
     held: list[bytes] = []
     offset, space = 0, _part_size(0)
     for chunk in (memoryview(each) for each in chunks):
@@ -70,7 +70,7 @@ def _parts_of(chunks: Iterable[Bytes]) -> Iterator[bytes]:
 
 @dataclass(frozen=True, repr=False)
 class ObjectPath(Location):
-    """`path` is the key, with its bucket."""
+    """A file or folder in an object store. `path` is its key, with the bucket."""
 
     protocol: str
 
@@ -123,7 +123,7 @@ class ObjectPath(Location):
             store.pipe_file(self.path, data)
 
     def claim(self) -> bool:
-        """If the answer to the write is lost, the client's retry finds the file taken: by us."""
+        """Create the object with a random token, by which a retry knows its own lost write."""
         own = secrets.token_hex(16).encode()
         try:
             with self._store(is_writing=True) as store:
@@ -153,7 +153,7 @@ class ObjectPath(Location):
         deque(prefetch_map(lambda name: (self / name)._remove_object(), names, _STREAMS), 0)
 
     def _range(self, start: int, stop: int) -> bytes:
-        """As much of it as the file has."""
+        """Return as much of the byte range as the file has."""
         try:
             with self._store() as store:
                 return bytes(store.cat_file(self.path, start=start, end=stop))
@@ -167,7 +167,7 @@ class ObjectPath(Location):
             store.rm_file(self.path)
 
     def _upload(self, parts: Iterable[bytes]) -> None:
-        """In one stream, which is all that fsspec has for every store."""
+        """Upload the parts in one stream, which is all that fsspec offers for every store."""
         with self._store(is_writing=True) as store:
             file = store.open(self.path, "wb", block_size=PART_BYTES)
         try:
@@ -194,7 +194,7 @@ class ObjectPath(Location):
 
     @contextmanager
     def _store(self, is_writing: bool = False) -> Iterator[Any]:
-        """The client, with its many kinds of error told as ours."""
+        """Yield the client, and translate its many kinds of error into ours."""
         client = _client(self.protocol)
         try:
             yield client
@@ -221,7 +221,7 @@ class S3Path(ObjectPath):
     """S3, which uploads parts side by side and deletes in bulk, unlike fsspec's general calls."""
 
     def is_file(self) -> bool:
-        """s3fs would go on to look for a folder."""
+        """Ask with one request, where s3fs would go on to look for a folder."""
         with suppress(FileNotFoundError):
             return self.path != self._bucket and bool(self._call("head_object", is_writing=False))
         return False
@@ -257,7 +257,7 @@ class S3Path(ObjectPath):
         self._assemble(lambda part, **place: self._call("upload_part", Body=part, **place), parts)
 
     def _assemble(self, put: Callable[..., Any], parts: Iterable[T]) -> None:
-        """A multipart upload, which shows only once it is complete."""
+        """Run a multipart upload, whose object shows only once it is complete."""
         own = {"upload": secrets.token_hex(16)}
         upload = self._call("create_multipart_upload", Metadata=own)["UploadId"]
 
@@ -335,7 +335,7 @@ class GcsPath(ObjectPath):
 
 
 def _is_zonal(store: Any, bucket: str) -> bool:
-    """gcsfs has no public way to ask, and its older versions know no such buckets."""
+    """Return whether a bucket is zonal. gcsfs has no public call, and older versions have none."""
     from fsspec.asyn import sync
 
     ask = getattr(store, "_is_zonal_bucket", None)

@@ -31,13 +31,13 @@ class Disks:
     def pool(
         self, here: Location, folders: Mapping[str, str], elsewhere: str | None = None
     ) -> Location:
-        """For reading: `here` or, with node-local disks, all that the nodes have of it."""
+        """Return `here` for reading or, with node-local disks, all nodes' copies as one."""
         if self.mount and here.is_node_local:
             return Pooled(here.path, tuple(self.mount(folders, elsewhere)))
         return here
 
     def format_path(self, location: Location) -> str:
-        """A path as it stands in a call, which must read the same on every rank."""
+        """Format a path for the text of a call, which must be the same on every rank."""
         return "<node-local path>" if self.mount else repr(str(location))
 
 

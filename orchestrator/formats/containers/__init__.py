@@ -1,1 +1,1 @@
-"""The file types under both our format and the others."""
+"""The file types that our format and other tools' formats are built from."""

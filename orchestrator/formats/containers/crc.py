@@ -24,7 +24,7 @@ class ZipRecord:
         crc: int,
         unverified: set["ZipRecord"],
     ) -> None:
-        """It is in `unverified` from each read until it is checked."""
+        """The record stays in the set `unverified` from each read until it is checked."""
         self.size = size
         self._file = file
         self._name = name
@@ -44,7 +44,7 @@ class ZipRecord:
             self._unverified.add(self)
 
     def verify_reads(self) -> None:
-        """The CRC once. Later, that the file has not been written since, as `last.ckpt` is."""
+        """Check the CRC once, and later that the file was not rewritten, as `last.ckpt` is."""
         try:
             if self._passed and self._passed != self._stamp():
                 raise DamageError(f"{self._file} has changed since it was opened; open it again")
@@ -81,7 +81,7 @@ class ZipRecord:
 
 @lru_cache(maxsize=4096)
 def _shift(length: int) -> int:
-    """x to the power of 8 * length: what appending that many bytes multiplies a CRC by."""
+    """Return x ** (8 * length), by which appending `length` bytes multiplies a CRC."""
     if length <= 1:
         return _ONE >> 8 * length
     half = _shift(length // 2)

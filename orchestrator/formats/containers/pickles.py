@@ -44,7 +44,7 @@ _KINDS = {"LIST": list, "TUPLE": Tuple, "SET": Set, "FROZENSET": Set}
 
 
 def parse(data: bytes | BinaryIO, persistent: list[Any] | None = None) -> Any:
-    """Malformed input raises ValueError, LookupError or TypeError.
+    """Build plain data from a pickle. Malformed input raises ValueError, LookupError or TypeError.
 
     `persistent` receives the persistent ids.
     """
@@ -129,5 +129,5 @@ def _set_items(target: Any, items: list[Any]) -> Any:
 
 
 def fields_of(node: Stub) -> dict[str, Any]:
-    """An object's attributes. With slots, its state is a pair of dicts."""
+    """Return an object's attributes. The state of an object with slots is a pair of dicts."""
     return dict(node.state[1] if isinstance(node.state, list) else node.state)

@@ -58,7 +58,7 @@ def build_header(
 
 
 def read_header(file: Location, start: int = 0) -> Header:
-    """With `start`, the file begins with something else, and slots count from there."""
+    """Read and check a header that begins at byte `start`. Its slots count from there."""
     size = file.size() - start
     opening = file.read(start, min(max(size, 0), _OPENING_BYTES))
 
@@ -96,7 +96,7 @@ def piece_in(file: Location, slot: Slot, start: int = 0) -> Piece:
 
 
 def tensors_in(name: str, data: bytes) -> dict[str, StoredTensor]:
-    """The tensors of a small file that is already in memory."""
+    """Return the tensors of a small file that is already in memory."""
 
     def read(start: int, offset: int, out: memoryview) -> None:
         out[:] = memoryview(data)[start + offset : start + offset + len(out)]
@@ -120,7 +120,7 @@ def _header(raw: bytes, entries: dict[str, Any]) -> Header:
 
 
 def _in_elements(name: str, dtype: str, shape: Shape) -> Shape:
-    """A header counts packed values, where we count their bytes."""
+    """Convert the shape of a packed tensor from values, as a header counts, to bytes."""
     if not (bits := dtypes.PACKED_BITS.get(dtype)):
         return shape
     if shape[-1] * bits % 8:

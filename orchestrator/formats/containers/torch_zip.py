@@ -86,7 +86,7 @@ class Concatenation:
         self.size = self._starts[-1]
 
     def pieces(self, start: int, length: int, at: int = 0) -> list[tuple[Region, Piece]]:
-        """As far as they exist, `length` elements from `start`, as spans that begin with `at`."""
+        """Return up to `length` elements from `start`, as spans that begin at offset `at`."""
         pieces: list[tuple[Region, Piece]] = []
         for index in range(bisect_right(self._starts, start) - 1, len(self._parts)):
             low = max(start, self._starts[index])
@@ -102,7 +102,7 @@ class Concatenation:
 
 
 class Archive:
-    """A whole file, or the stretch of one that DCP gives to a chunk."""
+    """One `torch.save` file, or the byte range of a DCP file that holds one chunk."""
 
     def __init__(
         self, file: Location, unverified: set[ZipRecord], start: int = 0, size: int | None = None
@@ -141,7 +141,7 @@ class Archive:
         return root
 
     def tensor(self, node: Any) -> ZipTensor | None:
-        """The tensor that a part of `root` describes, if it is one."""
+        """Return the tensor that a node of `root` describes, or None if the node is no tensor."""
         if not isinstance(node, Stub) or not node.name.startswith(_BUILDERS):
             return None
         builder, arguments = node.name.rpartition(".")[2], node.arguments
@@ -214,7 +214,7 @@ class Archive:
 
 
 class Archives:
-    """All that a source has opened."""
+    """The `torch.save` files that one source has opened, which are verified together."""
 
     def __init__(self) -> None:
         self._opened: list[Archive] = []
@@ -244,7 +244,7 @@ def is_zip(file: Location, start: int = 0) -> bool:
 
 
 def check_zip(file: Location) -> list[str]:
-    """The CRCs of a file whose contents we do not need. Returns what it could not check."""
+    """Check the CRCs of a zip whose contents are not needed. Return what could not be checked."""
     with parsing(file):
         try:
             archive = zipfile.ZipFile(_Window(file, 0, file.size()))
@@ -266,7 +266,7 @@ def _describe_without_crcs(names: Iterable[str]) -> str:
 
 
 def wrapped_kind(node: Stub) -> str | None:
-    """The class of a tensor that has no storage of its own, such as `DTensor`."""
+    """Return the class name of a tensor that has no storage of its own, such as `DTensor`."""
     is_typed = node.name.endswith("._rebuild_from_type_v2") and node.arguments
     if is_typed and node.arguments[0].name.endswith("._rebuild_wrapper_subclass"):
         return str(node.arguments[1].name.rpartition(".")[2])
@@ -274,7 +274,7 @@ def wrapped_kind(node: Stub) -> str | None:
 
 
 def _stored_as(kind: Stub) -> str:
-    """By the class of a storage."""
+    """Return the dtype that a storage class, such as `FloatStorage`, holds."""
     name = kind.name.rpartition(".")[2].removesuffix("Storage")
     if name not in _STORAGE_TYPES:
         raise CheckpointError(f"it has a {kind.name}, which safetensors cannot hold")
@@ -314,7 +314,7 @@ def is_legacy(file: Location) -> bool:
 
 
 def _read_legacy(file: Location) -> tuple[Any, dict[str, tuple[int, int]]]:
-    """What was saved, and each storage's start and size, by its key."""
+    """Return the saved value of a legacy file, and each storage's start and size by its key."""
     ids: list[Any] = []
     (_, _, system, root, keys), position = _read_pickles(file, ids)
     if not system["little_endian"]:
@@ -334,7 +334,7 @@ def _read_legacy(file: Location) -> tuple[Any, dict[str, tuple[int, int]]]:
 
 
 def _read_pickles(file: Location, ids: list[Any]) -> tuple[list[Any], int]:
-    """Nothing says where they end, so this tries ever longer heads of the file."""
+    """Parse the five pickles. Their length is not stored, so this reads ever more of the file."""
     most, length = min(file.size(), limits.METADATA_BYTES), 1 << 18
     while True:
         head = io.BytesIO(file.read(0, min(length, most)))

@@ -27,7 +27,7 @@ class Opaque:
 
 
 def value_of(archive: Archive, node: Any, special: Callable[[Stub], Any] = lambda _: None) -> Any:
-    """Of a part of `archive.root`. `special` may give a value for an object."""
+    """Convert a node of `archive.root` to a plain value. `special` may convert objects first."""
     with parsing(archive.file):
         return _Converter(archive, special).convert(node, 0)
 
@@ -100,7 +100,7 @@ def _is_module(node: Any) -> bool:
 
 
 def _state_dict(root: Stub) -> dict[str, Any]:
-    """Of a module that was saved whole."""
+    """Return the state dict of a module that was pickled whole."""
     found: dict[str, Any] = {}
     pending = [("", root.state)]
     for _ in range(limits.TENSORS):

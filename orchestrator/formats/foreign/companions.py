@@ -46,7 +46,7 @@ _WEIGHTS = re.compile(
     r".*\.(bin|pt|pth|ckpt|pkl|distcp|h5|msgpack|onnx|onnx_data|ot|gguf|tflite|mlmodel|nemo)"
     r"(\.index(\.\w+)?\.json)?"
 )
-
+# What the Trainer, Accelerate and Lightning's Fabric keep beside the weights.
 _STATE = re.compile(
     r"((?:optimizer|scheduler|scaler|sampler|dl_state_dict|custom_checkpoint)(?:_[0-9]+)?|meta)"
     r"\.(?:pt|bin|pkl)"
@@ -62,7 +62,7 @@ class Companions:
     left_out: dict[str, Location] = field(default_factory=dict)
 
     def add(self, folder: Location, used: Collection[str], is_run: bool = False) -> None:
-        """What is there already prevails. `used` are the names that have been read otherwise.
+        """Add the files of `folder` that are not yet known. `used` names those read otherwise.
 
         A run's folder holds all sorts, and an adapter there is of some other step.
         """
@@ -141,7 +141,7 @@ def with_companions(source: Source, path_chain: Sequence[Location]) -> Source:
 
 
 def _carried(place: Location, beside: Collection[str]) -> Iterator[tuple[str, Location]]:
-    """Those files of an entry of the model's folder that belong to the model."""
+    """Yield the files at or under `place` that belong to the model, each with its path."""
     name = place.name
     if _OF_TRAINING.fullmatch(name):
         return
@@ -166,7 +166,7 @@ def _carried(place: Location, beside: Collection[str]) -> Iterator[tuple[str, Lo
 
 
 def _names_code(file: Location) -> bool:
-    """Without that, a `.py` file is someone's script."""
+    """Return whether `file` refers to custom code. If none does, `.py` files are mere scripts."""
     is_config = file.name.endswith("config.json") and _is_small(file)
     return file.name == "modules.json" or (is_config and b'"auto_map"' in file.read())
 
@@ -199,7 +199,7 @@ def _read(file: Location) -> bytes:
 
 
 def _verify_left_out(file: Location) -> list[str]:
-    """Optimizers and other copies of the weights. Returns what it could not check."""
+    """Verify an optimizer or another copy of the weights. Return what could not be checked."""
     if dcp.recognises(visible_names(file)):  # a Trainer's optimizer
         (source := dcp.read(file)).verify()
         return source.unchecked()
@@ -215,7 +215,7 @@ def _verify_left_out(file: Location) -> list[str]:
 
 
 def _with_training_files(source: Source, folder: Location) -> Source:
-    """Nothing is opened until it is asked for."""
+    """Add what the Trainer, Accelerate or Fabric saved in `folder` to the source's lazy state."""
     state: dict[str, Callable[[], Any]] = {}
     random: dict[int, Location] = {}
 

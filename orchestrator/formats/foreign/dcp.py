@@ -243,7 +243,7 @@ def _place(item: tuple[Any, Any]) -> tuple[tuple[str, Shape], _ChunkLocation]:
 
 
 def _check_one_step(listing: _Listing, chunks: _Chunks) -> bool:
-    """DCP deals the optimizer's step counts out over the ranks, which dates each rank's file.
+    """Refuse files from different steps, by the optimizer's step counts that each one holds.
 
     Returns whether every file could be dated. Parameters may lag behind each other for good
     reasons, so only files that each agree on a step of their own count as evidence.

@@ -181,7 +181,7 @@ class _Reader:
         return plain_model({name: tensors[name] for name in order if name in tensors}, buffers)
 
     def _state(self) -> dict[str, Callable[[], Any]]:
-        """The engine's counters, its scheduler, and whatever was given as `client_state`."""
+        """Return the engine's counters, its scheduler, its optimizer and the `client_state`."""
         state: dict[str, Callable[[], Any]] = {
             name: partial(value_of, self.main, node)
             for name, node in self.main.root.items()
@@ -239,7 +239,7 @@ def _check_one_step(archives: Sequence[Archive], marks: Sequence[Any]) -> None:
 
 
 def _check_optimizer_steps(optimizers: Sequence[Archive]) -> bool:
-    """Whether the optimizer counts its steps. Those and the learning rates must agree."""
+    """Check that ranks agree on steps and learning rates. Return whether steps were recorded."""
     marks = []
     for archive in optimizers:
         with parsing(archive.file):
@@ -260,7 +260,7 @@ def _number(archive: Archive, node: Any) -> float | None:
 
 
 def _module_tensors(models: Sequence[Archive], is_stage_3: bool) -> Tensors:
-    """At stage 3, that is buffers and frozen weights, with `models` from all ranks."""
+    """Return the module's own tensors. At stage 3, only buffers and frozen weights are there."""
     main, found = models[0], Tensors()
     buffers = set(main.root["buffer_names"])
     for name, tensor in (value_of(main, main.root["module"]) or {}).items():
@@ -291,7 +291,7 @@ def _expert_files(main: Archive) -> list[str]:
 def _layer_tensors(
     folder: Location, names: Sequence[str], masters: Mapping[str, Readable], archives: Archives
 ) -> Tensors:
-    """A pipeline's. A file has its layer's own names, and does not say if the layer is tied."""
+    """Return a pipeline's tensors. Ties are found by value, since layer files do not mark them."""
     files = {int(match[1]): match[0] for match in map(_LAYER.fullmatch, names) if match}
     trained = {int(first) for name in masters if (first := name.partition(".")[0]).isdigit()}
     if missing := trained - files.keys():
@@ -307,7 +307,7 @@ def _layer_tensors(
 
 
 def _check_layers_are_there(folder: Location, stages: Sequence[Archive], tensors: Tensors) -> None:
-    """Without ZeRO nothing lists a pipeline's layers, but the optimizers have their shapes."""
+    """Check a pipeline's layers against its optimizers' shapes, as only ZeRO lists the layers."""
     trained = set()
     for stage in stages:
         saved = value_of(stage, stage.root.get("optimizer")) or {}

@@ -48,7 +48,7 @@ def is_its_file(name: str) -> bool:
 
 
 def main_file(folder: Location) -> Location:
-    """The file or index that loading starts from."""
+    """Return the file or index that loading starts from."""
     candidates = _candidates(visible_names(folder))
     if len(candidates) > 1:
         raise CheckpointError(
@@ -76,7 +76,7 @@ def read(folder: Location) -> Source:
 
 
 def read_file(file: Location, archives: Archives | None = None) -> Source:
-    """One shard stands for all that its index lists."""
+    """Read a file of weights or an index. For a shard, read all that its index lists."""
     whole, archives = _set_of(file.name) or file.name, archives or Archives()
     if file.name != whole and not file.name.endswith(".json"):
         if file.name.startswith("shard-") and "DCP_SHARDING_INFO" in read_header(file).metadata:
@@ -111,7 +111,7 @@ def _read(file: Location, whole: str, archives: Archives) -> Source:
 
 
 def read_set(folder: Location, name: str) -> WeightSet:
-    """By the name that it would have as one file."""
+    """Read the weights that would be called `name` if they were not sharded."""
     weights, _, absent = _weights(_entry_point(folder, name), Archives())
     if absent:
         raise describe_absent(absent)
@@ -134,7 +134,7 @@ def _candidates(names: Sequence[str]) -> list[str]:
 
 
 def _set_of(name: str) -> str | None:
-    """Both kinds of file name their shards and their index alike."""
+    """Return the unsharded name of a safetensors or `.bin` file, shard or index."""
     if whole := set_of(name):
         return whole
     whole = set_of(re.sub(r"\.bin(?=$|\.index)", ".safetensors", name))

@@ -33,7 +33,7 @@ _GENERIC = re.compile(r"optimizer|optim|opt|scheduler|sched|lr|model|net|state|d
 
 
 class UncertainError(CheckpointError):
-    """The state may be of these weights, but that is not the only reading."""
+    """The optimizer state may belong to these weights, but another assignment also fits."""
 
 
 class Positions:
@@ -54,7 +54,7 @@ class Positions:
         )
 
     def in_shape(self, shapes: Mapping[str, Shape]) -> SavedOptimizer | None:
-        """Of one that has names: with no state flat. None if a moment is of another size."""
+        """Return the named optimizer with flat state reshaped, or None if a size differs."""
         state = {member: dict(slots) for member, slots in self._optimizer.state.items()}
         for name in shapes.keys() & state.keys():
             slots, size = state[name], prod(shapes[name])
@@ -70,7 +70,7 @@ class Positions:
     def in_model_order(
         self, weights: Mapping[str, Shape], unstepped: bool = False
     ) -> dict[Member, str] | None:
-        """The one way in which each group lists some of `weights` in their order, if any.
+        """Name the members, if there is one way for each group to list `weights` in order.
 
         Members that have no state are passed over, unless `unstepped`.
         """
@@ -101,7 +101,7 @@ class Positions:
         return readings[0] if readings else None
 
     def by_shape_alone(self, weights: Mapping[str, Shape]) -> dict[Member, str] | None:
-        """For weights whose order is lost."""
+        """Name the members by their shapes alone, for weights whose order is lost."""
         found = {
             m: [n for n, shape in weights.items() if self.fit([m], [shape])] for m in self._shapes
         }
@@ -117,7 +117,7 @@ class Positions:
 
 
 def trainable_in(model: Model) -> dict[str, Shape]:
-    """What may have been trained, in the model's order, and a tie once."""
+    """Return the shapes of the weights that may have been trained, in order, and a tie once."""
     found: dict[int, tuple[str, Shape]] = {}
     for name, tensor in model.tensors.items():
         if "F" in tensor.dtype and name not in model.buffers and not name.endswith(_STATISTICS):
@@ -126,7 +126,7 @@ def trainable_in(model: Model) -> dict[str, Shape]:
 
 
 def _shape_of(slots: Mapping[str, Any]) -> Shape | None:
-    """That of the parameter, as far as its state tells."""
+    """Return a parameter's shape, as far as its optimizer state shows it."""
     shapes = {name: t.shape for name, t in slots.items() if trees.is_tensor(t) and t.shape}
     if shapes.keys() >= {"exp_avg_sq_row", "exp_avg_sq_col"}:  # transformers' Adafactor
         return (*shapes["exp_avg_sq_row"], shapes["exp_avg_sq_col"][-1])
@@ -144,13 +144,13 @@ def _unrolled(choices: Choices) -> dict[Member, str]:
 
 
 def words_in(name: str) -> set[str]:
-    """Those that tell it from others: `G` for both `netG` and `optimizer_G_state_dict`."""
+    """Return a name's telling words: `g` for both `netG` and `optimizer_G_state_dict`."""
     words = map(str.lower, re.findall(r"[A-Z]?[a-z]+|[A-Z]+|[0-9]+", name))
     return {word for word in words if not _GENERIC.fullmatch(word)}
 
 
 def lookalikes_of(source: Source, model: Model) -> dict[str, Model]:
-    """The source's models that have its names and shapes, as an EMA or a teacher has."""
+    """Return the source's models with the names and shapes of `model`, such as an EMA copy."""
     shapes = {name: tensor.shape for name, tensor in model.tensors.items()}
     return {
         name: other
@@ -160,7 +160,7 @@ def lookalikes_of(source: Source, model: Model) -> dict[str, Model]:
 
 
 def owners_of(optimizer: str, lookalikes: dict[str, Model]) -> list[Model]:
-    """Those of `lookalikes` that it is named after. All of them, if it is named after none."""
+    """Return the `lookalikes` that the optimizer is named after, or all if it names none."""
     own = words_in(optimizer)
     alike = [model for name, model in lookalikes.items() if words_in(name) == own]
     within = [model for name, model in lookalikes.items() if set() < words_in(name) <= own]

@@ -59,7 +59,7 @@ class SavedOptimizer:
         return not any(isinstance(member, int) for member in self.members)
 
     def renamed(self, names: Mapping[Any, str]) -> "SavedOptimizer":
-        """Without the members that get no name."""
+        """Return a copy with the members renamed. Members that `names` lacks are dropped."""
         groups = [
             Group([names[m] for m in g.members if m in names], g.settings) for g in self.groups
         ]
@@ -68,7 +68,7 @@ class SavedOptimizer:
 
 
 def dicts_in(source: Source) -> Iterator[tuple[str, dict[Any, Any]]]:
-    """Each with its dotted name, except for those inside an optimizer."""
+    """Yield each dict of the source's state with its dotted name, but none inside an optimizer."""
     for name, read in source.state.items():
         inside: trees.Path | None = None
         for path, node in trees.walk(read(), (name,)):
@@ -78,7 +78,7 @@ def dicts_in(source: Source) -> Iterator[tuple[str, dict[Any, Any]]]:
 
 
 def entries_named(source: Source, name: str) -> list[Any]:
-    """The one at the top or else all further in, as under DCP's `app`."""
+    """Return the top-level entry called `name`, or else all nested ones, as under DCP's `app`."""
     if name in source.state:
         return [source.state[name]()]
     return [each[name] for _, each in dicts_in(source) if name in each]
@@ -127,7 +127,7 @@ def _optimizer(node: Mapping[Any, Any], known: set[str]) -> SavedOptimizer:
 
 
 def _unflattened(node: Mapping[str, Any]) -> dict[str, Any]:
-    """`flatten_optimizer_state_dict` gives `state.NAME.SLOT` and `param_groups.NAME.SETTING`."""
+    """Nest the keys `state.NAME.SLOT` and `param_groups.NAME.SETTING` of a flattened optimizer."""
     tables: dict[str, dict[str, dict[str, Any]]] = defaultdict(lambda: defaultdict(dict))
     for key, value in node.items():
         table, _, rest = key.partition(".")
@@ -146,7 +146,7 @@ class Helper(NamedTuple):
 
 
 def helpers_in(source: Source) -> dict[str, Helper]:
-    """Schedulers and loss scalers, but not those inside another."""
+    """Return the source's schedulers and loss scalers, except those nested in another."""
     with parsing(source.folder):
         found = {n: Helper(kind, each) for n, each in dicts_in(source) if (kind := kind_of(each))}
     return {n: each for n, each in found.items() if not n.startswith((*(f"{o}." for o in found),))}
@@ -158,7 +158,7 @@ def kind_of(state: Any) -> str | None:
 
 
 def recorded_step(source: Source) -> int | None:
-    """Where there is no doubt what the number means."""
+    """Return the step that the source records, if there is no doubt what the number means."""
     with parsing(source.folder):
         trainers = source.state.get("trainer_state", dict)()
         steps = (source.step, _step_in(source.state), _step_in(trees.lazy(trainers)))
@@ -166,7 +166,7 @@ def recorded_step(source: Source) -> int | None:
 
 
 def step_of(source: Source) -> int | None:
-    """Failing that: from a dict in the source, its optimizers' count, or the folder's name."""
+    """Return the recorded step, or infer one from nested dicts, optimizers or the folder's name."""
     if (step := recorded_step(source)) is not None:
         return step
     with parsing(source.folder):

@@ -21,7 +21,7 @@ _SAMPLES, _SAMPLE_BYTES = 64, 4096
 
 
 def numbered(folder: Location) -> dict[str, dict[int, Location]]:
-    """By the name of their series and their number, newest first."""
+    """Return the numbered folders, by the name of their series and their number, newest first."""
     found = filter(None, map(_NUMBERED.fullmatch, folder.names()))
     series: dict[str, dict[int, Location]] = {}
     for match in sorted(found, key=lambda match: -int(match[2])):
@@ -45,7 +45,7 @@ def pointed_at(pointer: Location) -> Location:
 
 
 def checkpoints_in(folder: Location) -> list[Location]:
-    """Oldest first."""
+    """Return the checkpoints of another tool's run, oldest first."""
     series = numbered(folder)
     if len(series) > 1:
         names = (each.name for checkpoints in series.values() for each in checkpoints.values())
@@ -55,7 +55,7 @@ def checkpoints_in(folder: Location) -> list[Location]:
 
 
 def _files_in_order(names: Sequence[str]) -> list[str]:
-    """Of `torch.save`, if their names differ in numbers alone. Lightning's `last` repeats one."""
+    """Sort `torch.save` files that differ only in numbers. Lightning's `last.ckpt` is a copy."""
     files = [name for name in names if torch_save.NAME.fullmatch(name)]
     files = [name for name in files if name != "last.ckpt"] or files
     numbers = {tuple(map(int, _NUMBER_IN_FILE.findall(name))): name for name in files}
@@ -71,13 +71,13 @@ def newest(folder: Location) -> Location | None:
 
 
 def beside_final(folder: Location) -> dict[int, Location]:
-    """In a model's folder, a bare number is no sign of a checkpoint."""
+    """Return the checkpoints beside a final model. There, a bare number names no checkpoint."""
     named = (series for name, series in numbered(folder).items() if name)
     return {number: checkpoint for series in named for number, checkpoint in series.items()}
 
 
 def newer_than_final(folder: Location) -> Location | None:
-    """A run that is trained further leaves its first final model in place until it ends again."""
+    """Return the last checkpoint, if the run went on after it had written its final model."""
     if not (checkpoints := beside_final(folder)):
         return None
     last, final = checkpoints[max(checkpoints)], huggingface.main_file(folder)

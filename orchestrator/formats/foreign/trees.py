@@ -15,7 +15,7 @@ def is_tensor(value: object) -> bool:
 
 
 def walk(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    """Each container and each tensor, parents first."""
+    """Yield each container and each tensor with its path, parents first."""
     if isinstance(node, dict | list | tuple):
         yield path, node
         for key, value in node.items() if isinstance(node, dict) else enumerate(node):
@@ -42,7 +42,7 @@ def lazy(values: Mapping[Any, Any]) -> Lazy:
 
 
 def nest(leaves: Sequence[tuple[Path, Callable[[], Any]]]) -> Lazy:
-    """Undoes DCP's flattening. In its paths, a number is a place in a list."""
+    """Undo DCP's flattening. In its paths, a number is an index into a list."""
     entries: dict[str, list[tuple[Path, Callable[[], Any]]]] = {}
     for (first, *rest), read in leaves:
         entries.setdefault(str(first), []).append((rest, read))

@@ -39,7 +39,7 @@ _REPLICATED, _STRIDED = "Replicate", "_StridedShard"
 
 
 class Shard(NamedTuple):
-    """One rank's. A DTensor's box follows from the mesh, whose size only all ranks tell."""
+    """One rank's part of a tensor. A DTensor's box needs the mesh's size, and so all ranks."""
 
     dtype: str
     shape: Shape
@@ -139,7 +139,7 @@ def _joined(name: str, ranks: Sequence[Any]) -> Any:
 
 
 def _first_replica(shards: Sequence[Shard]) -> list[int]:
-    """The ranks that hold the model once between them."""
+    """Return the ranks that together hold one copy of the model."""
     axes = [axis for axis, (kind, _) in enumerate(shards[0].placements) if kind == _REPLICATED]
     return [rank for rank, s in enumerate(shards) if not any(s.coordinate[axis] for axis in axes)]
 
@@ -169,7 +169,7 @@ def _optimizer(
 
 
 def _joined_slot(name: str, ranks: Sequence[Any]) -> Any:
-    """FSDP1 leaves each rank a flat stretch, as a plain tensor."""
+    """Join one slot of optimizer state. FSDP1 gives each rank a flat range, as a plain tensor."""
     is_flat = trees.is_tensor(ranks[0]) and len(ranks[0].shape) == 1
     return Concat(ranks, 0) if is_flat else _joined(name, ranks)
 
@@ -177,9 +177,10 @@ def _joined_slot(name: str, ranks: Sequence[Any]) -> Any:
 def _by_unit(
     state: Mapping[Any, Any], indices: Sequence[Any], shapes: Mapping[str, Shape], ranks: int
 ) -> dict[str, Any] | None:
-    """Without `use_orig_params`, FSDP1 steps one buffer for each layer, and first one for the rest.
+    """Split the flat buffers that FSDP1 steps without `use_orig_params` into named state.
 
-    Nothing records that, so it is believed only if every buffer has exactly the size that follows.
+    The first buffer holds what is in no layer, and each further one a layer. Nothing records that,
+    so it is believed only if every buffer has exactly the size that follows.
     """
     units: dict[str, list[str]] = {"": []}
     for name in shapes:
@@ -237,7 +238,7 @@ def _placement(node: Any) -> tuple[str, int]:
 
 
 def _join_shards(name: str, shards: Sequence[Shard]) -> StoredTensor:
-    """From the shards of all ranks. Of replicas, the first counts."""
+    """Join the shards of all ranks into one tensor. Of several replicas, the first is read."""
     first = shards[0]
     if any((each.dtype, each.shape) != (first.dtype, first.shape) for each in shards):
         raise ValueError(f"the ranks disagree about the shape or dtype of {name!r}")
@@ -255,7 +256,7 @@ def _join_shards(name: str, shards: Sequence[Shard]) -> StoredTensor:
 
 
 def _box_on_mesh(shard: Shard, mesh: Sequence[int]) -> Box:
-    """Each axis cuts as `torch.chunk` does. FSDP's strided one cuts what the others have left."""
+    """Return a shard's box. Each axis cuts as `torch.chunk` does, and FSDP's strided axis last."""
     box, axes = Box.whole(shard.shape), zip(shard.placements, shard.coordinate, mesh, strict=True)
     for (kind, dim), index, size in sorted(axes, key=lambda axis: axis[0][0] == _STRIDED):
         if kind != _REPLICATED:

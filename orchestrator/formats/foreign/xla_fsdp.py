@@ -23,7 +23,7 @@ def recognises(names: Sequence[str]) -> bool:
 
 
 def read(folder: Location, like: str | None = None) -> Source:
-    """`like` is any one file of the save that is meant, where the folder holds several."""
+    """Read one save. If the folder holds several, `like` names any file of the one to read."""
     opened = Archives()
     archives = [opened.open(file) for file in _files(folder, like)]
     main = archives[0]
@@ -87,7 +87,7 @@ def _counters(archive: Archive) -> dict[str, int]:
 
 
 def _unshard(key: str, archives: Sequence[Archive]) -> Iterator[tuple[str, StoredTensor]]:
-    """Flat shards and shards of dimension 0 both join end to end, with padding at the very end."""
+    """Yield the weights in `key`. Its shards join end to end, with any padding at the very end."""
     metadata: dict[str, Any] = archives[0].root["shard_metadata"]
     prefix, marker, rest = key.partition("_fsdp_shard")
     info = metadata["shard_info"][prefix.removesuffix(".")][marker + rest]

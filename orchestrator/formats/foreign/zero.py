@@ -42,7 +42,7 @@ def zero_state(archive: Archive) -> dict[str, Any]:
 
 
 def inner_state(zero: Mapping[str, Any]) -> dict[str, Any] | None:
-    """That of the optimizer that ZeRO wraps."""
+    """Return the state dict of the optimizer that ZeRO wraps."""
     inner = zero.get("base_optimizer_state") or zero.get("optimizer_state_dict")
     return inner if isinstance(inner, dict) else None
 
@@ -55,7 +55,7 @@ def shapes_by_buffer(main: Mapping[str, Any]) -> list[Shapes]:
 
 
 def stage_3_buffers(groups: Sequence[Shapes], ranks: Sequence[Archive]) -> Iterator[Buffer]:
-    """Each rank holds an equal part of each weight, one after another."""
+    """Yield the buffers of stage 3, in which each rank holds an equal part of each weight."""
     masters = [_partitions(archive, "fp32_flat_groups") for archive in ranks]
     left = {name: shape for group in groups for name, shape in group.items()}
     for archive, own in zip(ranks, masters, strict=True):
@@ -92,7 +92,7 @@ def _cut_evenly(shapes: Shapes, partitions: Sequence[ZipTensor]) -> dict[str, St
 def flat_buffers(
     groups: Sequence[Shapes], ranks: Sequence[Archive], is_data_first: bool
 ) -> Iterator[Buffer]:
-    """Stages 1 and 2. A group of experts is one buffer for each set of ranks that share those."""
+    """Yield the buffers of stages 1 and 2. Experts have one for each set of ranks sharing them."""
     zero = zero_state(ranks[0])
     masters = [_partitions(archive, "single_partition_of_fp32_groups") for archive in ranks]
     paddings, counts = zero.get("param_alignment_paddings"), zero["partition_count"]
@@ -139,7 +139,7 @@ def _misfit(archive: Archive) -> DamageError:
 
 
 def optimizer_of(buffers: Sequence[Buffer]) -> dict[str, Any]:
-    """As torch's `get_state_dict` would give it: whole tensors, by name."""
+    """Return the optimizer as torch's `get_state_dict` would: whole tensors, by name."""
     state: dict[str, dict[str, Any]] = {}
     groups: dict[int, dict[str, Any]] = {}
     for buffer in buffers:
@@ -163,7 +163,7 @@ def optimizer_of(buffers: Sequence[Buffer]) -> dict[str, Any]:
 
 
 def _place_of(groups: Sequence[Any], buffer: int) -> tuple[Any, int]:
-    """A buffer's key in the optimizer's state, and the number of its group."""
+    """Return a buffer's key in the optimizer's state, and the number of its group."""
     listed = [(key, number) for number, group in enumerate(groups) for key in group["params"]]
     return listed[buffer] if listed or len(groups) > 1 else (buffer, 0)
 

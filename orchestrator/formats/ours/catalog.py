@@ -98,7 +98,7 @@ def writer_of(shard: str) -> int | None:
 
 
 def slot_name(key: str, region: Region, shape: Shape) -> str:
-    """A piece's name in its shard file: `key`, `key@128` for a span or `key@0,64` for a box."""
+    """Return a piece's name in its shard: `key`, `key@128` for a span or `key@0,64` for a box."""
     if isinstance(region, Box) and region.size == shape and not any(region.start):
         return key
     return f"{key}@{region.start if isinstance(region, Span) else ','.join(map(str, region.start))}"

@@ -35,7 +35,7 @@ class Checkpoint:
     """One commit. A shard's header is read only when one of its pieces is wanted."""
 
     def __init__(self, folder: Location, just_written: bool = False, hold: bool = False) -> None:
-        """With `hold`, it keeps its files open, so that a job may prune it meanwhile."""
+        """With `hold`, the files stay open, so a job may prune the checkpoint meanwhile."""
         self.folder = self._files = folder
         self._just_written = just_written
         self._readers: dict[str, ShardReader] = {}
@@ -51,7 +51,7 @@ class Checkpoint:
 
     @cached_property
     def entries(self) -> dict[str, tuple[TensorInfo, StoredTensor]]:
-        """Each tensor by its key."""
+        """Each tensor's description and stored pieces, by its key."""
         with parsing(self.folder / CATALOG):
             catalog = Catalog.decode(self.read_file(CATALOG))
             tilings: dict[tuple[Shape, int], Tiling] = {}
@@ -71,13 +71,13 @@ class Checkpoint:
             return entries
 
     def open_ahead(self, rank: int) -> None:
-        """Begin to open that rank's shards, side by side. Whoever reads one meets its errors."""
+        """Start to open the shards of `rank` in parallel. Errors are raised when one is read."""
         names = {shard_name(rank, kind) for kind in (STATE, *FILE_KINDS.values())}
         for name in names & self.manifest.shards.keys() if self.folder.has_slow_requests else ():
             spawn(partial(self.shard, name))
 
     def read_as(self, rank: int) -> None:
-        """From now on, give this rank's own of the pieces that differed by rank."""
+        """Where pieces differed by rank, read those that `rank` wrote from now on."""
         self._rank = rank
 
     def read_file(self, name: str) -> bytes:

@@ -17,7 +17,7 @@ from orchestrator.util.threads import prefetch_map
 
 @dataclass(frozen=True)
 class Record:
-    """What it takes to pick among commits. It is far smaller than a manifest."""
+    """The facts needed to choose among commits. A record is far smaller than a manifest."""
 
     attempt: Attempt
     lineage: Lineage | None  # None if neither the manifest nor the mark tells
@@ -69,7 +69,7 @@ class History:
         return next((record.lineage for record in self if record.lineage), None)
 
     def oldest_first(self) -> list[Record]:
-        """All commits, on any line."""
+        """Return all commits, on any line, oldest first."""
         unread = [attempt for attempt in self.attempts if attempt.path not in self._read]
         for _ in prefetch_map(self._records_of, unread, self.run.folder.readers(1)):
             pass
@@ -82,18 +82,21 @@ class History:
         return records
 
     def line(self) -> Iterator[Record]:
-        """The current line, newest first."""
+        """Iterate over the current line, newest first."""
         return filter(self.is_current, self)
 
     def newest_finite(self) -> Record | None:
         return next((record for record in self.line() if record.is_finite), None)
 
     def is_current(self, record: Record) -> bool:
-        """A commit of unknown descent counts, so that a reader reports it."""
+        """Return whether a commit is on the current line.
+
+        A commit of unknown descent counts as current, so that a reader reports its damage.
+        """
         return not (record.lineage and self.head) or self.head.descends_from(record.lineage)
 
     def is_abandoned(self, record: Record) -> bool:
-        """Whether a rollback has left it behind. A job that never restored abandons nothing."""
+        """Return whether a rollback left the commit behind. A fresh start abandons nothing."""
         own = record.lineage
         return bool(own and self.head and own.run == self.head.run and not self.is_current(record))
 
@@ -104,7 +107,7 @@ class History:
 
 
 def records_of(attempt: Attempt) -> list[Record]:
-    """None without a commit. Several, newest first, if nodes' disks differ under that name."""
+    """Return an attempt's commits, newest first. There are several if nodes' disks disagree."""
     if not isinstance(pool := attempt.run, Pooled):
         return [record] if (record := _read(attempt)) else []
 

@@ -14,12 +14,11 @@ from orchestrator.formats.ours.shard import FileDigest, checksum
 from orchestrator.storage import Location
 from orchestrator.tensors.info import ParameterCount
 
-# The run and the branch of all commits of formats 1 and 2, which therefore form one line.
-UNRECORDED = ""
-
 MANIFEST = "manifest.json"
 FORMAT = "ray-checkpoint-orchestrator"
 VERSION = 3
+# The run and the branch of all commits of formats 1 and 2, which therefore form one line.
+UNRECORDED = ""
 
 Metric = bool | int | float | str | None
 NonFinite = dict[str, str]  # by key: "nan" if it holds one, and otherwise "inf"
@@ -33,7 +32,7 @@ _VERSION_FIELD = re.compile(rb'(?<="version": )[0-9]+')
 
 @dataclass(frozen=True)
 class Lineage:
-    """A branch is what one job saves between two restores.
+    """A checkpoint's identity and ancestry. A branch is what a job saves between two restores.
 
     `forks` is a version vector. Unlike a chain of parents, it still tells an ancestor once the
     commits in between have been pruned.
@@ -48,12 +47,12 @@ class Lineage:
 
     @classmethod
     def start(cls, branch: str) -> "Lineage":
-        """Where a job stands that has restored nothing. `branch` is random."""
+        """Return the lineage of a job that has restored nothing. `branch` is random."""
         return cls("", None, branch, branch, 0)
 
     @classmethod
     def unrecorded(cls, id: str, generation: int, sequence: int) -> "Lineage":
-        """For a commit of format 1 or 2."""
+        """Return the lineage of a commit of format 1 or 2, which recorded none."""
         return cls(id, None, UNRECORDED, UNRECORDED, generation << 32 | sequence)
 
     @classmethod
@@ -64,25 +63,25 @@ class Lineage:
         return cls(id, parent, run, branch, int(document["number"]), forks)
 
     def fork(self, branch: str) -> "Lineage":
-        """Where a job stands that has restored this checkpoint."""
+        """Return the lineage of a job that has restored this checkpoint."""
         return replace(
             self, branch=branch, number=0, forks={**self.forks, self.branch: self.number}
         )
 
     def child(self, parent: str | None) -> "Lineage":
-        """The branch's next save or snapshot. Every rank derives the same id."""
+        """Return the lineage of the next save or snapshot. Every rank derives the same id."""
         number = self.number + 1
         id = checksum(f"{self.branch}-{number}".encode())
         return replace(self, id=id, parent=parent, number=number)
 
     def descends_from(self, other: "Lineage") -> bool:
-        """A checkpoint descends from itself too."""
+        """Return whether `other` is this checkpoint or one of its ancestors."""
         last = self.number if other.branch == self.branch else self.forks.get(other.branch, -1)
         return other.number <= last
 
 
 class Uptime(NamedTuple):
-    """Of the jobs that have led to a checkpoint."""
+    """The running time and the failures of the jobs that have led to a checkpoint."""
 
     seconds: float = 0.0
     failures: int = 0
@@ -184,7 +183,7 @@ class Manifest:
 
 
 def parse_metrics(metrics: Any) -> dict[str, Metric]:
-    """From the argument of `save`."""
+    """Check the `metrics` argument of `save`, and turn its values into plain ones."""
     if metrics is None or (isinstance(metrics, list | tuple) and not metrics):
         return {}
     if not hasattr(metrics, "items"):
@@ -211,7 +210,10 @@ def _passes_checksum(text: bytes) -> bool:
 
 
 def _has_a_changed_version(text: bytes) -> bool:
-    """A later version may be checksummed otherwise, so failing ours does not prove damage."""
+    """Return whether damage has changed only the version number.
+
+    A later version may be checksummed otherwise, so failing our checksum proves nothing.
+    """
     return any(
         _passes_checksum(_VERSION_FIELD.sub(b"%d" % version, text, count=1))
         for version in range(1, VERSION + 1)
@@ -234,7 +236,7 @@ def _state_ranks(document: dict[str, Any]) -> dict[str, list[int]]:
 
 
 def _encode_metric(value: Metric) -> Any:
-    """JSON has no NaN or infinity, and a diverged loss is worth recording."""
+    """Encode a metric. JSON has no NaN or infinity, but a diverged loss is worth recording."""
     return {"float": str(value)} if isinstance(value, float) and not math.isfinite(value) else value
 
 

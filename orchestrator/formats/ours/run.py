@@ -65,14 +65,14 @@ class Attempt:
         return self.run / self.path
 
     def begin(self, files: Iterable[str], lineage: Lineage) -> None:
-        """`files` are those that we will write, besides the shards and the manifest."""
+        """Mark the folder as ours. `files` will be written besides the shards and manifest."""
         mark = {"format": FORMAT, "version": VERSION, "files": sorted(files)}
         mark["lineage"] = asdict(lineage)
         (self.folder / MARK).write([json.dumps(mark).encode()])
         self.folder.sync()  # or a power cut could keep the other files and lose the mark
 
     def check_current(self) -> None:
-        """A newer job takes this attempt for a failed one, and may have deleted part of it."""
+        """Delete the attempt and raise if a newer job, which may have pruned it, has begun."""
         try:
             Run(self.run).check_not_superseded(self.generation)
         except CheckpointError:
@@ -83,12 +83,12 @@ class Attempt:
         return (self.folder / MANIFEST).is_file()
 
     def is_ours(self) -> bool:
-        """Whether it lies here, and bears our mark. We delete nothing else."""
+        """Return whether the folder is no link and has our mark. We delete nothing else."""
         is_linked = self.folder.is_link() or (self.within and self.folder.parent.is_link())
         return not is_linked and self._mark() is not None
 
     def marked_lineage(self) -> Lineage | None:
-        """The mark's copy, which stands in for a manifest that is damaged or not yet written."""
+        """Return the lineage in the mark, for when the manifest is damaged or not yet there."""
         with suppress(FileNotFoundError, ValueError, LookupError, TypeError, AttributeError):
             if (mark := self._mark()) and mark["version"] < 3:
                 return Lineage.unrecorded("", self.generation, self.sequence)
@@ -103,7 +103,7 @@ class Attempt:
             (self.folder / _DAMAGED).claim()
 
     def delete(self) -> None:
-        """Manifest first and mark last, so that a crash leaves a folder that we still recognise.
+        """Delete our files, manifest first and mark last, so a crash leaves a folder we know.
 
         What others have put into the folder stays, and the folder with it.
         """
@@ -140,12 +140,12 @@ class Attempt:
 
 
 def holds_commits(folder: Location) -> bool:
-    """Whether a run looks into this folder of its own."""
+    """Return whether commits may lie in this subfolder of a run, as in `checkpoint-N`."""
     return bool(_TRAINERS.fullmatch(folder.name))
 
 
 def _remove_files(folder: Location, paths: Collection[str]) -> None:
-    """And the folders that this empties. It follows no link."""
+    """Remove `paths` under `folder`, and the folders that become empty. No link is followed."""
     inside = defaultdict(list)
     for name, _, rest in (path.partition("/") for path in paths if "/" in path):
         inside[name].append(rest)
@@ -199,12 +199,12 @@ class Run:
         return []
 
     def awaiting_hook(self) -> set[str]:
-        """The names of the attempts for which `on_commit` has yet to return."""
+        """Return the names of the attempts for which `on_commit` has yet to return."""
         names = (self.folder / CONTROL).names()
         return {n.removeprefix(_AWAITING_HOOK) for n in names if n.startswith(_AWAITING_HOOK)}
 
     def hook_marker(self, name: str) -> Location:
-        """It lies outside the checkpoint's folder, so that a copy of that does not have it."""
+        """Return the marker of a pending `on_commit`. A copy of the checkpoint lacks it."""
         return self.folder / CONTROL / (_AWAITING_HOOK + name)
 
     def latest_generation(self) -> int:
@@ -213,7 +213,7 @@ class Run:
         return max([_last_claim((self.folder / CONTROL).names()), *named])
 
     def claim_generation(self, job: Job, least: int = 1) -> int:
-        """Fences the jobs that opened the run earlier, and yields to one that opened it later."""
+        """Claim a generation, which fences older jobs. Raise if a newer job opened the run."""
         control = self.folder / CONTROL
         (control / job.name).claim()
         generation = max(job.generation_seen, least - 1)
@@ -232,7 +232,7 @@ class Run:
         return generation
 
     def has_generation(self, generation: int) -> bool:
-        """By a listing, for which NFS asks its server. It caches a file's absence for a minute."""
+        """Look for the claim in a listing, since NFS caches a missing file for a minute."""
         return self._claim(generation).name in (self.folder / CONTROL).names()
 
     def reclaim_generation(self, generation: int) -> None:

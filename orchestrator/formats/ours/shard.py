@@ -40,7 +40,7 @@ def checksum(*parts: Bytes) -> str:
 
 
 def shard_header(tensors: Iterable[tuple[str, str, Shape]]) -> Header:
-    """Small tensors lie together, so that one read serves many."""
+    """Lay out a shard file. Small tensors lie together, so that one read serves many."""
     sized = [(prod(tensor[2]) * dtypes.size_of(tensor[1]), tensor) for tensor in tensors]
     sized.sort(key=lambda each: each[0] <= SMALL_BYTES)
     table = (TABLE, "U8", (sum(_blocks(size) for size, _ in sized), _SUM_BYTES))
@@ -48,7 +48,7 @@ def shard_header(tensors: Iterable[tuple[str, str, Shape]]) -> Header:
 
 
 def block_sums(data: memoryview) -> Iterator[bytes]:
-    """The table's rows for one tensor."""
+    """Yield the checksum table's rows for one tensor."""
     for start in range(0, len(data), BLOCK_BYTES):
         yield xxhash.xxh3_64_digest(data[start : start + BLOCK_BYTES])
 
@@ -62,14 +62,14 @@ def _blocks(size: int) -> int:
 
 
 class Windows:
-    """The stretches of files in which small tensors were last read, for their neighbours."""
+    """Caches the file ranges that small tensors were read from, to serve their neighbours."""
 
     def __init__(self) -> None:
         self.at = lru_cache(_WINDOWS)(_read_window)
 
 
 def _read_window(file: "_File", index: int) -> memoryview:
-    """Each overlaps the next, so that a small tensor lies whole in the one where it starts."""
+    """Read a window. It overlaps the next, so it holds all of a small tensor that starts in it."""
     start = index * _WINDOW_BYTES
     return memoryview(file.place.read(start, min(_WINDOW_BYTES + SMALL_BYTES, file.size - start)))
 
@@ -133,7 +133,7 @@ class ShardReader:
                 out[start - offset : end - offset] = scratch[start - first : end - first]
 
     def verify(self, track: Callable[[range], Iterable[int]] = iter) -> None:
-        """Read every tensor. `track` is put around each one's chunks."""
+        """Read and check every tensor. `track` wraps the loop over each tensor's chunks."""
         scratch = memoryview(bytearray(CHUNK_BYTES))
         for name, slot in self.slots.items():
             size = slot.stop - slot.start
@@ -141,7 +141,7 @@ class ShardReader:
                 self.read(name, offset, scratch[: size - offset])
 
     def _bytes_of(self, slot: Slot) -> memoryview:
-        """Unchecked."""
+        """Return a slot's bytes without checking them."""
         if (size := slot.stop - slot.start) > SMALL_BYTES:
             return memoryview(self.file.read(slot.start, size))
         index, start = divmod(slot.start, _WINDOW_BYTES)

@@ -36,14 +36,28 @@ def tokenizer(template):
     return transformers.PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template)
 
 
+@pytest.fixture(scope="module")
+def samples(tmp_path_factory):
+    """One checkpoint of each kind, by name. Tests change only their own copies."""
+    folder = tmp_path_factory.mktemp("samples")
+    shutil.copytree(ROOT / "tests/fixtures/foreign", folder, dirs_exist_ok=True)
+    save_with_dcp(filled(1), folder / "dcp")
+    (model := build("llama")).save_pretrained(folder / "llama")
+    model.save_pretrained(folder / "shards", max_shard_size="6KB")
+    tokenizer(None).save_pretrained(folder / "shards")
+    with Checkpointer(folder / "ours", filled(1)) as checkpoints:
+        checkpoints.save(1)
+    return folder
+
+
 def plant(folder, *names):
     for name in names:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text("{}")
 
 
-def test_each_file_is_carried_or_named(tmp_path):
-    build("llama").save_pretrained(source := tmp_path / "source")
+def test_each_file_is_carried_or_named(samples, tmp_path):
+    source = shutil.copytree(samples / "llama", tmp_path / "source")
     tokenizer({"default": "plain", "tool_use": "tools"}).save_pretrained(source)
     plant(source, "normalizer.json", "LICENSE", "1_Pooling/config.json", "voices/a.npy")
     shutil.copytree(source, tmp_path / "expected")
@@ -71,12 +85,12 @@ def test_a_folder_that_describes_no_model_gives_no_files(tmp_path):
 
 
 @pytest.mark.parametrize("template", [None, "new"])
-def test_no_stale_file_changes_what_loads(run, tmp_path, template):
-    out, model = tmp_path / "out", build("llama")
+def test_no_stale_file_changes_what_loads(samples, tmp_path, template):
+    out = tmp_path / "out"
     tokenizer({"default": "old", "tool_use": "old"}).save_pretrained(out)
     (out / "added_tokens.json").write_text('{"old": 1}')
     plant(out, "notes.json", "README.md", "additional_chat_templates/notes.txt")
-    model.save_pretrained(source := tmp_path / "source")
+    source = shutil.copytree(samples / "llama", tmp_path / "source")
     tokenizer(template).save_pretrained(source)
     (source / "README.md").write_text("the source's")
     said = consolidate(source, out)
@@ -88,9 +102,9 @@ def test_no_stale_file_changes_what_loads(run, tmp_path, template):
         assert (out / name).read_text() == "{}"
 
 
-def test_a_runs_old_template_does_not_override_its_checkpoints(tmp_path):
+def test_a_runs_old_template_does_not_override_its_checkpoints(samples, tmp_path):
     tokenizer("old").save_pretrained(tmp_path / "run")
-    build("llama").save_pretrained(tmp_path / "run/checkpoint-2")
+    shutil.copytree(samples / "llama", tmp_path / "run/checkpoint-2")
     tokenizer(None).save_pretrained(tmp_path / "run/checkpoint-2")
     plant(tmp_path / "run", "token.txt", "data/eval.json")
     said = consolidate(tmp_path / "run", tmp_path / "out")
@@ -106,8 +120,8 @@ def test_an_export_replaces_the_weights_of_diffusers(run, tmp_path, sizes):
     assert_same(loaded(type(model), tmp_path / "out").state_dict(), model.state_dict())
 
 
-def test_one_shard_stands_for_its_model(tmp_path):
-    build("llama").save_pretrained(source := tmp_path / "source", max_shard_size="6KB")
+def test_one_shard_stands_for_its_model(samples, tmp_path):
+    source = shutil.copytree(samples / "shards", tmp_path / "source")
     first, *_, last = sorted(source.glob("model-*"))
     consolidate(first, tmp_path / "out")
     assert_same(exported(tmp_path / "out"), exported(source))
@@ -127,8 +141,8 @@ def test_a_processor_that_stays_keeps_its_template(run, tmp_path):
 
 
 @pytest.mark.parametrize("config", [{"auto_map": 5}, {"model_type": []}, {"hidden_size": "wide"}])
-def test_a_config_that_makes_no_sense_gives_no_traceback(tmp_path, config):
-    save_with_dcp(filled(1), tmp_path / "dcp")
+def test_a_config_that_makes_no_sense_gives_no_traceback(samples, tmp_path, config):
+    shutil.copytree(samples / "dcp", tmp_path / "dcp")
     (tmp_path / "dcp/config.json").write_text(json.dumps({"model_type": "gpt2"} | config))
     assert "no answer from" in consolidate(tmp_path / "dcp", tmp_path / "out")
     result = command(
@@ -172,28 +186,14 @@ def test_a_final_model_beside_checkpoints(tmp_path, final, best, is_older, expec
 
 
 @pytest.mark.parametrize("name", ["zero2", "zero3", "xla-fsdp", "dcp", "shards", "ours"])
-def test_a_trip_through_macos_changes_nothing(tmp_path, name):
-    source = written(name, tmp_path / "source")
+def test_a_trip_through_macos_changes_nothing(samples, tmp_path, name):
+    source = shutil.copytree(samples / name, tmp_path / "source")
     consolidate(source, tmp_path / "before")
     for place in list(source.rglob("*")):
         place.with_name(f"._{place.name}").write_bytes(b"\0\5\x16\7" + bytes(99))
     assert command("verify", source).exit_code == 0
     consolidate(source, tmp_path / "after")
     assert contents(tmp_path / "after") == contents(tmp_path / "before")
-
-
-def written(name, folder):
-    if name == "dcp":
-        save_with_dcp(filled(1), folder)
-    elif name == "shards":
-        build("llama").save_pretrained(folder, max_shard_size="6KB")
-        tokenizer(None).save_pretrained(folder)
-    elif name == "ours":
-        with Checkpointer(folder, filled(1)) as checkpoints:
-            checkpoints.save(1)
-    else:
-        shutil.copytree(ROOT / "tests/fixtures/foreign" / name, folder)
-    return folder
 
 
 @pytest.mark.parametrize(
@@ -206,8 +206,8 @@ def written(name, folder):
         ("ours", "*-model.safetensors"),
     ],
 )
-def test_a_git_lfs_pointer_is_called_that(tmp_path, name, pattern):
-    source = written(name, tmp_path / "source")
+def test_a_git_lfs_pointer_is_called_that(samples, tmp_path, name, pattern):
+    source = shutil.copytree(samples / name, tmp_path / "source")
     for file in source.rglob(pattern):
         file.write_text(POINTER)
     assert_refused(command("verify", source), "git lfs pull")

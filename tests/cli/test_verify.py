@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 
 import accelerate
 import pytest
@@ -47,12 +48,18 @@ def test_torch_save_without_crcs_is_unchecked(tmp_path):
     assert "'optimizer.pt'" in unchecked(tmp_path / "with")
 
 
-@pytest.mark.parametrize("file", ["model_1.safetensors", "optimizer.bin", "random_states_0.pkl"])
-def test_every_file_of_accelerates_state_is_checked(tmp_path, file):
+@pytest.fixture(scope="module")
+def accelerates_state(tmp_path_factory):
     accelerator, models = accelerate.Accelerator(cpu=True), [filled(1), filled(2)]
     accelerator.prepare(*models, torch.optim.SGD(models[0].parameters()))
-    accelerator.save_state(state := tmp_path / "state")
+    accelerator.save_state(folder := tmp_path_factory.mktemp("state"))
     accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    return folder
+
+
+@pytest.mark.parametrize("file", ["model_1.safetensors", "optimizer.bin", "random_states_0.pkl"])
+def test_every_file_of_accelerates_state_is_checked(accelerates_state, tmp_path, file):
+    state = shutil.copytree(accelerates_state, tmp_path / "state")
     assert unchecked(state) == "flipped bytes, or shards from another step"
     assert "'model_1'" in consolidate(state, tmp_path / "first")
     consolidate(state, tmp_path / "second", "--select", "model_1")

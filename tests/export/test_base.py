@@ -1,5 +1,7 @@
 """`consolidate --base`, against PEFT's own merge and the live model."""
 
+from functools import cache
+
 import peft
 import pytest
 import torch
@@ -11,10 +13,17 @@ from transformers import AutoModelForCausalLM
 from orchestrator import Checkpointer
 
 
-def base_in(folder, kind, seed=1):
-    torch.manual_seed(seed)
-    transformer(kind).save_pretrained(folder)
-    return folder
+@pytest.fixture(scope="module")
+def base_of(tmp_path_factory):
+    """Gives the folder of a base model. Each is written once, so no test may change it."""
+
+    @cache
+    def write(kind, seed=1):
+        torch.manual_seed(seed)
+        transformer(kind).save_pretrained(folder := tmp_path_factory.mktemp(kind))
+        return folder
+
+    return write
 
 
 def save(run, model, **options):
@@ -27,9 +36,10 @@ def save(run, model, **options):
     ("kind", "method"),
     [("llama", "dora"), ("llama", "lora+head"), ("gpt2", "lora"), ("mixtral", "lora")],
 )
-def test_the_merge_is_that_of_peft(tmp_path, source, kind, method):
+def test_the_merge_is_that_of_peft(base_of, tmp_path, source, kind, method):
     """GPT-2 has a tie, and Mixtral other names on disk."""
-    base = base_in(tmp_path / "base", kind)
+    base = base_of(kind)
+    torch.manual_seed(1)
     model = adapted(AutoModelForCausalLM.from_pretrained(base), method)
     for parameter in (p for p in model.parameters() if p.requires_grad):
         parameter.data += torch.randn_like(parameter) / 10
@@ -43,8 +53,9 @@ def test_the_merge_is_that_of_peft(tmp_path, source, kind, method):
 
 
 @pytest.mark.parametrize("source", ["run", "adapter"])
-def test_a_grown_vocabulary_and_an_adapter_on_a_tie(tmp_path, source):
-    model = AutoModelForCausalLM.from_pretrained(base := base_in(tmp_path / "base", "gpt2"))
+def test_a_grown_vocabulary_and_an_adapter_on_a_tie(base_of, tmp_path, source):
+    torch.manual_seed(1)
+    model = AutoModelForCausalLM.from_pretrained(base := base_of("gpt2"))
     model.resize_token_embeddings(30)
     config = peft.LoraConfig(target_modules=["c_attn", "lm_head"], init_lora_weights=False)
     save(tmp_path / "run", model := peft.get_peft_model(model, config).eval())
@@ -54,8 +65,8 @@ def test_a_grown_vocabulary_and_an_adapter_on_a_tie(tmp_path, source):
     torch.testing.assert_close(merged(tokens(0)).logits, model(tokens(0)).logits)
 
 
-def test_a_base_that_was_loaded_in_another_dtype(run, tmp_path):
-    base = base_in(tmp_path / "base", "llama")
+def test_a_base_that_was_loaded_in_another_dtype(base_of, run, tmp_path):
+    base = base_of("llama")
     model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.bfloat16)
     model.model.requires_grad_(False)
     save(run, model)
@@ -72,12 +83,12 @@ def test_a_model_without_a_library_takes_an_earlier_checkpoint_as_its_base(run, 
     assert_same(exported(tmp_path / "ours"), model.state_dict())
 
 
-def test_what_cannot_be_completed_says_why(run, tmp_path):
-    base, out = base_in(tmp_path / "base", "llama"), tmp_path / "out"
+def test_what_cannot_be_completed_says_why(base_of, run, tmp_path):
+    base, out = base_of("llama"), tmp_path / "out"
     save(run, model := adapted(AutoModelForCausalLM.from_pretrained(base), "lora"))
     save(tmp_path / "whole", model, save_frozen=True)
     model.save_pretrained(adapter := tmp_path / "adapter")
-    retrained, gpt2 = base_in(tmp_path / "other", "llama", 2), base_in(tmp_path / "gpt2", "gpt2")
+    retrained, gpt2 = base_of("llama", 2), base_of("gpt2")
     before, merge = contents(base), "--merge-adapter"
     for arguments, words in [
         ((run, out, merge), "with --base"),

@@ -7,6 +7,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 import transformers
 from helpers import assert_same, filled, flip_byte, save_steps, value_of
 from hypothesis import given
@@ -123,6 +124,21 @@ def test_a_slice_of_a_torch_save_is_verified_too(tmp_path):
     flip_byte(file, 20_000)
     with pytest.raises(CheckpointError, match="fails its CRC"):
         orchestrator.read(file).get_slice("weight")[0]
+
+
+@pytest.mark.parametrize("file", ["optimizer.pt", "common.pt"])
+def test_the_state_beside_the_weights_is_verified_as_it_is_read(tmp_path, file):
+    dcp.save(filled(1).state_dict(), checkpoint_id=tmp_path, no_dist=True)
+    state, name = {"extra": (values := torch.arange(99.0))}, "optimizer"
+    if file == "common.pt":
+        (tmp_path / "metadata.json").write_text('{"sharded_backend": "torch_dist"}')
+        state = {(name := "args"): state, "iteration": 7}
+    torch.save(state, tmp_path / file)
+    assert orchestrator.read(tmp_path).step == state.get("iteration")
+    assert_same(orchestrator.read(tmp_path).state(name), {"extra": values})
+    flip_byte(tmp_path / file, (tmp_path / file).read_bytes().index(values.numpy().tobytes()))
+    with pytest.raises(CheckpointError, match=f"{file} is damaged"):
+        orchestrator.read(tmp_path).state(name)
 
 
 def test_a_prune_takes_nothing_from_an_open_checkpoint(run):

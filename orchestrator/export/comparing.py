@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from orchestrator.export.asking import ask
+from orchestrator.export.completion import ask
 from orchestrator.export.layout import ExportOptions, lay_out
 from orchestrator.formats.source import Model
 from orchestrator.tensors.pieces import Readable, chunk_boxes, read_numbers
@@ -55,7 +55,7 @@ def _as_exported(model: Model) -> Mapping[str, Readable]:
 
 
 def _largest_difference(first: Readable, second: Readable) -> float | None:
-    """None if they are equal. A NaN equals a NaN, and is infinitely far from all else."""
+    """Return the largest difference, or None if equal. NaN equals NaN, and is far from all else."""
     largest = None
     for box in chunk_boxes(first):
         a, b = (read_numbers(tensor, box).reshape(-1) for tensor in (first, second))

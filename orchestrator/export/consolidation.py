@@ -4,15 +4,13 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from orchestrator.errors import CheckpointError
-from orchestrator.export.asking import Answer, ask, check_complete
-from orchestrator.export.base import onto_base
+from orchestrator.export.completion import LibraryAnswer, ask, check_complete, onto_base
 from orchestrator.export.destination import Destination, old_shards
 from orchestrator.export.layout import ExportOptions, lay_out
-from orchestrator.export.selection import select
 from orchestrator.export.staging import Staging
 from orchestrator.formats.detect import open_resolved, open_source
 from orchestrator.formats.foreign.companions import Companions
-from orchestrator.formats.source import Model
+from orchestrator.formats.source import Model, select
 from orchestrator.libraries.hf_names import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
@@ -30,7 +28,7 @@ Advance = Callable[[int], None]  # told of each so many bytes written
 
 @dataclass(frozen=True)
 class ConsolidationRequest:
-    """Small and picklable, so that other machines can work on the same consolidation."""
+    """What to consolidate. It is picklable, so that other machines can share the work."""
 
     path_chain: tuple[Location, ...]  # to one checkpoint, which a newer save does not change
     destination: Location
@@ -38,7 +36,7 @@ class ConsolidationRequest:
     prefix: str | None = None
     config: Location | None = None
     base: Location | None = None
-    answer: Answer | None = None  # once the model's library has been asked
+    answer: LibraryAnswer | None = None  # once the model's library has been asked
 
 
 class Consolidation:
@@ -74,7 +72,7 @@ class Consolidation:
         Destination(self.request.destination, self.export).check_replaces_the_like()
 
     def run(self, write: Callable[[Staging], None]) -> list[str]:
-        """`write` stages every file. Returns what became of the destination's files, as text."""
+        """Stage all files with `write` and publish them. Return what became of the old files."""
         staging = Staging(self.request.destination, new_token())
         try:
             staging.begin()
@@ -116,7 +114,7 @@ class Consolidation:
 
 
 def _apart_from(model: Model, folder: Location, destination: Location) -> Model:
-    """An earlier export inside the source is no part of it."""
+    """Return the model without the files of an earlier export that lies inside the source."""
     inside = f"{destination}/".removeprefix(f"{folder}/")
     return replace(
         model,

@@ -5,20 +5,23 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from orchestrator.errors import CheckpointError, format_names
+from orchestrator.errors import CheckpointError, DamageError, format_names
 from orchestrator.formats import limits
 from orchestrator.formats.foreign import huggingface, torch_save
-from orchestrator.formats.foreign.naming import visible_names
-from orchestrator.formats.foreign.training_files import TRAINER_STATE
+from orchestrator.formats.limits import visible_names
 from orchestrator.storage import Location
 
+TRAINER_STATE = "trainer_state.json"
+TRAINERS_FSDP = "pytorch_model_fsdp_0"
+# Files in which DeepSpeed, Megatron and verl name the newest checkpoint whose save has finished.
+POINTERS = (*_, _ITERATION) = ("latest", "latest_universal", "latest_checkpointed_iteration.txt")
 _NUMBERED = re.compile(r"(checkpoint|global_step|step|iter|epoch|)[-_]?([0-9]+)")
 _NUMBER_IN_FILE = re.compile(r"(?:step|iter|epoch|checkpoint|ckpt)[-_=]?([0-9]{1,18})")
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
 
 
 def numbered(folder: Location) -> dict[str, dict[int, Location]]:
-    """By the name of their series and their number, newest first."""
+    """Return the numbered folders, by the name of their series and their number, newest first."""
     found = filter(None, map(_NUMBERED.fullmatch, folder.names()))
     series: dict[str, dict[int, Location]] = {}
     for match in sorted(found, key=lambda match: -int(match[2])):
@@ -27,8 +30,22 @@ def numbered(folder: Location) -> dict[str, dict[int, Location]]:
     return series
 
 
+def numbered_names(folder: Location) -> set[str]:
+    return {each.name for found in numbered(folder).values() for each in found.values()}
+
+
+def pointed_at(pointer: Location) -> Location:
+    tag = limits.read_small(pointer).decode("utf-8-sig", "replace").strip()
+    if pointer.name == _ITERATION and tag.isdecimal():
+        series_of = numbered(pointer.parent).values()
+        tag = next((each[n].name for each in series_of for n in each if str(n) == tag), tag)
+    if not (pointer.parent / tag).is_folder():
+        raise DamageError(f"{pointer} names {tag[:200]!r}, which is not there")
+    return pointer.parent / tag
+
+
 def checkpoints_in(folder: Location) -> list[Location]:
-    """Oldest first."""
+    """Return the checkpoints of another tool's run, oldest first."""
     series = numbered(folder)
     if len(series) > 1:
         names = (each.name for checkpoints in series.values() for each in checkpoints.values())
@@ -38,7 +55,7 @@ def checkpoints_in(folder: Location) -> list[Location]:
 
 
 def _files_in_order(names: Sequence[str]) -> list[str]:
-    """Of `torch.save`, if their names differ in numbers alone. Lightning's `last` repeats one."""
+    """Sort `torch.save` files that differ only in numbers. Lightning's `last.ckpt` is a copy."""
     files = [name for name in names if torch_save.NAME.fullmatch(name)]
     files = [name for name in files if name != "last.ckpt"] or files
     numbers = {tuple(map(int, _NUMBER_IN_FILE.findall(name))): name for name in files}
@@ -54,13 +71,13 @@ def newest(folder: Location) -> Location | None:
 
 
 def beside_final(folder: Location) -> dict[int, Location]:
-    """In a model's folder, a bare number is no sign of a checkpoint."""
+    """Return the checkpoints beside a final model. There, a bare number names no checkpoint."""
     named = (series for name, series in numbered(folder).items() if name)
     return {number: checkpoint for series in named for number, checkpoint in series.items()}
 
 
 def newer_than_final(folder: Location) -> Location | None:
-    """A run that is trained further leaves its first final model in place until it ends again."""
+    """Return the last checkpoint, if the run went on after it had written its final model."""
     if not (checkpoints := beside_final(folder)):
         return None
     last, final = checkpoints[max(checkpoints)], huggingface.main_file(folder)
@@ -83,7 +100,7 @@ def newer_than_final(folder: Location) -> Location | None:
 
 def _trainer_state(folder: Location) -> dict[str, Any]:
     with suppress(OSError, CheckpointError, ValueError, TypeError):
-        return dict(limits.parse_json(limits.read_small(folder / TRAINER_STATE)))
+        return dict(limits.read_json(folder / TRAINER_STATE))
     return {}
 
 

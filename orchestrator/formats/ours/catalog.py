@@ -77,16 +77,8 @@ def parse_info(row: list[Any]) -> TensorInfo:
     for name in (key, *aliases, *in_adapter):
         if not isinstance(name, str):
             raise TypeError("a tensor's name is not text")
-    return TensorInfo(
-        key,
-        role,
-        dtype,
-        limits.shape(shape),
-        live_dtype,
-        tuple(aliases),
-        tuple(in_adapter),
-        is_derived,
-    )
+    shape, aliases, in_adapter = limits.shape(shape), tuple(aliases), tuple(in_adapter)
+    return TensorInfo(key, role, dtype, shape, live_dtype, aliases, in_adapter, is_derived)
 
 
 def _region(first: Any, second: Any) -> Region:
@@ -106,7 +98,7 @@ def writer_of(shard: str) -> int | None:
 
 
 def slot_name(key: str, region: Region, shape: Shape) -> str:
-    """A piece's name in its shard file: `key`, `key@128` for a span or `key@0,64` for a box."""
+    """Return a piece's name in its shard: `key`, `key@128` for a span or `key@0,64` for a box."""
     if isinstance(region, Box) and region.size == shape and not any(region.start):
         return key
     return f"{key}@{region.start if isinstance(region, Span) else ','.join(map(str, region.start))}"

@@ -7,8 +7,8 @@ from functools import cached_property, partial
 
 from orchestrator.errors import DamageError, parsing
 from orchestrator.formats import limits
-from orchestrator.formats.containers.lfs import check_not_lfs_pointer
 from orchestrator.formats.containers.safetensors import tensors_in
+from orchestrator.formats.limits import check_not_lfs_pointer
 from orchestrator.formats.ours.catalog import (
     CATALOG,
     FILE_KINDS,
@@ -28,14 +28,14 @@ from orchestrator.tensors.regions import Box, Shape
 from orchestrator.util.threads import spawn
 
 STATE = "state"
-_A_TENSOR = (b'{"tensor":0}', b'{"cuda_tensor":0}')  # as a document
+_A_TENSOR = (b'{"tensor":0}', b'{"cuda_tensor":0}')  # as non-tensor state encodes it
 
 
 class Checkpoint:
     """One commit. A shard's header is read only when one of its pieces is wanted."""
 
     def __init__(self, folder: Location, just_written: bool = False, hold: bool = False) -> None:
-        """With `hold`, it keeps its files open, so that a job may prune it meanwhile."""
+        """With `hold`, the files stay open, so a job may prune the checkpoint meanwhile."""
         self.folder = self._files = folder
         self._just_written = just_written
         self._readers: dict[str, ShardReader] = {}
@@ -51,7 +51,7 @@ class Checkpoint:
 
     @cached_property
     def entries(self) -> dict[str, tuple[TensorInfo, StoredTensor]]:
-        """Each tensor by its key."""
+        """Each tensor's description and stored pieces, by its key."""
         with parsing(self.folder / CATALOG):
             catalog = Catalog.decode(self.read_file(CATALOG))
             tilings: dict[tuple[Shape, int], Tiling] = {}
@@ -66,21 +66,18 @@ class Checkpoint:
                 if (info.shape, index) not in tilings:
                     regions = [region for _, region in layout]
                     tilings[info.shape, index] = Tiling(info.key, info.shape, regions)
-                piece = partial(self._piece, info, layout)
-                entries[info.key] = (
-                    info,
-                    StoredTensor(info.dtype, tilings[info.shape, index], piece),
-                )
+                tiling, piece = tilings[info.shape, index], partial(self._piece, info, layout)
+                entries[info.key] = (info, StoredTensor(info.dtype, tiling, piece))
             return entries
 
     def open_ahead(self, rank: int) -> None:
-        """Begin to open that rank's shards, side by side. Whoever reads one meets its errors."""
+        """Start to open the shards of `rank` in parallel. Errors are raised when one is read."""
         names = {shard_name(rank, kind) for kind in (STATE, *FILE_KINDS.values())}
         for name in names & self.manifest.shards.keys() if self.folder.has_slow_requests else ():
             spawn(partial(self.shard, name))
 
     def read_as(self, rank: int) -> None:
-        """From now on, give this rank's own of the pieces that differed by rank."""
+        """Where pieces differed by rank, read those that `rank` wrote from now on."""
         self._rank = rank
 
     def read_file(self, name: str) -> bytes:
@@ -129,7 +126,7 @@ class Checkpoint:
             step=self.manifest.step,
             ranks=len(self.manifest.nodes),
             notes=("this checkpoint is not finite",) if self.manifest.non_finite else (),
-            verify_rest=self._verify_rest,
+            read_rest=self._verify_rest,
         )
 
     def _extra_state(self, component: str) -> dict[str, Readable | None]:
@@ -137,8 +134,8 @@ class Checkpoint:
         for entry, ranks in self.manifest.state_ranks.items():
             if (name := entry.removeprefix(f"module/{component}/")) != entry:
                 reader = self.shard(shard_name(ranks[0], STATE))
-                document = _whole(reader, entry)
-                is_tensor = read_raw(document, Box.whole(document.shape)).tobytes() in _A_TENSOR
+                encoded = _whole(reader, entry)
+                is_tensor = read_raw(encoded, Box.whole(encoded.shape)).tobytes() in _A_TENSOR
                 found[name] = _whole(reader, f"0:{entry}") if is_tensor else None
         return found
 

@@ -1,15 +1,15 @@
-"""`manifest.json`: written last, so that it is the commit."""
+"""`manifest.json`, with the checkpoint's lineage. It is written last, so it is the commit."""
 
 import json
 import math
 import re
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
 from orchestrator.errors import CheckpointError, DamageError, parsing
 from orchestrator.formats import limits
-from orchestrator.formats.ours.lineage import UNRECORDED, Lineage
 from orchestrator.formats.ours.shard import FileDigest, checksum
 from orchestrator.storage import Location
 from orchestrator.tensors.info import ParameterCount
@@ -17,6 +17,8 @@ from orchestrator.tensors.info import ParameterCount
 MANIFEST = "manifest.json"
 FORMAT = "ray-checkpoint-orchestrator"
 VERSION = 3
+# The run and the branch of all commits of formats 1 and 2, which therefore form one line.
+UNRECORDED = ""
 
 Metric = bool | int | float | str | None
 NonFinite = dict[str, str]  # by key: "nan" if it holds one, and otherwise "inf"
@@ -28,8 +30,58 @@ _OPENING = re.compile(rb'\{"checksum": "([0-9a-f]{16})",')
 _VERSION_FIELD = re.compile(rb'(?<="version": )[0-9]+')
 
 
+@dataclass(frozen=True)
+class Lineage:
+    """A checkpoint's identity and ancestry. A branch is what a job saves between two restores.
+
+    `forks` is a version vector. Unlike a chain of parents, it still tells an ancestor once the
+    commits in between have been pruned.
+    """
+
+    id: str
+    parent: str | None = field(compare=False)
+    run: str  # the same for all that descend from one fresh start
+    branch: str
+    number: int  # counts the branch's saves and snapshots
+    forks: Mapping[str, int] = field(default_factory=dict, compare=False)  # the last numbers
+
+    @classmethod
+    def start(cls, branch: str) -> "Lineage":
+        """Return the lineage of a job that has restored nothing. `branch` is random."""
+        return cls("", None, branch, branch, 0)
+
+    @classmethod
+    def unrecorded(cls, id: str, generation: int, sequence: int) -> "Lineage":
+        """Return the lineage of a commit of format 1 or 2, which recorded none."""
+        return cls(id, None, UNRECORDED, UNRECORDED, generation << 32 | sequence)
+
+    @classmethod
+    def decode(cls, document: Mapping[str, Any]) -> "Lineage":
+        id, run, branch = (str(document[name]) for name in ("id", "run", "branch"))
+        parent = None if document["parent"] is None else str(document["parent"])
+        forks = {str(name): int(number) for name, number in document["forks"].items()}
+        return cls(id, parent, run, branch, int(document["number"]), forks)
+
+    def fork(self, branch: str) -> "Lineage":
+        """Return the lineage of a job that has restored this checkpoint."""
+        return replace(
+            self, branch=branch, number=0, forks={**self.forks, self.branch: self.number}
+        )
+
+    def child(self, parent: str | None) -> "Lineage":
+        """Return the lineage of the next save or snapshot. Every rank derives the same id."""
+        number = self.number + 1
+        id = checksum(f"{self.branch}-{number}".encode())
+        return replace(self, id=id, parent=parent, number=number)
+
+    def descends_from(self, other: "Lineage") -> bool:
+        """Return whether `other` is this checkpoint or one of its ancestors."""
+        last = self.number if other.branch == self.branch else self.forks.get(other.branch, -1)
+        return other.number <= last
+
+
 class Uptime(NamedTuple):
-    """Of the jobs that have led to a checkpoint."""
+    """The running time and the failures of the jobs that have led to a checkpoint."""
 
     seconds: float = 0.0
     failures: int = 0
@@ -131,7 +183,7 @@ class Manifest:
 
 
 def parse_metrics(metrics: Any) -> dict[str, Metric]:
-    """From the argument of `save`."""
+    """Check the `metrics` argument of `save`, and turn its values into plain ones."""
     if metrics is None or (isinstance(metrics, list | tuple) and not metrics):
         return {}
     if not hasattr(metrics, "items"):
@@ -158,7 +210,10 @@ def _passes_checksum(text: bytes) -> bool:
 
 
 def _has_a_changed_version(text: bytes) -> bool:
-    """A later version may be checksummed otherwise, so failing ours does not prove damage."""
+    """Return whether damage has changed only the version number.
+
+    A later version may be checksummed otherwise, so failing our checksum proves nothing.
+    """
     return any(
         _passes_checksum(_VERSION_FIELD.sub(b"%d" % version, text, count=1))
         for version in range(1, VERSION + 1)
@@ -181,7 +236,7 @@ def _state_ranks(document: dict[str, Any]) -> dict[str, list[int]]:
 
 
 def _encode_metric(value: Metric) -> Any:
-    """JSON has no NaN or infinity, and a diverged loss is worth recording."""
+    """Encode a metric. JSON has no NaN or infinity, but a diverged loss is worth recording."""
     return {"float": str(value)} if isinstance(value, float) and not math.isfinite(value) else value
 
 

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from orchestrator.actors.launching import launch
     from orchestrator.checkpointer import Checkpointer
+    from orchestrator.engines import count_parameters
     from orchestrator.errors import CheckpointError, CheckpointWarning
     from orchestrator.listing import list_checkpoints
     from orchestrator.reading.following import follow
     from orchestrator.reading.weights import read
     from orchestrator.sampler import ElasticSampler
-    from orchestrator.state.counting import count_parameters
     from orchestrator.state.extras import MainRankState
     from orchestrator.tensors.places import declare
 
@@ -36,7 +36,7 @@ _HOMES = {
     "Checkpointer": "checkpointer",
     "ElasticSampler": "sampler",
     "MainRankState": "state.extras",
-    "count_parameters": "state.counting",
+    "count_parameters": "engines",
     "declare": "tensors.places",
     "follow": "reading.following",
     "launch": "actors.launching",

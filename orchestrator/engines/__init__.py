@@ -1,5 +1,6 @@
 """One file for each way of training. `engine_for` tells from a model's objects which it is."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
@@ -8,6 +9,7 @@ from orchestrator.engines import deepspeed
 from orchestrator.engines.plain import Engine, ModelParts
 from orchestrator.errors import CheckpointError
 from orchestrator.libraries.wrappers import is_a, is_dtensor
+from orchestrator.tensors.info import ParameterCount, count
 
 
 def as_module(model: Any) -> nn.Module:
@@ -48,3 +50,13 @@ def engine_for(model: nn.Module) -> Engine:
     if any(map(deepspeed.is_managed_by_deepspeed, tensors)):
         return deepspeed.PartitionedEngine(model)
     return Engine(model)
+
+
+def count_parameters(model: nn.Module | Sequence[nn.Module]) -> ParameterCount:
+    """`.total` and `.trainable` of the whole model, however it is sharded.
+
+    Tied weights count once. Uses no collective, so a single rank may call it, and layers that only
+    other ranks have are left out.
+    """
+    weights = {w.info.key: w for w in engine_for(as_module(model)).weights("model")}.values()
+    return count((weight.info.role, weight.info.shape) for weight in weights)

@@ -14,7 +14,7 @@ from orchestrator.formats.foreign.progress import SavedOptimizer
 from orchestrator.formats.ours.checkpoint import Checkpoint
 from orchestrator.formats.ours.manifest import MANIFEST
 from orchestrator.reading import optimizers
-from orchestrator.restore.documents import StoredDocuments
+from orchestrator.restore.stored import StoredDocuments
 from orchestrator.storage import Location
 from orchestrator.tensors.devices import load
 from orchestrator.tensors.regions import Box

@@ -13,7 +13,7 @@ from orchestrator.formats.foreign.progress import Group, Member, SavedOptimizer
 from orchestrator.formats.ours.checkpoint import Checkpoint
 from orchestrator.formats.source import Model, Source
 from orchestrator.libraries.hf_names import CONFIG
-from orchestrator.restore.documents import StoredDocuments
+from orchestrator.restore.stored import StoredDocuments
 from orchestrator.state.optimizer import Document
 from orchestrator.state.optimizer_dict import usual_frame
 from orchestrator.state.optimizer_set import merge, parts_in

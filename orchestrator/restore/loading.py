@@ -1,28 +1,30 @@
 """The steps that change the live state: fill its tensors, then hand the rest to their owners."""
 
 from contextlib import closing
+from functools import cache
 from itertools import islice, starmap
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from orchestrator.control.progress import track_progress
 from orchestrator.control.world import RankInfo
-from orchestrator.errors import reading
+from orchestrator.errors import CheckpointError, reading
 from orchestrator.formats.ours.shard import SMALL_BYTES
 from orchestrator.libraries.merged_adapters import load_merge_state, tuner_layers
-from orchestrator.restore.baseline import baseline_of
-from orchestrator.restore.casts import load_checked
-from orchestrator.restore.match import Match
+from orchestrator.restore.match import Match, Targets
 from orchestrator.restore.mismatches import Leftovers
-from orchestrator.restore.targets import Targets
-from orchestrator.state.extras import label_of, load_document, naming
+from orchestrator.state.divergence import Baseline, find_non_finite, numbers_in
+from orchestrator.state.extras import Refill, label_of, load_document, naming
 from orchestrator.state.optimizer_set import OptimizerSet
 from orchestrator.storage import Location
-from orchestrator.tensors.devices import boxed, torch_dtype, wait_for_gpus
+from orchestrator.tensors import devices
+from orchestrator.tensors.devices import boxed, load_into, torch_dtype, wait_for_gpus
+from orchestrator.tensors.info import BUFFER
 from orchestrator.tensors.live import Pieces
 from orchestrator.tensors.pieces import Readable
-from orchestrator.tensors.regions import Region
+from orchestrator.tensors.regions import Box, Region
 from orchestrator.util.threads import prefetch_map
 
 Loaded = dict[str, dict[str, Tensor]]  # by model and name: what `load_state_dict` is to take
@@ -118,3 +120,58 @@ def apply(targets: Targets, matched: Match, loaded: Loaded) -> Leftovers:
     for engine in engines:
         engine.after_optimizer_load()
     return left
+
+
+def load_checked(name: str, dtype: torch.dtype, target: Tensor, stored: Readable, box: Box) -> None:
+    """`dtype` is the one that the values end up in, which may be narrower than the target's."""
+    source = torch_dtype(stored.dtype)
+    is_master = target.dtype is source and dtype is torch.bfloat16  # which has float32's range
+    if is_master or not (bounds := _bounds(source, dtype)):
+        load_into(target, stored, box)
+        return
+    values = devices.load(stored, box)
+    numbers = values if source.is_signed and source.itemsize > 1 else values.double()
+    low, high = (each.item() for each in numbers.aminmax()) if values.numel() else (0, 0)
+    if not bounds[0] <= low <= high <= bounds[1]:  # or some are not finite
+        values = numbers.double()
+        is_beyond = values.isfinite() & ((values < bounds[0]) | (values > bounds[1]))
+        # A mask is filled with the extreme of its type, and gets that of the new type.
+        is_refused = is_beyond & (values.abs() != _range_of(source)[1])
+        if is_refused.any():
+            raise CheckpointError(
+                f"{name} holds {values[is_refused][0].item():.6g}, which overflows {dtype}. Build "
+                f"the model in a wider dtype, such as {source}."
+            )
+        values = torch.where(is_beyond, values.clamp(*_range_of(dtype)), values)
+    target.copy_(values)
+
+
+@cache
+def _bounds(source: torch.dtype, dtype: torch.dtype) -> tuple[float, float] | None:
+    """Of the numbers that round to one of `dtype`. None if all of `source` do."""
+    if any(each.is_complex or each is torch.bool for each in (source, dtype)) or source is dtype:
+        return None
+    slack = 1 + torch.finfo(dtype).eps / 4 if dtype.is_floating_point else 1
+    (low, high), (least, most) = _range_of(dtype), _range_of(source)
+    return None if low <= least and most <= high else (low * slack, high * slack)
+
+
+def _range_of(dtype: torch.dtype) -> tuple[float, float]:
+    info = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
+    return info.min, info.max
+
+
+def baseline_of(matched: Match) -> Baseline:
+    """Once the weights are loaded. Only a sound checkpoint of format 3 vouches for frozen ones."""
+    values: list[tuple[str, Any]] = []
+    for model in matched.models:
+        buffers = (weight for weight, _ in model.weights if weight.info.role == BUFFER)
+        values += [(each.info.key, view) for each in buffers for _, view in each.pieces]
+        values += numbers_in(model.objects, f"module/{model.live.name}")
+    for name, state in matched.documents.items():
+        if name.startswith("state/"):
+            values += numbers_in(state.state if isinstance(state, Refill) else state, name)
+    seen, expected = [*dict(values)], find_non_finite(values)
+    if (manifest := matched.manifest) and manifest.version >= 3 and not manifest.non_finite:
+        return Baseline([*seen, *matched.entries], manifest.expected_non_finite | expected)
+    return Baseline(seen, expected)

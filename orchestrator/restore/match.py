@@ -4,10 +4,55 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+from torch import Tensor
+
+from orchestrator.engines.plain import Weight
 from orchestrator.formats.ours.manifest import Manifest, Metric
+from orchestrator.formats.source import Model
 from orchestrator.restore.mismatches import Mismatches
-from orchestrator.restore.models import ModelMatch
+from orchestrator.state.extras import Stateful
+from orchestrator.state.module import ModuleState
 from orchestrator.state.optimizer import Entries
+from orchestrator.state.optimizer_set import OptimizerSet
+from orchestrator.state.training_state import Models, TrainingState
+from orchestrator.tensors.devices import check_holds_values, current_gpu, wait_for_gpus
+from orchestrator.tensors.pieces import Readable
+
+
+@dataclass(frozen=True)
+class Targets:
+    state: TrainingState
+    models: Models
+    views: list[Tensor]  # of all the weights' pieces
+    documents: dict[str, Stateful]
+    gpu: torch.device | None  # the training thread's
+
+    @property
+    def optimizers(self) -> list[OptimizerSet]:
+        return [each for each in self.documents.values() if isinstance(each, OptimizerSet)]
+
+
+def arrive(state: TrainingState) -> Targets:
+    state.refresh()
+    return _list(state)
+
+
+def _list(state: TrainingState) -> Targets:
+    models, views = state.models(), []
+    for weight in (weight for model in models.values() for weight in model.weights):
+        for _, view in weight.pieces:
+            check_holds_values(weight.info.key, view)
+            views.append(view)
+    wait_for_gpus(views)  # loading runs on other threads, and so on other streams
+    return Targets(state, models, views, state.documents(state.optimizers(models)), current_gpu())
+
+
+def transfer(state: TrainingState) -> Targets:
+    """For lazy devices, whose pieces are views of host copies."""
+    state.refresh()
+    state.fetch()
+    return _list(state)
 
 
 @dataclass(frozen=True)
@@ -18,6 +63,26 @@ class Restored:
     path: str
     metrics: dict[str, Metric]
     tier: str = "storage"  # or "memory"
+
+
+@dataclass
+class ModelMatch:
+    live: ModuleState
+    original: Model  # as the source has it
+    stored: Model  # under the live names
+    prefix: str  # of its names in messages
+    is_weights_only: bool
+    inside: str = ""  # the prefix that it had in the source, where that is a wrapper's state dict
+    weights: list[tuple[Weight, Readable]] = field(default_factory=list)  # filled in place
+    tensors: dict[str, Readable] = field(default_factory=dict)  # for its `load_state_dict`
+    objects: dict[str, Any] = field(default_factory=dict)  # likewise
+    merges: dict[str, Any] = field(default_factory=dict)  # by the prefix of a PEFT layer
+    optional: set[str] = field(default_factory=set)  # names that the source need not have
+    scalings: list[tuple[Any, dict[str, Any]]] = field(default_factory=list)  # each with its layer
+    buffers: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # and values
+    own_buffers: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    # By layer. Format 1 holds members and this, and nothing that `load_state_dict` should see.
+    format_1_extra_state: dict[str, Any] | None = None
 
 
 @dataclass

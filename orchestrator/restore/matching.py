@@ -13,19 +13,25 @@ from orchestrator.formats.detect import is_ours, open_source
 from orchestrator.formats.ours.checkpoint import Checkpoint
 from orchestrator.formats.source import Model, Source
 from orchestrator.restore import skipping
-from orchestrator.restore.buffers import BUFFERS, match_buffers, saved_buffers
 from orchestrator.restore.choosing import RestoreRequest
-from orchestrator.restore.documents import StoredDocuments
-from orchestrator.restore.entries import CannotGoOnError, state_for
-from orchestrator.restore.folders import as_loaded, inside_wrapper
-from orchestrator.restore.foreign.training import match_training
-from orchestrator.restore.match import Match, Restored
+from orchestrator.restore.foreign_training import match_training
+from orchestrator.restore.foreign_weights import as_loaded, inside_wrapper
+from orchestrator.restore.match import Match, ModelMatch, Restored, Targets
 from orchestrator.restore.mismatches import Mismatches
-from orchestrator.restore.models import ModelMatch, match_model
-from orchestrator.restore.optimizers import match_optimizers
-from orchestrator.restore.schedulers import Scheduled
-from orchestrator.restore.targets import Targets
-from orchestrator.state.gradients import GRADIENTS
+from orchestrator.restore.models import BUFFERS, match_buffers, match_model, saved_buffers
+from orchestrator.restore.optimizers import Scheduled, match_optimizers
+from orchestrator.restore.stored import StoredDocuments
+from orchestrator.state import loaders
+from orchestrator.state.accumulation import GRADIENTS
+from orchestrator.state.extras import (
+    LiveDict,
+    MainRankState,
+    Refill,
+    belongs_to_rank,
+    items_of,
+    naming,
+    states_in,
+)
 from orchestrator.state.optimizer_set import OptimizerSet
 from orchestrator.state.training_state import RNG
 from orchestrator.storage import Location
@@ -222,3 +228,54 @@ def _regrouped(name: str, value: Any, scheduled: list[Scheduled], stored: Stored
             with parsing(name):
                 return each.regrouped(name.partition("/")[2], partial(stored.read, name))
     return None
+
+
+class CannotGoOnError(Exception):
+    """Says why, as what follows the entry's name in a sentence."""
+
+
+def state_for(name: str, value: Any, stored: StoredDocuments, ranks: int) -> Any:
+    """`ranks` is the world size now."""
+    document, position = f"state/{name}", f"position/{name}"
+    if position in stored.names and (layout := loaders.layout_of(value, ranks == 1)):
+        return _place_loader(value, layout, stored, document, position)
+    versions = stored.versions(document)
+    if stored.is_own(document):
+        state = stored.read(document, versions[0])
+    elif hasattr(type(value), "reshard_state_dict"):
+        states = [stored.read(document, rank) for rank in stored.ranks_with(document)]
+        with naming(f"the reshard_state_dict() of state[{name!r}]"):
+            return value.reshard_state_dict(states)
+    elif isinstance(value, MainRankState):
+        state = stored.read(document, (versions or stored.ranks_with(document))[0])
+    else:
+        state = stored.read(document, versions[0]) if versions else None
+        is_position = belongs_to_rank(value) or loaders.holds_position(state)
+        if is_position or len(versions) != 1:
+            what = "is a position in each rank's data" if is_position else "differed by rank"
+            raise CannotGoOnError(
+                f"{what}, and this rank did not save it (resume on the {stored.ranks} rank(s) of "
+                "the save, or give it a reshard_state_dict() method)"
+            )
+    if isinstance(value, LiveDict) and (paths := f"in_place/{name}") in stored.names:
+        return Refill(state, stored.read(paths, stored.versions(paths)[0]))
+    if (saved := len(states_in(state, live := len(items_of(value))))) != live:
+        raise CannotGoOnError(f"was a list of {saved} that differed, and has {live} here")
+    return state
+
+
+def _place_loader(
+    loader: Any, layout: loaders.Layout, stored: StoredDocuments, document: str, position: str
+) -> loaders.Placed:
+    rank, *others = stored.versions(position)
+    with parsing(position):
+        fields, *rest = stored.read(position, rank)
+        saved = loaders.Position(loaders.Layout(*fields), *rest)
+    if stored.is_own(document) and loaders.fits(saved.layout, layout):
+        return loaders.Placed(saved, stored.read(document, rank))
+    try:
+        if others:
+            raise CheckpointError("was not equally far on all ranks")
+        return loaders.Placed(loaders.converted(saved, loader, layout))
+    except CheckpointError as reason:
+        raise CannotGoOnError(f"{reason} (build it, and the ranks, as they were)") from None

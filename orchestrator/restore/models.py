@@ -1,43 +1,36 @@
 """Pairs one stored model with a live one. Each stored tensor is used, or named."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from orchestrator.engines.plain import Weight
+from orchestrator.errors import format_list, parsing
 from orchestrator.formats.source import Model
-from orchestrator.libraries.merged_adapters import tuner_layers
-from orchestrator.restore.adapters import match_scaling
-from orchestrator.restore.documents import StoredDocuments
+from orchestrator.libraries.hf_names import ADAPTER_CONFIG, adapter_path
+from orchestrator.libraries.merged_adapters import scaling_state, tuner_layers
+from orchestrator.libraries.owners import has_adapters, is_peft_model
+from orchestrator.libraries.wrappers import is_a
+from orchestrator.restore.match import ModelMatch
 from orchestrator.restore.mismatches import Mismatches
+from orchestrator.restore.stored import StoredDocuments
+from orchestrator.state.buffers import (
+    SavedBuffer,
+    are_close,
+    sample_of,
+    settings_of,
+    unsaved,
+    whole_buffers,
+)
 from orchestrator.state.frozen import shares_of
 from orchestrator.state.module import EXTRA_STATE, ModuleState
-from orchestrator.state.own_buffers import whole_buffers
 from orchestrator.tensors.devices import boxed, load
 from orchestrator.tensors.info import BUFFER
 from orchestrator.tensors.pieces import Readable
 
-
-@dataclass
-class ModelMatch:
-    live: ModuleState
-    original: Model  # as the source has it
-    stored: Model  # under the live names
-    prefix: str  # of its names in messages
-    is_weights_only: bool
-    inside: str = ""  # the prefix that it had in the source, where that is a wrapper's state dict
-    weights: list[tuple[Weight, Readable]] = field(default_factory=list)  # filled in place
-    tensors: dict[str, Readable] = field(default_factory=dict)  # for its `load_state_dict`
-    objects: dict[str, Any] = field(default_factory=dict)  # likewise
-    merges: dict[str, Any] = field(default_factory=dict)  # by the prefix of a PEFT layer
-    optional: set[str] = field(default_factory=set)  # names that the source need not have
-    scalings: list[tuple[Any, dict[str, Any]]] = field(default_factory=list)  # each with its layer
-    buffers: list[tuple[torch.Tensor, torch.Tensor]] = field(default_factory=list)  # and values
-    own_buffers: dict[str, tuple[torch.Tensor, torch.Tensor]] = field(default_factory=dict)
-    # By layer. Format 1 holds members and this, and nothing that `load_state_dict` should see.
-    format_1_extra_state: dict[str, Any] | None = None
+BUFFERS = "buffers"  # their name in `skip`
 
 
 def match_model(
@@ -173,3 +166,115 @@ def _match_documents(
             if name in own and own[name].shape == buffer.shape:
                 found.own_buffers[name] = (buffer, own[name])
     found.scalings = match_scaling(live, found.stored, stored, model, mismatches)
+
+
+def match_scaling(
+    live: ModuleState, saved: Model, stored: StoredDocuments, model: str, mismatches: Mismatches
+) -> list[tuple[Any, dict[str, Any]]]:
+    """Layers, each with the scaling to give its adapters, as `set_scale` may have left it.
+
+    Another config is a conflict, since its exports would not compute what the model does.
+    """
+    others = _other_configs(live.engine.module, saved)
+    by_layer: dict[str, Any] = {}
+    if (name := f"scaling/{model}") in stored.names:
+        for rank in reversed(stored.versions(name)):
+            by_layer |= stored.read(name, rank)
+    found = []
+    for prefix, layer in tuner_layers(live.modules):
+        here, there = scaling_state(layer), by_layer.get(prefix, {})
+        for adapter in here.keys() & there.keys():
+            old, new = there[adapter], here[adapter]
+            differing = [k for k in old.keys() & new.keys() - {"scaling"} if old[k] != new[k]]
+            if differing:
+                others.setdefault(
+                    adapter, [f"{k} ({old[k]} saved, {new[k]} here)" for k in differing]
+                )
+            elif adapter not in others:
+                found.append((layer, {adapter: old["scaling"]}))
+    for adapter, settings in others.items():
+        mismatches.conflicts.add(
+            f"the adapter {adapter!r} differs in {format_list(settings)} (configure it as it was)"
+        )
+    return found
+
+
+def _other_configs(module: Any, saved: Model) -> dict[str, list[str]]:
+    if not has_adapters(module):
+        return {}
+    from orchestrator.libraries.peft.loading import other_settings
+
+    others = {}
+    for adapter, config in module.peft_config.items():
+        # transformers puts the active adapter at the top, whatever its name.
+        is_alone = not is_peft_model(module) and len(module.peft_config) == 1
+        path = ADAPTER_CONFIG if is_alone else adapter_path(adapter, ADAPTER_CONFIG)
+        if path in saved.files and (is_alone or is_peft_model(module)):
+            # The base is restored too, so it does not matter how the adapter was initialised.
+            fields = {k: v for k, v in saved.read_json(path).items() if k != "init_lora_weights"}
+            others[adapter] = other_settings(config, fields)
+    return {adapter: settings for adapter, settings in others.items() if settings}
+
+
+def saved_buffers(live: ModuleState, stored: StoredDocuments, model: str) -> dict[str, SavedBuffer]:
+    """One that differed between other ranks than this one says nothing about this one's."""
+    found = {}
+    with parsing(f"the buffers of {model!r}"):
+        if (name := f"buffers/{model}") in stored.names:  # format 2 has only the samples
+            samples = stored.read(name, stored.versions(name)[0])
+            found = {buffer: SavedBuffer(sample) for buffer, sample in samples.items()}
+        for buffer, _, _ in unsaved(live.modules):
+            name = f"buffer/{model}/{buffer}"
+            if name in stored.names and (stored.is_own(name) or len(stored.versions(name)) == 1):
+                found[buffer] = SavedBuffer(*stored.read(name, stored.versions(name)[0]))
+    return found
+
+
+def match_buffers(
+    live: ModuleState, saved: Mapping[str, SavedBuffer], prefix: str, mismatches: Mismatches
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """The buffers to fill, each with its values."""
+    for name, module, buffer in unsaved(live.modules):
+        old = saved.get(name)
+        old = old if old and old.sample[0] == buffer.shape else None
+        if old and old.is_like(buffer) and not old.is_cache:
+            continue
+        before = (old and old.settings) or {}
+        changed = [k for k, v in settings_of(module).items() if repr(before.get(k, v)) != repr(v)]
+        values = old.values if old else None
+        if (initial := _as_initialised(live, name)) is not None:
+            if are_close(initial, buffer):
+                continue  # it is what the live config makes it
+            is_usable = old and values is not None and not (changed or old.is_cache)
+            values = values if is_usable else initial
+        elif old and not old.is_cache and (changed or values is None):
+            why = f"its module differs in {format_list(changed)}" if changed else "was not stored"
+            mismatches.cannot_go_on[BUFFERS] = (
+                f"the buffer {prefix + name!r}, which is not persistent, differs from the saved "
+                f"model's, and {why} (after to_empty(), compute it before restore())"
+            )
+            continue
+        if values is not None:
+            yield buffer, values
+            # Memory that is blank shows that nobody has computed it.
+            if len(set(map(repr, sample_of(buffer)[1]))) > 1 and not (old and old.is_cache):
+                mismatches.refilled.add(prefix + name)
+
+
+def _as_initialised(live: ModuleState, name: str) -> Tensor | None:
+    """What transformers would put into that buffer, if it knows."""
+    above = [
+        module
+        for prefix, module in live.modules
+        if name.startswith(prefix)
+        and is_a(module, "transformers.modeling_utils", "PreTrainedModel")
+    ]
+    if not above:
+        return None
+    from orchestrator.libraries.transformers import with_initial_buffers
+
+    key = name.rpartition(".")[2]
+    owner = dict(live.modules)[name.removesuffix(key)]
+    initial: Tensor = with_initial_buffers(above[-1], owner)._buffers[key]
+    is_set = initial._version or not are_close(initial, owner.get_buffer(key))
+    return initial if is_set and initial.shape == owner.get_buffer(key).shape else None

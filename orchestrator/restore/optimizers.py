@@ -1,13 +1,72 @@
 """Holds the documents of saved optimizers against the live ones."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from orchestrator.errors import parsing
+from orchestrator.errors import CheckpointError, parsing
 from orchestrator.restore.match import Match
-from orchestrator.restore.schedulers import Scheduled
 from orchestrator.restore.skipping import without_settings
+from orchestrator.state.extras import are_equal, as_one, items_of, states_in
 from orchestrator.state.optimizer import Document
 from orchestrator.state.optimizer_set import OptimizerSet, merge, parts_in
+
+Groups = list[list[str]]  # an optimizer's, as the keys of their parameters
+
+# The lists in which the schedulers of torch and timm have an entry for each group.
+_PER_GROUP = {"base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs", "base_momentums"}
+_PER_GROUP |= {"max_momentums", "base_values", "warmup_steps"}
+
+
+class Scheduled(NamedTuple):
+    """Optimizers as they are, and as they were on the ranks that saved them."""
+
+    live: OptimizerSet
+    saved: Mapping[int, list[Groups]]  # this rank's first, if it is among them
+    is_own: bool
+
+    def has_moved(self, schedulers: Any) -> bool:
+        """Whether these are the optimizers' schedulers, and their groups are not as saved."""
+        optimizers = [id(getattr(each, "optimizer", None)) for each in items_of(schedulers)]
+        if optimizers != [id(each.optimizer) for each in self.live.optimizers]:
+            return False
+        live = [each.keys_by_group() for each in self.live.optimizers]
+        return any(
+            groups != live for groups in [*self.saved.values()][: 1 if self.is_own else None]
+        )
+
+    def regrouped(self, name: str, read: Callable[[int], Any]) -> Any | None:
+        """From what each rank saved. None if that has nothing for one of the groups."""
+        sources: dict[str, tuple[Any, int]] = {}  # by parameter: a state, and its group there
+        for rank, optimizers in self.saved.items():
+            if len(states := states_in(read(rank), len(optimizers))) != len(optimizers):
+                return None
+            for state, groups in zip(states, optimizers, strict=True):
+                for index, keys in enumerate(groups):
+                    sources |= {key: (state, index) for key in keys if key not in sources}
+        found = [
+            [next((sources[key] for key in keys if key in sources), None) for keys in groups]
+            for groups in (each.keys_by_group() for each in self.live.optimizers)
+        ]
+        if not all(each and all(each) for each in found):
+            return None
+        return as_one([_join(name, *zip(*filter(None, each), strict=True)) for each in found])
+
+
+def _join(name: str, values: Sequence[Any], groups: Sequence[int], key: object = None) -> Any:
+    """Group `n` was group `groups[n]` of the scheduler that had `values[n]`."""
+    first = values[0]
+    if key in _PER_GROUP and type(first) is list:
+        return [value[group] for value, group in zip(values, groups, strict=True)]
+    if type(first) is dict and all(value.keys() == first.keys() for value in values):
+        return {each: _join(name, [v[each] for v in values], groups, each) for each in first}
+    if key == "_schedulers" and len(set(map(len, values))) == 1:  # those of a SequentialLR
+        return [_join(name, inner, groups) for inner in zip(*values, strict=True)]
+    if not are_equal(values, name):
+        raise CheckpointError(
+            f"state[{name!r}] joins schedulers that differed in {key or 'kind'}. Split the "
+            f"optimizers as they were saved, or pass skip={[name]}."
+        )
+    return first
 
 
 def match_optimizers(

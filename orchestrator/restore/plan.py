@@ -15,10 +15,9 @@ from orchestrator.formats.ours.manifest import Uptime
 from orchestrator.formats.ours.run import MOST_REREADS, PRUNED_TOO_FAST, Attempt
 from orchestrator.restore.choosing import Choice, RestoreRequest, choose
 from orchestrator.restore.loading import apply, load
-from orchestrator.restore.match import Match, Restored
+from orchestrator.restore.match import Match, Restored, arrive, transfer
 from orchestrator.restore.matching import match
 from orchestrator.restore.mismatches import check_leftovers, check_match
-from orchestrator.restore.targets import arrive, transfer
 from orchestrator.run.writer import RunWriter
 from orchestrator.state.training_state import TrainingState
 from orchestrator.storage import Location

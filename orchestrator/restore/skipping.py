@@ -7,10 +7,9 @@ from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler
 
-from orchestrator.restore.buffers import BUFFERS
-from orchestrator.restore.match import Match
-from orchestrator.restore.targets import Targets
-from orchestrator.state.listed import as_one, items_of, states_in
+from orchestrator.restore.match import Match, Targets
+from orchestrator.restore.models import BUFFERS
+from orchestrator.state.extras import as_one, items_of, states_in
 from orchestrator.state.optimizer import Document, portable
 from orchestrator.state.optimizer_set import OptimizerSet
 

@@ -13,7 +13,7 @@ from orchestrator.errors import CheckpointError
 from orchestrator.libraries.model_files import OtherStages
 from orchestrator.save.assignment import Assignment
 from orchestrator.save.capture import Capture
-from orchestrator.state.duplicates import joined
+from orchestrator.state.replicas import joined
 from orchestrator.tensors.devices import to_host, torch_dtype
 from orchestrator.tensors.info import TensorInfo
 from orchestrator.tensors.live import Pieces

@@ -17,11 +17,10 @@ from orchestrator.save.holders import PieceId, digests_of
 from orchestrator.save.planning import Capacity, LocalPlan
 from orchestrator.save.workspace import Workspace
 from orchestrator.state import codec, loaders
-from orchestrator.state.dicts import LiveDict
-from orchestrator.state.duplicates import joined
-from orchestrator.state.extras import MainRankState, belongs_to_rank, label_of, naming
+from orchestrator.state.extras import LiveDict, MainRankState, belongs_to_rank, label_of, naming
 from orchestrator.state.module import ModuleState
 from orchestrator.state.optimizer_set import OptimizerSet
+from orchestrator.state.replicas import joined
 from orchestrator.state.training_state import Models
 from orchestrator.tensors.devices import check_holds_values, fingerprint
 from orchestrator.tensors.info import MOMENT

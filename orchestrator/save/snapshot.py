@@ -24,6 +24,7 @@ from orchestrator.save.files import Packed, ShardFile, SmallFile, state_shard
 from orchestrator.save.holders import PieceId
 from orchestrator.save.reports import Paused, Scanned, StoredFiles, Written
 from orchestrator.state import codec
+from orchestrator.state.accumulation import GRADIENTS
 from orchestrator.state.divergence import (
     UNTRAINED_ROLES,
     USERS_DOCUMENTS,
@@ -31,7 +32,6 @@ from orchestrator.state.divergence import (
     find_non_finite,
     numbers_in,
 )
-from orchestrator.state.gradients import GRADIENTS
 from orchestrator.tensors.devices import HostBuffer
 from orchestrator.tensors.info import TensorInfo
 from orchestrator.tensors.shares import Omitted

@@ -12,9 +12,9 @@ from orchestrator.run.opening import ExpertSamples, Introduction
 from orchestrator.save.assignment import EXPORT, SAVE, SNAPSHOT, PlanCache
 from orchestrator.save.buffer import BufferPool
 from orchestrator.save.overlap import StepGuard
-from orchestrator.state.experts import sample_experts
 from orchestrator.state.frozen import FrozenWeights
 from orchestrator.state.module import ModuleState
+from orchestrator.state.replicas import sample_experts
 from orchestrator.state.training_state import TrainingState, devices_of
 from orchestrator.util.units import parse_size
 

@@ -7,7 +7,7 @@ import base64
 import json
 import math
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from enum import Enum, Flag
 from functools import cache
@@ -21,7 +21,6 @@ from torch import Tensor, nn
 from orchestrator.errors import CheckpointError
 from orchestrator.formats import limits
 from orchestrator.formats.ours.shard import checksum
-from orchestrator.state import classes
 from orchestrator.tensors.devices import (
     check_holds_values,
     dtype_name,
@@ -41,6 +40,29 @@ _COLLECTIONS: dict[str, Any] = {
 _FROM_TEXT: dict[str, Any] = {"path": Path, "pure_path": PurePosixPath, "device": torch.device}
 _TAGS = {kind: tag for tag, kind in (_MAPPINGS | _COLLECTIONS | _FROM_TEXT).items()}
 _TAGS[PosixPath] = "path"
+
+_FACTORIES: dict[str | None, Any] = {None: None} | {
+    kind.__name__: kind
+    for kind in (bool, int, float, str, list, tuple, set, dict, Counter, OrderedDict, deque)
+}
+
+# For each base, most special first: how to get the plain value out of an instance.
+_BASES: dict[type, Callable[[Any], Any]] = {
+    OrderedDict: lambda value: OrderedDict(OrderedDict.items(value)),
+    defaultdict: lambda value: defaultdict(value.default_factory, dict.items(value)),
+    dict: lambda value: dict(dict.items(value)),
+    list: list.copy,
+    deque: lambda value: deque(value, value.maxlen),
+    set: set,
+    frozenset: frozenset,
+    tuple: lambda value: tuple(tuple.__iter__(value)),
+    str: str.__str__,
+    bytes: lambda value: bytes(memoryview(value)),
+    int: int.__int__,
+    float: float.__float__,
+    np.ndarray: lambda value: np.ndarray.view(value, np.ndarray),
+    Tensor: lambda value: Tensor.as_subclass(value, Tensor).detach(),
+}
 
 
 @dataclass(frozen=True)
@@ -97,7 +119,7 @@ class _Encoder:
         match value:
             case Enum():
                 member = value.value if isinstance(value, Flag) else value.name
-                return {"enum": [*classes.name_of(kind), member]}
+                return {"enum": [*class_name(kind), member]}
             case Tensor():
                 check_holds_values(path, value)
                 if kind in (Tensor, nn.Parameter):
@@ -123,21 +145,21 @@ class _Encoder:
                 return items(value)
             case deque() if kind is deque:
                 return {"deque": [items(value), value.maxlen]}
-            case defaultdict() if not classes.is_factory(value.default_factory):
+            case defaultdict() if not _is_factory(value.default_factory):
                 raise _refusal(path, f"defaultdict of {value.default_factory!r}", dict)
             case defaultdict() if kind is defaultdict:
                 factory = value.default_factory
                 return {"defaultdict": [factory and factory.__name__, *pairs(value)]}
             case tuple() if hasattr(kind, "_fields") and not getattr(value, "__dict__", None):
-                return {"namedtuple": [*classes.name_of(kind), items(value)]}
-        plain = classes.plain_value(value)
+                return {"namedtuple": [*class_name(kind), items(value)]}
+        plain = _plain_value(value)
         try:
-            attributes = classes.attributes_of(value, plain, self._packages)
+            attributes = _attributes_of(value, plain, self._packages)
         except TypeError:
             raise _refusal(
                 path, kind.__qualname__, None if plain is None else type(plain)
             ) from None
-        return {"instance": [*classes.name_of(kind), one(plain), one(attributes)]}
+        return {"instance": [*class_name(kind), one(plain), one(attributes)]}
 
     def _tensor(self, tensor: Tensor, path: str) -> Any:
         try:
@@ -177,7 +199,7 @@ def decode(
 ) -> Any:
     """Tensors that were on a GPU go to `gpu`."""
     # It searches all classes, and a history may name one many times.
-    find: Callable[..., Any] = cache(classes.find)
+    find: Callable[..., Any] = cache(find_class)
 
     def rebuild(node: dict[str, Any]) -> Any:
         ((tag, body),) = node.items()
@@ -221,13 +243,13 @@ def decode(
             case "deque":
                 return deque(*body)
             case "defaultdict":
-                return defaultdict(classes.FACTORIES[body[0]], zip(*body[1:], strict=True))
+                return defaultdict(_FACTORIES[body[0]], zip(*body[1:], strict=True))
             case "namedtuple":
                 return tuple.__new__(find(tuple, *body[:2]), body[2])
             case "instance":
                 module, name, plain, attributes = body
                 kind = find(object if plain is None else type(plain), module, name)
-                return classes.put_together(kind, plain, attributes, packages)
+                return _put_together(kind, plain, attributes, packages)
         raise ValueError(f"unknown tag {tag!r}")
 
     return json.loads(document, object_hook=rebuild)
@@ -237,3 +259,84 @@ def _member(kind: type[Enum], name: str) -> Enum:
     if name not in kind.__members__:
         raise CheckpointError(f"the saved state holds {kind.__name__}.{name}, which is gone")
     return kind[name]
+
+
+def class_name(kind: type) -> tuple[str, str]:
+    return kind.__module__, kind.__qualname__
+
+
+def _is_factory(factory: object) -> bool:
+    return any(factory is known for known in _FACTORIES.values())
+
+
+def find_class(base: type, module: str, name: str) -> Any:
+    named = [kind for kind in (base, *_descendants(base)) if kind.__qualname__ == name]
+    if not named:
+        raise CheckpointError(f"the saved state needs {module}.{name}; import it before restore()")
+    # A script's classes move between modules when it is imported instead of run.
+    return ([kind for kind in named if kind.__module__ == module] or named)[-1]
+
+
+def _plain_value(value: Any) -> Any:
+    """As its built-in base, or None if it has none."""
+    return next((plain(value) for base, plain in _BASES.items() if isinstance(value, base)), None)
+
+
+def _attributes_of(value: Any, plain: Any, packages: Collection[str]) -> dict[str, Any] | None:
+    """None if they are its items. Raises TypeError if it could not be put together."""
+    kind = type(value)
+    if not _can_make(kind, object if plain is None else type(plain), packages):
+        raise TypeError
+    _make(kind, plain)  # which fails for a class written in C
+    attributes = vars(value) if kind.__dictoffset__ else {}
+    return None if attributes is value else dict(attributes)
+
+
+def _put_together(kind: type, plain: Any, attributes: Any, packages: Collection[str]) -> Any:
+    base = object if plain is None else type(plain)
+    if not (base is object or base in _BASES) or not _can_make(kind, base, packages):
+        name = ".".join(class_name(kind))
+        raise CheckpointError(f"the saved state holds a {name}, which is not plain data")
+    value = _make(kind, plain)
+    if attributes is None:
+        object.__setattr__(value, "__dict__", value)
+    elif attributes:
+        vars(value).update(attributes)
+    return value
+
+
+def _can_make(kind: type, base: type, packages: Collection[str]) -> bool:
+    own = [each for each in kind.__mro__ if each not in base.__mro__]
+    if any(vars(each).get("__slots__") or "__del__" in vars(each) for each in own):
+        return False
+    return base is not object or (
+        kind.__module__.partition(".")[0] in packages and bool(kind.__dictoffset__)
+    )
+
+
+def _make(kind: Any, plain: Any) -> Any:
+    base: Any = type(plain)
+    if plain is None:
+        return object.__new__(kind)
+    if base is Tensor:
+        return plain.as_subclass(kind)
+    if base is np.ndarray:
+        return plain.view(kind)
+    if base in (frozenset, tuple, str, bytes, int, float):
+        return base.__new__(kind, plain)
+    value = base.__new__(kind)
+    if isinstance(plain, dict):
+        if isinstance(plain, defaultdict):
+            defaultdict.__init__(value, plain.default_factory)
+        for key, item in plain.items():
+            base.__setitem__(value, key, item)
+    else:
+        base.__init__(value, plain, *([plain.maxlen] if base is deque else []))
+    return value
+
+
+def _descendants(base: type) -> Iterator[type]:
+    children: list[type] = type.__subclasses__(base)
+    for kind in children:
+        yield kind
+        yield from _descendants(kind)

@@ -1,20 +1,30 @@
 """What may stand in `state=`, besides modules and optimizers."""
 
 import random
-from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager
+import weakref
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from copy import deepcopy
 from dataclasses import dataclass
-from typing import Any, Protocol, cast, runtime_checkable
+from importlib import import_module
+from inspect import isbuiltin
+from typing import Any, NamedTuple, Protocol, cast, runtime_checkable
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.utils.data import DataLoader, Sampler
 
 from orchestrator.errors import CheckpointError, describe
-from orchestrator.state.dicts import LiveDict
-from orchestrator.state.listed import Listed, items_of
+from orchestrator.state import codec
 from orchestrator.state.loaders import Placed
-from orchestrator.state.rng import RandomState
+
+_UNEQUAL = "__list__"
+
+Path = tuple[Any, ...]  # keys, from the outermost dict on
+
+_MUTABLE = (Tensor, np.ndarray, dict, list, set, deque)
 
 
 @runtime_checkable
@@ -99,3 +109,171 @@ def naming(call: str, advice: str = "") -> Iterator[None]:
         yield
     except Exception as error:
         raise CheckpointError(f"{call} failed: {describe(error)}{advice}") from error
+
+
+class RandomState:
+    def __init__(self, on_xla: bool) -> None:
+        # Merely asking torch_xla would start its runtime, and claim the chips.
+        self._xla = import_module("torch_xla.core.xla_model") if on_xla else None
+
+    def state_dict(self) -> dict[str, Any]:
+        version, words, gauss = random.getstate()
+        state = {
+            "python": (version, np.array(words, np.uint32), gauss),
+            "numpy": np.random.get_state(legacy=False),
+            "torch": torch.get_rng_state(),
+        }
+        if torch.cuda.is_initialized():
+            state["cuda"] = torch.cuda.get_rng_state()
+        if self._xla:
+            state["xla"] = self._xla.get_rng_state()
+        return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        version, words, gauss = state["python"]
+        random.setstate((version, tuple(words.tolist()), gauss))
+        np.random.set_state(state["numpy"])
+        torch.set_rng_state(state["torch"])
+        if "cuda" in state and torch.cuda.is_initialized():
+            torch.cuda.set_rng_state(state["cuda"])
+        if "xla" in state and self._xla:
+            self._xla.set_rng_state(state["xla"])
+
+    def branch(self, step: int) -> None:
+        """Seed each generator from its own state and the step, where no saved state is this rank's.
+
+        Left alone, it would replay the run's first steps. Ranks that the script has seeded alike,
+        as for tensor parallelism, stay alike, and the others stay apart.
+        """
+        seeders: dict[str, Any] = {
+            "python": random.seed,
+            "numpy": lambda seed: np.random.seed(divmod(seed, 1 << 32)),
+            "torch": torch.default_generator.manual_seed,
+            "cuda": torch.cuda.manual_seed,
+            "xla": self._xla and self._xla.set_rng_state,
+        }
+        for name, state in self.state_dict().items():
+            seeders[name](int(codec.encode((state, step), name).digest()[:15], 16))
+
+
+@dataclass
+class Listed:
+    """Items that agree are stored as one, so they resume in a list of any length, or alone."""
+
+    name: str
+    items: list[Any]
+
+    def order_like(self, optimizers: Sequence[Any]) -> None:
+        """So that a scheduler's place in a checkpoint tells whose it was."""
+        places = {id(optimizer): place for place, optimizer in enumerate(optimizers)}
+        self.items.sort(key=lambda item: places.get(id(getattr(item, "optimizer", None)), 0))
+
+    def state_dict(self) -> Any:
+        states = [item.state_dict() for item in self.items]
+        return states[0] if are_equal(states, self.name) else as_one(states)
+
+    def load_state_dict(self, state: Any) -> None:
+        for item, own in zip(self.items, states_in(state, len(self.items)), strict=True):
+            item.load_state_dict(deepcopy(own))
+
+
+def items_of(value: Any) -> list[Any]:
+    return value.items if isinstance(value, Listed) else [value]
+
+
+def as_one(states: list[Any]) -> Any:
+    return {_UNEQUAL: states} if len(states) > 1 else states[0]
+
+
+def states_in(state: Any, count: int) -> list[Any]:
+    """As many as were saved or, if those agreed, `count` of them."""
+    is_list = type(state) is dict and state.keys() == {_UNEQUAL}
+    return state[_UNEQUAL] if is_list else [state] * count
+
+
+def are_equal(states: Sequence[Any], name: str) -> bool:
+    return len({codec.encode(state, f"state[{name!r}]").digest() for state in states}) == 1
+
+
+class Refill(NamedTuple):
+    state: dict[Any, Any]
+    in_place: Collection[Path]
+
+
+class LiveDict:
+    def __init__(self, value: dict[Any, Any]) -> None:
+        self.value = value
+        self._first: dict[Path, Any] = {}
+
+    def note_new_values(self) -> "LiveDict":
+        for path, each in _mutable_values(self.value):
+            self._first.setdefault(path, _identity(each))
+        return self
+
+    def never_replaced(self) -> list[Path]:
+        return [path for path, _ in _mutable_values(self.value, (), self._first)]
+
+    def state_dict(self) -> dict[Any, Any]:
+        return dict(self.value)
+
+    @torch.no_grad()
+    def load_state_dict(self, saved: dict[Any, Any] | Refill) -> None:
+        state, in_place = saved if isinstance(saved, Refill) else (saved, ())
+        merged = _merged(self.value, state, (), set(in_place))
+        self.value.clear()
+        self.value.update(merged)
+
+
+def _mutable_values(
+    table: dict[Any, Any], path: Path = (), first: dict[Path, Any] | None = None
+) -> Iterator[tuple[Path, Any]]:
+    """Given `first`, only those that are still the same objects."""
+    for key, value in table.items() if len(path) < 8 else ():  # a dict may contain itself
+        if isinstance(value, _MUTABLE) and isinstance(key, str | int):
+            at = (*path, key)
+            if first is None or _is_same(first.get(at), value):
+                yield at, value
+                yield from _mutable_values(value, at, first) if isinstance(value, dict) else ()
+
+
+def _identity(value: Any) -> Any:
+    """It keeps nothing alive. If a list's id is reused, nobody held the first list either."""
+    with suppress(TypeError):
+        return weakref.ref(value)
+    return id(value)
+
+
+def _is_same(identity: Any, value: Any) -> bool:
+    return identity() is value if callable(identity) else bool(identity == id(value))
+
+
+def _merged(live: Any, saved: Any, path: Path, in_place: set[Path]) -> Any:
+    """What is to stand in the place of `live`: itself, filled, or else `saved`."""
+    is_kept = path in in_place and type(live) is type(saved)
+    if isinstance(live, Tensor | np.ndarray):
+        fits = getattr(saved, "shape", None) == live.shape
+        # An optimizer holds on to a parameter.
+        is_parameter = isinstance(live, Tensor) and live.requires_grad and live.is_leaf
+        if fits and is_parameter:
+            return cast(Tensor, live).copy_(saved)
+        if fits and is_kept and live.dtype == saved.dtype:
+            with suppress(ValueError, RuntimeError):  # it is read-only or expanded
+                live[...] = saved
+                return live
+        return saved
+    if isinstance(live, dict) and isinstance(saved, dict):
+        for key in saved.keys() & live.keys():
+            saved[key] = _merged(live[key], saved[key], (*path, key), in_place)
+    elif type(saved) in (list, tuple) and type(live) is type(saved) and len(live) == len(saved):
+        saved = type(saved)(_merged(*pair, (), set()) for pair in zip(live, saved, strict=True))
+    if not is_kept or not isbuiltin(live.clear):  # a frozen container overrides that
+        return saved
+    live.clear()
+    if isinstance(live, dict):
+        for key, value in saved.items():
+            live[key] = value
+    else:
+        (live.update if isinstance(live, set) else live.extend)(saved)
+    if hasattr(live, "__dict__") and vars(live) is not live:
+        vars(live).update(vars(saved))
+    return live

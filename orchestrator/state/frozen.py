@@ -5,7 +5,7 @@ The script builds those again before it restores. One that has changed, as in an
 
 from collections.abc import Iterator
 
-from orchestrator.state.duplicates import joined
+from orchestrator.state.replicas import joined
 from orchestrator.state.training_state import TrainingState
 from orchestrator.tensors.devices import boxed, fingerprint, raw_array, to_host
 from orchestrator.tensors.info import FROZEN

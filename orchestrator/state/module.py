@@ -26,9 +26,9 @@ from orchestrator.libraries.owners import has_adapters
 from orchestrator.libraries.rules import has_own_rules
 from orchestrator.libraries.wrappers import is_dtensor, unwrap, walk
 from orchestrator.state import codec, subclasses
-from orchestrator.state.listed import are_equal
-from orchestrator.state.unsaved_buffers import are_close
-from orchestrator.state.weight_parts import stored_parts
+from orchestrator.state.buffers import are_close
+from orchestrator.state.extras import are_equal
+from orchestrator.state.subclasses import stored_parts
 from orchestrator.tensors.devices import dtype_name, placeholder, to_host, torch_dtype
 from orchestrator.tensors.info import BUFFER, FROZEN, TensorInfo
 from orchestrator.tensors.live import LiveTensor, Pieces

@@ -13,7 +13,6 @@ from orchestrator.engines.plain import Weight
 from orchestrator.errors import format_names
 from orchestrator.libraries.optimizers import inner_optimizer, quantizes_state
 from orchestrator.state import slots
-from orchestrator.state.holder import Holder, local_of
 from orchestrator.state.optimizer_dict import (
     Groups,
     Parts,
@@ -21,6 +20,8 @@ from orchestrator.state.optimizer_dict import (
     load_parts,
     packages_of,
 )
+from orchestrator.state.slots import Holder
+from orchestrator.state.subclasses import local_of
 from orchestrator.tensors.devices import dtype_name, load, torch_dtype
 from orchestrator.tensors.info import MOMENT, NUMBER, STATISTIC, TensorInfo
 from orchestrator.tensors.live import LiveTensor, Pieces

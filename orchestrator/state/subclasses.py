@@ -5,14 +5,21 @@ kind must say here how its parts lie.
 """
 
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from orchestrator.engines.plain import Holding, Weight, cut_whole
 from orchestrator.errors import CheckpointError
-from orchestrator.state import classes
+from orchestrator.formats.ours.shard import checksum
+from orchestrator.libraries.wrappers import is_dtensor
+from orchestrator.state import codec
+from orchestrator.tensors.devices import dtype_name
+from orchestrator.tensors.info import PART
+from orchestrator.tensors.regions import Box
 
 KIND = "__kind__"  # among the parts, what `join` needs besides them
 
@@ -41,7 +48,7 @@ def is_composite(value: object) -> bool:
 def split(tensor: Any) -> dict[str, Any]:
     names, context = tensor.__tensor_flatten__()
     parts = {name: getattr(tensor, name) for name in names}
-    return parts | {KIND: (*classes.name_of(type(tensor)), context)}
+    return parts | {KIND: (*codec.class_name(type(tensor)), context)}
 
 
 def leaves(tensor: Tensor, prefix: str = "") -> dict[str, Tensor]:
@@ -65,7 +72,7 @@ def forget_caches(tensor: Any) -> None:
 
 
 def _caches_of(tensor: Tensor) -> tuple[str, ...]:
-    layout = arrangement_of(classes.name_of(type(tensor)))
+    layout = arrangement_of(codec.class_name(type(tensor)))
     return layout.caches if layout else ()
 
 
@@ -76,10 +83,45 @@ def arrangement_of(kind: Any) -> Arrangement | None:
 def join(parts: dict[str, Any], shape: torch.Size, packages: Collection[str]) -> Tensor:
     """Only a class of those packages is ever called."""
     module, name, context = parts[KIND]
-    kind = classes.find(Tensor, module, name)
+    kind = codec.find_class(Tensor, module, name)
     if kind.__module__.partition(".")[0] not in packages:
         raise CheckpointError(f"the saved state holds a {module}.{name}, which is not plain data")
     inner = {name: part for name, part in parts.items() if name != KIND}
     strides = torch.empty(shape, device="meta").stride()
     tensor: Tensor = kind.__tensor_unflatten__(inner, context, shape, strides)
     return tensor
+
+
+def stored_parts(weight: Weight) -> list[Weight]:
+    if not (weight.pieces and is_composite(weight.pieces[0][1])):
+        return [weight]
+    info, local = weight.info, local_of(weight.member)
+    inner = leaves(local)
+    if [(each.shape, each.dtype) for each in inner.values()] == [(local.shape, local.dtype)]:
+        # A mere wrapper, as for training in float8. It is stored as the plain weight would be.
+        pieces = [(at, leaf) for at, view in weight.pieces for leaf in leaves(view).values()]
+        return [replace(weight, pieces=pieces)]
+    # Nothing says how the parts of a shard lie in those of the whole, and a load cannot set a scale
+    # that is a Python number. Either goes into the name, so that only the same finds it.
+    regions, numbers = [region for region, _ in weight.pieces], numbers_in(local)
+    is_portable = regions == [Box.whole(info.shape)] and not numbers
+    layout = "" if is_portable else layout_name(regions, numbers) + PART
+    parts = []
+    for path, tensor in inner.items():
+        suffix, dtype, shape = PART + layout + path, dtype_name(tensor.dtype), tuple(tensor.shape)
+        aliases = tuple(alias + suffix for alias in info.aliases)
+        own = info._replace(
+            key=info.key + suffix, dtype=dtype, shape=shape, live_dtype=dtype, aliases=aliases
+        )
+        holding = Holding(shape, tensor, cut_whole, tensor.dtype)
+        parts.append(Weight(own, cut_whole(tensor), holding, tensor, weight.is_placed))
+    return parts
+
+
+def layout_name(*facts: object) -> str:
+    return f"layout-{checksum(repr(facts).encode())[:12]}"
+
+
+def local_of(tensor: Any) -> Tensor:
+    local: Tensor = tensor._local_tensor if is_dtensor(tensor) else tensor
+    return local

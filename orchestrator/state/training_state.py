@@ -15,18 +15,14 @@ from orchestrator.engines.plain import Engine, ModelParts, Weight
 from orchestrator.errors import CheckpointError, describe, format_names
 from orchestrator.libraries.rules import has_hooks
 from orchestrator.libraries.wrappers import is_a, unwrap
-from orchestrator.state.accumulation import Accumulation
+from orchestrator.state.accumulation import GRADIENTS, Accumulation, PendingGradients
+from orchestrator.state.buffers import OwnBuffers, UnsavedBuffers
 from orchestrator.state.divergence import Baseline
-from orchestrator.state.extras import Stateful, as_stateful
-from orchestrator.state.gradients import GRADIENTS, PendingGradients
-from orchestrator.state.listed import Listed
+from orchestrator.state.extras import Listed, RandomState, Stateful, as_stateful
 from orchestrator.state.module import ModuleState
 from orchestrator.state.optimizer import OptimizerState
 from orchestrator.state.optimizer_dict import Parts, is_optimizer, read_parts
 from orchestrator.state.optimizer_set import OptimizerSet
-from orchestrator.state.own_buffers import OwnBuffers
-from orchestrator.state.rng import RandomState
-from orchestrator.state.unsaved_buffers import UnsavedBuffers
 from orchestrator.tensors.info import TRAINABLE
 
 RNG = "rng"

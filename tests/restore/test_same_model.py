@@ -10,7 +10,6 @@ from torch import nn
 from training import transformer
 
 from orchestrator import Checkpointer, CheckpointError, CheckpointWarning
-from orchestrator.state import unsaved_buffers
 
 pytestmark = pytest.mark.filterwarnings("error::orchestrator.CheckpointWarning")
 TOKENS = torch.arange(3, 9)[None]
@@ -97,7 +96,7 @@ def test_a_transformers_buffers_follow_its_live_config(run):
 
 
 def test_a_buffer_too_large_to_store_must_have_been_computed(run, monkeypatch):
-    monkeypatch.setattr(unsaved_buffers, "BUDGET", 0)
+    monkeypatch.setattr("orchestrator.state.buffers._BUDGET", 0)
     restore(run, save(run, Rotary()))
     with pytest.raises(CheckpointError, match="compute it before restore"):
         restore(run, emptied(Rotary))

@@ -14,7 +14,7 @@ from orchestrator.formats.foreign.owners import owners_of, twins_of, words_in
 from orchestrator.formats.foreign.positions import Positions, UncertainError, trainable_in
 from orchestrator.formats.foreign.progress import Member, SavedOptimizer
 from orchestrator.formats.source import Source
-from orchestrator.restore.models import ModelMatch
+from orchestrator.restore.match import ModelMatch
 from orchestrator.state.optimizer import OptimizerState
 from orchestrator.tensors.info import TRAINABLE
 from orchestrator.tensors.regions import Shape

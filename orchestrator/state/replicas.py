@@ -1,17 +1,40 @@
-"""Tells experts that nothing has placed in the whole model, and samples them for comparison."""
+"""Tensors that one rank holds under one name: copies on two stages, or boxes of one whole."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import islice
 
 from orchestrator.engines.plain import Weight
+from orchestrator.errors import DECLARE, CheckpointError
 from orchestrator.libraries.wrappers import is_dtensor
 from orchestrator.state.module import ModuleState
 from orchestrator.tensors.devices import fingerprint, flat_parts
 from orchestrator.tensors.info import BUFFER, TRAINABLE
+from orchestrator.tensors.live import LiveTensor
 
 Digests = dict[tuple[str, str], str]
 
 _TENSORS, _BYTES = 8, 4096
+
+
+def joined(tensors: Sequence[LiveTensor]) -> list[LiveTensor]:
+    """One for each key. Copies must be equal."""
+    by_key: dict[str, LiveTensor] = {}
+    for live in tensors:
+        if (first := by_key.setdefault(live.info.key, live)) is not live:
+            by_key[live.info.key] = _join(first, live)
+    return list(by_key.values())
+
+
+def _join(first: LiveTensor, second: LiveTensor) -> LiveTensor:
+    info, pieces = first.info, dict(first.pieces)
+    is_same = (info.shape, info.dtype) == (second.info.shape, second.info.dtype)
+    for region, view in second.pieces:
+        held = pieces.setdefault(region, view)
+        if held is not view:
+            is_same = is_same and fingerprint(held) == fingerprint(view)
+    if not is_same:
+        raise CheckpointError(f"this rank has two different tensors called {info.key!r}. {DECLARE}")
+    return LiveTensor(info, list(pieces.items()))
 
 
 def sample_experts(models: Iterable[ModuleState], rank: int) -> tuple[Digests, Digests]:

@@ -5,7 +5,7 @@ therefore records them beside the state dict.
 """
 
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,10 +13,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from orchestrator.engines.plain import Weight
 from orchestrator.state import codec
 from orchestrator.tensors.devices import to_host
+from orchestrator.tensors.info import BUFFER
 
-BUDGET = 32 << 20  # bytes, for a model's values. Every rank stores them, in every save.
+_BUDGET = 32 << 20  # bytes, for a model's values. Every rank stores them, in every save.
 _SAMPLE_SIZE = 16
 _TOLERANCE = 0.02  # another engine may hold them in bfloat16
 _MOST_SETTINGS = 256  # a larger dict is data
@@ -69,7 +71,7 @@ class UnsavedBuffers:
 
     def encode(self, modules: Modules) -> Iterator[tuple[str, codec.Encoded]]:
         """Each as the fields of a `SavedBuffer`. The smallest come first in the budget."""
-        room = BUDGET
+        room = _BUDGET
         for name, module, buffer in sorted(unsaved(modules), key=lambda each: each[2].nbytes):
             seen, room = self._see(name, buffer), room - buffer.nbytes
             if not (encoded := seen.encoded):
@@ -132,3 +134,39 @@ def are_close(values: Tensor, live: Tensor) -> bool:
 def _readable(tensor: Tensor) -> Tensor:
     """torch has no operations for a dtype that packs two values into a byte."""
     return tensor.view(torch.uint8) if tensor.dtype is torch.float4_e2m1fn_x2 else tensor
+
+
+class OwnBuffers:
+    """Of one model, from one save to the next."""
+
+    def __init__(self) -> None:
+        self._unchanged: dict[str, tuple[weakref.ref[Tensor], str]] = {}
+
+    def look(self, weights: Iterable[Weight], changed: Collection[str] = ()) -> None:
+        """Take them as they are now for the model's first values, but for the `changed` ones."""
+        buffers = (each for each in whole_buffers(weights) if each[0] not in changed)
+        self._unchanged = {name: (weakref.ref(each), _sign(each)) for name, each in buffers}
+
+    def changed(self, weights: Iterable[Weight]) -> dict[str, Tensor]:
+        """The smallest come first in the budget."""
+        found, room = {}, _BUDGET
+        for name, buffer in sorted(whole_buffers(weights), key=lambda each: each[1].nbytes):
+            first = self._unchanged.get(name)
+            if not first or first[0]() is not buffer or first[1] != _sign(buffer):
+                self._unchanged.pop(name, None)
+                if (room := room - buffer.nbytes) >= 0:
+                    found[name] = buffer
+        return found
+
+
+def whole_buffers(weights: Iterable[Weight]) -> Iterator[tuple[str, Tensor]]:
+    for weight in weights:
+        if weight.info.role == BUFFER and type(buffer := weight.member) is Tensor:
+            is_dense = buffer.layout is torch.strided and buffer.numel()
+            if is_dense and weight.is_live and buffer.device.type not in ("meta", "xla"):
+                yield weight.info.name, buffer
+
+
+def _sign(buffer: Tensor) -> str:
+    """Batch norm's kernel moves no version, and a sample may miss a write to a queue."""
+    return repr((0 if buffer.is_inference() else buffer._version, sample_of(buffer)))

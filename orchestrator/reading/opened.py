@@ -14,7 +14,7 @@ from orchestrator.formats.foreign.progress import SavedOptimizer
 from orchestrator.formats.ours.checkpoint import Checkpoint
 from orchestrator.formats.ours.manifest import MANIFEST
 from orchestrator.reading import optimizers
-from orchestrator.restore.stored import StoredDocuments
+from orchestrator.restore.upgrade import open_state
 from orchestrator.storage import Location
 from orchestrator.tensors.devices import load
 from orchestrator.tensors.regions import Box
@@ -67,16 +67,14 @@ class Opened:
     @property
     def state_names(self) -> list[str]:
         return (
-            StoredDocuments(self.checkpoint).under("state/")
-            if self.checkpoint
-            else [*self.source.state]
+            open_state(self.checkpoint).under("state/") if self.checkpoint else [*self.source.state]
         )
 
     def state(self, name: str) -> Any:
         """Where it differed by rank, the first one's."""
         with self.verified():
             if self.checkpoint and name in self.state_names:
-                documents = StoredDocuments(self.checkpoint)
+                documents = open_state(self.checkpoint)
                 return documents.read(key := f"state/{name}", [*documents.versions(key), 0][0])
             if len(named := progress.entries_named(self.source, name)) == 1:
                 return loaded(named[0])

@@ -13,8 +13,8 @@ from orchestrator.formats.foreign.progress import Group, Member, SavedOptimizer
 from orchestrator.formats.ours.checkpoint import Checkpoint
 from orchestrator.formats.source import Model, Source
 from orchestrator.libraries.hf_names import CONFIG
-from orchestrator.restore.stored import StoredDocuments
-from orchestrator.state.optimizer import Document
+from orchestrator.restore.upgrade import open_state
+from orchestrator.state.optimizer import NonTensorDict
 from orchestrator.state.optimizer_dict import usual_frame
 from orchestrator.state.optimizer_set import merge, parts_in
 from orchestrator.tensors.info import FROZEN, NUMBER, WEIGHT_ROLES
@@ -23,7 +23,7 @@ from orchestrator.tensors.regions import Box
 
 
 def of_ours(checkpoint: Checkpoint, model: Model) -> list[SavedOptimizer]:
-    documents, by_tensor = StoredDocuments(checkpoint), _first_names(model)
+    documents, by_tensor = open_state(checkpoint), _first_names(model)
     slots: dict[str, dict[Member, dict[str, Any]]] = defaultdict(lambda: defaultdict(dict))
     names = {}
     for info, tensor in checkpoint.entries.values():
@@ -43,7 +43,9 @@ def of_ours(checkpoint: Checkpoint, model: Model) -> list[SavedOptimizer]:
     return [each for each in found if each.members]
 
 
-def _joined(shares: Sequence[Document], slots: Mapping[Member, dict[str, Any]]) -> SavedOptimizer:
+def _joined(
+    shares: Sequence[NonTensorDict], slots: Mapping[Member, dict[str, Any]]
+) -> SavedOptimizer:
     groups: dict[int, Group] = {}
     for number, group in (each for share in shares for each in enumerate(share["groups"])):
         members = groups.setdefault(number, Group([], group["settings"])).members

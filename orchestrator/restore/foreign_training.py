@@ -18,7 +18,7 @@ from orchestrator.restore.match import Match, Targets
 from orchestrator.restore.optimizers import Scheduled, match_optimizers
 from orchestrator.restore.pairing import Pairing, choose, in_numeric_order
 from orchestrator.state.extras import as_one, belongs_to_rank, items_of
-from orchestrator.state.optimizer import Document, OptimizerState, portable
+from orchestrator.state.optimizer import NonTensorDict, OptimizerState, portable
 from orchestrator.state.optimizer_dict import usual_frame
 from orchestrator.state.optimizer_set import OptimizerSet
 from orchestrator.state.training_state import RNG
@@ -47,20 +47,20 @@ def match_training(
     found: Match, rank: RankInfo, targets: Targets, source: Source, step: int | None
 ) -> None:
     """Once the models are matched. `step` is for a source that records none."""
-    scheduled, places = match_foreign_optimizers(found, targets, source)
+    scheduled, places = _match_optimizers(found, targets, source)
     path, recorded = found.restored.path, progress.recorded_step(source)
     if None not in (recorded, step) and step != recorded:
         raise CheckpointError(f"{path} is of step {recorded}, not {step}; name another")
     if step is None and (step := progress.step_of(source)) is None:
         raise CheckpointError(f"{path} does not say which step it is of; pass step=")
     found.restored = replace(found.restored, step=step)
-    match_state(found, targets, source, scheduled, places, rank.world.size)
-    for name in targets.documents:
+    _match_state(found, targets, source, scheduled, places, rank.world.size)
+    for name in targets.statefuls:
         if name.startswith("engine/"):
-            found.documents[name] = _engine_state(source, found.restored.step)
-    if RNG in targets.documents:
-        random = _random_state(found, rank, source, targets.documents[RNG].state_dict())
-        found.documents |= {RNG: random} if random else {}
+            found.states[name] = _engine_state(source, found.restored.step)
+    if RNG in targets.statefuls:
+        random = _random_state(found, rank, source, targets.statefuls[RNG].state_dict())
+        found.states |= {RNG: random} if random else {}
         found.branches_rng = not random
 
 
@@ -80,7 +80,7 @@ def _random_state(found: Match, rank: RankInfo, source: Source, live: dict[str, 
     saved = saved if isinstance(saved, dict) else {"torch": saved} if trees.is_tensor(saved) else {}
     with parsing(f"the random state in {source.folder}"):
         own = {
-            ours: loaded(RNG, saved[n])
+            ours: _read_values(RNG, saved[n])
             for ours, names in _GENERATORS.items()
             for n in names
             if n in saved
@@ -88,20 +88,16 @@ def _random_state(found: Match, rank: RankInfo, source: Source, live: dict[str, 
         if "python" in own:
             version, words, gauss = own["python"]
             own["python"] = (version, np.array(words, np.uint32), gauss)
-        if isinstance(own.get("cuda"), list | tuple):  # one for each GPU of the node
-            own["cuda"] = (
-                own["cuda"][torch.cuda.current_device() % len(own["cuda"])]
-                if "cuda" in live
-                else None
-            )
+        if "cuda" in live and isinstance(own.get("cuda"), list | tuple):  # one for each GPU
+            own["cuda"] = own["cuda"][torch.cuda.current_device() % len(own["cuda"])]
     return live | {name: value for name, value in own.items() if name in live}
 
 
-def match_foreign_optimizers(
+def _match_optimizers(
     found: Match, targets: Targets, source: Source
 ) -> tuple[list[Scheduled], dict[int, int]]:
     """Also returns the place in the source of each live optimizer, by its `id`."""
-    sets = {n: each for n, each in targets.documents.items() if isinstance(each, OptimizerSet)}
+    sets = {n: each for n, each in targets.statefuls.items() if isinstance(each, OptimizerSet)}
     live = [optimizer for each in sets.values() for optimizer in each.optimizers]
     saved = {name: each for name, each in progress.optimizers_in(source).items() if each.groups}
     if live and not saved:
@@ -125,8 +121,8 @@ def match_foreign_optimizers(
         for model in found.models
         for weight, stored in model.weights
     }
-    documents = {
-        id(optimizer): _document(optimizer, own, entries)
+    converted = {
+        id(optimizer): _convert_optimizer(optimizer, own, entries)
         for optimizer, (_, own) in zip(live, pairs, strict=True)
     }
     for model in found.models:
@@ -134,7 +130,7 @@ def match_foreign_optimizers(
     found.entries = {k: (info._replace(dtype=t.dtype), t) for k, (info, t) in entries.items()}
     scheduled = [
         match_optimizers(
-            found, name, each, {0: {"parts": [documents[id(o)] for o in each.optimizers]}}, True
+            found, name, each, {0: {"parts": [converted[id(o)] for o in each.optimizers]}}, True
         )
         for name, each in sets.items()
     ]
@@ -144,9 +140,9 @@ def match_foreign_optimizers(
     }
 
 
-def _document(
+def _convert_optimizer(
     live: OptimizerState, saved: SavedOptimizer, entries: dict[str, tuple[TensorInfo, Readable]]
-) -> Document:
+) -> NonTensorDict:
     """As `OptimizerState.state_dict`. Its tensors go into `entries`, as do any masters."""
     objects: dict[str, dict[str, Any]] = {}
     for info in (weight.info for weight in live.weights):
@@ -155,7 +151,7 @@ def _document(
             if type(value) in (bool, int, float):
                 role, value = NUMBER, from_array(np.array(value))
             elif not trees.is_tensor(value):
-                objects.setdefault(info.key, {})[slot] = loaded(key, value)
+                objects.setdefault(info.key, {})[slot] = _read_values(key, value)
                 continue
             elif slot != "step" and value.shape == info.shape:
                 role = MOMENT
@@ -164,7 +160,7 @@ def _document(
             else:
                 entries[key] = (TensorInfo(key, role, value.dtype, value.shape, value.dtype), value)
     groups = [
-        {"parameters": group.members, "settings": loaded(live.name, portable(group.settings))}
+        {"parameters": group.members, "settings": _read_values(live.name, portable(group.settings))}
         for group in saved.groups
     ]
     # An optimizer that was given frozen weights too has not trained them either.
@@ -174,7 +170,7 @@ def _document(
         home = next((g for g in groups if not keys.isdisjoint(g["parameters"])), groups[0])
         frozen = (w.info.key for w in weights if w.info.role == FROZEN)
         home["parameters"] = [*home["parameters"], *(key for key in frozen if key not in listed)]
-    shared, extras = loaded(live.name, (saved.shared_state, saved.extras))
+    shared, extras = _read_values(live.name, (saved.shared_state, saved.extras))
     frame = usual_frame(shared) | extras
     return {"family": _family(live, saved), "groups": groups, "objects": objects, "frame": frame}
 
@@ -195,7 +191,7 @@ def _family(live: OptimizerState, saved: SavedOptimizer) -> str:
     return "Adam" if is_adam else f"an optimizer with {format_names(settings)}"
 
 
-def match_state(
+def _match_state(
     found: Match,
     targets: Targets,
     source: Source,
@@ -226,13 +222,13 @@ def match_state(
                     break
                 peers = [key for key, each in states.items() if kind_of(each) == kind]
                 used.add(chosen := choose(name, same, (peers.index(id(item)), len(peers))))
-                restored.append(loaded(name, helpers[chosen].state, state))
+                restored.append(_read_values(name, helpers[chosen].state, state))
             elif not belongs_to_rank(value) or ranks == 1:
                 restored += [
-                    loaded(name, each, state) for each in _by_name(found, name, state, source)
+                    _read_values(name, each, state) for each in _by_name(found, name, state, source)
                 ]
         if len(restored) == len(items_of(value)):
-            found.documents[f"state/{name}"] = _regrouped(name, value, restored, scheduled)
+            found.states[f"state/{name}"] = _regrouped(name, value, restored, scheduled)
         elif not isinstance(state, dict) or state:  # a scaler that is turned off has none
             found.mismatches.conflict(f"it has nothing for state[{name!r}]", name)
     found.mismatches.unused |= helpers.keys() - used
@@ -240,17 +236,13 @@ def match_state(
 
 def _has_same_keys(live: Mapping[str, Any], saved: Mapping[str, Any]) -> bool:
     """DCP leaves out whatever is empty, as LambdaLR's `[{}]`."""
-    only_live = (
-        key
-        for key in live.keys() - saved.keys()
-        if live[key] not in ({}, [{}] * _length(live[key]))
-    )
+    only_live = (key for key in live.keys() - saved.keys() if not _is_empty(live[key]))
     differing = {*only_live, *(saved.keys() - live.keys())} - {"verbose"}
     return all(key.startswith("_") and key != "_schedulers" for key in differing)
 
 
-def _length(value: Any) -> int:
-    return len(value) if isinstance(value, list) else 0
+def _is_empty(value: Any) -> bool:
+    return value in ({}, [{}] * (len(value) if isinstance(value, list) else 0))
 
 
 def _by_name(found: Match, name: str, live: Any, source: Source) -> list[Any]:
@@ -273,7 +265,7 @@ def _regrouped(name: str, value: Any, states: list[Any], scheduled: list[Schedul
     return as_one(states)
 
 
-def loaded(name: str, saved: Any, live: Any = None) -> Any:
+def _read_values(name: str, saved: Any, live: Any = None) -> Any:
     """With its tensors read. From `live` come the keys that DCP has turned into text, and code."""
     if isinstance(saved, Opaque):
         if callable(live):
@@ -286,14 +278,11 @@ def loaded(name: str, saved: Any, live: Any = None) -> Any:
         live = live if isinstance(live, dict) else {}
         keys = {str(key): key for key in live}
         entries = {keys.get(key, key): value for key, value in saved.items()}
-        entries = {key: loaded(name, value, live.get(key)) for key, value in entries.items()}
+        entries = {key: _read_values(name, value, live.get(key)) for key, value in entries.items()}
         is_counter = isinstance(live, Counter) or isinstance(saved, Counter)
         return Counter(entries) if is_counter else {**live, **entries}
     if isinstance(saved, list | tuple):
-        twins = (
-            live
-            if isinstance(live, list | tuple) and len(live) == len(saved)
-            else [None] * len(saved)
-        )
-        return type(saved)(loaded(name, *pair) for pair in zip(saved, twins, strict=True))
+        if not isinstance(live, list | tuple) or len(live) != len(saved):
+            live = [None] * len(saved)
+        return type(saved)(_read_values(name, *pair) for pair in zip(saved, live, strict=True))
     return load(saved, Box.whole(saved.shape)) if trees.is_tensor(saved) else saved

@@ -21,6 +21,7 @@ from orchestrator.libraries.owners import (
     has_adapters,
     library_of,
 )
+from orchestrator.restore.match import ModelMatch
 from orchestrator.restore.mismatches import Mismatches
 from orchestrator.state.module import ModuleState
 from orchestrator.tensors.pieces import Readable
@@ -28,7 +29,14 @@ from orchestrator.tensors.pieces import Readable
 _DDP = "module."
 
 
-def inside_wrapper(live: ModuleState, stored: Model) -> tuple[str, Model]:
+def use_live_names(found: ModelMatch, mismatches: Mismatches) -> None:
+    """Rename the tensors of `found.stored` to what the live model calls them."""
+    found.inside, stored = _inside_wrapper(found.live, found.stored)
+    tensors, found.optional = _as_loaded(found.live, stored, mismatches)
+    found.stored = replace(stored, tensors=tensors)
+
+
+def _inside_wrapper(live: ModuleState, stored: Model) -> tuple[str, Model]:
     """The model that a LightningModule or the like holds as one attribute, and its prefix there."""
     names = {info.name for info in live.outline().members}
     # Readers take a `module.` before every name for DDP's. The live model shows if it was real.
@@ -45,7 +53,7 @@ def inside_wrapper(live: ModuleState, stored: Model) -> tuple[str, Model]:
     return "", stored
 
 
-def as_loaded(live: ModuleState, stored: Model, mismatches: Mismatches) -> Loaded:
+def _as_loaded(live: ModuleState, stored: Model, mismatches: Mismatches) -> Loaded:
     module, outline = live.engine.module, live.outline()
     names = {name for info in (*outline.members, *outline.saved) for name in info.names}
     names |= {*live.derived, *live.objects}
@@ -67,11 +75,11 @@ def as_loaded(live: ModuleState, stored: Model, mismatches: Mismatches) -> Loade
     library = library_of(base_of(module))
     if not library or has_live_names or (stored.tensors.keys() == names and not is_folder):
         return as_it_is
-    twin = make_base_twin(module, outline.members)
-    added = names - twin.state_dict().keys()  # by the model's own hooks, or by PEFT
+    meta_copy = make_base_twin(module, outline.members)
+    added = names - meta_copy.state_dict().keys()  # by the model's own hooks, or by PEFT
     own = {name: tensor for name, tensor in stored.tensors.items() if name in added}
     rest = {name: tensor for name, tensor in stored.tensors.items() if name not in own}
-    tensors, optional = library.load(twin, rest, stored.file_name is not None)
+    tensors, optional = library.load(meta_copy, rest, stored.file_name is not None)
     loaded = Loaded(tensors | own, optional)
     # `from_pretrained` applies an adapter that lies beside the model.
     beside = is_folder and ADAPTER_CONFIG in stored.files and stored.parts.get(ADAPTER_WEIGHTS)
@@ -158,8 +166,8 @@ def _own_folder(live: ModuleState, stored: Model, names: set[str]) -> Loaded | N
             loaded.tensors.update({sources.get(n, f"{path}/{n}"): t for n, t in saved.items()})
             continue
         prefix, _, library = owners[0]
-        twin = make_meta_twin(module, outline.members).get_submodule(prefix.rstrip("."))
-        tensors, optional = library.load(twin, saved, is_on_disk=True)
+        meta_copy = make_meta_twin(module, outline.members).get_submodule(prefix.rstrip("."))
+        tensors, optional = library.load(meta_copy, saved, is_on_disk=True)
         loaded.tensors.update({prefix + name: tensor for name, tensor in tensors.items()})
         loaded.optional.update(prefix + name for name in optional)
     return loaded

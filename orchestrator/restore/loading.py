@@ -6,7 +6,7 @@ from itertools import islice, starmap
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from orchestrator.control.progress import track_progress
 from orchestrator.control.world import RankInfo
@@ -15,8 +15,9 @@ from orchestrator.formats.ours.shard import SMALL_BYTES
 from orchestrator.libraries.merged_adapters import load_merge_state, tuner_layers
 from orchestrator.restore.match import Match, Targets
 from orchestrator.restore.mismatches import Leftovers
+from orchestrator.restore.upgrade import is_known_finite
 from orchestrator.state.divergence import Baseline, find_non_finite, numbers_in
-from orchestrator.state.extras import Refill, label_of, load_document, naming
+from orchestrator.state.extras import Refill, label_of, load_state, naming
 from orchestrator.state.optimizer_set import OptimizerSet
 from orchestrator.storage import Location
 from orchestrator.tensors import devices
@@ -27,28 +28,28 @@ from orchestrator.tensors.pieces import Readable
 from orchestrator.tensors.regions import Box, Region
 from orchestrator.util.threads import prefetch_map
 
-Loaded = dict[str, dict[str, Tensor]]  # by model and name: what `load_state_dict` is to take
+_Derived = dict[str, dict[str, Tensor]]  # by model and name: what `load_state_dict` is to take
 _Piece = tuple[str, torch.dtype, Region, Tensor, Readable]  # with the dtype that it ends up in
 
 _BATCH = 32  # of small pieces, which one request mostly serves together
 _AHEAD = 16  # so that one slow read does not hold up the others
 
 
-def load(rank: RankInfo, targets: Targets, folder: Location, matched: Match) -> Loaded:
+def load(rank: RankInfo, targets: Targets, folder: Location, matched: Match) -> _Derived:
     tensors: list[tuple[str, torch.dtype | None, Pieces, Readable]] = []
-    loaded = Loaded()
+    loaded: _Derived = {}
     for model in matched.models:
         live = model.live
-        rooms = loaded[live.name] = {n: live.room_for(n, t) for n, t in model.tensors.items()}
+        empty = loaded[live.name] = {n: live.allocate(n, t) for n, t in model.tensors.items()}
         for weight, stored in model.weights:
             dtype = torch_dtype(weight.info.live_dtype)
             tensors.append((repr(model.prefix + weight.info.name), dtype, weight.pieces, stored))
         for name, stored in model.tensors.items():
-            dtype = live.derived.get(name, rooms[name]).dtype
-            tensors.append((repr(model.prefix + name), dtype, live.cut(rooms[name]), stored))
+            dtype = live.derived.get(name, empty[name]).dtype
+            tensors.append((repr(model.prefix + name), dtype, live.cut(empty[name]), stored))
     with reading():
-        for name, saved in matched.documents.items():
-            if isinstance(optimizer := targets.documents[name], OptimizerSet):
+        for name, saved in matched.states.items():
+            if isinstance(optimizer := targets.statefuls[name], OptimizerSet):
                 moments = optimizer.prepare(saved, matched.entries)
                 tensors += [(f"the state of {optimizer.name!r}", None, *each) for each in moments]
         small: list[_Piece] = []
@@ -78,7 +79,7 @@ def _load(pieces: list[_Piece], batch: int, readers: int) -> None:
             pass
 
 
-def apply(targets: Targets, matched: Match, loaded: Loaded) -> Leftovers:
+def apply(targets: Targets, matched: Match, loaded: _Derived) -> Leftovers:
     wait_for_gpus(targets.views)
     engines = [model.engine for model in targets.models.values()]
     for engine in engines:
@@ -91,30 +92,22 @@ def apply(targets: Targets, matched: Match, loaded: Loaded) -> Leftovers:
         for buffer, values in (*model.buffers, *model.own_buffers.values()):
             with torch.inference_mode(buffer.is_inference()):
                 buffer.detach().copy_(values)
-        old = model.format_1_extra_state
-        for prefix, module in live.modules if old else ():
-            if (
-                old
-                and prefix in old
-                and type(module).set_extra_state is not nn.Module.set_extra_state
-            ):
-                module.set_extra_state(old[prefix])
-        for name in live.load(entries, filled) if old is None else ():
+        for name in live.load(entries, filled):
             is_its_own = name in live.derived or name in live.objects
             (left.ignored if is_its_own else left.refused).add(model.prefix + name)
         for prefix, layer in tuner_layers(live.modules):
             load_merge_state(layer, model.merges.get(prefix))
         for layer, scaling in model.scalings:
             layer.scaling.update(scaling)
-        targets.state.unsaved_buffers[live.name].look(live.modules)
-        targets.state.own_buffers[live.name].look(live.weights, model.own_buffers)
-    targets.state.baseline = baseline_of(matched)
+        targets.state.unsaved_buffers[live.name].reset(live.modules)
+        targets.state.own_buffers[live.name].reset(live.weights, model.own_buffers)
+    targets.state.baseline = _baseline_of(matched)
     if matched.branches_rng:
         targets.state.rng.branch(matched.restored.step or 0)
-    for name, saved in matched.documents.items():
+    for name, saved in matched.states.items():
         advice = f". To go on without it, pass skip={[name.rpartition('/')[2]]}."
         with naming(f"the load_state_dict() of {label_of(name)}", advice):
-            load_document(targets.documents[name], saved)
+            load_state(targets.statefuls[name], saved)
     for group, rate in matched.rates:
         group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate
     for engine in engines:
@@ -161,17 +154,17 @@ def _range_of(dtype: torch.dtype) -> tuple[float, float]:
     return info.min, info.max
 
 
-def baseline_of(matched: Match) -> Baseline:
+def _baseline_of(matched: Match) -> Baseline:
     """Once the weights are loaded. Only a sound checkpoint of format 3 vouches for frozen ones."""
     values: list[tuple[str, Any]] = []
     for model in matched.models:
         buffers = (weight for weight, _ in model.weights if weight.info.role == BUFFER)
         values += [(each.info.key, view) for each in buffers for _, view in each.pieces]
         values += numbers_in(model.objects, f"module/{model.live.name}")
-    for name, state in matched.documents.items():
+    for name, state in matched.states.items():
         if name.startswith("state/"):
             values += numbers_in(state.state if isinstance(state, Refill) else state, name)
     seen, expected = [*dict(values)], find_non_finite(values)
-    if (manifest := matched.manifest) and manifest.version >= 3 and not manifest.non_finite:
+    if (manifest := matched.manifest) and is_known_finite(manifest):
         return Baseline([*seen, *matched.entries], manifest.expected_non_finite | expected)
     return Baseline(seen, expected)

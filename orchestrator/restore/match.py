@@ -19,40 +19,20 @@ from orchestrator.state.training_state import Models, TrainingState
 from orchestrator.tensors.devices import check_holds_values, current_gpu, wait_for_gpus
 from orchestrator.tensors.pieces import Readable
 
+BUFFERS = "buffers"  # the name in `skip` of the non-persistent buffers
+
 
 @dataclass(frozen=True)
 class Targets:
     state: TrainingState
     models: Models
     views: list[Tensor]  # of all the weights' pieces
-    documents: dict[str, Stateful]
+    statefuls: dict[str, Stateful]  # the owners of non-tensor state
     gpu: torch.device | None  # the training thread's
 
     @property
     def optimizers(self) -> list[OptimizerSet]:
-        return [each for each in self.documents.values() if isinstance(each, OptimizerSet)]
-
-
-def arrive(state: TrainingState) -> Targets:
-    state.refresh()
-    return _list(state)
-
-
-def _list(state: TrainingState) -> Targets:
-    models, views = state.models(), []
-    for weight in (weight for model in models.values() for weight in model.weights):
-        for _, view in weight.pieces:
-            check_holds_values(weight.info.key, view)
-            views.append(view)
-    wait_for_gpus(views)  # loading runs on other threads, and so on other streams
-    return Targets(state, models, views, state.documents(state.optimizers(models)), current_gpu())
-
-
-def transfer(state: TrainingState) -> Targets:
-    """For lazy devices, whose pieces are views of host copies."""
-    state.refresh()
-    state.fetch()
-    return _list(state)
+        return [each for each in self.statefuls.values() if isinstance(each, OptimizerSet)]
 
 
 @dataclass(frozen=True)
@@ -68,6 +48,7 @@ class Restored:
 @dataclass
 class ModelMatch:
     live: ModuleState
+    saved_as: str  # the model's name in the source
     original: Model  # as the source has it
     stored: Model  # under the live names
     prefix: str  # of its names in messages
@@ -75,14 +56,12 @@ class ModelMatch:
     inside: str = ""  # the prefix that it had in the source, where that is a wrapper's state dict
     weights: list[tuple[Weight, Readable]] = field(default_factory=list)  # filled in place
     tensors: dict[str, Readable] = field(default_factory=dict)  # for its `load_state_dict`
-    objects: dict[str, Any] = field(default_factory=dict)  # likewise
+    objects: dict[str, Any] = field(default_factory=dict)  # its entries that are no tensors
     merges: dict[str, Any] = field(default_factory=dict)  # by the prefix of a PEFT layer
     optional: set[str] = field(default_factory=set)  # names that the source need not have
     scalings: list[tuple[Any, dict[str, Any]]] = field(default_factory=list)  # each with its layer
     buffers: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # and values
     own_buffers: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
-    # By layer. Format 1 holds members and this, and nothing that `load_state_dict` should see.
-    format_1_extra_state: dict[str, Any] | None = None
 
 
 @dataclass
@@ -93,8 +72,31 @@ class Match:
     entries: Entries = field(default_factory=dict)  # where optimizers find their tensors
     verify_reads: Callable[[], None] = lambda: None  # as in `Source`
     models: list[ModelMatch] = field(default_factory=list)
-    documents: dict[str, Any] = field(default_factory=dict)  # decoded, by name
+    states: dict[str, Any] = field(default_factory=dict)  # for `Targets.statefuls`, by name
     skip: frozenset[str] = frozenset()
     rates: list[tuple[dict[str, Any], Any]] = field(default_factory=list)  # for the live groups
     branches_rng: bool = False  # whether the run goes on, but with no saved RNG for this rank
     manifest: Manifest | None = None  # if it is ours
+
+
+def arrive(state: TrainingState) -> Targets:
+    """List the live state that a restore is to fill."""
+    state.refresh()
+    return _list_targets(state)
+
+
+def transfer(state: TrainingState) -> Targets:
+    """List the live state of a lazy device, whose pieces are views of host copies."""
+    state.refresh()
+    state.fetch()
+    return _list_targets(state)
+
+
+def _list_targets(state: TrainingState) -> Targets:
+    models, views = state.models(), []
+    for weight in (weight for model in models.values() for weight in model.weights):
+        for _, view in weight.pieces:
+            check_holds_values(weight.info.key, view)
+            views.append(view)
+    wait_for_gpus(views)  # loading runs on other threads, and so on other streams
+    return Targets(state, models, views, state.statefuls(state.optimizers(models)), current_gpu())

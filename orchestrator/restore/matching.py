@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,15 +11,15 @@ from orchestrator.export.selection import usual_model
 from orchestrator.formats.detect import is_ours, open_source
 from orchestrator.formats.ours.checkpoint import Checkpoint
 from orchestrator.formats.source import Model, Source
-from orchestrator.restore import skipping
+from orchestrator.restore import skipping, upgrade
 from orchestrator.restore.choosing import RestoreRequest
 from orchestrator.restore.foreign_training import match_training
-from orchestrator.restore.foreign_weights import as_loaded, inside_wrapper
-from orchestrator.restore.match import Match, ModelMatch, Restored, Targets
+from orchestrator.restore.foreign_weights import use_live_names
+from orchestrator.restore.match import BUFFERS, Match, ModelMatch, Restored, Targets
 from orchestrator.restore.mismatches import Mismatches
-from orchestrator.restore.models import BUFFERS, match_buffers, match_model, saved_buffers
+from orchestrator.restore.models import match_buffers, match_model
 from orchestrator.restore.optimizers import Scheduled, match_optimizers
-from orchestrator.restore.stored import StoredDocuments
+from orchestrator.restore.stored import StoredState
 from orchestrator.state import loaders
 from orchestrator.state.accumulation import GRADIENTS
 from orchestrator.state.extras import (
@@ -49,7 +48,7 @@ def match(rank: RankInfo, targets: Targets, folder: Location, request: RestoreRe
     if request.skip:
         found.mismatches.skip = request.skip
         found.mismatches.choices = skipping.choices(targets) | found.mismatches.unused
-        skipped = targets.documents.keys() - wanted.documents.keys()
+        skipped = targets.statefuls.keys() - wanted.statefuls.keys()
         found.mismatches.unused -= {name.partition("/")[2] for name in skipped}
         skipping.keep_base_values(found, wanted)
     return found
@@ -65,11 +64,12 @@ def _match_ours(
     found.manifest, found.skip, mismatches.id = manifest, request.skip, manifest.lineage.id
     if manifest.non_finite:
         mismatches.notes.add(f"it has diverged: {format_names(manifest.non_finite)} are not finite")
-    stored = StoredDocuments(checkpoint, rank, targets.gpu)
+    stored = upgrade.open_state(checkpoint, rank, targets.gpu)
     models = {name: checkpoint.model(name) for name in manifest.models}
     used = _match_models(found, targets, models, stored)
     if not found.is_weights_only:
-        _match_documents(found, targets, stored, rank.world.size)
+        _match_non_tensor_state(found, targets, stored, rank.world.size)
+        upgrade.check_optimizers(found)
         mismatches.unused |= models.keys() - used
     if per_rank := set(manifest.per_rank) & {
         *used,
@@ -127,7 +127,7 @@ def _has_optimizer(source: Source) -> bool:
 
 
 def _match_models(
-    found: Match, targets: Targets, models: Mapping[str, Model], stored: StoredDocuments | None
+    found: Match, targets: Targets, models: Mapping[str, Model], stored: StoredState | None
 ) -> set[str]:
     """Returns the names of the stored models that were used."""
     main_models, used = targets.state.main_models, set()
@@ -136,17 +136,15 @@ def _match_models(
         if saved_as in models:
             used.add(saved_as)
             prefix = f"{name}/" if len(targets.models) > 1 else ""
-            own = ModelMatch(
-                live, models[saved_as], models[saved_as], prefix, found.is_weights_only
-            )
-            if not stored:
-                own.inside, own.stored = inside_wrapper(live, own.stored)
-                tensors, own.optional = as_loaded(live, own.stored, found.mismatches)
-                own.stored = replace(own.stored, tensors=tensors)
-            match_model(own, (stored, saved_as) if stored else None, found.mismatches)
+            model = models[saved_as]
+            own = ModelMatch(live, saved_as, model, model, prefix, found.is_weights_only)
+            if stored:
+                upgrade.adapt_model(own, stored, found.mismatches)
+            else:
+                use_live_names(own, found.mismatches)
+            match_model(own, stored, found.mismatches)
             if BUFFERS not in found.skip:
-                saved = saved_buffers(live, stored, saved_as) if stored else {}
-                own.buffers = [*match_buffers(live, saved, prefix, found.mismatches)]
+                match_buffers(own, stored, found.mismatches)
             found.models.append(own)
         elif stored and not found.is_weights_only:
             found.mismatches.missing.add(name)
@@ -163,9 +161,11 @@ def _match_models(
     return used
 
 
-def _match_documents(found: Match, targets: Targets, stored: StoredDocuments, ranks: int) -> None:
+def _match_non_tensor_state(
+    found: Match, targets: Targets, stored: StoredState, ranks: int
+) -> None:
     mismatches, scheduled, used = found.mismatches, [], set()
-    for name, value in targets.documents.items():
+    for name, value in targets.statefuls.items():
         saved_as = name
         if isinstance(value, OptimizerSet):
             value.rename(_saved_name(value, stored, is_alone=len(targets.optimizers) == 1))
@@ -175,35 +175,32 @@ def _match_documents(found: Match, targets: Targets, stored: StoredDocuments, ra
         if name == RNG:
             found.branches_rng = mismatches.has_new_seeds = not stored.is_own(name)
             if not found.branches_rng:
-                found.documents[name] = stored.read(name, stored.versions(name)[0])
-        elif name == GRADIENTS:
-            _match_gradients(found, stored)
+                found.states[name] = stored.read(name)
         elif saved_as not in stored.names:
             if kind != "engine":
                 mismatches.missing.add(key)
                 mismatches.to_skip.add(key)
+        elif name == GRADIENTS:
+            _match_gradients(found, stored)
         elif isinstance(value, OptimizerSet):
             ranks_of, is_own = stored.versions(saved_as), stored.is_own(saved_as)
             versions = {rank: stored.read(saved_as, rank, value.packages) for rank in ranks_of}
             scheduled.append(match_optimizers(found, name, value, versions, is_own))
         elif kind == "engine":
-            found.documents[name] = stored.read(name, stored.versions(name)[0])
+            found.states[name] = stored.read(name)
         elif (state := _regrouped(name, value, scheduled, stored)) is not None:
-            found.documents[name] = state
+            found.states[name] = state
         else:
             try:
-                found.documents[name] = state_for(key, value, stored, ranks)
-            except CannotGoOnError as reason:
+                found.states[name] = _state_for(key, value, stored, ranks)
+            except _CannotGoOnError as reason:
                 mismatches.cannot_go_on[key] = f"state[{key!r}] {reason}"
     for kind in ("optimizer/", "state/"):
         unused = (name for name in stored.under(kind) if kind + name not in used)
         mismatches.unused |= {name.removeprefix("optimizer.") for name in unused}
 
 
-def _match_gradients(found: Match, stored: StoredDocuments) -> None:
-    if GRADIENTS not in stored.names:  # as in formats 1 and 2
-        found.documents[GRADIENTS] = {}
-        return
+def _match_gradients(found: Match, stored: StoredState) -> None:
     rank, *others = stored.versions(GRADIENTS)
     fault = "it was saved in the middle of gradient accumulation, with gradients that"
     if others and not stored.is_own(GRADIENTS):
@@ -213,16 +210,16 @@ def _match_gradients(found: Match, stored: StoredDocuments) -> None:
             f"{fault} could not be saved (step= can name an earlier checkpoint)"
         )
     else:
-        found.documents[GRADIENTS] = state
+        found.states[GRADIENTS] = state
 
 
-def _saved_name(optimizers: OptimizerSet, stored: StoredDocuments, is_alone: bool) -> str:
+def _saved_name(optimizers: OptimizerSet, stored: StoredState, is_alone: bool) -> str:
     """A lone optimizer is stored as "optimizer", and it may since have got or lost company."""
     names = [optimizers.name, f"optimizer.{optimizers.given_name}", *["optimizer"] * is_alone]
     return next((name for name in names if f"optimizer/{name}" in stored.names), optimizers.name)
 
 
-def _regrouped(name: str, value: Any, scheduled: list[Scheduled], stored: StoredDocuments) -> Any:
+def _regrouped(name: str, value: Any, scheduled: list[Scheduled], stored: StoredState) -> Any:
     for each in scheduled:
         if each.has_moved(value) and all(stored.is_of(name, rank) for rank in each.saved):
             with parsing(name):
@@ -230,52 +227,52 @@ def _regrouped(name: str, value: Any, scheduled: list[Scheduled], stored: Stored
     return None
 
 
-class CannotGoOnError(Exception):
+class _CannotGoOnError(Exception):
     """Says why, as what follows the entry's name in a sentence."""
 
 
-def state_for(name: str, value: Any, stored: StoredDocuments, ranks: int) -> Any:
+def _state_for(name: str, value: Any, stored: StoredState, ranks: int) -> Any:
     """`ranks` is the world size now."""
-    document, position = f"state/{name}", f"position/{name}"
+    entry, position = f"state/{name}", f"position/{name}"
     if position in stored.names and (layout := loaders.layout_of(value, ranks == 1)):
-        return _place_loader(value, layout, stored, document, position)
-    versions = stored.versions(document)
-    if stored.is_own(document):
-        state = stored.read(document, versions[0])
+        return _place_loader(value, layout, stored, entry, position)
+    versions = stored.versions(entry)
+    if stored.is_own(entry):
+        state = stored.read(entry)
     elif hasattr(type(value), "reshard_state_dict"):
-        states = [stored.read(document, rank) for rank in stored.ranks_with(document)]
+        states = [stored.read(entry, rank) for rank in stored.ranks_with(entry)]
         with naming(f"the reshard_state_dict() of state[{name!r}]"):
             return value.reshard_state_dict(states)
     elif isinstance(value, MainRankState):
-        state = stored.read(document, (versions or stored.ranks_with(document))[0])
+        state = stored.read(entry, (versions or stored.ranks_with(entry))[0])
     else:
-        state = stored.read(document, versions[0]) if versions else None
+        state = stored.read(entry) if versions else None
         is_position = belongs_to_rank(value) or loaders.holds_position(state)
         if is_position or len(versions) != 1:
             what = "is a position in each rank's data" if is_position else "differed by rank"
-            raise CannotGoOnError(
+            raise _CannotGoOnError(
                 f"{what}, and this rank did not save it (resume on the {stored.ranks} rank(s) of "
                 "the save, or give it a reshard_state_dict() method)"
             )
     if isinstance(value, LiveDict) and (paths := f"in_place/{name}") in stored.names:
-        return Refill(state, stored.read(paths, stored.versions(paths)[0]))
+        return Refill(state, stored.read(paths))
     if (saved := len(states_in(state, live := len(items_of(value))))) != live:
-        raise CannotGoOnError(f"was a list of {saved} that differed, and has {live} here")
+        raise _CannotGoOnError(f"was a list of {saved} that differed, and has {live} here")
     return state
 
 
 def _place_loader(
-    loader: Any, layout: loaders.Layout, stored: StoredDocuments, document: str, position: str
+    loader: Any, layout: loaders.Layout, stored: StoredState, entry: str, position: str
 ) -> loaders.Placed:
     rank, *others = stored.versions(position)
     with parsing(position):
         fields, *rest = stored.read(position, rank)
         saved = loaders.Position(loaders.Layout(*fields), *rest)
-    if stored.is_own(document) and loaders.fits(saved.layout, layout):
-        return loaders.Placed(saved, stored.read(document, rank))
+    if stored.is_own(entry) and loaders.fits(saved.layout, layout):
+        return loaders.Placed(saved, stored.read(entry, rank))
     try:
         if others:
             raise CheckpointError("was not equally far on all ranks")
         return loaders.Placed(loaders.converted(saved, loader, layout))
     except CheckpointError as reason:
-        raise CannotGoOnError(f"{reason} (build it, and the ranks, as they were)") from None
+        raise _CannotGoOnError(f"{reason} (build it, and the ranks, as they were)") from None

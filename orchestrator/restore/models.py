@@ -1,6 +1,6 @@
 """Pairs one stored model with a live one. Each stored tensor is used, or named."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,9 +13,9 @@ from orchestrator.libraries.hf_names import ADAPTER_CONFIG, adapter_path
 from orchestrator.libraries.merged_adapters import scaling_state, tuner_layers
 from orchestrator.libraries.owners import has_adapters, is_peft_model
 from orchestrator.libraries.wrappers import is_a
-from orchestrator.restore.match import ModelMatch
+from orchestrator.restore.match import BUFFERS, ModelMatch
 from orchestrator.restore.mismatches import Mismatches
-from orchestrator.restore.stored import StoredDocuments
+from orchestrator.restore.stored import StoredState
 from orchestrator.state.buffers import (
     SavedBuffer,
     are_close,
@@ -25,39 +25,23 @@ from orchestrator.state.buffers import (
     whole_buffers,
 )
 from orchestrator.state.frozen import shares_of
-from orchestrator.state.module import EXTRA_STATE, ModuleState
+from orchestrator.state.module import ModuleState
 from orchestrator.tensors.devices import boxed, load
 from orchestrator.tensors.info import BUFFER
 from orchestrator.tensors.pieces import Readable
 
-BUFFERS = "buffers"  # their name in `skip`
 
-
-def match_model(
-    found: ModelMatch,
-    documents: tuple[StoredDocuments, str] | None,
-    mismatches: Mismatches,
-) -> None:
-    """`documents` are those of our own format, with the name that the model has there."""
-    stored = found.stored
-    if documents:
-        found.format_1_extra_state = documents[0].format_1_extra_state(documents[1])
-    _match_tensors(found, stored, mismatches)
-    if stored.omitted:
-        _match_omitted(found, stored, mismatches)
-    if documents:
-        _match_documents(found, *documents, mismatches)
-    live = found.live
-    wanted = {*live.objects, *(name for name, t in live.derived.items() if not t.is_meta)}
-    members = (name for weight in live.members for name in weight.info.names) if wanted else ()
-    absent = (
-        wanted.difference(members) - found.optional - found.tensors.keys() - found.objects.keys()
-    )
-    absent -= stored.omitted.keys()
-    if found.format_1_extra_state:
-        absent = {name for name in absent if not name.endswith(EXTRA_STATE)}
-    # Exports and format 1 never hold these.
-    could_hold = documents and found.format_1_extra_state is None and not found.is_weights_only
+def match_model(found: ModelMatch, stored: StoredState | None, mismatches: Mismatches) -> None:
+    """Fill in `found`. `stored` is None if the source is another tool's."""
+    live, omitted = found.live, found.stored.omitted
+    _match_tensors(found, mismatches)
+    if omitted:
+        _match_omitted(found, mismatches)
+    if stored:
+        _match_non_tensor_state(found, stored, mismatches)
+        _match_scaling(found, stored, mismatches)
+    absent = live.added_names().difference(found.optional, found.tensors, found.objects, omitted)
+    could_hold = stored and not found.is_weights_only  # an export never holds these
     (mismatches.missing if could_hold else mismatches.absent).update(
         found.prefix + name for name in absent
     )
@@ -69,12 +53,11 @@ def match_model(
         )
 
 
-def _match_tensors(found: ModelMatch, stored: Model, mismatches: Mismatches) -> None:
-    live, prefix = found.live, found.prefix
+def _match_tensors(found: ModelMatch, mismatches: Mismatches) -> None:
+    live, stored, prefix = found.live, found.stored, found.prefix
     # Another tool's file holds a state dict, so it has derived what this model derives.
     derived = {*live.derived, *live.objects} if stored.derived is None else stored.derived
-    is_asked = live.has_own_rules and found.format_1_extra_state is None
-    if is_asked:
+    if live.has_own_rules:
         found.tensors = {name: stored.tensors[name] for name in derived if name in stored.tensors}
     used = {id(tensor) for tensor in found.tensors.values()}
     members = {id(member.member): member.info for member in live.members}
@@ -101,7 +84,7 @@ def _match_tensors(found: ModelMatch, stored: Model, mismatches: Mismatches) -> 
                     f"{' and '.join(repr(prefix + name) for name in names)} are tied here, but "
                     "differ in the checkpoint (untie them to load both)"
                 )
-        elif info.role == BUFFER and is_asked and weight.is_live:
+        elif info.role == BUFFER and live.has_own_rules and weight.is_live:
             found.tensors[info.name] = saved[0]  # such a model may resize it
         elif id(weight) not in left_out:
             shapes = f"{list(saved[0].shape)} saved, {list(info.shape)} here"
@@ -109,14 +92,14 @@ def _match_tensors(found: ModelMatch, stored: Model, mismatches: Mismatches) -> 
     for name, tensor in stored.tensors.items():
         if id(tensor) not in used:
             used.add(id(tensor))
-            if is_asked and name in stored.buffers:
+            if live.has_own_rules and name in stored.buffers:
                 found.tensors[name] = tensor  # or register it
             else:
                 mismatches.unexpected.add(prefix + name)
 
 
-def _match_omitted(found: ModelMatch, stored: Model, mismatches: Mismatches) -> None:
-    live, prefix = found.live, found.prefix
+def _match_omitted(found: ModelMatch, mismatches: Mismatches) -> None:
+    live, stored, prefix = found.live, found.stored, found.prefix
     mismatches.digests |= {prefix + name: digest for name, digest in stored.omitted.items()}
     for each in (*live.weights, *live.left_out, *live.derived_tensors()):
         for name in stored.omitted.keys() & each.info.names:
@@ -140,47 +123,38 @@ def _differ(weight: Weight, saved: Sequence[Readable]) -> bool:
     return False
 
 
-def _match_documents(
-    found: ModelMatch, stored: StoredDocuments, model: str, mismatches: Mismatches
-) -> None:
-    live = found.live
-
-    def read(name: str) -> Any:
-        return stored.read(name, stored.versions(name)[0])
-
+def _match_non_tensor_state(found: ModelMatch, stored: StoredState, mismatches: Mismatches) -> None:
+    live, model = found.live, found.saved_as
     places = {prefix for prefix, _ in live.modules}
     for entry in stored.under(prefix := f"module/{model}/"):
         place = entry[: entry.rfind(".") + 1]
         if entry in live.objects or (live.has_own_rules and place in places):
-            found.objects[entry] = read(prefix + entry)
+            found.objects[entry] = stored.read(prefix + entry)
             is_others = not stored.is_own(prefix + entry) and not found.is_weights_only
             if is_others and len(stored.versions(prefix + entry)) > 1:
                 mismatches.from_first_rank.add(found.prefix + entry)
         else:
             mismatches.unexpected.add(found.prefix + entry)
     for layer in places.intersection(stored.under(prefix := f"merged/{model}/")):
-        found.merges[layer] = read(prefix + layer)
+        found.merges[layer] = stored.read(prefix + layer)
     if (name := f"own_buffers/{model}") in stored.names and stored.is_own(name):
-        own = {} if found.is_weights_only else read(name)
+        own = {} if found.is_weights_only else stored.read(name)
         for name, buffer in whole_buffers(weight for weight, _ in found.weights):
             if name in own and own[name].shape == buffer.shape:
                 found.own_buffers[name] = (buffer, own[name])
-    found.scalings = match_scaling(live, found.stored, stored, model, mismatches)
 
 
-def match_scaling(
-    live: ModuleState, saved: Model, stored: StoredDocuments, model: str, mismatches: Mismatches
-) -> list[tuple[Any, dict[str, Any]]]:
-    """Layers, each with the scaling to give its adapters, as `set_scale` may have left it.
+def _match_scaling(found: ModelMatch, stored: StoredState, mismatches: Mismatches) -> None:
+    """Find each adapter's saved scaling, which `set_scale` changes and no state dict holds.
 
     Another config is a conflict, since its exports would not compute what the model does.
     """
-    others = _other_configs(live.engine.module, saved)
+    live = found.live
+    others = _other_configs(live.engine.module, found.stored)
     by_layer: dict[str, Any] = {}
-    if (name := f"scaling/{model}") in stored.names:
+    if (name := f"scaling/{found.saved_as}") in stored.names:
         for rank in reversed(stored.versions(name)):
             by_layer |= stored.read(name, rank)
-    found = []
     for prefix, layer in tuner_layers(live.modules):
         here, there = scaling_state(layer), by_layer.get(prefix, {})
         for adapter in here.keys() & there.keys():
@@ -191,12 +165,11 @@ def match_scaling(
                     adapter, [f"{k} ({old[k]} saved, {new[k]} here)" for k in differing]
                 )
             elif adapter not in others:
-                found.append((layer, {adapter: old["scaling"]}))
+                found.scalings.append((layer, {adapter: old["scaling"]}))
     for adapter, settings in others.items():
         mismatches.conflicts.add(
             f"the adapter {adapter!r} differs in {format_list(settings)} (configure it as it was)"
         )
-    return found
 
 
 def _other_configs(module: Any, saved: Model) -> dict[str, list[str]]:
@@ -216,26 +189,11 @@ def _other_configs(module: Any, saved: Model) -> dict[str, list[str]]:
     return {adapter: settings for adapter, settings in others.items() if settings}
 
 
-def saved_buffers(live: ModuleState, stored: StoredDocuments, model: str) -> dict[str, SavedBuffer]:
-    """One that differed between other ranks than this one says nothing about this one's."""
-    found = {}
-    with parsing(f"the buffers of {model!r}"):
-        if (name := f"buffers/{model}") in stored.names:  # format 2 has only the samples
-            samples = stored.read(name, stored.versions(name)[0])
-            found = {buffer: SavedBuffer(sample) for buffer, sample in samples.items()}
-        for buffer, _, _ in unsaved(live.modules):
-            name = f"buffer/{model}/{buffer}"
-            if name in stored.names and (stored.is_own(name) or len(stored.versions(name)) == 1):
-                found[buffer] = SavedBuffer(*stored.read(name, stored.versions(name)[0]))
-    return found
-
-
-def match_buffers(
-    live: ModuleState, saved: Mapping[str, SavedBuffer], prefix: str, mismatches: Mismatches
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """The buffers to fill, each with its values."""
+def match_buffers(found: ModelMatch, stored: StoredState | None, mismatches: Mismatches) -> None:
+    """Decide what each non-persistent buffer should hold, in case `to_empty` has wiped it."""
+    live, prefix = found.live, found.prefix
     for name, module, buffer in unsaved(live.modules):
-        old = saved.get(name)
+        old = _saved_buffer(stored, f"buffer/{found.saved_as}/{name}") if stored else None
         old = old if old and old.sample[0] == buffer.shape else None
         if old and old.is_like(buffer) and not old.is_cache:
             continue
@@ -255,10 +213,18 @@ def match_buffers(
             )
             continue
         if values is not None:
-            yield buffer, values
+            found.buffers.append((buffer, values))
             # Memory that is blank shows that nobody has computed it.
             if len(set(map(repr, sample_of(buffer)[1]))) > 1 and not (old and old.is_cache):
                 mismatches.refilled.add(prefix + name)
+
+
+def _saved_buffer(stored: StoredState, name: str) -> SavedBuffer | None:
+    """Read a saved buffer. One that differed between other ranks says nothing about this rank's."""
+    if name not in stored.names or not (stored.is_own(name) or len(stored.versions(name)) == 1):
+        return None
+    with parsing(name):
+        return SavedBuffer(*stored.read(name))
 
 
 def _as_initialised(live: ModuleState, name: str) -> Tensor | None:

@@ -1,4 +1,4 @@
-"""Holds the documents of saved optimizers against the live ones."""
+"""Holds the states of saved optimizers against the live ones."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 from orchestrator.errors import CheckpointError, parsing
 from orchestrator.restore.match import Match
 from orchestrator.restore.skipping import without_settings
-from orchestrator.state.extras import are_equal, as_one, items_of, states_in
-from orchestrator.state.optimizer import Document
+from orchestrator.state.codec import are_equal
+from orchestrator.state.extras import as_one, items_of, states_in
+from orchestrator.state.optimizer import NonTensorDict
 from orchestrator.state.optimizer_set import OptimizerSet, merge, parts_in
 
 Groups = list[list[str]]  # an optimizer's, as the keys of their parameters
@@ -61,7 +62,7 @@ def _join(name: str, values: Sequence[Any], groups: Sequence[int], key: object =
         return {each: _join(name, [v[each] for v in values], groups, each) for each in first}
     if key == "_schedulers" and len(set(map(len, values))) == 1:  # those of a SequentialLR
         return [_join(name, inner, groups) for inner in zip(*values, strict=True)]
-    if not are_equal(values, name):
+    if not are_equal(values, f"state[{name!r}]"):
         raise CheckpointError(
             f"state[{name!r}] joins schedulers that differed in {key or 'kind'}. Split the "
             f"optimizers as they were saved, or pass skip={[name]}."
@@ -73,31 +74,29 @@ def match_optimizers(
     found: Match,
     name: str,
     optimizers: OptimizerSet,
-    versions: Mapping[int, Document],
+    versions: Mapping[int, NonTensorDict],
     is_own: bool,
 ) -> Scheduled:
     """`versions` are by a rank that saved each. `is_own` says that the first is for this rank."""
     mismatches, matched, skippable = found.mismatches, [], name.partition("/")[2]
     with parsing(name):
-        documents = [without_settings(each, found.skip) for each in parts_in([*versions.values()])]
-        documents, found.entries = optimizers.follow_ties(documents, found.entries)
-        for optimizer, own in optimizers.pair(documents):
+        states = [without_settings(each, found.skip) for each in parts_in([*versions.values()])]
+        states, found.entries = optimizers.follow_ties(states, found.entries)
+        for optimizer, own in optimizers.pair(states):
             if others := [each for each in own if not optimizer.is_same_kind(each)]:
-                mismatches.conflict(optimizer.describe_other_kind(others[0]), skippable)
+                kinds = f"is {optimizer.family}, but {others[0]['family']} was saved"
+                mismatches.conflict(f"{optimizer.name!r} {kinds}", skippable)
                 continue
             matched.append((optimizer, saved := merge(own)))
             for conflict in optimizer.conflicts(saved):
                 mismatches.conflict(conflict, skippable)
             for refusal in optimizer.refusals(saved, found.entries):
                 mismatches.cannot_go_on[skippable] = refusal
-            if optimizer.is_incomplete(saved):
-                fault = f"format 1 lacks whatever {optimizer.name!r} adds to its state_dict()"
-                mismatches.conflict(fault, skippable)
         if matched:
-            mismatches.untrained[optimizers.name] = optimizers.no_longer_trained(documents)
-            if not is_own and optimizers.disagree(documents):
+            mismatches.untrained[optimizers.name] = optimizers.no_longer_trained(states)
+            if not is_own and optimizers.disagree(states):
                 mismatches.from_first_rank.add(optimizers.name)
-            found.documents[name] = matched
-        groups = ([group["parameters"] for group in each["groups"]] for each in documents)
+            found.states[name] = matched
+        groups = ([group["parameters"] for group in each["groups"]] for each in states)
         by_rank = {rank: [next(groups) for _ in parts_in([own])] for rank, own in versions.items()}
     return Scheduled(optimizers, by_rank, is_own)

@@ -79,7 +79,7 @@ class Pairing:
         shapes = {w.info.key: w.info.shape for model in self.models for w in model.live.members}
         return Positions(self.saved[name].renamed(keys)).in_shape(shapes)
 
-    def _is_anothers(self, name: str, live: OptimizerState) -> bool:
+    def _is_another_models(self, name: str, live: OptimizerState) -> bool:
         """Whether it is named after a twin of the model, such as its teacher."""
         own = [model.original for model in self._trained_by(live)]
         return not any(each in owners_of(name, twins_of(self.source, each)) for each in own)
@@ -89,7 +89,7 @@ class Pairing:
     ) -> tuple[str, Keys, SavedOptimizer]:
         fitting: dict[str, tuple[Keys, SavedOptimizer]] = {}
         for name, saved in self.saved.items():
-            if self._is_anothers(name, live):
+            if self._is_another_models(name, live):
                 continue
             try:
                 keys = (

@@ -7,10 +7,9 @@ from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler
 
-from orchestrator.restore.match import Match, Targets
-from orchestrator.restore.models import BUFFERS
+from orchestrator.restore.match import BUFFERS, Match, Targets
 from orchestrator.state.extras import as_one, items_of, states_in
-from orchestrator.state.optimizer import Document, portable
+from orchestrator.state.optimizer import NonTensorDict, portable
 from orchestrator.state.optimizer_set import OptimizerSet
 
 # Schedulers would put the saved value back from these: keys of a group, and of their own state.
@@ -26,7 +25,7 @@ _IN_SCHEDULER["betas"] = _IN_SCHEDULER["momentum"]
 def choices(targets: Targets) -> set[str]:
     """All that `skip` may name on this rank."""
     names = {BUFFERS, *targets.models}
-    for name, value in targets.documents.items():
+    for name, value in targets.statefuls.items():
         names.update(_names_of(name, value))
         for each in value.optimizers if isinstance(value, OptimizerSet) else ():
             names.update(key for group in each.optimizer.param_groups for key in portable(group))
@@ -37,15 +36,15 @@ def without(targets: Targets, skip: Collection[str]) -> Targets:
     return replace(
         targets,
         models={name: model for name, model in targets.models.items() if name not in skip},
-        documents={
+        statefuls={
             name: value
-            for name, value in targets.documents.items()
+            for name, value in targets.statefuls.items()
             if not any(each in skip for each in _names_of(name, value))
         },
     )
 
 
-def without_settings(saved: Document, skip: Collection[str]) -> Document:
+def without_settings(saved: NonTensorDict, skip: Collection[str]) -> NonTensorDict:
     """A group keeps the live value of each setting that its saved one lacks."""
     keys = {key for name in skip for key in (name, f"initial_{name}", *_IN_GROUP.get(name, ()))}
 
@@ -68,8 +67,8 @@ def keep_base_values(found: Match, targets: Targets) -> None:
             kept["_schedulers"] = [*map(mixed, saved["_schedulers"], live["_schedulers"])]
         return saved | kept
 
-    for name, saved in found.documents.items() if keys else ():
-        items = items_of(targets.documents[name])
+    for name, saved in found.states.items() if keys else ():
+        items = items_of(targets.statefuls[name])
         if name.startswith("state/") and all(map(_is_scheduler, items)):
             states = []
             for item, state in zip(items, states_in(saved, len(items)), strict=True):
@@ -80,7 +79,7 @@ def keep_base_values(found: Match, targets: Targets) -> None:
                 if is_scheduled and (rates := _rates_from_live_base(state, live)):
                     states[-1]["_last_lr"] = rates
                     found.rates += zip(groups, rates, strict=True)
-            found.documents[name] = as_one(states)
+            found.states[name] = as_one(states)
 
 
 def _groups_of(scheduler: Any) -> list[dict[str, Any]]:
@@ -110,7 +109,7 @@ def _is_scheduler(value: object) -> bool:
     return hasattr(value, "optimizer") or hasattr(value, "optimizers")  # the latter is Accelerate's
 
 
-def _names_of(document: str, value: object) -> Iterator[str]:
-    yield document.rpartition("/")[2]
+def _names_of(name: str, value: object) -> Iterator[str]:
+    yield name.rpartition("/")[2]
     if isinstance(value, OptimizerSet):
         yield value.given_name

@@ -1,7 +1,7 @@
 """Finds a document in the ranks' state files. It belongs to its name, and not to a rank."""
 
 from collections.abc import Collection, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -17,62 +17,56 @@ from orchestrator.tensors.devices import raw_array, torch_dtype
 from orchestrator.tensors.pieces import bytes_of
 
 
-class StoredDocuments:
+class StoredState:
+    """The entries of a checkpoint's state files, as `rank` sees them. `open_state` makes one."""
+
     def __init__(
-        self, checkpoint: Checkpoint, rank: RankInfo | None = None, gpu: torch.device | None = None
+        self, checkpoint: Checkpoint, rank: RankInfo | None, gpu: torch.device | None
     ) -> None:
         self._checkpoint, self._gpu = checkpoint, gpu
-        self._manifest = manifest = checkpoint.manifest
-        self.ranks = len(manifest.nodes)
+        self.ranks = len(checkpoint.manifest.nodes)
         self._own = rank.index if rank and self.ranks == rank.world.size else None
 
     @cached_property
     def names(self) -> set[str]:
-        names = set(self._manifest.state_ranks)
-        if self._manifest.version == 1:  # it lists only those that were the same on all ranks
-            names |= {n for n in self._file(self._own or 0).slots if not n[0].isdigit()}
-        return names
+        return self._list_names()
+
+    def under(self, prefix: str) -> list[str]:
+        return [name.removeprefix(prefix) for name in self.names if name.startswith(prefix)]
 
     def is_own(self, name: str) -> bool:
-        """Whether this very rank saved it, in a job of this size."""
+        """Whether this very rank saved the entry, in a job of this size."""
         return self._own is not None and self.is_of(name, self._own)
 
     def is_of(self, name: str, rank: int) -> bool:
         return name in self._file(rank).slots
 
     def ranks_with(self, name: str) -> list[int]:
-        """It opens every rank's file."""
+        """Find all ranks that saved the entry, by opening every rank's file."""
         return [rank for rank in range(self.ranks) if self.is_of(name, rank)]
 
     def versions(self, name: str) -> Sequence[int]:
-        """A rank for each value that it had, this one's first. None if it was a rank's own."""
-        ranks = self._manifest.state_ranks.get(name)
-        if ranks is None:
-            ranks = self.ranks_with(name) if name.startswith(("engine/", "optimizer/")) else []
+        """List one rank for each value that the entry had, with this rank first if it saved one.
+
+        An entry that means something only to the rank that saved it lists no other ranks.
+        """
+        ranks = self._distinct_ranks(name)
         if self._own is None or not self.is_own(name):
             return ranks
         return [self._own, *(r for r in ranks if r != self._own and len(ranks) > 1)]
 
-    def read(self, name: str, rank: int, packages: Collection[str] = ()) -> Any:
-        file = self._file(rank)
+    def read(self, name: str, rank: int | None = None, packages: Collection[str] = ()) -> Any:
+        """Decode the entry as `rank` saved it or, by default, its first version."""
+        file = self._file(self.versions(name)[0] if rank is None else rank)
         with parsing(file.file):
-            document = bytes_of(raw_array(_read(file, name))).tobytes()
-            return codec.decode(document, partial(_read_indexed, file, name), packages, self._gpu)
+            text = bytes_of(raw_array(_read(file, name))).tobytes()
+            return codec.decode(text, lambda n: _read(file, f"{n}:{name}"), packages, self._gpu)
 
-    def under(self, prefix: str) -> list[str]:
-        return [name.removeprefix(prefix) for name in self.names if name.startswith(prefix)]
+    def _list_names(self) -> set[str]:
+        return set(self._checkpoint.manifest.state_ranks)
 
-    def format_1_extra_state(self, model: str) -> dict[str, Any] | None:
-        """It lay in the engine's document, by the prefix of its module."""
-        if self._manifest.version > 1:
-            return None
-        name = f"engine/{model}"
-        with parsing(name):
-            return {
-                prefix: value
-                for rank in reversed(self.versions(name))
-                for prefix, value in self.read(name, rank)["modules"].items()
-            }
+    def _distinct_ranks(self, name: str) -> list[int]:
+        return self._checkpoint.manifest.state_ranks.get(name, [])
 
     def _file(self, rank: int) -> ShardReader:
         return self._checkpoint.shard(shard_name(rank, STATE))
@@ -83,7 +77,3 @@ def _read(reader: ShardReader, name: str) -> Tensor:
     tensor = torch.empty(slot.shape, dtype=torch_dtype(slot.dtype), device="cpu")
     reader.read(name, 0, bytes_of(raw_array(tensor)))
     return tensor
-
-
-def _read_indexed(reader: ShardReader, name: str, index: int) -> Tensor:
-    return _read(reader, f"{index}:{name}")

@@ -184,7 +184,7 @@ def _documents_of(request: CaptureRequest, models: Models) -> Iterator[tuple[str
 def _documents(
     request: CaptureRequest, optimizers: list[OptimizerSet]
 ) -> Iterator[tuple[str, Document]]:
-    for name, value in request.workspace.state.documents(optimizers).items():
+    for name, value in request.workspace.state.statefuls(optimizers).items():
         packages = value.packages if isinstance(value, OptimizerSet) else ()
         with naming(f"the state_dict() of {(label := label_of(name))}"):
             state = value.state_dict()
@@ -203,7 +203,7 @@ def _encode(state: Any, label: str) -> codec.Encoded:
     """For a user's own values, which are read back once to be sure that a restore can."""
     encoded = codec.encode(state, label)
     with naming(f"reading {label} back", ". Have state_dict() return plainer values."):
-        codec.decode(encoded.document, encoded.tensors.__getitem__)
+        codec.decode(encoded.text, encoded.tensors.__getitem__)
     return encoded
 
 

@@ -159,7 +159,7 @@ def state_shard(documents: Mapping[str, Encoded]) -> ShardFile:
     """The state file: each document as bytes, and its tensors as `0:name`, `1:name` and so on."""
     tensors = {}
     for name, encoded in documents.items():
-        tensors[name] = torch.frombuffer(bytearray(encoded.document), dtype=torch.uint8)
+        tensors[name] = torch.frombuffer(bytearray(encoded.text), dtype=torch.uint8)
         tensors |= {f"{index}:{name}": tensor for index, tensor in enumerate(encoded.tensors)}
     entries = ((name, dtype_name(t.dtype), tuple(t.shape)) for name, t in tensors.items())
     return StreamedShard(shard_header(entries), tensors)

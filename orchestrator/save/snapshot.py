@@ -27,7 +27,7 @@ from orchestrator.state import codec
 from orchestrator.state.accumulation import GRADIENTS
 from orchestrator.state.divergence import (
     UNTRAINED_ROLES,
-    USERS_DOCUMENTS,
+    USERS_ENTRIES,
     Baseline,
     find_non_finite,
     numbers_in,
@@ -98,7 +98,7 @@ class Snapshot:
         # A document with one digest on all its ranks can be restored at any world size.
         digests = {name: document.digest() for name, document in self._documents.items()}
         gradients = self._documents.get(GRADIENTS)
-        lacks_gradients = bool(gradients and gradients.encoded.document == b"null")
+        lacks_gradients = bool(gradients and gradients.encoded.text == b"null")
         return Written(
             shards, by_group, digests, stall, scanned, self._purpose, self._omitted, lacks_gradients
         )
@@ -112,8 +112,8 @@ class Snapshot:
             encoded = document.encoded
             if name.startswith("optimizer/"):
                 values += [(name.partition("/")[2], tensor) for tensor in encoded.tensors]
-            elif name.startswith(USERS_DOCUMENTS):
-                state = codec.decode(encoded.document, encoded.tensors.__getitem__)
+            elif name.startswith(USERS_ENTRIES):
+                state = codec.decode(encoded.text, encoded.tensors.__getitem__)
                 users += numbers_in(state, name, is_log=document.is_main_ranks)
         found = streamed | find_non_finite([*values, *users])
         untrained = [info.key for info in self._infos if info.role in UNTRAINED_ROLES]

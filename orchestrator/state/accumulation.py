@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from orchestrator.engines.plain import Engine
 from orchestrator.errors import CheckpointError
 from orchestrator.libraries.wrappers import is_dtensor, walk
+from orchestrator.state.subclasses import local_of
 
 _SAMPLES = 4  # of each optimizer's gradients
 
@@ -180,7 +181,7 @@ def _gradients_of(optimizer: Any) -> Iterator[Tensor]:
 
 def _values_of(gradient: Any) -> Any:
     """This rank's."""
-    local = gradient.to_local() if is_dtensor(gradient) else gradient
+    local = local_of(gradient)
     return local._values() if local.is_sparse else local
 
 
@@ -200,17 +201,17 @@ class PendingGradients:
             or not all(map(_has_plain_gradient, pending.values()))
         ):
             return None
-        return {name: _local(each.grad).detach() for name, each in pending.items()}
+        return {name: local_of(each.grad).detach() for name, each in pending.items()}
 
     @torch.no_grad()
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._accumulation.discard()
         parameters = dict(self._parameters()) if state else {}
         for name, saved in state.items():
-            if name not in parameters or _local(parameters[name]).shape != saved.shape:
+            if name not in parameters or local_of(parameters[name]).shape != saved.shape:
                 raise CheckpointError(f"{name!r} had a gradient, and is not sharded as it was then")
             parameters[name].grad = gradient = torch.empty_like(parameters[name])
-            _local(gradient).copy_(saved)
+            local_of(gradient).copy_(saved)
 
     def _parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
         for model, engine in self._engines.items():
@@ -223,7 +224,3 @@ def _has_plain_gradient(parameter: Any) -> bool:
     gradient = parameter.grad
     is_placed_alike = not is_dtensor(gradient) or gradient.placements == parameter.placements
     return is_placed_alike and not gradient.is_sparse and gradient.dtype == parameter.dtype
-
-
-def _local(tensor: Any) -> Any:
-    return tensor.to_local() if is_dtensor(tensor) else tensor

@@ -63,7 +63,7 @@ class UnsavedBuffers:
     def __init__(self) -> None:
         self._seen: dict[str, _Seen] = {}
 
-    def look(self, modules: Modules) -> None:
+    def reset(self, modules: Modules) -> None:
         """Take them as they are now for the model's first values."""
         self._seen = {}
         for name, _, buffer in unsaved(modules):
@@ -71,11 +71,11 @@ class UnsavedBuffers:
 
     def encode(self, modules: Modules) -> Iterator[tuple[str, codec.Encoded]]:
         """Each as the fields of a `SavedBuffer`. The smallest come first in the budget."""
-        room = _BUDGET
+        space = _BUDGET
         for name, module, buffer in sorted(unsaved(modules), key=lambda each: each[2].nbytes):
-            seen, room = self._see(name, buffer), room - buffer.nbytes
+            seen, space = self._see(name, buffer), space - buffer.nbytes
             if not (encoded := seen.encoded):
-                data = to_host(buffer).reshape(-1).view(torch.uint8) if room >= 0 else None
+                data = to_host(buffer).reshape(-1).view(torch.uint8) if space >= 0 else None
                 dtype = str(buffer.dtype).removeprefix("torch.")
                 fields = [seen.sample, seen.is_cache, settings_of(module), dtype, data]
                 encoded = codec.encode(fields, name)
@@ -142,19 +142,19 @@ class OwnBuffers:
     def __init__(self) -> None:
         self._unchanged: dict[str, tuple[weakref.ref[Tensor], str]] = {}
 
-    def look(self, weights: Iterable[Weight], changed: Collection[str] = ()) -> None:
+    def reset(self, weights: Iterable[Weight], changed: Collection[str] = ()) -> None:
         """Take them as they are now for the model's first values, but for the `changed` ones."""
         buffers = (each for each in whole_buffers(weights) if each[0] not in changed)
         self._unchanged = {name: (weakref.ref(each), _sign(each)) for name, each in buffers}
 
     def changed(self, weights: Iterable[Weight]) -> dict[str, Tensor]:
         """The smallest come first in the budget."""
-        found, room = {}, _BUDGET
+        found, space = {}, _BUDGET
         for name, buffer in sorted(whole_buffers(weights), key=lambda each: each[1].nbytes):
             first = self._unchanged.get(name)
             if not first or first[0]() is not buffer or first[1] != _sign(buffer):
                 self._unchanged.pop(name, None)
-                if (room := room - buffer.nbytes) >= 0:
+                if (space := space - buffer.nbytes) >= 0:
                     found[name] = buffer
         return found
 

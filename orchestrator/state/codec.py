@@ -7,7 +7,7 @@ import base64
 import json
 import math
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from enum import Enum, Flag
 from functools import cache
@@ -67,18 +67,23 @@ _BASES: dict[type, Callable[[Any], Any]] = {
 
 @dataclass(frozen=True)
 class Encoded:
-    document: bytes
+    text: bytes  # JSON
     tensors: list[Tensor]  # private copies on the host
 
     def digest(self) -> str:
-        return checksum(self.document, *(bytes_of(raw_array(tensor)) for tensor in self.tensors))
+        return checksum(self.text, *(bytes_of(raw_array(tensor)) for tensor in self.tensors))
 
 
 def encode(state: Any, path: str, packages: Collection[str] = ()) -> Encoded:
     """Plain objects are saved only if their class is of `packages`."""
     encoder = _Encoder(packages)
-    document = encoder.encode(state, path, 0)
-    return Encoded(json.dumps(document, separators=(",", ":")).encode(), encoder.tensors)
+    tree = encoder.encode(state, path, 0)
+    return Encoded(json.dumps(tree, separators=(",", ":")).encode(), encoder.tensors)
+
+
+def are_equal(states: Iterable[Any], path: str) -> bool:
+    """Whether all the states would be stored as the same bytes."""
+    return len({encode(state, path).digest() for state in states}) == 1
 
 
 class _Encoder:
@@ -192,7 +197,7 @@ def _refusal(path: str, what: str, base: type | None = None) -> CheckpointError:
 
 
 def decode(
-    document: bytes,
+    text: bytes,
     tensor: Callable[[int], Tensor],
     packages: Collection[str] = (),
     gpu: torch.device | None = None,
@@ -252,7 +257,7 @@ def decode(
                 return _put_together(kind, plain, attributes, packages)
         raise ValueError(f"unknown tag {tag!r}")
 
-    return json.loads(document, object_hook=rebuild)
+    return json.loads(text, object_hook=rebuild)
 
 
 def _member(kind: type[Enum], name: str) -> Enum:

@@ -16,8 +16,8 @@ from orchestrator.tensors.info import BUFFER, FROZEN, NUMBER
 
 # Masks hold infinities, and so does a Python number such as the best loss so far.
 UNTRAINED_ROLES = (BUFFER, FROZEN, NUMBER)
-# The documents that hold the user's own numbers.
-USERS_DOCUMENTS = ("state/", "module/", "own_buffers/")
+# The entries of non-tensor state that hold the user's own numbers.
+USERS_ENTRIES = ("state/", "module/", "own_buffers/")
 _PART_BYTES = 16 << 20
 
 

@@ -20,11 +20,10 @@ from orchestrator.errors import CheckpointError, describe
 from orchestrator.state import codec
 from orchestrator.state.loaders import Placed
 
-_UNEQUAL = "__list__"
-
-Path = tuple[Any, ...]  # keys, from the outermost dict on
-
+_UNEQUAL = "__list__"  # the key of the states of a list whose items differ
 _MUTABLE = (Tensor, np.ndarray, dict, list, set, deque)
+
+_Keys = tuple[Any, ...]  # a path into nested dicts
 
 
 @runtime_checkable
@@ -84,7 +83,7 @@ def belongs_to_rank(value: object) -> bool:
     )
 
 
-def load_document(value: Stateful, state: Any) -> None:
+def load_state(value: Stateful, state: Any) -> None:
     if isinstance(state, Placed):
         state.load_into(value)
     else:
@@ -96,9 +95,9 @@ def load_document(value: Stateful, state: Any) -> None:
             cast(Stateful, item).state_dict()
 
 
-def label_of(document: str) -> str:
+def label_of(entry: str) -> str:
     """Such as `state['loader']`."""
-    kind, _, name = document.partition("/")
+    kind, _, name = entry.partition("/")
     return f"{kind}[{name!r}]" if name else kind
 
 
@@ -170,7 +169,7 @@ class Listed:
 
     def state_dict(self) -> Any:
         states = [item.state_dict() for item in self.items]
-        return states[0] if are_equal(states, self.name) else as_one(states)
+        return states[0] if codec.are_equal(states, f"state[{self.name!r}]") else as_one(states)
 
     def load_state_dict(self, state: Any) -> None:
         for item, own in zip(self.items, states_in(state, len(self.items)), strict=True):
@@ -191,26 +190,22 @@ def states_in(state: Any, count: int) -> list[Any]:
     return state[_UNEQUAL] if is_list else [state] * count
 
 
-def are_equal(states: Sequence[Any], name: str) -> bool:
-    return len({codec.encode(state, f"state[{name!r}]").digest() for state in states}) == 1
-
-
 class Refill(NamedTuple):
     state: dict[Any, Any]
-    in_place: Collection[Path]
+    in_place: Collection[_Keys]
 
 
 class LiveDict:
     def __init__(self, value: dict[Any, Any]) -> None:
         self.value = value
-        self._first: dict[Path, Any] = {}
+        self._first: dict[_Keys, Any] = {}
 
     def note_new_values(self) -> "LiveDict":
         for path, each in _mutable_values(self.value):
             self._first.setdefault(path, _identity(each))
         return self
 
-    def never_replaced(self) -> list[Path]:
+    def never_replaced(self) -> list[_Keys]:
         return [path for path, _ in _mutable_values(self.value, (), self._first)]
 
     def state_dict(self) -> dict[Any, Any]:
@@ -225,8 +220,8 @@ class LiveDict:
 
 
 def _mutable_values(
-    table: dict[Any, Any], path: Path = (), first: dict[Path, Any] | None = None
-) -> Iterator[tuple[Path, Any]]:
+    table: dict[Any, Any], path: _Keys = (), first: dict[_Keys, Any] | None = None
+) -> Iterator[tuple[_Keys, Any]]:
     """Given `first`, only those that are still the same objects."""
     for key, value in table.items() if len(path) < 8 else ():  # a dict may contain itself
         if isinstance(value, _MUTABLE) and isinstance(key, str | int):
@@ -247,7 +242,7 @@ def _is_same(identity: Any, value: Any) -> bool:
     return identity() is value if callable(identity) else bool(identity == id(value))
 
 
-def _merged(live: Any, saved: Any, path: Path, in_place: set[Path]) -> Any:
+def _merged(live: Any, saved: Any, path: _Keys, in_place: set[_Keys]) -> Any:
     """What is to stand in the place of `live`: itself, filled, or else `saved`."""
     is_kept = path in in_place and type(live) is type(saved)
     if isinstance(live, Tensor | np.ndarray):

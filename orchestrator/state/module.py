@@ -27,7 +27,6 @@ from orchestrator.libraries.rules import has_own_rules
 from orchestrator.libraries.wrappers import is_dtensor, unwrap, walk
 from orchestrator.state import codec, subclasses
 from orchestrator.state.buffers import are_close
-from orchestrator.state.extras import are_equal
 from orchestrator.state.subclasses import stored_parts
 from orchestrator.tensors.devices import dtype_name, placeholder, to_host, torch_dtype
 from orchestrator.tensors.info import BUFFER, FROZEN, TensorInfo
@@ -66,7 +65,7 @@ class ModuleState:
             self._by_memory.pop(None, None)
             with self._as_plain_model() as root:
                 self._state = root.state_dict()
-            self._sort()
+            self._classify()
             self.derived = dict(bitsandbytes.scales(self.modules)) | self.derived
             if is_for_save and self._assembly:
                 _check_extra_states(self._assembly)
@@ -77,6 +76,11 @@ class ModuleState:
         traced = {id(self._source_of(name)) for name in self.derived}
         kept = [w for w in self.left_out if id(w.member) in trained and id(w) not in traced]
         self.weights = self.weights + kept
+
+    def added_names(self) -> set[str]:
+        """Name the entries of the state dict that are neither parameters nor buffers."""
+        added = {*self.objects, *(name for name, t in self.derived.items() if not t.is_meta)}
+        return added.difference(*(weight.info.names for weight in self.members)) if added else added
 
     def derived_tensors(self) -> list[LiveTensor]:
         """Those to be saved. One that stands in for a weight has that weight's role."""
@@ -106,7 +110,7 @@ class ModuleState:
             [w.info.name for w in self.left_out if id(w.member) in names],
         )
 
-    def room_for(self, name: str, stored: Readable) -> Tensor:
+    def allocate(self, name: str, stored: Readable) -> Tensor:
         """For a tensor that is to go through `load_state_dict`."""
         live, dtype = self.derived.get(name), torch_dtype(stored.dtype)
         if live is not None and is_dtensor(live) and live.shape == stored.shape:
@@ -198,7 +202,7 @@ class ModuleState:
                 layers[name.rpartition(".")[0]].append(weight)
         return layers
 
-    def _sort(self) -> None:
+    def _classify(self) -> None:
         names = defaultdict(list)
         for name, table, key in self._entries(self._state):
             if not isinstance(value := table[key], Tensor) or name.endswith(EXTRA_STATE):
@@ -258,7 +262,7 @@ def _without_pieces(weight: Weight) -> Weight:
 
 def _check_extra_states(assembly: Assembly) -> None:
     for name, modules in assembly.sharing_extra_state():
-        if len({codec.encode(each.get_extra_state(), name).digest() for each in modules}) > 1:
+        if not codec.are_equal((each.get_extra_state() for each in modules), name):
             raise CheckpointError(
                 f"the parts of the model differ in {name + EXTRA_STATE!r}, of which a whole model "
                 "has one. Keep what is a part's own in one of its layers."
@@ -270,7 +274,7 @@ def _differ(live: Any, saved: Any) -> bool:
         if live.is_meta or is_dtensor(live):
             return False  # it derives from the weights
         return live.shape != saved.shape or not are_close(saved, live)
-    return live is _UNAVAILABLE or not are_equal([live, saved], "the model's state")
+    return live is _UNAVAILABLE or not codec.are_equal([live, saved], "the model's state")
 
 
 def _if_available(get_extra_state: Callable[[], Any]) -> Any:

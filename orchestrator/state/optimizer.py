@@ -16,7 +16,6 @@ from orchestrator.state import slots
 from orchestrator.state.optimizer_dict import (
     Groups,
     Parts,
-    has_own_state_dict,
     load_parts,
     packages_of,
 )
@@ -33,7 +32,7 @@ _ADAMS = {"Adam", "AdamW", "FusedAdam", "DeepSpeedCPUAdam"}
 _NOT_SETTINGS = {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}
 _OF_EXPERTS = {"moe", "name"}  # by which DeepSpeed finds a group's process group
 
-Document = dict[str, Any]  # what `state_dict` gives
+NonTensorDict = dict[str, Any]  # an optimizer's non-tensor state, as `state_dict` gives it
 Entries = Mapping[str, tuple[TensorInfo, Readable]]
 
 
@@ -104,17 +103,10 @@ class OptimizerState:
     def keys_by_group(self) -> list[list[str]]:
         return [[weight.info.key for weight in group] for group in self.weights_by_group()]
 
-    def is_same_kind(self, saved: Document) -> bool:
+    def is_same_kind(self, saved: NonTensorDict) -> bool:
         return bool(saved["family"] == self.family)
 
-    def is_incomplete(self, saved: Document) -> bool:
-        """Format 1 never asked the optimizer for its state dict."""
-        return "frame" not in saved and has_own_state_dict(self.optimizer)
-
-    def describe_other_kind(self, saved: Document) -> str:
-        return f"{self.name!r} is {self.family}, but {saved['family']} was saved"
-
-    def conflicts(self, saved: Document) -> Iterator[str]:
+    def conflicts(self, saved: NonTensorDict) -> Iterator[str]:
         """Why a saved `state_dict` does not belong to this optimizer."""
         settings = _settings_by_parameter(saved)
         if untrained := self.trained_keys() - settings.keys():
@@ -124,7 +116,7 @@ class OptimizerState:
             if len(joined) > 1 and len(set(map(repr, joined.values()))) > 1:
                 yield f"group {index} of {self.name!r} joins groups that had different settings"
 
-    def refusals(self, saved: Document, entries: Entries) -> Iterator[str]:
+    def refusals(self, saved: NonTensorDict, entries: Entries) -> Iterator[str]:
         """State that cannot be put onto the parameters as they are sharded now."""
         tensors = self._by_weight(entries)
         faults = {
@@ -140,7 +132,7 @@ class OptimizerState:
             )
 
     @torch.no_grad()
-    def prepare(self, saved: Document, entries: Entries) -> list[tuple[Pieces, Readable]]:
+    def prepare(self, saved: NonTensorDict, entries: Entries) -> list[tuple[Pieces, Readable]]:
         """Make room for the saved state. Returns the moments, to be filled before the load.
 
         Creating it directly, and not by a dummy step, leaves weights and gradients alone.
@@ -159,7 +151,7 @@ class OptimizerState:
                     if info.role == MOMENT:
                         if slot not in new:
                             dtype = _moment_dtype(holder, info, entries.get(weight.info.key))
-                            new[slot] = _room_for(holder, dtype, old.get(slot), taken)
+                            new[slot] = _allocate(holder, dtype, old.get(slot), taken)
                         loads.append((weight.holding.cut(new[slot]), stored))
                     elif slots.is_for(holder, slot):
                         value = self._statistic(holder, slot, info, stored, objects)
@@ -167,7 +159,7 @@ class OptimizerState:
                         new[slot] = max(value, new[slot]) if slot in new else value
         return loads
 
-    def load_state_dict(self, saved: Document) -> None:
+    def load_state_dict(self, saved: NonTensorDict) -> None:
         """After `prepare`."""
         by_parameter = _settings_by_parameter(saved)
         settings = [
@@ -178,7 +170,7 @@ class OptimizerState:
             slots.from_stored(holder, stored, self.packages)
             for holder, stored in zip(self._holders, self._stored, strict=True)
         ]
-        load_parts(self.optimizer, self._groups, Parts(state, settings, saved.get("frame")))
+        load_parts(self.optimizer, self._groups, Parts(state, settings, saved["frame"]))
 
     @cached_property
     def _stored(self) -> list[slots.Slots]:
@@ -265,7 +257,7 @@ def _fits(
     )
 
 
-def _settings_by_parameter(saved: Document) -> dict[str, dict[str, Any]]:
+def _settings_by_parameter(saved: NonTensorDict) -> dict[str, dict[str, Any]]:
     return {key: group["settings"] for group in saved["groups"] for key in group["parameters"]}
 
 
@@ -288,11 +280,11 @@ def _memory_of(tensor: Tensor) -> int:
     return local_of(tensor).data_ptr() or id(tensor)  # XLA has no addresses
 
 
-def _room_for(holder: Holder, dtype: torch.dtype, old: Any, taken: set[int]) -> Tensor:
+def _allocate(holder: Holder, dtype: torch.dtype, old: Any, taken: set[int]) -> Tensor:
     fits = isinstance(old, Tensor) and old.shape == holder.tensor.shape and old.dtype == dtype
     if not fits or old.device != holder.tensor.device or _memory_of(old) in taken:
         return torch.zeros_like(holder.tensor, dtype=dtype)
     taken.add(_memory_of(old))
     # In a flat buffer, some weights may have had no state yet.
-    room: Tensor = old.zero_() if len(holder.weights) > 1 else old
-    return room
+    reused: Tensor = old.zero_() if len(holder.weights) > 1 else old
+    return reused

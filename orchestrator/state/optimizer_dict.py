@@ -35,7 +35,7 @@ class Parts:
 
     slots: list[dict[Any, Any]]  # of each parameter
     settings: list[dict[Any, Any]]  # of each group
-    frame: Any  # None in format 1, which holds `optimizer.state` whatever the state dict said
+    frame: Any  # None if the slots go straight into `optimizer.state`, past `load_state_dict`
 
 
 def is_optimizer(value: object) -> bool:

@@ -6,12 +6,12 @@ from typing import Any
 
 from orchestrator.errors import CheckpointError, format_names
 from orchestrator.state import codec
-from orchestrator.state.optimizer import Document, Entries, OptimizerState
+from orchestrator.state.optimizer import Entries, NonTensorDict, OptimizerState
 from orchestrator.state.slots import is_bound
 from orchestrator.tensors.live import LiveTensor, Pieces
 from orchestrator.tensors.pieces import Readable
 
-Matched = list[tuple[OptimizerState, Document]]
+Matched = list[tuple[OptimizerState, NonTensorDict]]
 
 
 class OptimizerSet:
@@ -37,12 +37,12 @@ class OptimizerSet:
         return [live for optimizer in self.optimizers for live in optimizer.tensors()]
 
     def state_dict(self) -> dict[str, Any]:
-        documents = [optimizer.state_dict() for optimizer in self.optimizers]
-        return documents[0] if len(documents) == 1 else {"parts": documents}
+        states = [optimizer.state_dict() for optimizer in self.optimizers]
+        return states[0] if len(states) == 1 else {"parts": states}
 
     def follow_ties(
-        self, saved: list[Document], entries: Entries
-    ) -> tuple[list[Document], Entries]:
+        self, saved: list[NonTensorDict], entries: Entries
+    ) -> tuple[list[NonTensorDict], Entries]:
         """Under the live keys. A tie has one key in a whole model, and two once it is split."""
         stored = {(i.component, name): i.key for i, _ in entries.values() for name in i.names}
         heirs: dict[str, list[str]] = defaultdict(list)  # the live keys, by a saved one
@@ -58,26 +58,28 @@ class OptimizerSet:
             for heir in heirs.get(key, ()) if info.component == self.name else ():
                 renamed = info._replace(key=f"{self.name}/{heir}/{slot}")
                 inherited[renamed.key] = (renamed, tensor)
-        return [_renamed(document, heirs) for document in saved], inherited | {**entries}
+        return [_renamed(state, heirs) for state in saved], inherited | {**entries}
 
-    def pair(self, saved: Sequence[Document]) -> Iterator[tuple[OptimizerState, list[Document]]]:
+    def pair(
+        self, saved: Sequence[NonTensorDict]
+    ) -> Iterator[tuple[OptimizerState, list[NonTensorDict]]]:
         """Each with those that trained its parameters or, if none did, with its own kind."""
         for optimizer in self.optimizers:
             keys = optimizer.trained_keys()
             own = [each for each in saved if not keys.isdisjoint(_keys_of(each))]
             yield optimizer, own or [*filter(optimizer.is_same_kind, saved)] or [*saved]
 
-    def no_longer_trained(self, saved: Sequence[Document]) -> set[str]:
+    def no_longer_trained(self, saved: Sequence[NonTensorDict]) -> set[str]:
         return {key for each in saved for key in _keys_of(each)} - self._keys
 
-    def disagree(self, saved: Sequence[Document]) -> bool:
-        """Ranks that train different parameters have different documents, and yet may agree."""
+    def disagree(self, saved: Sequence[NonTensorDict]) -> bool:
+        """Ranks that train different parameters have different states, and yet may agree."""
         seen: dict[Any, str] = {}
-        for document in saved if len(saved) > 1 else ():
-            for group in document["groups"]:
+        for state in saved if len(saved) > 1 else ():
+            for group in state["groups"]:
                 for key in group["parameters"]:
-                    common = {"": (group["settings"], document.get("frame"))}
-                    for slot, value in (document["objects"].get(key, {}) | common).items():
+                    common = {"": (group["settings"], state["frame"])}
+                    for slot, value in (state["objects"].get(key, {}) | common).items():
                         digest = codec.encode(value, key, self.packages).digest()
                         if seen.setdefault((key, slot), digest) != digest:
                             return True
@@ -91,30 +93,30 @@ class OptimizerSet:
             optimizer.load_state_dict(saved)
 
 
-def parts_in(documents: Sequence[dict[str, Any]]) -> list[Document]:
-    return [part for document in documents for part in document.get("parts", [document])]
+def parts_in(states: Sequence[dict[str, Any]]) -> list[NonTensorDict]:
+    return [part for state in states for part in state.get("parts", [state])]
 
 
-def merge(documents: Sequence[Document]) -> Document:
+def merge(states: Sequence[NonTensorDict]) -> NonTensorDict:
     """Of ranks or parts that train different parameters. The first prevails."""
     objects: dict[str, dict[Any, Any]] = {}
-    for document in reversed(documents):
-        for key, slots in document["objects"].items():
+    for state in reversed(states):
+        for key, slots in state["objects"].items():
             bound = {n: v for n, v in objects.get(key, {}).items() if is_bound(n)}
             objects[key] = bound | slots
-    groups = [group for document in reversed(documents) for group in document["groups"]]
-    return documents[0] | {"groups": groups, "objects": objects}
+    groups = [group for state in reversed(states) for group in state["groups"]]
+    return states[0] | {"groups": groups, "objects": objects}
 
 
-def _renamed(document: Document, heirs: Mapping[str, list[str]]) -> Document:
+def _renamed(state: NonTensorDict, heirs: Mapping[str, list[str]]) -> NonTensorDict:
     groups = [
         group
         | {"parameters": [new for key in group["parameters"] for new in heirs.get(key, [key])]}
-        for group in document["groups"]
+        for group in state["groups"]
     ]
-    objects = {new: v for key, v in document["objects"].items() for new in heirs.get(key, [key])}
-    return document | {"groups": groups, "objects": objects}
+    objects = {new: v for key, v in state["objects"].items() for new in heirs.get(key, [key])}
+    return state | {"groups": groups, "objects": objects}
 
 
-def _keys_of(document: Document) -> Iterator[str]:
-    return (key for group in document["groups"] for key in group["parameters"])
+def _keys_of(state: NonTensorDict) -> Iterator[str]:
+    return (key for group in state["groups"] for key in group["parameters"])

@@ -75,7 +75,7 @@ class Holder:
         return None if rest else Span(first, first + count)
 
     def distribute(self, local: Tensor, dims: Any = None, shape: Any = None) -> Any:
-        """As the parameter is, or as `dims` say, which come from `describe_placement`."""
+        """As the parameter is, or as `dims` say, which come from `_describe_placement`."""
         from torch.distributed.tensor import DTensor
 
         tensor = self.tensor
@@ -88,7 +88,7 @@ class Holder:
         return distributed.to(tensor.device)  # under CPU offload, that is not the mesh's
 
 
-def describe_placement(placement: Any) -> int | str | float | None:
+def _describe_placement(placement: Any) -> int | str | float | None:
     """None for a replica, a shard's axis, or a partial result's reduction or norm."""
     if placement.is_replicate():
         return None
@@ -169,21 +169,16 @@ def place_in_kind(slots: Mapping[Any, Any], slot: str) -> str | None:
     """For a part of a tensor subclass: "blockwise" or "constant", if its layout says so."""
     owner, _, part = slot.rpartition(_NESTED)
     kind = slots.get(f"{owner}{_NESTED}{KIND}") if owner and not is_bound(slot) else None
-    layout = subclasses.arrangement_of(kind) if kind else None
-    return (
-        next((n for n, parts in layout._asdict().items() if part in parts), None)
-        if layout
-        else None
-    )
+    if not kind or not (arrangement := subclasses.arrangement_of(kind)):
+        return None
+    return next((place for place, parts in arrangement._asdict().items() if part in parts), None)
 
 
 def is_factor(holder: Holder, shape: Shape) -> bool:
     """As Adafactor's. Under a DTensor parameter, every rank has the whole of it."""
     whole = holder.tensor.shape
-    fits = len(shape) == len(whole) > 1 and all(
-        n in (1, w) for n, w in zip(shape, whole, strict=True)
-    )
-    return fits and is_dtensor(holder.tensor)
+    is_matrix = is_dtensor(holder.tensor) and len(shape) == len(whole) > 1
+    return is_matrix and all(n in (1, w) for n, w in zip(shape, whole, strict=True))
 
 
 def is_scalar(slot: object, value: object) -> bool:
@@ -211,7 +206,7 @@ def _placing(holder: Holder, value: Any) -> tuple[Any, Any]:
         raise CheckpointError(f"the state of {holder.name!r} is on another mesh than itself")
     if value.placements == holder.tensor.placements:
         return None, tuple(value.shape)
-    return [*map(describe_placement, value.placements)], tuple(value.shape)
+    return [*map(_describe_placement, value.placements)], tuple(value.shape)
 
 
 def _portable(holder: Holder, value: Any) -> Any:

@@ -60,13 +60,13 @@ def leaves(tensor: Tensor, prefix: str = "") -> dict[str, Tensor]:
     return {p: leaf for n, t in inner.items() for p, leaf in leaves(t, f"{prefix}{n}.").items()}
 
 
-def numbers_in(tensor: Any) -> list[float]:
+def _numbers_in(tensor: Any) -> list[float]:
     """The floats that it keeps beside its tensors."""
     return [each for each in tree_leaves(tensor.__tensor_flatten__()[1]) if type(each) is float]
 
 
 def forget_caches(tensor: Any) -> None:
-    if is_composite(local := getattr(tensor, "_local_tensor", tensor)):
+    if is_composite(local := local_of(tensor)):
         for name in _caches_of(local):
             setattr(local, name, None)
 
@@ -103,7 +103,7 @@ def stored_parts(weight: Weight) -> list[Weight]:
         return [replace(weight, pieces=pieces)]
     # Nothing says how the parts of a shard lie in those of the whole, and a load cannot set a scale
     # that is a Python number. Either goes into the name, so that only the same finds it.
-    regions, numbers = [region for region, _ in weight.pieces], numbers_in(local)
+    regions, numbers = [region for region, _ in weight.pieces], _numbers_in(local)
     is_portable = regions == [Box.whole(info.shape)] and not numbers
     layout = "" if is_portable else layout_name(regions, numbers) + PART
     parts = []

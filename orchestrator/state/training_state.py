@@ -122,8 +122,8 @@ class TrainingState:
         models = self.models()
         self.optimizers(models)
         for name, model in models.items():
-            self.unsaved_buffers[name].look(model.modules)
-            self.own_buffers[name].look(model.weights)
+            self.unsaved_buffers[name].reset(model.modules)
+            self.own_buffers[name].reset(model.weights)
         return models
 
     def fetch(self, only: str | None = None) -> None:
@@ -175,7 +175,7 @@ class TrainingState:
             sets.append(OptimizerSet(name, given, [view(name, *each) for each in listed]))
         return sets
 
-    def documents(self, optimizers: list[OptimizerSet]) -> dict[str, Stateful]:
+    def statefuls(self, optimizers: list[OptimizerSet]) -> dict[str, Stateful]:
         """All that is saved whole by each rank. RNG is last: the others may draw from it."""
         return {
             **{f"engine/{name}": e for name, e in self.engines.items() if name != LOOSE},

@@ -143,10 +143,10 @@ def test_a_nested_parameter_stays_the_optimizers(run):
 
 
 def test_a_checkpoint_cannot_ask_for_any_object():
-    document = b'{"instance":["helpers","Box",null,{"dict":[[],[]]}]}'
-    assert type(codec.decode(document, None, packages={"helpers"})) is Box
+    text = b'{"instance":["helpers","Box",null,{"dict":[[],[]]}]}'
+    assert type(codec.decode(text, None, packages={"helpers"})) is Box
     with pytest.raises(CheckpointError, match="not plain data"):
-        codec.decode(document, None, packages={"torch"})
+        codec.decode(text, None, packages={"torch"})
 
 
 def test_dicts_and_generators_are_updated_in_place(run):

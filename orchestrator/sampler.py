@@ -1,4 +1,4 @@
-"""`ElasticSampler`."""
+"""Deals out batches so that training resumes exactly, at any world size."""
 
 import operator
 import os
@@ -82,14 +82,14 @@ class ElasticSampler:
 
     @property
     def drop_last(self) -> bool:
-        """Accelerate reads this as it wraps the sampler, whose length it then divides."""
+        """Note that Accelerate is wrapping the sampler: it reads this, then divides the length."""
         self._is_wrapped = bool(_accelerate() and _accelerate().PartialState._shared_state)
         self._before_start(0)  # it starts a stateful loader at once
         return True
 
     @property
     def sampler(self) -> Any:
-        """A prepared loader calls `set_epoch` on this before it starts, and `iter` only later."""
+        """A stand-in whose `set_epoch` tells us that a prepared loader is about to start."""
         return SimpleNamespace(set_epoch=self._before_start)
 
     def _before_start(self, epoch: int) -> None:
@@ -162,7 +162,7 @@ _loader_seed = _LoaderSeed()
 
 
 class _Batch(list[int]):
-    """It seeds the worker that receives it, whose own seed would repeat with each new loader."""
+    """A batch that seeds the worker that receives it, whose own seed repeats with each loader."""
 
     entropy: list[int]
 

@@ -1,4 +1,4 @@
-"""One file for each way of training. `engine_for` tells from a model's objects which it is."""
+"""An engine knows how one way of training shards a model. `engine_for` picks a model's engine."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +13,7 @@ from orchestrator.tensors.info import ParameterCount, count
 
 
 def as_module(model: Any) -> nn.Module:
-    """A list is the parts of one model."""
+    """Turn a model, a pipeline stage, or a list of one model's parts into a module."""
     if isinstance(model, list | tuple):
         parts = [as_module(part) for part in model]
         if not parts:

@@ -36,7 +36,7 @@ def is_managed_by_deepspeed(parameter: Tensor) -> bool:
 
 
 class PartitionedEngine(Engine):
-    """A module that DeepSpeed has touched, given without its engine: enough to count it."""
+    """Counts the parameters of a module that DeepSpeed manages, given without its engine."""
 
     def hold(self, tensor: Any) -> Holding:
         if not hasattr(tensor, "ds_id"):
@@ -180,7 +180,7 @@ class DeepSpeedEngine(PartitionedEngine):
             autocast.load_state_dict(state["autocast_scaler"])
 
     def _drop_secondary_partitions(self) -> None:
-        """ZeRO++ gathers from these. A step drops them too, but not those of frozen weights."""
+        """Drop the copies that ZeRO++ gathers from. A step does too, but not for frozen weights."""
         parameters: Iterator[Any] = self._engine.module.parameters()
         for parameter in parameters:
             parameter.ds_secondary_tensor = None
@@ -227,7 +227,7 @@ class DeepSpeedEngine(PartitionedEngine):
 
 
 def _stage_3_holding(parameter: Any, flat: Tensor, offset: int) -> Holding:
-    """Every rank has an equal partition, of which the last ones end in padding."""
+    """Locate this rank's partition. All are of one size, and the last ones end in padding."""
     size = parameter.partition_numel()
     start = size * dist.get_rank(parameter.ds_process_group)
     cut = cut_span(start, min(size, parameter.ds_numel - start), offset)

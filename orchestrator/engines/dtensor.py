@@ -1,4 +1,4 @@
-"""FSDP2, HSDP and tensor parallelism: whatever is a DTensor."""
+"""Defines the engine for FSDP2, HSDP, tensor parallelism, and whatever else is a DTensor."""
 
 from collections.abc import Iterator
 from functools import lru_cache
@@ -32,7 +32,7 @@ class DTensorEngine(Engine):
         return super().hold(tensor)
 
     def holds_gradients(self) -> bool:
-        """FSDP2 does while `set_requires_gradient_sync(False)` keeps it from reducing them."""
+        """Whether FSDP2 holds unreduced gradients, after `set_requires_gradient_sync(False)`."""
         return any(
             parameter.unsharded_accumulated_grad is not None
             or getattr(getattr(parameter, "_unsharded_param", None), "grad", None) is not None
@@ -74,7 +74,7 @@ def _cut(tensor: Tensor) -> Pieces:
 def _local_boxes(
     shape: Shape, placements: tuple[Placement, ...], mesh: Shape, coordinate: Shape
 ) -> tuple[Shape, list[tuple[Box, tuple[slice, ...]]]]:
-    """The local shard's shape, and each box that it holds with that box's place in it."""
+    """Compute the local shard's shape, and each box that it holds with that box's place in it."""
     indices = [np.arange(length) for length in shape]
     for placement, count, mine in zip(placements, mesh, coordinate, strict=True):
         if placement.is_replicate():
@@ -101,7 +101,7 @@ def _chunk(indices: Array, count: int, which: int) -> Array:
 
 
 def _runs(indices: Array) -> list[tuple[int, int, int]]:
-    """Stretches of consecutive indices, as (first index, position, length)."""
+    """Find the stretches of consecutive indices, as (first index, position, length)."""
     starts = np.flatnonzero(np.diff(indices, prepend=-2) != 1)
     lengths = np.diff(starts, append=len(indices))
     return list(zip(indices[starts].tolist(), starts.tolist(), lengths.tolist(), strict=True))

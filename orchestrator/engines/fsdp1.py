@@ -1,4 +1,4 @@
-"""FullyShardedDataParallel.
+"""Defines the engine for FullyShardedDataParallel.
 
 Its public state dict gathers or re-chunks with collectives, so we read the private description of
 each flat parameter instead: which weights it holds, and which part of each is on this rank.

@@ -1,4 +1,4 @@
-"""Plain modules and DDP, and the interface that the other engines refine."""
+"""Defines the engine for plain modules and DDP, which the other engines refine."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -41,7 +41,7 @@ class Holding:
     is_copy: bool = False  # whether another stage has the same weight, and saves it
 
     def placed(self, place: Place) -> "Holding":
-        """As a part of a larger weight."""
+        """Describe the weight as a part of a larger one."""
         if place.shape is None:
             return self
         return replace(self, shape=place.shape, cut=lambda t: place.move(self.cut(t), self.shape))
@@ -61,7 +61,7 @@ class Weight(LiveTensor):
 
 
 def cut_span(start: int, length: int, offset: int) -> Callable[[Tensor], Pieces]:
-    """`length` elements of a weight from `start` on, lying at `offset` in a flat buffer."""
+    """Make a `cut` for `length` elements of a weight from `start` on, at `offset` in a buffer."""
     if length <= 0:
         return lambda flat: []
     span = Span(start, start + length)
@@ -69,7 +69,7 @@ def cut_span(start: int, length: int, offset: int) -> Callable[[Tensor], Pieces]
 
 
 class ModelParts(nn.ModuleList):
-    """Of one model, such as a rank's stages of a pipeline."""
+    """The parts of one model, such as a rank's stages of a pipeline."""
 
 
 class Engine:
@@ -98,7 +98,7 @@ class Engine:
 
     @torch.no_grad()
     def weights(self, component: str) -> list[Weight]:
-        """Parameters and persistent buffers. Only one object under several names is a tie."""
+        """List parameters and persistent buffers. Only one object under several names is a tie."""
         members, places = self._assemble()
         found: dict[int, tuple[Any, str, list[str]]] = {}
         for name, tensor, role in members:
@@ -122,7 +122,7 @@ class Engine:
         return weights
 
     def _assemble(self) -> tuple[list[Member], dict[int, Place]]:
-        """The members under their names in the whole model, and the places of some, by id."""
+        """List the members under their names in the whole model, and the places of some, by id."""
         parts = [without_unloaded_peft(part) for part in self.parts]
         members = [member for part in parts for member in self._members_in(part)]
         places = {id(tensor): place for tensor, place in self._library_places}
@@ -144,7 +144,7 @@ class Engine:
         return [found for part in self.parts for found in self.places_in(part)]
 
     def places_in(self, part: nn.Module) -> Iterable[tuple[Any, Place]]:
-        """Of the tensors that a library has sharded without DTensor."""
+        """Yield the tensors that a library has sharded without DTensor, each with its place."""
         return megatron.places_in(part)
 
     def members(self, module: nn.Module) -> Iterator[Member]:
@@ -179,11 +179,11 @@ class Engine:
         return (tensor for group in optimizer.param_groups for tensor in group["params"])
 
     def holds_gradients(self) -> bool:
-        """Whether it is accumulating gradients that the parameters do not show."""
+        """Whether the engine is accumulating gradients that the parameters do not show."""
         return False
 
     def for_part(self, module: nn.Module) -> "Engine | None":
-        """An engine for further parameters that this one manages, if they need one like it."""
+        """Make an engine for further parameters that this one manages, if they need one like it."""
         return None
 
     def fetch(self, state_of: Callable[[Tensor], Iterable[object]]) -> None:
@@ -193,14 +193,14 @@ class Engine:
         """Forget what was fetched."""
 
     def after_optimizer_load(self) -> None:
-        """Follows `after_load`."""
+        """Bring what derives from the optimizer's state up to date. This follows `after_load`."""
 
     def after_load(self) -> None:
         """Bring whatever derives from the loaded pieces up to date. May use collectives."""
 
     def state_dict(self) -> dict[str, Any]:
-        """The engine's own, such as counters."""
+        """Return the engine's own state, such as its counters."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """`state` may come from another kind of engine."""
+        """Load the engine's own state, which another kind of engine may have saved."""

@@ -1,4 +1,4 @@
-"""torch_xla: plain models, SPMD, and XLA's FSDP. The pieces are views of a `Mirror`.
+"""Defines the engine for torch_xla: plain, SPMD and FSDP. Its pieces are views of a `Mirror`.
 
 Which rank holds what comes from the tensors alone, never from XLA's ordinals or its "master".
 """
@@ -95,7 +95,7 @@ class XlaEngine(Engine):
         return self._mirror.pieces(tensor, like=weight) if self._mirror else []
 
     def _add_members(self, unit: Any) -> None:
-        """FSDP's public metadata has names that wrappers have changed, so read its own tables."""
+        """Read a unit's weights from its private tables, as wrappers garble the public names."""
         ties = list(unit.shared_full_param_infos)
         for (_, owner, name), shard in zip(unit.full_param_infos, unit.sharded_params, strict=True):
             places = [(owner, name, shard._orig_size)]

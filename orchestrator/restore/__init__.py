@@ -1,1 +1,1 @@
-"""From a checkpoint to the live state. Start at `plan.py`."""
+"""Loads a checkpoint into the live state. Start at `plan.py`."""

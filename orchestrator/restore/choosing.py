@@ -1,4 +1,4 @@
-"""Which snapshot or checkpoint a restore tries next."""
+"""Chooses the snapshot or checkpoint that a restore tries next."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -84,7 +84,7 @@ def choose(
     request: RestoreRequest,
     tried: Tried,
 ) -> Choice:
-    """The best state but for `tried`, as the run is now: another job may be saving to it."""
+    """Pick the best state that is not in `tried`. Another job may be saving to the run."""
     history = History(writer.pooled())
     choice, notes = None, list[str]()
     if memory and not _names_a_commit(request.source, writer):
@@ -104,7 +104,7 @@ def choose(
 def _newest_snapshot(
     memory: MemorySource, step: int | None, history: History, tried: Tried
 ) -> tuple[WholeSnapshot | None, list[str]]:
-    """Unless storage has something newer. Also returns the warnings to give."""
+    """Find the newest snapshot, unless storage has something newer, and the warnings to give."""
     inventory, run = Inventory(memory.agents), memory.settings.run
     inventory.agents.ask_all(leave_settings, memory.settings)
     rivals = (c for c in history.line() if c.attempt not in tried and step in (None, c.step))
@@ -155,7 +155,7 @@ def _choose_stored(
 
 
 def _check_has_no_checkpoint(history: History) -> None:
-    """For a run without commits. To start from 0 must not be a silent surprise."""
+    """Refuse to start from step 0 if a run without commits seems to hold a checkpoint after all."""
     run = history.run.folder
     for attempt in history.attempts:
         if (lineage := attempt.marked_lineage()) and lineage.parent:
@@ -214,7 +214,10 @@ def _warm_start(source: Location, request: RestoreRequest, tried: Tried) -> Choi
 def _best(
     history: History, step: int | None, tried: Tried, among: Sequence[Record] | None = None
 ) -> Choice:
-    """The line's newest finite commit. One that the user names may be any, but the line's first."""
+    """Pick the current line's newest finite commit, or the one that the user names.
+
+    Among several commits that the user's words fit, one on the current line comes first.
+    """
     candidates: Iterable[Record] = history.line()
     if is_named := (step is not None or among is not None):
         commits = among or history.oldest_first()[::-1]

@@ -1,4 +1,7 @@
-"""Matches all that is no weight: the step, optimizers, `state=`, engines and random state."""
+"""Implements `resume=True`: puts another tool's training state into the terms of our own format.
+
+That is all but the weights: the step, optimizers, `state=`, engines and random state.
+"""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -46,7 +49,7 @@ _OF_LATER_VERSIONS = {"maximize", "decoupled_weight_decay"}
 def match_training(
     found: Match, rank: RankInfo, targets: Targets, source: Source, step: int | None
 ) -> None:
-    """Once the models are matched. `step` is for a source that records none."""
+    """Match the training state, after the models. `step` is for a source that records none."""
     scheduled, places = _match_optimizers(found, targets, source)
     path, recorded = found.restored.path, progress.recorded_step(source)
     if None not in (recorded, step) and step != recorded:
@@ -65,7 +68,7 @@ def match_training(
 
 
 def _engine_state(source: Source, step: int | None) -> dict[str, Any]:
-    """For a DeepSpeed engine, which takes the counters that it knows."""
+    """Collect the counters and loss scaler for a DeepSpeed engine, which takes what it knows."""
     saved = {n: source.state[n]() for n in ("global_samples", "skipped_steps") if n in source.state}
     scaler = source.state["loss_scaler"]() if "loss_scaler" in source.state else {}
     return {"counters": saved | {"global_steps": step}, "scaler": scaler}
@@ -96,7 +99,7 @@ def _random_state(found: Match, rank: RankInfo, source: Source, live: dict[str, 
 def _match_optimizers(
     found: Match, targets: Targets, source: Source
 ) -> tuple[list[Scheduled], dict[int, int]]:
-    """Also returns the place in the source of each live optimizer, by its `id`."""
+    """Match the optimizers. Also return each one's position in the source, by its `id`."""
     sets = {n: each for n, each in targets.statefuls.items() if isinstance(each, OptimizerSet)}
     live = [optimizer for each in sets.values() for optimizer in each.optimizers]
     saved = {name: each for name, each in progress.optimizers_in(source).items() if each.groups}
@@ -143,7 +146,10 @@ def _match_optimizers(
 def _convert_optimizer(
     live: OptimizerState, saved: SavedOptimizer, entries: dict[str, tuple[TensorInfo, Readable]]
 ) -> NonTensorDict:
-    """As `OptimizerState.state_dict`. Its tensors go into `entries`, as do any masters."""
+    """Build what `OptimizerState.state_dict` would give, and put the tensors into `entries`.
+
+    A master weight in the optimizer's state replaces the model's entry.
+    """
     objects: dict[str, dict[str, Any]] = {}
     for info in (weight.info for weight in live.weights):
         for slot, value in saved.state.get(info.key, {}).items():
@@ -176,7 +182,7 @@ def _convert_optimizer(
 
 
 def _family(live: OptimizerState, saved: SavedOptimizer) -> str:
-    """No tool records the optimizer's class, but its settings give it away."""
+    """Tell the saved optimizer's kind from its settings, since no tool records its class."""
     settings, own = set(portable(saved.groups[0].settings)), live.setting_names
     is_adam = bool(settings & _OF_ADAM) and settings >= {"betas", "eps"}
     slots = next(iter(saved.state.values()), None)
@@ -199,9 +205,9 @@ def _match_state(
     places: Mapping[int, int],
     ranks: int,
 ) -> None:
-    """Schedulers and scalers by their kind, and all else by its name.
+    """Match the entries of `state=`: schedulers and scalers by kind, and all else by name.
 
-    `places` are those that the optimizers have in the source, and so their schedulers.
+    `places` gives each optimizer's position in the source, which its scheduler shares.
     """
     helpers, used = progress.helpers_in(source), set()
     items = [item for value in targets.state.extras.values() for item in items_of(value)]
@@ -235,7 +241,7 @@ def _match_state(
 
 
 def _has_same_keys(live: Mapping[str, Any], saved: Mapping[str, Any]) -> bool:
-    """DCP leaves out whatever is empty, as LambdaLR's `[{}]`."""
+    """Whether two state dicts have the same keys. DCP omits empty values, as LambdaLR's `[{}]`."""
     only_live = (key for key in live.keys() - saved.keys() if not _is_empty(live[key]))
     differing = {*only_live, *(saved.keys() - live.keys())} - {"verbose"}
     return all(key.startswith("_") and key != "_schedulers" for key in differing)
@@ -246,7 +252,7 @@ def _is_empty(value: Any) -> bool:
 
 
 def _by_name(found: Match, name: str, live: Any, source: Source) -> list[Any]:
-    """The one entry of that name or, for a dict, the entries that its keys name."""
+    """Find the source's one entry of that name or, for a dict, the entries that its keys name."""
     named = progress.entries_named(source, name)
     if len(named) == 1 and isinstance(named[0], dict) == isinstance(live, dict):
         return named
@@ -266,7 +272,7 @@ def _regrouped(name: str, value: Any, states: list[Any], scheduled: list[Schedul
 
 
 def _read_values(name: str, saved: Any, live: Any = None) -> Any:
-    """With its tensors read. From `live` come the keys that DCP has turned into text, and code."""
+    """Read the tensors in `saved`. `live` supplies callables, and keys that DCP made into text."""
     if isinstance(saved, Opaque):
         if callable(live):
             return live

@@ -37,7 +37,7 @@ def use_live_names(found: ModelMatch, mismatches: Mismatches) -> None:
 
 
 def _inside_wrapper(live: ModuleState, stored: Model) -> tuple[str, Model]:
-    """The model that a LightningModule or the like holds as one attribute, and its prefix there."""
+    """Find the model that a LightningModule or the like held as an attribute, and its prefix."""
     names = {info.name for info in live.outline().members}
     # Readers take a `module.` before every name for DDP's. The live model shows if it was real.
     unstripped = {_DDP + name: tensor for name, tensor in stored.tensors.items()}
@@ -95,7 +95,7 @@ def _as_loaded(live: ModuleState, stored: Model, mismatches: Mismatches) -> Load
 
 
 def _under_adapters(base: Loaded, names: set[str], module: Any, mismatches: Mismatches) -> Loaded:
-    """A base model's weights, for that model with adapters attached."""
+    """Rename a base model's weights to the names that they have once adapters are attached."""
     from orchestrator.libraries.peft.loading import changes_the_base
 
     if changes_the_base(*(vars(c).get("init_lora_weights") for c in module.peft_config.values())):
@@ -143,7 +143,7 @@ def _adapters(live: ModuleState, stored: Model, names: set[str], mismatches: Mis
 
 
 def _own_folder(live: ModuleState, stored: Model, names: set[str]) -> Loaded | None:
-    """Each file goes back to where a rehearsal of `save_pretrained` takes it from."""
+    """Map each file's tensors back to where a dry run of `save_pretrained` takes them from."""
     module, outline = live.engine.module, live.outline()
     recipe, _ = own_folder.rehearse(module, outline.members, outline.stored_as)
     if not recipe.files:

@@ -1,4 +1,4 @@
-"""The steps that change the live state: fill its tensors, then hand the rest to their owners."""
+"""The steps that change the live state: fill its tensors, then hand the rest to its owners."""
 
 from contextlib import closing
 from functools import cache
@@ -116,7 +116,10 @@ def apply(targets: Targets, matched: Match, loaded: _Derived) -> Leftovers:
 
 
 def load_checked(name: str, dtype: torch.dtype, target: Tensor, stored: Readable, box: Box) -> None:
-    """`dtype` is the one that the values end up in, which may be narrower than the target's."""
+    """Load a box, but refuse a number that a cast to `dtype` would turn into an infinity.
+
+    `dtype` is the one that the values end up in, which may be narrower than the target's.
+    """
     source = torch_dtype(stored.dtype)
     is_master = target.dtype is source and dtype is torch.bfloat16  # which has float32's range
     if is_master or not (bounds := _bounds(source, dtype)):
@@ -141,7 +144,7 @@ def load_checked(name: str, dtype: torch.dtype, target: Tensor, stored: Readable
 
 @cache
 def _bounds(source: torch.dtype, dtype: torch.dtype) -> tuple[float, float] | None:
-    """Of the numbers that round to one of `dtype`. None if all of `source` do."""
+    """Give the range of numbers that fit `dtype` after rounding, or None if all of `source` do."""
     if any(each.is_complex or each is torch.bool for each in (source, dtype)) or source is dtype:
         return None
     slack = 1 + torch.finfo(dtype).eps / 4 if dtype.is_floating_point else 1
@@ -155,7 +158,7 @@ def _range_of(dtype: torch.dtype) -> tuple[float, float]:
 
 
 def _baseline_of(matched: Match) -> Baseline:
-    """Once the weights are loaded. Only a sound checkpoint of format 3 vouches for frozen ones."""
+    """Record what is finite in the loaded state, and must therefore stay so in later saves."""
     values: list[tuple[str, Any]] = []
     for model in matched.models:
         buffers = (weight for weight, _ in model.weights if weight.info.role == BUFFER)

@@ -1,4 +1,4 @@
-"""What a restore is about to load, and where to."""
+"""Lists the live state that a restore is to fill, and holds what matching has found for it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -24,6 +24,8 @@ BUFFERS = "buffers"  # the name in `skip` of the non-persistent buffers
 
 @dataclass(frozen=True)
 class Targets:
+    """The live state that a restore is to fill."""
+
     state: TrainingState
     models: Models
     views: list[Tensor]  # of all the weights' pieces
@@ -47,6 +49,8 @@ class Restored:
 
 @dataclass
 class ModelMatch:
+    """What a restore will load into one model."""
+
     live: ModuleState
     saved_as: str  # the model's name in the source
     original: Model  # as the source has it
@@ -66,6 +70,8 @@ class ModelMatch:
 
 @dataclass
 class Match:
+    """All that a restore will load, and what does not fit."""
+
     restored: Restored
     is_weights_only: bool
     mismatches: Mismatches

@@ -1,4 +1,4 @@
-"""Pairs a checkpoint's tensors and documents with the live state. It changes nothing yet."""
+"""Pairs a checkpoint's tensors and non-tensor state with the live state, and changes nothing."""
 
 import re
 from collections.abc import Mapping
@@ -129,7 +129,7 @@ def _has_optimizer(source: Source) -> bool:
 def _match_models(
     found: Match, targets: Targets, models: Mapping[str, Model], stored: StoredState | None
 ) -> set[str]:
-    """Returns the names of the stored models that were used."""
+    """Match each live model, and return the names of the stored models that were used."""
     main_models, used = targets.state.main_models, set()
     for name, live in targets.models.items():
         saved_as = next(iter(models)) if len(models) == 1 and main_models == [name] else name
@@ -214,7 +214,7 @@ def _match_gradients(found: Match, stored: StoredState) -> None:
 
 
 def _saved_name(optimizers: OptimizerSet, stored: StoredState, is_alone: bool) -> str:
-    """A lone optimizer is stored as "optimizer", and it may since have got or lost company."""
+    """Find an optimizer's stored name, which is "optimizer" if it was the only one at the save."""
     names = [optimizers.name, f"optimizer.{optimizers.given_name}", *["optimizer"] * is_alone]
     return next((name for name in names if f"optimizer/{name}" in stored.names), optimizers.name)
 
@@ -228,11 +228,11 @@ def _regrouped(name: str, value: Any, scheduled: list[Scheduled], stored: Stored
 
 
 class _CannotGoOnError(Exception):
-    """Says why, as what follows the entry's name in a sentence."""
+    """An entry of `state=` cannot be restored. The message says why, after the entry's name."""
 
 
 def _state_for(name: str, value: Any, stored: StoredState, ranks: int) -> Any:
-    """`ranks` is the world size now."""
+    """Find the state to load into an entry of `state=`, in a job that now has `ranks` ranks."""
     entry, position = f"state/{name}", f"position/{name}"
     if position in stored.names and (layout := loaders.layout_of(value, ranks == 1)):
         return _place_loader(value, layout, stored, entry, position)

@@ -1,4 +1,4 @@
-"""Whether a checkpoint fits the live state. Judged across ranks, before anything is loaded.
+"""Decides whether a checkpoint fits the live state, across ranks and before anything is loaded.
 
 Whatever either side has and the other lacks ends up here, as an error or as a warning.
 """
@@ -17,7 +17,7 @@ _LENIENT = "Pass strict=False to load what matches, or weights_only=True for wei
 
 @dataclass
 class Mismatches:
-    """One rank's view."""
+    """What does not fit, as one rank sees it."""
 
     strict: bool
     # Errors.
@@ -44,7 +44,7 @@ class Mismatches:
     notes: set[str] = field(default_factory=set)
 
     def conflict(self, fault: str, name: str) -> None:
-        """An error if strict, which skipping `name` avoids."""
+        """Record a fault that is an error if strict, and that skipping `name` avoids."""
         self.conflicts.add(fault)
         self.to_skip.add(name)
 

@@ -1,4 +1,4 @@
-"""Pairs one stored model with a live one. Each stored tensor is used, or named."""
+"""Pairs a stored model's tensors, buffers and adapters with a live model. Each is used or named."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -112,7 +112,10 @@ def _is_integer(dtype: str) -> bool:
 
 
 def _differ(weight: Weight, saved: Sequence[Readable]) -> bool:
-    """Other formats store a tie under each of its names. Each rank compares its own pieces."""
+    """Whether the stored copies of a tied weight differ in this rank's pieces.
+
+    Other formats store a tied weight under each of its names.
+    """
     first, *others = {id(tensor): tensor for tensor in saved}.values()
     for other in others:
         for region, view in weight.pieces:
@@ -228,7 +231,7 @@ def _saved_buffer(stored: StoredState, name: str) -> SavedBuffer | None:
 
 
 def _as_initialised(live: ModuleState, name: str) -> Tensor | None:
-    """What transformers would put into that buffer, if it knows."""
+    """Compute what transformers would put into the buffer, if it knows how."""
     above = [
         module
         for prefix, module in live.modules

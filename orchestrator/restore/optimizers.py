@@ -1,4 +1,7 @@
-"""Holds the states of saved optimizers against the live ones."""
+"""Pairs saved optimizers with the live ones, and has their schedulers' state follow.
+
+State follows its parameters, even if those have moved to another optimizer, group or rank.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -19,14 +22,14 @@ _PER_GROUP |= {"max_momentums", "base_values", "warmup_steps"}
 
 
 class Scheduled(NamedTuple):
-    """Optimizers as they are, and as they were on the ranks that saved them."""
+    """The live optimizers, and the groups that they had on each rank that saved them."""
 
     live: OptimizerSet
     saved: Mapping[int, list[Groups]]  # this rank's first, if it is among them
     is_own: bool
 
     def has_moved(self, schedulers: Any) -> bool:
-        """Whether these are the optimizers' schedulers, and their groups are not as saved."""
+        """Whether `schedulers` belong to these optimizers, and the groups are not as saved."""
         optimizers = [id(getattr(each, "optimizer", None)) for each in items_of(schedulers)]
         if optimizers != [id(each.optimizer) for each in self.live.optimizers]:
             return False
@@ -36,7 +39,7 @@ class Scheduled(NamedTuple):
         )
 
     def regrouped(self, name: str, read: Callable[[int], Any]) -> Any | None:
-        """From what each rank saved. None if that has nothing for one of the groups."""
+        """Build the schedulers' state from what each rank saved, or None if a group has none."""
         sources: dict[str, tuple[Any, int]] = {}  # by parameter: a state, and its group there
         for rank, optimizers in self.saved.items():
             if len(states := states_in(read(rank), len(optimizers))) != len(optimizers):
@@ -54,7 +57,7 @@ class Scheduled(NamedTuple):
 
 
 def _join(name: str, values: Sequence[Any], groups: Sequence[int], key: object = None) -> Any:
-    """Group `n` was group `groups[n]` of the scheduler that had `values[n]`."""
+    """Build one scheduler's state, whose group `n` was group `groups[n]` of `values[n]`."""
     first = values[0]
     if key in _PER_GROUP and type(first) is list:
         return [value[group] for value, group in zip(values, groups, strict=True)]
@@ -77,7 +80,10 @@ def match_optimizers(
     versions: Mapping[int, NonTensorDict],
     is_own: bool,
 ) -> Scheduled:
-    """`versions` are by a rank that saved each. `is_own` says that the first is for this rank."""
+    """Pair the optimizers of one name with their non-tensor state, by the rank that saved it.
+
+    `is_own` says that the first of `versions` is this rank's.
+    """
     mismatches, matched, skippable = found.mismatches, [], name.partition("/")[2]
     with parsing(name):
         states = [without_settings(each, found.skip) for each in parts_in([*versions.values()])]

@@ -23,8 +23,11 @@ Keys = dict[Member, str]
 
 
 def choose(live: str, candidates: Sequence[str], place: tuple[int, int] | None) -> str:
-    """Among saved things that all fit `live`. If it is known, that is number `place[0]` of
-    `place[1]` such, in the order in which Lightning and Accelerate would number them."""
+    """Pick one of several saved objects that all fit the one called `live`.
+
+    If `place` is known, the live one is number `place[0]` of `place[1]`, in the order in which
+    Lightning and Accelerate would number them.
+    """
     named = [name for name in candidates if set() < words_in(live) <= words_in(name)]
     if len(named) == 1 or len(candidates) == 1:
         return (named or candidates)[0]
@@ -49,7 +52,7 @@ class Pairing:
     order_in_groups: Callable[[Weight], int]  # ZeRO's optimizer no longer lists the parameters
 
     def pair(self, live: Sequence[OptimizerState]) -> list[tuple[str, SavedOptimizer]]:
-        """For each, also the name that it has in the source."""
+        """Give each live optimizer its saved one, with the name that this has in the source."""
         is_in_order = self._are_in_the_sources_order(live)
         pairs = [
             self._pair(each, (place, len(live)) if is_in_order else None)
@@ -80,7 +83,7 @@ class Pairing:
         return Positions(self.saved[name].renamed(keys)).in_shape(shapes)
 
     def _is_another_models(self, name: str, live: OptimizerState) -> bool:
-        """Whether it is named after a twin of the model, such as its teacher."""
+        """Whether the saved optimizer is named after a model of the same shape, like a teacher."""
         own = [model.original for model in self._trained_by(live)]
         return not any(each in owners_of(name, twins_of(self.source, each)) for each in own)
 
@@ -118,7 +121,7 @@ class Pairing:
         return [model for model in self.models if model.live.name in components]
 
     def _by_name(self, live: OptimizerState, saved: SavedOptimizer) -> Keys:
-        """A name that this rank lacks may be another's, so it is kept."""
+        """Map saved parameter names to keys. An unknown name stays, as another rank may have it."""
         keys: dict[str, str] = {}
         for model in self._trained_by(live):
             component = model.live.name
@@ -154,9 +157,9 @@ class Pairing:
         groups: list[list[Weight]],
         is_marked: bool,
     ) -> Keys | None:
-        """As torch's `load_state_dict` would, if the shapes bear it out.
+        """Pair parameters by position, as torch's `load_state_dict` does, if their shapes agree.
 
-        `is_marked` says that their settings tell the groups apart.
+        `is_marked` says that the groups' settings tell them apart.
         """
 
         def fit(groups: list[list[Weight]]) -> bool:
@@ -180,7 +183,7 @@ class Pairing:
         return dict(zip((member for group in members for member in group), keys, strict=True))
 
     def _in_model_order(self, positions: Positions, live: OptimizerState) -> Keys | None:
-        """For groups that have changed, or a rank that holds only a part of the model."""
+        """Pair parameters in the model's order, for changed groups or a rank's part of a model."""
         weights: dict[str, Shape] = {}
         for model in self._trained_by(live):
             own = {
@@ -208,7 +211,7 @@ def _misfit(live: OptimizerState, saved: SavedOptimizer) -> str:
 def _marks_of_groups(
     live: OptimizerState, saved: SavedOptimizer
 ) -> Iterator[tuple[list[str], list[str]]]:
-    """Several ways to know a group by its settings: for each, the live marks and the saved."""
+    """Yield the live and the saved groups' marks, for each way to know a group by its settings."""
     sides = live.optimizer.param_groups, [group.settings for group in saved.groups]
     for rate in ("initial_lr", "lr", ""):
         here, there = ([repr((g.get(rate), g.get("weight_decay"))) for g in side] for side in sides)

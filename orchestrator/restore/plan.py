@@ -1,4 +1,4 @@
-"""A restore: choose, then load together. Damage moves every rank back one checkpoint."""
+"""Runs a restore: choose a checkpoint, then load it. Damage moves all ranks to an older one."""
 
 import operator
 from collections.abc import Callable, Iterable, Iterator
@@ -63,7 +63,7 @@ def load_plan(
     request: RestoreRequest,
     on_load: Callable[[Match], Match],
 ) -> Plan[tuple[Match, list[str]]]:
-    """Returns what was loaded, and the warnings to give. A misfit on any rank loads nothing."""
+    """Plan a load, which gives the match and the warnings. A misfit on any rank loads nothing."""
     plan = PlanBuilder(call, label="restore")
     if state.is_lazy:
         targets = plan.step(transfer, state, thread=TRAINING, collective=True)
@@ -79,7 +79,7 @@ def load_plan(
 
 
 class Restorer:
-    """A Checkpointer's restores. It remembers a failure, after which nothing may be saved."""
+    """Runs a Checkpointer's restores, and remembers a failure, after which nothing may be saved."""
 
     def __init__(self, session: Session, writer: RunWriter) -> None:
         self._has_failed = False
@@ -183,7 +183,7 @@ def _folder_of(
 
 
 def _check_is_new(call: str, choice: Choice, faults: list[str], is_overwritten: bool) -> None:
-    """A run that has checkpoints never starts again from 0."""
+    """Refuse to start from step 0 in a run that has checkpoints, or on an overwritten model."""
     if faults:
         raise _nothing_loads(call, faults)
     if choice.diverged:

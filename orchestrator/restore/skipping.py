@@ -1,4 +1,4 @@
-"""`restore(skip=...)`: what keeps its live value."""
+"""Implements `restore(skip=...)`, which leaves parts of the live state as they are."""
 
 from bisect import bisect_right
 from collections.abc import Collection, Iterator
@@ -23,7 +23,7 @@ _IN_SCHEDULER["betas"] = _IN_SCHEDULER["momentum"]
 
 
 def choices(targets: Targets) -> set[str]:
-    """All that `skip` may name on this rank."""
+    """List all that `skip` may name on this rank."""
     names = {BUFFERS, *targets.models}
     for name, value in targets.statefuls.items():
         names.update(_names_of(name, value))
@@ -45,7 +45,7 @@ def without(targets: Targets, skip: Collection[str]) -> Targets:
 
 
 def without_settings(saved: NonTensorDict, skip: Collection[str]) -> NonTensorDict:
-    """A group keeps the live value of each setting that its saved one lacks."""
+    """Drop the skipped settings from saved groups, so that the live groups keep their values."""
     keys = {key for name in skip for key in (name, f"initial_{name}", *_IN_GROUP.get(name, ()))}
 
     def rest(settings: dict[Any, Any]) -> dict[Any, Any]:
@@ -88,7 +88,7 @@ def _groups_of(scheduler: Any) -> list[dict[str, Any]]:
 
 
 def _rates_from_live_base(saved: dict[str, Any], live: dict[str, Any]) -> list[Any]:
-    """At the saved step. Most schedulers derive each rate from the last, and not from the base."""
+    """Rescale the saved rates to the live base rates. Most schedulers go on from the last rate."""
     if "_schedulers" in saved.keys() & live.keys():
         at = (
             bisect_right(saved["_milestones"], saved["last_epoch"])

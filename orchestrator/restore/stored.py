@@ -1,4 +1,4 @@
-"""Finds a document in the ranks' state files. It belongs to its name, and not to a rank."""
+"""Reads non-tensor state from the ranks' state files. An entry belongs to its name, not a rank."""
 
 from collections.abc import Collection, Sequence
 from functools import cached_property

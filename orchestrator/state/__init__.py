@@ -1,1 +1,1 @@
-"""What is saved: modules, optimizers, RNG, and the codec for the rest."""
+"""Lists what is saved: models, optimizers and non-tensor state. Start at `training_state.py`."""

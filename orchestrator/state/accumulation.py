@@ -1,4 +1,4 @@
-"""Tells whether training is between a backward pass and the optimizer's step that will use it."""
+"""Tells whether training is in the middle of gradient accumulation, and saves those gradients."""
 
 import operator
 import sys
@@ -31,7 +31,7 @@ class Accumulation:
     def watch(
         self, engines: Iterable[Engine], optimizers: Iterable[Any], others: Iterable[Any]
     ) -> None:
-        """Call it at each of the loop's calls. `others` may hold loss scalers."""
+        """Note what happened since the training loop's last call. `others` may hold scalers."""
         self._engines = list(engines)
         wanted = {each for given in optimizers for each in _stepped_by(given)}
         for optimizer in self._watchers.keys() - wanted:
@@ -60,11 +60,11 @@ class Accumulation:
         return any(engine.holds_gradients() for engine in self._engines)
 
     def is_in_step(self) -> bool:
-        """A step that has raised stays open, but the `except` block may save."""
+        """Whether an optimizer is stepping. An `except` block may save after a step has raised."""
         return any(w.is_in_step for w in self._watchers.values()) and sys.exception() is None
 
     def take_steps(self) -> int | None:
-        """The most that an optimizer has made since the last time."""
+        """Return the most steps that an optimizer has made since the last call, and reset that."""
         steps = max((watcher.steps for watcher in self._watchers.values()), default=None)
         self.forget_steps()
         return steps
@@ -74,7 +74,7 @@ class Accumulation:
             watcher.is_in_step, watcher.steps = False, 0
 
     def has_overflowed(self) -> bool:
-        """It is the only sign of a skipped step if we were not given the scaler."""
+        """Whether a gradient is not finite: without the scaler, the only sign of a skipped step."""
         gradients = (each for optimizer in self._watchers for each in _gradients_of(optimizer))
         values = (_values_of(each) for each in gradients if each.device.type != "xla")
         return not self._scaler_states and not all(each.isfinite().all() for each in values)
@@ -85,14 +85,17 @@ class Accumulation:
                 optimizer.zero_grad()
 
     def _after_eager_step(self) -> None:
-        """A GAN's generator leaves gradients in the discriminator, which has had its step."""
+        """Mark gradients as used again: a GAN's generator leaves some in the discriminator."""
         for watcher in self._watchers.values():
             if watcher.has_stepped:
                 watcher.mark_used()
 
 
 class _Watcher:
-    """Many loops keep a step's gradients until the next begins, so only newer ones are pending."""
+    """Follows one optimizer's steps. Only gradients newer than its last step count as pending.
+
+    Many loops keep a step's gradients until the next step begins.
+    """
 
     def __init__(self, optimizer: Optimizer, after_eager_step: Callable[[], None]) -> None:
         self.has_stepped = self.was_compiled = False  # since the loop's last call
@@ -163,13 +166,13 @@ def is_capturing() -> bool:
 
 
 def runs_step_hooks(optimizer: Any) -> bool:
-    """A wrapper that skips `Optimizer.__init__` does not."""
+    """Whether `step` runs hooks. That of a wrapper that skips `Optimizer.__init__` does not."""
     is_hooked = getattr(getattr(type(optimizer), "step", None), "hooked", False)
     return is_hooked and "_optimizer_step_post_hooks" in vars(optimizer)
 
 
 def _stepped_by(optimizer: Any) -> list[Optimizer]:
-    """The optimizer if its steps run hooks, and else those that it wraps."""
+    """List the optimizer itself if its steps run hooks, and else those that it wraps."""
     wrapped = getattr(optimizer, "__dict__", {}).values()
     return [optimizer] if runs_step_hooks(optimizer) else [*filter(runs_step_hooks, wrapped)]
 
@@ -180,13 +183,13 @@ def _gradients_of(optimizer: Any) -> Iterator[Tensor]:
 
 
 def _values_of(gradient: Any) -> Any:
-    """This rank's."""
+    """Give this rank's values of a gradient, which may be sharded or sparse."""
     local = local_of(gradient)
     return local._values() if local.is_sparse else local
 
 
 class PendingGradients:
-    """Its state is empty between steps, and None if the engine has them out of our reach."""
+    """The accumulated gradients. The state is empty between steps, and None if out of our reach."""
 
     def __init__(self, accumulation: Accumulation, engines: Mapping[str, Engine]) -> None:
         self._accumulation, self._engines = accumulation, engines

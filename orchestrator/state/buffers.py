@@ -1,7 +1,8 @@
-"""Buffers that are not persistent, such as rotary tables.
+"""Records the buffers that a checkpoint's tensors do not cover.
 
-They are no part of a state dict, so `to_empty` leaves them as garbage that no load repairs. A save
-therefore records them beside the state dict.
+A non-persistent buffer, such as a rotary table, is no part of a state dict, so `to_empty` leaves it
+as garbage that no load repairs. Of a persistent buffer that training changes, such as a running
+mean, the tensors hold the first rank's. Unless DDP broadcasts it, each rank needs its own.
 """
 
 import weakref
@@ -58,19 +59,19 @@ class _Seen:
 
 
 class UnsavedBuffers:
-    """Of one model, from one save to the next."""
+    """Tracks one model's non-persistent buffers from one save to the next."""
 
     def __init__(self) -> None:
         self._seen: dict[str, _Seen] = {}
 
     def reset(self, modules: Modules) -> None:
-        """Take them as they are now for the model's first values."""
+        """Take the buffers' present values as the model's initial ones."""
         self._seen = {}
         for name, _, buffer in unsaved(modules):
             self._see(name, buffer)
 
     def encode(self, modules: Modules) -> Iterator[tuple[str, codec.Encoded]]:
-        """Each as the fields of a `SavedBuffer`. The smallest come first in the budget."""
+        """Encode each buffer as a `SavedBuffer`'s fields. The smallest get the budget first."""
         space = _BUDGET
         for name, module, buffer in sorted(unsaved(modules), key=lambda each: each[2].nbytes):
             seen, space = self._see(name, buffer), space - buffer.nbytes
@@ -104,7 +105,7 @@ def unsaved(modules: Modules) -> Iterator[tuple[str, nn.Module, Tensor]]:
 
 
 def settings_of(owner: object, depth: int = 3) -> dict[str, Any]:
-    """The numbers and text among a module's attributes and in its config, by their paths."""
+    """Collect the numbers and text among a module's attributes and in its config, by path."""
     fields, found = owner if isinstance(owner, dict) else getattr(owner, "__dict__", {}), {}
     for key, value in fields.items() if len(fields) <= _MOST_SETTINGS else ():
         if type(key) is not str or key[:1] == "_" or key in ("training", "transformers_version"):
@@ -123,7 +124,7 @@ def sample_of(buffer: Tensor) -> Sample:
 
 
 def are_close(values: Tensor, live: Tensor) -> bool:
-    """But for rounding. A mask may hold an infinity in place of the largest number."""
+    """Whether two tensors are equal but for rounding, or an infinity for the largest number."""
     values, live = _readable(values.to("cpu", live.dtype)), _readable(live.detach().cpu())
     if live.element_size() == 1 or not (live.is_floating_point() or live.is_complex()):
         return values.tolist() == live.tolist() if live.is_floating_point() else values.equal(live)
@@ -132,23 +133,23 @@ def are_close(values: Tensor, live: Tensor) -> bool:
 
 
 def _readable(tensor: Tensor) -> Tensor:
-    """torch has no operations for a dtype that packs two values into a byte."""
+    """View a dtype that packs two values into a byte as bytes, since torch cannot compute on it."""
     return tensor.view(torch.uint8) if tensor.dtype is torch.float4_e2m1fn_x2 else tensor
 
 
 class OwnBuffers:
-    """Of one model, from one save to the next."""
+    """Tracks which of one model's persistent buffers training has changed on this rank."""
 
     def __init__(self) -> None:
         self._unchanged: dict[str, tuple[weakref.ref[Tensor], str]] = {}
 
     def reset(self, weights: Iterable[Weight], changed: Collection[str] = ()) -> None:
-        """Take them as they are now for the model's first values, but for the `changed` ones."""
+        """Take the buffers' present values as the initial ones, except for those in `changed`."""
         buffers = (each for each in whole_buffers(weights) if each[0] not in changed)
         self._unchanged = {name: (weakref.ref(each), _sign(each)) for name, each in buffers}
 
     def changed(self, weights: Iterable[Weight]) -> dict[str, Tensor]:
-        """The smallest come first in the budget."""
+        """Return the buffers that have changed. The smallest get the budget first."""
         found, space = {}, _BUDGET
         for name, buffer in sorted(whole_buffers(weights), key=lambda each: each[1].nbytes):
             first = self._unchanged.get(name)
@@ -168,5 +169,9 @@ def whole_buffers(weights: Iterable[Weight]) -> Iterator[tuple[str, Tensor]]:
 
 
 def _sign(buffer: Tensor) -> str:
-    """Batch norm's kernel moves no version, and a sample may miss a write to a queue."""
+    """Give a buffer's version and a sample of its values.
+
+    Neither is enough alone: batch norm's kernel moves no version, and a sample may miss a write to
+    a queue.
+    """
     return repr((0 if buffer.is_inference() else buffer._version, sample_of(buffer)))

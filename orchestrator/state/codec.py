@@ -1,6 +1,10 @@
-"""State dicts as JSON plus tensors, so that nothing is pickled.
+"""Encodes non-tensor state as JSON plus the tensors inside it, so that nothing is pickled.
 
 JSON's own values stand for themselves. Anything else is an object with one key, its tag.
+
+An instance of a user's class is stored as a plain value and its attributes. Its class is found
+among those that this process has defined, so a checkpoint never causes an import. Its built-in base
+makes the instance, so none of the class's own code runs.
 """
 
 import base64
@@ -75,7 +79,7 @@ class Encoded:
 
 
 def encode(state: Any, path: str, packages: Collection[str] = ()) -> Encoded:
-    """Plain objects are saved only if their class is of `packages`."""
+    """Encode `state`, called `path` in errors. Plain objects must be of a class in `packages`."""
     encoder = _Encoder(packages)
     tree = encoder.encode(state, path, 0)
     return Encoded(json.dumps(tree, separators=(",", ":")).encode(), encoder.tensors)
@@ -87,7 +91,7 @@ def are_equal(states: Iterable[Any], path: str) -> bool:
 
 
 class _Encoder:
-    """It goes by exact types, so that nothing comes back as its base class."""
+    """Encodes values by their exact types, so that nothing comes back as its base class."""
 
     def __init__(self, packages: Collection[str]) -> None:
         self.tensors: list[Tensor] = []
@@ -202,7 +206,7 @@ def decode(
     packages: Collection[str] = (),
     gpu: torch.device | None = None,
 ) -> Any:
-    """Tensors that were on a GPU go to `gpu`."""
+    """Rebuild what `encode` stored. Tensors that were on a GPU go to `gpu`."""
     # It searches all classes, and a history may name one many times.
     find: Callable[..., Any] = cache(find_class)
 
@@ -283,12 +287,15 @@ def find_class(base: type, module: str, name: str) -> Any:
 
 
 def _plain_value(value: Any) -> Any:
-    """As its built-in base, or None if it has none."""
+    """Convert an instance to its built-in base, or return None if it has none."""
     return next((plain(value) for base, plain in _BASES.items() if isinstance(value, base)), None)
 
 
 def _attributes_of(value: Any, plain: Any, packages: Collection[str]) -> dict[str, Any] | None:
-    """None if they are its items. Raises TypeError if it could not be put together."""
+    """Give an instance's attributes, or None if they are its items.
+
+    Raises TypeError if a restore could not put the instance together.
+    """
     kind = type(value)
     if not _can_make(kind, object if plain is None else type(plain), packages):
         raise TypeError

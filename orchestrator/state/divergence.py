@@ -1,4 +1,4 @@
-"""Finds what is not finite in a snapshot, and remembers what never was. It runs beside writing."""
+"""Finds values that are not finite in a snapshot, and remembers those that never were finite."""
 
 import math
 from collections import deque
@@ -22,14 +22,14 @@ _PART_BYTES = 16 << 20
 
 
 class Baseline:
-    """Something untrained may go on holding what it held when it was first saved."""
+    """Remembers the untrained values that were not finite when first saved, and may stay so."""
 
     def __init__(self, seen: Iterable[str] = (), expected: NonFinite | None = None) -> None:
         self._seen = set(seen)
         self._expected = dict(expected or {})
 
     def expected(self, untrained: Iterable[str], found: NonFinite) -> NonFinite:
-        """What is no sign of divergence, given one more look at the keys in `untrained`."""
+        """Return what is no sign of divergence, after noting any new keys in `untrained`."""
         new = set(untrained) - self._seen
         self._expected |= {key: found[key] for key in new & found.keys()}
         self._seen |= new
@@ -37,7 +37,7 @@ class Baseline:
 
 
 def find_non_finite(values: Iterable[tuple[str, Any]]) -> NonFinite:
-    """A key may come several times, once for each piece."""
+    """Find the keys whose values are not finite. A key may come once for each of its pieces."""
     found = NonFinite()
     for key, value in values:
         if found.get(key) != "nan" and (kind := _worst_in(value)):
@@ -46,7 +46,7 @@ def find_non_finite(values: Iterable[tuple[str, Any]]) -> NonFinite:
 
 
 def numbers_in(value: Any, path: str, is_log: bool = False) -> Iterator[tuple[str, Any]]:
-    """The tensors, arrays and floats of a state dict, but for the single numbers of a log.
+    """Yield the tensors, arrays and floats of a state dict, except the single numbers of a log.
 
     A list counts as a log. A metric may well be NaN while training is sound.
     """

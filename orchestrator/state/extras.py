@@ -1,4 +1,4 @@
-"""What may stand in `state=`, besides modules and optimizers."""
+"""Gives the entries of `state=`, and the random number generators, state dicts to save and load."""
 
 import random
 import weakref
@@ -47,7 +47,7 @@ class _Adapted:
 
 
 def as_stateful(name: str, value: Any, known: Stateful | None = None) -> Stateful:
-    """`known` is what stood for this entry before."""
+    """Wrap an entry of `state=` if it needs that. `known` is its wrapper from the last call."""
     # By the class, since a dict with `__getattr__` seems to have any method.
     if isinstance(value, dict) and not hasattr(type(value), "state_dict"):
         live = known if isinstance(known, LiveDict) and known.value is value else LiveDict(value)
@@ -72,9 +72,9 @@ def as_stateful(name: str, value: Any, known: Stateful | None = None) -> Statefu
 
 
 def belongs_to_rank(value: object) -> bool:
-    """State that means something else at another world size, even if all ranks had the same.
+    """Whether the state means something else at another world size, even if all ranks agree.
 
-    What yields data counts its position in this rank's share. A mere container does not.
+    An iterator over data counts its position in this rank's share. A mere container does not.
     """
     return not isinstance(value, MainRankState) and any(
         isinstance(item, RandomState | Sampler)
@@ -96,14 +96,14 @@ def load_state(value: Stateful, state: Any) -> None:
 
 
 def label_of(entry: str) -> str:
-    """Such as `state['loader']`."""
+    """Name an entry of non-tensor state for a message, such as `state['loader']`."""
     kind, _, name = entry.partition("/")
     return f"{kind}[{name!r}]" if name else kind
 
 
 @contextmanager
 def naming(call: str, advice: str = "") -> Iterator[None]:
-    """Around a user's method, whose own error would not say which entry it is about."""
+    """Name the call in any error of a user's method, which would not say which entry failed."""
     try:
         yield
     except Exception as error:
@@ -111,6 +111,8 @@ def naming(call: str, advice: str = "") -> Iterator[None]:
 
 
 class RandomState:
+    """This rank's random number generators."""
+
     def __init__(self, on_xla: bool) -> None:
         # Merely asking torch_xla would start its runtime, and claim the chips.
         self._xla = import_module("torch_xla.core.xla_model") if on_xla else None
@@ -157,13 +159,16 @@ class RandomState:
 
 @dataclass
 class Listed:
-    """Items that agree are stored as one, so they resume in a list of any length, or alone."""
+    """A list in `state=`, with an object such as a scheduler for each part of a model.
+
+    Items that agree are stored as one, so they resume in a list of any length, or alone.
+    """
 
     name: str
     items: list[Any]
 
     def order_like(self, optimizers: Sequence[Any]) -> None:
-        """So that a scheduler's place in a checkpoint tells whose it was."""
+        """Sort the items like their optimizers, so that a saved position tells whose it was."""
         places = {id(optimizer): place for place, optimizer in enumerate(optimizers)}
         self.items.sort(key=lambda item: places.get(id(getattr(item, "optimizer", None)), 0))
 
@@ -185,7 +190,7 @@ def as_one(states: list[Any]) -> Any:
 
 
 def states_in(state: Any, count: int) -> list[Any]:
-    """As many as were saved or, if those agreed, `count` of them."""
+    """Split a list's state into the states that were saved or, if those agreed, `count` of them."""
     is_list = type(state) is dict and state.keys() == {_UNEQUAL}
     return state[_UNEQUAL] if is_list else [state] * count
 
@@ -196,6 +201,13 @@ class Refill(NamedTuple):
 
 
 class LiveDict:
+    """A plain dict in `state=`. A save records which of its values a load must fill in place.
+
+    The script may hold a value under a name of its own, as in `{"losses": losses}`. Such a value
+    must be filled in place. One that the script replaces may have begun as an alias of something
+    else, as in `{"best": model.state_dict()}`, and must not be.
+    """
+
     def __init__(self, value: dict[Any, Any]) -> None:
         self.value = value
         self._first: dict[_Keys, Any] = {}
@@ -222,7 +234,7 @@ class LiveDict:
 def _mutable_values(
     table: dict[Any, Any], path: _Keys = (), first: dict[_Keys, Any] | None = None
 ) -> Iterator[tuple[_Keys, Any]]:
-    """Given `first`, only those that are still the same objects."""
+    """Yield the mutable values in nested dicts. With `first`, yield only those never replaced."""
     for key, value in table.items() if len(path) < 8 else ():  # a dict may contain itself
         if isinstance(value, _MUTABLE) and isinstance(key, str | int):
             at = (*path, key)
@@ -232,7 +244,7 @@ def _mutable_values(
 
 
 def _identity(value: Any) -> Any:
-    """It keeps nothing alive. If a list's id is reused, nobody held the first list either."""
+    """Identify a value without keeping it alive. If a list's id is reused, nobody held the list."""
     with suppress(TypeError):
         return weakref.ref(value)
     return id(value)
@@ -243,7 +255,7 @@ def _is_same(identity: Any, value: Any) -> bool:
 
 
 def _merged(live: Any, saved: Any, path: _Keys, in_place: set[_Keys]) -> Any:
-    """What is to stand in the place of `live`: itself, filled, or else `saved`."""
+    """Return what takes the place of `live`: either `live`, filled in place, or `saved`."""
     is_kept = path in in_place and type(live) is type(saved)
     if isinstance(live, Tensor | np.ndarray):
         fits = getattr(saved, "shape", None) == live.shape

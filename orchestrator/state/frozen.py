@@ -1,4 +1,4 @@
-"""The weights that `save_frozen=False` leaves out: frozen, and as they were on opening.
+"""Finds the weights that `save_frozen=False` leaves out: frozen, and as they were on opening.
 
 The script builds those again before it restores. One that has changed, as in an EMA, is saved.
 """
@@ -20,7 +20,7 @@ class FrozenWeights:
         self.shares: dict[str, Shares] = {}  # by key, of those that may be left out
 
     def check(self) -> set[str]:
-        """The keys that cannot be left out on this rank. The first call is the opening."""
+        """Return the keys that this rank cannot leave out. The first call records the values."""
         if self._state.is_lazy:
             self._state.fetch()
         try:

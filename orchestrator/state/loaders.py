@@ -1,4 +1,4 @@
-"""How far a `StatefulDataLoader` is through its epoch, in terms that hold at any world size.
+"""Tells how far a `StatefulDataLoader` is through its epoch, in terms that hold at any world size.
 
 A `DistributedSampler` deals one order out to the ranks in turn. So when each rank has taken as many
 samples, all together have taken a prefix of that order, which other ranks can go on from.
@@ -38,7 +38,7 @@ class Position(NamedTuple):
 
 
 class Placed(NamedTuple):
-    """For a live loader: its own saved state dict or, without one, a position in its layout."""
+    """What a live loader loads: its own saved state dict or, without one, a position."""
 
     position: Position
     state: Any = None
@@ -52,7 +52,7 @@ class Placed(NamedTuple):
 
 
 def layout_of(loader: Any, is_alone: bool) -> Layout | None:
-    """None unless it is a loader whose order we know."""
+    """Describe how a loader goes through its data, or return None if we do not know its order."""
     method = getattr(type(loader), "state_dict", None)
     if not getattr(method, "__module__", "").startswith(f"{_TORCHDATA}.stateful_dataloader"):
         return None
@@ -86,19 +86,19 @@ def position_of(loader: Any, layout: Layout, state: dict[str, Any]) -> Position:
 
 
 def holds_position(state: Any) -> bool:
-    """Whether a loader's or a stream's state dict lies somewhere in it."""
+    """Whether a loader's or a stream's state dict lies somewhere in `state`."""
     if isinstance(state, dict):
         return not _POSITIONS.isdisjoint(state) or any(map(holds_position, state.values()))
     return isinstance(state, list | tuple) and any(map(holds_position, state))
 
 
 def fits(saved: Layout, live: Layout) -> bool:
-    """Whether the loader's own state dict means the same. Data in order may have grown."""
+    """Whether a saved state dict means the same to the live loader. Unshuffled data may grow."""
     return saved == (live._replace(samples=saved.samples) if live.seed is None else live)
 
 
 def converted(saved: Position, loader: Any, layout: Layout) -> Position:
-    """Raises CheckpointError with the reason, if no position in `layout` is exactly the same."""
+    """Convert a position to `layout`. If none is exactly the same, raise with the reason."""
     old, total = saved.layout, saved.taken * saved.layout.replicas
     if saved.is_at_end and not layout.is_elastic:
         return saved._replace(layout=layout, taken=len(_sampler_of(loader)))
@@ -116,7 +116,7 @@ def converted(saved: Position, loader: Any, layout: Layout) -> Position:
 
 
 def _state_at(loader: Any, position: Position) -> dict[str, Any]:
-    """The state dict of a new iterator, with its counters moved on."""
+    """Build the state dict of a new iterator, with its counters moved on to `position`."""
     loader.load_state_dict({})
     state: dict[str, Any] = deepcopy(loader.state_dict())
     counters, batches = _counters_in(state), -(-position.taken // position.layout.batch_size)

@@ -1,7 +1,7 @@
 """A model's state is its `state_dict()`, which `load_state_dict()` puts back.
 
-For most models that is their parameters and persistent buffers, which the engine lists. A model
-with rules of its own (hooks, overridden methods, extra state) is asked.
+For most models that is their parameters and persistent buffers, which the engine lists. Those
+methods are called only on a model with rules of its own: hooks, overrides or extra state.
 """
 
 import inspect
@@ -38,7 +38,7 @@ _UNAVAILABLE = object()
 
 
 class ModuleState:
-    """A view of one model that holds for one save or restore."""
+    """A view of one model that is valid for one save or restore."""
 
     def __init__(self, name: str, engine: Engine, is_for_save: bool) -> None:
         self.name, self.engine = name, engine
@@ -72,7 +72,7 @@ class ModuleState:
         self.weights = [part for weight in self.weights for part in stored_parts(weight)]
 
     def keep(self, trained: Container[int]) -> None:
-        """Also save what is trained, by these ids, and of which the state dict has no trace."""
+        """Also save the weights whose ids are in `trained`, if the state dict lacks any trace."""
         traced = {id(self._source_of(name)) for name in self.derived}
         kept = [w for w in self.left_out if id(w.member) in trained and id(w) not in traced]
         self.weights = self.weights + kept
@@ -83,7 +83,7 @@ class ModuleState:
         return added.difference(*(weight.info.names for weight in self.members)) if added else added
 
     def derived_tensors(self) -> list[LiveTensor]:
-        """Those to be saved. One that stands in for a weight has that weight's role."""
+        """List the derived tensors to save. One that stands in for a weight has its role."""
         kept = {name for weight in self.weights for name in weight.info.names}
         quantized = tuple(prefix for prefix, m in self.modules if bitsandbytes.is_quantized(m))
         tensors = []
@@ -111,7 +111,7 @@ class ModuleState:
         )
 
     def allocate(self, name: str, stored: Readable) -> Tensor:
-        """For a tensor that is to go through `load_state_dict`."""
+        """Make an empty tensor for a stored one that is to go through `load_state_dict`."""
         live, dtype = self.derived.get(name), torch_dtype(stored.dtype)
         if live is not None and is_dtensor(live) and live.shape == stored.shape:
             return torch.empty_like(live, dtype=dtype)
@@ -122,7 +122,7 @@ class ModuleState:
         return self.engine.hold(tensor).cut(tensor) if is_dtensor(tensor) else cut_whole(tensor)
 
     def load(self, entries: Mapping[str, Any], filled: Iterable[Weight]) -> set[str]:
-        """Once the weights in `filled` are in place. Returns the names that it has not taken."""
+        """Load `entries` once the weights in `filled` are in place. Return the names not taken."""
         for weight in self.members:
             subclasses.forget_caches(weight.member)
         if not self.has_own_rules:
@@ -159,7 +159,7 @@ class ModuleState:
         return entries.keys() - places.keys() - held if lenient else set()
 
     def _still_other(self, entries: Mapping[str, Any], names: set[str]) -> set[str]:
-        """An entry that only informs, such as a version or a norm, needs no loading."""
+        """Drop the names whose live values equal the saved ones, as a version or a norm may."""
         if names.isdisjoint({*self.derived, *self.objects}):
             return names
         with self._as_plain_model() as root:
@@ -167,7 +167,7 @@ class ModuleState:
         return {name for name in names if name not in now or _differ(now[name], entries[name])}
 
     def _entries(self, state: Any, prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
-        """Each as its name, its dict and its key there."""
+        """Yield each entry of a nested state dict as its name, its dict and its key there."""
         for key, value in state.items():
             if self._is_nested(key, value):
                 yield from self._entries(value, f"{prefix}{key}.")
@@ -175,7 +175,7 @@ class ModuleState:
                 yield f"{prefix}{key}", state, key
 
     def _is_nested(self, key: object, value: object) -> bool:
-        """As in `{"generator": self.generator.state_dict(), ...}`."""
+        """Whether the value is a state dict itself, as in `{"generator": g.state_dict()}`."""
         if not isinstance(value, dict) or str(key).endswith(EXTRA_STATE):
             return False
         tensors = (each for each in value.values() if isinstance(each, Tensor))
@@ -188,7 +188,7 @@ class ModuleState:
         return tensor
 
     def _source_of(self, derived: str) -> Weight | None:
-        """The weight that it stands in for: one of its name, or of its size in the same layer."""
+        """Find the weight that a derived tensor stands in for, by name, or by size in its layer."""
         layer, size = derived.rpartition(".")[0], self.derived[derived].numel()
         near = self._left_out_by_layer.get(layer, ())
         named = (weight for weight in near if derived in weight.info.names)
@@ -226,7 +226,7 @@ class ModuleState:
 
     @contextmanager
     def _as_plain_model(self) -> Iterator[nn.Module]:
-        """Without the wrappers, whose state dicts gather. Flattened weights are placeholders."""
+        """Take off the wrappers, whose state dicts gather. Flat weights become placeholders."""
         with ExitStack() as undo:
 
             def swap(table: Any, key: str, value: Any) -> None:
@@ -278,7 +278,7 @@ def _differ(live: Any, saved: Any) -> bool:
 
 
 def _if_available(get_extra_state: Callable[[], Any]) -> Any:
-    """A module may have none until it is restored."""
+    """Call `get_extra_state`, which may fail until the module has been restored."""
     try:
         return get_extra_state()
     except Exception:
@@ -303,7 +303,7 @@ def _placeholder(info: TensorInfo) -> Tensor:
 
 
 def _memory_of(tensor: Any) -> Any:
-    """What a detached copy shares with its original."""
+    """Identify a tensor's memory, which a detached copy shares with its original."""
     local = next(iter(subclasses.leaves(tensor).values()))
     if local.layout is not torch.strided or local.device.type == "xla":
         return None

@@ -1,4 +1,4 @@
-"""Optimizer state, keyed by parameter name so that it crosses engines."""
+"""Keys an optimizer's state by parameter name, so that it loads under any engine."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -37,7 +37,7 @@ Entries = Mapping[str, tuple[TensorInfo, Readable]]
 
 
 class OptimizerState:
-    """A view of an optimizer that holds for one save or restore."""
+    """A view of an optimizer that is valid for one save or restore."""
 
     def __init__(
         self, name: str, optimizer: Any, groups: Groups, parts: Parts, weights: Sequence[Weight]
@@ -78,7 +78,7 @@ class OptimizerState:
         ]
 
     def state_dict(self) -> dict[str, Any]:
-        """All that `tensors` leaves out."""
+        """Return the non-tensor state, which is all that `tensors` leaves out."""
         objects: dict[str, dict[Any, Any]] = defaultdict(dict)
         for holder, stored in zip(self._holders, self._stored, strict=True):
             for slot, value in stored.items():
@@ -107,7 +107,7 @@ class OptimizerState:
         return bool(saved["family"] == self.family)
 
     def conflicts(self, saved: NonTensorDict) -> Iterator[str]:
-        """Why a saved `state_dict` does not belong to this optimizer."""
+        """Yield the reasons why a saved `state_dict` does not belong to this optimizer."""
         settings = _settings_by_parameter(saved)
         if untrained := self.trained_keys() - settings.keys():
             yield f"{self.name!r} did not train {format_names(untrained)}"
@@ -117,7 +117,7 @@ class OptimizerState:
                 yield f"group {index} of {self.name!r} joins groups that had different settings"
 
     def refusals(self, saved: NonTensorDict, entries: Entries) -> Iterator[str]:
-        """State that cannot be put onto the parameters as they are sharded now."""
+        """Describe any state that cannot be put onto the parameters as they are sharded now."""
         tensors = self._by_weight(entries)
         faults = {
             weight.info.name
@@ -133,7 +133,7 @@ class OptimizerState:
 
     @torch.no_grad()
     def prepare(self, saved: NonTensorDict, entries: Entries) -> list[tuple[Pieces, Readable]]:
-        """Make room for the saved state. Returns the moments, to be filled before the load.
+        """Allocate the saved state. Return the moments, to be filled before the load.
 
         Creating it directly, and not by a dummy step, leaves weights and gradients alone.
         """
@@ -160,7 +160,7 @@ class OptimizerState:
         return loads
 
     def load_state_dict(self, saved: NonTensorDict) -> None:
-        """After `prepare`."""
+        """Hand the optimizer the state that `prepare` has allocated, and the saved settings."""
         by_parameter = _settings_by_parameter(saved)
         settings = [
             portable(next((by_parameter[key] for key in keys if key in by_parameter), {}), group)
@@ -229,7 +229,7 @@ class OptimizerState:
 
 
 def portable(settings: Mapping[str, Any], group: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """Those that can go to another process or, given that, to `group`."""
+    """Keep the settings that can go to another process or, if it is given, to `group`."""
     own = _NOT_SETTINGS | _OF_EXPERTS if (group or settings).get("moe") else _NOT_SETTINGS
     return {name: value for name, value in settings.items() if name not in own}
 
@@ -262,7 +262,7 @@ def _settings_by_parameter(saved: NonTensorDict) -> dict[str, dict[str, Any]]:
 
 
 def _is_numeric(holder: Holder, slot: object, value: object) -> bool:
-    """Whether it goes into the shards. They keep no strides; a moment has its holder's."""
+    """Whether a value is stored as a tensor. Shards keep no strides; a moment has its holder's."""
     if isinstance(value, Tensor):
         return type(slot) is str and (value.is_contiguous() or value.shape == holder.tensor.shape)
     return type(slot) is str and type(value) in (bool, int, float)
@@ -271,7 +271,7 @@ def _is_numeric(holder: Holder, slot: object, value: object) -> bool:
 def _moment_dtype(
     holder: Holder, moment: TensorInfo, weight: tuple[TensorInfo, Readable] | None
 ) -> torch.dtype:
-    """One that had its parameter's dtype has it again, even if that has changed."""
+    """Choose a moment's dtype. One that had its parameter's dtype follows the parameter."""
     follows = weight is not None and moment.dtype == weight[0].dtype
     return holder.tensor.dtype if follows else torch_dtype(moment.dtype)
 

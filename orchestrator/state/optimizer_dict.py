@@ -1,4 +1,4 @@
-"""An optimizer's own `state_dict()`, taken apart by parameter and put together again.
+"""Takes an optimizer's own `state_dict()` apart by parameter, and puts it together again.
 
 However wrappers nest it, such a dict has tables with an entry for each parameter, and lists of
 groups. Those are cut out, so that they can be stored by name. What remains is the frame.
@@ -31,7 +31,7 @@ Groups = list[list[Tensor]]  # the tensors that an optimizer steps
 
 @dataclass
 class Parts:
-    """Table and list 0 are the usual `state` and `param_groups`. Further ones lie under `#N`."""
+    """A state dict taken apart. Further tables and lists than the usual ones lie under `#N`."""
 
     slots: list[dict[Any, Any]]  # of each parameter
     settings: list[dict[Any, Any]]  # of each group
@@ -39,12 +39,12 @@ class Parts:
 
 
 def is_optimizer(value: object) -> bool:
-    """Not every wrapper is a `torch.optim.Optimizer`."""
+    """Whether it acts as an optimizer. Not every wrapper is a `torch.optim.Optimizer`."""
     return all(hasattr(value, name) for name in ("param_groups", "state_dict", "load_state_dict"))
 
 
 def packages_of(optimizer: Any) -> set[str]:
-    """Those of its code. Its state may hold plain objects of their classes, as GaLore's does."""
+    """Name the packages of the optimizer's code. Its state may hold their objects, as in GaLore."""
     kinds = {kind for each in _nested(optimizer, set()) for kind in type(each).__mro__}
     return {kind.__module__.partition(".")[0] for kind in kinds - {torch.optim.Optimizer, object}}
 
@@ -71,7 +71,7 @@ def read_parts(optimizer: Any, groups: Groups) -> Parts:
 
 
 def load_parts(optimizer: Any, groups: Groups, parts: Parts) -> None:
-    """`parts.settings` need only hold what is to change."""
+    """Load the parts into the optimizer. `parts.settings` need only hold what is to change."""
     if (inner := inner_optimizer(optimizer)) is not optimizer:
         held = [group["params"] for group in inner.param_groups]
         by_id = dict(zip(map(id, chain(*groups)), parts.slots, strict=True))
@@ -89,7 +89,7 @@ def load_parts(optimizer: Any, groups: Groups, parts: Parts) -> None:
 
 
 def _is_known(optimizer: Any) -> bool:
-    """Then we skip its methods. torch's load is quadratic, and drops XLA's sharding."""
+    """Whether its methods can be skipped. torch's load is quadratic, and drops XLA's sharding."""
     return (
         type(optimizer).__module__.startswith(_KNOWN_CODE)
         and not has_own_state_dict(optimizer)
@@ -161,7 +161,7 @@ class _Cutter:
         return frame
 
     def _indices(self, groups: Any) -> dict[Any, int] | None:
-        """Each parameter's position by its index, if these are the optimizer's own groups."""
+        """Map each parameter's index to its position, if these are the optimizer's own groups."""
         if not isinstance(groups, list) or not all(isinstance(each, dict) for each in groups):
             return None
         listed = [group.get("params", ()) for group in groups]
@@ -228,7 +228,7 @@ def _put_together(optimizer: Any, groups: Groups, parts: Parts) -> Any:
 
 @contextmanager
 def _stepping(optimizer: Any, groups: Groups) -> Iterator[None]:
-    """ZeRO-3 empties its optimizer's groups between steps."""
+    """Put the stepped tensors into the optimizer's groups, which ZeRO-3 empties between steps."""
     # Empty slots of parameters that ZeRO has since replaced would trip torch's `state_dict`.
     state, stepped = vars(optimizer).get("state") or {}, set(map(id, chain(*groups)))
     for key in [key for key in state if isinstance(key, Tensor) and id(key) not in stepped]:
@@ -246,7 +246,7 @@ def _stepping(optimizer: Any, groups: Groups) -> Iterator[None]:
 
 @contextmanager
 def _keeping_references(optimizer: Any) -> Iterator[None]:
-    """torch's load makes new groups and a new `state`, which parts a wrapper from what it wraps."""
+    """Keep the groups and the `state` that a wrapper shares, which torch's load would replace."""
     before = [
         (each, vars(each).get("state"), vars(each).get("param_groups"))
         for each in _nested(optimizer, set())
@@ -267,7 +267,7 @@ def _keeping_references(optimizer: Any) -> Iterator[None]:
 
 
 def _undo_casts(optimizer: Any, groups: Groups, parts: Parts) -> None:
-    """torch's load casts all state to its parameter's dtype, and garbles text."""
+    """Undo what torch's load does to state: it casts to the parameter's dtype, and garbles text."""
     states = [vars(each).get("state") or {} for each in _nested(optimizer, set())]
     now = read_parts(optimizer, groups).slots
     for tensor, slots, shown in zip(chain(*groups), parts.slots, now, strict=True):
@@ -288,7 +288,7 @@ def _was_cast(saved: Any, loaded: Any, parameter: Tensor) -> bool:
 
 
 def _nested(optimizer: Any, seen: set[int]) -> Iterator[Any]:
-    """Wrappers come before what they wrap."""
+    """Yield the optimizer and all that it wraps, outermost first."""
     if id(optimizer) not in seen:
         seen.add(id(optimizer))
         yield optimizer

@@ -1,4 +1,4 @@
-"""The optimizers that go by one name. State goes with a parameter, whichever trains it."""
+"""Treats the optimizers under one name as one. State follows its parameter, whichever trains it."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -28,7 +28,7 @@ class OptimizerSet:
             )
 
     def rename(self, name: str) -> None:
-        """To what it was saved as."""
+        """Take the name under which the optimizers were saved."""
         self.name = name
         for optimizer in self.optimizers:
             optimizer.name = name
@@ -43,7 +43,7 @@ class OptimizerSet:
     def follow_ties(
         self, saved: list[NonTensorDict], entries: Entries
     ) -> tuple[list[NonTensorDict], Entries]:
-        """Under the live keys. A tie has one key in a whole model, and two once it is split."""
+        """Move saved state to the live keys. A tied weight has one key, but two across stages."""
         stored = {(i.component, name): i.key for i, _ in entries.values() for name in i.names}
         heirs: dict[str, list[str]] = defaultdict(list)  # the live keys, by a saved one
         for info in (weight.info for weight in self._weights):
@@ -63,7 +63,7 @@ class OptimizerSet:
     def pair(
         self, saved: Sequence[NonTensorDict]
     ) -> Iterator[tuple[OptimizerState, list[NonTensorDict]]]:
-        """Each with those that trained its parameters or, if none did, with its own kind."""
+        """Pair each optimizer with the saved ones that trained its parameters, or else its kind."""
         for optimizer in self.optimizers:
             keys = optimizer.trained_keys()
             own = [each for each in saved if not keys.isdisjoint(_keys_of(each))]
@@ -73,7 +73,7 @@ class OptimizerSet:
         return {key for each in saved for key in _keys_of(each)} - self._keys
 
     def disagree(self, saved: Sequence[NonTensorDict]) -> bool:
-        """Ranks that train different parameters have different states, and yet may agree."""
+        """Whether the ranks' saved states differ for a parameter that several of them trained."""
         seen: dict[Any, str] = {}
         for state in saved if len(saved) > 1 else ():
             for group in state["groups"]:
@@ -98,7 +98,7 @@ def parts_in(states: Sequence[dict[str, Any]]) -> list[NonTensorDict]:
 
 
 def merge(states: Sequence[NonTensorDict]) -> NonTensorDict:
-    """Of ranks or parts that train different parameters. The first prevails."""
+    """Merge the states of ranks or parts that train different parameters. The first prevails."""
     objects: dict[str, dict[Any, Any]] = {}
     for state in reversed(states):
         for key, slots in state["objects"].items():

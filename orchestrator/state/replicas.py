@@ -1,4 +1,4 @@
-"""Tensors that one rank holds under one name: copies on two stages, or boxes of one whole."""
+"""Checks tensors that are held under one name more than once: on one rank, or as MoE experts."""
 
 from collections.abc import Iterable, Sequence
 from itertools import islice
@@ -17,7 +17,7 @@ _TENSORS, _BYTES = 8, 4096
 
 
 def joined(tensors: Sequence[LiveTensor]) -> list[LiveTensor]:
-    """One for each key. Copies must be equal."""
+    """Join a rank's tensors that share a key: copies, which must be equal, or boxes of a whole."""
     by_key: dict[str, LiveTensor] = {}
     for live in tensors:
         if (first := by_key.setdefault(live.info.key, live)) is not live:
@@ -38,7 +38,7 @@ def _join(first: LiveTensor, second: LiveTensor) -> LiveTensor:
 
 
 def sample_experts(models: Iterable[ModuleState], rank: int) -> tuple[Digests, Digests]:
-    """Digests of some such experts, and of some weights that are no experts."""
+    """Digest some experts that nothing has placed in the whole model, and some other weights."""
     experts: list[Weight] = []
     others: list[Weight] = []
     own: set[str] = set()
@@ -68,7 +68,7 @@ def _is_comparable(weight: Weight) -> bool:
 
 
 def _has_own_axis(weight: Weight) -> bool:
-    """A mesh of several axes says itself which ranks hold replicas."""
+    """Whether the weight is on a mesh of several axes, which says itself who holds replicas."""
     member = weight.member
     return is_dtensor(member) and member.device_mesh.ndim > 1
 

@@ -1,7 +1,7 @@
-"""A parameter's optimizer state as it is stored: flat, and of plain tensors.
+"""Converts a parameter's optimizer state, its slots, to and from a flat dict of plain tensors.
 
-What has a meaning for the whole weight is stored so, and resumes under any sharding. Other state of
-a sharded parameter is stored under the name of its layout, and resumes on that layout alone.
+State that has a meaning for the whole weight is stored so, and resumes under any sharding. Other
+state of a sharded parameter is bound to the name of its layout, and resumes on that layout alone.
 """
 
 import re
@@ -31,6 +31,8 @@ _PLACED = "__placements__"
 
 @dataclass
 class Holder:
+    """A tensor that an optimizer steps, the weights that lie in it, and how it is sharded."""
+
     tensor: Any
     group: int
     weights: list[Weight]  # that lie in it
@@ -50,14 +52,14 @@ class Holder:
 
     @cached_property
     def layout(self) -> str:
-        """Its name, the same for ranks that hold the same pieces."""
+        """A name that is the same on all ranks that hold the same pieces."""
         held = ((w.info.key, w.pieces or w.left_to_others) for w in self.weights)
         regions = [(key, [(*region,) for region, _ in pieces]) for key, pieces in held]
         return layout_name(regions, self.local.numel())
 
     @cached_property
     def has_even_rows(self) -> bool:
-        """Whether it is a DTensor of which every rank has as many whole rows."""
+        """Whether the tensor is a DTensor of which every rank has equally many whole rows."""
         if not is_dtensor(self.tensor):
             return False
         placed = zip(self.tensor.placements, self.tensor.device_mesh.shape, strict=True)
@@ -66,7 +68,7 @@ class Holder:
         return by_rows and not self.tensor.shape[0] % prod(ranks for _, ranks in cuts)
 
     def blocks(self, total: int) -> Span | None:
-        """This rank's, of the `total` in the flattened weight. None if it cuts through one."""
+        """Find this rank's share of the weight's `total` blocks, or None if it cuts through one."""
         if not self.has_even_rows or not isinstance(box := self.weights[0].pieces[0][0], Box):
             return None
         rows = self.tensor.shape[0]
@@ -75,7 +77,7 @@ class Holder:
         return None if rest else Span(first, first + count)
 
     def distribute(self, local: Tensor, dims: Any = None, shape: Any = None) -> Any:
-        """As the parameter is, or as `dims` say, which come from `_describe_placement`."""
+        """Make a DTensor that is placed like the parameter, or as the described `dims` say."""
         from torch.distributed.tensor import DTensor
 
         tensor = self.tensor
@@ -89,7 +91,7 @@ class Holder:
 
 
 def _describe_placement(placement: Any) -> int | str | float | None:
-    """None for a replica, a shard's axis, or a partial result's reduction or norm."""
+    """Give None for a replica, the axis for a shard, and the reduction or norm for a partial."""
     if placement.is_replicate():
         return None
     if placement.is_partial():
@@ -116,7 +118,7 @@ class _NotPortableError(Exception):
 
 
 def is_packed(slot: object) -> bool:
-    """Whether only `from_stored` can make sense of it."""
+    """Whether the slot is part of a nested value, which only `from_stored` can put together."""
     return _NESTED in str(slot)
 
 
@@ -166,7 +168,7 @@ def is_for(holder: Holder, slot: Any) -> bool:
 
 
 def place_in_kind(slots: Mapping[Any, Any], slot: str) -> str | None:
-    """For a part of a tensor subclass: "blockwise" or "constant", if its layout says so."""
+    """Tell whether a slot that is part of a tensor subclass is "blockwise" or "constant"."""
     owner, _, part = slot.rpartition(_NESTED)
     kind = slots.get(f"{owner}{_NESTED}{KIND}") if owner and not is_bound(slot) else None
     if not kind or not (arrangement := subclasses.arrangement_of(kind)):
@@ -175,7 +177,7 @@ def place_in_kind(slots: Mapping[Any, Any], slot: str) -> str | None:
 
 
 def is_factor(holder: Holder, shape: Shape) -> bool:
-    """As Adafactor's. Under a DTensor parameter, every rank has the whole of it."""
+    """Whether state of this shape is a factor like Adafactor's, which all ranks have whole."""
     whole = holder.tensor.shape
     is_matrix = is_dtensor(holder.tensor) and len(shape) == len(whole) > 1
     return is_matrix and all(n in (1, w) for n, w in zip(shape, whole, strict=True))
@@ -236,7 +238,7 @@ def _is_name(key: object) -> bool:
 
 
 def _flatten(slots: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[Any, Any]]:
-    """A key that cannot be part of a tensor's name is wrapped in a tuple."""
+    """Flatten nested dicts. A key that cannot be part of a tensor's name is wrapped in a tuple."""
     for key, value in slots.items():
         if not _is_name(key):
             yield (key,), value

@@ -1,7 +1,7 @@
-"""How a subclass of Tensor splits into plain tensors, and joins again.
+"""Splits a subclass of Tensor, such as a quantized one, into plain tensors, and joins it again.
 
-Any that torch can trace does, by its own `__tensor_flatten__`. To be cut into shards as well, a
-kind must say here how its parts lie.
+Any subclass that torch can trace splits by its own `__tensor_flatten__`. To be cut into shards as
+well, it needs a row in `_ARRANGEMENTS`.
 """
 
 from collections.abc import Collection
@@ -25,7 +25,7 @@ KIND = "__kind__"  # among the parts, what `join` needs besides them
 
 
 class Arrangement(NamedTuple):
-    """Parts that are not named here have the tensor's own shape."""
+    """How the parts of a subclass lie. Those that are not named here have the tensor's shape."""
 
     blockwise: tuple[str, ...]  # one value for each block of the flattened tensor
     constant: tuple[str, ...] = ()
@@ -52,7 +52,7 @@ def split(tensor: Any) -> dict[str, Any]:
 
 
 def leaves(tensor: Tensor, prefix: str = "") -> dict[str, Tensor]:
-    """The plain tensors that hold its values, by their paths in it."""
+    """Collect the plain tensors that hold a tensor's values, by their paths in it."""
     if not is_composite(tensor):
         return {prefix[:-1]: tensor}
     parts, caches = split(tensor), _caches_of(tensor)
@@ -61,7 +61,7 @@ def leaves(tensor: Tensor, prefix: str = "") -> dict[str, Tensor]:
 
 
 def _numbers_in(tensor: Any) -> list[float]:
-    """The floats that it keeps beside its tensors."""
+    """List the floats that a subclass keeps beside its tensors."""
     return [each for each in tree_leaves(tensor.__tensor_flatten__()[1]) if type(each) is float]
 
 
@@ -81,7 +81,7 @@ def arrangement_of(kind: Any) -> Arrangement | None:
 
 
 def join(parts: dict[str, Any], shape: torch.Size, packages: Collection[str]) -> Tensor:
-    """Only a class of those packages is ever called."""
+    """Undo `split`. Only a class of `packages` is ever called."""
     module, name, context = parts[KIND]
     kind = codec.find_class(Tensor, module, name)
     if kind.__module__.partition(".")[0] not in packages:
@@ -93,6 +93,7 @@ def join(parts: dict[str, Any], shape: torch.Size, packages: Collection[str]) ->
 
 
 def stored_parts(weight: Weight) -> list[Weight]:
+    """Split a weight of a tensor subclass into the plain tensors that are stored."""
     if not (weight.pieces and is_composite(weight.pieces[0][1])):
         return [weight]
     info, local = weight.info, local_of(weight.member)

@@ -1,4 +1,4 @@
-"""Everything that a Checkpointer was given, sorted into models, optimizers and the rest."""
+"""Sorts everything that a Checkpointer was given into models, optimizers and the rest."""
 
 import signal
 from collections import defaultdict
@@ -90,7 +90,7 @@ class TrainingState:
         return any(engine.is_lazy for engine in self.engines.values())
 
     def watch_gradients(self) -> None:
-        """At every step, where a `refresh` would cost too much."""
+        """Update `accumulation`. This runs at every step, where a `refresh` would cost too much."""
         _, given, state = self._given
         in_state = (value for value in state.values() if isinstance(value, Optimizer))
         entries = given.values() if isinstance(given, Mapping) else [given]
@@ -98,7 +98,7 @@ class TrainingState:
         self.accumulation.watch(self.engines.values(), optimizers, state.values())
 
     def count_steps(self) -> int | None:
-        """The optimizer's steps since the last save, if the ranks must compare them.
+        """Count the optimizer's steps since the last save, if the ranks must compare them.
 
         A program's signal handler may save before the step on one rank, and after it on another.
         Replicas would then be seen to differ, but shards would not.
@@ -127,7 +127,7 @@ class TrainingState:
         return models
 
     def fetch(self, only: str | None = None) -> None:
-        """Collective. With `only`, for that model's weights alone."""
+        """Copy a lazy device's state, or `only` one model's weights, to the host, collectively."""
         state: dict[int, list[Any]] = defaultdict(list)
         for optimizer, engine in () if only else self._each_optimizer():
             groups = engine.holders_by_group(optimizer)
@@ -176,7 +176,7 @@ class TrainingState:
         return sets
 
     def statefuls(self, optimizers: list[OptimizerSet]) -> dict[str, Stateful]:
-        """All that is saved whole by each rank. RNG is last: the others may draw from it."""
+        """List the owners of non-tensor state. RNG is last, since the others may draw from it."""
         return {
             **{f"engine/{name}": e for name, e in self.engines.items() if name != LOOSE},
             **{f"optimizer/{optimizer.name}": optimizer for optimizer in optimizers},
@@ -223,7 +223,7 @@ class TrainingState:
         return list(chain(*self._optimizers.values()))
 
     def _adopt_schedulers(self) -> None:
-        """A DeepSpeed engine's scheduler goes under the name that other engines' users give."""
+        """Add a DeepSpeed engine's scheduler under the name that users of other engines give."""
         for name, engine in self.engines.items():
             scheduler = engine.own_scheduler()
             if scheduler and not any(scheduler is extra for extra in self.extras.values()):
@@ -232,7 +232,7 @@ class TrainingState:
 
 
 def devices_of(models: Iterable[ModuleState]) -> str:
-    """Such as `cuda:0`, or `cpu+cuda:0` with some weights offloaded."""
+    """Name the models' devices, such as `cuda:0`, or `cpu+cuda:0` with some weights offloaded."""
     weights = (weight for model in models for weight in model.members)
     tensors = (w.member if isinstance(w.member, Tensor) else w.holding.holder for w in weights)
     return "+".join(sorted(map(str, {tensor.device for tensor in tensors}))) or "cpu"
@@ -263,7 +263,7 @@ def _members(models: Models) -> Iterable[Weight]:
 
 
 def _check_not_stale(loose: list[tuple[str, Tensor, Engine]], others: Iterable[Weight]) -> None:
-    """Sharding and `to_empty` replace parameters. An optimizer built earlier trains nothing."""
+    """Refuse an optimizer that was built before sharding or `to_empty` replaced its parameters."""
     untrained = {weight.info.shape for weight in others if weight.info.role == TRAINABLE}
     for name, tensor, engine in loose:
         if tensor.ndim and tensor.shape in untrained and not engine.own_optimizer():

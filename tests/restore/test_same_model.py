@@ -40,11 +40,11 @@ def emptied(build):
 
 
 class Rotary(nn.Linear):
-    def __init__(self, base=100):
+    def __init__(self, base=100, length=4):
         super().__init__(4, 4)
         self.base = base
-        angles = base ** -torch.linspace(0, 1, 4)
-        self.register_buffer("table", torch.polar(torch.ones(4), angles), persistent=False)
+        angles = base ** -torch.linspace(0, 1, length)
+        self.register_buffer("table", torch.polar(torch.ones(length), angles), persistent=False)
         self.register_buffer("mask", torch.ones(4, 4, dtype=torch.bool).tril(), persistent=False)
 
 
@@ -95,11 +95,11 @@ def test_a_transformers_buffers_follow_its_live_config(run):
         assert_same([*restore(run, model).buffers()], [*build().buffers()])
 
 
-def test_a_buffer_too_large_to_store_must_have_been_computed(run, monkeypatch):
-    monkeypatch.setattr("orchestrator.state.buffers._BUDGET", 0)
-    restore(run, save(run, Rotary()))
+def test_a_buffer_too_large_to_store_must_have_been_computed(run):
+    large = partial(Rotary, length=5_000_000)  # 40 MB
+    restore(run, save(run, large()))
     with pytest.raises(CheckpointError, match="compute it before restore"):
-        restore(run, emptied(Rotary))
+        restore(run, emptied(large))
 
 
 def test_each_rank_goes_on_with_its_own_running_statistics(run):

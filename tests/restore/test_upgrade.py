@@ -1,4 +1,4 @@
-"""Format 1 holds parameters, buffers and `optimizer.state`, and never asked for a state dict."""
+"""What formats 1 and 2 lack: state dicts in the first, and the values of buffers in both."""
 
 import shutil
 
@@ -11,7 +11,7 @@ from training import Setup, Training
 
 from orchestrator import Checkpointer, CheckpointError, CheckpointWarning
 
-FORMAT_1 = ROOT / "tests/fixtures/format-1"
+FIXTURES = ROOT / "tests/fixtures"
 
 
 class Counting(nn.Linear):
@@ -27,7 +27,7 @@ def refuse(*_):
 
 
 def test_a_models_hooks_are_bypassed_and_what_they_add_is_named(run):
-    shutil.copytree(FORMAT_1 / "extra-state", run)
+    shutil.copytree(FIXTURES / "format-1/extra-state", run)
     model = nn.Sequential(Counting(1, 1), Counting(1, 1))
     model.register_state_dict_post_hook(lambda _, state, *__: state.update(added=torch.ones(1)))
     model.register_load_state_dict_pre_hook(refuse)
@@ -39,7 +39,7 @@ def test_a_models_hooks_are_bypassed_and_what_they_add_is_named(run):
 
 
 def test_extra_state_that_no_layer_takes_is_left_out(run):
-    shutil.copytree(FORMAT_1 / "extra-state", run)
+    shutil.copytree(FIXTURES / "format-1/extra-state", run)
     model = nn.Sequential(nn.Linear(1, 1), Counting(1, 1))
     with Checkpointer(run, model) as checkpoints:
         assert checkpoints.restore() == 2
@@ -48,7 +48,7 @@ def test_extra_state_that_no_layer_takes_is_left_out(run):
 
 @pytest.mark.filterwarnings("ignore:.*number of ranks has changed")
 def test_an_optimizer_with_a_state_dict_of_its_own_loads_only_if_not_strict(run):
-    shutil.copytree(FORMAT_1 / "zero3", run)
+    shutil.copytree(FIXTURES / "format-1/zero3", run)
     training = Training(Setup("plain", 1), seed=5)
     training.optimizer.register_load_state_dict_pre_hook(refuse)
     fault = "format 1 lacks whatever 'optimizer' adds to its state_dict"
@@ -59,3 +59,19 @@ def test_an_optimizer_with_a_state_dict_of_its_own_loads_only_if_not_strict(run)
             assert checkpoints.restore(strict=False) == 2
     state = training.full_state()
     assert_same(state.weights | state.optimizer, load_file(run / "expected.safetensors"))
+
+
+def with_table(values):
+    model = nn.Sequential(nn.Linear(1, 1))
+    model[0].register_buffer("table", values, persistent=False)
+    return model
+
+
+def test_format_2_knows_a_wiped_buffer_by_its_sample(run):
+    shutil.copytree(FIXTURES / "format-2/buffers", run)
+    with Checkpointer(run, with_table(torch.arange(40.0))) as checkpoints:
+        assert checkpoints.restore() == 2
+    with Checkpointer(run, with_table(torch.zeros(40))) as checkpoints:
+        with pytest.raises(CheckpointError, match="'0.table'.*was not stored"):
+            checkpoints.restore()
+        assert checkpoints.restore(skip="buffers") == 2

@@ -20,11 +20,10 @@ from orchestrator.control.messages import (
     Reply,
 )
 from orchestrator.control.plan import Plan, Results, Task
-from orchestrator.control.progress import reporting_progress
 from orchestrator.control.session import Session
 from orchestrator.errors import CheckpointError, DamageError, describe
 from orchestrator.util.collector import without_collector
-from orchestrator.util.waiting import wait_with_notices
+from orchestrator.util.waiting import reporting_progress, wait_with_notices
 
 R = TypeVar("R")
 

@@ -1,5 +1,6 @@
-"""One file for each way of training. `engine_for` tells from a model's objects which it is."""
+"""An engine knows how one way of training shards a model. `engine_for` picks a model's engine."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
@@ -8,10 +9,11 @@ from orchestrator.engines import deepspeed
 from orchestrator.engines.plain import Engine, ModelParts
 from orchestrator.errors import CheckpointError
 from orchestrator.libraries.wrappers import is_a, is_dtensor
+from orchestrator.tensors.info import ParameterCount, count
 
 
 def as_module(model: Any) -> nn.Module:
-    """A list is the parts of one model."""
+    """Turn a model, a pipeline stage, or a list of one model's parts into a module."""
     if isinstance(model, list | tuple):
         parts = [as_module(part) for part in model]
         if not parts:
@@ -48,3 +50,13 @@ def engine_for(model: nn.Module) -> Engine:
     if any(map(deepspeed.is_managed_by_deepspeed, tensors)):
         return deepspeed.PartitionedEngine(model)
     return Engine(model)
+
+
+def count_parameters(model: nn.Module | Sequence[nn.Module]) -> ParameterCount:
+    """`.total` and `.trainable` of the whole model, however it is sharded.
+
+    Tied weights count once. Uses no collective, so a single rank may call it, and layers that only
+    other ranks have are left out.
+    """
+    weights = {w.info.key: w for w in engine_for(as_module(model)).weights("model")}.values()
+    return count((weight.info.role, weight.info.shape) for weight in weights)

@@ -25,8 +25,7 @@ from orchestrator.libraries.hf_names import (
 from orchestrator.libraries.recipe import NARROW, RECIPE
 from orchestrator.tensors import dtypes
 from orchestrator.tensors.derived import cast
-from orchestrator.tensors.pieces import Readable
-from orchestrator.tensors.shares import digest_of
+from orchestrator.tensors.pieces import Readable, digest_of
 from orchestrator.util.threads import default_workers, prefetch_map
 
 _INSTALL = 'in your clone, run: pip install ".[hf]"'

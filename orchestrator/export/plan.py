@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 
 from orchestrator.control.dag import BACKGROUND, TRAINING, Decision, DecisionContext, from_own_main
 from orchestrator.control.plan import In, Output, PlanBuilder
-from orchestrator.control.progress import track_progress
 from orchestrator.control.world import MAIN, RankInfo
 from orchestrator.errors import CheckpointError, printable
 from orchestrator.export.destination import Destination, FiniteCheck, old_shards
@@ -19,6 +18,7 @@ from orchestrator.export.staging import Staging
 from orchestrator.formats.ours.checkpoint import Checkpoint
 from orchestrator.formats.source import Model
 from orchestrator.storage import Location
+from orchestrator.util.waiting import track_progress
 
 log = logging.getLogger("orchestrator")
 

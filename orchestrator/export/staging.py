@@ -11,7 +11,6 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from orchestrator.control.progress import track_progress
 from orchestrator.errors import CheckpointError, format_names
 from orchestrator.export.destination import (
     is_for_people,
@@ -32,6 +31,7 @@ from orchestrator.libraries.hf_names import (
 )
 from orchestrator.storage import Location
 from orchestrator.storage.base import Bytes
+from orchestrator.util.waiting import track_progress
 
 _ENTRY_POINTS = {
     ADAPTER_CONFIG,

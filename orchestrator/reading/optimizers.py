@@ -18,8 +18,8 @@ from orchestrator.formats.foreign.progress import Group, Member, SavedOptimizer
 from orchestrator.formats.ours.checkpoint import Checkpoint
 from orchestrator.formats.source import Model, Source, usual_model
 from orchestrator.libraries.hf_names import CONFIG
-from orchestrator.restore.documents import StoredDocuments
-from orchestrator.state.optimizer import Document
+from orchestrator.restore.upgrade import open_state
+from orchestrator.state.optimizer import NonTensorDict
 from orchestrator.state.optimizer_dict import usual_frame
 from orchestrator.state.optimizer_set import merge, parts_in
 from orchestrator.tensors.info import FROZEN, NUMBER, WEIGHT_ROLES
@@ -28,7 +28,7 @@ from orchestrator.tensors.regions import Box
 
 
 def of_ours(checkpoint: Checkpoint, model: Model) -> list[SavedOptimizer]:
-    documents, by_tensor = StoredDocuments(checkpoint), _first_names(model)
+    stored, by_tensor = open_state(checkpoint), _first_names(model)
     slots: dict[str, dict[Member, dict[str, Any]]] = defaultdict(lambda: defaultdict(dict))
     names = {}
     for info, tensor in checkpoint.entries.values():
@@ -39,28 +39,30 @@ def of_ours(checkpoint: Checkpoint, model: Model) -> list[SavedOptimizer]:
         elif id(tensor) in by_tensor and info.role != FROZEN:
             names[info.key] = by_tensor[id(tensor)]
     found = []
-    for name in sorted(documents.under("optimizer/")):
-        ranks = documents.versions(entry := f"optimizer/{name}")
+    for name in sorted(stored.under("optimizer/")):
+        ranks = stored.versions(entry := f"optimizer/{name}")
         with parsing(entry):
             # Ranks that hold different layers each have their share of the same groups.
-            for shares in zip(*(parts_in([documents.read(entry, r)]) for r in ranks), strict=False):
+            for shares in zip(*(parts_in([stored.read(entry, r)]) for r in ranks), strict=False):
                 found.append(_joined(shares, slots[name]).renamed(names))
     return [each for each in found if each.members]
 
 
-def _joined(shares: Sequence[Document], slots: Mapping[Member, dict[str, Any]]) -> SavedOptimizer:
+def _joined(
+    shares: Sequence[NonTensorDict], slots: Mapping[Member, dict[str, Any]]
+) -> SavedOptimizer:
     groups: dict[int, Group] = {}
     for number, group in (each for share in shares for each in enumerate(share["groups"])):
         members = groups.setdefault(number, Group([], group["settings"])).members
         members[:] = dict.fromkeys([*members, *group["parameters"]])
-    document = merge(shares)
+    merged = merge(shares)
     state = {
         key: own
         for group in groups.values()
         for key in group.members
-        if (own := slots[key] | document["objects"].get(key, {}))
+        if (own := slots[key] | merged["objects"].get(key, {}))
     }
-    frame = document.get("frame") or usual_frame({})
+    frame = merged.get("frame") or usual_frame({})
     extras = {} if frame == usual_frame({}) else {"frame": frame}
     return SavedOptimizer(list(groups.values()), state, extras=extras)
 

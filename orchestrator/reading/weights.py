@@ -39,7 +39,7 @@ from orchestrator.formats.ours.run import Attempt, Run
 from orchestrator.formats.source import select
 from orchestrator.libraries.hf_names import set_of
 from orchestrator.reading import optimizers
-from orchestrator.restore.documents import StoredDocuments
+from orchestrator.restore.upgrade import open_state
 from orchestrator.storage import Address, Location, locate
 from orchestrator.tensors import dtypes
 from orchestrator.tensors.devices import load, raw_array, torch_dtype
@@ -100,15 +100,15 @@ class OpenedModel:
     @property
     def state_names(self) -> list[str]:
         if self.checkpoint:
-            return StoredDocuments(self.checkpoint).under("state/")
+            return open_state(self.checkpoint).under("state/")
         return [*self.source.state]
 
     def state(self, name: str) -> Any:
         """Return an entry of the saved state. If it differed by rank, return the first rank's."""
         with self.verified():
             if self.checkpoint and name in self.state_names:
-                documents = StoredDocuments(self.checkpoint)
-                return documents.read(key := f"state/{name}", [*documents.versions(key), 0][0])
+                stored = open_state(self.checkpoint)
+                return stored.read(key := f"state/{name}", [*stored.versions(key), 0][0])
             if len(named := progress.entries_named(self.source, name)) == 1:
                 return loaded(named[0])
         names = format_names(self.state_names) or "none"

@@ -1,4 +1,4 @@
-"""`restore(skip=...)`: what keeps its live value."""
+"""Implements `restore(skip=...)`, which leaves parts of the live state as they are."""
 
 from bisect import bisect_right
 from collections.abc import Collection, Iterator
@@ -7,11 +7,9 @@ from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler
 
-from orchestrator.restore.buffers import BUFFERS
-from orchestrator.restore.match import Match
-from orchestrator.restore.targets import Targets
-from orchestrator.state.listed import as_one, items_of, states_in
-from orchestrator.state.optimizer import Document, portable
+from orchestrator.restore.match import BUFFERS, Match, Targets
+from orchestrator.state.extras import as_one, items_of, states_in
+from orchestrator.state.optimizer import NonTensorDict, portable
 from orchestrator.state.optimizer_set import OptimizerSet
 
 # Schedulers would put the saved value back from these: keys of a group, and of their own state.
@@ -25,9 +23,9 @@ _IN_SCHEDULER["betas"] = _IN_SCHEDULER["momentum"]
 
 
 def choices(targets: Targets) -> set[str]:
-    """All that `skip` may name on this rank."""
+    """List all that `skip` may name on this rank."""
     names = {BUFFERS, *targets.models}
-    for name, value in targets.documents.items():
+    for name, value in targets.statefuls.items():
         names.update(_names_of(name, value))
         for each in value.optimizers if isinstance(value, OptimizerSet) else ():
             names.update(key for group in each.optimizer.param_groups for key in portable(group))
@@ -38,16 +36,16 @@ def without(targets: Targets, skip: Collection[str]) -> Targets:
     return replace(
         targets,
         models={name: model for name, model in targets.models.items() if name not in skip},
-        documents={
+        statefuls={
             name: value
-            for name, value in targets.documents.items()
+            for name, value in targets.statefuls.items()
             if not any(each in skip for each in _names_of(name, value))
         },
     )
 
 
-def without_settings(saved: Document, skip: Collection[str]) -> Document:
-    """A group keeps the live value of each setting that its saved one lacks."""
+def without_settings(saved: NonTensorDict, skip: Collection[str]) -> NonTensorDict:
+    """Drop the skipped settings from saved groups, so that the live groups keep their values."""
     keys = {key for name in skip for key in (name, f"initial_{name}", *_IN_GROUP.get(name, ()))}
 
     def rest(settings: dict[Any, Any]) -> dict[Any, Any]:
@@ -69,8 +67,8 @@ def keep_base_values(found: Match, targets: Targets) -> None:
             kept["_schedulers"] = [*map(mixed, saved["_schedulers"], live["_schedulers"])]
         return saved | kept
 
-    for name, saved in found.documents.items() if keys else ():
-        items = items_of(targets.documents[name])
+    for name, saved in found.states.items() if keys else ():
+        items = items_of(targets.statefuls[name])
         if name.startswith("state/") and all(map(_is_scheduler, items)):
             states = []
             for item, state in zip(items, states_in(saved, len(items)), strict=True):
@@ -81,7 +79,7 @@ def keep_base_values(found: Match, targets: Targets) -> None:
                 if is_scheduled and (rates := _rates_from_live_base(state, live)):
                     states[-1]["_last_lr"] = rates
                     found.rates += zip(groups, rates, strict=True)
-            found.documents[name] = as_one(states)
+            found.states[name] = as_one(states)
 
 
 def _groups_of(scheduler: Any) -> list[dict[str, Any]]:
@@ -90,7 +88,7 @@ def _groups_of(scheduler: Any) -> list[dict[str, Any]]:
 
 
 def _rates_from_live_base(saved: dict[str, Any], live: dict[str, Any]) -> list[Any]:
-    """At the saved step. Most schedulers derive each rate from the last, and not from the base."""
+    """Rescale the saved rates to the live base rates. Most schedulers go on from the last rate."""
     if "_schedulers" in saved.keys() & live.keys():
         at = (
             bisect_right(saved["_milestones"], saved["last_epoch"])
@@ -111,7 +109,7 @@ def _is_scheduler(value: object) -> bool:
     return hasattr(value, "optimizer") or hasattr(value, "optimizers")  # the latter is Accelerate's
 
 
-def _names_of(document: str, value: object) -> Iterator[str]:
-    yield document.rpartition("/")[2]
+def _names_of(name: str, value: object) -> Iterator[str]:
+    yield name.rpartition("/")[2]
     if isinstance(value, OptimizerSet):
         yield value.given_name

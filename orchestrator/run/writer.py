@@ -8,7 +8,6 @@ from itertools import chain
 from typing import NamedTuple
 
 from orchestrator.control.dag import Decision, DecisionContext, from_own_main
-from orchestrator.control.progress import track_progress
 from orchestrator.control.world import RankInfo
 from orchestrator.errors import CheckpointError
 from orchestrator.formats.ours.history import History, Record, Records
@@ -19,6 +18,7 @@ from orchestrator.run.hooks import CommitHook
 from orchestrator.run.opening import OpenedRun, StorageOptions
 from orchestrator.storage import Location
 from orchestrator.tiers.retention import Retention, incomplete
+from orchestrator.util.waiting import track_progress
 
 _ALWAYS_REREAD = 16  # of the newest commits
 

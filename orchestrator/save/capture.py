@@ -21,11 +21,10 @@ from orchestrator.save.holders import PieceId, digests_of
 from orchestrator.save.planning import Capacity, LocalPlan
 from orchestrator.save.workspace import Workspace
 from orchestrator.state import codec, loaders
-from orchestrator.state.dicts import LiveDict
-from orchestrator.state.duplicates import joined
-from orchestrator.state.extras import MainRankState, belongs_to_rank, label_of, naming
+from orchestrator.state.extras import LiveDict, MainRankState, belongs_to_rank, label_of, naming
 from orchestrator.state.module import ModuleState
 from orchestrator.state.optimizer_set import OptimizerSet
+from orchestrator.state.replicas import joined
 from orchestrator.state.training_state import Models
 from orchestrator.tensors.devices import check_holds_values, fingerprint
 from orchestrator.tensors.info import MOMENT
@@ -61,7 +60,7 @@ class CaptureRequest:
 
 
 @dataclass(frozen=True)
-class Document:
+class NonTensorState:
     """State that each rank saves whole, such as a scheduler's."""
 
     encoded: codec.Encoded
@@ -81,7 +80,7 @@ class Capture:
     model_files: Mapping[str, ModelFiles]
     optimizers: list[OptimizerSet]
     tensors: list[LiveTensor]  # all that are to be saved
-    documents: Mapping[str, Document]
+    states: Mapping[str, NonTensorState]
     local_plan: LocalPlan
     fingerprints: Mapping[PieceId, bytes]  # those that the local plan has needed
     omitted: Omitted
@@ -113,11 +112,11 @@ def arrive(request: CaptureRequest) -> Capture:
         for info in omitted
         for name in info.names
     }
-    optimizers, documents = [], dict(_extra_state(models))
+    optimizers, states = [], dict(_extra_state(models))
     if only is None:
         optimizers = state.optimizers(models)
         tensors += [live for optimizer in optimizers for live in optimizer.tensors()]
-        documents.update([*_documents_of(request, models), *_documents(request, optimizers)])
+        states.update([*_model_states(request, models), *_training_states(request, optimizers)])
     for live in tensors:
         for _, view in live.pieces:
             check_holds_values(live.info.key, view)
@@ -134,7 +133,7 @@ def arrive(request: CaptureRequest) -> Capture:
     )
     prints = whole | parts
     return Capture(
-        request, models, files, optimizers, tensors, documents, local_plan, prints, frozen, last
+        request, models, files, optimizers, tensors, states, local_plan, prints, frozen, last
     )
 
 
@@ -164,51 +163,63 @@ def _tensors_of(
     ] + ([] if is_adapter_export else derived)
 
 
-def _extra_state(models: Models) -> Iterator[tuple[str, Document]]:
+def _extra_state(models: Models) -> Iterator[tuple[str, NonTensorState]]:
     """Each under a name of its own, so that it is found wherever its layer goes."""
     for name, model in models.items():
         for entry, value in model.objects.items():
-            yield f"module/{name}/{entry}", Document(_encode(value, f"{name}[{entry!r}]"))
+            yield f"module/{name}/{entry}", NonTensorState(_encode(value, f"{name}[{entry!r}]"))
 
 
-def _documents_of(request: CaptureRequest, models: Models) -> Iterator[tuple[str, Document]]:
+def _model_states(request: CaptureRequest, models: Models) -> Iterator[tuple[str, NonTensorState]]:
     state = request.workspace.state
     for name, model in models.items():
         for prefix, layer in tuner_layers(model.modules):
             if layer.merged_adapters:
-                yield f"merged/{name}/{prefix}", Document(codec.encode(merge_state(layer), prefix))
+                yield (
+                    f"merged/{name}/{prefix}",
+                    NonTensorState(codec.encode(merge_state(layer), prefix)),
+                )
         if scaling := {at: scaling_state(layer) for at, layer in tuner_layers(model.modules)}:
-            yield f"scaling/{name}", Document(codec.encode(scaling, f"the scaling of {name!r}"))
+            yield (
+                f"scaling/{name}",
+                NonTensorState(codec.encode(scaling, f"the scaling of {name!r}")),
+            )
         for buffer, encoded in state.unsaved_buffers[name].encode(model.modules):
-            yield f"buffer/{name}/{buffer}", Document(encoded)
+            yield f"buffer/{name}/{buffer}", NonTensorState(encoded)
         are_alike = request.is_alone or model.engine.broadcasts_buffers
         if not are_alike and (own := state.own_buffers[name].changed(model.weights)):
-            yield f"own_buffers/{name}", Document(codec.encode(own, name), belongs_to_rank=True)
+            yield (
+                f"own_buffers/{name}",
+                NonTensorState(codec.encode(own, name), belongs_to_rank=True),
+            )
 
 
-def _documents(
+def _training_states(
     request: CaptureRequest, optimizers: list[OptimizerSet]
-) -> Iterator[tuple[str, Document]]:
-    for name, value in request.workspace.state.documents(optimizers).items():
+) -> Iterator[tuple[str, NonTensorState]]:
+    for name, value in request.workspace.state.statefuls(optimizers).items():
         packages = value.packages if isinstance(value, OptimizerSet) else ()
         with naming(f"the state_dict() of {(label := label_of(name))}"):
             state = value.state_dict()
         is_users = name.startswith("state/")
         encoded = _encode(state, label) if is_users else codec.encode(state, label, packages)
-        yield name, Document(encoded, belongs_to_rank(value), isinstance(value, MainRankState))
+        yield (
+            name,
+            NonTensorState(encoded, belongs_to_rank(value), isinstance(value, MainRankState)),
+        )
         if isinstance(value, LiveDict) and (paths := value.never_replaced()):
-            yield name.replace("state/", "in_place/", 1), Document(codec.encode(paths, label))
+            yield name.replace("state/", "in_place/", 1), NonTensorState(codec.encode(paths, label))
         if layout := loaders.layout_of(value, request.is_alone):
             _, *rest = loaders.position_of(value, layout, state)
             position = codec.encode([[*layout], *rest], label)
-            yield name.replace("state/", "position/", 1), Document(position)
+            yield name.replace("state/", "position/", 1), NonTensorState(position)
 
 
 def _encode(state: Any, label: str) -> codec.Encoded:
     """For a user's own values, which are read back once to be sure that a restore can."""
     encoded = codec.encode(state, label)
     with naming(f"reading {label} back", ". Have state_dict() return plainer values."):
-        codec.decode(encoded.document, encoded.tensors.__getitem__)
+        codec.decode(encoded.text, encoded.tensors.__getitem__)
     return encoded
 
 

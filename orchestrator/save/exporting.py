@@ -7,7 +7,6 @@ from typing import Any
 
 from torch import Tensor
 
-from orchestrator.control.progress import track_progress
 from orchestrator.errors import CheckpointError, format_names
 from orchestrator.export.layout import DEFAULT_SHARD_SIZE, ExportOptions
 from orchestrator.export.plan import ExportRequest
@@ -23,6 +22,7 @@ from orchestrator.tensors.dtypes import parse_float_type
 from orchestrator.tensors.info import TensorInfo
 from orchestrator.tensors.regions import Box
 from orchestrator.util.units import parse_size
+from orchestrator.util.waiting import track_progress
 
 
 def export_request(

@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from orchestrator.control.progress import track_progress
 from orchestrator.errors import DamageError
 from orchestrator.formats.containers.safetensors import Header
 from orchestrator.formats.ours.shard import (
@@ -32,6 +31,7 @@ from orchestrator.tensors.pieces import CHUNK_BYTES, bytes_of
 from orchestrator.tiers.memory import Extent
 from orchestrator.util.shared_memory import SharedMemory
 from orchestrator.util.threads import spawn
+from orchestrator.util.waiting import track_progress
 
 # Both are multiples of the checksums' block size.
 _WRITE_BYTES = 32 << 20
@@ -155,11 +155,11 @@ class StreamedShard(ShardFile):
         return digest_of(self.header, self._table)
 
 
-def state_shard(documents: Mapping[str, Encoded]) -> ShardFile:
-    """The state file: each document as bytes, and its tensors as `0:name`, `1:name` and so on."""
+def state_shard(states: Mapping[str, Encoded]) -> ShardFile:
+    """The state file: each entry as bytes, and its tensors as `0:name`, `1:name` and so on."""
     tensors = {}
-    for name, encoded in documents.items():
-        tensors[name] = torch.frombuffer(bytearray(encoded.document), dtype=torch.uint8)
+    for name, encoded in states.items():
+        tensors[name] = torch.frombuffer(bytearray(encoded.text), dtype=torch.uint8)
         tensors |= {f"{index}:{name}": tensor for index, tensor in enumerate(encoded.tensors)}
     entries = ((name, dtype_name(t.dtype), tuple(t.shape)) for name, t in tensors.items())
     return StreamedShard(shard_header(entries), tensors)

@@ -18,20 +18,20 @@ from orchestrator.formats.ours.manifest import NonFinite
 from orchestrator.libraries.model_files import ModelFiles, OtherStages
 from orchestrator.save.adapters import AdapterWeights
 from orchestrator.save.assignment import Assignment
-from orchestrator.save.capture import Capture, Document
+from orchestrator.save.capture import Capture, NonTensorState
 from orchestrator.save.copying import Copier
 from orchestrator.save.files import Packed, ShardFile, SmallFile, state_shard
 from orchestrator.save.holders import PieceId
 from orchestrator.save.reports import Paused, Scanned, StoredFiles, Written
 from orchestrator.state import codec
+from orchestrator.state.accumulation import GRADIENTS
 from orchestrator.state.divergence import (
     UNTRAINED_ROLES,
-    USERS_DOCUMENTS,
+    USERS_ENTRIES,
     Baseline,
     find_non_finite,
     numbers_in,
 )
-from orchestrator.state.gradients import GRADIENTS
 from orchestrator.tensors.devices import HostBuffer
 from orchestrator.tensors.info import TensorInfo
 from orchestrator.tensors.pieces import Omitted
@@ -50,7 +50,7 @@ class Snapshot:
     _buffered: Mapping[str, ShardFile]  # by kind
     _tensors: Sequence[tuple[TensorInfo, Tensor]]  # the pieces in those, and the adapters' weights
     _copied: Future[dict[PieceId, bytes]]  # gives the fingerprints of replicated pieces
-    _documents: Mapping[str, Document]
+    _states: Mapping[str, NonTensorState]
     _tokenizer_files: Mapping[str, bytes]
     _models: Mapping[str, tuple[ModelFiles, Any]]  # each with copies of its configs
     _adapters: AdapterWeights
@@ -61,8 +61,8 @@ class Snapshot:
     @property
     def shards(self) -> dict[str, ShardFile]:
         self._copied.result()
-        documents = {name: document.encoded for name, document in self._documents.items()}
-        by_kind = {**self._buffered, **({STATE: state_shard(documents)} if documents else {})}
+        states = {name: entry.encoded for name, entry in self._states.items()}
+        by_kind = {**self._buffered, **({STATE: state_shard(states)} if states else {})}
         return {shard_name(self._rank, kind): shard for kind, shard in by_kind.items()}
 
     @property
@@ -95,10 +95,10 @@ class Snapshot:
             group: b"".join(prints[piece] for piece in pieces)
             for group, pieces in self.assignment.checks.items()
         }
-        # A document with one digest on all its ranks can be restored at any world size.
-        digests = {name: document.digest() for name, document in self._documents.items()}
-        gradients = self._documents.get(GRADIENTS)
-        lacks_gradients = bool(gradients and gradients.encoded.document == b"null")
+        # An entry with one digest on all its ranks can be restored at any world size.
+        digests = {name: entry.digest() for name, entry in self._states.items()}
+        gradients = self._states.get(GRADIENTS)
+        lacks_gradients = bool(gradients and gradients.encoded.text == b"null")
         return Written(
             shards, by_group, digests, stall, scanned, self._purpose, self._omitted, lacks_gradients
         )
@@ -108,13 +108,13 @@ class Snapshot:
         self._copied.result()
         values = [(info.key, tensor) for info, tensor in self._tensors]
         users: list[tuple[str, Any]] = []
-        for name, document in self._documents.items():
-            encoded = document.encoded
+        for name, entry in self._states.items():
+            encoded = entry.encoded
             if name.startswith("optimizer/"):
                 values += [(name.partition("/")[2], tensor) for tensor in encoded.tensors]
-            elif name.startswith(USERS_DOCUMENTS):
-                state = codec.decode(encoded.document, encoded.tensors.__getitem__)
-                users += numbers_in(state, name, is_log=document.is_main_ranks)
+            elif name.startswith(USERS_ENTRIES):
+                state = codec.decode(encoded.text, encoded.tensors.__getitem__)
+                users += numbers_in(state, name, is_log=entry.is_main_ranks)
         found = streamed | find_non_finite([*values, *users])
         untrained = [info.key for info in self._infos if info.role in UNTRAINED_ROLES]
         return Scanned(found, self._baseline.expected([*untrained, *dict(users)], found))
@@ -172,7 +172,7 @@ def take_snapshot(
         _buffered=buffer.buffered(),
         _tensors=tensors,
         _copied=copied,
-        _documents=capture.documents,
+        _states=capture.states,
         _tokenizer_files=workspace.tokenizer.files,
         _models=models,
         _adapters=adapters,

@@ -1,4 +1,4 @@
-"""Optimizer state, keyed by parameter name so that it crosses engines."""
+"""Keys an optimizer's state by parameter name, so that it loads under any engine."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,14 +14,14 @@ from orchestrator.errors import format_names
 from orchestrator.libraries.bitsandbytes import quantizes_state
 from orchestrator.libraries.wrappers import inner_optimizer
 from orchestrator.state import slots
-from orchestrator.state.holder import Holder, local_of
 from orchestrator.state.optimizer_dict import (
     Groups,
     Parts,
-    has_own_state_dict,
     load_parts,
     packages_of,
 )
+from orchestrator.state.slots import Holder
+from orchestrator.state.subclasses import local_of
 from orchestrator.tensors.devices import dtype_name, load, torch_dtype
 from orchestrator.tensors.info import MOMENT, NUMBER, STATISTIC, TensorInfo
 from orchestrator.tensors.live import LiveTensor, Pieces
@@ -33,12 +33,12 @@ _ADAMS = {"Adam", "AdamW", "FusedAdam", "DeepSpeedCPUAdam"}
 _NOT_SETTINGS = {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}
 _OF_EXPERTS = {"moe", "name"}  # by which DeepSpeed finds a group's process group
 
-Document = dict[str, Any]  # what `state_dict` gives
+NonTensorDict = dict[str, Any]  # an optimizer's non-tensor state, as `state_dict` gives it
 Entries = Mapping[str, tuple[TensorInfo, Readable]]
 
 
 class OptimizerState:
-    """A view of an optimizer that holds for one save or restore."""
+    """A view of an optimizer that is valid for one save or restore."""
 
     def __init__(
         self, name: str, optimizer: Any, groups: Groups, parts: Parts, weights: Sequence[Weight]
@@ -79,7 +79,7 @@ class OptimizerState:
         ]
 
     def state_dict(self) -> dict[str, Any]:
-        """All that `tensors` leaves out."""
+        """Return the non-tensor state, which is all that `tensors` leaves out."""
         objects: dict[str, dict[Any, Any]] = defaultdict(dict)
         for holder, stored in zip(self._holders, self._stored, strict=True):
             for slot, value in stored.items():
@@ -104,18 +104,11 @@ class OptimizerState:
     def keys_by_group(self) -> list[list[str]]:
         return [[weight.info.key for weight in group] for group in self.weights_by_group()]
 
-    def is_same_kind(self, saved: Document) -> bool:
+    def is_same_kind(self, saved: NonTensorDict) -> bool:
         return bool(saved["family"] == self.family)
 
-    def is_incomplete(self, saved: Document) -> bool:
-        """Format 1 never asked the optimizer for its state dict."""
-        return "frame" not in saved and has_own_state_dict(self.optimizer)
-
-    def describe_other_kind(self, saved: Document) -> str:
-        return f"{self.name!r} is {self.family}, but {saved['family']} was saved"
-
-    def conflicts(self, saved: Document) -> Iterator[str]:
-        """Why a saved `state_dict` does not belong to this optimizer."""
+    def conflicts(self, saved: NonTensorDict) -> Iterator[str]:
+        """Yield the reasons why a saved `state_dict` does not belong to this optimizer."""
         settings = _settings_by_parameter(saved)
         if untrained := self.trained_keys() - settings.keys():
             yield f"{self.name!r} did not train {format_names(untrained)}"
@@ -124,8 +117,8 @@ class OptimizerState:
             if len(joined) > 1 and len(set(map(repr, joined.values()))) > 1:
                 yield f"group {index} of {self.name!r} joins groups that had different settings"
 
-    def refusals(self, saved: Document, entries: Entries) -> Iterator[str]:
-        """State that cannot be put onto the parameters as they are sharded now."""
+    def refusals(self, saved: NonTensorDict, entries: Entries) -> Iterator[str]:
+        """Describe any state that cannot be put onto the parameters as they are sharded now."""
         tensors = self._by_weight(entries)
         faults = {
             weight.info.name
@@ -140,8 +133,8 @@ class OptimizerState:
             )
 
     @torch.no_grad()
-    def prepare(self, saved: Document, entries: Entries) -> list[tuple[Pieces, Readable]]:
-        """Make room for the saved state. Returns the moments, to be filled before the load.
+    def prepare(self, saved: NonTensorDict, entries: Entries) -> list[tuple[Pieces, Readable]]:
+        """Allocate the saved state. Return the moments, to be filled before the load.
 
         Creating it directly, and not by a dummy step, leaves weights and gradients alone.
         """
@@ -159,7 +152,7 @@ class OptimizerState:
                     if info.role == MOMENT:
                         if slot not in new:
                             dtype = _moment_dtype(holder, info, entries.get(weight.info.key))
-                            new[slot] = _room_for(holder, dtype, old.get(slot), taken)
+                            new[slot] = _allocate(holder, dtype, old.get(slot), taken)
                         loads.append((weight.holding.cut(new[slot]), stored))
                     elif slots.is_for(holder, slot):
                         value = self._statistic(holder, slot, info, stored, objects)
@@ -167,8 +160,8 @@ class OptimizerState:
                         new[slot] = max(value, new[slot]) if slot in new else value
         return loads
 
-    def load_state_dict(self, saved: Document) -> None:
-        """After `prepare`."""
+    def load_state_dict(self, saved: NonTensorDict) -> None:
+        """Hand the optimizer the state that `prepare` has allocated, and the saved settings."""
         by_parameter = _settings_by_parameter(saved)
         settings = [
             portable(next((by_parameter[key] for key in keys if key in by_parameter), {}), group)
@@ -178,7 +171,7 @@ class OptimizerState:
             slots.from_stored(holder, stored, self.packages)
             for holder, stored in zip(self._holders, self._stored, strict=True)
         ]
-        load_parts(self.optimizer, self._groups, Parts(state, settings, saved.get("frame")))
+        load_parts(self.optimizer, self._groups, Parts(state, settings, saved["frame"]))
 
     @cached_property
     def _stored(self) -> list[slots.Slots]:
@@ -237,7 +230,7 @@ class OptimizerState:
 
 
 def portable(settings: Mapping[str, Any], group: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """Those that can go to another process or, given that, to `group`."""
+    """Keep the settings that can go to another process or, if it is given, to `group`."""
     own = _NOT_SETTINGS | _OF_EXPERTS if (group or settings).get("moe") else _NOT_SETTINGS
     return {name: value for name, value in settings.items() if name not in own}
 
@@ -265,12 +258,12 @@ def _fits(
     )
 
 
-def _settings_by_parameter(saved: Document) -> dict[str, dict[str, Any]]:
+def _settings_by_parameter(saved: NonTensorDict) -> dict[str, dict[str, Any]]:
     return {key: group["settings"] for group in saved["groups"] for key in group["parameters"]}
 
 
 def _is_numeric(holder: Holder, slot: object, value: object) -> bool:
-    """Whether it goes into the shards. They keep no strides; a moment has its holder's."""
+    """Whether a value is stored as a tensor. Shards keep no strides; a moment has its holder's."""
     if isinstance(value, Tensor):
         return type(slot) is str and (value.is_contiguous() or value.shape == holder.tensor.shape)
     return type(slot) is str and type(value) in (bool, int, float)
@@ -279,7 +272,7 @@ def _is_numeric(holder: Holder, slot: object, value: object) -> bool:
 def _moment_dtype(
     holder: Holder, moment: TensorInfo, weight: tuple[TensorInfo, Readable] | None
 ) -> torch.dtype:
-    """One that had its parameter's dtype has it again, even if that has changed."""
+    """Choose a moment's dtype. One that had its parameter's dtype follows the parameter."""
     follows = weight is not None and moment.dtype == weight[0].dtype
     return holder.tensor.dtype if follows else torch_dtype(moment.dtype)
 
@@ -288,11 +281,11 @@ def _memory_of(tensor: Tensor) -> int:
     return local_of(tensor).data_ptr() or id(tensor)  # XLA has no addresses
 
 
-def _room_for(holder: Holder, dtype: torch.dtype, old: Any, taken: set[int]) -> Tensor:
+def _allocate(holder: Holder, dtype: torch.dtype, old: Any, taken: set[int]) -> Tensor:
     fits = isinstance(old, Tensor) and old.shape == holder.tensor.shape and old.dtype == dtype
     if not fits or old.device != holder.tensor.device or _memory_of(old) in taken:
         return torch.zeros_like(holder.tensor, dtype=dtype)
     taken.add(_memory_of(old))
     # In a flat buffer, some weights may have had no state yet.
-    room: Tensor = old.zero_() if len(holder.weights) > 1 else old
-    return room
+    reused: Tensor = old.zero_() if len(holder.weights) > 1 else old
+    return reused

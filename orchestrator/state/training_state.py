@@ -1,4 +1,4 @@
-"""Everything that a Checkpointer was given, sorted into models, optimizers and the rest."""
+"""Sorts everything that a Checkpointer was given into models, optimizers and the rest."""
 
 import signal
 from collections import defaultdict
@@ -14,18 +14,14 @@ from orchestrator.engines import as_module, engine_for
 from orchestrator.engines.plain import Engine, ModelParts, Weight
 from orchestrator.errors import CheckpointError, describe, format_names
 from orchestrator.libraries.wrappers import has_hooks, is_a, unwrap
-from orchestrator.state.accumulation import Accumulation
+from orchestrator.state.accumulation import GRADIENTS, Accumulation, PendingGradients
+from orchestrator.state.buffers import OwnBuffers, UnsavedBuffers
 from orchestrator.state.divergence import Baseline
-from orchestrator.state.extras import Stateful, as_stateful
-from orchestrator.state.gradients import GRADIENTS, PendingGradients
-from orchestrator.state.listed import Listed
+from orchestrator.state.extras import Listed, RandomState, Stateful, as_stateful
 from orchestrator.state.module import ModuleState
 from orchestrator.state.optimizer import OptimizerState
 from orchestrator.state.optimizer_dict import Parts, is_optimizer, read_parts
 from orchestrator.state.optimizer_set import OptimizerSet
-from orchestrator.state.own_buffers import OwnBuffers
-from orchestrator.state.rng import RandomState
-from orchestrator.state.unsaved_buffers import UnsavedBuffers
 from orchestrator.tensors.info import TRAINABLE
 
 RNG = "rng"
@@ -93,7 +89,7 @@ class TrainingState:
         return any(engine.is_lazy for engine in self.engines.values())
 
     def watch_gradients(self) -> None:
-        """At every step, where a `refresh` would cost too much."""
+        """Update `accumulation`. This runs at every step, where a `refresh` would cost too much."""
         _, given, state = self._given
         in_state = (value for value in state.values() if isinstance(value, Optimizer))
         entries = given.values() if isinstance(given, Mapping) else [given]
@@ -101,7 +97,7 @@ class TrainingState:
         self.accumulation.watch(self.engines.values(), optimizers, state.values())
 
     def count_steps(self) -> int | None:
-        """The optimizer's steps since the last save, if the ranks must compare them.
+        """Count the optimizer's steps since the last save, if the ranks must compare them.
 
         A program's signal handler may save before the step on one rank, and after it on another.
         Replicas would then be seen to differ, but shards would not.
@@ -125,12 +121,12 @@ class TrainingState:
         models = self.models()
         self.optimizers(models)
         for name, model in models.items():
-            self.unsaved_buffers[name].look(model.modules)
-            self.own_buffers[name].look(model.weights)
+            self.unsaved_buffers[name].reset(model.modules)
+            self.own_buffers[name].reset(model.weights)
         return models
 
     def fetch(self, only: str | None = None) -> None:
-        """Collective. With `only`, for that model's weights alone."""
+        """Copy a lazy device's state, or `only` one model's weights, to the host, collectively."""
         state: dict[int, list[Any]] = defaultdict(list)
         for optimizer, engine in () if only else self._each_optimizer():
             groups = engine.holders_by_group(optimizer)
@@ -178,8 +174,8 @@ class TrainingState:
             sets.append(OptimizerSet(name, given, [view(name, *each) for each in listed]))
         return sets
 
-    def documents(self, optimizers: list[OptimizerSet]) -> dict[str, Stateful]:
-        """All that is saved whole by each rank. RNG is last: the others may draw from it."""
+    def statefuls(self, optimizers: list[OptimizerSet]) -> dict[str, Stateful]:
+        """List the owners of non-tensor state. RNG is last, since the others may draw from it."""
         return {
             **{f"engine/{name}": e for name, e in self.engines.items() if name != LOOSE},
             **{f"optimizer/{optimizer.name}": optimizer for optimizer in optimizers},
@@ -226,7 +222,7 @@ class TrainingState:
         return list(chain(*self._optimizers.values()))
 
     def _adopt_schedulers(self) -> None:
-        """A DeepSpeed engine's scheduler goes under the name that other engines' users give."""
+        """Add a DeepSpeed engine's scheduler under the name that users of other engines give."""
         for name, engine in self.engines.items():
             scheduler = engine.own_scheduler()
             if scheduler and not any(scheduler is extra for extra in self.extras.values()):
@@ -235,7 +231,7 @@ class TrainingState:
 
 
 def devices_of(models: Iterable[ModuleState]) -> str:
-    """Such as `cuda:0`, or `cpu+cuda:0` with some weights offloaded."""
+    """Name the models' devices, such as `cuda:0`, or `cpu+cuda:0` with some weights offloaded."""
     weights = (weight for model in models for weight in model.members)
     tensors = (w.member if isinstance(w.member, Tensor) else w.holding.holder for w in weights)
     return "+".join(sorted(map(str, {tensor.device for tensor in tensors}))) or "cpu"
@@ -266,7 +262,7 @@ def _members(models: Models) -> Iterable[Weight]:
 
 
 def _check_not_stale(loose: list[tuple[str, Tensor, Engine]], others: Iterable[Weight]) -> None:
-    """Sharding and `to_empty` replace parameters. An optimizer built earlier trains nothing."""
+    """Refuse an optimizer that was built before sharding or `to_empty` replaced its parameters."""
     untrained = {weight.info.shape for weight in others if weight.info.role == TRAINABLE}
     for name, tensor, engine in loose:
         if tensor.ndim and tensor.shape in untrained and not engine.own_optimizer():

@@ -12,11 +12,11 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from orchestrator.control.progress import track_progress
 from orchestrator.control.rpc import Client, Connection, Endpoint, Server, background_loop, connect
 from orchestrator.errors import CheckpointError, describe
 from orchestrator.tiers.memory import MemoryTier
 from orchestrator.util.threads import spawn
+from orchestrator.util.waiting import track_progress
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -4,13 +4,13 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 
-from orchestrator.control.progress import track_progress
 from orchestrator.errors import CheckpointError, DamageError
 from orchestrator.formats.ours.catalog import writer_of
 from orchestrator.formats.ours.manifest import MANIFEST, Manifest
 from orchestrator.formats.ours.shard import FileDigest, ShardReader, checksum
 from orchestrator.storage import Location
 from orchestrator.util.threads import prefetch_map
+from orchestrator.util.waiting import track_progress
 
 Digests = Mapping[str, FileDigest]  # by the file's name
 

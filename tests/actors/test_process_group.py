@@ -17,6 +17,7 @@ import datetime, os, psutil, torch, torch.distributed as dist, orchestrator
 assert not dist.is_initialized()
 dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=4321))
 assert dist.group.WORLD._get_backend(torch.device("cpu")).options._timeout.seconds == 4321
+torch.manual_seed(0)
 with orchestrator.Checkpointer("run", torch.nn.Linear(1, 1)) as checkpoints:
     checkpoints.save(1)
     ports = {each.raddr.port for each in psutil.Process().net_connections() if each.raddr}

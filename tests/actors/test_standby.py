@@ -85,7 +85,7 @@ import os
 read = set()
 class Recording(type(os.environ)):
     def __getitem__(self, name):
-        read.add(name)
+        read.add(os.fsdecode(name))
         return super().__getitem__(name)
 os.environ.__class__ = Recording
 import accelerate, deepspeed, orchestrator.checkpointer, torch._dynamo, torch.distributed.fsdp

@@ -20,12 +20,12 @@ from training import Setup, Training
 from orchestrator import Checkpointer, CheckpointError
 from orchestrator.control import runner
 from orchestrator.control.plan import PlanBuilder
-from orchestrator.control.progress import track_progress
 from orchestrator.control.world import World
 from orchestrator.restore.plan import load_plan
 from orchestrator.save.capture import CaptureRequest
 from orchestrator.save.plan import export_plan, save_plan, snapshot_plan
 from orchestrator.save.workspace import StagingOptions
+from orchestrator.util.waiting import track_progress
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*number of ranks has changed")
 

@@ -12,7 +12,7 @@ QUICK := not slow and not release
 COMPILE := -m compileall -q orchestrator actors cli tests/support
 
 .PHONY: setup demo test test-ray test-no-ray test-slow test-release test-s3 test-xla test-oldest \
-	test-gpu chaos lint bench
+	collect-release test-gpu chaos lint bench
 
 setup: .venv/.ready
 
@@ -70,14 +70,20 @@ test-ray: setup
 test-no-ray: setup
 	$(BIN)/python -m pytest -m '$(QUICK) and not ray'
 
-test-slow: setup
+test-slow: setup .venv-s3/.ready
 	$(BIN)/python -m pytest -m 'slow and not release and ($(ONLY))'
 
 # Apart, because the matrix needs an embedded Ray, and chaos a cluster of its own.
-test-release: setup
+test-release: setup .venv-s3/.ready .venv-xla/.ready
 	SIMULATIONS=2000 FUZZ_ROUNDS=2000 $(BIN)/python -m pytest -m '' tests/restore/test_resume_matrix.py \
 		tests/control/test_simulated.py tests/formats/test_malformed_input.py
 	$(BIN)/python -m pytest -m release --ignore tests/restore/test_resume_matrix.py
+	$(BIN)/python -m pytest -m release tests/storage/stores
+	.venv-xla/bin/python -m pytest -m release tests/engines/xla
+
+# It finds each release test and its fixtures, and runs none.
+collect-release: setup
+	$(BIN)/python -m pytest --setup-plan --quiet -m release tests tests/storage/stores
 
 test-s3: setup .venv-s3/.ready
 	$(BIN)/python -m pytest -m '$(QUICK) and ($(ONLY))' tests/storage/stores

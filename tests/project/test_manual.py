@@ -88,3 +88,9 @@ def test_links_lead_somewhere():
                 headings = re.findall(r"^#+ (.+)", path.read_text().lower(), re.MULTILINE)
                 slugs = [re.sub(r"[^\w-]", "", each.replace(" ", "-")) for each in headings]
                 assert anchor in slugs, file
+
+
+def test_the_files_that_the_manual_names_exist():
+    homes = (ROOT, ROOT / "orchestrator", ROOT / "actors")
+    named = re.findall(r"`([a-z_/0-9]+\.py)`", page("architecture") + page("format"))
+    assert named and [n for n in named if not any((home / n).exists() for home in homes)] == []

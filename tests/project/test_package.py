@@ -117,8 +117,9 @@ def test_with_no_extras(installed, run, tmp_path):
         assert f'pip install ".[{extra}]"' in call(*arguments, cwd=tmp_path).stderr.splitlines()[-1]
 
 
+@pytest.mark.parametrize("resumes", [False, pytest.param(True, marks=pytest.mark.release)])
 def test_the_main_job_as_the_readme_submits_it_and_then_from_a_wheel_and_from_git(
-    head, installed, distilgpt2, tmp_path
+    head, installed, distilgpt2, tmp_path, resumes
 ):
     (job,) = (code.strip() for _, code in blocks("README.md") if "ray job submit" in code)
     job = job.replace("http://127.0.0.1:8265", head.url).replace("/tmp/demo", str(tmp_path))
@@ -129,7 +130,7 @@ def test_the_main_job_as_the_readme_submits_it_and_then_from_a_wheel_and_from_gi
         (tmp_path / name).write_text("raise SystemExit('not this one')")
     shutil.copy(ROOT / "examples/prompt_tuning.py", tmp_path)
     outputs, (wheel, _, git) = [submitted.stdout], installed
-    for steps, environment in enumerate((wheel, git), 2):
+    for steps, environment in enumerate((wheel, git) if resumes else (), 2):
         environment.add_extras()
         again = ("prompt_tuning.py", "--model", distilgpt2, "--run", "run", "--steps", steps)
         embedded = call(environment.bin / "python", *again, cwd=tmp_path)
@@ -142,6 +143,5 @@ def test_the_main_job_as_the_readme_submits_it_and_then_from_a_wheel_and_from_gi
         assert not re.search(r"Warning:|\[transformers\]|it/s", output), output
     counts = {"total": 81_912_576 + 16 * 768, "trainable": 16 * 768}
     assert [(e["step"], e["parameters"]) for e in listed(tmp_path / "run")] == [
-        (2, counts),
-        (3, counts),
+        (step, counts) for step in ((2, 3) if resumes else (1,))
     ]

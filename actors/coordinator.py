@@ -3,7 +3,6 @@
 import asyncio
 import os
 import time
-from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,7 +14,7 @@ from orchestrator.actors.metrics import Metrics
 from orchestrator.actors.nodes import Node, draining_among
 from orchestrator.control.call import Call
 from orchestrator.control.coordinator import CoordinatorServer, Schedulers
-from orchestrator.control.messages import HEARTBEAT_SECONDS, POLL_SECONDS, Join
+from orchestrator.control.messages import HEARTBEAT_SECONDS, Join
 from orchestrator.control.rpc import Endpoint
 from orchestrator.control.scheduler import Watch
 from orchestrator.errors import printable
@@ -62,7 +61,7 @@ class Coordinator:
         self._has_driver = False  # of ours. Other programs' output is their own.
         self._draining = spawn(set[Node])
         self._is_draining = False
-        self._changed = asyncio.Event()
+        self._has_answer = asyncio.Event()  # for this attempt's ranks, to their request for agents
         self._history = JobHistory()
         self._metrics = Metrics()
         self._tasks = StepTasks()
@@ -105,7 +104,7 @@ class Coordinator:
     async def provide(self, attempt: int, agents: Agents) -> None:
         if self._is_current(attempt):
             self._agents = agents
-            self._notify()
+            self._has_answer.set()
 
     @hidden_task
     async def step(self) -> int:
@@ -136,9 +135,9 @@ class Coordinator:
     @hidden_task
     async def agents(self, attempt: int) -> Agents | None:
         """Once the driver has started them. None for a rank that has outlived its attempt."""
-        while self._is_current(attempt) and not self._agents:
+        if self._is_current(attempt) and not self._agents:
             self._wants_agents = True
-            await self._next_change(POLL_SECONDS)
+            await self._has_answer.wait()
         return self._agents if self._is_current(attempt) else None
 
     # For observers:
@@ -173,12 +172,13 @@ class Coordinator:
         self._agents, self._wants_agents, self._is_draining = None, False, False
         if not self._ticker:
             self._tick()
-        self._notify()
         return self._endpoint
 
     async def _close_server(self) -> None:
         """This cuts off any rank that has outlived its attempt."""
         server, self._server = self._server, None
+        self._has_answer.set()
+        self._has_answer = asyncio.Event()
         if server:
             await asyncio.wrap_future(server.rpc.close())
 
@@ -209,16 +209,6 @@ class Coordinator:
     def _publish(self) -> None:
         live = self._history.live(self._sessions.by_session if self._sessions else ())
         self._metrics.publish(live, self._history, self._attempt.restarts)
-
-    def _notify(self) -> None:
-        self._changed.set()
-        self._changed = asyncio.Event()
-
-    async def _next_change(self, seconds: float) -> None:
-        changed = self._changed
-        with suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                await changed.wait()
 
 
 def _announce(mains: list[Committed], seconds: float) -> None:

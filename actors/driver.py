@@ -10,13 +10,15 @@ from orchestrator.actors.cluster import say
 from orchestrator.actors.coordinator import Events, JobAttempt
 from orchestrator.actors.group import RankGroup
 from orchestrator.actors.nodes import Node, NodeLost, draining_among, live_nodes
-from orchestrator.actors.outcomes import Ending, Restarts
-from orchestrator.actors.placement import Placement, ResourceRequest, variables_of_ranks
+from orchestrator.actors.outcomes import Ending
+from orchestrator.actors.placement import Placement, ResourceRequest
 from orchestrator.actors.rank import Contacts, RankActor
 from orchestrator.actors.reservation import Reservation
+from orchestrator.actors.restarts import Restarts
 from orchestrator.actors.standby_pool import StandbyPool
 from orchestrator.actors.supervision import Supervision
 from orchestrator.actors.tpu import SliceReservation
+from orchestrator.actors.variables import variables_of_ranks
 from orchestrator.errors import describe
 from orchestrator.monitoring.goodput import Recovery
 from orchestrator.run.sigterm import Sigterm
@@ -54,7 +56,7 @@ class Driver:
         self._has_finished = False
 
     def run(self, packed: bytes) -> list[Any]:
-        """One return value for each rank, or the failure that caused the others."""
+        """Return one value for each rank, or raise the failure that caused the others."""
         while True:
             ending = self.attempt(packed)
             step = self._coordinator.step() if ending.has_stopped else None
@@ -64,7 +66,7 @@ class Driver:
             self._recover(cause, ending)
 
     def attempt(self, packed: bytes) -> Ending:
-        """On the ranks that are running, if there are any."""
+        """Run the function once, on the ranks that are running or else on new ones."""
         try:
             ranks = self._ranks or self._start()
             sigterm = Sigterm.listen()
@@ -146,7 +148,7 @@ class Driver:
         return options.remote(f"{self._name} rank {rank}", self._driver, self._has_standbys)
 
     def _tend(self, sigterm: Sigterm) -> bool:
-        """While the ranks run. False to end them."""
+        """Look after the coordinator and the standbys while the ranks run. False ends them."""
         assert self._ranks
         if events := self._coordinator.check(sigterm.is_received, self._reservation.can_grow()):
             sigterm.is_polled |= events.is_polled

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from orchestrator.actors.agents import AgentPool
 from orchestrator.actors.cluster import say
 from orchestrator.actors.nodes import Node, live_nodes
-from orchestrator.errors import CheckpointError, describe, printable
+from orchestrator.errors import CheckpointError, describe, format_list, printable
 from orchestrator.run.sigterm import Sigterm
 from orchestrator.tiers.emergency import commit_newest
 from orchestrator.tiers.inventory import Inventory, WholeSnapshot
@@ -44,7 +44,10 @@ def _commit(pool: AgentPool, is_due: Callable[[WholeSnapshot | None], bool]) -> 
     if not pool.nodes:
         return faults
     with _holding_sigterm():
-        inventory = Inventory(pool.on(live_nodes(suspects=pool.nodes)))
+        agents = pool.on(live_nodes(suspects=pool.nodes))
+        inventory = Inventory(agents)
+        if silent := sorted(agents.handles.keys() - inventory.agents.handles.keys()):
+            say(f"the driver cannot reach the node agents on {format_list(silent)}")
         for run in sorted(inventory.runs):
             try:
                 if is_due(next(inventory.whole(run), None)) and (

@@ -10,8 +10,9 @@ from ray.exceptions import RayError
 
 from orchestrator.actors.nodes import Node, get_while_starting
 from orchestrator.actors.outcomes import Ending, Outcome, RankFailed, RemoteError, Returned
-from orchestrator.actors.placement import Placement, Variables
+from orchestrator.actors.placement import Placement
 from orchestrator.actors.rank import Contacts, Prepared, Process
+from orchestrator.actors.variables import Variables
 from orchestrator.control.world import World
 
 # After one rank has failed, how long the others get to end by themselves. They may be in a

@@ -1,8 +1,12 @@
-"""The store that torchrun's scripts expect, and the ready process group of `launch`."""
+"""A rank's dealings with torch: its device, its store, and the ready process group of `launch`."""
 
 import os
 import socket
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from importlib import import_module
 
 import torch
 import torch.distributed as dist
@@ -65,3 +69,32 @@ def add_next_step(error: BaseException, is_formed: bool) -> None:
             "Like torchrun, `orchestrator run` leaves the process group to the script. Add this "
             "line before the model is built: torch.distributed.init_process_group()"
         )
+
+
+class StandbyGuard:
+    """Keeps a standby's imports from the GPU and the process group, which are the running rank's.
+
+    torch has a hook for each: the calls that it queues until CUDA starts, and its rendezvous.
+    """
+
+    def __init__(self) -> None:
+        self.refusal: str | None = None
+        self._is_refusing = False
+        torch.cuda._lazy_call(partial(self._refuse, "it uses the GPU"))
+
+    @contextmanager
+    def refusing(self) -> Iterator[None]:
+        handlers = import_module("torch.distributed.rendezvous")._rendezvous_handlers
+        usual = dict(handlers)
+        handlers.update(dict.fromkeys(usual, partial(self._refuse, "it makes a process group")))
+        self._is_refusing = True
+        try:
+            yield
+        finally:
+            self._is_refusing = False
+            handlers.update(usual)
+
+    def _refuse(self, reason: str, *_: object, **__: object) -> None:
+        if self._is_refusing:
+            self.refusal = reason
+            raise CheckpointError(reason)

@@ -16,7 +16,7 @@ from orchestrator.actors.cluster import DriverContext
 from orchestrator.actors.dashboard import hidden_task
 from orchestrator.actors.imports import ImportLog
 from orchestrator.actors.outcomes import RankFailed, RemoteError, Returned
-from orchestrator.actors.placement import Variables
+from orchestrator.actors.variables import Variables
 from orchestrator.context import RankContext
 from orchestrator.control.link import Link
 from orchestrator.control.rpc import Endpoint

@@ -92,7 +92,7 @@ class Reservation:
         timeout = placement.choose_timeout(self._request, self._least, self._resources)
         group = self._ask_for(self._least)
         shortage = partial(placement.current_shortage, self._least, self._resources)
-        placement.wait_for_room(group.wait, shortage, timeout)
+        placement.wait_for_capacity(group.wait, shortage, timeout)
         self._hold(group)
 
     def _hold(self, group: Any) -> None:

@@ -17,8 +17,8 @@ import ray
 from orchestrator.actors.cluster import DriverContext
 from orchestrator.actors.dashboard import hidden_task
 from orchestrator.actors.imports import ImportLogReader, Surroundings, attributes_of
-from orchestrator.actors.placement import Variables
 from orchestrator.actors.rank import Rank
+from orchestrator.actors.variables import Variables
 from orchestrator.errors import describe, format_list
 from orchestrator.util.shared_memory import Reference
 
@@ -54,23 +54,27 @@ class Standby(Rank):
             self._reader = ImportLogReader(log)
         self._modules_of_any_rank = set(sys.modules)
         self._failure: str | None = None
+        self._guard: Any = None  # torch is imported on the first turn
 
     @hidden_task
     def catch_up(self) -> ImportProgress:
-        torch = importlib.import_module("orchestrator.actors.process_group").torch
+        from orchestrator.actors import process_group
+
+        self._guard = self._guard or process_group.StandbyGuard()
         imported, deadline = 0, time.monotonic() + _TURN_SECONDS
         for name, surroundings in self._reader.new_imports() if self._reader else ():
             if name in sys.modules or self._is_left_out(name):
                 continue
             try:
-                with _within(surroundings):
+                with _within(surroundings), self._guard.refusing():
                     imported += bool(_can_find(name) and importlib.import_module(name))
             except BaseException as error:
                 if hasattr(error, "ray_terminate_msg"):
                     raise
-                return self._refuse(imported, (name, *_interrupted_by(error)), describe(error))
-            if torch.cuda.is_initialized():
-                return self._refuse(imported, (name,), "it uses the GPU")
+                reason = self._guard.refusal or describe(error)
+                return self._refuse(imported, (name, *_interrupted_by(error)), reason)
+            if self._guard.refusal:  # the module has caught the error, and may now be wrong
+                return self._refuse(imported, (name,), self._guard.refusal)
             if time.monotonic() > deadline:
                 return ImportProgress(imported, is_behind=True)
         return ImportProgress(imported)

@@ -11,8 +11,8 @@ from ray.exceptions import RayError
 
 from orchestrator.actors.cluster import DriverContext, say
 from orchestrator.actors.nodes import Node
-from orchestrator.actors.placement import Variables
 from orchestrator.actors.standby import ImportProgress, StandbyActor
+from orchestrator.actors.variables import Variables
 from orchestrator.errors import format_ranks, printable
 from orchestrator.util.shared_memory import Reference
 
@@ -48,12 +48,12 @@ class StandbyPool:
     def follow(
         self, nodes: Sequence[Node], variables: Sequence[Variables], logs: Sequence[Any]
     ) -> None:
-        """Of each rank."""
+        """Keep a standby for each rank, given its node, its next variables and its import log."""
         self._posts = [_Post(*each) for each in zip(nodes, variables, logs, strict=True)]
         self._were_ready = False
 
     def tend(self) -> None:
-        """It never waits."""
+        """Start standbys that are due and give them their turns, without waiting."""
         turns = [post.turn for post in self._posts if post.turn]
         ended = set(ray.wait(turns, num_returns=len(turns), timeout=0)[0] if turns else ())
         for rank, post in enumerate(self._posts):

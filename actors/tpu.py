@@ -95,7 +95,7 @@ class SliceReservation:
                 done.result().shutdown()
 
         try:
-            placement.wait_for_room(is_ready, shortage, timeout)
+            placement.wait_for_capacity(is_ready, shortage, timeout)
         except ValueError as error:
             raise NoCapacity(f"{version}:{topology} is no TPU slice: {error}") from None
         finally:

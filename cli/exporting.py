@@ -189,11 +189,11 @@ def _last_of(run: "Location", count: int) -> list["PathChain"]:
 
 def _announce(source: "Source", path_chain: "PathChain") -> None:
     from orchestrator.formats.ours.history import History
-    from orchestrator.formats.ours.run import Attempt, Run
+    from orchestrator.formats.ours.run import Run, SaveAttempt
 
     step = "" if source.step is None else f", step {source.step}"
     echo(f"reading {source.place} ({source.format}{step})")
-    if not (read := Attempt.named(path_chain[-1].name, path_chain[-1].parent)):
+    if not (read := SaveAttempt.named(path_chain[-1].name, path_chain[-1].parent)):
         return
     if len(path_chain) > 1:
         for newer in takewhile(lambda each: each.attempt > read, History(Run(read.run)).line()):

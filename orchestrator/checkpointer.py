@@ -14,8 +14,8 @@ from orchestrator.export.layout import DEFAULT_SHARD_SIZE
 from orchestrator.launchers import find_context
 from orchestrator.options import DEFAULT_TIMEOUT, Options
 from orchestrator.restore.choosing import RestoreRequest
-from orchestrator.restore.match import Restored
 from orchestrator.restore.plan import Restorer
+from orchestrator.restore.targets import Restored
 from orchestrator.run.calls import Calls, fail_at_exit, public
 from orchestrator.run.hooks import Commit, CommitHook
 from orchestrator.run.opening import StorageOptions, open_run
@@ -41,7 +41,7 @@ class Checkpointer:
         state: Further things by name: dicts, generators, and objects with `state_dict`.
         tokenizer: Goes into every checkpoint and export, as it is at that call.
         save_every: For `maybe_save`: a number of steps, a time such as `"10min"`, or `"auto"`.
-        snapshot_every: Likewise.
+        snapshot_every: How often `maybe_save` takes a snapshot, given like `save_every`.
         on_commit: Called with each commit, on rank 0 and in the background.
         save_frozen: False leaves the frozen weights out, and records their digests.
         keep_last: Keep this many of the newest checkpoints.
@@ -123,7 +123,7 @@ class Checkpointer:
 
     @public()
     def due(self, step: int) -> Due | None:
-        """What `maybe_save` would do, alike on all ranks. It is then taken to be done."""
+        """What `maybe_save` would do, alike on all ranks. You must then make that call yourself."""
         return self._saver_for("maybe_save").due(_parse_step(step))
 
     @public()

@@ -3,6 +3,7 @@
 This is the one place that chooses among the launchers. The code below it is given a `RankContext`.
 """
 
+import logging
 import os
 import sys
 from concurrent.futures import wait
@@ -16,13 +17,15 @@ from orchestrator.control.coordinator import CoordinatorServer, Schedulers
 from orchestrator.control.link import Link
 from orchestrator.control.messages import POLL_SECONDS
 from orchestrator.control.rendezvous import Member, Rendezvous, this_node
-from orchestrator.control.rpc import Endpoint, allowed_ports
+from orchestrator.control.rpc import Endpoint
 from orchestrator.control.watchdog import AwakeClock, Watchdog
 from orchestrator.control.world import World
 from orchestrator.errors import CheckpointError
 from orchestrator.storage.pooled import MountNodes, mount_this_machine
 from orchestrator.tiers.agent import Agent, AgentHandle
 from orchestrator.tiers.remote import mount_agents
+
+log = logging.getLogger("orchestrator")
 
 _open_mounts: list[MountNodes] = []  # of the Checkpointers whose ranks serve their disks
 
@@ -73,7 +76,12 @@ def alone() -> RankContext:
 def without_ray(rendezvous: Rendezvous, timeout: float, serves_disk: bool) -> RankContext:
     """Rank 0 serves the coordinator. With `serves_disk`, each node's first rank serves an agent."""
     rank, world = rendezvous.rank, World.with_a_disk_per_node(rendezvous.nodes)
-    server = CoordinatorServer(Schedulers(world.nodes, clock=AwakeClock())) if rank == 0 else None
+    schedulers = Schedulers(world.nodes, clock=AwakeClock())
+
+    def log_death(rank: int) -> None:  # torchrun may end this process before any call raises
+        log.error("%s died", world.name([rank]))
+
+    server = CoordinatorServer(schedulers, on_death=log_death) if rank == 0 else None
     agent = Agent() if serves_disk and rank in world.disks and len(world.disks) > 1 else None
     with ExitStack() as on_failure:
         for rpc in (each.rpc for each in (server, agent) if each):
@@ -134,7 +142,6 @@ def _join_group(distributed: Any, ray_node: str, timeout: float, serves_disk: bo
     """The group's store is the one thing that its ranks share, and that no other ranks do."""
     if not distributed or (size := distributed.get_world_size()) == 1:
         return alone()
-    allowed_ports()  # so that every rank refuses a mistyped range
     store = distributed.distributed_c10d._get_default_store()
     own = Member.here(store)._replace(ray_node=ray_node)
     rendezvous = Rendezvous(store, distributed.get_rank(), size, own, timeout)

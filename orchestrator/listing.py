@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from orchestrator.formats.detect import is_ours
 from orchestrator.formats.ours.history import History, Record, records_of
 from orchestrator.formats.ours.manifest import MANIFEST, Manifest, Metric
-from orchestrator.formats.ours.run import Attempt, Run
+from orchestrator.formats.ours.run import Run, SaveAttempt
 from orchestrator.launchers import find_mounts
 from orchestrator.storage import Address, locate, path_on_other_nodes
 from orchestrator.storage.pooled import Disks
@@ -32,7 +32,7 @@ def list_checkpoints(path: Address, *, shared_storage: bool = True) -> list[List
     """
     disks = Disks(None if shared_storage else find_mounts())
     folder = disks.pool(locate(path), {}, path_on_other_nodes(path))
-    if itself := Attempt.named(folder.name, folder.parent):
+    if itself := SaveAttempt.named(folder.name, folder.parent):
         return [_listed(record) for record in records_of(itself)[:1]]
     if is_ours(folder) and (folder / MANIFEST).is_file():  # it was renamed
         own = Manifest.read(folder)

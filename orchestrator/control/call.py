@@ -10,7 +10,7 @@ from orchestrator.util.waiting import NOTICE_SECONDS
 
 
 class Call:
-    """It ends once, the same way for every rank: when no step is left that could do any good."""
+    """A plan in flight. It ends once, alike for every rank, when no useful step is left."""
 
     def __init__(self, dag: Dag, world: World, now: float) -> None:
         self.dag = dag

@@ -90,12 +90,15 @@ class _Pending(NamedTuple):
 
 
 class CoordinatorServer:
-    """A change costs one look at each topic, however many ranks wait on it."""
+    """Answers the ranks' requests. A change costs one look at each topic, however many wait."""
 
     def __init__(
-        self, schedulers: Schedulers, loop: asyncio.AbstractEventLoop | None = None
+        self,
+        schedulers: Schedulers,
+        loop: asyncio.AbstractEventLoop | None = None,
+        on_death: Callable[[int], None] = lambda rank: None,
     ) -> None:
-        self.schedulers = schedulers
+        self.schedulers, self._on_death = schedulers, on_death
         self.rpc = Server(loop or background_loop(), self._receive, self._lose)
         self._pending: dict[object, deque[_Pending]] = defaultdict(deque)  # by topic, oldest first
         self._ranks: dict[Connection, int] = {}
@@ -136,8 +139,10 @@ class CoordinatorServer:
             for session, scheduler in sessions
             for call, ending in scheduler.endings_for(rank).items()
         }
-        checks = {session: scheduler.sync_points.left.get(0, 0) for session, scheduler in sessions}
-        connection.write(pickle.dumps(Goodbye(reason, endings, checks)))
+        calls_passed = {
+            session: scheduler.sync_points.left.get(0, 0) for session, scheduler in sessions
+        }
+        connection.write(pickle.dumps(Goodbye(reason, endings, calls_passed)))
 
     def _receive(self, connection: Connection, number: int, message: Message) -> None:
         if is_join := isinstance(message, Join):
@@ -169,9 +174,10 @@ class CoordinatorServer:
                 self._all_lost.set_result(None)
 
     def _report_lost(self) -> None:
-        """The next tick passes it on."""
+        """Have lost ranks leave their sessions. The next tick tells the ranks that wait."""
         for session, scheduler in [*self.schedulers.by_session.items()]:
             for rank in [rank for rank in self._lost if rank not in scheduler.left]:
+                self._on_death(rank)
                 self.schedulers.receive(Leave(session, rank, "died"))
 
     def _tick(self) -> None:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from orchestrator.control.messages import (
-    CHECK,
+    SYNC_CALL,
     Abandon,
     Abort,
     Goodbye,
@@ -25,7 +25,7 @@ _COORDINATOR = "the coordinator"
 
 
 class Link:
-    """One rank's messages arrive in the order in which they were sent."""
+    """A rank's connection to its coordinator. Messages arrive in the order of their sending."""
 
     def __init__(self, connected: socket.socket, who: str = _COORDINATOR) -> None:
         """`who` stands for the coordinator in error messages."""
@@ -71,8 +71,10 @@ class Link:
         session = message.session
         if isinstance(message, Poll | Abandon) and (session, message.call) in goodbye.endings:
             return goodbye.endings[session, message.call]
-        if isinstance(message, Propose) and session in goodbye.checks:
-            return Reply({CHECK: goodbye.checks[session] + 1})  # the first that rank 0 has missed
+        if isinstance(message, Propose) and session in goodbye.calls_passed:
+            return Reply(
+                {SYNC_CALL: goodbye.calls_passed[session] + 1}
+            )  # the first that rank 0 has missed
         raise CheckpointError(f"{self.who} {goodbye.reason}")
 
     def _on_notice(self, notice: Goodbye | Abort) -> None:

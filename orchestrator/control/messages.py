@@ -8,7 +8,7 @@ from orchestrator.control.dag import Dag
 POLL_SECONDS = 2.0  # the longest wait for what should come at once, and the pace of asking again
 HEARTBEAT_SECONDS = 5.0  # the longest between two signs of life
 
-CHECK = "check"  # among the decisions of the answer to `Propose`
+SYNC_CALL = "sync call"  # among the decisions of the answer to `Propose`
 
 # By step: when it was released, and each rank that finished it and when, in milliseconds.
 Timeline = dict[str, tuple[int, list[tuple[int, int]]]]
@@ -98,10 +98,10 @@ class Listen(Message):
 
 @dataclass(frozen=True)
 class Propose(Message):
-    """Asks for that sync point, after so many checks. A `Reply` says at which check it is."""
+    """Asks for that sync point, after so many calls. A `Reply` says at which call it is."""
 
     point: int
-    checks: int
+    calls_passed: int
 
     @property
     def topic(self) -> object:
@@ -111,7 +111,7 @@ class Propose(Message):
 @dataclass(frozen=True)
 class Leave(Message):
     reason: str
-    checks: int = 0
+    calls_passed: int = 0
 
 
 @dataclass(frozen=True)
@@ -141,7 +141,7 @@ class Goodbye:
 
     reason: str
     endings: dict[tuple[int, int], Reply]  # by session and call
-    checks: dict[int, int]  # by session: how many rank 0 has passed
+    calls_passed: dict[int, int]  # by session: how many rank 0 has passed
 
 
 @dataclass(frozen=True)

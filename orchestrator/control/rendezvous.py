@@ -48,7 +48,7 @@ def this_node() -> tuple[str, str]:
 
 
 class Rendezvous:
-    """Making one waits until every rank has come."""
+    """A meeting of all ranks on their store. Making one waits until every rank has come."""
 
     def __init__(self, store: Any, rank: int, size: int, own: Member, timeout: float) -> None:
         self.rank = rank
@@ -62,7 +62,7 @@ class Rendezvous:
 
     @property
     def address(self) -> str:
-        """The one at which the other ranks can reach this one."""
+        """The address at which the other ranks can reach this one."""
         if len({member.address for member in self.members}) == 1:
             return "127.0.0.1"
         # On the store's own host, its name may stand for a loopback address.

@@ -129,6 +129,7 @@ class Server:
     def socket_pair(self) -> socket.socket:
         """A client's socket for this process, which needs neither a port nor the secret."""
         ours, theirs = socket.socketpair()
+        theirs.setblocking(True)  # whatever the program has set as the default time-out
         self._serve(ours)
         return theirs
 
@@ -167,7 +168,7 @@ class Server:
 
 
 class Client:
-    """Only its own two threads touch the socket, so Ctrl-C cannot cut a message in half."""
+    """Calls a server. Only its own threads touch the socket, so Ctrl-C cannot cut a message."""
 
     def __init__(
         self, connected: socket.socket, on_notice: Callable[[Any], None] = lambda notice: None
@@ -238,10 +239,10 @@ class Client:
                 answer.set_exception(ConnectionError(str(ended.exception())))
 
 
-def connect(endpoint: Endpoint) -> socket.socket:
+def connect(endpoint: Endpoint, seconds: float = _CONNECT_SECONDS) -> socket.socket:
     """Returns a socket for a `Client`, or raises ConnectionError with the next step."""
     try:
-        connected = socket.create_connection((endpoint.host, endpoint.port), _CONNECT_SECONDS)
+        connected = socket.create_connection((endpoint.host, endpoint.port), seconds)
         _authenticate(connected, endpoint.secret, answer_challenge, deliver_challenge)
     except OSError as error:
         raise ConnectionError(
@@ -252,7 +253,7 @@ def connect(endpoint: Endpoint) -> socket.socket:
 
 
 def allowed_ports() -> range:
-    """Those that the user has named. Port 0 stands for any."""
+    """Return the ports that the user has named. Port 0 stands for any."""
     if not (text := os.environ.get(PORTS, "").strip()):
         return range(1)
     if match := re.fullmatch(r"([0-9]{1,5})(?:\s*[-:]\s*([0-9]{1,5}))?", text):
@@ -270,7 +271,10 @@ def _bind(host: str) -> socket.socket:
         except OSError as error:
             if error.errno != errno.EADDRINUSE:
                 raise CheckpointError(f"cannot listen on {host}: {describe(error)}") from None
-    raise CheckpointError(f"no port is free on {host}. Name more of them in {PORTS}.")
+    raise CheckpointError(
+        f"every port of {PORTS}={os.environ.get(PORTS, '').strip()} is in use on {host}. Give a "
+        "wider range: each job, or each open Checkpointer, may need three."
+    )
 
 
 def _authenticate(connected: socket.socket, secret: str, *steps: Callable[..., None]) -> None:

@@ -35,7 +35,7 @@ class Session:
         self.link, self.runtime, self.rank, self.timeout = link, runtime, rank, timeout
         self.number, self.sender = number, (number, rank.index)
         self.call_numbers = count(1)
-        self.checks = 0  # as `SyncPointClient` counts them
+        self.calls_passed = 0  # of `maybe_save`, as `SyncPointClient` counts them
         self.stuck_steps: list[Future[bool]] = []  # threads that outlived their failed calls
         # For the heartbeats:
         self.progress = 0
@@ -59,7 +59,7 @@ class Session:
         """The other ranks' calls that need this one then fail at once, giving `reason`."""
         with suppress(Exception):  # it has left already, or nobody is left to tell
             self._has_left.set_result(None)
-            self.link.request(Leave(*self.sender, reason, self.checks), POLL_SECONDS)
+            self.link.request(Leave(*self.sender, reason, self.calls_passed), POLL_SECONDS)
 
     def _send_heartbeats(self) -> None:
         reply, interval = HeartbeatReply(), min(self.timeout / 10, HEARTBEAT_SECONDS)

@@ -1,8 +1,8 @@
 """Sync points: calls of `maybe_save` at which all ranks meet. Other calls neither wait nor send.
 
-Ranks may be a step apart, so each counts its checks for a sync point. A rank that wants one tells
-the coordinator its count. That wakes a listening thread on every other rank, which does the same,
-whatever its training is busy with. The sync point is the first check that no rank has passed, and
+Ranks may be a step apart, so each counts its calls. A rank that wants a sync point tells the
+coordinator its count. That wakes a listening thread on every other rank, which does the same,
+whatever its training is busy with. The sync point is the first call that no rank has passed, and
 until that is known, no rank passes another.
 """
 
@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from functools import partial
 
-from orchestrator.control.messages import CHECK, Failure, Leave, Listen, Propose, Reply
+from orchestrator.control.messages import SYNC_CALL, Failure, Leave, Listen, Propose, Reply
 from orchestrator.control.session import Session
 from orchestrator.control.world import World
 from orchestrator.errors import CheckpointError, describe
@@ -47,7 +47,7 @@ class Stop:
 @dataclass
 class _Wanted:
     since: float
-    checks: dict[int, int] = field(default_factory=dict)  # that each rank has passed
+    calls_passed: dict[int, int] = field(default_factory=dict)  # by rank
     reply: Reply | None = None
 
 
@@ -58,7 +58,7 @@ class SyncPoints:
         self._world, self._stop, self._timeout = world, stop, timeout
         self._wanted: dict[int, _Wanted] = {}  # by number
         self._latest = 0
-        self.left: dict[int, int] = {}  # the checks that such ranks have passed
+        self.left: dict[int, int] = {}  # the calls that such ranks have passed
         self._has_told_of_stop = False
 
     def propose(self, message: Propose, now: float) -> bool:
@@ -66,15 +66,15 @@ class SyncPoints:
         if is_new := message.point > self._latest:
             self._want(now)
         if wanted := self._wanted.get(message.point):
-            wanted.checks[message.rank] = message.checks
-        return is_new or bool(wanted and len(wanted.checks) == self._world.size)
+            wanted.calls_passed[message.rank] = message.calls_passed
+        return is_new or bool(wanted and len(wanted.calls_passed) == self._world.size)
 
     def leave(self, message: Leave, now: float) -> None:
-        if not self.left:  # a rank that checks more often than this one did must fail
+        if not self.left:  # a rank that calls more often than this one did must fail
             self._want(now)
-        self.left[message.rank] = message.checks
+        self.left[message.rank] = message.calls_passed
         for wanted in self._wanted.values():
-            wanted.checks.setdefault(message.rank, message.checks)
+            wanted.calls_passed.setdefault(message.rank, message.calls_passed)
 
     def is_wanted(self, point: int, now: float) -> bool:
         if self._stop.is_requested and not self._has_told_of_stop:
@@ -85,10 +85,10 @@ class SyncPoints:
     def reply_to(self, message: Propose, now: float) -> Reply | None:
         if not (wanted := self._wanted.get(message.point)):
             return Reply({}, Failure("the other ranks have long gone on without this one"))
-        if not wanted.reply and len(wanted.checks) == self._world.size:
-            wanted.reply = Reply({CHECK: max(wanted.checks.values()) + 1})
+        if not wanted.reply and len(wanted.calls_passed) == self._world.size:
+            wanted.reply = Reply({SYNC_CALL: max(wanted.calls_passed.values()) + 1})
         if not wanted.reply and now - wanted.since > self._timeout:
-            late = [rank for rank in range(self._world.size) if rank not in wanted.checks]
+            late = [rank for rank in range(self._world.size) if rank not in wanted.calls_passed]
             reason = (
                 f"timed out after {self._timeout:g} s, waiting for {self._world.name(late)}. Every "
                 "rank must make this call. To wait longer, raise Checkpointer(timeout=...)."
@@ -107,16 +107,16 @@ class SyncPointClient:
     """A rank's part in agreeing on sync points."""
 
     def __init__(self, session: Session, wants_sync: Callable[[], bool]) -> None:
-        """`wants_sync` is also asked between checks, so that a long step loses no time."""
+        """`wants_sync` is also asked between calls, so that a long step loses no time."""
         self._session, self._wants_sync = session, wants_sync
         self._lock = threading.Lock()  # for the next two, and the session's count
         self._proposed = 0  # the number of the latest sync point
-        self._upcoming: list[Future[int]] = []  # their checks
+        self._upcoming: list[Future[int]] = []  # their calls
         self._listening: Future[None] | None = None
 
     def is_sync_point(self, call: str, wants_one: bool) -> bool:
-        """True on all ranks at the same check: this one if it is wanted, or one soon after."""
-        session, check = self._session, self._session.checks + 1
+        """True on all ranks at the same call: this one if it is wanted, or one soon after."""
+        session, number = self._session, self._session.calls_passed + 1
         try:
             self._keep_listening()
             if wants_one or self._wants_sync():
@@ -124,22 +124,22 @@ class SyncPointClient:
             while True:
                 with self._lock:
                     if not (unknown := [each for each in self._upcoming if not each.done()]):
-                        session.checks = check
-                        return self._take_sync_points_at(check)
+                        session.calls_passed = number
+                        return self._take_sync_points_at(number)
                 session.runtime.wait(unknown)
         except CheckpointError as error:
             raise CheckpointError(f"{call} failed: {describe(error)}") from error
         finally:
-            session.checks = check  # after Ctrl-C too, since the other ranks count it
+            session.calls_passed = number  # after Ctrl-C too, since the other ranks count it
 
-    def _take_sync_points_at(self, check: int) -> bool:
+    def _take_sync_points_at(self, number: int) -> bool:
         upcoming, self._upcoming = self._upcoming, []  # so that a failure is raised only once
-        self._upcoming = [each for each in upcoming if each.result() > check]
+        self._upcoming = [each for each in upcoming if each.result() > number]
         return len(self._upcoming) < len(upcoming)
 
     def _keep_listening(self) -> None:
         if not self._listening or self._listening.done():
-            # From this thread, so that the coordinator knows before a save that the job checks.
+            # From this thread, so that the coordinator knows before a save that the job asks.
             self._session.link.send(Listen(*self._session.sender, self._proposed + 1))
             self._listening = self._session.runtime.spawn(self._listen, is_endless=True)
 
@@ -167,7 +167,7 @@ class SyncPointClient:
     def _propose(self, point: int) -> None:
         session = self._session
         if point > self._proposed and not session.has_left:
-            self._proposed, proposal = point, Propose(*session.sender, point, session.checks)
+            self._proposed, proposal = point, Propose(*session.sender, point, session.calls_passed)
             self._upcoming.append(session.runtime.spawn(partial(self._agree, proposal)))
 
     def _agree(self, proposal: Propose) -> int:
@@ -176,4 +176,4 @@ class SyncPointClient:
             reply = self._session.request(proposal)
         if reply.failure:
             raise CheckpointError(reply.failure.message)
-        return int(reply.decisions[CHECK])
+        return int(reply.decisions[SYNC_CALL])

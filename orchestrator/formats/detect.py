@@ -22,7 +22,7 @@ from orchestrator.formats.ours.catalog import CATALOG
 from orchestrator.formats.ours.checkpoint import Checkpoint
 from orchestrator.formats.ours.history import History
 from orchestrator.formats.ours.manifest import MANIFEST
-from orchestrator.formats.ours.run import MARK, MOST_REREADS, PRUNED_TOO_FAST, Attempt, Run
+from orchestrator.formats.ours.run import MARK, MOST_REREADS, PRUNED_TOO_FAST, Run, SaveAttempt
 from orchestrator.formats.source import Source
 from orchestrator.libraries.hf_names import ADAPTER_CONFIG
 from orchestrator.storage import Location
@@ -88,7 +88,7 @@ def read_newest(place: Location, read: Callable[[PathChain], T], finite: bool = 
         try:
             return read(path_chain)
         except (CheckpointError, OSError):
-            attempt = Attempt.named(path_chain[-1].name, path_chain[-1].parent)
+            attempt = SaveAttempt.named(path_chain[-1].name, path_chain[-1].parent)
             if len(path_chain) == 1 or not attempt or attempt.is_committed():
                 raise
     raise CheckpointError(f"cannot read {place}: {PRUNED_TOO_FAST}")

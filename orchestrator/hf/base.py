@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 from transformers import Trainer, TrainerCallback
 
 from orchestrator import Checkpointer, list_checkpoints
-from orchestrator.hf.folders import Folders, Resume
+from orchestrator.hf.folders import Folders
 from orchestrator.hf.progress import TrainerProgress
+from orchestrator.hf.resuming import Resume
 from orchestrator.hf.subclasses import SubclassHooks
 
 

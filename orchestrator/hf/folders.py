@@ -1,20 +1,19 @@
-"""The `checkpoint-N` folders of an `output_dir`, and which checkpoint a job resumes from.
+"""The `checkpoint-N` folders of an `output_dir`.
 
 Each folder is an export with `trainer_state.json`. The commit that it was made from lies within it.
 """
 
-import json
 import os
 import re
 import shutil
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from transformers.trainer_utils import sort_checkpoints
 
-from orchestrator import CheckpointError, list_checkpoints
+from orchestrator import list_checkpoints
 
 TRAINER_STATE = "trainer_state.json"
 _FOLDER = re.compile(r"checkpoint-([0-9]+)")
@@ -168,95 +167,3 @@ class Folders:
 def _is_this_jobs(commit: Any) -> bool:
     """Whether this job has gone on from the commit, or has rolled it back."""
     return bool(commit.is_current or commit.is_abandoned)
-
-
-class Resume(NamedTuple):
-    """What `resume_from_checkpoint` stands for. With no field set, training starts afresh."""
-
-    newest: bool = False  # the run's newest whole state, if it has one
-    source: Any = None  # for `restore`: one of the run's commits, or else a warm start
-    copy: str | None = None  # a folder of ours that lies outside the run
-    stock: str | None = None  # a folder that the Trainer loads itself
-    folder: str | None = None  # the one that our commit lies in, where that matters
-
-    @property
-    def is_ours(self) -> bool:
-        return bool(self.newest or self.source or self.copy)
-
-
-def resolve_resume(output_dir: str, wanted: Any, shared_storage: bool) -> Resume:
-    commits = list_checkpoints(output_dir, shared_storage=shared_storage)
-    folders = Folders(output_dir).by_step()
-    is_restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
-    if wanted is True or (is_restart and (commits or not wanted)):
-        stock = _later_stock_folder(folders, commits[-1] if commits else None)
-        # A restart takes only what this job may have written.
-        if stock and (wanted or not any(stock.glob("rng_state*.pth"))):
-            return Resume(stock=str(stock))
-        if wanted and folders and not commits:
-            raise CheckpointError(
-                f"no checkpoint in {output_dir} has its {TRAINER_STATE}. Name one to start from "
-                "its weights, or leave out resume_from_checkpoint to start over."
-            )
-        return Resume(newest=True)
-    if not wanted:
-        return Resume()
-    path = Path(wanted).expanduser().resolve()
-    own = commits_at(path, commits)
-    # `get_last_checkpoint` gives the last folder, be it sound or not. An emergency save has none.
-    last = max(folders, default=0)
-    is_last = folders and path == folders[last].resolve() and commits and commits[-1].step >= last
-    if own and (is_last or own[-1] == commits[-1]):
-        return Resume(newest=True)
-    if own:
-        return Resume(source=own[-1].path)
-    if not (path / TRAINER_STATE).is_file():
-        return Resume(source=wanted)
-    # A folder that was copied over an earlier one has the commits of both.
-    step = json.loads((path / TRAINER_STATE).read_bytes())["global_step"]
-    if inside := [commit for commit in list_checkpoints(path) if commit.step == step]:
-        return Resume(copy=inside[-1].path)
-    # The job may have died just before it moved the commit in.
-    return Resume(newest=True) if is_last and commits[-1].step == last else Resume(stock=str(path))
-
-
-def commits_at(path: str | Path, commits: list[Any]) -> list[Any]:
-    """Return the commits that are at `path`, or directly inside it."""
-    real = Path(path).resolve()
-    return [c for c in commits if real in (Path(c.path).resolve(), Path(c.path).parent.resolve())]
-
-
-def with_its_folder(resume: Resume, output_dir: str, shared_storage: bool) -> Resume:
-    """Add the `checkpoint-N` folder, for a subclass or a callback that keeps files there.
-
-    A commit that a crash has left without its folder is passed over.
-    """
-    folders, commit = Folders(output_dir), resume.copy or resume.source
-    if resume.newest:
-        commits = list_checkpoints(output_dir, shared_storage=shared_storage)
-        whole = [each for each in commits if each.is_current and folders.holding(each.path)]
-        commit = whole[-1].path if whole else None
-        if whole and whole[-1] != commits[-1]:
-            resume = Resume(source=commit)
-    return resume._replace(folder=folders.holding(commit) if commit else None)
-
-
-def check_has_optimizer(stock: Path) -> None:
-    """Refuse a folder with no optimizer, which the Trainer would accept without a word."""
-    if not any(stock.glob("*optimizer*")) and not any(stock.glob("global_step*")):  # DeepSpeed's
-        raise CheckpointError(
-            f"{stock} has no optimizer. If it is a copy, copy its subfolders too. To go on "
-            "with a new optimizer, as after save_only_model, set resume_skip = ['optimizer']."
-        )
-
-
-def _later_stock_folder(folders: dict[int, Path], commit: Any) -> Path | None:
-    """Return a folder after `commit` from the stock Trainer or `save_only_model`, if any."""
-    for step, folder in reversed(folders.items()):
-        if commit and step <= commit.step:
-            break
-        if (folder / TRAINER_STATE).is_file() and not list_checkpoints(folder):
-            is_older = commit and os.path.isdir(commit.path)
-            is_older = is_older and os.path.getmtime(folder) < os.path.getmtime(commit.path)
-            return None if is_older else folder
-    return None

@@ -10,16 +10,15 @@ from typing import Any
 
 from orchestrator import CheckpointError
 from orchestrator.hf.base import TrainerWithRun
-from orchestrator.hf.folders import (
-    TRAINER_STATE,
-    Folders,
+from orchestrator.hf.folders import TRAINER_STATE, Folders
+from orchestrator.hf.progress import TrainerProgress, may_reuse, reference_models, retention_of
+from orchestrator.hf.resuming import (
     Resume,
     check_has_optimizer,
     commits_at,
     resolve_resume,
     with_its_folder,
 )
-from orchestrator.hf.progress import TrainerProgress, may_reuse, reference_models, retention_of
 
 
 class _SmallerBatchError(Exception):

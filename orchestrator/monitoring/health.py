@@ -8,7 +8,7 @@ from typing import Any
 
 from orchestrator.control.call import Call
 from orchestrator.control.dag import Step
-from orchestrator.formats.ours.run import Attempt
+from orchestrator.formats.ours.run import SaveAttempt
 from orchestrator.monitoring.goodput import Goodput, Recovery
 from orchestrator.restore.choosing import Choice
 from orchestrator.run.opening import Introduction
@@ -135,7 +135,7 @@ class Health:
 
     def _note_restore(self, choice: Choice) -> None:
         source = choice.candidate
-        step = source.step if isinstance(source, WholeSnapshot | Attempt) else 0
+        step = source.step if isinstance(source, WholeSnapshot | SaveAttempt) else 0
         if not isinstance(source, WholeSnapshot):
             self._stored = step
         # A restore in the middle of training, as of the best weights, takes no time back.

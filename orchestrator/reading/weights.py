@@ -35,7 +35,7 @@ from orchestrator.formats.foreign.progress import SavedOptimizer
 from orchestrator.formats.ours.checkpoint import Checkpoint
 from orchestrator.formats.ours.history import History, Record
 from orchestrator.formats.ours.manifest import MANIFEST
-from orchestrator.formats.ours.run import Attempt, Run
+from orchestrator.formats.ours.run import Run, SaveAttempt
 from orchestrator.formats.source import select
 from orchestrator.libraries.hf_names import set_of
 from orchestrator.reading import optimizers
@@ -274,7 +274,7 @@ def follow(
 def _follow(
     run: Run, model: str | None, timeout: float | None, newest_only: bool
 ) -> Iterator[Weights]:
-    last: Attempt | None = None
+    last: SaveAttempt | None = None
     skips, since = True, time.monotonic()
     while True:
         if not (new := _newer_than(last, run, skips)):
@@ -292,7 +292,7 @@ def _follow(
             skips, since = newest_only, time.monotonic()
 
 
-def _newer_than(last: Attempt | None, run: Run, skips: bool) -> Record | None:
+def _newer_than(last: SaveAttempt | None, run: Run, skips: bool) -> Record | None:
     """Return the current line's next commit or, with `skips`, its newest finite one."""
     if last and not any(attempt > last for attempt in run.attempts()):
         return None
@@ -306,7 +306,7 @@ def _newer_than(last: Attempt | None, run: Run, skips: bool) -> Record | None:
     return found[0 if skips else -1] if found else None
 
 
-def _open(commit: Attempt, model: str | None) -> Weights | None:
+def _open(commit: SaveAttempt, model: str | None) -> Weights | None:
     try:
         opened = OpenedModel([commit.folder], model)
         files = lay_out(opened.model, ExportOptions(live_dtypes=True)).weights

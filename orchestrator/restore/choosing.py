@@ -12,11 +12,11 @@ from orchestrator.formats.detect import is_ours, resolve_source
 from orchestrator.formats.ours.catalog import CATALOG
 from orchestrator.formats.ours.history import History, Record, records_of
 from orchestrator.formats.ours.manifest import MANIFEST, UNRECORDED, Lineage, Manifest
-from orchestrator.formats.ours.run import Attempt, Run, holds_commits
+from orchestrator.formats.ours.run import Run, SaveAttempt, holds_commits
 from orchestrator.run.writer import RunWriter
 from orchestrator.storage import Location, locate
 from orchestrator.storage.pooled import Disks
-from orchestrator.tiers.inventory import Inventory, MemorySource, WholeSnapshot, leave_settings
+from orchestrator.tiers.inventory import Inventory, MemorySource, WholeSnapshot, store_settings
 from orchestrator.util.threads import prefetch_map
 from orchestrator.util.units import parse_count
 from orchestrator.util.waiting import track_progress
@@ -60,17 +60,17 @@ class RestoreRequest:
         return f"restore({', '.join(shown)})"
 
 
-Tried = Sequence[WholeSnapshot | Attempt]
+Tried = Sequence[WholeSnapshot | SaveAttempt]
 
 
 @dataclass(frozen=True)
 class Choice:
-    candidate: WholeSnapshot | Attempt | Location | None
+    candidate: WholeSnapshot | SaveAttempt | Location | None
     lineage: Lineage | None = None  # the candidate's, if it is ours
     is_warm_start: bool = False
     ignores_source: bool = False
-    diverged: Sequence[Attempt] = ()  # newer ones that were passed over
-    pruned: Sequence[Attempt] = ()  # those that were tried, and are gone since
+    diverged: Sequence[SaveAttempt] = ()  # newer ones that were passed over
+    pruned: Sequence[SaveAttempt] = ()  # those that were tried, and are gone since
     committed: Record | None = None  # of a snapshot: the newest commit that it descends from
     source_generation: int = 0  # of a warm start: the last one of the run that it lies in
     notes: Sequence[str] = ()
@@ -105,7 +105,7 @@ def _newest_snapshot(
 ) -> tuple[WholeSnapshot | None, list[str]]:
     """Find the newest snapshot, unless storage has something newer, and the warnings to give."""
     inventory, run = Inventory(memory.agents), memory.settings.run
-    inventory.agents.ask_all(leave_settings, memory.settings)
+    inventory.agents.ask_all(store_settings, memory.settings)
     rivals = (c for c in history.line() if c.attempt not in tried and step in (None, c.step))
     rival = next((commit for commit in rivals if commit.is_finite), None)
     # A load that meets damage has overwritten weights, and then it is too late to start from 0.
@@ -117,14 +117,14 @@ def _newest_snapshot(
         notes.append(
             "no snapshot in memory is whole any more, so the steps since the last save are lost"
         )
-    if not snapshot or (rival and not snapshot.is_newer_than(rival.attempt)):
+    if not snapshot or (rival and not snapshot.is_at_least_as_new_as(rival.attempt)):
         return None, notes
     return snapshot if step is not None or snapshot.is_current(history) else None, notes
 
 
 def _names_a_commit(source: Location | None, writer: RunWriter) -> bool:
     run = writer.run.folder
-    if not (source and Attempt.named(source.name, run)):
+    if not (source and SaveAttempt.named(source.name, run)):
         return False
     return source.parent == run or (source.parent.parent == run and holds_commits(source.parent))
 
@@ -202,7 +202,7 @@ def _warm_start(source: Location, request: RestoreRequest, tried: Tried) -> Choi
     place = resolve_source(source)[-1]
     if not (is_ours(place) and (place / MANIFEST).is_file()):
         return Choice(place)
-    attempt = Attempt.named(place.name, place.parent)
+    attempt = SaveAttempt.named(place.name, place.parent)
     for commit in records_of(attempt)[:1] if attempt else ():
         generation = Run(place.parent).latest_generation()
         return Choice(commit.attempt.folder, commit.lineage, source_generation=generation)
@@ -226,8 +226,8 @@ def _best(
                 f"{_format_steps(commits)}"
             )
         candidates = [commit for commit in named if history.is_current(commit)] or named
-    pruned = [each for each in tried if isinstance(each, Attempt) and not each.is_committed()]
-    diverged: list[Attempt] = []
+    pruned = [each for each in tried if isinstance(each, SaveAttempt) and not each.is_committed()]
+    diverged: list[SaveAttempt] = []
     for commit in track_progress(candidates):
         if commit.attempt not in tried:
             if is_named or commit.is_finite:

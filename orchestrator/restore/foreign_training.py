@@ -17,9 +17,9 @@ from orchestrator.formats.containers.values import Opaque
 from orchestrator.formats.foreign import progress, trees
 from orchestrator.formats.foreign.progress import SavedOptimizer, kind_of
 from orchestrator.formats.source import MASTER, Source
-from orchestrator.restore.match import Match, Targets
 from orchestrator.restore.optimizers import Scheduled, match_optimizers
 from orchestrator.restore.pairing import Pairing, choose, in_numeric_order
+from orchestrator.restore.targets import Match, Targets
 from orchestrator.state.extras import as_one, belongs_to_rank, items_of
 from orchestrator.state.optimizer import NonTensorDict, OptimizerState, portable
 from orchestrator.state.optimizer_dict import usual_frame

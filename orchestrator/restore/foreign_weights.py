@@ -21,8 +21,8 @@ from orchestrator.libraries.owners import (
     has_adapters,
     library_of,
 )
-from orchestrator.restore.match import ModelMatch
 from orchestrator.restore.mismatches import Mismatches
+from orchestrator.restore.targets import ModelMatch
 from orchestrator.state.module import ModuleState
 from orchestrator.tensors.pieces import Readable
 

@@ -12,8 +12,8 @@ from orchestrator.control.world import RankInfo
 from orchestrator.errors import CheckpointError, reading
 from orchestrator.formats.ours.shard import SMALL_BYTES
 from orchestrator.libraries.owners import load_merge_state, tuner_layers
-from orchestrator.restore.match import Match, Targets
 from orchestrator.restore.mismatches import Leftovers
+from orchestrator.restore.targets import Match, Targets
 from orchestrator.restore.upgrade import is_known_finite
 from orchestrator.state.divergence import Baseline, find_non_finite, numbers_in
 from orchestrator.state.extras import Refill, label_of, load_state, naming

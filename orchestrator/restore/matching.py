@@ -14,11 +14,11 @@ from orchestrator.restore import skipping, upgrade
 from orchestrator.restore.choosing import RestoreRequest
 from orchestrator.restore.foreign_training import match_training
 from orchestrator.restore.foreign_weights import use_live_names
-from orchestrator.restore.match import BUFFERS, Match, ModelMatch, Restored, Targets
 from orchestrator.restore.mismatches import Mismatches
 from orchestrator.restore.models import match_buffers, match_model
 from orchestrator.restore.optimizers import Scheduled, match_optimizers
 from orchestrator.restore.stored import StoredState
+from orchestrator.restore.targets import BUFFERS, Match, ModelMatch, Restored, Targets
 from orchestrator.state import loaders
 from orchestrator.state.accumulation import GRADIENTS
 from orchestrator.state.extras import (
@@ -38,6 +38,7 @@ _OPTIMIZER_FILE = re.compile(r"(.*[-_])?optim(izer|_states)?([-_].*)?(\.(pt|pth|
 
 
 def match(rank: RankInfo, targets: Targets, folder: Location, request: RestoreRequest) -> Match:
+    """Pair this rank's live state with what the folder holds, and note each mismatch."""
     wanted = skipping.without(targets, request.skip)
     with reading():
         if is_ours(folder) or not (folder.is_folder() or folder.is_file()):  # or was, until pruned

@@ -12,9 +12,9 @@ from orchestrator.formats.source import Model
 from orchestrator.libraries.hf_names import ADAPTER_CONFIG, adapter_path
 from orchestrator.libraries.owners import has_adapters, is_peft_model, scaling_state, tuner_layers
 from orchestrator.libraries.wrappers import is_a
-from orchestrator.restore.match import BUFFERS, ModelMatch
 from orchestrator.restore.mismatches import Mismatches
 from orchestrator.restore.stored import StoredState
+from orchestrator.restore.targets import BUFFERS, ModelMatch
 from orchestrator.state.buffers import (
     SavedBuffer,
     are_close,

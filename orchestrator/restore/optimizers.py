@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from orchestrator.errors import CheckpointError, parsing
-from orchestrator.restore.match import Match
 from orchestrator.restore.skipping import without_settings
+from orchestrator.restore.targets import Match
 from orchestrator.state.codec import are_equal
 from orchestrator.state.extras import as_one, items_of, states_in
 from orchestrator.state.optimizer import NonTensorDict

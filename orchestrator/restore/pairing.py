@@ -20,7 +20,7 @@ from orchestrator.formats.foreign.positions import (
 )
 from orchestrator.formats.foreign.progress import Member, SavedOptimizer
 from orchestrator.formats.source import Source
-from orchestrator.restore.match import ModelMatch
+from orchestrator.restore.targets import ModelMatch
 from orchestrator.state.optimizer import OptimizerState
 from orchestrator.tensors.info import TRAINABLE
 from orchestrator.tensors.regions import Shape

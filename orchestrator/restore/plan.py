@@ -12,12 +12,12 @@ from orchestrator.control.session import Session
 from orchestrator.control.world import FIRST, RankInfo
 from orchestrator.errors import CheckpointError, DamageError, format_list
 from orchestrator.formats.ours.manifest import Uptime
-from orchestrator.formats.ours.run import MOST_REREADS, PRUNED_TOO_FAST, Attempt
+from orchestrator.formats.ours.run import MOST_REREADS, PRUNED_TOO_FAST, SaveAttempt
 from orchestrator.restore.choosing import Choice, RestoreRequest, choose
 from orchestrator.restore.loading import apply, load
-from orchestrator.restore.match import Match, Restored, arrive, transfer
 from orchestrator.restore.matching import match
 from orchestrator.restore.mismatches import check_leftovers, check_match
+from orchestrator.restore.targets import Match, Restored, arrive, transfer
 from orchestrator.run.writer import RunWriter
 from orchestrator.state.training_state import TrainingState
 from orchestrator.storage import Location
@@ -48,7 +48,7 @@ def choose_plan(
     writer: RunWriter,
     memory: MemorySource | None,
     request: RestoreRequest,
-    tried: list[WholeSnapshot | Attempt],
+    tried: list[WholeSnapshot | SaveAttempt],
 ) -> Plan[Choice]:
     plan = PlanBuilder(call)
     choice = plan.step(choose, rank, writer, memory, request, tried, on=FIRST)
@@ -89,6 +89,7 @@ class Restorer:
     def restore(
         self, state: TrainingState, memory: MemorySource | None, request: RestoreRequest
     ) -> Result:
+        """Load the best candidate into `state`, and go on to the next one if it is damaged."""
         self._has_failed = True
         self._writer.hook.cancel_deletions()  # a rollback may want those
         result = self._load_best(state, memory, request)
@@ -109,13 +110,13 @@ class Restorer:
     ) -> Result:
         session, rank, writer = self._session, self._session.rank, self._writer
         call = request.format_call(rank.disks)
-        faults: dict[WholeSnapshot | Attempt, str] = {}
+        faults: dict[WholeSnapshot | SaveAttempt, str] = {}
         while True:
             choosing = choose_plan(call, rank, writer, memory, request, [*faults])
             choice = runner.run(session, choosing)
             damaged = {each: why for each, why in faults.items() if each not in choice.pruned}
             if not choice.is_warm_start:
-                writer.damaged.update(each for each in damaged if isinstance(each, Attempt))
+                writer.damaged.update(each for each in damaged if isinstance(each, SaveAttempt))
             if (candidate := choice.candidate) is None or len(choice.pruned) >= MOST_REREADS:
                 _check_is_new(call, choice, list(damaged.values()), self._is_overwritten)
                 return Result(0, None, [f"starting from step 0: {note}" for note in choice.notes])
@@ -174,12 +175,12 @@ def _passed_over(choice: Choice, faults: Iterable[str], request: RestoreRequest)
 
 
 def _folder_of(
-    candidate: WholeSnapshot | Attempt | Location, memory: MemorySource | None, rank: RankInfo
+    candidate: WholeSnapshot | SaveAttempt | Location, memory: MemorySource | None, rank: RankInfo
 ) -> Location:
     if isinstance(candidate, WholeSnapshot):
         assert memory
         return candidate.folder(memory.agents, rank.node)
-    return candidate.folder if isinstance(candidate, Attempt) else candidate
+    return candidate.folder if isinstance(candidate, SaveAttempt) else candidate
 
 
 def _check_is_new(call: str, choice: Choice, faults: list[str], is_overwritten: bool) -> None:

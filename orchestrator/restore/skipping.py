@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler
 
-from orchestrator.restore.match import BUFFERS, Match, Targets
+from orchestrator.restore.targets import BUFFERS, Match, Targets
 from orchestrator.state.extras import as_one, items_of, states_in
 from orchestrator.state.optimizer import NonTensorDict, portable
 from orchestrator.state.optimizer_set import OptimizerSet

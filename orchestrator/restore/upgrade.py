@@ -15,9 +15,9 @@ from orchestrator.engines.plain import Weight
 from orchestrator.errors import parsing
 from orchestrator.formats.ours.checkpoint import Checkpoint
 from orchestrator.formats.ours.manifest import Manifest
-from orchestrator.restore.match import Match, ModelMatch
 from orchestrator.restore.mismatches import Mismatches
 from orchestrator.restore.stored import StoredState
+from orchestrator.restore.targets import Match, ModelMatch
 from orchestrator.state.accumulation import GRADIENTS
 from orchestrator.state.module import EXTRA_STATE, ModuleState
 from orchestrator.state.optimizer_dict import has_own_state_dict

@@ -14,7 +14,7 @@ from functools import partial
 from orchestrator.errors import CheckpointError, describe, printable
 from orchestrator.formats.ours.history import records_of
 from orchestrator.formats.ours.manifest import Lineage, Metric
-from orchestrator.formats.ours.run import Attempt, Run
+from orchestrator.formats.ours.run import Run, SaveAttempt
 from orchestrator.util.threads import spawn
 from orchestrator.util.waiting import wait_with_notices
 
@@ -38,7 +38,7 @@ class CommitHook:
     def __init__(self, function: Callable[[Commit], object] | None = None) -> None:
         self._function = function
         self._lock = threading.Lock()  # for the next two
-        self._held: dict[Attempt, bool] = {}  # and whether it has expired meanwhile
+        self._held: dict[SaveAttempt, bool] = {}  # and whether it has expired meanwhile
         self._calls: dict[Future[None], int] = {}  # with their steps, oldest first
         self._failures: list[CheckpointError] = []
 
@@ -59,12 +59,12 @@ class CommitHook:
             if commit.lineage and not commit.is_damaged:
                 self.add(commit.attempt, commit.lineage, commit.metrics)
 
-    def expect(self, attempt: Attempt) -> None:
+    def expect(self, attempt: SaveAttempt) -> None:
         """Before the commit, so that no crash can come between that and its marker."""
         if self._function:
             Run(attempt.run).hook_marker(attempt.name).claim()
 
-    def add(self, attempt: Attempt, lineage: Lineage, metrics: Mapping[str, Metric]) -> None:
+    def add(self, attempt: SaveAttempt, lineage: Lineage, metrics: Mapping[str, Metric]) -> None:
         if not self._function:
             return
         commit = Commit(attempt.step, str(attempt.folder), {**metrics}, lineage.id, lineage.parent)
@@ -76,7 +76,7 @@ class CommitHook:
             self._calls = {each: step for each, step in self._calls.items() if not each.done()}
             self._calls[spawn(partial(self._run, attempt, call, [*self._calls]))] = attempt.step
 
-    def delete_later(self, attempt: Attempt) -> bool:
+    def delete_later(self, attempt: SaveAttempt) -> bool:
         """False if nothing holds it."""
         with self._lock:
             if attempt in self._held:
@@ -109,7 +109,9 @@ class CommitHook:
                 )
         self.raise_failure(self.failure())
 
-    def _run(self, attempt: Attempt, call: Callable[[], object], after: list[Future[None]]) -> None:
+    def _run(
+        self, attempt: SaveAttempt, call: Callable[[], object], after: list[Future[None]]
+    ) -> None:
         wait(after)
         try:
             call()

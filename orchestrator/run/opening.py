@@ -3,7 +3,7 @@
 import logging
 import time
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from operator import itemgetter
@@ -23,7 +23,6 @@ from orchestrator.control.plan import Plan, PlanBuilder, combine
 from orchestrator.control.session import Session
 from orchestrator.control.world import FIRST, MAIN, RankInfo, World
 from orchestrator.errors import (
-    DECLARE,
     CheckpointError,
     CheckpointWarning,
     describe,
@@ -31,6 +30,7 @@ from orchestrator.errors import (
     printable,
 )
 from orchestrator.formats.ours.run import CONTROL, Job, Run
+from orchestrator.run.experts import ExpertSamples, check_experts
 from orchestrator.storage import (
     Address,
     Location,
@@ -41,44 +41,10 @@ from orchestrator.storage import (
 from orchestrator.tiers.inventory import RunSettings
 from orchestrator.tiers.retention import Retention
 
-Digests = Mapping[tuple[str, str], str]  # by a key, and which piece of that tensor it is
-
 T = TypeVar("T")
 Prepare = Callable[[RankInfo], tuple[T, "Introduction"]]
 
 log = logging.getLogger("orchestrator")
-
-
-class ExpertSamples(NamedTuple):
-    """The digests of a few of a rank's weights."""
-
-    experts: Digests
-    others: Digests
-
-
-def check_experts(reports: Mapping[int, ExpertSamples], context: DecisionContext) -> Decision[None]:
-    """Refuse experts that have one name on several ranks, and yet are not the same.
-
-    If other weights differ too, the ranks were seeded apart, and are yet to restore.
-    """
-    clash = _first_clash((rank, own.experts) for rank, own in reports.items())
-    if clash and not _first_clash((rank, own.others) for rank, own in reports.items()):
-        key, first, second = clash
-        raise CheckpointError(
-            f"ranks {first} and {second} have different experts under the name {key!r}. {DECLARE} "
-            "If you keep them equal yourself, declare them under the name that they have."
-        )
-    return Decision()
-
-
-def _first_clash(ranks: Iterable[tuple[int, Digests]]) -> tuple[str, int, int] | None:
-    seen: dict[tuple[str, str], tuple[int, str]] = {}
-    for rank, digests in sorted(ranks):
-        for piece, digest in digests.items():
-            first, known = seen.setdefault(piece, (rank, digest))
-            if known != digest:
-                return piece[0], first, rank
-    return None
 
 
 @dataclass(frozen=True)

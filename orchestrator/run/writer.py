@@ -1,4 +1,4 @@
-"""Begins, commits and prunes the checkpoints of one job, behind its generation."""
+"""Begins and prunes one job's checkpoints, and refuses once a newer job has taken over the run."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -12,7 +12,7 @@ from orchestrator.control.world import RankInfo
 from orchestrator.errors import CheckpointError
 from orchestrator.formats.ours.history import History, Record, Records
 from orchestrator.formats.ours.manifest import Lineage, Metric, Uptime
-from orchestrator.formats.ours.run import MARK, Attempt, Job, Run
+from orchestrator.formats.ours.run import MARK, Job, Run, SaveAttempt
 from orchestrator.formats.ours.shard import checksum
 from orchestrator.run.hooks import CommitHook
 from orchestrator.run.opening import OpenedRun, StorageOptions
@@ -50,7 +50,7 @@ class Begun(NamedTuple):
 class Target:
     """Where a rank writes a checkpoint's files."""
 
-    attempt: Attempt
+    attempt: SaveAttempt
     created: str
     previous: Location | None
     link_group: str | None = None
@@ -59,7 +59,7 @@ class Target:
 
     @classmethod
     def scratch(cls, folder: Location) -> "Target":
-        return cls(Attempt(0, 0, 0, folder), _now(), None)
+        return cls(SaveAttempt(0, 0, 0, folder), _now(), None)
 
     @property
     def folder(self) -> Location:
@@ -87,13 +87,13 @@ class RunWriter:
     mirrors: bool = False  # whether each node-local disk gets a copy of another's shards
     folders: Mapping[str, str] = field(default_factory=dict)  # the run's path, by node
     hook: CommitHook = field(default_factory=CommitHook)
-    damaged: set[Attempt] = field(default_factory=set)  # found by a restore, not yet marked
+    damaged: set[SaveAttempt] = field(default_factory=set)  # found by a restore, not yet marked
     parent: str | None = None  # the id of the commit that was restored, or made last
     _sequence: int = 0
     _known: Records = field(default_factory=dict)
     _generation: int | None = None
     _least_generation: int = 1
-    _previous: Attempt | None = None
+    _previous: SaveAttempt | None = None
 
     @classmethod
     def of(
@@ -120,7 +120,7 @@ class RunWriter:
         self._lineage = Lineage.start(self.token)
 
     def next_sequence(self) -> int:
-        """Every rank counts, so all get the same."""
+        """Number a new save. Every rank counts for itself, so all get the same number."""
         self._sequence += 1
         return self._sequence
 
@@ -134,7 +134,7 @@ class RunWriter:
         return bool(self._lineage.forks or self._lineage.number)
 
     def next_lineage(self) -> Lineage:
-        """That of a new save or snapshot."""
+        """Return the lineage of a new save or snapshot."""
         self._lineage = self._lineage.child(self.parent)
         return self._lineage
 
@@ -144,7 +144,7 @@ class RunWriter:
         self._lineage = restored.fork(branch) if restored else Lineage.start(branch)
 
     def sort_after(self, generation: int, sequence: int) -> None:
-        """For what was restored from memory or from a copy, and so is not in the run's folder."""
+        """Make later saves sort after a state that was restored from memory or from a copy."""
         if generation > self.job.generation_seen:
             self._least_generation = max(self._least_generation, generation)
             self._sequence = max(self._sequence, sequence)
@@ -152,7 +152,7 @@ class RunWriter:
     def position(self, step: int, sequence: int) -> Target:
         """Where a snapshot stands among the run's checkpoints. It takes no storage to tell."""
         generation = max(self._generation or self.job.generation_seen + 1, self._least_generation)
-        return Target(Attempt(generation, sequence, step, self.run.folder), _now(), None)
+        return Target(SaveAttempt(generation, sequence, step, self.run.folder), _now(), None)
 
     def next_token(self) -> str:
         """A new name for an export or a branch, the same on every rank."""
@@ -166,7 +166,7 @@ class RunWriter:
         was_deleted = not self.run.has_generation(self._generation)
         if was_deleted:
             self.run.reclaim_generation(self._generation)
-        attempt = Attempt(self._generation, request.sequence, request.step, self.run.folder)
+        attempt = SaveAttempt(self._generation, request.sequence, request.step, self.run.folder)
         while self.damaged:
             self._known.clear()
             replace(self.damaged.pop(), run=self.run.folder).mark_damaged()
@@ -210,14 +210,14 @@ class RunWriter:
 
     def target(self, begun: Begun) -> Target:
         folder = self.run.folder
-        attempt = Attempt(begun.generation, begun.sequence, begun.step, folder)
+        attempt = SaveAttempt(begun.generation, begun.sequence, begun.step, folder)
         previous = folder / begun.previous if begun.previous else None
         return Target(
             attempt, begun.created, previous, begun.link_group, begun.notes, begun.link_depth
         )
 
-    def check_not_deleted(self, attempt: Attempt | None = None) -> None:
-        """The run, or the folder of a save in flight."""
+    def check_not_deleted(self, attempt: SaveAttempt | None = None) -> None:
+        """Raise if the run's folder, or that of `attempt`, has gone."""
         if attempt and MARK not in attempt.folder.names():
             self.run.check_not_superseded(attempt.generation)
             gone = (
@@ -242,7 +242,7 @@ class RunWriter:
         self._known = {c.attempt.path: c for c in history.oldest_first() if not c.is_damaged}
         self.hook.cancel_deletions()
 
-        def is_held(attempt: Attempt) -> bool:
+        def is_held(attempt: SaveAttempt) -> bool:
             return attempt.name in held or self.hook.delete_later(attempt)
 
         for expired in track_progress(self.retention.deletable(history, is_held)):

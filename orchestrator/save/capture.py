@@ -88,6 +88,7 @@ class Capture:
 
 
 def arrive(request: CaptureRequest) -> Capture:
+    """List this rank's live state, and make its local plan."""
     if request.refusal:
         raise request.refusal
     workspace, state = request.workspace, request.workspace.state

@@ -30,6 +30,7 @@ class Contents:
 
 
 def begin(writer: RunWriter, request: SaveRequest, leased: Leased[Snapshot]) -> Begun:
+    """Make and mark the new checkpoint's folder."""
     with leased.lease() as snapshot:
         return writer.begin(request, snapshot.small_files)
 
@@ -42,6 +43,7 @@ def commit(
     contents: Contents,
     timeline: Timeline,
 ) -> Committed:
+    """Write the manifest on this main rank's disk, which makes the folder a checkpoint."""
     target.attempt.check_current()
     writer.check_not_deleted(target.attempt)
     manifest = make_manifest(rank, target, contents, request, timeline)

@@ -24,13 +24,13 @@ class Copy(NamedTuple):
 
 
 class Copier:
-    """For one call."""
+    """Makes one call's copy, and begins it early if the rank's pieces are as they were."""
 
     def __init__(self) -> None:
         self._ahead: Copy | None = None
 
     def copy_ahead(self, capture: Capture) -> None:
-        """While the ranks meet. Another rank's change may yet overturn the assignment."""
+        """Copy while the ranks meet. Another rank's change may yet overturn the assignment."""
         if capture.expected and not capture.request.overlap:
             self._ahead = _copy(capture, capture.expected)
 
@@ -62,7 +62,7 @@ def _fill(
     buffer: SnapshotBuffer,
     targets: list[tuple[Tensor, LivePiece]],
 ) -> Future[dict[PieceId, bytes]]:
-    """It also fingerprints replicas. With overlap, most of both is left for later."""
+    """Copy the pieces and fingerprint replicas. With overlap, most of both is left for later."""
     checked = {piece for pieces in assignment.checks.values() for piece in pieces}
     views = {(t.info.key, region): view for t in capture.tensors for region, view in t.pieces}
     guard, overlap = capture.request.workspace.step_guard, capture.request.overlap

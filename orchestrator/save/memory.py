@@ -22,7 +22,7 @@ from orchestrator.save.workspace import Workspace
 from orchestrator.save.writing import SmallFiles
 from orchestrator.tiers import transfer
 from orchestrator.tiers.agent import AgentError, AgentService, peers
-from orchestrator.tiers.inventory import MemorySource, RunSettings, format_snapshot, leave_settings
+from orchestrator.tiers.inventory import MemorySource, RunSettings, format_snapshot, store_settings
 from orchestrator.tiers.memory import Eviction, Extent, MemoryTier, SnapshotId
 from orchestrator.tiers.remote import SnapshotFiles, SnapshotPath
 from orchestrator.util.lease import Leased
@@ -142,12 +142,12 @@ def hand_over(rank: RankInfo, request: MemoryRequest, leased: Leased[Snapshot]) 
         return Adopted(packed, report)
 
 
-def replicate(
+def copy_to_peer(
     rank: RankInfo, request: MemoryRequest, leased: Leased[Snapshot], own: Adopted
 ) -> str | None:
-    """Returns why there is no copy, if there should be one. The snapshot is of use without."""
+    """Copy this rank's shards to the peer node. If that fails, return why: the snapshot stands."""
     with leased.lease():
-        return _copy_to_peer(rank, request, own.packed)
+        return _send_to_peer(rank, request, own.packed)
 
 
 def commit_in_memory(
@@ -175,11 +175,11 @@ def commit_in_memory(
     agents.ask(rank.node, _commit, request.eviction.new, manifest, request.settings)
     path = format_snapshot(request.settings.run, save.step)
     return CommittedInMemory(
-        path, save.step, ranks.stall, _copy_to_peer(rank, request, packed, manifest)
+        path, save.step, ranks.stall, _send_to_peer(rank, request, packed, manifest)
     )
 
 
-def _copy_to_peer(
+def _send_to_peer(
     rank: RankInfo, request: MemoryRequest, packed: Packed, manifest: Manifest | None = None
 ) -> str | None:
     if not (peer := peers(rank.world.nodes, request.service.home).get(rank.node)):
@@ -216,5 +216,5 @@ def _fetch(
 def _commit(
     memory: MemoryTier, snapshot: SnapshotId, manifest: Manifest, settings: RunSettings
 ) -> None:
-    leave_settings(memory, settings)
+    store_settings(memory, settings)
     transfer.commit(memory.folder(snapshot), manifest, {})

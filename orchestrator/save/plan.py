@@ -13,7 +13,7 @@ from orchestrator.save.adapters import AdapterWeights, gather, prompt_forward
 from orchestrator.save.capture import CaptureRequest, arrive, transfer
 from orchestrator.save.commit import Contents, begin, commit, commit_to_scratch, mirror
 from orchestrator.save.copying import Copier
-from orchestrator.save.memory import MemoryRequest, commit_in_memory, hand_over, replicate
+from orchestrator.save.memory import MemoryRequest, commit_in_memory, copy_to_peer, hand_over
 from orchestrator.save.planning import GlobalPlan, make_global_plan
 from orchestrator.save.reports import (
     CommittedInMemory,
@@ -58,7 +58,7 @@ def save_plan(
     request: SaveRequest,
     export: ExportRequest | None,
 ) -> SavePlan:
-    """Neither an export nor pruning can undo the commit."""
+    """Plan a save: copy, write and commit, and then export and prune, which cannot undo it."""
     plan = PlanBuilder(call, label=f"step-{request.step}")
     snapshot, agreed, unbuffered = _add_snapshot(plan, rank, wanted)
     begun = plan.step(begin, writer, request, snapshot, on=MAIN)
@@ -88,9 +88,10 @@ def snapshot_plan(
     writer: RunWriter,
     request: MemoryRequest,
 ) -> SavePlan:
-    """Puts a new snapshot into the memory tier, or that of a save, which is None if that failed.
+    """Plan putting a snapshot into the memory tier.
 
-    For a save it is a call of its own, so that it ends however slow the storage is.
+    `source` is a request to take one, or the snapshot of a save, or None if that save has failed on
+    this rank. For a save this is a call of its own, so that it ends however slow the storage is.
     """
     plan, agreed = PlanBuilder(call), None
     if isinstance(source, CaptureRequest):
@@ -102,7 +103,7 @@ def snapshot_plan(
     committed = plan.step(
         commit_in_memory, rank, writer, request, snapshot, shards, TIMELINE, on=FIRST
     )
-    copied = plan.decide(first_fault, plan.step(replicate, rank, request, snapshot, adopted))
+    copied = plan.decide(first_fault, plan.step(copy_to_peer, rank, request, snapshot, adopted))
 
     def outcome(committed: CommittedInMemory, without_copy: str | None) -> Outcome:
         return Outcome(committed.path, without_copy=without_copy or committed.without_copy)

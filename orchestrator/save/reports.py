@@ -31,14 +31,14 @@ class StoredFiles(NamedTuple):
 
 
 class Scanned(NamedTuple):
-    """For values that are not finite, by one rank."""
+    """The values that one rank has found not to be finite."""
 
     found: NonFinite
     expected: NonFinite
 
 
 class Written(NamedTuple):
-    """By one rank."""
+    """One rank's report of the shards that it has written."""
 
     shards: StoredFiles
     fingerprints: dict[int, bytes]
@@ -51,14 +51,14 @@ class Written(NamedTuple):
 
 
 class Paused(NamedTuple):
-    """By one rank, as training goes on after a snapshot."""
+    """How long one rank's training has waited for a snapshot."""
 
     step: int | None  # None for an export
     stall: float
 
 
 class Collected(NamedTuple):
-    """From all ranks, for one main rank."""
+    """All ranks' reports, joined for one main rank's manifest."""
 
     shards: dict[str, FileDigest]
     on_this_disk: StoredFiles
@@ -73,7 +73,7 @@ class Collected(NamedTuple):
 
 
 class Committed(NamedTuple):
-    """By one main rank, whose bytes are those on its own disk."""
+    """One main rank's report of a commit. Its bytes are those on that rank's own disk."""
 
     path: str
     step: int
@@ -86,7 +86,7 @@ class Committed(NamedTuple):
 
 
 class CommittedInMemory(NamedTuple):
-    """By rank 0, once a snapshot is whole in the agents' memory."""
+    """Rank 0's report that a snapshot is whole in the agents' memory."""
 
     path: str
     step: int
@@ -95,7 +95,7 @@ class CommittedInMemory(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """Of a save, a snapshot or an export, for the caller."""
+    """What a save, a snapshot or an export gives its caller."""
 
     path: str
     warnings: tuple[str, ...] = ()

@@ -99,6 +99,7 @@ class Saver:
     def save(
         self, step: int, metrics: Any, export: Address | None = None, overlap: bool | None = None
     ) -> Handle:
+        """Start a save. Once snapshots are in use, its copy goes into the memory tier too."""
         called_at = self._begin("save")
         self._wait_for_turn()
         capture, metrics = self._capture(SAVE, called_at, step, metrics, overlap)
@@ -125,6 +126,7 @@ class Saver:
         return handle
 
     def snapshot(self, step: int, metrics: Any) -> Handle:
+        """Start a snapshot in the memory tier, after waiting for the previous one."""
         called_at, snapshots = self._begin("snapshot"), self.snapshots
         if not snapshots.service:
             self._calls.warn_once(_NO_AGENTS)
@@ -264,7 +266,7 @@ class Saver:
     def _start(
         self, plan: plans.SavePlan, called_at: float
     ) -> tuple[Handle, GlobalPlan | None, Leased[Snapshot] | None]:
-        """The last two are None if the call has failed before this rank had them."""
+        """Start a plan. Its global plan and snapshot are None if it has failed before those."""
 
         def track(future: CallFuture[Outcome]) -> None:
             self._in_flight = Handle(future, self._calls)
@@ -289,7 +291,7 @@ class Saver:
         return future, results.get(plan.agreed)
 
     def _log_failure(self, outcome: Future[Outcome]) -> None:
-        """The call that raises it may be an hour away."""
+        """Log a background failure now, since the call that raises it may come much later."""
         if (error := outcome.exception()) and self._session.rank.index == 0:
             log.error("\n".join(map(printable, describe(error).splitlines())))
 

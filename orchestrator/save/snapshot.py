@@ -40,7 +40,7 @@ from orchestrator.util.lease import Leased
 
 @dataclass(frozen=True)
 class Snapshot:
-    """It reads nothing of the live state. With overlap, its shards wait for their copy."""
+    """One rank's copy of the state, laid out as its files. With overlap, `shards` waits for it."""
 
     assignment: Assignment
     stall: float  # seconds from the call until training could go on
@@ -154,6 +154,7 @@ def take_snapshot(
     adapters: AdapterWeights,
     copier: Copier,
 ) -> Taken:
+    """Copy the pieces that this rank is to write into host memory. Training can then go on."""
     request, workspace = capture.request, capture.request.workspace
     _, pieces, buffer, copies, copied = copier.copy(capture, assignment)
     for files in capture.model_files.values() if assignment.catalog and not request.only else ():

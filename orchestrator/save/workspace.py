@@ -7,7 +7,8 @@ from typing import Any
 from orchestrator.control.world import RankInfo
 from orchestrator.errors import CheckpointError
 from orchestrator.libraries.model_files import ModelFiles, Outline, TokenizerFiles
-from orchestrator.run.opening import ExpertSamples, Introduction
+from orchestrator.run.experts import ExpertSamples
+from orchestrator.run.opening import Introduction
 from orchestrator.save.assignment import EXPORT, SAVE, SNAPSHOT, PlanCache
 from orchestrator.save.buffer import BufferPool
 from orchestrator.save.overlap import StepGuard

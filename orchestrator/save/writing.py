@@ -37,11 +37,12 @@ def write_live(shards: LiveShards, target: Target) -> Streamed:
 
 
 def resume_training(shards: LiveShards, streamed: Streamed) -> Streamed:
-    """It is on the training thread, which therefore waits for `write_live`."""
+    """Hold up training until `write_live` is done, and record the stall."""
     return replace(streamed, stall=time.monotonic() - shards.called_at)
 
 
 def write_shards(leased: Leased[Snapshot], target: Target, streamed: Streamed | None) -> Written:
+    """Write this rank's shards, and meanwhile look for values that are not finite."""
     with leased.lease() as snapshot:
         streamed = streamed or Streamed(StoredFiles({}), {}, snapshot.stall)
         checking = spawn(partial(snapshot.scan, streamed.non_finite))
@@ -50,6 +51,7 @@ def write_shards(leased: Leased[Snapshot], target: Target, streamed: Streamed | 
 
 
 def write_main(leased: Leased[Snapshot], target: Target) -> SmallFiles:
+    """Write the small files: the catalog, configs, adapters and the tokenizer."""
     with leased.lease() as snapshot:
         files = _store_all(snapshot.small_files, target)
         return SmallFiles(files, snapshot.models, snapshot.assignment.parameters)

@@ -1,6 +1,7 @@
 """Tells whether training is in the middle of gradient accumulation, and saves those gradients."""
 
 import operator
+import signal
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -60,8 +61,12 @@ class Accumulation:
         return any(engine.holds_gradients() for engine in self._engines)
 
     def is_in_step(self) -> bool:
-        """Whether an optimizer is stepping. An `except` block may save after a step has raised."""
-        return any(w.is_in_step for w in self._watchers.values()) and sys.exception() is None
+        """Whether a signal handler may be calling us from within an optimizer's step.
+
+        A step that has raised never reports its end, and an `except` block may save after it.
+        """
+        has_begun = any(watcher.is_in_step for watcher in self._watchers.values())
+        return has_begun and sys.exception() is None and has_own_signal_handler()
 
     def take_steps(self) -> int | None:
         """Return the most steps that an optimizer has made since the last call, and reset that."""
@@ -227,3 +232,10 @@ def _has_plain_gradient(parameter: Any) -> bool:
     gradient = parameter.grad
     is_placed_alike = not is_dtensor(gradient) or gradient.placements == parameter.placements
     return is_placed_alike and not gradient.is_sparse and gradient.dtype == parameter.dtype
+
+
+def has_own_signal_handler() -> bool:
+    """Whether the program handles a signal, and so may call us between any two of its lines."""
+    handlers = filter(callable, map(signal.getsignal, signal.valid_signals()))
+    packages = {str(getattr(each, "__module__", "")).partition(".")[0] for each in handlers}
+    return bool(packages - {"_signal", "orchestrator", "ray", "torch"})

@@ -1,6 +1,5 @@
 """Sorts everything that a Checkpointer was given into models, optimizers and the rest."""
 
-import signal
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from itertools import chain
@@ -14,7 +13,12 @@ from orchestrator.engines import as_module, engine_for
 from orchestrator.engines.plain import Engine, ModelParts, Weight
 from orchestrator.errors import CheckpointError, describe, format_names
 from orchestrator.libraries.wrappers import has_hooks, is_a, unwrap
-from orchestrator.state.accumulation import GRADIENTS, Accumulation, PendingGradients
+from orchestrator.state.accumulation import (
+    GRADIENTS,
+    Accumulation,
+    PendingGradients,
+    has_own_signal_handler,
+)
 from orchestrator.state.buffers import OwnBuffers, UnsavedBuffers
 from orchestrator.state.divergence import Baseline
 from orchestrator.state.extras import Listed, RandomState, Stateful, as_stateful
@@ -104,7 +108,7 @@ class TrainingState:
         """
         steps = self.accumulation.take_steps()
         is_sharded = any(e.is_sharded and not e.steps_together for e in self.engines.values())
-        return steps if is_sharded and _has_own_signal_handler() else None
+        return steps if is_sharded and has_own_signal_handler() else None
 
     def inspect(self) -> Models:
         """On opening: refuse what a save would refuse, and take a first look at the buffers."""
@@ -282,9 +286,3 @@ def _check_hooks_on_wrappers(name: str, model: nn.Module) -> None:
                 "run. Register them on the module that it wraps, or drop those that only strip the "
                 "wrapper's prefix."
             )
-
-
-def _has_own_signal_handler() -> bool:
-    handlers = filter(callable, map(signal.getsignal, signal.valid_signals()))
-    packages = {str(getattr(each, "__module__", "")).partition(".")[0] for each in handlers}
-    return bool(packages - {"_signal", "orchestrator", "ray", "torch"})

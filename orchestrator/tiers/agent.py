@@ -4,6 +4,7 @@ import errno
 import math
 import os
 import pickle
+import socket
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -24,6 +25,8 @@ R = TypeVar("R")
 Request = Callable[Concatenate[MemoryTier, P], R]
 
 _ANSWER_SECONDS = 20.0
+_CONNECT_SECONDS = 5  # so that all tries end, and name the port, before the wait for an answer does
+_LOST_SECONDS = 30
 _START_SECONDS = 120.0
 _TICK_SECONDS = 0.25
 _PING_SECONDS = 2.0
@@ -95,7 +98,9 @@ class AgentHandle(ABC):
     def _client(self) -> Client:
         with _connecting.setdefault(self, threading.Lock()):
             if not (client := _clients.get(self)) or client.ended.done():
-                client = _clients[self] = Client(connect(self.endpoint()))
+                for ended in [key for key, each in [*_clients.items()] if each.ended.done()]:
+                    _clients.pop(ended, None)
+                client = _clients[self] = Client(_connect(self.endpoint()))
             return client
 
 
@@ -187,6 +192,16 @@ def peers(nodes: Sequence[str], home: str) -> dict[str, str]:
     if len(ring) == 1:
         return {} if ring == [home] else {ring[0]: home}
     return dict(zip(ring, [*ring[1:], ring[0]], strict=True))
+
+
+def _connect(endpoint: Endpoint) -> socket.socket:
+    """Connect so that the kernel notices a node that has lost power, which closes no socket."""
+    connected = connect(endpoint, _CONNECT_SECONDS)
+    connected.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, True)
+    connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _CONNECT_SECONDS)
+    connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, _CONNECT_SECONDS)
+    connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * _LOST_SECONDS)
+    return connected
 
 
 def _wait(futures: Collection[Future[Any]], timeout: float) -> bool:

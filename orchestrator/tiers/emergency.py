@@ -7,7 +7,7 @@ from orchestrator.errors import CheckpointError
 from orchestrator.formats.ours.catalog import writer_of
 from orchestrator.formats.ours.history import History
 from orchestrator.formats.ours.manifest import Manifest
-from orchestrator.formats.ours.run import MARK, Attempt, Run
+from orchestrator.formats.ours.run import MARK, Run, SaveAttempt
 from orchestrator.formats.ours.shard import FileDigest
 from orchestrator.storage import Location, locate
 from orchestrator.tiers.agent import Agents
@@ -60,7 +60,7 @@ def commit_newest(inventory: Inventory, run: str) -> tuple[int, str] | None:
 def _shards_by_node(
     snapshot: WholeSnapshot, manifest: Manifest
 ) -> dict[str, dict[str, FileDigest]]:
-    """The ranks' nodes are known to see the storage. The driver's may have a copy, but is not."""
+    """Give each shard to a node, its rank's if possible: the driver's may not see the storage."""
     shares: dict[str, dict[str, FileDigest]] = defaultdict(dict)
     for name, nodes in snapshot.holders:
         if (rank := writer_of(name)) is not None:
@@ -77,7 +77,7 @@ def _is_committed(snapshot: WholeSnapshot, agents: Agents, settings: RunSettings
     is_same = (
         snapshot.after == (newest.generation, newest.sequence) and snapshot.step == newest.step
     )
-    return is_same or not snapshot.is_newer_than(newest)
+    return is_same or not snapshot.is_at_least_as_new_as(newest)
 
 
 def _settings_of(memory: MemoryTier, run: str) -> RunSettings | None:
@@ -91,7 +91,7 @@ class _RunOnNode:
     def __init__(self, settings: RunSettings, node: str) -> None:
         self._settings, self._node = settings, node
 
-    def newest_commit(self, _: MemoryTier) -> tuple[Attempt, list[str]] | None:
+    def newest_commit(self, _: MemoryTier) -> tuple[SaveAttempt, list[str]] | None:
         """The current line's newest commit, and the nodes that wrote it."""
         newest = next((c for c in History(self._run).line() if not c.is_damaged), None)
         if not (newest and newest.is_finite):
@@ -134,5 +134,5 @@ class _RunOnNode:
     def _run(self) -> Run:
         return Run(locate(self._settings.folders.get(self._node, self._settings.run)))
 
-    def _attempt(self, manifest: Manifest) -> Attempt:
-        return Attempt(manifest.generation, manifest.sequence, manifest.step, self._run.folder)
+    def _attempt(self, manifest: Manifest) -> SaveAttempt:
+        return SaveAttempt(manifest.generation, manifest.sequence, manifest.step, self._run.folder)

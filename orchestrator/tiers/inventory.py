@@ -9,7 +9,7 @@ from typing import NamedTuple
 from orchestrator.errors import DamageError
 from orchestrator.formats.ours.history import History
 from orchestrator.formats.ours.manifest import MANIFEST, Lineage, Manifest
-from orchestrator.formats.ours.run import Attempt, Job
+from orchestrator.formats.ours.run import Job, SaveAttempt
 from orchestrator.tiers.agent import Agents
 from orchestrator.tiers.memory import MemoryTier, SnapshotId
 from orchestrator.tiers.remote import SnapshotFiles, SnapshotPath
@@ -48,14 +48,14 @@ class WholeSnapshot:
     size: int
     holders: tuple[tuple[str, tuple[str, ...]], ...]  # each file's name, and its nodes
 
-    def is_newer_than(self, commit: Attempt) -> bool:
-        """It is also true for the same state, since memory is faster to read."""
+    def is_at_least_as_new_as(self, commit: SaveAttempt) -> bool:
+        """For the same state, the snapshot wins, since memory is faster to read."""
         return self.after >= (commit.generation, commit.sequence)
 
     def is_current(self, history: History) -> bool:
         """False if a later commit was made after a rollback, or by a job that never restored."""
         newest = next(iter(history), None)
-        if not (newest and history.head) or self.is_newer_than(newest.attempt):
+        if not (newest and history.head) or self.is_at_least_as_new_as(newest.attempt):
             return True
         return history.head.descends_from(self.lineage)
 
@@ -124,7 +124,7 @@ class Inventory:
                 del holders[name]
 
 
-def leave_settings(memory: MemoryTier, settings: RunSettings) -> None:
+def store_settings(memory: MemoryTier, settings: RunSettings) -> None:
     memory.settings[settings.run] = settings
 
 

@@ -53,12 +53,13 @@ class MemoryFile(NamedTuple):
 
 
 class MemoryTier:
-    """Any thread may call it."""
+    """The snapshots that one node's agent holds. Any thread may call it."""
 
     def __init__(self, free_memory: Callable[[], int]) -> None:
         self.settings: dict[str, Any] = {}  # by run: what it takes to commit one of its snapshots
         self._free_memory = free_memory
         self._lock = threading.RLock()
+        self._promised = 0  # bytes that copies are allocating just now
         self._snapshots: dict[SnapshotId, dict[str, MemoryFile]] = {}
         # By run and name: evicted copies, whose memory the next ones take. New memory is slow.
         self._spare: dict[str, dict[str, MemoryFile]] = {}
@@ -90,17 +91,25 @@ class MemoryTier:
             self._snapshots.get(snapshot, {}).pop(name, None)
 
     def allocate(self, run: str, name: str, size: int) -> SharedMemory:
-        with self._lock:  # so that two copies do not count on the same free memory
+        """Return memory for a copy, which is that of an evicted one if its name was the same."""
+        with self._lock:
             spare = self._spare.get(run, {}).pop(name, None)
             memory = spare.memory if spare else SharedMemory.create(0)
-            if (growth := size - (spare.size if spare else 0)) > 0:
-                if growth > (free := max(self._free_memory(), 0)):
-                    raise CheckpointError(
-                        f"a copy needs {format_size(growth)} of memory, but {format_size(free)} "
-                        "is free"
-                    )
-                os.posix_fallocate(memory.descriptor, 0, size)
-            return memory
+            if (growth := size - (spare.size if spare else 0)) <= 0:
+                return memory
+            if growth > self._free_memory() - self._promised:
+                self._spare.clear()  # after a restart, other ranks' files come
+            if growth > (free := max(self._free_memory() - self._promised, 0)):
+                raise CheckpointError(
+                    f"a copy needs {format_size(growth)} of memory, but {format_size(free)} is free"
+                )
+            self._promised += growth
+        try:
+            os.posix_fallocate(memory.descriptor, 0, size)  # slow, so not under the lock
+        finally:
+            with self._lock:
+                self._promised -= growth
+        return memory
 
     def evict(self, eviction: Eviction) -> None:
         with self._lock:

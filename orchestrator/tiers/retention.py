@@ -9,7 +9,7 @@ from typing import Any
 from orchestrator.errors import CheckpointError, DamageError
 from orchestrator.formats.ours.checkpoint import Checkpoint
 from orchestrator.formats.ours.history import History, Record
-from orchestrator.formats.ours.run import Attempt, Run
+from orchestrator.formats.ours.run import Run, SaveAttempt
 from orchestrator.util.units import parse_count
 
 _BEST = re.compile(r"(.+?)\s*:\s*(min|max)(?:\s*:\s*([0-9]{1,9}))?", re.IGNORECASE)
@@ -94,9 +94,9 @@ class Retention:
     def deletable(
         self,
         history: History,
-        is_spared: Callable[[Attempt], bool] = lambda attempt: False,
+        is_spared: Callable[[SaveAttempt], bool] = lambda attempt: False,
         corrupt: Collection[Record] = (),
-    ) -> Iterator[Attempt]:
+    ) -> Iterator[SaveAttempt]:
         """The commits that no rule keeps, and for which no call of `on_commit` is owed.
 
         `corrupt` are commits that the caller has found damaged.
@@ -105,7 +105,7 @@ class Retention:
             if not (is_spared(attempt) or history.run.hook_marker(attempt.name).is_file()):
                 yield attempt
 
-    def _expired(self, history: History, corrupt: Collection[Record]) -> list[Attempt]:
+    def _expired(self, history: History, corrupt: Collection[Record]) -> list[SaveAttempt]:
         if not (self and (head := history.head)):
             return []
         # The others are from before a job that never restored, or of a newer format.
@@ -142,12 +142,12 @@ class Retention:
         return firsts.values()
 
 
-def incomplete(attempts: Sequence[Attempt], before: Attempt) -> Iterator[Attempt]:
+def incomplete(attempts: Sequence[SaveAttempt], before: SaveAttempt) -> Iterator[SaveAttempt]:
     """Attempts without a commit. One save is in flight at a time, so earlier ones have ended."""
     return (a for a in attempts if a < before and not a.is_committed() and _is_ours(a))
 
 
-def prunable(run: Run, retention: Retention) -> tuple[list[Attempt], list[Attempt]]:
+def prunable(run: Run, retention: Retention) -> tuple[list[SaveAttempt], list[SaveAttempt]]:
     """What anyone may delete beside a live job: expired commits, and incomplete checkpoints.
 
     No job vouches for the newest and the best here, so they are read before others are given up.
@@ -187,7 +187,7 @@ def _corrupt(line: Sequence[Record], best: Best | None) -> list[Record]:
                 raise CheckpointError(f"no commit is whole, so all of them stay: {error}") from None
 
 
-def _is_ours(attempt: Attempt) -> bool:
+def _is_ours(attempt: SaveAttempt) -> bool:
     try:
         return attempt.is_ours()
     except FileNotFoundError:

@@ -71,7 +71,7 @@ def commit(
 
 
 def check_file(folder: Location, name: str, digest: FileDigest, in_full: bool = True) -> None:
-    """Raise DamageError for another file. Unless `in_full`, a shard's table stands for its data."""
+    """Raise DamageError unless a file fits its digest. `in_full` also reads a shard's data."""
     if writer_of(name) is not None:
         reader = ShardReader(folder / name, digest)
         if in_full:

@@ -1,6 +1,7 @@
 """Which endings are followed by another attempt."""
 
-from orchestrator.actors.outcomes import Ending, Restarts
+from orchestrator.actors.outcomes import Ending
+from orchestrator.actors.restarts import Restarts
 
 STOPPED = Ending(None, 0, has_stopped=True)
 

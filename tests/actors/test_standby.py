@@ -6,9 +6,12 @@ import sys
 import textwrap
 
 import pytest
+import torch
 from helpers import eventually
 
+from orchestrator import CheckpointError
 from orchestrator.actors import standby
+from orchestrator.actors.process_group import StandbyGuard
 
 pytestmark = pytest.mark.slow
 
@@ -23,8 +26,7 @@ FILES = {
         import os, sys, time
         import settings
         import torch.distributed as dist
-        from starter import start
-        start("gloo")
+        import starter
         import grouped
         attempt, rank = os.environ["TORCHELASTIC_RESTART_COUNT"], dist.get_rank()
         facts = settings.FLAVOUR, os.environ["FLAVOUR"], settings.ARGUMENTS, settings.RANK
@@ -45,7 +47,7 @@ FILES = {
         import torch.distributed as dist
         SIZE = dist.get_world_size() if dist.is_initialized() else 1
     """,
-    "lib/starter.py": "from torch.distributed import init_process_group as start",
+    "lib/starter.py": "from torch.distributed import init_process_group as start; start('gloo')",
 }
 
 
@@ -67,6 +69,7 @@ def test_a_script_and_its_own_modules(tmp_path):
         assert driver.wait(90) == 0, log.read_text()
     finally:
         driver.terminate()
+    assert "standbys cannot import starter: it makes a process group" in log.read_text()
     for attempt, is_warm in enumerate([False, True, True]):
         for rank in (0, 1):
             report = (tmp_path / f"report-{attempt}-{rank}").read_text()
@@ -97,3 +100,12 @@ assert read and not [n for n in read if n.endswith(("RANK", "WORLD_SIZE")) or "M
 def test_the_trusted_packages_read_no_rank_variable_on_import():
     assert all(name in RECORD_READS for name in standby.READ_ONLY_IN_CALLS)
     subprocess.run([sys.executable, "-c", RECORD_READS], check=True)
+
+
+def test_the_guard_stops_cuda_from_starting_and_only_during_an_import(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "_queued_calls", [])
+    guard = StandbyGuard()
+    ((on_start, _),) = torch.cuda._queued_calls  # torch makes these calls as CUDA starts
+    with pytest.raises(CheckpointError, match="uses the GPU"), guard.refusing():
+        on_start()
+    on_start()

@@ -112,6 +112,18 @@ def test_handlers_cannot_save_shards_of_different_steps(on_ranks, run):
     assert steps_of(run) == [2]
 
 
+@pytest.mark.timeout(0)  # pytest's own time-out is a signal handler
+def test_a_loop_that_skips_a_step_that_raised_goes_on_saving(run):
+    model = filled(1)
+    optimizer = torch.optim.SGD(model.parameters())
+    with Checkpointer(run, model, optimizer, save_every=1) as checkpoints:
+        with pytest.raises(ZeroDivisionError):
+            optimizer.step(lambda: 1 / 0)
+        checkpoints.maybe_save(1)
+        checkpoints.save(2)
+    assert steps_of(run) == [1, 2]
+
+
 def test_a_step_that_has_raised_can_be_saved_in_the_except_block(run):
     model = filled(1)
     optimizer = torch.optim.SGD(model.parameters())

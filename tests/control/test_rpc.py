@@ -5,6 +5,7 @@ import pickle
 import socket
 import struct
 import sys
+import time
 
 import pytest
 from helpers import eventually
@@ -110,3 +111,13 @@ def test_other_ports_are_refused(monkeypatch, text):
     monkeypatch.setenv("ORCHESTRATOR_PORTS", text)
     with pytest.raises(CheckpointError, match="must be a port, or a range"):
         allowed_ports()
+
+
+def test_the_programs_default_time_out_does_not_apply(server):
+    socket.setdefaulttimeout(0.01)
+    try:
+        clients = Client(server.socket_pair()), Client(connect(server.endpoint))
+    finally:
+        socket.setdefaulttimeout(None)
+    time.sleep(0.1)
+    assert [client.call("a").result(10) for client in clients] == ["A", "A"]

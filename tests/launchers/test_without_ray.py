@@ -10,7 +10,17 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import NODES, exported, fill, filled, on_a_store, restored_value, steps_of, value_of
+from helpers import (
+    NODES,
+    eventually,
+    exported,
+    fill,
+    filled,
+    on_a_store,
+    restored_value,
+    steps_of,
+    value_of,
+)
 
 import orchestrator
 from orchestrator import Checkpointer, CheckpointError
@@ -73,7 +83,7 @@ def test_the_ports_can_be_named(run, monkeypatch):
         port = taken.getsockname()[1]
         monkeypatch.setenv("ORCHESTRATOR_PORTS", str(port))
         for error in on_a_store(2, train):
-            assert "no port is free on 127.0.0.1. Name more of them" in str(error)
+            assert f"every port of ORCHESTRATOR_PORTS={port} is in use on 127.0.0.1" in str(error)
     for _ in range(2):  # a closed Checkpointer has given its port back
         assert port in on_a_store(2, train)[0]
 
@@ -132,3 +142,20 @@ def test_ranks_with_no_process_group_are_told_to_make_one(run):
     with patch.dict(os.environ, WORLD_SIZE="2"):
         with pytest.raises(CheckpointError, match="one of 2 ranks.*init_process_group"):
             Checkpointer(run, filled(1))
+
+
+def test_a_death_is_logged_before_any_call_raises(run, caplog):
+    def train(rank):
+        with Checkpointer(run, filled(0)) as checkpoints:
+            if rank == 1:
+                checkpoints._session.link.client.close()  # as the kernel does for a killed process
+            eventually(lambda: "rank 1 (on here) died" in caplog.text, 20)
+
+    assert on_a_store(2, train) == [None, None]
+    assert caplog.text.count("died") == 1
+
+
+def test_mistyped_ports_are_refused_on_every_rank(run, monkeypatch):
+    monkeypatch.setenv("ORCHESTRATOR_PORTS", "abc")
+    for error in on_a_store(2, lambda rank: Checkpointer(run, filled(0))):
+        assert "must be a port, or a range" in str(error)

@@ -18,7 +18,7 @@ from helpers import (
 from safetensors.torch import load
 
 from orchestrator import Checkpointer, CheckpointError
-from orchestrator.formats.ours.run import Attempt
+from orchestrator.formats.ours.run import SaveAttempt
 from orchestrator.save.buffer import SnapshotBuffer
 
 
@@ -83,7 +83,7 @@ def test_an_export_that_fails_stops_neither_the_commit_nor_pruning(run, tmp_path
 def test_pruning_that_fails_does_not_stop_the_export(run, tmp_path):
     with Checkpointer(run, filled(2), keep_last=1) as checkpoints:
         checkpoints.save(1).wait()
-        with patch.object(Attempt, "delete", side_effect=PermissionError("not yours")):
+        with patch.object(SaveAttempt, "delete", side_effect=PermissionError("not yours")):
             with pytest.raises(CheckpointError, match="(?s)'prune'.*not yours.*is committed"):
                 checkpoints.save(2, export=tmp_path / "out").wait()
     assert steps_of(run) == [1, 2] and value_of(exported(tmp_path / "out").values()) == 2

@@ -10,7 +10,7 @@ from functools import cached_property
 
 from orchestrator.errors import CheckpointError
 from orchestrator.formats.ours.manifest import UNRECORDED, Lineage, Manifest, Metric
-from orchestrator.formats.ours.run import Attempt, Run
+from orchestrator.formats.ours.run import Run, SaveAttempt
 from orchestrator.storage.pooled import Pooled
 from orchestrator.util.threads import prefetch_map
 
@@ -19,7 +19,7 @@ from orchestrator.util.threads import prefetch_map
 class Record:
     """The facts needed to choose among commits. A record is far smaller than a manifest."""
 
-    attempt: Attempt
+    attempt: SaveAttempt
     lineage: Lineage | None  # None if neither the manifest nor the mark tells
     is_damaged: bool = field(default=False, compare=False)  # as far as is known without the shards
     is_finite: bool = field(default=True, compare=False)
@@ -52,7 +52,7 @@ class History:
         """The commits in `known` are not read again."""
         self.run = run
         self._read = {path: [record] for path, record in (known or {}).items()}
-        self.attempts: list[Attempt] = []
+        self.attempts: list[SaveAttempt] = []
         # Those that were listed may have made way for a new one.
         while not self and (listed := run.attempts()) != self.attempts:
             self.attempts = listed
@@ -100,18 +100,18 @@ class History:
         own = record.lineage
         return bool(own and self.head and own.run == self.head.run and not self.is_current(record))
 
-    def _records_of(self, attempt: Attempt) -> list[Record]:
+    def _records_of(self, attempt: SaveAttempt) -> list[Record]:
         if attempt.path not in self._read:
             self._read[attempt.path] = records_of(attempt)
         return self._read[attempt.path]
 
 
-def records_of(attempt: Attempt) -> list[Record]:
+def records_of(attempt: SaveAttempt) -> list[Record]:
     """Return an attempt's commits, newest first. There are several if nodes' disks disagree."""
     if not isinstance(pool := attempt.run, Pooled):
         return [record] if (record := _read(attempt)) else []
 
-    def look(copy: Attempt) -> tuple[Record | None, str | None]:
+    def look(copy: SaveAttempt) -> tuple[Record | None, str | None]:
         record = _read(copy)
         lineage = record.lineage if record else copy.marked_lineage()
         return record, lineage.id or None if lineage else None
@@ -130,7 +130,7 @@ def records_of(attempt: Attempt) -> list[Record]:
     return sorted(versions, key=lambda each: each.created, reverse=True)
 
 
-def _read(attempt: Attempt) -> Record | None:
+def _read(attempt: SaveAttempt) -> Record | None:
     with suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):
         try:
             manifest = Manifest.read(attempt.folder)

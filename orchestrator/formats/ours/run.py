@@ -37,7 +37,7 @@ PRUNED_TOO_FAST = (
 
 
 @dataclass(frozen=True, order=True)
-class Attempt:
+class SaveAttempt:
     """One try at a save. Later ones sort last, whatever their step or their files' times."""
 
     generation: int
@@ -47,7 +47,7 @@ class Attempt:
     within: str = field(default="", compare=False)  # a folder of the run
 
     @classmethod
-    def named(cls, name: str, run: Location, within: str = "") -> "Attempt | None":
+    def named(cls, name: str, run: Location, within: str = "") -> "SaveAttempt | None":
         match = _ATTEMPT.fullmatch(name)
         attempt = cls(int(match[2]), int(match[3]), int(match[1]), run, within) if match else None
         return attempt if attempt and attempt.name == name else None
@@ -173,26 +173,26 @@ class Job:
 class Run:
     folder: Location
     # By name, since each save lists the run, which may hold thousands.
-    _parsed: dict[str, Attempt | None] = field(default_factory=dict, init=False, compare=False)
+    _parsed: dict[str, SaveAttempt | None] = field(default_factory=dict, init=False, compare=False)
 
     def exists(self) -> bool:
         return (self.folder / CONTROL).is_folder() or bool(self.attempts())
 
-    def attempts(self) -> list[Attempt]:
+    def attempts(self) -> list[SaveAttempt]:
         names = self.folder.names()
         known = self._parsed
-        found = [known.get(name) or Attempt.named(name, self.folder) for name in names]
+        found = [known.get(name) or SaveAttempt.named(name, self.folder) for name in names]
         known.clear()
         known.update(zip(names, found, strict=True))
         for within in filter(_TRAINERS.fullmatch, names):
             inside = (self.folder / within).names()
-            found += [Attempt.named(name, self.folder, within) for name in inside]
+            found += [SaveAttempt.named(name, self.folder, within) for name in inside]
         return sorted(filter(None, found), key=attrgetter("generation", "sequence", "step"))
 
-    def commits(self) -> list[Attempt]:
+    def commits(self) -> list[SaveAttempt]:
         listed, attempts = None, self.attempts()
         while attempts != listed:  # those that were listed may have made way for a new one
-            answers = prefetch_map(Attempt.is_committed, attempts, self.folder.readers(1))
+            answers = prefetch_map(SaveAttempt.is_committed, attempts, self.folder.readers(1))
             if commits := [*compress(attempts, [*answers])]:
                 return commits
             listed, attempts = attempts, self.attempts()

@@ -73,13 +73,17 @@ test-no-ray: setup
 test-slow: setup .venv-s3/.ready
 	$(BIN)/python -m pytest -m 'slow and not release and ($(ONLY))'
 
-# Apart, because the matrix needs an embedded Ray, and chaos a cluster of its own.
-test-release: setup .venv-s3/.ready .venv-xla/.ready
+# The matrix runs apart, because it needs an embedded Ray, and chaos a cluster of its own. The oldest
+# libraries lack some models and loading rules, and the old PEFT, as the oracle, loses biases or ties.
+test-release: setup .venv-s3/.ready .venv-xla/.ready .venv-oldest/.ready
 	SIMULATIONS=2000 FUZZ_ROUNDS=2000 $(BIN)/python -m pytest -m '' tests/restore/test_resume_matrix.py \
 		tests/control/test_simulated.py tests/formats/test_malformed_input.py
 	$(BIN)/python -m pytest -m release --ignore tests/restore/test_resume_matrix.py
 	$(BIN)/python -m pytest -m release tests/storage/stores
 	.venv-xla/bin/python -m pytest -m release tests/engines/xla
+	.venv-oldest/bin/python -m pytest tests/test_lightning.py tests/export/test_adapters.py \
+		tests/export/test_architectures.py \
+		-k 'not (nomic or unet or vae or passes_over or biases or head-of-a-tie)'
 
 # It finds each release test and its fixtures, and runs none.
 collect-release: setup
@@ -94,14 +98,10 @@ test-xla: setup .venv-xla/.ready
 		tests/test_checkpointer.py tests/state tests/restore/test_restore.py \
 		tests/formats/test_our_format.py tests/save/test_fast_paths.py
 
-# The lower bounds of pyproject.toml, on Python 3.12. Left out are the models and loading rules that
-# those libraries lack, and cases in which the old PEFT, as the oracle, loses biases or ties.
+# The lower bounds of pyproject.toml, on Python 3.12.
 test-oldest: .venv-oldest/.ready
-	.venv-oldest/bin/python -m pytest -m '$(QUICK) and ($(ONLY))' \
-		tests/hf/test_trainer.py tests/hf/test_hub.py \
-		tests/test_lightning.py tests/engines/test_engines.py tests/actors/test_launch.py \
-		tests/export/test_adapters.py tests/export/test_architectures.py \
-		-k 'not (nomic or unet or vae or passes_over or biases or head-of-a-tie)'
+	.venv-oldest/bin/python -m pytest -m '$(QUICK) and ($(ONLY))' tests/hf/test_trainer.py \
+		tests/hf/test_hub.py tests/engines/test_engines.py tests/actors/test_launch.py
 
 test-gpu: setup
 	$(BIN)/python -m pytest tests/tensors/gpu

@@ -61,8 +61,8 @@ SOURCES = {
     "bin": ("pytorch_model.bin, sharded", None),
     "file.pt": ("one torch.save file", None),
     "universal": ("DeepSpeed universal", None),
-    "pipeline": ("DeepSpeed pipeline", None),
     "experts": ("DeepSpeed MoE", None),
+    "pipeline": ("DeepSpeed pipeline", None),  # DeepSpeed keeps its stages for any later engine
     "megatron": ("Megatron", None),
 }
 # A child's peak memory starts at its parent's, so a small process stands in between.

@@ -1,5 +1,6 @@
 import gc
 import os
+import re
 import sys
 from collections import Counter
 from itertools import chain
@@ -38,6 +39,23 @@ _LONG_FILES = (
     "tests/run/test_stopping.py",
     "tests/test_lightning.py",
 )
+# `make test-release` runs these, which keeps CI short. CI has a shorter relative of each.
+_LONG_VARIANTS = re.compile(
+    r"""test_benchmarks.*goodput
+    | test_crash_sweep.*\[(save.on.two.ranks|export.one.over|export.many.over.one)
+    | test_deepspeed_parallelism.*\[4-
+    | test_five_ranks
+    | test_jobs.*example_of_a_killed_job
+    | test_launchers.*(launcher_to_launcher|example_of_experts)
+    | test_nodes.*(test_node_local_disks|the_free_(one|slice)|slice_that_comes|could_grow)
+    | test_package.*from_git\[True
+    | test_peft.*what_peft_saves.*fsdp1
+    | test_recovery.*(tpu_slice|no_restart\[True|frees_the_memory\[2)
+    | test_stores.*(first_page|lasting_failure.*gs)
+    | test_xla.*(other_environment|tpu_example)
+    """,
+    re.VERBOSE,
+)
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
@@ -48,6 +66,8 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker("ray")
         if is_whole_suite and _is_left_to_the_slow_suite(item):
             item.add_marker("slow")
+        if _LONG_VARIANTS.search(item.nodeid):
+            item.add_marker("release")
     # The pool's Ray lasts, and long tests that bring a cluster would mistake it for theirs.
     items.sort(key=lambda item: "on_ranks" in item.fixturenames and _is_long(item))
 

@@ -128,3 +128,16 @@ def form_a_group_beside_a_gpu():
 
 def test_a_gpu_that_torch_cannot_use_is_refused(on_ranks):
     on_ranks(2, form_a_group_beside_a_gpu)
+
+
+def test_a_second_group_is_explained_and_the_advice_works(tmp_path):
+    def train():
+        dist.destroy_process_group()
+        dist.init_process_group("gloo")
+        with orchestrator.Checkpointer(tmp_path / "run", torch.nn.ReLU()) as checkpoints:
+            checkpoints.save(1)
+        dist.init_process_group("gloo")
+
+    with pytest.raises(ValueError, match="call torch.distributed.destroy_process_group"):
+        orchestrator.launch(train, ranks=2)
+    assert len(orchestrator.list_checkpoints(tmp_path / "run")) == 1

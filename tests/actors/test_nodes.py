@@ -194,7 +194,6 @@ def open_as_shared(run):
     Checkpointer(run, filled(0), timeout=4)
 
 
-@pytest.mark.release
 def test_node_local_disks(nodes, tmp_path):
     run, old = nodes.local / "run", [nodes.add(), nodes.add()]
     with pytest.raises(CheckpointError, match="rank 1.*shared_storage=False"):

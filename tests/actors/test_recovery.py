@@ -73,7 +73,7 @@ def test_a_job_shrinks_and_grows_with_its_nodes_and_standbys_take_over(nodes, tm
     assert not list(tmp_path.glob("run/step-*"))
 
 
-@pytest.mark.parametrize("polls", [pytest.param(True, marks=pytest.mark.release), False])
+@pytest.mark.parametrize("polls", [True, False])
 def test_a_drain_or_a_ranks_sigterm_uses_up_no_restart(nodes, tmp_path, polls):
     first, _ = nodes.add(), nodes.add()
     job = Watched(tmp_path, ranks=2, max_restarts=1, polls=polls)
@@ -117,7 +117,6 @@ def test_node_local_disks_with_copies_lose_nothing_with_a_node(nodes, tmp_path):
     job.finish()
 
 
-@pytest.mark.release
 def test_a_tpu_slice_is_replaced_whole(nodes, tmp_path):
     def add_slice(name):
         return [nodes.add_tpu_host(name, worker) for worker in (0, 1)]
@@ -134,7 +133,7 @@ def test_a_tpu_slice_is_replaced_whole(nodes, tmp_path):
 
 @pytest.mark.parametrize(
     "number",
-    [signal.SIGTERM, pytest.param(signal.SIGINT, marks=pytest.mark.release), signal.SIGKILL],
+    [signal.SIGTERM, signal.SIGINT, signal.SIGKILL],
 )
 def test_a_stop_of_the_driver_is_final_and_frees_the_memory(nodes, tmp_path, number):
     nodes.add()

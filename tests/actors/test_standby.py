@@ -84,7 +84,7 @@ def test_a_module_that_names_a_changed_variable_is_found(tmp_path, monkeypatch):
 
 
 RECORD_READS = """
-import os
+import os, re
 read = set()
 class Recording(type(os.environ)):
     def __getitem__(self, name):
@@ -93,7 +93,8 @@ class Recording(type(os.environ)):
 os.environ.__class__ = Recording
 import accelerate, deepspeed, orchestrator.checkpointer, torch._dynamo, torch.distributed.fsdp
 from transformers import LlamaForCausalLM, Trainer
-assert read and not [n for n in read if n.endswith(("RANK", "WORLD_SIZE")) or "MASTER_" in n], read
+of_a_rank = re.compile("((LOCAL|GROUP|ROLE)_)?(RANK|WORLD_SIZE)|MASTER_.*")
+assert read and not (found := [*filter(of_a_rank.fullmatch, read)]), found
 """
 
 

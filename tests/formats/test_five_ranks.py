@@ -8,7 +8,7 @@ from training import Setup
 
 from orchestrator import launch
 
-pytestmark = pytest.mark.release
+pytestmark = pytest.mark.slow
 
 ENGINES = [("zero", "zero2"), ("zero", "zero3"), ("dcp", "fsdp2"), ("dcp-hf", "fsdp2")]
 

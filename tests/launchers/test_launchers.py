@@ -66,7 +66,6 @@ def bare_ranks(*command):
 
 
 @pytest.mark.ray
-@pytest.mark.release
 def test_one_run_goes_from_launcher_to_launcher(run, tmp_path):
     job = (run, "--steps")
     output = succeed(*torchrun(), LOOP, *job, 7)
@@ -149,7 +148,6 @@ def test_the_lightning_example(run):
     assert [(entry["step"], entry["ranks"]) for entry in listed(run)] == [(15, 2), (16, 2)]
 
 
-@pytest.mark.release
 def test_the_example_of_experts_resumes_on_another_shape(tmp_path):
     def losses(ranks, run, stages, steps):
         job = (ROOT / "examples/moe.py", tmp_path / run, "--stages", stages, "--steps", steps)

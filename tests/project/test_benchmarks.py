@@ -12,14 +12,15 @@ pytestmark = pytest.mark.slow
 LAST_FIGURES = {
     "consolidating": "Peak memory, 10 GiB",
     "coordinating": "tensors.json",
-    "gpu": "GPU stall with overlap",
+    "gpu cpu": "GPU stall with overlap",
     "planning": "First plan, DDP",
-    "recovering": "Goodput, Ray Train and DCP",
+    "recovering restarts": "Tensor bytes read from storage",
+    "recovering goodput": "Goodput, Ray Train and DCP",
     "saving": "Training time lost per save",
     "scaling": "Extra memory at saves",
     "uploading": "S3 restore, 30 ms away",
 }
-WITHOUT_RAY = ("gpu", "planning", "uploading")
+WITHOUT_RAY = ("gpu cpu", "planning", "uploading")
 
 
 def run_tiny(name, *arguments):
@@ -35,7 +36,7 @@ def run_tiny(name, *arguments):
     [pytest.param(n, marks=() if n in WITHOUT_RAY else pytest.mark.ray) for n in LAST_FIGURES],
 )
 def test_a_benchmark_runs(name, tmp_path):
-    assert LAST_FIGURES[name] in run_tiny(name, *(["cpu"] if name == "gpu" else []))
+    assert LAST_FIGURES[name] in run_tiny(*name.split())
     if name == "uploading":
         run_tiny("plot", tmp_path / "ratios.png")
         assert (tmp_path / "ratios.png").read_bytes().startswith(b"\x89PNG")
@@ -43,4 +44,5 @@ def test_a_benchmark_runs(name, tmp_path):
 
 def test_no_benchmark_is_left_out():
     scripts = ROOT.glob("benchmarks/*.py")
-    assert {each.stem for each in scripts if "Report(" in each.read_text()} == {*LAST_FIGURES}
+    tested = {name.split()[0] for name in LAST_FIGURES}
+    assert {each.stem for each in scripts if "Report(" in each.read_text()} == tested

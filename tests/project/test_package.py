@@ -117,7 +117,7 @@ def test_with_no_extras(installed, run, tmp_path):
         assert f'pip install ".[{extra}]"' in call(*arguments, cwd=tmp_path).stderr.splitlines()[-1]
 
 
-@pytest.mark.parametrize("resumes", [False, pytest.param(True, marks=pytest.mark.release)])
+@pytest.mark.parametrize("resumes", [False, True])
 def test_the_main_job_as_the_readme_submits_it_and_then_from_a_wheel_and_from_git(
     head, installed, distilgpt2, tmp_path, resumes
 ):

@@ -117,4 +117,9 @@ def forget_deepspeeds_groups():
 
 def undo_zero_init():
     """`zero.Init` replaces `linear` for good, with one that knows no tensor subclass."""
-    torch.nn.functional.linear = torch._C._nn.linear
+    from torchao.quantization import Int8Tensor
+
+    replaced, torch.nn.functional.linear = torch.nn.functional.linear, torch._C._nn.linear
+    # torchao has registered its own for whichever was there when it was imported.
+    handlers = Int8Tensor._TORCH_FN_TABLE[Int8Tensor]
+    handlers.setdefault(torch.nn.functional.linear, handlers.get(replaced))

@@ -245,7 +245,6 @@ def cross(setup, source, run):
         return restored, losses, training.full_state(), training.steps(done + 3, done + 4)
 
 
-@pytest.mark.release
 def test_a_run_crosses_to_the_other_environment_and_back(on_xla, tmp_path):
     _, _, saved, later = on_xla(cross, Setup("spmd", 1), None, tmp_path / "spmd")
     script = [ROOT / ".venv/bin/python", ROOT / "tests/engines/xla/other_environment.py", tmp_path]

@@ -226,7 +226,6 @@ def test_one_of_many_claims_wins_and_fences_the_older_job(run):
     assert steps_of(run) == [1, 2]
 
 
-@pytest.mark.release
 def test_a_commit_past_the_first_page_of_a_listing_is_found(store, run):
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda n: store.client.pipe_file(f"{run}/log-{n}", b""), range(1100)))

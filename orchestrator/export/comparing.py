@@ -8,7 +8,7 @@ import numpy as np
 
 from orchestrator.export.completion import ask
 from orchestrator.export.layout import ExportOptions, lay_out
-from orchestrator.formats.source import Model
+from orchestrator.formats.source import Model, plain_model
 from orchestrator.tensors.pieces import Readable, chunk_boxes, read_numbers
 from orchestrator.tensors.regions import Shape
 
@@ -47,11 +47,12 @@ def compare(first: Model, second: Model) -> Differences:
 
 def _as_exported(model: Model) -> Mapping[str, Readable]:
     export = lay_out(ask(model, ExportOptions()).apply(model), ExportOptions())
-    return {
+    tensors = {
         posixpath.join(posixpath.dirname(file.name), name): tensor
         for file in export.weights
         for name, tensor in file.tensors.items()
     }
+    return plain_model(tensors).tensors  # a reader of the export would drop a leading `module.`
 
 
 def _largest_difference(first: Readable, second: Readable) -> float | None:

@@ -259,6 +259,15 @@ def with_child(value):
     return torch.nn.ModuleDict({"module": filled(value)})
 
 
+def test_a_model_with_a_submodule_named_module_equals_its_export(run, tmp_path):
+    with Checkpointer(run, with_child(1)) as checkpoints:
+        checkpoints.save(1, export=tmp_path / "out").wait()
+        assert command("diff", run, tmp_path / "out").exit_code == 0
+    with Checkpointer(tmp_path / "other", with_child(2)) as checkpoints:
+        checkpoints.save(1)
+    assert "values, by up to 1" in command("diff", tmp_path / "other", tmp_path / "out").stdout
+
+
 def test_a_submodule_named_module_is_not_taken_for_a_wrapper(run, tmp_path):
     with Checkpointer(run, torch.nn.ModuleDict({"ema": with_child(1)})) as checkpoints:
         checkpoints.save(1)

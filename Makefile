@@ -8,11 +8,12 @@ CHAOS_STRIKES ?= 100
 # ONLY=ray or ONLY='not ray' takes one half of a suite. The halves can run side by side.
 ONLY ?= ray or not ray
 QUICK := not slow and not release
+CONTROL_TESTS := tests/control tests/launchers tests/tiers
 # Tests start hundreds of processes. Under PYTHONDONTWRITEBYTECODE, each would compile these anew.
 COMPILE := -m compileall -q orchestrator actors cli tests/support
 
-.PHONY: setup demo test test-ray test-no-ray test-slow test-release test-s3 test-xla test-oldest \
-	collect-release test-gpu chaos lint bench
+.PHONY: setup demo test test-ray test-control test-rest test-slow test-release test-s3 test-xla \
+	test-oldest collect-release test-gpu chaos lint bench
 
 setup: .venv/.ready
 
@@ -61,14 +62,17 @@ demo: setup
 	@$(BIN)/orchestrator list "$(DEMO)"
 
 test: setup
-	@echo "Running the tests with and without Ray side by side. Each half prints once it is done."
-	@$(MAKE) --no-print-directory --jobs=2 --output-sync --keep-going test-ray test-no-ray
+	@echo "Running the tests in three parts, two at a time. Each part prints once it is done."
+	@$(MAKE) --no-print-directory --jobs=2 --output-sync --keep-going test-ray test-rest test-control
 
 test-ray: setup
 	$(BIN)/python -m pytest -m '$(QUICK) and ray'
 
-test-no-ray: setup
-	$(BIN)/python -m pytest -m '$(QUICK) and not ray'
+test-control: setup
+	$(BIN)/python -m pytest -m '$(QUICK) and not ray' $(CONTROL_TESTS)
+
+test-rest: setup
+	$(BIN)/python -m pytest -m '$(QUICK) and not ray' $(addprefix --ignore=,$(CONTROL_TESTS))
 
 test-slow: setup .venv-s3/.ready
 	$(BIN)/python -m pytest -m 'slow and not release and ($(ONLY))'

@@ -3,7 +3,6 @@
 import pytest
 import torch
 from helpers import assert_refused, assert_same, command, consolidate, exported
-from pool import undo_zero_init
 from safetensors.torch import load_file
 from splits import Split, check_export, check_outputs, check_resumes, cross_entropy, resume, tokens
 from torch import nn
@@ -63,7 +62,6 @@ KINDS = ["4-bit", "8-bit", "torchao"]
 def test_qlora_resumes_at_another_size_and_exports_its_adapter(on_ranks, tmp_path, bases, kind):
     from peft import PeftModel
 
-    on_ranks(2, undo_zero_init)
     loss = check_resumes(on_ranks, tmp_path, (2, QLora, bases, kind), (1, QLora, bases, kind))
     whole = PeftModel.from_pretrained(quantized(bases / "1", kind), tmp_path / "export")
     check_outputs(whole.train(), loss)

@@ -4,6 +4,8 @@ import gc
 import os
 import re
 import sys
+from contextlib import suppress
+from importlib import import_module
 
 import ray
 import torch
@@ -67,9 +69,17 @@ def _run_as_one_of(size, resizes, coordinator, call):
         link = Link.to(ray.get(coordinator.register.remote((Node.here(),) * size)))
         _contexts[size] = RankContext(own.rank, own.nodes[:size], link, mount_nodes)
     function, arguments, keywords = cloudpickle.loads(call)
+    _undo_zero_init()
     _freeze_libraries()
     with _contexts.get(size, own).activate():
         return function(*arguments, **keywords)
+
+
+def _undo_zero_init():
+    """`zero.Init` replaces `linear` for good, with one that knows no tensor subclass."""
+    torch.nn.functional.linear = torch._C._nn.linear
+    with suppress(ImportError):  # it registers its handlers for the `linear` that it finds
+        import_module("torchao.quantization")
 
 
 def _freeze_libraries():
@@ -113,13 +123,3 @@ def forget_deepspeeds_groups():
             if name in ("mpu", "mesh_device") or re.fullmatch(r"_[A-Z_]+", name):
                 groups[name] = {} if isinstance(value, dict) else None
         deepspeed.module_inject.layers.set_autotp_mode(training=False)
-
-
-def undo_zero_init():
-    """`zero.Init` replaces `linear` for good, with one that knows no tensor subclass."""
-    from torchao.quantization import Int8Tensor
-
-    replaced, torch.nn.functional.linear = torch.nn.functional.linear, torch._C._nn.linear
-    # torchao has registered its own for whichever was there when it was imported.
-    handlers = Int8Tensor._TORCH_FN_TABLE[Int8Tensor]
-    handlers.setdefault(torch.nn.functional.linear, handlers.get(replaced))

@@ -272,7 +272,8 @@ class Saver:
             self._in_flight = Handle(future, self._calls)
 
         future, results = runner.start(self._session, plan.steps, track)
-        future.outcome.add_done_callback(self._log_failure)
+        if self._session.rank.index == 0:
+            future.outcome.add_done_callback(_log_failure)
         self._policy.schedule.measure("save", time.monotonic() - called_at, future.outcome)
         if snapshot := results.get(plan.snapshot):
             snapshot.lease_until(future.outcome)
@@ -286,14 +287,15 @@ class Saver:
         plan = plans.snapshot_plan(call, self._session.rank, source, self._writer, request)
         future, results = runner.start(self._session, plan.steps, partial(snapshots.track, request))
         snapshots.taken = results.get(plan.snapshot)
-        if not snapshots.has_failed:  # or else each step could log the same
-            future.outcome.add_done_callback(self._log_failure)
+        if self._session.rank.index == 0 and not snapshots.has_failed:  # not at every step
+            future.outcome.add_done_callback(_log_failure)
         return future, results.get(plan.agreed)
-
-    def _log_failure(self, outcome: Future[Outcome]) -> None:
-        """Log a background failure now, since the call that raises it may come much later."""
-        if (error := outcome.exception()) and self._session.rank.index == 0:
-            log.error("\n".join(map(printable, describe(error).splitlines())))
 
     def _format_destination(self, request: ExportRequest) -> str:
         return self._session.rank.disks.format_path(request.staging.destination)
+
+
+def _log_failure(outcome: Future[Outcome]) -> None:
+    """Log a background failure now, since the call that raises it may come much later."""
+    if error := outcome.exception():
+        log.error("\n".join(map(printable, describe(error).splitlines())))

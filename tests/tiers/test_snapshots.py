@@ -1,9 +1,11 @@
 """`snapshot`, and a restore from the agents' memory. Recoveries on Ray are in actors/."""
 
+import gc
 import math
 import shutil
 import threading
 import warnings
+import weakref
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -12,7 +14,7 @@ from unittest.mock import patch
 import pytest
 import torch
 from agents import HOME, JobWithAgents, flip_byte_in
-from helpers import Box, fill, filled, on_write, save_steps, steps_of, value_of
+from helpers import Box, eventually, fill, filled, on_write, save_steps, steps_of, value_of
 
 from orchestrator import Checkpointer, CheckpointError, CheckpointWarning
 from orchestrator.storage.local import LocalPath
@@ -357,3 +359,18 @@ def test_frozen_weights_travel_to_the_peer_only_once(job, run):
         read.__module__, read.__qualname__ = MemoryTier.__module__, "MemoryTier.read"
         job.attempt("a", train)
     assert totals[0] > 4 * 600 * 600 and totals[-1] - totals[0] < 100_000
+
+
+def test_a_closed_checkpointer_frees_the_model_without_the_cycle_collector(job, run):
+    def train(rank):
+        with Checkpointer(run, model := filled(1)) as checkpoints:
+            checkpoints.snapshot(1)
+            return weakref.ref(model), checkpoints.save(2)  # a handle must not hold it either
+
+    gc.disable()
+    try:
+        ((model, handle),) = job.attempt("a", train)
+        eventually(lambda: model() is None, 10)
+    finally:
+        gc.enable()
+    assert handle.done()

@@ -1,5 +1,7 @@
 """The node agents as Ray actors. Ray only starts them and tells where they listen."""
 
+import logging
+import time
 from collections.abc import Collection, Iterable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
@@ -11,23 +13,30 @@ from ray.exceptions import RayError
 
 from orchestrator.actors.cluster import DriverContext, driver_context
 from orchestrator.actors.dashboard import hidden_task
-from orchestrator.actors.nodes import Node, live_nodes
+from orchestrator.actors.head_watch import HeadWatch
+from orchestrator.actors.nodes import Node, head_server, live_nodes, raylets
+from orchestrator.control.liveness import HostPort
 from orchestrator.control.rpc import Endpoint
-from orchestrator.errors import describe
+from orchestrator.errors import describe, format_list, printable
 from orchestrator.storage import Location
 from orchestrator.tiers.agent import Agent, AgentHandle, Agents, peers, ping
-from orchestrator.tiers.remote import mount_agents
+from orchestrator.tiers.remote import mount_agents, on_disk
+from orchestrator.util import memory
 
 _OUT_OF_MEMORY = 0.05  # Ray kills workers once less than this share of a node's memory is free
 _DISK_SECONDS = 600
+_STRANGER_SECONDS = 120  # for a node without ranks to start its agent
+_LOOK_SECONDS = 2.0
+
+log = logging.getLogger("orchestrator")
 
 _actors: dict[str, Any] = {}  # by name. An actor ends with the last handle in its maker.
+_left_out: set[Node] = set()  # nodes without ranks that have failed, and are not waited for again
 
 
 def free_memory() -> int:
-    """The free memory of this node, or of its container. Ray has no public way to ask."""
-    total = ray._common.utils.get_system_memory()
-    return int(ray._private.utils.estimate_available_memory() - _OUT_OF_MEMORY * total)
+    total, free = memory.total_and_free()
+    return int(free - _OUT_OF_MEMORY * total)
 
 
 class NodeAgent:
@@ -36,6 +45,7 @@ class NodeAgent:
         self._job = job
         self._agent = Agent(free_memory)
         self._endpoint: Endpoint | None = None
+        self._head_watch: HeadWatch | None = None
 
     def __repr__(self) -> str:
         return f"{self._job} agent"
@@ -44,6 +54,12 @@ class NodeAgent:
     def endpoint(self) -> Endpoint:
         self._endpoint = self._endpoint or self._agent.rpc.listen(Node.here().address)
         return self._endpoint
+
+    @hidden_task
+    def introduce(self, head: Collection[HostPort], agents: Mapping[str, Endpoint]) -> None:
+        """Learn where the job's agents listen, which Ray cannot tell once its head is lost."""
+        self._head_watch = self._head_watch or HeadWatch(Node.here().name, head)
+        self._head_watch.agents = agents
 
 
 # One that is killed comes back empty, and the next snapshot fills it.
@@ -86,13 +102,23 @@ class RayAgent(AgentHandle):
 
 
 def mount_nodes(folders: Mapping[str, str], elsewhere: str | None) -> list[Location]:
-    """Nodes without ranks count too, since an earlier attempt may have run there.
+    """Nodes without ranks count too if they have the folder, since a job may have run there.
 
     The ranks start these agents themselves, because they may have no driver of ours.
     """
-    prefix = f"disks-{ray.get_runtime_context().get_job_id()}"
-    agents = (RayAgent(n.name, n, _name(prefix, n), True) for n in sorted(live_nodes()))
-    return mount_agents(agents, _DISK_SECONDS, folders, elsewhere)
+    prefix, here = f"disks-{ray.get_runtime_context().get_job_id()}", Node.here()
+    nodes = raylets().keys()
+    own = {node for node in nodes if node.name in folders or node == here}
+    agents = {node: RayAgent(node.name, node, _name(prefix, node), True) for node in nodes}
+    if elsewhere and (others := nodes - own - _left_out):
+        asked = {node.name: agents[node] for node in others & live_nodes(suspects=others)}
+        answers = Agents(asked, _STRANGER_SECONDS, False).ask_all(on_disk, elsewhere, "is_folder")
+        own |= {node for node in others if answers.get(node.name)}
+        if silent := {node for node in others if node.name not in answers}:
+            _left_out.update(silent)
+            names = format_list([node.name for node in silent])
+            log.warning("could not look for %s on %s", printable(elsewhere), names)
+    return mount_agents(map(agents.__getitem__, sorted(own)), _DISK_SECONDS, folders, elsewhere)
 
 
 class AgentPool:
@@ -104,6 +130,10 @@ class AgentPool:
         self._job, self._prefix, self._driver = job, prefix, driver
         self._handles: dict[Node, RayAgent] = {}
         self._starting: dict[Node, Future[None]] = {}
+        self._head = [head_server(), raylets()[self.home]]
+        self._asked: dict[Node, Any] = {}  # each agent's answer to where it listens
+        self._endpoints: dict[str, Endpoint] = {}
+        self._look_at = 0.0
 
     @property
     def nodes(self) -> set[Node]:
@@ -119,8 +149,25 @@ class AgentPool:
         for node in needed - self.nodes:
             self._handles[node] = handle = RayAgent(node.name, node, _name(self._prefix, node))
             handle.start(self._job, self._driver)
-            self._starting[node] = handle.submit(ping)
+            self._starting[node], self._look_at = handle.submit(ping), 0
         return self.on(needed) if all(self._starting[node].done() for node in needed) else None
+
+    def tend(self) -> None:
+        """Keep the agents told of one another, without waiting. One that restarts has moved."""
+        actors = {node: _actors[handle.name] for node, handle in self._handles.items()}
+        found = {n.name: self._endpoints[n.name] for n in actors if n.name in self._endpoints}
+        asked = [*self._asked.values()]
+        answered = ray.wait(asked, num_returns=len(asked), timeout=0)[0] if asked else ()
+        for node in [node for node, answer in self._asked.items() if answer in answered]:
+            with suppress(RayError):
+                found[node.name] = ray.get(self._asked.pop(node))
+        if found != self._endpoints:
+            self._endpoints = found
+            for actor in actors.values():
+                actor.introduce.remote(self._head, found)
+        if time.monotonic() > self._look_at:
+            self._look_at = time.monotonic() + _LOOK_SECONDS
+            self._asked |= {n: actors[n].endpoint.remote() for n in actors.keys() - self._asked}
 
     def retire_all_but(self, rank_nodes: Collection[Node]) -> None:
         self.retire(self.nodes - self._needed(rank_nodes))
@@ -128,6 +175,7 @@ class AgentPool:
     def retire(self, nodes: Iterable[Node]) -> None:
         for node in nodes:
             self._handles.pop(node).stop()
+            self._asked.pop(node, None)
 
     def _needed(self, rank_nodes: Collection[Node]) -> set[Node]:
         copies = peers([node.name for node in rank_nodes], self.home.name).values()

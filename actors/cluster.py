@@ -4,11 +4,15 @@ import logging
 import os
 import socket
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import ray
 from ray.exceptions import AuthenticationError
 
+from orchestrator.control.liveness import NODE_TIMEOUT, node_timeout
 from orchestrator.control.rpc import PORTS, allowed_ports
 from orchestrator.errors import CheckpointError
 
@@ -41,29 +45,58 @@ _embedded = _Embedded()
 
 
 def connect(address: str | None = None, is_observer: bool = False) -> None:
+    address = address or os.environ.get("RAY_ADDRESS")
+    if ray.util.client.ray.is_connected() or (address or "").startswith("ray://"):
+        raise CheckpointError(
+            "Ray Client (ray://) is not supported, because the driver must run on a node of the "
+            "cluster. Run this through `ray job submit`, or on a node with RAY_ADDRESS=HOST:6379."
+        )
     if ray.is_initialized():
         return
-    address = address or os.environ.get("RAY_ADDRESS") or "local"
+    address = address or _cluster_of_this_node() or "local"
     if address.startswith(("http://", "https://")):
         raise CheckpointError(
             f"{address} is a dashboard's address. Give the cluster's own (HOST:6379), or run "
             "this command through `ray job submit`."
         )
-    if address == "local":
-        os.environ.setdefault("RAY_worker_niceness", "0")  # or any busy process starves the ranks
-        os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     rays_log = logging.getLogger("ray")
     level = rays_log.level  # `init` sets it for good
     try:
         _check_listening(address)
-        ray.init(address, logging_level=logging.WARNING, log_to_driver=not is_observer)
+        with _embedding() if address == "local" else nullcontext():
+            ray.init(address, logging_level=logging.WARNING, log_to_driver=not is_observer)
     except (OSError, ValueError, AuthenticationError) as error:
         reason = " ".join(str(error).split())
         raise CheckpointError(f"cannot join the Ray cluster at {address}: {reason}") from None
     finally:
         rays_log.setLevel(level)
-    if address == "local":
+
+
+def _cluster_of_this_node() -> str | None:
+    """Return the address that `ray start` has noted, if that node still runs.
+
+    Ray's own "auto" would also take another job's embedded Ray, which ends with that job.
+    """
+    noted = ray._private.utils.read_ray_address()  # Ray has no public way to ask
+    return str(noted) if noted in ray._private.services.find_gcs_addresses() else None
+
+
+@contextmanager
+def _embedding() -> Iterator[None]:
+    """Start Ray on loopback alone. Its one switch for that is a variable, read on import."""
+    os.environ.setdefault("RAY_worker_niceness", "0")  # or any busy process starves the ranks
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    constants: Any = ray._private.ray_constants
+    switch, was_on = constants.ENABLE_RAY_CLUSTERS_ENV_VAR, constants.ENABLE_RAY_CLUSTER
+    if is_ours := switch not in os.environ:
+        os.environ[switch], constants.ENABLE_RAY_CLUSTER = "0", False
+    try:
+        yield
         _embedded.node = ray.get_runtime_context().get_node_id()
+    finally:
+        if is_ours:
+            del os.environ[switch]
+            constants.ENABLE_RAY_CLUSTER = was_on
 
 
 def _check_listening(address: str) -> None:
@@ -84,9 +117,10 @@ def driver_context() -> DriverContext:
 
     Embedded ranks act as child processes, and see what the driver has changed since Ray began.
     """
-    allowed_ports()  # to refuse a mistyped range before any actor starts
+    allowed_ports(), node_timeout()  # to refuse mistyped ones before any actor starts
     if not is_embedded():
-        return DriverContext({PORTS: os.environ[PORTS]} if PORTS in os.environ else {}, None, [])
+        ours = {name: os.environ[name] for name in (PORTS, NODE_TIMEOUT) if name in os.environ}
+        return DriverContext(ours, None, [])
     environment = {
         name: value
         for name, value in os.environ.items()

@@ -11,9 +11,12 @@ import ray
 from orchestrator.actors.cluster import DriverContext
 from orchestrator.actors.dashboard import StepTasks, hidden_task
 from orchestrator.actors.metrics import Metrics
-from orchestrator.actors.nodes import Node, draining_among
+from orchestrator.actors.nodes import Node, draining_among, head_server
+from orchestrator.actors.partitions import Partition
 from orchestrator.control.call import Call
 from orchestrator.control.coordinator import CoordinatorServer, Schedulers
+from orchestrator.control.link import abort
+from orchestrator.control.liveness import node_timeout, wait_for_loss
 from orchestrator.control.messages import HEARTBEAT_SECONDS, Join
 from orchestrator.control.rpc import Endpoint
 from orchestrator.control.scheduler import Watch
@@ -46,6 +49,10 @@ class Events(NamedTuple):
     has_agents: bool
     has_snapshot: bool  # of this attempt
     recovered: Recovery | None  # just now
+    partition: Partition | None
+    alive_at: float  # the last sign of life of all ranks, by the wall clock
+    progressed_at: float  # when a call last moved on, by the same clock
+    stop_timeout: float  # for how long a job that is to stop may go without progress
 
 
 class Coordinator:
@@ -61,6 +68,7 @@ class Coordinator:
         self._has_driver = False  # of ours. Other programs' output is their own.
         self._draining = spawn(set[Node])
         self._is_draining = False
+        self._partition: Partition | None = None
         self._has_answer = asyncio.Event()  # for this attempt's ranks, to their request for agents
         self._history = JobHistory()
         self._metrics = Metrics()
@@ -79,6 +87,8 @@ class Coordinator:
     @hidden_task
     async def begin(self, attempt: JobAttempt, recovery: Recovery | None) -> Endpoint:
         await self._close_server()
+        if not self._has_driver:
+            spawn(_end_with_the_head, is_endless=True)
         self._has_driver = True
         self._history.begin(recovery)
         return self._begin(attempt)
@@ -90,6 +100,7 @@ class Coordinator:
         sessions.stop.can_grow = can_grow
         if should_stop:
             sessions.stop.is_requested, sessions.stop.can_restart = True, False
+        silence = max(sessions.silence(), node_timeout() if self._partition else 0)
         return Events(
             sessions.deadlock(),
             sessions.stop.is_polled,
@@ -98,6 +109,10 @@ class Coordinator:
             self._agents is not None,
             self._history.has_snapshot,
             self._history.take_recovered(),
+            self._partition,
+            time.time() - silence,
+            time.time() - self._history.idle_seconds(),
+            self._history.stop_timeout(sessions.by_session),
         )
 
     @hidden_task
@@ -140,6 +155,11 @@ class Coordinator:
             await self._has_answer.wait()
         return self._agents if self._is_current(attempt) else None
 
+    @hidden_task
+    async def note_partition(self, attempt: int, partition: Partition) -> None:
+        if self._is_current(attempt):
+            self._partition = self._partition or partition
+
     # For observers:
 
     @hidden_task
@@ -170,6 +190,7 @@ class Coordinator:
         self._endpoint: Endpoint = server.listen(Node.here().address)
         self._attempt, self._server = attempt, server
         self._agents, self._wants_agents, self._is_draining = None, False, False
+        self._partition = None
         if not self._ticker:
             self._tick()
         return self._endpoint
@@ -186,7 +207,7 @@ class Coordinator:
         return self._sessions is not None and attempt == self._attempt.number
 
     def _watch(self, join: Join) -> Watch:
-        health = self._history.open(join.session, printable(join.run))
+        health = self._history.open(join.session, printable(join.run), join.timeout)
 
         def watch(call: Call, passed: str | None) -> None:
             health.watch(call, passed)
@@ -209,6 +230,12 @@ class Coordinator:
     def _publish(self) -> None:
         live = self._history.live(self._sessions.by_session if self._sessions else ())
         self._metrics.publish(live, self._history, self._attempt.restarts)
+
+
+def _end_with_the_head() -> None:
+    """The ranks then end too, as they must before the agents commit what the ranks have left."""
+    wait_for_loss([head_server()], node_timeout())
+    abort("Ray's head is lost")
 
 
 def _announce(mains: list[Committed], seconds: float) -> None:

@@ -14,23 +14,31 @@ from orchestrator.errors import CheckpointError
 # For actors' methods whose calls would bury the DAG's steps.
 hidden_task: Callable[[Any], Any] = ray.method(enable_task_events=False)
 
+# Ray keeps counters and metrics for each name of a task for ever, about 150 KiB for a save.
+_MOST_LABELS = 100
+
 
 class StepTasks:
     """Lives in the coordinator actor, whose method `dag_step` is the task."""
 
     def __init__(self) -> None:
         self._keys = count()
+        self._labels: set[str] = set()
         self._running: dict[tuple[Call, str], asyncio.Future[str | None]] = {}
         self._outcomes: dict[int, asyncio.Future[str | None]] = {}
         self._shown: set[asyncio.Task[None]] = set()
 
     def follow(self, call: Call) -> None:
-        if not call.dag.label:
+        if not (label := call.dag.label):
             return
+        if len(self._labels) < _MOST_LABELS:
+            self._labels.add(label)
+        if label not in self._labels:
+            label = label.partition("-")[0]  # without the step's number
         running = [step.name for step in call.running()]
         for name in call.steps:
             if name in running and (call, name) not in self._running:
-                self._running[call, name] = self._show(f"{call.dag.label}/{name}")
+                self._running[call, name] = self._show(f"{label}/{name}")
             elif name not in running and (call, name) in self._running:
                 failure = None if name in call.decisions else call.failure
                 self._running.pop((call, name)).set_result(failure.message if failure else None)

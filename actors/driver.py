@@ -9,8 +9,9 @@ from orchestrator.actors.agents import AgentPool
 from orchestrator.actors.cluster import say
 from orchestrator.actors.coordinator import Events, JobAttempt
 from orchestrator.actors.group import RankGroup
-from orchestrator.actors.nodes import Node, NodeLost, draining_among, live_nodes
+from orchestrator.actors.nodes import Node, NodeLost, draining_among, raylets
 from orchestrator.actors.outcomes import Ending
+from orchestrator.actors.partitions import UsableNodes
 from orchestrator.actors.placement import Placement, ResourceRequest
 from orchestrator.actors.rank import Contacts, RankActor
 from orchestrator.actors.reservation import Reservation
@@ -19,9 +20,10 @@ from orchestrator.actors.standby_pool import StandbyPool
 from orchestrator.actors.supervision import Supervision
 from orchestrator.actors.tpu import SliceReservation
 from orchestrator.actors.variables import variables_of_ranks
-from orchestrator.errors import describe
+from orchestrator.errors import CheckpointError, describe
 from orchestrator.monitoring.goodput import Recovery
 from orchestrator.run.sigterm import Sigterm
+from orchestrator.util.threads import spawn
 
 # After a SIGTERM, how long a job that takes snapshots gets to show that it calls `should_stop`.
 _STOP_SECONDS = 1.0
@@ -41,9 +43,11 @@ class Driver:
         self._prefix = f"{name}-{self._id[:4]}"  # of its actors' names
         self._driver = cluster.driver_context()
         self._restarts = Restarts(max_restarts)
-        is_tpu = request.accelerator == "tpu"
+        self._nodes = UsableNodes()
         self._reservation = (
-            SliceReservation(request) if is_tpu else Reservation(request, max_restarts > 0)
+            SliceReservation(request, self._nodes)
+            if request.accelerator == "tpu"
+            else Reservation(request, max_restarts > 0, self._nodes)
         )
         self._coordinator = Supervision(name, self._prefix, self._driver)
         self._agents = AgentPool(name, self._prefix, self._driver)
@@ -54,6 +58,7 @@ class Driver:
         self._last_ranks: RankGroup | None = None
         self._recovery: Recovery | None = None
         self._has_finished = False
+        self._stopped_at: float | None = None
 
     def run(self, packed: bytes) -> list[Any]:
         """Return one value for each rank, or raise the failure that caused the others."""
@@ -89,6 +94,7 @@ class Driver:
         finally:
             self._agents.retire(self._agents.nodes)
             self._reservation.release()
+            self._nodes.close()
             self._coordinator.close(failure)
 
     def __enter__(self) -> Self:
@@ -115,6 +121,7 @@ class Driver:
         port, timeout = self._reserved_port.pop(nodes[0], None), self._request.start_timeout
         attempts = restarts.attempt, restarts.most_attempts
         own = variables_of_ranks(placement, self._id, *attempts, port)
+        reachable = spawn(self._nodes.reachable)
         warm = self._standbys.take_over(nodes, own)
         actors = [warm.get(rank) or self._new_rank(placement, rank) for rank in range(len(nodes))]
         self._ranks = ranks = RankGroup(placement, actors, timeout)
@@ -131,9 +138,10 @@ class Driver:
             restarts.attempt,
             tuple(node.name for node in nodes),
             pool.home.name,
-            pool.on(live_nodes(suspects=pool.nodes)) if pool.is_in_use else None,
+            pool.on(reachable.result()) if pool.is_in_use else None,
+            {node: raylet for node, raylet in raylets().items() if node in nodes},
         )
-        ranks.join(self._forms_group, contacts)
+        ranks.join(self._forms_group, contacts, self._check_coordinator)
         if self._has_standbys:
             attempts = restarts.attempt + 1, restarts.most_attempts
             next_time = variables_of_ranks(placement, self._id, *attempts, ranks.ports[1])
@@ -150,12 +158,30 @@ class Driver:
     def _tend(self, sigterm: Sigterm) -> bool:
         """Look after the coordinator and the standbys while the ranks run. False ends them."""
         assert self._ranks
-        if events := self._coordinator.check(sigterm.is_received, self._reservation.can_grow()):
+        if events := self._check_coordinator(sigterm.is_received, self._reservation.can_grow()):
             sigterm.is_polled |= events.is_polled
             self._heed(events, self._ranks.placement)
         self._standbys.tend()
+        self._agents.tend()
+        if sigterm.is_received:
+            self._stopped_at = self._stopped_at or time.time()
+            if self._coordinator.is_stop_overdue(self._stopped_at):
+                say("the ranks make no progress towards the stop, so they are ended")
+                return False
         # The emergency save covers such a job, and needs the time before a SIGKILL follows.
         return not (self._agents.is_in_use and sigterm.is_ignored_for(_STOP_SECONDS))
+
+    def _check_coordinator(
+        self, should_stop: bool = False, can_grow: bool = False
+    ) -> Events | None:
+        """Raise if the attempt must end."""
+        events = self._coordinator.check(should_stop, can_grow)
+        if events and events.deadlock:
+            raise CheckpointError(events.deadlock)
+        if events and events.partition:
+            self._nodes.note(events.partition)
+            raise CheckpointError(events.partition.describe())
+        return events
 
     def _heed(self, events: Events, placement: Placement) -> None:
         agents = self._agents
@@ -169,7 +195,8 @@ class Driver:
             say(events.recovered.summary())
 
     def _recover(self, cause: str, ending: Ending) -> None:
-        self._recovery = Recovery(cause, began_at=ending.at)
+        self._recovery = Recovery(cause, began_at=self._coordinator.failed_at(ending.at))
+        self._recovery.end_phase("notice", ago=time.time() - ending.at)
         self._end_ranks()
         self._coordinator.end(describe(ending.error) if ending.error else None, self._recovery)
         self._end_phase("stop")

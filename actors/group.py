@@ -53,9 +53,9 @@ class RankGroup:
             for actor, own, node in zip(self._actors, variables, self.placement.nodes, strict=True)
         )
 
-    def join(self, forms_group: bool, contacts: Contacts) -> None:
+    def join(self, forms_group: bool, contacts: Contacts, meanwhile: Callable[[], object]) -> None:
         arguments = self.ports[0], "GPU" in self.placement.resources, forms_group, contacts
-        self._on_all(actor.join.remote(*arguments) for actor in self._actors)
+        self._on_all((actor.join.remote(*arguments) for actor in self._actors), meanwhile)
 
     def run(self, packed: bytes, goes_on: Callable[[], bool], can_restart: bool) -> Ending:
         """`goes_on` is asked a few times a second, for as long as no rank has failed."""
@@ -76,9 +76,11 @@ class RankGroup:
         for actor in self._actors:
             ray.kill(actor)
 
-    def _on_all(self, calls: Iterable[Any]) -> list[Any]:
-        nodes = self.placement.nodes
-        return get_while_starting(list(calls), self._world.name, nodes, self._start_timeout)
+    def _on_all(
+        self, calls: Iterable[Any], meanwhile: Callable[[], object] = lambda: None
+    ) -> list[Any]:
+        nodes, timeout = {*self.placement.nodes}, self._start_timeout
+        return get_while_starting(list(calls), self._world.name, nodes, timeout, meanwhile)
 
 
 def _outcome_of(call: Any) -> Outcome:

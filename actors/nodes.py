@@ -1,6 +1,5 @@
 """The cluster's nodes, which of them a job can count on, and waits that notice a lost one."""
 
-import socket
 import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -10,12 +9,9 @@ import ray
 from ray.exceptions import GetTimeoutError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from orchestrator.control.liveness import HostPort, unreachable
 from orchestrator.errors import CheckpointError, format_list
-from orchestrator.util.threads import prefetch_map
 from orchestrator.util.waiting import wait_with_notices
-
-_CONNECT_SECONDS = 1.0
-_PROBES_AT_ONCE = 32
 
 _LOOK_SECONDS = 1.0
 
@@ -43,20 +39,22 @@ class Node(NamedTuple):
         return NodeAffinitySchedulingStrategy(self.id, soft=False)
 
 
-def live_nodes(suspects: Collection[Node] = ()) -> set[Node]:
-    """Ray takes up to a minute to give a node up, so the suspects' raylets are tried at once."""
-    alive = {Node.of(node): node["NodeManagerPort"] for node in ray.nodes() if node["Alive"]}
-    tried = [node for node in alive if node in suspects]
+def raylets() -> dict[Node, HostPort]:
+    """Return where each node listens that Ray takes for alive."""
+    alive = (node for node in ray.nodes() if node["Alive"])
+    return {Node.of(node): (node["NodeManagerAddress"], node["NodeManagerPort"]) for node in alive}
 
-    def is_listening(node: Node) -> bool:
-        try:
-            socket.create_connection((node.address, alive[node]), _CONNECT_SECONDS).close()
-        except OSError:
-            return False
-        return True
 
-    answers = prefetch_map(is_listening, tried, min(len(tried), _PROBES_AT_ONCE))
-    return alive.keys() - {node for node, answer in zip(tried, answers, strict=True) if not answer}
+def head_server() -> HostPort:
+    host, _, port = ray.get_runtime_context().gcs_address.rpartition(":")
+    return host.strip("[]"), int(port)
+
+
+def live_nodes(suspects: Collection[Node] | None = None) -> set[Node]:
+    """Ray takes a minute to give a node up, so the suspects are probed. By default, all are."""
+    alive = raylets()
+    failed = unreachable([alive[n] for n in alive if suspects is None or n in suspects])
+    return {node for node, raylet in alive.items() if raylet not in failed}
 
 
 def draining_among(nodes: Collection[Node]) -> set[Node]:
@@ -64,25 +62,25 @@ def draining_among(nodes: Collection[Node]) -> set[Node]:
     return {node for node in nodes if node.id in draining}
 
 
-def usable_nodes(suspects: Collection[Node] = ()) -> set[Node]:
-    live = live_nodes(suspects)
-    return live - draining_among(live)
-
-
 class NodeLost(CheckpointError):
     """Before any of the job's own code has run."""
 
 
 def get_while_starting(
-    calls: list[Any], who: Callable[[list[int]], str], nodes: Collection[Node], timeout: float
+    calls: list[Any],
+    who: Callable[[list[int]], str],
+    nodes: Collection[Node],
+    timeout: float,
+    meanwhile: Callable[[], object] = lambda: None,
 ) -> list[Any]:
     """Like `ray.get`, which would wait for ever for an actor on a node that is lost meanwhile.
 
-    `who` names those behind some of the calls, by their indices.
+    `who` names those behind some of the calls, by their indices. `meanwhile` is called each
+    second, and may raise.
     """
 
-    def check_nodes(suspects: Collection[Node]) -> None:
-        if lost := set(nodes) - live_nodes(suspects):
+    def check_nodes() -> None:
+        if lost := set(nodes) - live_nodes(suspects=nodes):
             raise NodeLost(f"{format_list([n.name for n in lost])} was lost as the ranks started")
 
     def is_done(seconds: float) -> bool:
@@ -91,7 +89,8 @@ def get_while_starting(
             with suppress(GetTimeoutError):
                 ray.get(calls, timeout=_LOOK_SECONDS)  # unlike `wait`, it ends at a failure
                 return True
-            check_nodes(suspects=())
+            check_nodes()
+            meanwhile()
         return False
 
     def late() -> str:
@@ -102,7 +101,7 @@ def get_while_starting(
         if wait_with_notices(is_done, lambda: f"{late()} to start", timeout):
             return list(ray.get(calls))
     except RayError as error:
-        check_nodes(suspects=nodes)
+        check_nodes()
         cause = getattr(error, "cause", None)
         reason = cause if isinstance(cause, CheckpointError) else error  # ours need no traceback
         raise CheckpointError(f"the ranks could not start: {reason}") from None

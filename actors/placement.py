@@ -1,7 +1,7 @@
 """Where ranks are placed, and the wait for capacity, which says what the cluster lacks."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from orchestrator.actors import cluster
 from orchestrator.actors.cluster import say
 from orchestrator.actors.nodes import Node
-from orchestrator.errors import CheckpointError
+from orchestrator.errors import CheckpointError, format_list
 
 _WAIT_SECONDS = 1  # at a time, since Ray lets no signal through meanwhile
 _REPORT_SECONDS = 10
@@ -139,12 +139,14 @@ def wait_for_capacity(
             say(f"waiting for capacity: {shortage()}")
 
 
-def current_shortage(ranks: int, resources: dict[str, float]) -> str:
-    return (
+def current_shortage(ranks: int, resources: dict[str, float], avoided: Collection[Node]) -> str:
+    lacking = (
         _shortage(ranks, resources, ray.cluster_resources(), "the cluster has")
         or _shortage(ranks, resources, ray.available_resources(), "free are")
         or f"too few nodes can hold a whole rank ({resources})"
     )
+    names = format_list([node.name for node in avoided])
+    return f"{lacking}, with {names} out of reach" if avoided else lacking
 
 
 def max_resources() -> dict[str, float]:

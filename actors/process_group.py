@@ -4,13 +4,16 @@ import os
 import socket
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from importlib import import_module
 
+import psutil
 import torch
 import torch.distributed as dist
 
+from orchestrator.control.liveness import is_loopback
+from orchestrator.control.rpc import allow_connections_of
 from orchestrator.errors import CheckpointError
 
 _GPU_DEVICES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA, AMD, and either under WSL
@@ -18,7 +21,14 @@ _GPU_DEVICES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA, AMD, and ei
 
 def host_store(port: int) -> dist.TCPStore:
     """With port 0, it takes a free one."""
-    return dist.TCPStore(os.environ["MASTER_ADDR"], port, is_master=True, wait_for_workers=False)
+    host, listener = os.environ["MASTER_ADDR"], None
+    allow_connections_of(int(os.environ["WORLD_SIZE"]))
+    if is_loopback(host):  # torch itself would listen on every interface
+        server = socket.create_server((host, port))
+        port, listener = server.getsockname()[1], server.detach()
+    return dist.TCPStore(
+        host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener
+    )
 
 
 def reserve_port() -> socket.socket:
@@ -27,6 +37,23 @@ def reserve_port() -> socket.socket:
     reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)  # a forked child may linger
     reserved.bind(("", 0))
     return reserved
+
+
+def select_interface(address: str) -> None:
+    """Have the group use the interface with Ray's address for this node, where its own would fail.
+
+    gloo goes by the host's name, which Debian resolves to 127.0.1.1. And a job that runs on
+    loopback should open no port to the network.
+    """
+    interfaces = {a.address: name for name, own in psutil.net_if_addrs().items() for a in own}
+    with suppress(OSError):
+        by_name = socket.gethostbyname(socket.gethostname())
+        if by_name in interfaces and not (is_loopback(by_name) or is_loopback(address)):
+            return
+    if address in interfaces:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interfaces[address])
+        if is_loopback(address):
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", interfaces[address])
 
 
 def select_device(on_gpu: bool) -> str:

@@ -4,14 +4,20 @@ import importlib
 import io
 import os
 import runpy
+import socket
 import sys
 from collections.abc import Callable, Sequence
+from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
 from ray import cloudpickle
 
 from orchestrator.errors import CheckpointError, describe
+
+
+class MissingProgram(CheckpointError):
+    """A node lacks the script or the module, so restarting would not help."""
 
 
 class Program:
@@ -29,10 +35,20 @@ class Program:
         sys.argv = [self._target, *self._arguments]
         if self._is_module:
             sys.path.insert(0, os.getcwd())
+            self._check_is_here(find_spec(self._target.partition(".")[0]) is not None)
             runpy.run_module(self._target, run_name="__main__", alter_sys=True)
         else:
             sys.path.insert(0, os.path.dirname(os.path.realpath(self._target)))
+            self._check_is_here(os.path.isfile(self._target))
             runpy.run_path(self._target, run_name="__main__")
+
+    def _check_is_here(self, is_found: bool) -> None:
+        if not is_found:
+            what = f"module {self._target}" if self._is_module else f"script {self._on_driver}"
+            raise MissingProgram(
+                f"the node {socket.gethostname()} does not have the {what}. Put it on storage "
+                "that every node mounts, or send it with `ray job submit --working-dir`."
+            )
 
 
 class _Pickler(cloudpickle.CloudPickler):

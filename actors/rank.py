@@ -2,7 +2,9 @@
 
 import os
 import sys
-from collections.abc import Iterable
+import time
+from collections.abc import Iterable, Mapping
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,16 +17,21 @@ from orchestrator.actors.agents import free_memory, mount_nodes
 from orchestrator.actors.cluster import DriverContext
 from orchestrator.actors.dashboard import hidden_task
 from orchestrator.actors.imports import ImportLog
+from orchestrator.actors.nodes import Node
 from orchestrator.actors.outcomes import RankFailed, RemoteError, Returned
+from orchestrator.actors.partitions import wait_for_partition
 from orchestrator.actors.variables import Variables
 from orchestrator.context import RankContext
-from orchestrator.control.link import Link
+from orchestrator.control.link import Link, abort
+from orchestrator.control.liveness import HostPort
 from orchestrator.control.rpc import Endpoint
 from orchestrator.run.policy import Restarting
 from orchestrator.tiers.agent import Agents, AgentService
 from orchestrator.util.shared_memory import Reference
+from orchestrator.util.threads import spawn
 
 _EXIT_SECONDS = 10
+_GRACE_SECONDS = 2.0  # without a coordinator. A driver that lives ends the rank sooner.
 
 
 class Process(NamedTuple):
@@ -53,10 +60,18 @@ class Contacts(NamedTuple):
     nodes: tuple[str, ...]  # of each rank
     home: str  # the driver's node
     agents: Agents | None  # those of earlier attempts
+    raylets: Mapping[Node, HostPort]  # of the ranks' nodes
 
     def context_of(self, rank: int) -> RankContext:
         agents = AgentService(self.attempt, self.home, self.agents, self._request, free_memory)
-        return RankContext(rank, self.nodes, Link.to(self.endpoint), mount_nodes, agents=agents)
+        link = Link.to(self.endpoint, rank)
+        return RankContext(rank, self.nodes, link, mount_nodes, agents=agents)
+
+    def report_partition(self) -> None:
+        """Wait until this node cannot reach another of the job, and tell the coordinator."""
+        here = Node.here()
+        if others := {node: raylet for node, raylet in self.raylets.items() if node != here}:
+            self.coordinator.note_partition.remote(self.attempt, wait_for_partition(here, others))
 
     def _request(self) -> Any:
         return self.coordinator.agents.remote(self.attempt).future()
@@ -101,11 +116,15 @@ class Rank:
         from orchestrator.actors import process_group
 
         self._set({"MASTER_PORT": str(port)})
+        self._context = contacts.context_of(self._rank)
+        spawn(partial(_end_with, self._context.link), is_endless=True)
+        if os.environ["LOCAL_RANK"] == "0":
+            spawn(contacts.report_partition, is_endless=True)
+        process_group.select_interface(Node.here().address)
         backend = process_group.select_device(on_gpu)
         if forms_group:
             process_group.form(backend)
         self._add_next_step = partial(process_group.add_next_step, is_formed=forms_group)
-        self._context = contacts.context_of(self._rank)
 
     def run(self, call: bytes) -> Returned:
         context, value = self._context, None
@@ -133,6 +152,14 @@ class Rank:
         os.environ.update(variables)
         if self._imports:
             self._imports.given |= variables
+
+
+def _end_with(link: Link) -> None:
+    """End a rank that has lost its job. Ray would let it hold its accelerator for minutes."""
+    endings: list[Future[Any]] = [link.cut_off, link.client.ended]
+    wait(endings, return_when=FIRST_COMPLETED)
+    time.sleep(_GRACE_SECONDS)
+    abort(link.cut_off.result() if link.cut_off.done() else f"{link.who} is gone")
 
 
 RankActor: Any = ray.remote(Rank)

@@ -7,14 +7,14 @@ may be placed again holds a group on each node, and gives up only those of the n
 import time
 from collections import Counter
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import ray
 from ray.util.placement_group import placement_group, remove_placement_group
 
 from orchestrator.actors import placement
-from orchestrator.actors.nodes import get_while_starting, usable_nodes
+from orchestrator.actors.nodes import Node, draining_among, get_while_starting
+from orchestrator.actors.partitions import UsableNodes
 from orchestrator.actors.placement import Bundle, Placement, ResourceRequest
 from orchestrator.errors import format_list
 
@@ -24,8 +24,8 @@ _SETTLE_SECONDS = 2.0  # nodes often come several at once, and each resize is a 
 
 
 class Reservation:
-    def __init__(self, request: ResourceRequest, can_restart: bool) -> None:
-        self._request = request
+    def __init__(self, request: ResourceRequest, can_restart: bool, nodes: UsableNodes) -> None:
+        self._request, self._nodes = request, nodes
         self._most = request.ranks or 1
         self._least = request.least or self._most
         self._holds_by_node = can_restart or self._least < self._most
@@ -39,7 +39,9 @@ class Reservation:
 
     def renew(self) -> Placement:
         """As many places as there are, among them all that it had and can still use."""
-        usable = usable_nodes(suspects={bundle.node for bundle in self._held})
+        avoided, usable = self._nodes.avoided, self._nodes.look()
+        if self._nodes.avoided != avoided:
+            self._withdraw_wishes()
         lost = {bundle.group for bundle in self._held if bundle.node not in usable}
         self._held = [bundle for bundle in self._held if bundle.group not in lost]
         self._give_back(lost)
@@ -61,6 +63,10 @@ class Reservation:
 
     def can_grow(self) -> bool:
         now = time.monotonic()
+        if self._wishes and self._nodes.has_one_returned():
+            self._nodes.look()
+            self._withdraw_wishes()
+            self._wish()
         if self._wishes and now > self._looked_at + _LOOK_SECONDS:
             if (granted := len(self._granted_wishes())) != self._granted:
                 self._granted, self._granted_at = granted, now
@@ -76,7 +82,11 @@ class Reservation:
     def _missing(self) -> int:
         return self._most - len(self._held)
 
-    def _ask_for(self, ranks: int, **options: Any) -> Any:
+    def _ask_for(self, ranks: int, node: Node | None = None) -> Any:
+        """A try on a node that has lost power would hold up all of Ray's placing for a minute."""
+        avoided = ",".join(each.id for each in self._nodes.avoided)
+        rule = node.id if node else avoided and f"!in({avoided})"
+        options: Any = {"bundle_label_selector": [{"ray.io/node-id": rule}] * ranks} if rule else {}
         group = placement_group([self._resources] * ranks, strategy="PACK", **options)
         self._groups.add(group)
         return group
@@ -91,9 +101,19 @@ class Reservation:
     def _wait_for_least(self) -> None:
         timeout = placement.choose_timeout(self._request, self._least, self._resources)
         group = self._ask_for(self._least)
-        shortage = partial(placement.current_shortage, self._least, self._resources)
-        placement.wait_for_capacity(group.wait, shortage, timeout)
-        self._hold(group)
+
+        def is_ready(seconds: float) -> bool:
+            return bool(group.wait(seconds) or self._nodes.has_one_returned())
+
+        def shortage() -> str:
+            return placement.current_shortage(self._least, self._resources, self._nodes.avoided)
+
+        placement.wait_for_capacity(is_ready, shortage, timeout)
+        if placement.bundles_in(group):
+            self._hold(group)
+        else:
+            self._give_back({group})
+            self._nodes.look()
 
     def _hold(self, group: Any) -> None:
         """It holds none of those resources if another job gets in between."""
@@ -102,27 +122,33 @@ class Reservation:
         if len(counts) <= 1 or not self._holds_by_node:
             self._held += bundles
             return
-        own = {
-            self._ask_for(ranks, bundle_label_selector=[{"ray.io/node-id": node.id}] * ranks)
-            for node, ranks in counts.items()
-        }
+        own = {self._ask_for(ranks, node) for node, ranks in counts.items()}
         self._give_back({group})
         if all(each.wait(_REGROUP_SECONDS) for each in own):
             self._held += [bundle for each in own for bundle in placement.bundles_in(each)]
         else:
             self._give_back(own)
 
-    def _take_single_places(self) -> None:
+    def _wish(self) -> None:
         new = [self._ask_for(1) for _ in range(self._missing - len(self._wishes))]
         self._wishes += new
         all(map(placement.is_granted, new))
+
+    def _withdraw_wishes(self) -> None:
+        """They name the nodes to avoid, which have changed."""
+        self._give_back({*self._wishes})
+        self._wishes, self._granted = [], 0
+
+    def _take_single_places(self) -> None:
+        self._wish()
         granted, self._granted = self._granted_wishes(), 0
         self._held += granted
         self._wishes = [wish for wish in self._wishes if wish not in {b.group for b in granted}]
 
     def _granted_wishes(self) -> list[Bundle]:
-        usable = usable_nodes() if self._wishes else set()
-        return [b for wish in self._wishes for b in placement.bundles_in(wish) if b.node in usable]
+        granted = [bundle for wish in self._wishes for bundle in placement.bundles_in(wish)]
+        leaving = draining_among([bundle.node for bundle in granted]) if granted else ()
+        return [bundle for bundle in granted if bundle.node not in leaving]
 
     def _find_gpus(self) -> None:
         """Tasks ask, since a standby that becomes a rank is not in the bundle that it uses."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from orchestrator.actors.cluster import say
 from orchestrator.actors.outcomes import Ending
 from orchestrator.actors.placement import NoCapacity
+from orchestrator.actors.program import MissingProgram
 from orchestrator.errors import describe
 
 # SIGTERMs in a row with no step between them. Then something is wrong, and they count.
@@ -38,7 +39,8 @@ class Restarts:
     def after(self, ending: Ending, step: int | None) -> str | None:
         """The cause of the next attempt, or None if the job ends."""
         error = ending.error
-        if self.is_stopped or isinstance(error, NoCapacity) or not (error or ending.has_stopped):
+        is_final = self.is_stopped or isinstance(error, NoCapacity | MissingProgram)
+        if is_final or not (error or ending.has_stopped):
             return None
         self._idle_stops = self._idle_stops + 1 if step == self._step else 0
         self._step = step

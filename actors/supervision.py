@@ -1,5 +1,6 @@
 """The coordinator from outside: as its driver runs it, and as `orchestrator status` asks it."""
 
+import time
 from contextlib import suppress
 from itertools import count
 from typing import Any
@@ -10,18 +11,20 @@ from ray.exceptions import GetTimeoutError, RayActorError, RayError
 from orchestrator.actors.cluster import DriverContext
 from orchestrator.actors.coordinator import COORDINATOR, CoordinatorActor, Events, JobAttempt
 from orchestrator.actors.nodes import Node, get_while_starting
+from orchestrator.control.messages import DEFAULT_TIMEOUT
 from orchestrator.control.rpc import Endpoint
 from orchestrator.errors import CheckpointError
 from orchestrator.monitoring.goodput import Recovery
 from orchestrator.tiers.agent import Agents
 
 _ANSWER_SECONDS = 5.0
-
+_LATE_SECONDS = 2.0  # the driver checks several times a second
 _TIMEOUT_SECONDS = 5
 
 
 class Supervision:
     def __init__(self, job: str, prefix: str, driver: DriverContext) -> None:
+        self.events: Events | None = None  # the last of this attempt
         self._job, self._prefix, self._driver = job, prefix, driver
         self._numbers = count()
         self._actor: Any = None
@@ -46,7 +49,7 @@ class Supervision:
         return endpoint
 
     def check(self, should_stop: bool, can_grow: bool) -> Events | None:
-        """Returns the previous check's answer without waiting. Raises if the attempt must end."""
+        """Returns the previous check's answer without waiting. Raises if it has died."""
         events: Events | None = None
         if self._checking:
             if not ray.wait([self._checking], timeout=0)[0]:
@@ -55,10 +58,19 @@ class Supervision:
                 events = ray.get(self._checking)
             except RayError as error:
                 raise CheckpointError("the coordinator died") from error
-        if events and events.deadlock:
-            raise CheckpointError(events.deadlock)
+        self.events = events or self.events
         self._checking = self.actor.check.remote(should_stop, can_grow)
         return events
+
+    def failed_at(self, noticed_at: float) -> float:
+        """Return the last sign of life before a failure. A crash is noticed as it happens."""
+        alive_at = self.events.alive_at if self.events else noticed_at
+        return alive_at if alive_at < noticed_at - _LATE_SECONDS else noticed_at
+
+    def is_stop_overdue(self, asked_at: float) -> bool:
+        if not (events := self.events):
+            return time.time() > asked_at + DEFAULT_TIMEOUT
+        return time.time() > max(asked_at, events.progressed_at) + events.stop_timeout
 
     def provide(self, attempt: int, agents: Agents) -> None:
         self.actor.provide.remote(attempt, agents)
@@ -70,6 +82,7 @@ class Supervision:
         return None
 
     def end(self, failure: str | None, recovery: Recovery) -> None:
+        self.events = None
         try:
             ray.get(self.actor.end.remote(failure, recovery), timeout=_ANSWER_SECONDS)
         except RayError:

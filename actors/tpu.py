@@ -12,7 +12,8 @@ from packaging.version import Version
 from ray.util.placement_group import placement_group, remove_placement_group
 
 from orchestrator.actors import placement
-from orchestrator.actors.nodes import Node, usable_nodes
+from orchestrator.actors.nodes import Node
+from orchestrator.actors.partitions import UsableNodes
 from orchestrator.actors.placement import Bundle, NoCapacity, Placement, ResourceRequest
 from orchestrator.errors import CheckpointError, format_names
 from orchestrator.util.threads import spawn
@@ -24,8 +25,8 @@ _TOPOLOGY = re.compile(r"(?:(v\w+)[:/ ])?([1-9][0-9]*(?:x[1-9][0-9]*){1,2})")
 class SliceReservation:
     """Held from one attempt to the next. A slice that has lost a host is replaced whole."""
 
-    def __init__(self, request: ResourceRequest) -> None:
-        self._request = request
+    def __init__(self, request: ResourceRequest, nodes: UsableNodes) -> None:
+        self._request, self._nodes = request, nodes
         self._kind: tuple[str, str] | None = None  # the cluster may not show it again
         self._slice: Any = None
         self._hosts: tuple[Node, ...] = ()
@@ -34,7 +35,7 @@ class SliceReservation:
         self._kind = self._kind or _choose_slice(self._request.topology)
         hosts, resources = _count_hosts(self._request, *self._kind)
         # Ray picks a slice by its first host. While we hold that, it picks another slice.
-        if self._hosts and self._hosts[0] not in usable_nodes(suspects=self._hosts):
+        if self._hosts and self._hosts[0] not in self._nodes.look():
             self.release()
         while not (bundles := self._bundles()):
             self._wait_for_a_slice(*self._kind, hosts, resources)
@@ -56,7 +57,7 @@ class SliceReservation:
         """If the slice is whole. Ray ties them to the hosts in order of worker id."""
         bundles = placement.bundles_in(self._slice.placement_group) if self._slice else []
         nodes = {bundle.node for bundle in bundles}
-        return bundles if nodes and nodes <= usable_nodes(suspects=nodes) else []
+        return bundles if nodes and nodes <= self._nodes.look() else []
 
     def _wait_for_a_slice(
         self, version: str, topology: str, hosts: int, resources: dict[str, float]
@@ -65,7 +66,7 @@ class SliceReservation:
         timeout = placement.choose_timeout(self._request, hosts, resources)
 
         def shortage() -> str:
-            lacking = placement.current_shortage(hosts, resources)
+            lacking = placement.current_shortage(hosts, resources, self._nodes.avoided)
             return f"a whole {version}:{topology} slice: {lacking}"
 
         demand: list[Any] = []

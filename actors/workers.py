@@ -43,6 +43,7 @@ def join_workers(rendezvous: Rendezvous, timeout: float) -> RankContext | None:
             name=f"workers-{processes}/{COORDINATOR}",
             namespace="orchestrator",  # the workers may belong to several Ray jobs
             get_if_exists=True,
+            scheduling_strategy=nodes[0].affinity(),  # no other node's loss may fail the job
         ).remote("Ray Train" if "ray.train" in sys.modules else "Ray actors", driver_context())
         (endpoint,) = get_while_starting(
             [coordinator.register.remote(nodes)],
@@ -51,7 +52,9 @@ def join_workers(rendezvous: Rendezvous, timeout: float) -> RankContext | None:
             timeout + _START_SECONDS,
         )
         names = tuple(node.name for node in nodes)
-        context = RankContext(rendezvous.rank, names, Link.to(endpoint), mount_nodes)
+        context = RankContext(
+            rendezvous.rank, names, Link.to(endpoint, rendezvous.rank), mount_nodes
+        )
         _joined[processes] = context, coordinator
     numbers = count(xxh3_64_intdigest(rendezvous.name.encode()))
     return replace(_joined[processes][0], session_numbers=numbers)

@@ -85,7 +85,7 @@ class Job:
         self._process = psutil.Process(
             ray.get(self._actor.__ray_call__.remote(lambda _: os.getpid()))
         )
-        links = [Link.to(endpoint) for _ in nodes]
+        links = [Link.to(endpoint, rank) for rank in range(len(nodes))]
         contexts = [RankContext(rank, self.world.nodes, link) for rank, link in enumerate(links)]
         self._threads = ThreadPoolExecutor(size)
         self.sessions = [context.open_session(self.world, "/run", 600) for context in contexts]

@@ -10,4 +10,16 @@ if [[ ! -s $token ]]; then
   mkdir -p "$(dirname "$token")"
   (umask 077 && python -c 'import secrets; print(secrets.token_hex(32), end="")' >"$token")
 fi
-exec ray start --head --block --disable-usage-stats --metrics-export-port=8080 "$@"
+
+ray start --head --block --disable-usage-stats --metrics-export-port=8080 "$@" &
+trap "kill $!" INT TERM
+status=0
+wait $! || status=$?
+wait
+
+# Ray leaves the file with the head's address, and `ray.init()` would try that for many minutes.
+python -c '
+import ray
+if ray._private.utils.read_ray_address() not in ray._private.services.find_gcs_addresses():
+    ray._common.utils.reset_ray_address()'
+exit $status

@@ -9,10 +9,11 @@ from functools import partial
 from types import TracebackType
 from typing import Any, Self
 
+from orchestrator.control.messages import DEFAULT_TIMEOUT
 from orchestrator.errors import CheckpointError, describe
 from orchestrator.export.layout import DEFAULT_SHARD_SIZE
 from orchestrator.launchers import find_context
-from orchestrator.options import DEFAULT_TIMEOUT, Options
+from orchestrator.options import Options
 from orchestrator.restore.choosing import RestoreRequest
 from orchestrator.restore.plan import Restorer
 from orchestrator.restore.targets import Restored

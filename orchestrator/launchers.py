@@ -15,6 +15,7 @@ from typing import Any
 from orchestrator.context import RankContext
 from orchestrator.control.coordinator import CoordinatorServer, Schedulers
 from orchestrator.control.link import Link
+from orchestrator.control.liveness import node_timeout
 from orchestrator.control.messages import POLL_SECONDS
 from orchestrator.control.rendezvous import Member, Rendezvous, this_node
 from orchestrator.control.rpc import Endpoint
@@ -75,20 +76,21 @@ def alone() -> RankContext:
 
 def without_ray(rendezvous: Rendezvous, timeout: float, serves_disk: bool) -> RankContext:
     """Rank 0 serves the coordinator. With `serves_disk`, each node's first rank serves an agent."""
+    node_timeout()  # to refuse a mistyped one here, and not on the server's thread
     rank, world = rendezvous.rank, World.with_a_disk_per_node(rendezvous.nodes)
     schedulers = Schedulers(world.nodes, clock=AwakeClock())
 
-    def log_death(rank: int) -> None:  # torchrun may end this process before any call raises
-        log.error("%s died", world.name([rank]))
+    def log_loss(rank: int, reason: str) -> None:  # torchrun may end us before any call raises
+        log.error("%s %s", world.name([rank]), reason)
 
-    server = CoordinatorServer(schedulers, on_death=log_death) if rank == 0 else None
+    server = CoordinatorServer(schedulers, on_loss=log_loss) if rank == 0 else None
     agent = Agent() if serves_disk and rank in world.disks and len(world.disks) > 1 else None
     with ExitStack() as on_failure:
         for rpc in (each.rpc for each in (server, agent) if each):
             on_failure.callback(lambda rpc: wait([rpc.close()], POLL_SECONDS), rpc)
         endpoint, agents = _exchange_endpoints(rendezvous, world, server, agent)
         who = f"{world.name([0])}, which runs the coordinator,"
-        link = Link(server.rpc.socket_pair(), who) if server else Link.to(endpoint, who)
+        link = Link(server.rpc.socket_pair(), who) if server else Link.to(endpoint, rank, who)
         closing = on_failure.pop_all()
     watchdog = Watchdog(link, server, timeout)
     mount: MountNodes = mount_this_machine

@@ -12,8 +12,6 @@ from orchestrator.run.schedule import Interval
 from orchestrator.save.workspace import StagingOptions
 from orchestrator.tiers.retention import Retention
 
-DEFAULT_TIMEOUT = 600
-
 
 @dataclass(frozen=True)
 class Options:

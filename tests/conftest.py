@@ -23,7 +23,12 @@ settings.load_profile("seeded")
 pytest.register_assert_rewrite("architectures", "helpers")
 pytest_plugins = ["head"]
 
-_START_RAY = ("tests/actors/", "tests/engines/xla/", "tests/formats/test_five_ranks.py")
+_START_RAY = (
+    "tests/actors/",
+    "tests/engines/xla/",
+    "tests/hosts/",
+    "tests/formats/test_five_ranks.py",
+)
 # Of the tests on the pool's ranks, `make test` runs these, and `make test-slow` the others.
 _QUICK_ON_RANKS = ("tests/actors/", "tests/restore/test_resume_matrix.py::test_fp32")
 # `make test-slow` runs these too, which keeps `make test` short.
@@ -48,6 +53,8 @@ _LONG_VARIANTS = re.compile(
     | test_jobs.*example_of_a_killed_job
     | test_launchers.*(launcher_to_launcher|example_of_experts)
     | test_nodes.*(test_node_local_disks|the_free_(one|slice)|slice_that_comes|could_grow)
+    | test_commands.*torchrun.*\[0
+    | test_partitions.*(\[60|not_fenced)
     | test_package.*from_git\[True
     | test_peft.*what_peft_saves.*fsdp1
     | test_recovery.*(tpu_slice|no_restart\[True|frees_the_memory\[2)

@@ -27,6 +27,7 @@ def confine() -> None:
         provider.write_text("provider:\n  type: local\n")
     os.environ.update(
         HOME=str(home),
+        RAY_ADDRESS="local",  # or a job would join a cluster that runs on this machine
         RAY_USAGE_STATS_ENABLED="0",
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # the switch that makes a node take 127.0.0.1
         RAY_worker_niceness="0",

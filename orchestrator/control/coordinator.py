@@ -2,7 +2,6 @@
 
 import asyncio
 import pickle
-import resource
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable
@@ -10,19 +9,27 @@ from concurrent.futures import Future, wait
 from typing import Any, NamedTuple
 
 from orchestrator.control.dag import DecisionContext
+from orchestrator.control.liveness import format_cut_off, node_timeout
 from orchestrator.control.messages import (
     Abandon,
     Failure,
     Goodbye,
     HeartbeatReply,
     Join,
+    KeepAlive,
     Leave,
     Message,
     Poll,
     Propose,
     Reply,
 )
-from orchestrator.control.rpc import Connection, Endpoint, Server, background_loop
+from orchestrator.control.rpc import (
+    Connection,
+    Endpoint,
+    Server,
+    allow_connections_of,
+    background_loop,
+)
 from orchestrator.control.scheduler import Scheduler, Watch
 from orchestrator.control.sync_point import Stop
 from orchestrator.control.world import World
@@ -31,7 +38,6 @@ from orchestrator.control.world import World
 _HOLD_SECONDS = 20.0
 _TICK_SECONDS = 0.1
 _GOODBYE_SECONDS = 5.0
-_OTHER_DESCRIPTORS = 512
 
 
 class Schedulers:
@@ -46,6 +52,7 @@ class Schedulers:
         self.nodes = nodes
         self.stop = Stop()
         self.by_session: dict[int, Scheduler] = {}
+        self.cut_off: dict[int, float] = {}  # when each rank on a lost node was last heard
         self._watch = watch
         self.clock = clock
 
@@ -78,8 +85,16 @@ class Schedulers:
         return scheduler.answer(message, self.clock()), scheduler.changes != before
 
     def deadlock(self) -> str | None:
+        if self.cut_off:
+            return f"{World(self.nodes).name([*self.cut_off])} {format_cut_off()}"
         now = self.clock()
         return next(filter(None, (s.deadlock(now) for s in self.by_session.values())), None)
+
+    def silence(self) -> float:
+        """Return how long ago the last sign of life came from a rank that is lost or frozen."""
+        now = self.clock()
+        silences = [scheduler.silence(now) for scheduler in self.by_session.values()]
+        return max([0, *silences, *(now - heard_at for heard_at in self.cut_off.values())])
 
 
 class _Pending(NamedTuple):
@@ -96,23 +111,21 @@ class CoordinatorServer:
         self,
         schedulers: Schedulers,
         loop: asyncio.AbstractEventLoop | None = None,
-        on_death: Callable[[int], None] = lambda rank: None,
+        on_loss: Callable[[int, str], None] = lambda rank, reason: None,
     ) -> None:
-        self.schedulers, self._on_death = schedulers, on_death
+        self.schedulers, self._on_loss = schedulers, on_loss
         self.rpc = Server(loop or background_loop(), self._receive, self._lose)
         self._pending: dict[object, deque[_Pending]] = defaultdict(deque)  # by topic, oldest first
         self._ranks: dict[Connection, int] = {}
-        self._lost: set[int] = set()
+        self._idle: dict[Connection, int] = {}  # the ranks' second connections
+        self._lost: dict[int, str] = {}  # how, by rank
         self._all_lost: Future[None] = Future()
         self._goodbye: str | None = None
         self._last_answer: tuple[object, bytes] = object(), b""
         self.rpc.loop.call_soon_threadsafe(self._tick)
 
     def listen(self, host: str) -> Endpoint:
-        limit, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        # Each rank takes a descriptor here, and may take one in torch's store.
-        if 0 < limit < 2 * len(self.schedulers.nodes) + _OTHER_DESCRIPTORS:
-            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        allow_connections_of(len(self.schedulers.nodes))
         return self.rpc.listen(host)
 
     def tell_all(self, notice: object) -> None:
@@ -144,7 +157,11 @@ class CoordinatorServer:
         }
         connection.write(pickle.dumps(Goodbye(reason, endings, calls_passed)))
 
-    def _receive(self, connection: Connection, number: int, message: Message) -> None:
+    def _receive(self, connection: Connection, number: int, message: Message | KeepAlive) -> None:
+        if isinstance(message, KeepAlive):
+            self._idle[connection] = message.rank
+            connection.keep_alive()
+            return
         if is_join := isinstance(message, Join):
             self._ranks[connection] = message.rank
             if self._goodbye:
@@ -167,18 +184,25 @@ class CoordinatorServer:
 
     def _lose(self, connection: Connection) -> None:
         """A rank that is done has left its sessions by now, so any other has died."""
-        if (rank := self._ranks.pop(connection, None)) is not None and not self.rpc.is_closed:
-            self._lost.add(rank)
-            self._report_lost()
-            if len(self._lost) == len(self.schedulers.nodes) and not self._all_lost.done():
-                self._all_lost.set_result(None)
+        if self.rpc.is_closed:
+            return
+        if (rank := self._ranks.pop(connection, None)) is not None:
+            self._lost.setdefault(rank, "died")
+        elif (rank := self._idle.pop(connection, None)) is not None and connection.is_cut_off:
+            self._lost.setdefault(rank, format_cut_off())
+            self.schedulers.cut_off[rank] = self.schedulers.clock() - node_timeout()
+        else:
+            return
+        self._report_lost()
+        if len(self._lost) == len(self.schedulers.nodes) and not self._all_lost.done():
+            self._all_lost.set_result(None)
 
     def _report_lost(self) -> None:
         """Have lost ranks leave their sessions. The next tick tells the ranks that wait."""
         for session, scheduler in [*self.schedulers.by_session.items()]:
             for rank in [rank for rank in self._lost if rank not in scheduler.left]:
-                self._on_death(rank)
-                self.schedulers.receive(Leave(session, rank, "died"))
+                self._on_loss(rank, self._lost[rank])
+                self.schedulers.receive(Leave(session, rank, self._lost[rank]))
 
     def _tick(self) -> None:
         if not self.rpc.is_closed:

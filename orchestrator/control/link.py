@@ -7,11 +7,13 @@ from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, wait
 from contextlib import suppress
 from typing import Any, NoReturn
 
+from orchestrator.control.liveness import format_cut_off, is_cut_off, is_loopback, keep_alive
 from orchestrator.control.messages import (
     SYNC_CALL,
     Abandon,
     Abort,
     Goodbye,
+    KeepAlive,
     Message,
     Poll,
     Propose,
@@ -30,13 +32,17 @@ class Link:
     def __init__(self, connected: socket.socket, who: str = _COORDINATOR) -> None:
         """`who` stands for the coordinator in error messages."""
         self.who = who
+        self.cut_off: Future[str] = Future()  # done once the coordinator's node is lost
         self._lost: Future[Goodbye] = Future()
         self.client = Client(connected, self._on_notice)
 
     @classmethod
-    def to(cls, endpoint: Endpoint, who: str = _COORDINATOR) -> "Link":
+    def to(cls, endpoint: Endpoint, rank: int, who: str = _COORDINATOR) -> "Link":
         try:
-            return cls(connect(endpoint), who)
+            link = cls(connect(endpoint), who)
+            if not is_loopback(endpoint.host):
+                link._watch_node(connect(endpoint), rank)
+            return link
         except ConnectionError as error:
             raise CheckpointError(f"{who} is out of reach: {error}") from None
 
@@ -66,6 +72,20 @@ class Link:
         """End all requests, now and later."""
         with suppress(InvalidStateError):
             self._lost.set_result(goodbye)
+
+    def _watch_node(self, connected: socket.socket, rank: int) -> None:
+        """This takes a second connection, since TCP's keep-alive pauses while data is under way."""
+
+        def on_end(ended: Future[None]) -> None:
+            if is_cut_off(ended.exception()):
+                self.give_up(Goodbye(format_cut_off(), {}, {}))
+                self.cut_off.set_result(f"{self.who} {format_cut_off()}")
+
+        keep_alive(connected)
+        idle = Client(connected)
+        idle.send(KeepAlive(rank))
+        idle.ended.add_done_callback(on_end)
+        self.client.ended.add_done_callback(lambda _: idle.close())
 
     def _answer_from(self, goodbye: Goodbye, message: Message) -> Reply:
         session = message.session

@@ -5,6 +5,7 @@ from typing import Any
 
 from orchestrator.control.dag import Dag
 
+DEFAULT_TIMEOUT = 600  # of a Checkpointer
 POLL_SECONDS = 2.0  # the longest wait for what should come at once, and the pace of asking again
 HEARTBEAT_SECONDS = 5.0  # the longest between two signs of life
 
@@ -112,6 +113,13 @@ class Propose(Message):
 class Leave(Message):
     reason: str
     calls_passed: int = 0
+
+
+@dataclass(frozen=True)
+class KeepAlive:
+    """The only message on a rank's second connection, which breaks if either node is lost."""
+
+    rank: int
 
 
 @dataclass(frozen=True)

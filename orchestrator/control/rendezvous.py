@@ -11,11 +11,11 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import wait
-from ipaddress import ip_address
 from typing import Any, NamedTuple, TypeVar
 
 import psutil
 
+from orchestrator.control.liveness import is_loopback
 from orchestrator.errors import WAIT_LONGER, CheckpointError, describe, format_ranks
 from orchestrator.storage import new_token
 from orchestrator.util.threads import spawn
@@ -156,4 +156,4 @@ def _route_to(store: Any) -> tuple[str, str]:
     with socket.socket(family, kind) as probe:
         probe.connect(address)  # this only looks up the route
         own = probe.getsockname()[0]
-    return ("", "") if ip_address(own).is_loopback else (own, str(address[0]))
+    return ("", "") if is_loopback(own) else (own, str(address[0]))

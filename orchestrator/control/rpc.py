@@ -10,6 +10,7 @@ import multiprocessing.connection
 import os
 import pickle
 import re
+import resource
 import secrets
 import socket
 import struct
@@ -24,6 +25,7 @@ from multiprocessing.connection import answer_challenge, deliver_challenge
 from queue import SimpleQueue
 from typing import Any, cast
 
+from orchestrator.control import liveness
 from orchestrator.errors import CheckpointError, describe
 from orchestrator.util.threads import spawn
 
@@ -34,6 +36,8 @@ _NO_ANSWER = 0  # in place of a call's number
 _CONNECT_SECONDS = 20
 _BACKLOG = 1 << 15  # all ranks connect at once
 _LARGE_BYTES = 1 << 16
+_DESCRIPTORS_A_RANK = 5  # two at the coordinator, and three at torch's store
+_OTHER_DESCRIPTORS = 512
 
 _sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
@@ -68,6 +72,7 @@ class Connection(asyncio.Protocol):
     """The server's end of one client's socket. It is used on the server's loop alone."""
 
     def __init__(self, server: "Server") -> None:
+        self.is_cut_off = False
         self._server = server
         self._received = bytearray()
 
@@ -89,6 +94,7 @@ class Connection(asyncio.Protocol):
             self._server.on_request(self, number, request)
 
     def connection_lost(self, error: Exception | None) -> None:
+        self.is_cut_off = liveness.is_cut_off(error)
         self._server.connections.discard(self)
         self._server.on_disconnect(self)
 
@@ -98,6 +104,9 @@ class Connection(asyncio.Protocol):
         for part in (header, pickled) if len(pickled) > _LARGE_BYTES else [header + pickled]:
             if not transport.is_closing():
                 transport.write(memoryview(part))
+
+    def keep_alive(self) -> None:
+        liveness.keep_alive(self._transport.get_extra_info("socket"))
 
     def close(self) -> None:
         self._transport.abort()
@@ -261,6 +270,13 @@ def allowed_ports() -> range:
         if 0 < first <= last < 1 << 16:
             return range(first, last + 1)
     raise CheckpointError(f"{PORTS}={text!r} must be a port, or a range such as 29600-29615")
+
+
+def allow_connections_of(ranks: int) -> None:
+    """Raise this process's limit of open files, if a server for so many ranks would pass it."""
+    limit, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 < limit < _DESCRIPTORS_A_RANK * ranks + _OTHER_DESCRIPTORS:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def _bind(host: str) -> socket.socket:

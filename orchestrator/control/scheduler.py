@@ -7,6 +7,7 @@ from typing import Any
 from orchestrator.control.call import Call
 from orchestrator.control.dag import ARRIVE, Dag, Decision, DecisionContext, Step
 from orchestrator.control.messages import (
+    HEARTBEAT_SECONDS,
     Abandon,
     Arrive,
     Failed,
@@ -128,6 +129,11 @@ class Scheduler:
             for rank, liveness in self._liveness.items()
             if rank not in self.left and now - liveness.heard_at > seconds
         ]
+
+    def silence(self, now: float) -> float:
+        """Return the longest silence among the ranks that have missed a heartbeat."""
+        silent = self.silent_ranks(now, min(self.timeout / 2, 2 * HEARTBEAT_SECONDS))
+        return max((now - self._liveness[rank].heard_at for rank in silent), default=0)
 
     def endings_for(self, rank: int) -> dict[int, Reply]:
         """Of the calls that have ended, for a coordinator that cannot stay to be asked."""

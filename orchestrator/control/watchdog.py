@@ -1,4 +1,4 @@
-"""Ends ranks that wait for a frozen one, where no driver of ours could do that."""
+"""Ends ranks that wait for a frozen or a lost one, where no driver of ours could do that."""
 
 import time
 
@@ -54,6 +54,8 @@ class Watchdog:
             abort(deadlock)
 
     def _silence(self, now: float) -> str | None:
+        if self._link.cut_off.done():
+            return self._link.cut_off.result()
         if self._link.client.received != self._received:
             self._received, self._heard_at = self._link.client.received, now
         silence, reason = now - self._heard_at, format_silence(self._timeout)

@@ -5,8 +5,9 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-# Ending the old ranks; placing new ones; starting ranks; the job's own code up to `restore`; that.
-PHASES = ("stop", "place", "start", "setup", "restore")
+# From the last sign of life until the failure is known; ending the old ranks; placing new ones;
+# starting them; the job's own code up to `restore`; and that call.
+PHASES = ("notice", "stop", "place", "start", "setup", "restore")
 
 
 class _Mark(NamedTuple):

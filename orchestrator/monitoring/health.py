@@ -8,6 +8,7 @@ from typing import Any
 
 from orchestrator.control.call import Call
 from orchestrator.control.dag import Step
+from orchestrator.control.messages import DEFAULT_TIMEOUT
 from orchestrator.formats.ours.run import SaveAttempt
 from orchestrator.monitoring.goodput import Goodput, Recovery
 from orchestrator.restore.choosing import Choice
@@ -17,6 +18,8 @@ from orchestrator.tiers.inventory import WholeSnapshot
 
 _MOST_RUNS = 100
 _MOST_RECOVERIES = 20
+_LEAST_STOP_SECONDS = 20.0  # schedulers often kill a job 30 s after SIGTERM
+_STOP_STEPS = 3
 
 
 @dataclass
@@ -41,6 +44,8 @@ class Health:
     goodput: Goodput = field(default_factory=lambda: Goodput(time.monotonic()))
     recovery: Recovery | None = None  # the one that this run's next restore ends
     trained: int = 0  # the newest step that the run is known to have reached
+    step_seconds: float = 0  # between its last two saves or snapshots
+    _paused_at: float | None = None
     _stored: int = 0
     _choice: Choice | None = None  # of the restore under way
     _counts: Counter[str] = field(default_factory=Counter)
@@ -69,7 +74,7 @@ class Health:
             case Paused(step=int(step)):
                 stall = max(paused.stall for paused in reports.values())
                 self.goodput.pause(step, stall, "commit" in call.steps, time.monotonic())
-                self.trained = step
+                self._note_step(step)
             case CommittedInMemory(step=step, stall=stall):
                 self.snapshot_step, self.snapshot_at, self.snapshot_stall = step, time.time(), stall
             case Committed():
@@ -79,12 +84,13 @@ class Health:
             case _ if passed == "apply" and self._choice:
                 self._note_restore(self._choice)
 
-    def abort(self, failure: str | None) -> None:
-        """The ranks are gone, and what is in flight will never end."""
+    def abort(self, failure: str | None, ago: float) -> None:
+        """The ranks are gone since `ago` seconds, and what is in flight will never end."""
         if failure and any(call.dag.label for call in self.in_flight):
             self._note_failure(failure)
         self.in_flight.clear()
-        self.goodput.stop(time.monotonic())
+        self.goodput.stop(time.monotonic() - ago)
+        self._paused_at = None
 
     def take_counts(self) -> Counter[str]:
         """What has been counted since the last time."""
@@ -120,6 +126,11 @@ class Health:
                 for call in self.in_flight
             ],
         }
+
+    def _note_step(self, step: int) -> None:
+        if self._paused_at and step > self.trained:
+            self.step_seconds = (time.monotonic() - self._paused_at) / (step - self.trained)
+        self.trained, self._paused_at = step, time.monotonic()
 
     def _note_failure(self, message: str) -> None:
         self.failure, self.failed_at = message, time.time()
@@ -190,11 +201,28 @@ class JobHistory:
         self._awaited: list[Health] = []  # those that a restart should open again
         self._recovering: Recovery | None = None
         self._began_at = time.time()
+        self._timeout = DEFAULT_TIMEOUT  # of the Checkpointer that was opened last
 
     @property
     def has_snapshot(self) -> bool:
         """Of this attempt."""
         return any((health.snapshot_at or 0) > self._began_at for health in self.runs.values())
+
+    def idle_seconds(self) -> float:
+        """Return how long ago any call last began, passed a step or moved bytes."""
+        healths = self.runs.values()
+        moments = [call.progressed_at for health in healths for call in health.in_flight]
+        return time.monotonic() - max([0, *moments, *(health.watched_at for health in healths)])
+
+    def stop_timeout(self, open_sessions: Collection[int]) -> float:
+        """Return for how long a job that is to stop may go without progress.
+
+        With a snapshot, little is lost by ending the ranks, and all of it by waiting for a SIGKILL.
+        """
+        if not (open_sessions and self.has_snapshot):
+            return self._timeout
+        step = max(health.step_seconds for health in self.runs.values())
+        return min(self._timeout, max(_LEAST_STOP_SECONDS, _STOP_STEPS * step))
 
     def begin(self, recovery: Recovery | None) -> None:
         self._began_at, self._recovering = time.time(), recovery
@@ -203,12 +231,13 @@ class JobHistory:
     def end(self, failure: str | None, recovery: Recovery | None) -> None:
         """The ranks are gone. With `recovery`, others are to come."""
         for health in self.runs.values():
-            health.abort(failure)
+            health.abort(failure, time.time() - recovery.began_at if recovery else 0)
         self._awaited = [*self.runs.values()][-1:] if recovery else []
         self._of_session, self._recovering = {}, None
         self._note(recovery)
 
-    def open(self, session: int, run: str) -> Health:
+    def open(self, session: int, run: str, timeout: float) -> Health:
+        self._timeout = timeout
         health = self.runs[run] = self.runs.pop(run, Health(run))
         if not any(health is other for other in self._of_session.values()):
             health.recovery = self._recovering

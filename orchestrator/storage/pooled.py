@@ -1,16 +1,20 @@
 """The same folder on several nodes' disks, read as if it were one."""
 
 import errno
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self, TypeVar
 
+from orchestrator.errors import DamageError, describe, printable
 from orchestrator.storage import locate
 from orchestrator.storage.base import Location, ReadOnlyLocation
 from orchestrator.util.threads import prefetch_map
 
 T = TypeVar("T")
+
+log = logging.getLogger("orchestrator")
 
 # Gives a folder on each of the named nodes, and the second argument on every other node.
 MountNodes = Callable[[Mapping[str, str], str | None], Sequence[Location]]
@@ -85,3 +89,24 @@ class Pooled(ReadOnlyLocation):
 
     def ask_all(self, question: Callable[[Location], T]) -> list[T]:
         return list(prefetch_map(question, self.members, min(len(self.members), _NODES_AT_ONCE)))
+
+
+def from_any_copy(place: Location, read: Callable[[Location], T]) -> T:
+    """Call `read` on each node's copy of a file or folder, until one is sound. Ours comes first."""
+    if not isinstance(place, Pooled):
+        return read(place)
+    errors: list[Exception] = []
+    missing: list[Exception] = []
+    for copy in sorted(place.members, key=lambda member: not member.is_local):
+        try:
+            result = read(copy)
+        except FileNotFoundError as error:
+            missing.append(error)
+        except (DamageError, OSError) as error:
+            errors.append(error)
+        else:
+            if errors:
+                log.warning("%s", printable(f"{describe(errors[0])}; reading {copy} instead"))
+            return result
+    # A copy that could not be read may be sound, so its error comes before any damage.
+    raise min(errors or missing, key=lambda error: isinstance(error, DamageError))

@@ -19,7 +19,9 @@ _SLOWEST_STORAGE = 5e6  # bytes a second
 _STORAGE_SECONDS = 120  # for what takes a few small requests
 
 
-def commit_newest(inventory: Inventory, run: str) -> tuple[int, str] | None:
+def commit_newest(
+    inventory: Inventory, run: str, may_have_successor: bool = False
+) -> tuple[int, str] | None:
     """Returns the step and the folder, or None if storage has nothing to gain."""
     found = filter(None, inventory.agents.ask_all(_settings_of, run).values())
     settings = max(found, key=lambda each: each.job, default=None)
@@ -38,7 +40,8 @@ def commit_newest(inventory: Inventory, run: str) -> tuple[int, str] | None:
     generation = max(
         agents.ask(node, on[node].claim_generation, snapshot.after[0]) for node in disks
     )
-    manifest = replace(manifest, generation=generation, sequence=1)
+    # A later attempt that is already running counts its snapshots as of this generation too.
+    manifest = replace(manifest, generation=generation, sequence=0 if may_have_successor else 1)
     disks = [node for node in disks if agents.ask(node, on[node].begin, manifest)]
     writing = {}
     for node, shards in shares.items():

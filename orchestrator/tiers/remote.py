@@ -58,8 +58,8 @@ class RemotePath(ReadOnlyLocation):
 
     def _ask(self, method: str, *arguments: object) -> Any:
         if self.is_local:
-            return _on_disk(None, self.path, method, *arguments)
-        answer = self.agent.submit(_on_disk, self.path, method, *arguments)
+            return on_disk(None, self.path, method, *arguments)
+        answer = self.agent.submit(on_disk, self.path, method, *arguments)
         try:
             return answer.result(self.timeout)
         except TimeoutError:
@@ -67,7 +67,7 @@ class RemotePath(ReadOnlyLocation):
             raise OSError(errno.EIO, reason, str(self)) from None
 
 
-def _on_disk(memory: MemoryTier | None, path: str, method: str, *arguments: object) -> Any:
+def on_disk(memory: MemoryTier | None, path: str, method: str, *arguments: object) -> Any:
     return getattr(locate(path), method)(*arguments)
 
 

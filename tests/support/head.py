@@ -47,6 +47,7 @@ def head(tmp_path_factory):
         "RAY_metrics_report_interval_ms": "1000",
     }
     environment.pop("RAY_AUTH_TOKEN", None)
+    del environment["RAY_ADDRESS"]
     process = subprocess.Popen(
         [
             *(ROOT / "clusters/local-head.sh", "--num-cpus=2", f"--port={port}"),

@@ -1,74 +1,105 @@
-"""A Ray cluster of several nodes on this machine. Each has a disk that the others cannot see."""
+"""A Ray cluster with its default settings, each node on a host of its own."""
 
+import json
 import os
-import shlex
-from contextlib import contextmanager
-from itertools import count
-from unittest.mock import patch
+import subprocess
+from contextlib import contextmanager, suppress
 
+import psutil
 import ray
-from helpers import ROOT
-from ray._private import services
-from ray.cluster_utils import Cluster
+from helpers import ROOT, eventually
+from hosts import HEAD, Host
 
-NOTICES_LOST_NODES_SOON = {
-    "health_check_initial_delay_ms": 1000,
-    "health_check_period_ms": 1000,
-    "health_check_timeout_ms": 3000,
-    "health_check_failure_threshold": 3,
-}
+ADDRESS = f"{HEAD}:6379"
+_START = ("ray", "start", "--object-store-memory=100000000", "--disable-usage-stats")
+START_HEAD = (*_START, "--head", "--include-dashboard=false")
+
+
+def start_ray(command, environment=()):
+    """Its servers go on running, and would hold a pipe open."""
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    return subprocess.Popen(command, env=os.environ | dict(environment), **quiet)
+
+
+def join(host, address, environment=(), num_cpus=1, num_gpus=0, resources=()):
+    sizes = f"--num-cpus={num_cpus}", f"--num-gpus={num_gpus}"
+    options = (f"--address={address}", *sizes, f"--resources={json.dumps(dict(resources))}")
+    return start_ray(host.command(*_START, *options), environment)
 
 
 class Nodes:
     def __init__(self, home):
         self.local = home / "local"  # on each node, its own disk is mounted here
-        self.local.mkdir()
+        self.workers = []
         self._home = home
-        self._numbers = count()
-        self.cluster = Cluster(initialize_head=False)
 
     def add(self, environment=(), **options):
-        disk = self._home / f"disk-{next(self._numbers)}"
-        disk.mkdir()
-        raylet = disk.with_suffix(".sh")
-        inside = shlex.join(["mount", "--bind", str(disk), str(self.local)]) + ' && exec "$@"'
-        command = ["unshare", "--map-root-user", "--mount", "sh", "-c", inside, "-"]
-        raylet.write_text(
-            f'#!/bin/sh\nexec {shlex.join([*command, services.RAYLET_EXECUTABLE])} "$@"'
-        )
-        raylet.chmod(0o700)
-        with (
-            patch.object(services, "RAYLET_EXECUTABLE", str(raylet)),
-            patch.dict(os.environ, environment),
-        ):
-            node = self.cluster.add_node(**{"num_cpus": 1, "num_gpus": 0} | options)
-        node.disk = disk
-        return node
+        return self.add_several(1, environment, **options)[0]
+
+    def add_several(self, count, environment=(), prepare=lambda host: None, **options):
+        hosts = [Host(self._home) for _ in range(count)]
+        self.workers += hosts
+        for host in hosts:
+            prepare(host)
+        for starting in [join(host, ADDRESS, environment, **options) for host in hosts]:
+            assert starting.wait(120) == 0
+        for host in hosts:
+            host.node_id = eventually(lambda host=host: _described(host))["NodeID"]
+        return hosts
 
     def add_tpu_host(self, name, worker, **options):
         """One of the two hosts of the v4:2x2x2 slice of that name."""
         described = {"TPU_ACCELERATOR_TYPE": "v4-16", "TPU_NAME": name, "TPU_TOPOLOGY": "2x2x2"}
         return self.add(described | {"TPU_WORKER_ID": str(worker)}, resources={"TPU": 4}, **options)
 
-    def remove(self, *nodes):
-        for node in nodes:
-            self.cluster.remove_node(node, allow_graceful=False)
+    def with_id(self, node_id):
+        return next(host for host in self.workers if host.node_id == node_id)
+
+    def process_of(self, rank):
+        """`rank` has the id of its "node", and its "pid" there."""
+        return self.with_id(rank["node"]).process(rank["pid"])
+
+    def shut_down(self, *hosts):
+        """Unlike a power cut, this tells Ray at once."""
+        told = []
+        for host in hosts:
+            for process in host.processes():
+                with suppress(psutil.Error):
+                    if process.name() == "raylet":
+                        process.terminate()
+                        told.append(host)
+        eventually(lambda: not any(map(_described, told)), what="the nodes' end")
+        for host in hosts:
+            host.power_off()
+            self.workers.remove(host)
+
+
+def is_alive_to_ray(host):
+    return _described(host) is not None
+
+
+def _described(host):
+    alive = (node for node in ray.nodes() if node["Alive"])
+    return next((node for node in alive if node["NodeManagerAddress"] == host.address), None)
 
 
 @contextmanager
 def cluster_in(home):
-    """Starts with a head that takes no ranks."""
-    nodes = Nodes(home)
-    paths = [
-        str(ROOT / "tests/support"),
-        str(ROOT / "tests/actors"),
-        os.environ.get("PYTHONPATH", ""),
-    ]
-    with patch.dict(os.environ, PYTHONPATH=os.pathsep.join(paths)):
-        try:
-            nodes.add(num_cpus=0, include_dashboard=False, _system_config=NOTICES_LOST_NODES_SOON)
-            ray.init(nodes.cluster.address)
-            yield nodes
-        finally:
-            ray.shutdown()
-            nodes.cluster.shutdown()
+    """Start with a head that takes no ranks, on the test's own host."""
+    before, nodes = set(psutil.pids()), Nodes(home)
+    try:
+        assert start_ray([*START_HEAD, "--num-cpus=0"]).wait(120) == 0
+        ray.init(ADDRESS)
+        yield nodes
+    finally:
+        ray.shutdown()
+        for host in nodes.workers:
+            host.power_off()
+        for pid in set(psutil.pids()) - before:  # in this namespace, each of them is ours
+            with suppress(psutil.Error):
+                psutil.Process(pid).kill()
+
+
+def drain(host):
+    hook = ["python", ROOT / "clusters/images/drain.py", "100", host.node_id]
+    subprocess.run(hook, check=True)

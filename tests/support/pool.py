@@ -66,7 +66,7 @@ def _run_as_one_of(size, resizes, coordinator, call):
         _resizes_seen.add(resizes)
         _regroup(own.rank, size, f"pool-{resizes}")
     if coordinator and size not in _contexts:
-        link = Link.to(ray.get(coordinator.register.remote((Node.here(),) * size)))
+        link = Link.to(ray.get(coordinator.register.remote((Node.here(),) * size)), own.rank)
         _contexts[size] = RankContext(own.rank, own.nodes[:size], link, mount_nodes)
     function, arguments, keywords = cloudpickle.loads(call)
     _undo_zero_init()

@@ -19,9 +19,16 @@ from orchestrator.formats.ours.catalog import (
     writer_of,
 )
 from orchestrator.formats.ours.manifest import MANIFEST, Manifest
-from orchestrator.formats.ours.shard import FileDigest, ShardReader, Windows, checksum
+from orchestrator.formats.ours.shard import (
+    FileDigest,
+    PooledShardReader,
+    ShardReader,
+    Windows,
+    checksum,
+)
 from orchestrator.formats.source import Model, Source
 from orchestrator.storage import Location
+from orchestrator.storage.pooled import Pooled, from_any_copy
 from orchestrator.tensors.info import BUFFER, TRAINABLE, WEIGHT_ROLES, TensorInfo
 from orchestrator.tensors.pieces import Piece, Readable, StoredTensor, Tiling, read_raw
 from orchestrator.tensors.regions import Box, Shape
@@ -81,12 +88,14 @@ class Checkpoint:
         self._rank = rank
 
     def read_file(self, name: str) -> bytes:
-        file = self._files / name
-        with self._expecting(name):
+        def read(file: Location) -> bytes:
             data = limits.read_small(file) if name == CATALOG else file.read()
-        if FileDigest(len(data), checksum(data)) != self.manifest.files.get(name):
-            raise DamageError(f"{file} is damaged: it fails its checksum")
-        return data
+            if FileDigest(len(data), checksum(data)) != self.manifest.files.get(name):
+                raise DamageError(f"{file} is damaged: it fails its checksum")
+            return data
+
+        with self._expecting(name):
+            return from_any_copy(self._files / name, read)
 
     def shard(self, name: str) -> ShardReader:
         if name not in self._readers:
@@ -95,7 +104,8 @@ class Checkpoint:
             with self._opening.setdefault(name, threading.Lock()), self._expecting(name):
                 if name not in self._readers:  # or another thread has just opened it
                     file, digest = self._files / name, self.manifest.shards[name]
-                    self._readers[name] = ShardReader(file, digest, self._windows)
+                    kind = PooledShardReader if isinstance(file, Pooled) else ShardReader
+                    self._readers[name] = kind(file, digest, self._windows)
         return self._readers[name]
 
     def model(self, component: str) -> Model:

@@ -12,6 +12,7 @@ from orchestrator.errors import CheckpointError, DamageError, parsing
 from orchestrator.formats import limits
 from orchestrator.formats.ours.shard import FileDigest, checksum
 from orchestrator.storage import Location
+from orchestrator.storage.pooled import from_any_copy
 from orchestrator.tensors.info import ParameterCount
 
 MANIFEST = "manifest.json"
@@ -134,6 +135,10 @@ class Manifest:
 
     @classmethod
     def read(cls, folder: Location) -> "Manifest":
+        return from_any_copy(folder, cls._read)
+
+    @classmethod
+    def _read(cls, folder: Location) -> "Manifest":
         file = folder / MANIFEST
         text = limits.read_small(file)
         with parsing(file):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache, partial
 from math import prod
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from orchestrator.errors import DamageError
 from orchestrator.formats.containers.safetensors import Header, Slot, build_header, read_header
 from orchestrator.storage import Location
 from orchestrator.storage.base import Bytes
+from orchestrator.storage.pooled import from_any_copy
 from orchestrator.tensors import dtypes
 from orchestrator.tensors.pieces import CHUNK_BYTES
 from orchestrator.tensors.regions import Shape
@@ -156,3 +157,22 @@ class ShardReader:
         sums = b"".join(block_sums(data))
         if sums != self._table[first : first + len(sums)]:
             raise DamageError(f"{self.file} is damaged: tensor {name!r} fails its checksum")
+
+
+class PooledShardReader(ShardReader):
+    """Reads a shard that several nodes may have. It turns to another copy where one fails."""
+
+    def __init__(self, file: Location, digest: FileDigest, windows: Windows) -> None:
+        self._copies, self._open = file, cache(partial(ShardReader, digest=digest, windows=windows))
+        self._sound = from_any_copy(file, self._open)
+        self.file, self.slots = self._sound.file, self._sound.slots
+
+    def read(self, name: str, offset: int, out: memoryview) -> None:
+        def read_from(copy: Location) -> None:
+            self._open(copy).read(name, offset, out)
+            self._sound = self._open(copy)
+
+        try:
+            self._sound.read(name, offset, out)
+        except (DamageError, OSError):
+            from_any_copy(self._copies, read_from)

@@ -1,8 +1,6 @@
 """Several nodes: placement on declared GPUs and TPUs, node-local disks, and draining."""
 
 import os
-import subprocess
-import sys
 import time
 import warnings
 from pathlib import Path
@@ -12,7 +10,7 @@ import ray
 import torch.distributed as dist
 import yaml
 from helpers import ROOT, assert_same, eventually, exported, filled, steps_of
-from nodes import cluster_in
+from nodes import drain
 from ray._private.accelerators import tpu as ray_tpu
 from ray.autoscaler._private.kuberay.autoscaling_config import (
     _derive_autoscaling_config_from_ray_cr,
@@ -24,20 +22,6 @@ from training import Setup, Training
 
 from orchestrator import Checkpointer, CheckpointError, launch
 from orchestrator.util.threads import spawn
-
-pytestmark = pytest.mark.slow
-
-
-@pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
-    with cluster_in(tmp_path_factory.mktemp("nodes")) as nodes:
-        yield nodes
-
-
-@pytest.fixture
-def nodes(cluster):
-    yield cluster
-    cluster.remove(*cluster.cluster.worker_nodes)
 
 
 def surroundings(*names):
@@ -148,10 +132,17 @@ def test_a_whole_tpu_slice_is_reserved_and_ranked_by_worker_id(nodes, monkeypatc
     monkeypatch.setenv("OMP_NUM_THREADS", "1")  # as in a submitted job
     hosts = {}
     for name, worker in (("b", 1), ("a", 1), ("a", 0)):  # slice b lacks its first host
-        hosts[name, worker] = nodes.add_tpu_host(name, worker, num_cpus=3).node_id
+        hosts[name, worker] = nodes.add_tpu_host(name, worker, num_cpus=3)
     names = ("RANK", "TPU_WORKER_ID", "TPU_WORKER_HOSTNAMES", "PJRT_DEVICE", "OMP_NUM_THREADS")
     assert launch(surroundings, *names, accelerator="tpu", topology="2x2x2") == [
-        (hosts["a", rank], str(rank), str(rank), "127.0.0.1,127.0.0.1", "TPU", "3")
+        (
+            hosts["a", rank].node_id,
+            str(rank),
+            str(rank),
+            ",".join(hosts["a", worker].address for worker in (0, 1)),
+            "TPU",
+            "3",
+        )
         for rank in (0, 1)
     ]
     with pytest.raises(CheckpointError, match="has 2 hosts and takes one rank on each"):
@@ -195,7 +186,7 @@ def open_as_shared(run):
 
 
 def test_node_local_disks(nodes, tmp_path):
-    run, old = nodes.local / "run", [nodes.add(), nodes.add()]
+    run, old = nodes.local / "run", nodes.add_several(2)
     with pytest.raises(CheckpointError, match="rank 1.*shared_storage=False"):
         launch(open_as_shared, run, ranks=2)
 
@@ -218,7 +209,7 @@ def test_node_local_disks(nodes, tmp_path):
     assert_same(restored.weights | restored.optimizer, saved.weights | saved.optimizer)
 
     ray.util.remove_placement_group(occupied)
-    nodes.remove(new, old[0])
+    nodes.shut_down(new, old[0])
     with pytest.raises(
         CheckpointError, match=f"is missing .rank . wrote it on .*{old[0].node_id[:8]}"
     ):
@@ -238,10 +229,9 @@ def train_until_told(run):
 
 
 def test_a_draining_node_makes_the_job_save_and_end(nodes, run):
-    nodes.add(), nodes.add()
+    nodes.add_several(2)
     job = spawn(lambda: launch(train_until_told, run, ranks=2))
     node = eventually(lambda: (run / "node").exists() and (run / "node").read_text())
-    hook = [sys.executable, ROOT / "clusters/images/drain.py", "100", node]
-    subprocess.run(hook, check=True, env=os.environ | {"RAY_ADDRESS": nodes.cluster.address})
+    drain(nodes.with_id(node))
     (saved,) = steps_of(run)  # by the time that the hook lets the pod go
     assert job.result(60) == [saved, saved]

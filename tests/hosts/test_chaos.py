@@ -1,12 +1,12 @@
-"""Real SIGKILLs and SIGSTOPs at random moments. `make chaos` runs the long version."""
+"""Signals, power cuts and partitions at random moments. `make chaos` runs the long version."""
 
 import json
 import os
 import random
 import signal
-import threading
+import statistics
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import suppress
 
 import psutil
@@ -17,33 +17,44 @@ import torch.distributed as dist
 import xxhash
 from agents import flip_byte_in
 from helpers import eventually
-from nodes import cluster_in
+from nodes import is_alive_to_ray
 from recovering import coordinator_actor, our_actors
 
 import orchestrator
+from orchestrator.util.threads import spawn
 
 pytestmark = pytest.mark.release
 
 TIMEOUT = 4
 HANG_SECONDS = 150
-# How often each kind comes, after once in this order. A pause is a SIGSTOP within the time-out.
+WORKERS = 4
+# How often each kind comes, after once in this order. A pause ends within the time-out.
 KINDS = {
     "kill rank": 22,
     "kill agent": 8,
     "flip agent": 6,
     "kill standby": 6,
-    "kill node": 7,
+    "unplug node": 6,
+    "cut node": 4,
+    "split nodes": 4,
+    "pause network": 8,
     "kill recovery": 8,
     "pause rank": 14,
-    "stop rank": 5,
+    "stop rank": 4,
     "kill coordinator": 7,
-    "kill nodes": 3,
+    "unplug nodes": 2,
     "stop agent": 4,
     "stop standby": 4,
     "stop coordinator": 3,
-    "stop node": 3,
+    "stop node": 2,
+}
+LEAVE_MEMORY_WHOLE = {
+    f"{action} {target}"
+    for action in ("kill", "stop")
+    for target in ("rank", "agent", "standby", "coordinator")
 }
 STRIKES = int(os.environ.get("CHAOS_STRIKES", len(KINDS)))
+SEED = int(os.environ.get("CHAOS_SEED", 0))
 
 
 class Run:
@@ -116,16 +127,10 @@ def events(folder, rank, *kinds):
     return [event for event in map(json.loads, lines) if event["event"] in kinds]
 
 
-def is_gone(pid):
-    with suppress(psutil.NoSuchProcess):
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    return True
-
-
 class Striker:
     def __init__(self, nodes, folder):
-        self.nodes, self.folder, self.rng = nodes, folder, random.Random(0)
-        self.counts, self.slowest, self.struck = Counter(), 0, set()
+        self.nodes, self.folder, self.rng = nodes, folder, random.Random(SEED)
+        self.counts, self.seconds, self.struck = Counter(), defaultdict(list), set()
 
     def strike(self, kind):
         # Snapshots and copies take most of a step. Strikes that do not wait land in a restore.
@@ -134,43 +139,67 @@ class Striker:
         time.sleep(self.rng.choice([0.03, 0.3, 1.5, 6]) * self.rng.random())
         ranks = self.wait_for_ranks()
         self.rng.shuffle(ranks)
-        action, target = kind.split()
-        number = signal.SIGKILL if action == "kill" else signal.SIGSTOP
         self.counts[kind] += 1
-        pids, nodes = [ranks[0]["coordinator" if target == "coordinator" else "pid"]], []
-        if target in ("node", "nodes"):
-            struck = {rank["node"] for rank in ranks[: 1 + (target == "nodes")]}
-            nodes = [node for node in self.nodes.cluster.worker_nodes if node.node_id in struck]
-            raylets = [psutil.Process(n.all_processes["raylet"][0].process.pid) for n in nodes]
-            pids = [p.pid for raylet in raylets for p in (raylet, *raylet.children(recursive=True))]
-        elif action == "flip":
-            self.flip_a_byte(ranks[0]["node"])
-        elif target in ("agent", "standby"):
-            self.send(
-                [self.one_of([{"agent": "NodeAgent", "standby": "Standby"}[target]], ranks)], number
-            )
-            if self.rng.random() < 0.5:
-                return  # otherwise a rank goes too, just when that one would be needed
-        if action == "pause":
-            self.send(pids, signal.SIGSTOP)
-            time.sleep(TIMEOUT / 4)
-            self.send(pids, signal.SIGCONT)
+        print(f"strike {self.counts.total()}: {kind}", flush=True)
+        hosts, struck_at = [self.nodes.with_id(rank["node"]) for rank in ranks], time.monotonic()
+        if not self.hit(kind, ranks, hosts):
             return
-        self.send(pids, signal.SIGKILL if target in ("agent", "standby") else number)
-        self.struck |= {rank["pid"] for rank in ranks}
-        if target == "recovery":  # and then one of those that are to bring the job back
-            time.sleep(self.rng.choice([0.5, 3]) * self.rng.random())
-            self.send([self.one_of(["Rank", "Standby", "NodeAgent"], ranks)], signal.SIGKILL)
+        self.struck |= {(rank["node"], rank["pid"]) for rank in ranks}
         self.wait_for_ranks()
-        # A byte that flips before the copy is made spoils both, and then storage may be the newest.
-        is_in_memory = target in ("rank", "agent", "standby", "coordinator") and action != "flip"
-        if has_settled and is_in_memory:
+        self.seconds[kind].append(time.monotonic() - struck_at)
+        if has_settled and kind in LEAVE_MEMORY_WHOLE:
             self.wait_for("committed")
             assert events(self.folder, 0, "restored")[-1]["tier"] == "memory", kind
-        for node in nodes:
-            self.send(pids, signal.SIGKILL)
-            self.nodes.remove(node)
-            self.nodes.add()
+        self.repair(kind, hosts)
+
+    def hit(self, kind, ranks, hosts):
+        """Return whether the job has to restart."""
+        action, target = kind.split()
+        rank = self.nodes.process_of(ranks[0])
+        number = signal.SIGKILL if action == "kill" else signal.SIGSTOP
+        match action, target:
+            case "pause", "rank":
+                send([rank], signal.SIGSTOP), time.sleep(TIMEOUT / 4), send([rank], signal.SIGCONT)
+                return False
+            case "pause", "network":
+                hosts[0].cut(), time.sleep(TIMEOUT / 4), hosts[0].heal()
+                return False
+            case "unplug", _:
+                for host in hosts[: 1 + (target == "nodes")]:
+                    host.power_off()
+            case ("cut", _) | ("split", _):
+                hosts[0].cut(hosts[1] if action == "split" else None)
+            case "flip", _:  # before the copy is made, it spoils both
+                self.flip_a_byte(ranks[0]["node"])
+                send([rank], signal.SIGKILL)
+            case (_, "agent") | (_, "standby"):
+                send(
+                    [self.one_of(["NodeAgent" if target == "agent" else "Standby"], ranks)], number
+                )
+                if self.rng.random() < 0.5:
+                    return False
+                send([rank], signal.SIGKILL)  # just when that one would be needed
+            case _, "recovery":  # a rank, and then one of those that are to bring the job back
+                send([rank], number)
+                time.sleep(self.rng.choice([0.5, 3]) * self.rng.random())
+                send([self.one_of(["Rank", "Standby", "NodeAgent"], ranks)], number)
+            case _, "coordinator":
+                send([psutil.Process(ranks[0]["coordinator"])], number)
+            case _:
+                send(hosts[0].processes() if target == "node" else [rank], number)
+        return True
+
+    def repair(self, kind, hosts):
+        if kind in ("cut node", "split nodes"):
+            time.sleep(self.rng.choice([0, 10]) * self.rng.random())  # its agent may yet commit
+            for host in hosts:
+                host.heal()
+        elif kind in ("unplug node", "unplug nodes", "stop node"):
+            for host in hosts[: 1 + (kind == "unplug nodes")]:
+                host.power_off()
+                self.nodes.workers.remove(host)
+        # Ray may have given up a node that was cut off.
+        self.nodes.add_several(WORKERS - sum(map(is_alive_to_ray, self.nodes.workers)))
 
     def wait_for(self, event, more=1):
         enough = len(events(self.folder, 0, event)) + more
@@ -178,8 +207,8 @@ class Striker:
 
     def one_of(self, kinds, ranks):
         def others():
-            pids = {process.pid for kind in kinds for process in our_actors().get(kind, ())}
-            return sorted(pids - {rank["pid"] for rank in ranks})
+            found = {process for kind in kinds for process in our_actors().get(kind, ())}
+            return sorted(found - {*map(self.nodes.process_of, ranks)}, key=lambda p: p.pid)
 
         return self.rng.choice(eventually(others, HANG_SECONDS, kinds))
 
@@ -191,48 +220,34 @@ class Striker:
         with suppress(ValueError):  # it holds nothing yet
             ray.get(agent.__ray_call__.remote(lambda own: flip_byte_in(own._agent.memory, *where)))
 
-    def send(self, pids, number):
-        for pid in pids:
-            with suppress(ProcessLookupError):
-                os.kill(pid, number)
-
     def wait_for_ranks(self):
-        started = time.monotonic()
-        while (waited := time.monotonic() - started) < HANG_SECONDS:
+        def running():
             ranks = [event for rank in (0, 1) for event in events(self.folder, rank, "opened")[-1:]]
-            pids = {rank["pid"] for rank in ranks}
-            if len(pids - self.struck) == 2 and not any(map(is_gone, pids)):
-                self.slowest = max(self.slowest, waited)
-                return ranks
-            time.sleep(0.1)
-        raise AssertionError(f"the job hangs, after {self.counts}")
+            are_new = len({(rank["node"], rank["pid"]) for rank in ranks} - self.struck) == 2
+            return are_new and all(map(self.nodes.process_of, ranks)) and ranks
+
+        return eventually(running, HANG_SECONDS, f"a recovery, after {self.counts},")
+
+
+def send(processes, number):
+    for process in filter(None, processes):
+        with suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
 
 
 @pytest.mark.timeout(120 + 60 * STRIKES)
-def test_a_job_that_is_struck_again_and_again_ends_as_an_unbroken_one(tmp_path):
-    with cluster_in(tmp_path) as nodes:
-        for _ in range(4):
-            nodes.add()
-        results, striker = [], Striker(nodes, tmp_path)
-        job = threading.Thread(
-            target=lambda: results.extend(
-                orchestrator.launch(
-                    train, tmp_path, ranks=2, max_restarts=3 * STRIKES, standby=True
-                )
-            ),
-            daemon=True,
-        )
-        job.start()
-        drawn = striker.rng.choices(list(KINDS), list(KINDS.values()), k=STRIKES)
-        for kind in [*KINDS, *drawn][:STRIKES]:
-            striker.strike(kind)
-        (tmp_path / "enough").touch()
-        job.join(HANG_SECONDS)
-        assert len(results) == 2, "the job should have ended"
-        loads = [events(tmp_path, rank, "restored") for rank in (0, 1)]
-        wanted = {results[0][0], *(load["step"] for own in loads for load in own)}
-        unbroken = orchestrator.launch(train_unbroken, wanted, ranks=2)
-        eventually(lambda: not our_actors(), 30, "the end of every process")
+def test_a_job_that_is_struck_again_and_again_ends_as_an_unbroken_one(nodes, tmp_path):
+    nodes.add_several(WORKERS)
+    striker, options = Striker(nodes, tmp_path), {"max_restarts": 3 * STRIKES, "standby": True}
+    job = spawn(lambda: orchestrator.launch(train, tmp_path, ranks=2, **options))
+    drawn = striker.rng.choices(list(KINDS), list(KINDS.values()), k=STRIKES)
+    for kind in [*KINDS, *drawn][:STRIKES]:
+        striker.strike(kind)
+    (tmp_path / "enough").touch()
+    results = job.result(HANG_SECONDS)
+    loads = [events(tmp_path, rank, "restored") for rank in (0, 1)]
+    wanted = {results[0][0], *(load["step"] for own in loads for load in own)}
+    unbroken = orchestrator.launch(train_unbroken, wanted, ranks=2)
 
     for rank, (step, digest) in enumerate(results):
         assert digest == unbroken[rank][step]
@@ -245,4 +260,7 @@ def test_a_job_that_is_struck_again_and_again_ends_as_an_unbroken_one(tmp_path):
     tiers = Counter(load["tier"] for load in loads[0])
     assert tiers["memory"] > tiers["storage"]
     print(f"\n{dict(striker.counts)}\nrestores from {dict(tiers)}, and {results[0][0]} steps")
-    print(f"the slowest recovery took {striker.slowest:.0f} s")
+    for kind, seconds in striker.seconds.items():
+        print(
+            f"{kind}: back after {statistics.median(seconds):.0f} s, at most {max(seconds):.0f} s"
+        )

@@ -1,46 +1,23 @@
 """Jobs that lose ranks and nodes, are drained, shrink and grow."""
 
-import os
 import signal
 import subprocess
 import sys
 import time
 
 import pytest
-from helpers import ROOT, command, eventually, restored_value, steps_of
-from nodes import cluster_in
+from helpers import command, eventually, restored_value, steps_of
+from nodes import drain, is_alive_to_ray
 from recovering import Watched, kept_in, our_actors
 
 from orchestrator import CheckpointError
 from orchestrator.actors.supervision import live_runs
-
-pytestmark = pytest.mark.slow
-
-
-@pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
-    with cluster_in(tmp_path_factory.mktemp("nodes")) as nodes:
-        yield nodes
-
-
-@pytest.fixture
-def nodes(cluster):
-    yield cluster
-    try:
-        eventually(lambda: not our_actors(), 30, "the end of all actors")
-    finally:
-        cluster.remove(*cluster.cluster.worker_nodes)
-
-
-def drain(nodes, node):
-    hook = [sys.executable, ROOT / "clusters/images/drain.py", "100", node.node_id]
-    subprocess.run(hook, check=True, env=os.environ | {"RAY_ADDRESS": nodes.cluster.address})
-    nodes.remove(node)
+from orchestrator.control.liveness import node_timeout
 
 
 def test_a_job_shrinks_and_grows_with_its_nodes_and_standbys_take_over(nodes, tmp_path, capfd):
     gpus = {"CUDA_VISIBLE_DEVICES": "3"}
-    first, second = (nodes.add(gpus, num_gpus=1) for _ in range(2))
+    first, second = nodes.add_several(2, gpus, num_gpus=1)
     job = Watched(tmp_path, ranks=(1, 2), max_restarts=2, standby=True)
 
     def wait_for_standbys():
@@ -49,16 +26,17 @@ def test_a_job_shrinks_and_grows_with_its_nodes_and_standbys_take_over(nodes, tm
 
     ranks = job.starts(0)
     kept, struck_at = wait_for_standbys()
-    os.kill(ranks[1]["pid"], signal.SIGKILL)
+    nodes.process_of(ranks[1]).kill()
     for rank in job.starts(1):
         assert (rank["size"], rank["tier"], rank["gpus"]) == (2, "memory", "3")
         assert rank["step"] >= kept and rank["born"] < struck_at
 
     kept, struck_at = wait_for_standbys()
-    nodes.remove(first)
+    first.power_off()
     (rank,) = job.starts(2)
     assert (rank["node"], rank["tier"]) == (second.node_id, "memory")
     assert rank["step"] >= kept and rank["born"] < struck_at
+    assert is_alive_to_ray(first), "the job should not have waited for Ray"
 
     nodes.add(gpus, num_gpus=1)
     assert [rank["tier"] for rank in job.starts(3)] == ["memory"] * 2  # and it uses up no restart
@@ -66,8 +44,10 @@ def test_a_job_shrinks_and_grows_with_its_nodes_and_standbys_take_over(nodes, tm
     assert report["restarts"] == 2 and 0 < report["goodput"] < 1
     assert report["steps_at_risk"] >= report["last_snapshot"]["step"] > kept
     assert [each["standbys"] for each in report["recoveries"]][:2] == [2, 1]
+    crash, power_cut, _ = (each["phases"]["notice"] for each in report["recoveries"])
+    assert crash < node_timeout() <= power_cut
     for each in report["recoveries"]:
-        assert [*each["phases"]] == ["stop", "place", "start", "setup", "restore"]
+        assert [*each["phases"]] == ["notice", "stop", "place", "start", "setup", "restore"]
     assert "from memory" in command("status").stdout
     assert not any(stopped for _, stopped in job.finish())
     assert not list(tmp_path.glob("run/step-*"))
@@ -75,17 +55,18 @@ def test_a_job_shrinks_and_grows_with_its_nodes_and_standbys_take_over(nodes, tm
 
 @pytest.mark.parametrize("polls", [True, False])
 def test_a_drain_or_a_ranks_sigterm_uses_up_no_restart(nodes, tmp_path, polls):
-    first, _ = nodes.add(), nodes.add()
+    first, _ = nodes.add_several(2)
     job = Watched(tmp_path, ranks=2, max_restarts=1, polls=polls)
     job.starts(0)
-    drain(nodes, first)
+    drain(first)
+    nodes.shut_down(first)
     kept = job.kept
     nodes.add()
     ranks = job.starts(1)
     assert [(rank["step"] >= kept, rank["tier"]) for rank in ranks] == [(True, "memory")] * 2
-    os.kill(ranks[1]["pid"], signal.SIGTERM)
-    os.kill(job.starts(2)[0]["pid"], signal.SIGKILL)
-    os.kill(job.starts(3)[0]["pid"], signal.SIGKILL)
+    nodes.process_of(ranks[1]).terminate()
+    nodes.process_of(job.starts(2)[0]).kill()
+    nodes.process_of(job.starts(3)[0]).kill()
     with pytest.raises(CheckpointError, match="rank 0 .* died"):
         job.finish()
     (step,) = steps_of(tmp_path / "run")  # the emergency save
@@ -93,12 +74,12 @@ def test_a_drain_or_a_ranks_sigterm_uses_up_no_restart(nodes, tmp_path, polls):
 
 
 def test_node_local_disks_with_copies_lose_nothing_with_a_node(nodes, tmp_path):
-    run, old = nodes.local / "run", [nodes.add(), nodes.add()]
+    run, old = nodes.local / "run", nodes.add_several(2)
     options = {"run": run, "shared_storage": False, "replicate": True, "ranks": 2}
     job = Watched(tmp_path, saves=range(1000), keep_last=1, **options)
     job.starts(0)
     (step, _), _ = job.finish()
-    nodes.remove(old[0])
+    old[0].power_off()
     nodes.add()
     for name in ("enough", "starts-0", "starts-1"):
         (tmp_path / name).unlink()
@@ -106,7 +87,7 @@ def test_node_local_disks_with_copies_lose_nothing_with_a_node(nodes, tmp_path):
     ranks = job.starts(0)
     assert [(rank["step"], rank["tier"]) for rank in ranks] == [(step, "storage")] * 2
 
-    os.kill(ranks[0]["pid"], signal.SIGKILL)
+    nodes.process_of(ranks[0]).kill()
     with pytest.raises(CheckpointError, match="died"):
         job.ending.result(60)
     kept = job.kept
@@ -125,7 +106,7 @@ def test_a_tpu_slice_is_replaced_whole(nodes, tmp_path):
     job = Watched(tmp_path, ranks=(1, 2), topology="v4:2x2x2", max_restarts=1)
     job.starts(0)
     new, kept = add_slice("b"), job.kept
-    nodes.remove(old[1])
+    old[1].power_off()
     for rank, host in zip(job.starts(1), new, strict=True):
         assert (rank["node"], rank["tier"]) == (host.node_id, "memory") and rank["step"] >= kept
     job.finish()
@@ -142,8 +123,7 @@ def test_a_stop_of_the_driver_is_final_and_frees_the_memory(nodes, tmp_path, num
         "signal.signal(signal.SIGINT, signal.default_int_handler)\n"  # a shell's `&` ignores it
         "orchestrator.launch(recovering.count_up, pathlib.Path(sys.argv[1]), max_restarts=9)"
     )
-    environment = os.environ | {"RAY_ADDRESS": nodes.cluster.address}
-    driver = subprocess.Popen([sys.executable, "-c", code, tmp_path], env=environment)
+    driver = subprocess.Popen([sys.executable, "-c", code, tmp_path])
     kept = eventually(lambda: kept_in(tmp_path))
     assert len(our_actors()["NodeAgent"]) == 2  # a lone node's copy is beside the driver
     driver.send_signal(number)

@@ -1,5 +1,6 @@
 """A job that can be struck at any time, and that says what it does."""
 
+import ctypes
 import json
 import os
 import time
@@ -39,6 +40,9 @@ def count_up(folder, run=None, polls=False, saves=(), **options):
             dist.all_reduce(is_enough)
             if is_enough or (polls and checkpoints.should_stop()):
                 return step, checkpoints.stopped
+            if (folder / "hold").exists() and rank == 1:
+                hold_the_gil(int((folder / "hold").read_text()))
+                (folder / "hold").unlink()
             step += 1
             fill(model, step)
             checkpoints.save(step).wait() if step in saves else checkpoints.snapshot(step).wait()
@@ -46,6 +50,10 @@ def count_up(folder, run=None, polls=False, saves=(), **options):
                 (folder / "next").write_text(str(step))
                 (folder / "next").replace(folder / "kept")
             time.sleep(0.05)
+
+
+def hold_the_gil(seconds):
+    ctypes.PyDLL(None).sleep(seconds)
 
 
 class Watched:
@@ -83,10 +91,10 @@ def coordinator_actor():
     return RankContext.active().agents.request.__self__.coordinator
 
 
-def our_actors(root=None):
-    """The processes, by the actor's class."""
+def our_actors():
+    """The processes, by the actor's class. It is for tests that have a namespace to themselves."""
     found = {}
-    for process in psutil.Process(root).children(recursive=True):
+    for process in psutil.process_iter():
         with suppress(psutil.Error, IndexError):
             kind = process.cmdline()[0].removeprefix("ray::").partition(".")[0]
             if kind in ("Rank", "Standby", "NodeAgent", "Coordinator"):

@@ -64,6 +64,7 @@ class NodeAgent:
 
 # One that is killed comes back empty, and the next snapshot fills it.
 _options: Any = {"num_cpus": 0, "max_restarts": -1, "max_task_retries": 2}
+_ONCE = {"max_task_retries": 0}  # for calls that are repeated anyway. Ray logs each retry.
 _AgentActor: Any = ray.remote(**_options)(NodeAgent)
 
 
@@ -164,10 +165,12 @@ class AgentPool:
         if found != self._endpoints:
             self._endpoints = found
             for actor in actors.values():
-                actor.introduce.remote(self._head, found)
+                actor.introduce.options(**_ONCE).remote(self._head, found)
         if time.monotonic() > self._look_at:
             self._look_at = time.monotonic() + _LOOK_SECONDS
-            self._asked |= {n: actors[n].endpoint.remote() for n in actors.keys() - self._asked}
+            self._asked |= {
+                n: actors[n].endpoint.options(**_ONCE).remote() for n in actors.keys() - self._asked
+            }
 
     def retire_all_but(self, rank_nodes: Collection[Node]) -> None:
         self.retire(self.nodes - self._needed(rank_nodes))

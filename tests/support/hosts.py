@@ -6,7 +6,6 @@ All other folders are shared, as over NFS.
 """
 
 import os
-import signal
 import subprocess
 import sys
 from contextlib import suppress
@@ -116,8 +115,9 @@ class Host:
         """End all its processes, with no goodbye on the wire."""
         if self._unshare.poll() is None:
             _shell(f"ip link delete {self._port}")
-            self._init.send_signal(signal.SIGKILL)
+            self._unshare.kill()
             self._unshare.wait()
+            self._init.wait()
             self._namespace = "none"
 
     def resolve_own_name_as_debian_does(self):

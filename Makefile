@@ -12,7 +12,7 @@ CONTROL_TESTS := tests/control tests/launchers tests/tiers
 # Tests start hundreds of processes. Under PYTHONDONTWRITEBYTECODE, each would compile these anew.
 COMPILE := -m compileall -q orchestrator actors cli tests/support
 
-.PHONY: setup demo test test-ray test-control test-rest test-slow test-release test-s3 test-xla \
+.PHONY: setup demo test test-ray test-control test-rest test-slow test-release test-hosts test-s3 test-xla \
 	test-oldest collect-release test-gpu chaos lint bench
 
 setup: .venv/.ready
@@ -77,12 +77,16 @@ test-rest: setup
 test-slow: setup .venv-s3/.ready
 	$(BIN)/python -m pytest -m 'slow and not release and ($(ONLY))'
 
-# The matrix runs apart, because it needs an embedded Ray, and chaos a cluster of its own. The oldest
+test-hosts: setup
+	$(BIN)/python -m pytest tests/hosts
+
+# The matrix runs apart, because it needs an embedded Ray, and the hosts their own network. The oldest
 # libraries lack some models and loading rules, and the old PEFT, as the oracle, loses biases or ties.
 test-release: setup .venv-s3/.ready .venv-xla/.ready .venv-oldest/.ready
 	SIMULATIONS=2000 FUZZ_ROUNDS=2000 $(BIN)/python -m pytest -m '' tests/restore/test_resume_matrix.py \
 		tests/control/test_simulated.py tests/formats/test_malformed_input.py
 	$(BIN)/python -m pytest -m release --ignore tests/restore/test_resume_matrix.py
+	$(BIN)/python -m pytest -m release tests/hosts
 	$(BIN)/python -m pytest -m release tests/storage/stores
 	.venv-xla/bin/python -m pytest -m release tests/engines/xla
 	.venv-oldest/bin/python -m pytest tests/test_lightning.py tests/export/test_adapters.py \
@@ -92,6 +96,7 @@ test-release: setup .venv-s3/.ready .venv-xla/.ready .venv-oldest/.ready
 # It finds each release test and its fixtures, and runs none.
 collect-release: setup
 	$(BIN)/python -m pytest --setup-plan --quiet -m release tests tests/storage/stores
+	$(BIN)/python -m pytest --setup-plan --quiet -m release tests/hosts
 
 test-s3: setup .venv-s3/.ready
 	$(BIN)/python -m pytest -m '$(QUICK) and ($(ONLY))' tests/storage/stores
@@ -112,7 +117,7 @@ test-gpu: setup
 	$(BIN)/python benchmarks/gpu.py
 
 chaos: setup
-	CHAOS_STRIKES=$(CHAOS_STRIKES) $(BIN)/python -m pytest -rP --show-capture=stdout -m release tests/actors/test_chaos.py
+	CHAOS_STRIKES=$(CHAOS_STRIKES) $(BIN)/python -m pytest -rP --show-capture=stdout -m release tests/hosts/test_chaos.py
 
 lint: setup
 	$(BIN)/ruff check .

@@ -53,7 +53,7 @@ _LONG_VARIANTS = re.compile(
     | test_jobs.*example_of_a_killed_job
     | test_launchers.*(launcher_to_launcher|example_of_experts)
     | test_nodes.*(test_node_local_disks|the_free_(one|slice)|slice_that_comes|could_grow)
-    | test_commands.*torchrun.*\[0
+    | test_commands.*(torchrun.*\[0|local_head)
     | test_partitions.*(\[60|not_fenced)
     | test_package.*from_git\[True
     | test_peft.*what_peft_saves.*fsdp1

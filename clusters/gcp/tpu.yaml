@@ -1,5 +1,5 @@
 # Ray's cluster launcher on GCP, with one multi-host TPU slice.
-# See docs/clusters.md for PROJECT, REGISTRY and the token. Save to gs://BUCKET/... from here.
+# See docs/clusters.md for PROJECT, REGISTRY, roles and the token. Save to gs://BUCKET/... from here.
 cluster_name: orchestrator-tpu
 max_workers: 1
 idle_timeout_minutes: 10
@@ -28,6 +28,7 @@ docker:
     - --env RAY_AUTH_MODE=token
     - --env RAY_AUTH_TOKEN_PATH=/etc/ray/auth_token
     - --env RAY_JOB_STOP_WAIT_TIME_S=150
+    - --env RAY_gcs_rpc_server_reconnect_timeout_s=600  # time to commit if the head is lost
     - --env RAY_worker_niceness=0
   worker_run_options:
     - --privileged  # for the TPU devices

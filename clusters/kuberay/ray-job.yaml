@@ -70,6 +70,8 @@ spec:
                 image: REGISTRY/orchestrator-gpu
                 env:
                   - {name: RAY_worker_niceness, value: "0"}
+                  # Time to commit the newest snapshot if the head is lost.
+                  - {name: RAY_gcs_rpc_server_reconnect_timeout_s, value: "600"}
                 ports:
                   - {name: metrics, containerPort: 8080}
                 resources:
@@ -102,6 +104,8 @@ spec:
                 image: REGISTRY/orchestrator-tpu
                 env:
                   - {name: RAY_worker_niceness, value: "0"}
+                  # Time to commit the newest snapshot if the head is lost.
+                  - {name: RAY_gcs_rpc_server_reconnect_timeout_s, value: "600"}
                 ports:
                   - {name: metrics, containerPort: 8080}
                 resources:

@@ -141,3 +141,9 @@ def test_a_second_group_is_explained_and_the_advice_works(tmp_path):
     with pytest.raises(ValueError, match="call torch.distributed.destroy_process_group"):
         orchestrator.launch(train, ranks=2)
     assert len(orchestrator.list_checkpoints(tmp_path / "run")) == 1
+
+
+def test_ray_client_is_refused_with_the_next_step(monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", "ray://127.0.0.1:10001")
+    with pytest.raises(orchestrator.CheckpointError, match="Ray Client.*ray job submit"):
+        orchestrator.launch(print)

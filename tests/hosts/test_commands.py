@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from helpers import eventually, restored_value, steps_of
+from helpers import ROOT, eventually, restored_value, steps_of
 from nodes import START_HEAD, join, start_ray
 from recovering import kept_in, our_actors
 
@@ -97,3 +97,15 @@ def test_a_job_on_one_machine_stays_on_loopback_and_stops_with_a_stuck_rank(add_
     driver.send_signal(signal.SIGTERM)
     assert "the ranks make no progress towards the stop" in output_of(job, 1)
     assert steps_of(tmp_path / "run") == [kept_in(tmp_path)]
+
+
+def test_the_local_head_leaves_no_address_behind(add_host, tmp_path):
+    host, noted = add_host(), ("test", "-e", "/tmp/ray/ray_current_cluster")
+    script = ROOT / "clusters/local-head.sh", "--include-dashboard=false"
+    head = start(host, "env", f"RAY_AUTH_TOKEN_PATH={tmp_path}/token", *script)
+    eventually(lambda: subprocess.call(host.command(*noted)) == 0)
+    time.sleep(2)  # it is about to block
+    psutil.Process(head.pid).children()[0].terminate()
+    head.communicate(timeout=90)
+    assert subprocess.call(host.command(*noted)) == 1
+    assert "raylet" not in [process.name() for process in host.processes()]

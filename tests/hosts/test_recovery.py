@@ -18,7 +18,7 @@ from orchestrator.control.liveness import node_timeout
 def test_a_job_shrinks_and_grows_with_its_nodes_and_standbys_take_over(nodes, tmp_path, capfd):
     gpus = {"CUDA_VISIBLE_DEVICES": "3"}
     first, second = nodes.add_several(2, gpus, num_gpus=1)
-    job = Watched(tmp_path, ranks=(1, 2), max_restarts=2, standby=True)
+    job = Watched(tmp_path, "auto", ranks=(1, 2), max_restarts=2, standby=True)
 
     def wait_for_standbys():
         eventually(lambda: "standbys are ready" in capfd.readouterr().err)
@@ -103,7 +103,7 @@ def test_a_tpu_slice_is_replaced_whole(nodes, tmp_path):
         return [nodes.add_tpu_host(name, worker) for worker in (0, 1)]
 
     old = add_slice("a")
-    job = Watched(tmp_path, ranks=(1, 2), topology="v4:2x2x2", max_restarts=1)
+    job = Watched(tmp_path, "tpu", ranks=(1, 2), topology="v4:2x2x2", max_restarts=1)
     job.starts(0)
     new, kept = add_slice("b"), job.kept
     old[1].power_off()
@@ -121,7 +121,8 @@ def test_a_stop_of_the_driver_is_final_and_frees_the_memory(nodes, tmp_path, num
     code = (
         "import signal, sys, pathlib, orchestrator, recovering\n"
         "signal.signal(signal.SIGINT, signal.default_int_handler)\n"  # a shell's `&` ignores it
-        "orchestrator.launch(recovering.count_up, pathlib.Path(sys.argv[1]), max_restarts=9)"
+        "folder = pathlib.Path(sys.argv[1])\n"
+        "orchestrator.launch(recovering.count_up, folder, accelerator='cpu', max_restarts=9)"
     )
     driver = subprocess.Popen([sys.executable, "-c", code, tmp_path])
     kept = eventually(lambda: kept_in(tmp_path))

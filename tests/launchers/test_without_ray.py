@@ -16,6 +16,7 @@ from helpers import (
     exported,
     fill,
     filled,
+    flip_byte,
     on_a_store,
     restored_value,
     steps_of,
@@ -159,3 +160,30 @@ def test_mistyped_ports_are_refused_on_every_rank(run, monkeypatch):
     monkeypatch.setenv("ORCHESTRATOR_PORTS", "abc")
     for error in on_a_store(2, lambda rank: Checkpointer(run, filled(0))):
         assert "must be a port, or a range" in str(error)
+
+
+def test_a_mistyped_node_timeout_is_refused_on_every_rank(run, monkeypatch):
+    monkeypatch.setenv("ORCHESTRATOR_NODE_TIMEOUT", "soon")
+    for error in on_a_store(2, lambda rank: Checkpointer(run, filled(0))):
+        assert "ORCHESTRATOR_NODE_TIMEOUT must be a number of seconds" in str(error)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("position", [10, 4100, -1])
+@pytest.mark.parametrize("name", ["manifest.json", "tensors.json", "rank-*"])
+def test_a_damaged_file_is_read_from_another_nodes_copy(tmp_path, caplog, name, position):
+    def train(rank):
+        model, options = filled(0), {"shared_storage": False, "replicate": True}
+        with Checkpointer(tmp_path / NODES[rank], model, **options) as checkpoints:
+            found = checkpoints.restore(), value_of(model.parameters())
+            if found == (0, 0):
+                fill(model, 7), checkpoints.save(7)
+            return found
+
+    assert on_a_store(2, train, NODES[:2], serves_disk=True) == [(0, 0)] * 2
+    for node, expected in zip(NODES, ["(7, 7.0)", "found no checkpoint that loads"], strict=False):
+        for file in (tmp_path / node).glob(f"step-*/{name}"):
+            flip_byte(file, min(position, file.stat().st_size - 2))
+        for result in on_a_store(2, train, NODES[:2], serves_disk=True):
+            assert expected in str(result)
+    assert " instead" in caplog.text

@@ -49,14 +49,14 @@ class JobWithAgents:
     def attempt(self, nodes, function):
         """`nodes` has a letter for each rank. Raises what any rank has raised."""
         self._attempts += 1
-        running, lock = self._handles() if self.endpoints else None, threading.Lock()
+        running, lock = self.handles() if self.endpoints else None, threading.Lock()
 
         def request():
             with lock:
                 for node in {*nodes, HOME} - self.agents.keys():
                     self.start(node)
             started = Future()
-            started.set_result(self._handles())
+            started.set_result(self.handles())
             return started
 
         def service():
@@ -77,10 +77,10 @@ class JobWithAgents:
             self.agents.pop(node).rpc.close().result()
 
     def emergency_save(self):
-        inventory = Inventory(self._handles())
+        inventory = Inventory(self.handles())
         return [commit_newest(inventory, run) for run in sorted(inventory.runs)]
 
-    def _handles(self):
+    def handles(self):
         return Agents({node: LocalAgent(node, self._id) for node in self.agents})
 
 

@@ -57,8 +57,9 @@ def hold_the_gil(seconds):
 
 
 class Watched:
-    def __init__(self, folder, **options):
-        self.folder = folder
+    def __init__(self, folder, accelerator="cpu", **options):
+        """Ray may still count the GPUs of a node that an earlier test has powered off."""
+        self.folder, options["accelerator"] = folder, accelerator
         self.ending = spawn(lambda: orchestrator.launch(count_up, folder, **options))
 
     @property

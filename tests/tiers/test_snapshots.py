@@ -1,4 +1,4 @@
-"""`snapshot`, and a restore from the agents' memory. Recoveries on Ray are in actors/."""
+"""`snapshot`, and a restore from the agents' memory. Recoveries on Ray are in hosts/."""
 
 import gc
 import math
@@ -18,6 +18,8 @@ from helpers import Box, eventually, fill, filled, on_write, save_steps, steps_o
 
 from orchestrator import Checkpointer, CheckpointError, CheckpointWarning
 from orchestrator.storage.local import LocalPath
+from orchestrator.tiers.emergency import commit_newest
+from orchestrator.tiers.inventory import Inventory
 from orchestrator.tiers.memory import MemoryTier
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*number of ranks has changed")
@@ -123,6 +125,30 @@ def test_a_run_that_is_deleted_and_opened_again_is_new(job, run):
 
     job.attempt("a", sweep)
     assert job.emergency_save() == []
+
+
+@pytest.mark.parametrize("saves_first", [False, True])
+def test_a_cut_off_nodes_commit_gives_way_to_the_attempt_that_goes_on(job, run, saves_first):
+    job.attempt("ab", training(run, ("save", 1), 2))
+    cut_off = JobWithAgents()
+    cut_off.agents["b"], cut_off.endpoints["b"] = job.agents.pop("b"), job.endpoints.pop("b")
+
+    def commit():
+        return commit_newest(Inventory(cut_off.handles()), str(run), may_have_successor=True)
+
+    def go_on(rank):
+        model, note = filled(0), Box()
+        with Checkpointer(run, model, state={"note": note}) as checkpoints:
+            assert checkpoints.restore() == 2
+            if saves_first:
+                fill(model, 3), note.load_state_dict(3), checkpoints.save(3).wait()
+            assert commit() is None if saves_first else commit()[0] == 2
+            fill(model, 4), note.load_state_dict(4), checkpoints.snapshot(4).wait()
+
+    job.attempt("a", go_on)
+    assert restored(job, "a", run) == (4, "memory")
+    job.attempt("a", training(run, ("save", 5)))
+    assert steps_of(run) == [1, 3 if saves_first else 2, 5]
 
 
 def test_a_snapshot_goes_before_a_warm_start(job, run, tmp_path):

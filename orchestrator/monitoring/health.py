@@ -201,7 +201,7 @@ class JobHistory:
         self._awaited: list[Health] = []  # those that a restart should open again
         self._recovering: Recovery | None = None
         self._began_at = time.time()
-        self._timeout = DEFAULT_TIMEOUT  # of the Checkpointer that was opened last
+        self._timeout: float = DEFAULT_TIMEOUT  # of the Checkpointer that was opened last
 
     @property
     def has_snapshot(self) -> bool:

@@ -15,7 +15,7 @@ from orchestrator.actors.cluster import DriverContext, driver_context
 from orchestrator.actors.dashboard import hidden_task
 from orchestrator.actors.head_watch import HeadWatch
 from orchestrator.actors.nodes import Node, head_server, live_nodes, raylets
-from orchestrator.control.liveness import HostPort
+from orchestrator.control.liveness import HostPort, node_timeout
 from orchestrator.control.rpc import Endpoint
 from orchestrator.errors import describe, format_list, printable
 from orchestrator.storage import Location
@@ -56,9 +56,9 @@ class NodeAgent:
         return self._endpoint
 
     @hidden_task
-    def introduce(self, head: Collection[HostPort], agents: Mapping[str, Endpoint]) -> None:
+    def introduce(self, home: HostPort, agents: Mapping[str, Endpoint]) -> None:
         """Learn where the job's agents listen, which Ray cannot tell once its head is lost."""
-        self._head_watch = self._head_watch or HeadWatch(Node.here().name, head)
+        self._head_watch = self._head_watch or HeadWatch(Node.here().name, [head_server(), home])
         self._head_watch.agents = agents
 
 
@@ -112,7 +112,7 @@ def mount_nodes(folders: Mapping[str, str], elsewhere: str | None) -> list[Locat
     own = {node for node in nodes if node.name in folders or node == here}
     agents = {node: RayAgent(node.name, node, _name(prefix, node), True) for node in nodes}
     if elsewhere and (others := nodes - own - _left_out):
-        asked = {node.name: agents[node] for node in others & live_nodes(suspects=others)}
+        asked = {n.name: agents[n] for n in others & live_nodes(others, probes=node_timeout())}
         answers = Agents(asked, _STRANGER_SECONDS, False).ask_all(on_disk, elsewhere, "is_folder")
         own |= {node for node in others if answers.get(node.name)}
         if silent := {node for node in others if node.name not in answers}:
@@ -131,7 +131,7 @@ class AgentPool:
         self._job, self._prefix, self._driver = job, prefix, driver
         self._handles: dict[Node, RayAgent] = {}
         self._starting: dict[Node, Future[None]] = {}
-        self._head = [head_server(), raylets()[self.home]]
+        self._home_raylet = raylets()[self.home]
         self._asked: dict[Node, Any] = {}  # each agent's answer to where it listens
         self._endpoints: dict[str, Endpoint] = {}
         self._look_at = 0.0
@@ -165,7 +165,7 @@ class AgentPool:
         if found != self._endpoints:
             self._endpoints = found
             for actor in actors.values():
-                actor.introduce.options(**_ONCE).remote(self._head, found)
+                actor.introduce.options(**_ONCE).remote(self._home_raylet, found)
         if time.monotonic() > self._look_at:
             self._look_at = time.monotonic() + _LOOK_SECONDS
             self._asked |= {

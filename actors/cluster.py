@@ -5,10 +5,11 @@ import os
 import socket
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
+import psutil
 import ray
 from ray.exceptions import AuthenticationError
 
@@ -77,8 +78,14 @@ def _cluster_of_this_node() -> str | None:
 
     Ray's own "auto" would also take another job's embedded Ray, which ends with that job.
     """
-    noted = ray._private.utils.read_ray_address()  # Ray has no public way to ask
-    return str(noted) if noted in ray._private.services.find_gcs_addresses() else None
+    noted = ray._private.utils.read_ray_address  # Ray has no public way to ask
+    for raylet in (each for each in psutil.process_iter(["name"]) if each.info["name"] == "raylet"):
+        with suppress(psutil.Error, OSError, KeyError):  # it has ended, or is not ours to join
+            flags = dict(word.partition("=")[::2] for word in raylet.cmdline())
+            if (address := flags["--gcs-address"]) in (noted(), noted(flags["--temp_dir"])):
+                _check_listening(address)
+                return str(address)
+    return None
 
 
 @contextmanager

@@ -45,6 +45,7 @@ class Events(NamedTuple):
     deadlock: str | None
     is_polled: bool  # whether the job asks for requests to stop
     is_draining: bool
+    is_stopping: bool  # asked to stop, and known to make a call soon at which it would
     wants_agents: bool
     has_agents: bool
     has_snapshot: bool  # of this attempt
@@ -105,6 +106,7 @@ class Coordinator:
             sessions.deadlock(),
             sessions.stop.is_polled,
             self._is_draining,
+            sessions.stop.is_requested and (sessions.stop.is_polled or self._agents is not None),
             self._wants_agents,
             self._agents is not None,
             self._history.has_snapshot,

@@ -23,7 +23,6 @@ from orchestrator.actors.variables import variables_of_ranks
 from orchestrator.errors import CheckpointError, describe
 from orchestrator.monitoring.goodput import Recovery
 from orchestrator.run.sigterm import Sigterm
-from orchestrator.util.threads import spawn
 
 # After a SIGTERM, how long a job that takes snapshots gets to show that it calls `should_stop`.
 _STOP_SECONDS = 1.0
@@ -121,7 +120,6 @@ class Driver:
         port, timeout = self._reserved_port.pop(nodes[0], None), self._request.start_timeout
         attempts = restarts.attempt, restarts.most_attempts
         own = variables_of_ranks(placement, self._id, *attempts, port)
-        reachable = spawn(self._nodes.reachable)
         warm = self._standbys.take_over(nodes, own)
         actors = [warm.get(rank) or self._new_rank(placement, rank) for rank in range(len(nodes))]
         self._ranks = ranks = RankGroup(placement, actors, timeout)
@@ -131,6 +129,7 @@ class Driver:
         self._end_phase("start")
         if self._recovery:
             self._recovery.standbys = len(warm)
+        alive = raylets()
         attempt = JobAttempt(restarts.attempt, nodes, restarts.used, restarts.are_allowed)
         contacts = Contacts(
             self._coordinator.begin(attempt, self._recovery, timeout),
@@ -138,8 +137,8 @@ class Driver:
             restarts.attempt,
             tuple(node.name for node in nodes),
             pool.home.name,
-            pool.on(reachable.result()) if pool.is_in_use else None,
-            {node: raylet for node, raylet in raylets().items() if node in nodes},
+            pool.on(alive.keys() - self._nodes.avoided) if pool.is_in_use else None,
+            {node: raylet for node, raylet in alive.items() if node in nodes},
         )
         ranks.join(self._forms_group, contacts, self._check_coordinator)
         if self._has_standbys:
@@ -163,7 +162,7 @@ class Driver:
             self._heed(events, self._ranks.placement)
         self._standbys.tend()
         self._agents.tend()
-        if sigterm.is_received:
+        if sigterm.is_received or (events and events.is_stopping):
             self._stopped_at = self._stopped_at or time.time()
             if self._coordinator.is_stop_overdue(self._stopped_at):
                 say("the ranks make no progress towards the stop, so they are ended")
@@ -179,7 +178,7 @@ class Driver:
         if events and events.deadlock:
             raise CheckpointError(events.deadlock)
         if events and events.partition:
-            self._nodes.note(events.partition)
+            self._nodes.partition = events.partition
             raise CheckpointError(events.partition.describe())
         return events
 
@@ -195,6 +194,7 @@ class Driver:
             say(events.recovered.summary())
 
     def _recover(self, cause: str, ending: Ending) -> None:
+        self._stopped_at = None
         self._recovery = Recovery(cause, began_at=self._coordinator.failed_at(ending.at))
         self._recovery.end_phase("notice", ago=time.time() - ending.at)
         self._end_ranks()

@@ -1,5 +1,6 @@
 """The cluster's nodes, which of them a job can count on, and waits that notice a lost one."""
 
+import socket
 import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -46,14 +47,18 @@ def raylets() -> dict[Node, HostPort]:
 
 
 def head_server() -> HostPort:
+    """Return the head's address as this node knows it, resolved so that probes need no DNS."""
     host, _, port = ray.get_runtime_context().gcs_address.rpartition(":")
-    return host.strip("[]"), int(port)
+    found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+    return str(min(found, key=lambda each: each[0])[4][0]), int(port)  # IPv4 first
 
 
-def live_nodes(suspects: Collection[Node] | None = None) -> set[Node]:
+def live_nodes(suspects: Collection[Node] | None = None, probes: int = 2) -> set[Node]:
     """Ray takes a minute to give a node up, so the suspects are probed. By default, all are."""
     alive = raylets()
-    failed = unreachable([alive[n] for n in alive if suspects is None or n in suspects])
+    failed = {alive[node] for node in alive if suspects is None or node in suspects}
+    for _ in range(probes):
+        failed = unreachable(failed)
     return {node for node, raylet in alive.items() if raylet not in failed}
 
 

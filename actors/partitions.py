@@ -16,7 +16,6 @@ from orchestrator.control.liveness import (
     HostPort,
     node_timeout,
     unreachable,
-    wait_for_loss,
 )
 from orchestrator.errors import format_list
 from orchestrator.util.threads import spawn
@@ -29,6 +28,10 @@ class Partition(NamedTuple):
 
     reporter: Node
     lost: Mapping[Node, HostPort]
+    reached: set[Node]  # the job's other nodes, and the reporter
+
+    def divides(self, live: set[Node]) -> bool:
+        return self.reporter in live and not live.isdisjoint(self.lost)
 
     def describe(self) -> str:
         return (
@@ -38,51 +41,53 @@ class Partition(NamedTuple):
         )
 
 
-def wait_for_partition(here: Node, others: Mapping[Node, HostPort]) -> Partition:
-    failed = wait_for_loss([*others.values()], node_timeout())
-    return Partition(here, {node: raylet for node, raylet in others.items() if raylet in failed})
-
-
 class UsableNodes:
     def __init__(self) -> None:
         self.avoided: set[Node] = set()  # as of the last `look`
+        self.partition: Partition | None = None  # one that was reported since then
         self._partitions: dict[Any, Partition] = {}  # by the task that ends when it has healed
         self._looking = spawn(set[Node])
 
     def look(self) -> set[Node]:
         """Probe all nodes, and return those that can take ranks."""
-        alive, reachable = raylets().keys(), self.reachable()
+        alive, live = raylets().keys(), live_nodes()
+        self._track_partitions(live)
+        reachable = live - self._cut_off(live)
         self.avoided, self._looking = alive - reachable, spawn(set[Node])
         return reachable - draining_among(reachable)
-
-    def reachable(self) -> set[Node]:
-        """Return the nodes that the driver reaches, without the smaller side of each partition."""
-        live, cut_off = live_nodes(), set[Node]()
-        for healing, (reporter, lost) in [*self._partitions.items()]:
-            sides = reporter in live and live & lost.keys()
-            if sides and not ray.wait([healing], timeout=0)[0]:
-                cut_off |= sides if len(sides) == 1 else {reporter}
-        return live - cut_off
 
     def has_one_returned(self) -> bool:
         """Return whether a node that is avoided can be used again. This does not wait."""
 
         def look_again() -> set[Node]:
             time.sleep(_PAUSE_SECONDS)
-            return self.reachable()
+            return (live := live_nodes(suspects=self.avoided)) - self._cut_off(live)
 
         if not (self.avoided and self._looking.done()):
             return False
         found, self._looking = self._looking, spawn(look_again)
         return not found.exception() and bool(found.result() & self.avoided)
 
-    def note(self, partition: Partition) -> None:
-        task = _WaitUntilHealed.options(scheduling_strategy=partition.reporter.affinity())
-        self._partitions[task.remote([*partition.lost.values()])] = partition
-
     def close(self) -> None:
-        while self._partitions:
-            ray.cancel(self._partitions.popitem()[0])
+        self._track_partitions(set())
+
+    def _track_partitions(self, live: set[Node]) -> None:
+        """A partition counts only while the driver reaches both its sides."""
+        new, self.partition = self.partition, None
+        if new and new.divides(live):
+            task = _WaitUntilHealed.options(scheduling_strategy=new.reporter.affinity())
+            self._partitions[task.remote([*new.lost.values()])] = new
+        for healing in [task for task, old in self._partitions.items() if not old.divides(live)]:
+            ray.cancel(healing)
+            del self._partitions[healing]
+
+    def _cut_off(self, live: set[Node]) -> set[Node]:
+        """Return the smaller side of each partition that has not healed."""
+        cut_off: set[Node] = set()
+        for healing, partition in [*self._partitions.items()]:
+            if partition.divides(live) and not ray.wait([healing], timeout=0)[0]:
+                cut_off |= min(live & partition.lost.keys(), live & partition.reached, key=len)
+        return cut_off
 
 
 def _wait_until_healed(lost: Collection[HostPort]) -> None:

@@ -17,13 +17,13 @@ from orchestrator.actors.agents import free_memory, mount_nodes
 from orchestrator.actors.cluster import DriverContext
 from orchestrator.actors.dashboard import hidden_task
 from orchestrator.actors.imports import ImportLog
-from orchestrator.actors.nodes import Node
+from orchestrator.actors.nodes import Node, head_server
 from orchestrator.actors.outcomes import RankFailed, RemoteError, Returned
-from orchestrator.actors.partitions import wait_for_partition
+from orchestrator.actors.partitions import Partition
 from orchestrator.actors.variables import Variables
 from orchestrator.context import RankContext
 from orchestrator.control.link import Link, abort
-from orchestrator.control.liveness import HostPort
+from orchestrator.control.liveness import HostPort, format_cut_off, node_timeout, wait_for_loss
 from orchestrator.control.rpc import Endpoint
 from orchestrator.run.policy import Restarting
 from orchestrator.tiers.agent import Agents, AgentService
@@ -67,11 +67,16 @@ class Contacts(NamedTuple):
         link = Link.to(self.endpoint, rank)
         return RankContext(rank, self.nodes, link, mount_nodes, agents=agents)
 
-    def report_partition(self) -> None:
-        """Wait until this node cannot reach another of the job, and tell the coordinator."""
-        here = Node.here()
-        if others := {node: raylet for node, raylet in self.raylets.items() if node != here}:
-            self.coordinator.note_partition.remote(self.attempt, wait_for_partition(here, others))
+    def watch_nodes(self) -> None:
+        """Wait until this node cannot reach the head or another node of the job, and act on it."""
+        here, head = Node.here(), head_server()
+        others = {node: raylet for node, raylet in self.raylets.items() if node != here}
+        failed = wait_for_loss([head, *others.values()], node_timeout())
+        if head in failed:  # this node's agent will soon commit what the ranks have left
+            abort(f"Ray's head {format_cut_off()}")
+        lost = {node: raylet for node, raylet in others.items() if raylet in failed}
+        partition = Partition(here, lost, self.raylets.keys() - lost.keys())
+        self.coordinator.note_partition.remote(self.attempt, partition)
 
     def _request(self) -> Any:
         return self.coordinator.agents.remote(self.attempt).future()
@@ -119,7 +124,7 @@ class Rank:
         self._context = contacts.context_of(self._rank)
         spawn(partial(_end_with, self._context.link), is_endless=True)
         if os.environ["LOCAL_RANK"] == "0":
-            spawn(contacts.report_partition, is_endless=True)
+            spawn(contacts.watch_nodes, is_endless=True)
         process_group.select_interface(Node.here().address)
         backend = process_group.select_device(on_gpu)
         if forms_group:

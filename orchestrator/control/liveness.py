@@ -38,13 +38,15 @@ def is_loopback(host: str) -> bool:
     return False
 
 
-def keep_alive(idle: socket.socket) -> None:
-    """Have the kernel break this connection once its peer is lost. It must carry no data."""
+def keep_alive(connected: socket.socket) -> None:
+    """Have the kernel break this connection if its peer is lost while no data is under way."""
     interval = math.ceil(node_timeout() / 10)
-    idle.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, True)
-    idle.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, interval)
-    idle.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, interval)
-    idle.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, math.ceil(node_timeout() / interval))
+    connected.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, True)
+    connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, interval)
+    connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, interval)
+    connected.setsockopt(
+        socket.IPPROTO_TCP, socket.TCP_KEEPCNT, math.ceil(node_timeout() / interval)
+    )
 
 
 def is_cut_off(error: BaseException | None) -> bool:
@@ -80,7 +82,7 @@ def unreachable(servers: Collection[HostPort]) -> set[HostPort]:
 
 
 def wait_for_loss(servers: Collection[HostPort], seconds: int) -> set[HostPort]:
-    """Wait until a server has been out of reach for that long, and return all that are now.
+    """Wait until a server has been out of reach for that long, and return those that are too.
 
     It counts probes and reads no clock, so a pause of this process is held against no server.
     """
@@ -88,6 +90,7 @@ def wait_for_loss(servers: Collection[HostPort], seconds: int) -> set[HostPort]:
     while max(failures.values(), default=0) < seconds:
         began = time.monotonic()
         asked = servers if failures else {*islice(turns, _PROBES_A_SECOND)}
-        failures = Counter({server: failures[server] + 1 for server in unreachable(asked)})
+        with suppress(OSError):  # this process is out of descriptors, which says nothing of them
+            failures = Counter({server: failures[server] + 1 for server in unreachable(asked)})
         time.sleep(max(began + _PROBE_SECONDS - time.monotonic(), 0))
-    return set(failures)
+    return {server for server, count in failures.items() if count > seconds / 2}

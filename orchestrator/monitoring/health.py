@@ -44,8 +44,8 @@ class Health:
     goodput: Goodput = field(default_factory=lambda: Goodput(time.monotonic()))
     recovery: Recovery | None = None  # the one that this run's next restore ends
     trained: int = 0  # the newest step that the run is known to have reached
-    step_seconds: float = 0  # between its last two saves or snapshots
-    _paused_at: float | None = None
+    step_seconds: float = 0  # on average, up to its last save or snapshot
+    _trained_at: float = field(default_factory=time.monotonic)
     _stored: int = 0
     _choice: Choice | None = None  # of the restore under way
     _counts: Counter[str] = field(default_factory=Counter)
@@ -90,7 +90,6 @@ class Health:
             self._note_failure(failure)
         self.in_flight.clear()
         self.goodput.stop(time.monotonic() - ago)
-        self._paused_at = None
 
     def take_counts(self) -> Counter[str]:
         """What has been counted since the last time."""
@@ -128,9 +127,9 @@ class Health:
         }
 
     def _note_step(self, step: int) -> None:
-        if self._paused_at and step > self.trained:
-            self.step_seconds = (time.monotonic() - self._paused_at) / (step - self.trained)
-        self.trained, self._paused_at = step, time.monotonic()
+        if step > self.trained:
+            self.step_seconds = (time.monotonic() - self._trained_at) / (step - self.trained)
+        self.trained, self._trained_at = step, time.monotonic()
 
     def _note_failure(self, message: str) -> None:
         self.failure, self.failed_at = message, time.time()
@@ -151,7 +150,7 @@ class Health:
             self._stored = step
         # A restore in the middle of training, as of the best weights, takes no time back.
         if self.recovery or not self.trained:
-            self.trained = step
+            self.trained, self._trained_at = step, time.monotonic()
             self.goodput.resume(step, time.monotonic())
         if recovery := self.recovery:
             recovery.end_phase("restore")
@@ -219,9 +218,10 @@ class JobHistory:
 
         With a snapshot, little is lost by ending the ranks, and all of it by waiting for a SIGKILL.
         """
-        if not (open_sessions and self.has_snapshot):
+        healths = self.runs.values()
+        if not any(each.snapshot_at and (open_sessions or each.steps_at_risk) for each in healths):
             return self._timeout
-        step = max(health.step_seconds for health in self.runs.values())
+        step = max(health.step_seconds for health in healths)
         return min(self._timeout, max(_LEAST_STOP_SECONDS, _STOP_STEPS * step))
 
     def begin(self, recovery: Recovery | None) -> None:

@@ -2,7 +2,8 @@
 
 import errno
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self, TypeVar
@@ -87,17 +88,29 @@ class Pooled(ReadOnlyLocation):
                 return member
         raise FileNotFoundError(errno.ENOENT, "No node has this file", str(self))
 
+    def copies(self) -> Iterator[Location]:
+        """Yield this file on every node: first here, and then on those that have it."""
+
+        def is_missing(member: Location) -> bool:
+            with suppress(OSError):
+                return not member.is_file()
+            return False
+
+        yield from (member for member in self.members if member.is_local)
+        missing = dict(zip(self.members, self.ask_all(is_missing), strict=True))
+        yield from sorted((m for m in self.members if not m.is_local), key=missing.__getitem__)
+
     def ask_all(self, question: Callable[[Location], T]) -> list[T]:
         return list(prefetch_map(question, self.members, min(len(self.members), _NODES_AT_ONCE)))
 
 
 def from_any_copy(place: Location, read: Callable[[Location], T]) -> T:
-    """Call `read` on each node's copy of a file or folder, until one is sound. Ours comes first."""
+    """Call `read` on each node's copy of a file, until one is sound."""
     if not isinstance(place, Pooled):
         return read(place)
     errors: list[Exception] = []
     missing: list[Exception] = []
-    for copy in sorted(place.members, key=lambda member: not member.is_local):
+    for copy in place.copies():
         try:
             result = read(copy)
         except FileNotFoundError as error:

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
+from orchestrator.control.liveness import keep_alive, node_timeout
 from orchestrator.control.rpc import Client, Connection, Endpoint, Server, background_loop, connect
 from orchestrator.errors import CheckpointError, describe
 from orchestrator.tiers.memory import MemoryTier
@@ -197,10 +198,10 @@ def peers(nodes: Sequence[str], home: str) -> dict[str, str]:
 def _connect(endpoint: Endpoint) -> socket.socket:
     """Connect so that the kernel notices a node that has lost power, which closes no socket."""
     connected = connect(endpoint, _CONNECT_SECONDS)
-    connected.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, True)
-    connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _CONNECT_SECONDS)
-    connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, _CONNECT_SECONDS)
-    connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * _LOST_SECONDS)
+    keep_alive(connected)
+    # This also holds while data is under way, and a busy agent may read none for a while.
+    seconds = max(_LOST_SECONDS, node_timeout())
+    connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * seconds)
     return connected
 
 

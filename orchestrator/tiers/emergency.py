@@ -22,7 +22,10 @@ _STORAGE_SECONDS = 120  # for what takes a few small requests
 def commit_newest(
     inventory: Inventory, run: str, may_have_successor: bool = False
 ) -> tuple[int, str] | None:
-    """Returns the step and the folder, or None if storage has nothing to gain."""
+    """Returns the step and the folder, or None if storage has nothing to gain.
+
+    With `may_have_successor`, the commit fences nobody, and all later states sort after it.
+    """
     found = filter(None, inventory.agents.ask_all(_settings_of, run).values())
     settings = max(found, key=lambda each: each.job, default=None)
     snapshot = next(inventory.whole(run, verify=True), None)
@@ -36,13 +39,13 @@ def commit_newest(
     if _is_committed(snapshot, agents.only(disks) if settings.is_shared else agents, settings):
         return None
 
-    # A generation of its own, since an unfinished save may have taken any name in the ranks'.
-    generation = max(
-        agents.ask(node, on[node].claim_generation, snapshot.after[0]) for node in disks
-    )
-    # A later attempt that is already running counts its snapshots as of this generation too.
-    manifest = replace(manifest, generation=generation, sequence=0 if may_have_successor else 1)
-    disks = [node for node in disks if agents.ask(node, on[node].begin, manifest)]
+    if may_have_successor:  # it keeps the snapshot's own place, which a dead save may have taken
+        agents.collect({n: agents.handles[n].submit(on[n].clear, manifest) for n in disks})
+    else:  # a generation of its own, since an unfinished save may have taken any name in the ranks'
+        claims = (agents.ask(n, on[n].claim_generation, snapshot.after[0]) for n in disks)
+        manifest = replace(manifest, generation=max(claims), sequence=1)
+    if not (disks := [node for node in disks if agents.ask(node, on[node].begin, manifest)]):
+        raise CheckpointError("another agent is committing this snapshot")
     writing = {}
     for node, shards in shares.items():
         files, source = (
@@ -103,6 +106,11 @@ class _RunOnNode:
 
     def claim_generation(self, _: MemoryTier, least: int) -> int:
         return self._run.claim_generation(self._settings.job, least)
+
+    def clear(self, _: MemoryTier, manifest: Manifest) -> None:
+        self._run.check_not_superseded(manifest.generation)
+        if (attempt := self._attempt(manifest)).is_ours() and not attempt.is_committed():
+            attempt.delete()
 
     def begin(self, _: MemoryTier, manifest: Manifest) -> bool:
         """False if this node shares its disk with one that has begun."""

@@ -143,6 +143,7 @@ def test_a_cut_off_nodes_commit_gives_way_to_the_attempt_that_goes_on(job, run, 
             if saves_first:
                 fill(model, 3), note.load_state_dict(3), checkpoints.save(3).wait()
             assert commit() is None if saves_first else commit()[0] == 2
+            assert commit() is None
             fill(model, 4), note.load_state_dict(4), checkpoints.snapshot(4).wait()
 
     job.attempt("a", go_on)

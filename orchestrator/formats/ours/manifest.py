@@ -135,12 +135,11 @@ class Manifest:
 
     @classmethod
     def read(cls, folder: Location) -> "Manifest":
-        return from_any_copy(folder, cls._read)
+        return from_any_copy(folder / MANIFEST, cls._read)
 
     @classmethod
-    def _read(cls, folder: Location) -> "Manifest":
-        file = folder / MANIFEST
-        text = limits.read_small(file)
+    def _read(cls, file: Location) -> "Manifest":
+        folder, text = file.parent, limits.read_small(file)
         with parsing(file):
             document = limits.parse_json(text)
             if document["format"] != FORMAT:

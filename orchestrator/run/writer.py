@@ -94,6 +94,7 @@ class RunWriter:
     _generation: int | None = None
     _least_generation: int = 1
     _previous: SaveAttempt | None = None
+    _emptied: list[SaveAttempt] = field(default_factory=list)  # NFS keeps a folder that is in use
 
     @classmethod
     def of(
@@ -245,8 +246,11 @@ class RunWriter:
         def is_held(attempt: SaveAttempt) -> bool:
             return attempt.name in held or self.hook.delete_later(attempt)
 
-        for expired in track_progress(self.retention.deletable(history, is_held)):
+        emptied, self._emptied = self._emptied, []
+        for expired in track_progress(chain(emptied, self.retention.deletable(history, is_held))):
             expired.delete()
+            if expired.folder.is_local and expired.is_ours():
+                self._emptied.append(expired)
 
 
 def _is_sound(commit: Record) -> bool:

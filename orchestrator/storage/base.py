@@ -14,7 +14,7 @@ Bytes = bytes | memoryview
 
 # Network mounts cache the absence of a file, for up to a minute by default.
 _VISIBILITY_SECONDS = 65.0
-_COPY_BYTES = 8 << 20
+COPY_BYTES = 8 << 20
 
 
 @dataclass(frozen=True, repr=False)
@@ -71,6 +71,10 @@ class Location(ABC):
         """Return whether this is a link to something that lies elsewhere."""
         return False
 
+    def has_other_names(self) -> bool:
+        """Return whether this file has hard links."""
+        return False
+
     def opening(self, most: int) -> bytes:
         """Return the first `most` bytes of this file, or all of a shorter one."""
         return self.read(0, min(self.size(), most))
@@ -96,11 +100,16 @@ class Location(ABC):
         """Write a small file that is either absent or complete after a crash."""
         self.write([data])
 
+    def rename(self, target: Self) -> bool:
+        """Move this file or folder in one step. Return False if the storage cannot."""
+        return False
+
     def move_to(self, target: Self) -> None:
         """Move this file, replacing `target`."""
-        target.remove()
-        target.write(self.chunks())
-        self.remove()
+        if not self.rename(target):  # such storage shows a file only once it is closed
+            target.remove()
+            target.write(self.chunks())
+            self.remove()
 
     def link_to(self, target: Self) -> None:
         """Make `target` a file of the same bytes, without writing them again."""
@@ -109,6 +118,9 @@ class Location(ABC):
     def holding(self, names: Iterable[str]) -> "Location":
         """Return this folder with `names` held open if possible, so they survive deletion."""
         return self
+
+    def make_folder(self) -> None:  # noqa: B027
+        """Make this folder and those above it, for code that writes its own files there."""
 
     def sync(self) -> None:  # noqa: B027
         """Make this folder's entries durable."""
@@ -155,6 +167,10 @@ class Location(ABC):
             return False
         return True
 
+    def is_listed(self) -> bool:
+        """Return whether its folder lists this. A mount may cache any other answer for a minute."""
+        return self.parent != self and self.name in self.parent.names()
+
     def wait_until_visible(self, timeout: float = _VISIBILITY_SECONDS) -> bool:
         """Wait for a file that another rank has just written. Return whether it showed up."""
         deadline, pause = time.monotonic() + min(timeout, _VISIBILITY_SECONDS), 0.01
@@ -163,13 +179,12 @@ class Location(ABC):
                 return False
             time.sleep(pause)
             pause = min(2 * pause, 1)
-            self.parent.names()  # makes NFS and FUSE clients look again
         return True
 
     def chunks(self) -> Iterator[bytes]:
         size = self.size()
-        for offset in range(0, size, _COPY_BYTES):
-            yield self.read(offset, min(_COPY_BYTES, size - offset))
+        for offset in range(0, size, COPY_BYTES):
+            yield self.read(offset, min(COPY_BYTES, size - offset))
 
     def _cut_short(self, needed: int) -> DamageError:
         return DamageError(f"{self} is cut short: it should hold at least {needed:,} bytes")

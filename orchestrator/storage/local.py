@@ -1,21 +1,25 @@
-"""Local and mounted file systems."""
+"""Local and mounted file systems. docs/mounts.md says how mounts differ from a disk."""
 
 import errno
 import fcntl
 import os
+import re
 import resource
 import shutil
 import stat
+import time
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, Self
+from functools import partial
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from orchestrator.storage.base import Bytes, Location
+from orchestrator.storage.base import COPY_BYTES, Bytes, Location
+
+T = TypeVar("T")
 
 _DIRECT = getattr(os, "O_DIRECT", 0)
 _DIRECT_ALIGNMENT = 4096
@@ -23,6 +27,13 @@ _DIRECT_ALIGNMENT = 4096
 _WRITE_BACK_EVERY = 64 << 20
 # How mounts of object stores say that they lack an operation.
 _UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EPERM, errno.EXDEV}
+# How a mount may answer for a file that another host has just made, replaced or deleted.
+_PERHAPS_STALE = {errno.ENOENT, errno.ESTALE, errno.EIO}
+# What NFS and libfuse rename a deleted file to, for as long as it is open.
+_DELETED = re.compile(r"\.(nfs|fuse_hidden)[0-9a-f]{8,}")
+_ABSENT = os.strerror(errno.ENOENT)
+_READ = os.O_RDONLY | os.O_NONBLOCK
+_UPLOAD_PAUSES = (0.05, 0.2, 0.75, 2, 7)  # seconds
 
 
 @dataclass(frozen=True, repr=False)
@@ -30,41 +41,53 @@ class LocalPath(Location):
     is_node_local = True
 
     def names(self) -> list[str]:
-        try:
-            return sorted(os.listdir(self.path))
-        except (FileNotFoundError, NotADirectoryError):
-            return []
+        with suppress(FileNotFoundError, NotADirectoryError):
+            return sorted(name for name in self._fresh(os.listdir) if not _DELETED.fullmatch(name))
+        return []
 
     @property
     def is_local(self) -> bool:
         return True
 
     def is_folder(self) -> bool:
-        return Path(self.path).is_dir()  # unlike os.path, it raises for a disk that fails
+        with suppress(FileNotFoundError, NotADirectoryError):  # a disk that fails must raise
+            return stat.S_ISDIR(self._fresh(os.stat).st_mode)
+        return False
 
     def is_link(self) -> bool:
-        return Path(self.path).is_symlink()
+        return os.path.islink(self.path)
+
+    def _status(self) -> os.stat_result:
+        """Return this file's attributes. NFS asks its server for them only on an `open`."""
+        cached = self._fresh(os.stat)
+        if not stat.S_ISREG(cached.st_mode):  # reading a pipe or a device might never end
+            raise IsADirectoryError(errno.EISDIR, "Not a regular file", str(self))
+        with suppress(PermissionError):  # whoever reads it will say so
+            return self._with_file(os.fstat)
+        return cached
 
     def size(self) -> int:
-        status = os.stat(self.path)
-        if not stat.S_ISREG(status.st_mode):  # reading a pipe or a device might never end
-            raise IsADirectoryError(errno.EISDIR, "Not a regular file", str(self))
-        return status.st_size
+        return self._status().st_size
 
     def modified(self) -> float:
-        return os.stat(self.path).st_mtime
+        return self._status().st_mtime
+
+    def has_other_names(self) -> bool:
+        return self._status().st_nlink > 1
 
     def read_into(self, offset: int, out: memoryview) -> None:
-        with self._open(os.O_RDONLY | os.O_NONBLOCK) as file:
-            done = 0
-            while done < len(out):
-                count = os.preadv(file, [out[done:]], offset + done)
-                if not count:
-                    raise self._cut_short(offset + len(out))
-                done += count
+        self._with_file(partial(self._fill, offset, out))
+
+    def chunks(self) -> Iterator[bytes]:
+        size = self.size()
+        with self._open(_READ) as file:  # once, since a mount reads ahead for each descriptor
+            for offset in range(0, size, COPY_BYTES):
+                self._fill(
+                    offset, out := memoryview(bytearray(min(COPY_BYTES, size - offset))), file
+                )
+                yield bytes(out)
 
     def write(self, chunks: Iterable[Bytes]) -> None:
-        self.parent._make_folder()
         with self._open(os.O_WRONLY | os.O_CREAT | os.O_EXCL) as file:
             writer = _Writer(file)
             for chunk in chunks:
@@ -72,33 +95,36 @@ class LocalPath(Location):
             os.fsync(file)
 
     def write_atomic(self, data: bytes) -> None:
-        partial = self.parent / f"{self.name}.partial"
-        partial.remove()
-        partial.write([data])
-        partial.move_to(self)
+        unfinished = self.parent / f"{self.name}.partial"
+        unfinished.remove()
+        unfinished.write([data])
+        unfinished.move_to(self)
         self.parent.sync()
 
     def claim(self) -> bool:
         try:
             self.write([])
-        except FileExistsError:
+        except OSError as error:
+            # gcsfuse tells the host that has lost only when that closes the file.
+            if error.errno != errno.EEXIST and not (
+                error.errno == errno.ESTALE and self.is_listed()
+            ):
+                raise
             return False
         self.parent.sync()
         return True
 
-    def move_to(self, target: Self) -> None:
-        target.parent._make_folder()
+    def rename(self, target: Self) -> bool:
         try:
-            os.replace(self.path, target.path)
+            target._create(partial(os.replace, self.path))
         except OSError as error:
-            if error.errno not in _UNSUPPORTED:
+            if error.errno not in {*_UNSUPPORTED, errno.EMFILE}:  # gcsfuse's answer for a folder
                 raise
-            # Mounts that cannot rename show a file only once it is closed, which serves as well.
-            super().move_to(target)
+            return False
+        return True
 
     def link_to(self, target: Self) -> None:
-        target.parent._make_folder()
-        os.link(self.path, target.path)
+        target._create(partial(os.link, self.path))
 
     def holding(self, names: Iterable[str]) -> Location:
         return _OpenFolder(self.path, files=_OpenFiles((self / name).path for name in names))
@@ -113,8 +139,8 @@ class LocalPath(Location):
 
     def remove(self) -> None:
         with suppress(FileNotFoundError):
-            if self.is_folder() and not self.is_link():
-                shutil.rmtree(self.path, onerror=_unless_it_is_a_prefix)
+            if stat.S_ISDIR(self._fresh(os.lstat).st_mode):
+                shutil.rmtree(self.path, onerror=_unless_it_goes_by_itself)
             else:
                 os.unlink(self.path)
 
@@ -123,14 +149,59 @@ class LocalPath(Location):
             return True
         return not os.path.ismount(self.path) and os.access(self.parent.path, os.W_OK)
 
-    def _make_folder(self) -> None:
-        if not self.is_folder():
-            self.parent._make_folder()
-            Path(self.path).mkdir(exist_ok=True)
-            self.parent.sync()
+    def make_folder(self) -> None:
+        try:
+            self._create(os.mkdir)
+        except FileExistsError:
+            if not self.is_folder():
+                raise
+        self.parent.sync()
+
+    def _create(self, call: Callable[[str], T]) -> T:
+        """Make this entry by `call`, and the folders above it if that misses them."""
+        with suppress(FileNotFoundError):
+            return call(self.path)
+        self.parent.make_folder()
+        return call(self.path)
+
+    def _fresh(self, call: Callable[[str], T]) -> T:
+        """Call it on this path. If that fails, a listing makes a mount ask its server again."""
+        try:
+            return call(self.path)
+        except OSError as error:
+            if error.errno not in _PERHAPS_STALE:
+                raise
+            with suppress(PermissionError):  # a folder that may be entered, but not listed
+                if not self.is_listed():
+                    raise FileNotFoundError(errno.ENOENT, _ABSENT, self.path) from error
+        return call(self.path)
+
+    def _with_file(self, call: Callable[[int], T]) -> T:
+        def attempt(_: str) -> T:
+            with self._open(_READ) as file:
+                return call(file)
+
+        return self._fresh(attempt)
+
+    def _fill(self, offset: int, out: memoryview, file: int) -> None:
+        done = 0
+        while done < len(out):
+            count = os.preadv(file, [out[done:]], offset + done)
+            if not count:
+                raise self._cut_short(offset + len(out))
+            done += count
 
     def _descriptor(self, flags: int) -> int:
-        return os.open(self.path, flags, 0o666)
+        if flags & os.O_CREAT:
+            return self._create(lambda path: os.open(path, flags, 0o666))
+        for pause in _UPLOAD_PAUSES if flags == _READ else ():
+            try:
+                return os.open(self.path, flags)
+            except PermissionError as error:
+                if error.errno != errno.EPERM:  # as Mountpoint says while this host uploads it
+                    raise
+            time.sleep(pause)
+        return os.open(self.path, flags)
 
     @contextmanager
     def _open(self, flags: int) -> Iterator[int]:
@@ -144,10 +215,12 @@ class LocalPath(Location):
             os.close(descriptor)
 
 
-def _unless_it_is_a_prefix(call: object, path: str, failure: Any) -> None:
-    """Ignore that Mountpoint for S3 refuses to delete a folder, which goes with its last file."""
+def _unless_it_goes_by_itself(call: object, path: str, failure: Any) -> None:
+    """NFS keeps an open file, and so its folder. On Mountpoint, a folder is only a prefix."""
     error = failure[1]
-    if call is not os.rmdir or error.errno != errno.EPERM:
+    is_deferred = call is os.rmdir and error.errno in (errno.EPERM, errno.ENOTEMPTY)
+    is_gone = error.errno in (errno.ENOENT, errno.ESTALE)
+    if not (is_deferred or is_gone or _DELETED.fullmatch(os.path.basename(path))):
         raise error
 
 
@@ -161,7 +234,7 @@ class _OpenFiles:
         for path in paths:
             with suppress(OSError):  # whoever reads it will say so
                 if os.path.isfile(path):
-                    self.descriptors[path] = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+                    self.descriptors[path] = os.open(path, _READ)
             if self.descriptors.get(path, 0) > limit // 2 > 0:
                 os.close(self.descriptors.pop(path))
                 break
@@ -172,16 +245,18 @@ class _OpenFiles:
 
 def _close_all(descriptors: dict[str, int]) -> None:
     for descriptor in descriptors.values():
-        os.close(descriptor)
+        with suppress(OSError):  # a mount that has gone says so here too
+            os.close(descriptor)
 
 
 @dataclass(frozen=True, repr=False)
 class _OpenFolder(LocalPath):
     files: _OpenFiles = field(default_factory=_OpenFiles, compare=False)
 
-    def size(self) -> int:
-        held = self.files.descriptors.get(self.path)
-        return super().size() if held is None else os.fstat(held).st_size
+    def _status(self) -> os.stat_result:
+        return (
+            self._with_file(os.fstat) if self.path in self.files.descriptors else super()._status()
+        )
 
     def _descriptor(self, flags: int) -> int:
         held = self.files.descriptors.get(self.path)

@@ -80,7 +80,8 @@ class SaveAttempt:
             raise
 
     def is_committed(self) -> bool:
-        return (self.folder / MANIFEST).is_file()
+        file = self.folder / MANIFEST  # gcsfuse remembers one that another host has deleted
+        return file.is_file() and (not file.is_local or file.is_listed())
 
     def is_ours(self) -> bool:
         """Return whether the folder is no link and has our mark. We delete nothing else."""
@@ -216,24 +217,25 @@ class Run:
         """Claim a generation, which fences older jobs. Raise if a newer job opened the run."""
         control = self.folder / CONTROL
         (control / job.name).claim()
-        generation = max(job.generation_seen, least - 1)
+        generation, is_claimed = max(job.generation_seen, least - 1), False
         while True:
-            # A job announces itself before it claims, so a lost claim shows who has won it.
+            # A job announces itself before it claims, and looks for rivals afterwards too. So the
+            # older of two gives way even on Mountpoint, where both can win one claim.
             names = control.names()
             others = [Job(int(m[1]), int(m[2])) for m in map(_JOB.fullmatch, names) if m]
             if any(other > job for other in others):
                 (control / job.name).remove()
                 raise self._superseded("this one")
-            generation = max(generation, _last_claim(names)) + 1
-            if self._claim(generation).claim():
+            if is_claimed:
                 break
+            generation = max(generation, _last_claim(names)) + 1
+            is_claimed = self._claim(generation).claim()
         for older in (other for other in others if other < job):
             (control / older.name).remove()
         return generation
 
     def has_generation(self, generation: int) -> bool:
-        """Look for the claim in a listing, since NFS caches a missing file for a minute."""
-        return self._claim(generation).name in (self.folder / CONTROL).names()
+        return self._claim(generation).is_listed()
 
     def reclaim_generation(self, generation: int) -> None:
         self._claim(generation).claim()

@@ -1,21 +1,24 @@
 """The steps of a plan that turn a checkpoint that was just committed into a model's folder.
 
-Where nodes share a destination, the ranks of one disk consolidate, and the others stand by.
+Each main rank begins a staging folder. Where several share one, the first of them publishes it. The
+ranks of its disk that see the folder consolidate, and the others stand by.
 """
 
 import logging
 from collections import deque
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from orchestrator.control.dag import BACKGROUND, TRAINING, Decision, DecisionContext, from_own_main
+from orchestrator.control.dag import BACKGROUND, TRAINING, Decision, DecisionContext
 from orchestrator.control.plan import In, Output, PlanBuilder
 from orchestrator.control.world import MAIN, RankInfo
-from orchestrator.errors import CheckpointError, printable
+from orchestrator.errors import printable
 from orchestrator.export.destination import Destination, FiniteCheck, old_shards
 from orchestrator.export.layout import ExportOptions, WeightFile, lay_out
 from orchestrator.export.staging import Staging
 from orchestrator.formats.ours.checkpoint import Checkpoint
+from orchestrator.formats.ours.run import CONTROL, Run
 from orchestrator.formats.source import Model
 from orchestrator.storage import Location
 from orchestrator.util.waiting import track_progress
@@ -25,9 +28,18 @@ log = logging.getLogger("orchestrator")
 
 @dataclass(frozen=True)
 class Claim:
-    is_publisher: bool  # whether the ranks of this disk write the export
+    """A rank's part in an export."""
+
+    publisher: int | None  # the main rank of the staging folder that this rank sees, if any
     checkpoints: dict[str, str]  # the folder that it is made from, by node
     present: tuple[str, ...] = ()  # as in `ExportOptions`
+    share: tuple[int, int] | None = None  # its place among the writers, and their number
+    is_seen_by_all: bool = True
+
+    def by_way_of(self, runs: Mapping[str, str], path: str) -> "Claim":
+        """Unless all ranks see the staging folder, have the checkpoint at `path` in their runs."""
+        folders = {node: f"{run}/{path}" for node, run in runs.items()}
+        return self if self.is_seen_by_all else replace(self, checkpoints=folders)
 
 
 @dataclass(frozen=True)
@@ -38,32 +50,49 @@ class ExportRequest:
     # For a model that writes its own folder: stages that, and returns the names of its files.
     write_own: Callable[[Model, "ExportRequest"], list[str]] | None = None
 
-    def discard(self, claim: Claim) -> None:
-        if claim.is_publisher:
-            self.staging.discard()
+    @property
+    def in_run(self) -> str:
+        """The path of the scratch checkpoint within the run, if it has to lie there."""
+        return f"{CONTROL}/{self.staging.name}"
+
+    def delete_scratch(self, run: Run) -> None:
+        self.staging.delete_leftovers(run.folder / CONTROL)
 
 
-def begin_export(rank: RankInfo, request: ExportRequest, checkpoint: Location) -> Claim:
+def find_staging(rank: RankInfo, request: ExportRequest, checkpoint: Location) -> Claim:
     staging = request.staging
-    return Claim(staging.begin(), {rank.node: str(checkpoint)}, old_shards(staging.destination))
+    if rank.index == rank.main:
+        first = min([rank.index, *staging.ranks()])
+        return Claim(first, {rank.node: str(checkpoint)}, old_shards(staging.destination))
+    with suppress(OSError):  # this host may have anything at that path
+        if rank.main in (seen := staging.ranks()):
+            return Claim(min(seen), {})
+    return Claim(None, {})
 
 
 def share_claims(claims: Mapping[int, Claim], context: DecisionContext) -> Decision[Claim]:
-    # A request that is sent twice can lose the claim to itself.
-    if not any(claim.is_publisher for claim in claims.values()):
-        raise CheckpointError("no node could claim the export's staging folder; export again")
     folders = {node: path for own in claims.values() for node, path in own.checkpoints.items()}
-    shared = {main: replace(own, checkpoints=folders) for main, own in claims.items()}
-    return from_own_main(shared, context)
+    is_seen = all(own.publisher is not None for own in claims.values())
+    idle, writing = Claim(None, folders, is_seen_by_all=is_seen), {}
+    for main, ranks in context.world.disks.items():
+        writers = [rank for rank in ranks if claims[rank].publisher == main]
+        for index, rank in enumerate(writers if main in writers else ()):
+            writing[rank] = Claim(
+                main, folders, claims[main].present, (index, len(writers)), is_seen
+            )
+    return Decision(idle, writing)
 
 
 def consolidate(
     rank: RankInfo, request: ExportRequest, claim: Claim, checkpoint: Location
 ) -> list[str]:
     """Stage this rank's files. Return the names of all files, or none if the rank stands by."""
-    if not claim.is_publisher:
+    if not claim.share:
         return []
-    folder, writers = rank.disks.pool(checkpoint, claim.checkpoints), rank.on_same_disk
+    if rank.index == rank.main and claim.share[1] < len(rank.on_same_disk):
+        note = "the nodes do not all share %s, so it is written as %s sees it"
+        log.warning(note, printable(request.staging.destination), printable(rank.node))
+    folder = rank.disks.pool(checkpoint, claim.checkpoints)
     model = Checkpoint(folder, just_written=True).model(request.model)
     if request.write_own:
         if rank.index != rank.main:
@@ -75,7 +104,7 @@ def consolidate(
         destination.check_replaces_the_like()
         for note in export.notes:
             log.warning("exporting %s: %s", printable(request.staging.destination), printable(note))
-    share = destination.guarded().share(writers.index(rank.index), len(writers), folder.readers(1))
+    share = destination.guarded().share(*claim.share, folder.readers(1))
     for name, chunks in share.items():
         request.staging.write(name, track_progress(chunks))
     return export.names
@@ -115,9 +144,11 @@ def claim_staging(
     name: str,
     after: Output[object],
 ) -> Output[Claim]:
-    claimed = plan.step(begin_export, rank, request, checkpoint, name=name, on=MAIN, after=[after])
-    plan.on_failure(request.discard, claimed)
-    return plan.decide(share_claims, claimed)
+    staging = request.staging
+    begun = plan.step(lambda: staging.begin(rank.index), name=name, on=MAIN, after=[after])
+    plan.on_failure(lambda _: staging.discard(), begun)
+    found = plan.step(find_staging, rank, request, checkpoint, after=[begun])
+    return plan.decide(share_claims, found)
 
 
 def add_export(
@@ -133,4 +164,6 @@ def add_export(
     thread = TRAINING if request.write_own else BACKGROUND  # the user's code expects to be alone
     names = plan.step(consolidate, rank, request, claim, checkpoint, thread=thread, after=[after])
     deleted = plan.step(delete_stale, request, names, on=MAIN)
+    if request.staging.destination.is_local:  # NFS would go on telling the others that it is absent
+        plan.on_end(lambda folder: folder.names(), request.staging.destination)
     return plan.step(publish, request, names, on=MAIN, after=[deleted])

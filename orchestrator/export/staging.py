@@ -51,21 +51,33 @@ class Staging:
     token: str
 
     @property
-    def folder(self) -> Location:
-        return self._home / f"{self._prefix}{self.token}"
+    def name(self) -> str:
+        return f"{self._prefix}{self.token}"
 
-    def begin(self) -> bool:
-        """Claim the staging folder. Of the nodes that share a destination, one gets True."""
+    @property
+    def folder(self) -> Location:
+        return self._home / self.name
+
+    def begin(self, rank: int = 0) -> None:
+        """Make the staging folder, with a file by which others see that `rank` is there."""
         for place in (self.destination, self.destination.parent):
             if place.is_file():
                 raise CheckpointError(f"{place} is a file; export to a folder")
         if is_ours(self.destination):
             raise CheckpointError(f"{self.destination} is a checkpoint; export to another folder")
+        self.delete_leftovers(self._home, but=self.name)
+        (self.folder / str(rank)).write([])
+
+    def ranks(self) -> list[int]:
+        """Return the ranks that have begun this export on the storage that this host sees."""
+        return [int(name) for name in self.folder.names() if name.isdecimal()]
+
+    def delete_leftovers(self, home: Location, but: str = "") -> None:
+        """Delete the folders that exports to this destination have left in `home`."""
         staging_name = re.compile(re.escape(self._prefix) + "[0-9a-f]{12}")
-        for name in filter(staging_name.fullmatch, self._home.names()):
-            if self.token not in name:  # it was left by an export that died
-                (self._home / name).remove()
-        return (self.folder / "publisher").claim()
+        for name in filter(staging_name.fullmatch, home.names()):
+            if name != but:
+                (home / name).remove()
 
     def write(self, name: str, chunks: Iterable[Bytes]) -> None:
         (self._output / name).write(chunks)
@@ -140,7 +152,8 @@ class Staging:
 
     def _sync(self, names: Sequence[str]) -> None:
         for folder in {(self.destination / name).parent for name in names}:
-            folder.sync()
+            with suppress(FileNotFoundError):  # on Mountpoint, it has gone with its last file
+                folder.sync()
 
     @property
     def _output(self) -> Location:

@@ -113,21 +113,25 @@ def snapshot_plan(
 
 
 def export_plan(
-    call: str, rank: RankInfo, wanted: CaptureRequest, export: ExportRequest
+    call: str, rank: RankInfo, wanted: CaptureRequest, writer: RunWriter, export: ExportRequest
 ) -> SavePlan:
-    """The ranks' pieces meet in a checkpoint in a scratch folder."""
+    """The ranks' pieces meet in a scratch checkpoint: in the staging folder, or else in the run."""
     plan = PlanBuilder(call, label="export")
     snapshot, agreed, unbuffered = _add_snapshot(plan, rank, wanted)
 
-    def scratch(_: object) -> Target:  # it asks the storage, which only a step may do
+    def staged(_: object) -> Target:  # it asks the storage, which only a step may do
         return Target.scratch(export.staging.folder / f"checkpoint-{rank.main}")
 
-    folder = snapshot.map(scratch).map(_folder_of)
+    in_run = Target.scratch(writer.run.folder / export.in_run)
+    folder, path = snapshot.map(staged).map(_folder_of), f"{export.in_run}/{in_run.attempt.name}"
     claim = claim_staging(plan, rank, export, folder, name="begin", after=snapshot)
-    target = claim.map(scratch)  # it exists once the staging folder is claimed
+    claim = claim.map(lambda claim: claim.by_way_of(writer.folders, path))
+    target = claim.map(lambda claim: staged(claim) if claim.is_seen_by_all else in_run)
     contents = _add_writes(plan, snapshot, unbuffered, target)
     committed = plan.step(commit_to_scratch, rank, target, contents, name="commit", on=MAIN)
     published = add_export(plan, rank, export, claim, target.map(_folder_of), after=committed)
+    plan.step(export.delete_scratch, writer.run, on=MAIN, after=[published])
+    plan.on_failure(lambda _: export.delete_scratch(writer.run), snapshot)
     return SavePlan(
         plan.build(plan.decide(from_own_main, published).map(Outcome)), snapshot, agreed
     )

@@ -163,7 +163,7 @@ class Saver:
         options = format_options(request.options, model, max_shard_size)
         call = f"export({self._format_destination(request)}{options})"
         capture = CaptureRequest(workspace, EXPORT, called_at, only=request.model, merges=merge)
-        plan = plans.export_plan(call, self._session.rank, capture, request)
+        plan = plans.export_plan(call, self._session.rank, capture, self._writer, request)
         return self._start(plan, called_at)[0]
 
     def due(self, step: int) -> Due | None:

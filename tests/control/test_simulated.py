@@ -31,7 +31,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*number of ranks has changed")
 
 SEEDS = int(os.environ.get("SIMULATIONS", 200))
 TIMEOUT = 10
-AFTER_COMMIT = ("begin_export", "consolidate", "delete_stale", "publish", "prune")
+AFTER_COMMIT = ("begin_export", "find_staging", "consolidate", "delete_stale", "publish", "prune")
 
 
 @cache
@@ -56,7 +56,7 @@ def real_dag(rng):
                 "call", other, scope, writer, other, rng.choice([other, None])
             ).steps.dag
         case "export":
-            return export_plan("call", other, scope, other).steps.dag
+            return export_plan("call", other, scope, other, other).steps.dag
     return load_plan("call", other, state, other, other, other).dag
 
 

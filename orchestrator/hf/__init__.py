@@ -1,7 +1,7 @@
 """Managed saves for the Hugging Face `Trainer`.
 
 The Trainer has no public hook for saving, so this overrides its private methods, which we call its
-hooks. Of this package it uses the public names alone, as any other integration could.
+hooks. Of this package it uses the public names, as any other integration could, and `storage`.
 """
 
 from orchestrator import CheckpointError

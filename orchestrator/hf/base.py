@@ -49,6 +49,12 @@ class TrainerWithRun(Trainer):
         return not self.args.save_on_each_node
 
     @property
+    def _tends_folders(self) -> bool:
+        """Whether this rank makes and deletes `checkpoint-N`. One rank does so on each disk."""
+        may = self.args.should_save and not self._folders.is_remote
+        return may and (self._is_shared or self._folders.is_first(self.args.process_index))
+
+    @property
     def _uses_folders(self) -> bool:
         """Whether a subclass or a callback may keep files of its own in `checkpoint-N`."""
         callbacks = self.callback_handler.callbacks
@@ -76,8 +82,8 @@ class TrainerWithRun(Trainer):
             if found:
                 path = found[-1].path
                 state.best_model_checkpoint = self._folders.holding(path) or path
-            elif self._folders.of(step).is_dir():
-                state.best_model_checkpoint = str(self._folders.of(step))
+            elif step in self._folders.by_step():
+                state.best_model_checkpoint = self._folders.path_of(step)
         return not step or bool(state.best_model_checkpoint)
 
     def _barrier(self) -> None:
@@ -93,8 +99,8 @@ class TrainerWithRun(Trainer):
             if error and failure and failure is not error:
                 error.add_note(f"Also, {failure}")
             checkpoints.__exit__(type(error) if error else None, error, None)
-            if self.args.should_save:
-                self._folders.tidy()
+            if self._tends_folders:
+                self._folders.clear_leftovers()
 
 
 def _must_hear_at_once(callback: Any) -> bool:

@@ -3,19 +3,19 @@
 Each folder is an export with `trainer_state.json`. The commit that it was made from lies within it.
 """
 
-import os
 import re
-import shutil
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
-from pathlib import Path
+from pathlib import PurePath
 from typing import Any
 
-from transformers.trainer_utils import sort_checkpoints
-
 from orchestrator import list_checkpoints
+from orchestrator.storage import Location, locate, new_token
 
 TRAINER_STATE = "trainer_state.json"
+MANIFEST = "manifest.json"  # of a commit
+# Without these files, a folder is not taken for a checkpoint.
+_ENTRY_POINTS = (TRAINER_STATE, MANIFEST)
 _FOLDER = re.compile(r"checkpoint-([0-9]+)")
 # Where folders are built and deleted. The Trainer keeps names with an underscore from the Hub.
 _WORK = "_orchestrator"
@@ -31,75 +31,73 @@ _TRAINERS_OWN = re.compile(
 
 class Folders:
     def __init__(self, output_dir: str) -> None:
-        home = output_dir.removeprefix("file://")
-        self.is_remote = "://" in home  # then there are none, but only the commits
-        self._home = Path(home)
+        self._home = locate(output_dir)
+        self._as_given = PurePath(str(self._home) if ":" in output_dir else output_dir)
+        self.is_remote = not self._home.is_local  # then there are none, but only the commits
         self._work = self._home / _WORK
         self.empty_run = self._work / "resuming"
 
-    def of(self, step: int) -> Path:
+    def of(self, step: int) -> Location:
         return self._home / f"checkpoint-{step}"
 
-    def by_step(self) -> dict[int, Path]:
-        found = (each for each in self._home.glob("checkpoint-*") if each.is_dir())
-        return dict(sorted((int(m[1]), f) for f in found if (m := _FOLDER.fullmatch(f.name))))
+    def path_of(self, step: int) -> str:
+        """Return a folder's path as the stock Trainer would spell it."""
+        return str(self._as_given / self.of(step).name)
 
-    def staged(self, step: int) -> Path:
+    def by_step(self) -> dict[int, Location]:
+        matches = map(_FOLDER.fullmatch, [] if self.is_remote else self._home.names())
+        found = {int(match[1]): self._home / match[0] for match in matches if match}
+        return {step: found[step] for step in sorted(found) if found[step].is_folder()}
+
+    def staged(self, step: int) -> Location:
         return self._work / self.of(step).name
 
     def holding(self, commit: str) -> str | None:
         """Return the whole folder that a commit lies in, which may be a copy under any name."""
-        folder = Path(commit).parent
-        is_run = folder.resolve() == self._home.resolve()  # `save_state` writes that file there
-        return str(folder) if not is_run and (folder / TRAINER_STATE).is_file() else None
+        folder = locate(PurePath(commit).parent)
+        is_run = folder == self._home  # `save_state` writes that file there
+        return str(folder) if not is_run and is_whole(folder) else None
+
+    def join(self, rank: int) -> None:
+        """Leave a file by which nodes that turn out to share a disk see each other."""
+        (self._work / str(rank)).write([])
+
+    def is_first(self, rank: int) -> bool:
+        """Return whether no lower rank has joined on this disk."""
+        return all(int(name) >= rank for name in self._work.names() if name.isdecimal())
 
     def clear(self, step: int) -> None:
-        """Remove what an earlier save left, before a subclass writes into the folder itself."""
-        with suppress(FileNotFoundError):  # another node is at it, on a disk that they share
-            self._take_commits_out(step)
-            for entry in sorted(self.of(step).iterdir(), key=lambda e: e.name != TRAINER_STATE):
-                if _TRAINERS_OWN.fullmatch(entry.name):
-                    self._delete(entry)
-
-    def publish(
-        self, step: int, state: str, commit: str | None, is_per_node: bool, is_cleared: bool
-    ) -> bool:
-        """Move the staged folder into place. Return False if a node on the same disk has."""
-        try:
-            new = self._set_aside(self.staged(step))
-        except FileNotFoundError:
-            if is_per_node:
-                return False
-            raise
-        with (new / TRAINER_STATE).open("w") as file:
-            file.write(state)
-            file.flush()
-            os.fsync(file.fileno())
+        """Remove what an earlier save left in a folder. Files of other code stay."""
         self._take_commits_out(step)
-        folder = self.of(step)
-        old = self._set_aside(folder) if folder.exists() else None
-        for entry in old.iterdir() if old else ():
-            is_stale = not is_cleared and _TRAINERS_OWN.fullmatch(entry.name)
-            if not (is_stale or (new / entry.name).exists()):
-                entry.rename(new / entry.name)
-        new.rename(folder)
+        for name in sorted(self.of(step).names(), key=lambda name: name != TRAINER_STATE):
+            if _TRAINERS_OWN.fullmatch(name):
+                self._delete(self.of(step) / name)
+
+    def publish(self, step: int, state: str, commit: str | None, is_cleared: bool) -> None:
+        """Move the staged folder into place or, where that cannot be done, its files."""
+        new, folder = self.staged(step), self.of(step)
+        (new / TRAINER_STATE).write([state.encode()])
+        (self._take_commits_out if is_cleared else self.clear)(step)
+        if folder.is_listed() or not new.rename(folder):
+            for name in (name for name in new.names() if (new / name).is_folder()):
+                (folder / name).remove()
+            for name in _files_in(new):
+                (new / name).move_to(folder / name)
+            new.remove()
         # Last, so that the commit is never where a restore would not look.
         if commit:
-            Path(commit).rename(folder / Path(commit).name)
-            for each in list_checkpoints(self._home):
-                is_replaced = each.step == step and Path(each.path).name != Path(commit).name
+            _move(locate(commit), moved := folder / locate(commit).name)
+            for each in list_checkpoints(str(self._home)):
+                is_replaced = each.step == step and locate(each.path).name != moved.name
                 if is_replaced and each.is_current:
-                    self._copy_linked_files(folder / Path(commit).name)
+                    self._copy_linked_files(moved)
                 if is_replaced and _is_this_jobs(each):
-                    self._delete(Path(each.path))
-        if old:
-            shutil.rmtree(old)
-        return True
+                    self._delete(self._within(each))
 
     def rotate(
         self,
         limit: int,
-        spared: Collection[str | Path | None],
+        spared: Collection[str | None],
         is_own_step: Callable[[int], bool],
         spares_finite: bool = True,
     ) -> None:
@@ -109,59 +107,84 @@ class Folders:
         count. For a folder with no commit, `is_own_step` tells whose it is. A commit with no
         folder counts as the oldest.
         """
-        commits = list_checkpoints(self._home)
-        held: dict[Path, list[Any]] = {Path(commit.path): [commit] for commit in commits}
-        for folder in map(Path, sort_checkpoints(str(self._home), use_mtime=True)):
-            if (match := _FOLDER.fullmatch(folder.name)) and not folder.is_symlink():
-                inside = [path for path in held if path.parent.resolve() == folder.resolve()]
-                if inside or is_own_step(int(match[1])):
-                    held[folder] = [commit for path in inside for commit in held.pop(path)]
-        counted = [path for path, inner in held.items() if all(map(_is_this_jobs, inner))]
-        counted.sort(key=lambda path: not held[path] or any(c.is_current for c in held[path]))
+        commits = list_checkpoints(str(self._home))
+        held: dict[Location, list[Any]] = {self._within(commit): [commit] for commit in commits}
+        for step, folder in self.by_step().items():  # mounts keep no times for folders
+            inside = [place for place in held if place.parent == folder]
+            if not folder.is_link() and (inside or is_own_step(step)):
+                held[folder] = [commit for place in inside for commit in held.pop(place)]
+        counted = [place for place, inner in held.items() if all(map(_is_this_jobs, inner))]
+        counted.sort(key=lambda place: not held[place] or any(c.is_current for c in held[place]))
         finite = [c for c in commits if spares_finite and c.is_current and c.is_finite][-1:]
-        kept = {Path(each).resolve() for each in spared if each}
+        kept = {locate(each) for each in spared if each}
         doomed = [
-            path
-            for path in counted
-            if path.resolve() not in kept and not any(c in finite for c in held[path])
+            place
+            for place in counted
+            if locate(str(place)) not in kept and not any(c in finite for c in held[place])
         ]
-        for path in doomed[: max(len(counted) - limit, 0)]:
-            self._delete(path)
+        for place in doomed[: max(len(counted) - limit, 0)]:
+            self._delete(place)
 
     def clear_leftovers(self) -> None:
-        shutil.rmtree(self._work, ignore_errors=True)
+        with suppress(OSError):
+            self._work.remove()
 
-    def tidy(self) -> None:
-        shutil.rmtree(self.empty_run, ignore_errors=True)
-        with suppress(OSError):  # another node is still at work there
-            self._work.rmdir()
+    def _within(self, commit: Any) -> Location:
+        """Return a commit's folder. Unlike `locate`, this follows no link."""
+        return self._home / str(PurePath(commit.path).relative_to(str(self._home)))
 
     def _take_commits_out(self, step: int) -> None:
         """Move a folder's commits up into the run, where they outlast its replacement."""
-        if (folder := self.of(step)).is_symlink():  # what it points at is not ours to replace
-            folder.unlink()
-        for path in (Path(commit.path) for commit in list_checkpoints(folder)):
-            if not (self._home / path.name).exists():
-                path.rename(self._home / path.name)
+        if (folder := self.of(step)).is_link():  # what it points at is not ours to replace
+            folder.remove()
+        for commit in map(self._within, list_checkpoints(str(folder))):
+            if not list_checkpoints(str(self._home / commit.name)):
+                _move(commit, self._home / commit.name)
 
-    def _copy_linked_files(self, commit: Path) -> None:
+    def _copy_linked_files(self, commit: Location) -> None:
         """Replace a commit's hard links by copies, so that no two kept folders share a file."""
-        for file in [f for f in commit.rglob("*") if f.is_file() and f.stat().st_nlink > 1]:
-            own = shutil.copyfile(file, self._work / os.urandom(8).hex())
-            with own.open("rb") as opened:
-                os.fsync(opened.fileno())
-            own.replace(file)
+        for file in (commit / name for name in _files_in(commit)):
+            if file.has_other_names():
+                (own := self._work / new_token()).write(file.chunks())
+                own.move_to(file)
 
-    def _delete(self, path: Path) -> None:
-        if path.is_dir() and not path.is_symlink():
-            shutil.rmtree(self._set_aside(path))
+    def _delete(self, place: Location) -> None:
+        """Move it away at once if possible, so that half a folder is never seen."""
+        if place.rename(aside := self._work / new_token()):
+            aside.remove()
         else:
-            path.unlink()
+            _remove(place)
 
-    def _set_aside(self, folder: Path) -> Path:
-        """Move a folder away at once, so that half of one is never taken for a checkpoint."""
-        self._work.mkdir(exist_ok=True)
-        return folder.rename(self._work / os.urandom(8).hex())
+
+def is_whole(folder: Location) -> bool:
+    """Return whether a Trainer has finished writing this folder, and could load it."""
+    return folder.is_local and (folder / TRAINER_STATE).is_file()
+
+
+def _move(commit: Location, target: Location) -> None:
+    """Rename a commit or, on a mount that cannot, copy it. One of the two is always whole."""
+    target.remove()  # a copy that was cut short
+    if not commit.rename(target):
+        for name in _files_in(commit):
+            (target / name).write((commit / name).chunks())
+        _remove(commit)
+
+
+def _remove(place: Location) -> None:
+    for name in [] if place.is_link() else reversed(_files_in(place)):
+        (place / name).remove()
+    place.remove()
+
+
+def _files_in(folder: Location) -> list[str]:
+    """Return the paths within a folder, with our hidden mark first and the entry points last."""
+
+    def walk(place: Location) -> Iterator[str]:
+        for name in place.names():
+            is_folder = (place / name).is_folder() and not (place / name).is_link()
+            yield from (f"{name}/{path}" for path in walk(place / name)) if is_folder else [name]
+
+    return sorted(walk(folder), key=lambda path: (path.endswith(_ENTRY_POINTS), path))
 
 
 def _is_this_jobs(commit: Any) -> bool:

@@ -1,8 +1,8 @@
 """The Trainer's uploads to the Hub."""
 
 import re
-import shutil
-from pathlib import Path
+import tempfile
+from pathlib import PurePath
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from transformers.trainer import TRAINING_ARGS_NAME
 from transformers.utils import PushInProgress
 
 from orchestrator.hf.base import TrainerWithRun
+from orchestrator.storage import Location, locate
 
 _COMMITS = "step-*_e*_s*/*"
 _NOT_UPLOADED = ["_*", "checkpoint-*", ".orchestrator*", _COMMITS]
@@ -39,7 +40,7 @@ class HubUploads(TrainerWithRun):
         self.save_model(_internal_call=True)
         if not self.is_world_process_zero():
             return None
-        name = card.pop("model_name", None) or Path(args.hub_model_id or args.output_dir).name
+        name = card.pop("model_name", None) or PurePath(args.hub_model_id or args.output_dir).name
         if (own := getattr(self.model, "model_tags", None)) is not None:
             given = card.get("tags") or []
             card["tags"] = [*dict.fromkeys([*([given] if isinstance(given, str) else given), *own])]
@@ -49,19 +50,21 @@ class HubUploads(TrainerWithRun):
         return self._upload(args.output_dir, commit_message, run_as_future=not blocking, **options)
 
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
-        args, state, folder = self.args, self.state, Path(checkpoint_folder)
+        args, state, folder = self.args, self.state, locate(checkpoint_folder)
         if args.hub_strategy == "end" or not self.is_world_process_zero():
             return
         is_busy = self.push_in_progress is not None and not self.push_in_progress.is_done()
         if is_busy and not args.hub_always_push:
             return
         self.callback_handler.on_push_begin(args, state, self.control)
-        for file in folder.glob("*"):  # a run in an object store has no such folder
-            if _MODEL_FILE.fullmatch(file.name):
-                shutil.copy(file, args.output_dir)
-        if self.processing_class is not None:
-            self.processing_class.save_pretrained(args.output_dir)
-        torch.save(args, Path(args.output_dir, TRAINING_ARGS_NAME))
+        home = locate(args.output_dir)
+        for name in filter(_MODEL_FILE.fullmatch, folder.names()):  # an object store has none
+            _copy(folder / name, home / name)
+        with tempfile.TemporaryDirectory() as scratch:  # the libraries would overwrite files
+            if self.processing_class is not None:
+                self.processing_class.save_pretrained(scratch)
+            torch.save(args, f"{scratch}/{TRAINING_ARGS_NAME}")
+            _copy(locate(scratch), home)
         by_steps = args.save_strategy == "steps"
         where = f"step {state.global_step}" if by_steps else f"epoch {int(state.epoch)}"
         message = f"Training in progress, {where}"
@@ -84,3 +87,11 @@ class HubUploads(TrainerWithRun):
         return _hub.upload_folder(
             repo_id=self.hub_model_id, folder_path=folder, commit_message=message, **options
         )
+
+
+def _copy(source: Location, target: Location) -> None:
+    if source.is_file():
+        target.remove()
+        target.write(source.chunks())
+    for name in source.names():
+        _copy(source / name, target / name)

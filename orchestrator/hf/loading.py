@@ -3,9 +3,7 @@
 import copy
 import json
 import math
-import os
 import sys
-from pathlib import Path
 from typing import Any
 
 from orchestrator import CheckpointError
@@ -19,6 +17,7 @@ from orchestrator.hf.resuming import (
     resolve_resume,
     with_its_folder,
 )
+from orchestrator.storage import locate
 
 
 class _SmallerBatchError(Exception):
@@ -35,7 +34,7 @@ class LoadHooks(TrainerWithRun):
         own.check(Folders(run).is_remote, self.snapshot_every is not None)
         resume = resolve_resume(run, wanted, self._is_shared)
         if resume.stock and not (own.state_savers or "optimizer" in self.resume_skip):
-            check_has_optimizer(Path(resume.stock))
+            check_has_optimizer(locate(resume.stock))
         if self._uses_folders and self.snapshot_every is None:
             return with_its_folder(resume, run, self._is_shared)
         return resume
@@ -69,13 +68,13 @@ class LoadHooks(TrainerWithRun):
         self._open_and_restore(self._get_output_dir(trial=trial))
         if progress.saved:
             super()._save_rng_state(self._handover)
-            Path(self._handover, TRAINER_STATE).write_text(progress.saved["state"])
+            (locate(self._handover) / TRAINER_STATE).write_atomic(progress.saved["state"].encode())
             position = initialise(max_steps, steps_per_epoch, epochs, self._handover, trial)
         self._first_step = self._last_step = self.state.global_step
         self._saved_steps = []
         if not (progress.saved or stock):
             return position
-        saved = json.loads(Path(stock or self._handover, TRAINER_STATE).read_bytes())
+        saved = json.loads((locate(stock or self._handover) / TRAINER_STATE).read())
         if self.args.auto_find_batch_size:
             self._found_batch_size = saved["train_batch_size"] or sys.maxsize
             if self._found_batch_size < self._train_batch_size:
@@ -118,6 +117,8 @@ class LoadHooks(TrainerWithRun):
         is_remote = self._folders.is_remote
         options |= retention_of(self.args) if is_remote else {"reuse": may_reuse(self.args)}
         self._checkpoints = self._open(run, save_frozen=self.save_frozen, **options)
+        if self.args.should_save and not (self._is_shared or is_remote):
+            self._folders.join(self.args.process_index)
         if self._resume.is_ours and self._own.reads_folder:
             self._restore_within_subclass_hooks()
         elif self._resume.is_ours:
@@ -154,7 +155,7 @@ class LoadHooks(TrainerWithRun):
                     f"{type(self).__name__} keeps files of its own. Resume from such a folder, or "
                     "delete this checkpoint."
                 )
-            if folder and not (expected and os.path.samefile(folder, expected)):  # it was damaged
+            if folder and not (expected and locate(folder) == locate(expected)):  # it was damaged
                 self._resume = self._resume._replace(folder=folder)
                 self._run_load_hooks(folder, has_weights=False)
         finally:

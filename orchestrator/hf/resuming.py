@@ -2,11 +2,12 @@
 
 import json
 import os
-from pathlib import Path
+from fnmatch import filter as matching
 from typing import Any, NamedTuple
 
 from orchestrator import CheckpointError, list_checkpoints
-from orchestrator.hf.folders import TRAINER_STATE, Folders
+from orchestrator.hf.folders import MANIFEST, TRAINER_STATE, Folders, is_whole
+from orchestrator.storage import Location, locate
 
 
 class Resume(NamedTuple):
@@ -30,7 +31,7 @@ def resolve_resume(output_dir: str, wanted: Any, shared_storage: bool) -> Resume
     if wanted is True or (is_restart and (commits or not wanted)):
         stock = _later_stock_folder(folders, commits[-1] if commits else None)
         # A restart takes only what this job may have written.
-        if stock and (wanted or not any(stock.glob("rng_state*.pth"))):
+        if stock and (wanted or not matching(stock.names(), "rng_state*.pth")):
             return Resume(stock=str(stock))
         if wanted and folders and not commits:
             raise CheckpointError(
@@ -40,29 +41,30 @@ def resolve_resume(output_dir: str, wanted: Any, shared_storage: bool) -> Resume
         return Resume(newest=True)
     if not wanted:
         return Resume()
-    path = Path(wanted).expanduser().resolve()
-    own = commits_at(path, commits)
+    path = locate(wanted)
+    own = commits_at(wanted, commits)
     # `get_last_checkpoint` gives the last folder, be it sound or not. An emergency save has none.
     last = max(folders, default=0)
-    is_last = folders and path == folders[last].resolve() and commits and commits[-1].step >= last
+    is_last = folders and path == locate(str(folders[last])) and commits
+    is_last = is_last and commits[-1].step >= last
     if own and (is_last or own[-1] == commits[-1]):
         return Resume(newest=True)
     if own:
         return Resume(source=own[-1].path)
-    if not (path / TRAINER_STATE).is_file():
-        return Resume(source=wanted)
+    if not is_whole(path):  # the job may have died while it moved the files in
+        return Resume(newest=True) if is_last else Resume(source=wanted)
     # A folder that was copied over an earlier one has the commits of both.
-    step = json.loads((path / TRAINER_STATE).read_bytes())["global_step"]
-    if inside := [commit for commit in list_checkpoints(path) if commit.step == step]:
+    step = json.loads((path / TRAINER_STATE).read())["global_step"]
+    if inside := [commit for commit in list_checkpoints(str(path)) if commit.step == step]:
         return Resume(copy=inside[-1].path)
     # The job may have died just before it moved the commit in.
     return Resume(newest=True) if is_last and commits[-1].step == last else Resume(stock=str(path))
 
 
-def commits_at(path: str | Path, commits: list[Any]) -> list[Any]:
+def commits_at(path: str, commits: list[Any]) -> list[Any]:
     """Return the commits that are at `path`, or directly inside it."""
-    real = Path(path).resolve()
-    return [c for c in commits if real in (Path(c.path).resolve(), Path(c.path).parent.resolve())]
+    real = locate(path)
+    return [c for c in commits if real in (locate(c.path), locate(os.path.dirname(c.path)))]
 
 
 def with_its_folder(resume: Resume, output_dir: str, shared_storage: bool) -> Resume:
@@ -80,22 +82,24 @@ def with_its_folder(resume: Resume, output_dir: str, shared_storage: bool) -> Re
     return resume._replace(folder=folders.holding(commit) if commit else None)
 
 
-def check_has_optimizer(stock: Path) -> None:
+def check_has_optimizer(stock: Location) -> None:
     """Refuse a folder with no optimizer, which the Trainer would accept without a word."""
-    if not any(stock.glob("*optimizer*")) and not any(stock.glob("global_step*")):  # DeepSpeed's
+    names = stock.names()
+    if not matching(names, "*optimizer*") and not matching(names, "global_step*"):  # DeepSpeed's
         raise CheckpointError(
             f"{stock} has no optimizer. If it is a copy, copy its subfolders too. To go on "
             "with a new optimizer, as after save_only_model, set resume_skip = ['optimizer']."
         )
 
 
-def _later_stock_folder(folders: dict[int, Path], commit: Any) -> Path | None:
+def _later_stock_folder(folders: dict[int, Location], commit: Any) -> Location | None:
     """Return a folder after `commit` from the stock Trainer or `save_only_model`, if any."""
     for step, folder in reversed(folders.items()):
         if commit and step <= commit.step:
             break
-        if (folder / TRAINER_STATE).is_file() and not list_checkpoints(folder):
-            is_older = commit and os.path.isdir(commit.path)
-            is_older = is_older and os.path.getmtime(folder) < os.path.getmtime(commit.path)
-            return None if is_older else folder
+        if is_whole(folder) and not list_checkpoints(str(folder)):
+            manifest = locate(commit.path) / MANIFEST if commit else None
+            # Mounts keep times for files alone.
+            since = manifest.modified() if manifest and manifest.is_file() else None
+            return None if ((folder / TRAINER_STATE).modified() or 0) < (since or 0) else folder
     return None

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -66,12 +66,12 @@ class SaveHooks(TrainerWithRun):
         if self.hp_search_backend is None and trial is None:
             self.store_flos()
         state, step, folders, own = self.state, self.state.global_step, self._folders, self._own
-        is_cleared = self._run_save_hooks(step)
+        tends_folders, is_cleared = self._tends_folders, self._run_save_hooks(step)
         self._saved_steps.append(step)
         best = state.best_global_step
-        if best in self._saved_steps and (best == step or folders.of(best).is_dir()):
-            state.best_model_checkpoint = str(folders.of(best))
-        export = None if folders.is_remote or own.writes_model else folders.staged(step)
+        if best in self._saved_steps and (best == step or best in folders.by_step()):
+            state.best_model_checkpoint = folders.path_of(best)
+        export = None if folders.is_remote or own.writes_model else str(folders.staged(step))
         handle = None
         if is_whole := checkpoints.stopped or folders.is_remote or not self.args.save_only_model:
             handle = checkpoints.save(step, metrics_of(state), export=export)
@@ -83,11 +83,11 @@ class SaveHooks(TrainerWithRun):
 
         def publish() -> None:
             path = handle.wait() if handle else None
-            if folders.is_remote or not self.args.should_save:
+            if not tends_folders:
                 return
-            commit = path if is_whole else None
-            if folders.publish(step, text, commit, not self._is_shared, is_cleared) and limit > 0:
-                spared = [folders.of(step), state.best_model_checkpoint]
+            folders.publish(step, text, path if is_whole else None, is_cleared)
+            if limit > 0:
+                spared = [folders.path_of(step), state.best_model_checkpoint]
                 folders.rotate(limit, spared, self._is_own_step)
 
         self._in_flight = InFlight(state, self._worker.submit(publish))
@@ -101,17 +101,15 @@ class SaveHooks(TrainerWithRun):
         savers = [] if self.args.save_only_model else own.state_savers
         if not (own.writes_model or savers):
             return False
-        if self.args.should_save:
-            if step not in (self._first_step, *self._saved_steps):  # or it has this very state
-                folders.clear(step)
-            folders.of(step).mkdir(exist_ok=True)
-            if own.writes_model:
-                folders.staged(step).mkdir(parents=True, exist_ok=True)
+        is_saved = step in (self._first_step, *self._saved_steps)  # then it has this very state
+        if self._tends_folders and not is_saved:
+            folders.clear(step)
         self._barrier()
+        folders.of(step).make_folder()  # on Mountpoint, an empty folder is one host's alone
         if own.writes_model:
-            self.save_model(str(folders.of(step)), _internal_call=True)
+            self.save_model(folders.path_of(step), _internal_call=True)
         for name in savers:
-            getattr(self, name)(str(folders.of(step)))
+            getattr(self, name)(folders.path_of(step))
         self._barrier()
         return True
 
@@ -140,8 +138,9 @@ class SaveHooks(TrainerWithRun):
         """Tell the callbacks and the Hub of a whole `checkpoint-N`. `state` is that of the save."""
         current, self.state = self.state, state
         try:
+            self._folders.of(state.global_step).names()  # a mount may remember it as absent
             if self.args.push_to_hub:
-                self._push_from_checkpoint(str(self._folders.of(state.global_step)))
+                self._push_from_checkpoint(self._folders.path_of(state.global_step))
             handler = self.callback_handler
             self.control = type(handler).on_save(handler, self.args, state, self.control)
         finally:
@@ -157,9 +156,8 @@ class SaveHooks(TrainerWithRun):
         # the folders of other jobs.
         limit, best = self.args.save_total_limit, self.state.best_model_checkpoint
         if limit == 1 and best and not (self.stopped or self._folders.is_remote):
-            if self.args.should_save:
-                with suppress(FileNotFoundError):  # another node is at it, on a shared disk
-                    self._folders.rotate(1, [best], self._is_own_step, spares_finite=False)
+            if self._tends_folders:
+                self._folders.rotate(1, [best], self._is_own_step, spares_finite=False)
             self._barrier()
         self.args.save_total_limit = None if limit == 1 else limit
         try:

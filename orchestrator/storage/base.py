@@ -125,6 +125,9 @@ class Location(ABC):
     def sync(self) -> None:  # noqa: B027
         """Make this folder's entries durable."""
 
+    def check_mount(self) -> None:  # noqa: B027
+        """Refuse a mount whose options would keep one job from seeing another."""
+
     def can_stage_beside(self) -> bool:
         """Return whether files can be made next to this folder and then moved into it."""
         return False  # credentials are often good for one prefix only

@@ -16,7 +16,9 @@ from functools import partial
 from typing import Any, Self, TypeVar
 
 import numpy as np
+import psutil
 
+from orchestrator.errors import CheckpointError
 from orchestrator.storage.base import COPY_BYTES, Bytes, Location
 
 T = TypeVar("T")
@@ -143,6 +145,15 @@ class LocalPath(Location):
                 shutil.rmtree(self.path, onerror=_unless_it_goes_by_itself)
             else:
                 os.unlink(self.path)
+
+    def check_mount(self) -> None:
+        mounts = {f"{m.mountpoint.rstrip('/')}/": m.opts for m in psutil.disk_partitions(all=True)}
+        top = max(filter(f"{self.path}/".startswith, mounts), key=len, default="")
+        if "nocto" in mounts.get(top, "").split(","):
+            raise CheckpointError(
+                f"{top} is mounted with nocto, so a job would not notice a newer one that takes "
+                "over its run. Mount it without that option."
+            )
 
     def can_stage_beside(self) -> bool:
         if not self.is_folder():

@@ -176,6 +176,7 @@ def place_probe(run: Location) -> Probe:
         raise CheckpointError(f"{run} is a file; a run needs a folder")
     probe = Probe(new_token(), str(run), is_first)
     try:
+        run.check_mount()
         _check_can_delete(probe._replace(token=new_token()).file_in(run))
         probe.file_in(run).write([])
     except (OSError, CheckpointError) as error:

@@ -99,8 +99,8 @@ class TrainerWithRun(Trainer):
             if error and failure and failure is not error:
                 error.add_note(f"Also, {failure}")
             checkpoints.__exit__(type(error) if error else None, error, None)
-            if self._tends_folders:
-                self._folders.clear_leftovers()
+            if self.args.should_save:
+                self._folders.tidy(self.args.process_index)
 
 
 def _must_hear_at_once(callback: Any) -> bool:

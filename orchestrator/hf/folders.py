@@ -35,6 +35,7 @@ class Folders:
         self._as_given = PurePath(str(self._home) if ":" in output_dir else output_dir)
         self.is_remote = not self._home.is_local  # then there are none, but only the commits
         self._work = self._home / _WORK
+        self._deleted = self._work / "deleted"  # NFS keeps the files that a reader has open
         self.empty_run = self._work / "resuming"
 
     def of(self, step: int) -> Location:
@@ -129,6 +130,14 @@ class Folders:
         with suppress(OSError):
             self._work.remove()
 
+    def tidy(self, rank: int) -> None:
+        """Remove what this rank has left. A newer job may be at work there already."""
+        with suppress(OSError):
+            for own in (self.empty_run, self._deleted, self._work / str(rank)):
+                own.remove()
+            if not self._work.names():
+                self._work.remove()
+
     def _within(self, commit: Any) -> Location:
         """Return a commit's folder. Unlike `locate`, this follows no link."""
         return self._home / str(PurePath(commit.path).relative_to(str(self._home)))
@@ -150,10 +159,9 @@ class Folders:
 
     def _delete(self, place: Location) -> None:
         """Move it away at once if possible, so that half a folder is never seen."""
-        if place.rename(aside := self._work / new_token()):
-            aside.remove()
-        else:
+        if not place.rename(self._deleted / new_token()):
             _remove(place)
+        self._deleted.remove()
 
 
 def is_whole(folder: Location) -> bool:

@@ -45,8 +45,8 @@ def resolve_resume(output_dir: str, wanted: Any, shared_storage: bool) -> Resume
     own = commits_at(wanted, commits)
     # `get_last_checkpoint` gives the last folder, be it sound or not. An emergency save has none.
     last = max(folders, default=0)
-    is_last = folders and path == locate(str(folders[last])) and commits
-    is_last = is_last and commits[-1].step >= last
+    is_last = bool(folders and commits and commits[-1].step >= last)
+    is_last = is_last and path == locate(str(folders[last]))
     if own and (is_last or own[-1] == commits[-1]):
         return Resume(newest=True)
     if own:

@@ -157,6 +157,16 @@ def test_the_limit_spares_a_link_of_the_users(stock, run):
     assert folders_in(run) == [2, 8] and (run / "checkpoint-2/model.safetensors").exists()
 
 
+def test_a_job_that_ends_leaves_alone_what_its_successor_has_staged(run):
+    class Successor(transformers.TrainerCallback):
+        def on_train_end(self, *arguments, **others):
+            staged.mkdir(parents=True)
+
+    staged = run / "_orchestrator/checkpoint-4"
+    train(Managed, LONE, run, max_steps=2, callbacks=[Successor()])
+    assert staged.exists()
+
+
 def test_a_file_uri_has_folders_too(run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # the Trainer takes it for a relative path, and makes that
     train(Managed, LONE, f"file://{run}", save_total_limit=2)

@@ -9,6 +9,7 @@ import huggingface_hub
 import pytest
 import transformers
 from helpers import assert_same, exported
+from mounts import mounted
 from trainers import LONE, Managed, train
 
 from orchestrator import list_checkpoints
@@ -82,6 +83,13 @@ def test_the_hub_gets_the_model_and_checkpoints_that_resume(hub, run, tmp_path, 
     for folder in folders:
         assert len(list((hub / folder).glob("*/manifest.json"))) == 1
         assert train(Managed, LONE, tmp_path / folder, seed=2, resume=str(hub / folder)) == losses
+
+
+@pytest.mark.slow
+def test_pushes_from_a_mount_that_cannot_overwrite(hub, tmp_path):
+    with mounted("Mountpoint", tmp_path) as (host, *_):
+        train(Managed, LONE, host / "run", max_steps=4, hub_always_push=True, **PUSHING)
+        assert_same(exported(hub), exported(host / "run/checkpoint-4"))
 
 
 def test_only_the_first_rank_pushes(hub, run):

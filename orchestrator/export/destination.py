@@ -105,7 +105,7 @@ class Destination:
 
     def _has_same_class(self, path: str) -> bool | None:
         """Return whether the old and new config name one class, or None if that is unknown."""
-        if path not in self._export.small_files or not (self._folder / path).is_file():
+        if path not in self._export.small_files or not (self._folder / path).is_still_file():
             return None
         old = _config(partial(limits.read_small, self._folder / path))
         new = _config(self._export.small_files[path])

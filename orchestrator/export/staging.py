@@ -130,7 +130,7 @@ class Staging:
     def _is_in_place(self, name: str) -> bool:
         """Return whether the destination has this file already. Weights always count as new."""
         old, new = self.destination / name, self._output / name
-        if set_of(name) or not old.is_file() or old.is_link():
+        if set_of(name) or not old.is_still_file() or old.is_link():
             return False
         return old.size() == new.size() <= _MOST_COMPARED and old.read() == new.read()
 
@@ -145,7 +145,7 @@ class Staging:
             self._sync(group)
 
     def _kept(self, names: Sequence[str]) -> list[str]:
-        return [n for n in names if is_for_people(n) and (self.destination / n).is_file()]
+        return [n for n in names if is_for_people(n) and (self.destination / n).is_still_file()]
 
     def _at(self, folder: str) -> Location:
         return self.destination / folder if folder else self.destination

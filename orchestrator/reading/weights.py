@@ -77,7 +77,7 @@ class OpenedModel:
                 yield
                 self.source.verify_reads()
         except DamageError:
-            if self.checkpoint and not (self.place / MANIFEST).is_listed():
+            if self.checkpoint and not (self.place / MANIFEST).is_still_file():
                 raise CheckpointError(
                     f"{self.place} was deleted while it was read. Have the job keep more "
                     "checkpoints, with keep_last."

@@ -174,6 +174,10 @@ class Location(ABC):
         """Return whether its folder lists this. A mount may cache any other answer for a minute."""
         return self.parent != self and self.name in self.parent.names()
 
+    def is_still_file(self) -> bool:
+        """Return `is_file`, for a file that another host may have deleted. It costs a listing."""
+        return self.is_file() and (not self.is_local or self.is_listed())
+
     def wait_until_visible(self, timeout: float = _VISIBILITY_SECONDS) -> bool:
         """Wait for a file that another rank has just written. Return whether it showed up."""
         deadline, pause = time.monotonic() + min(timeout, _VISIBILITY_SECONDS), 0.01

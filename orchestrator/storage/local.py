@@ -32,7 +32,7 @@ _UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EPERM, errno.EX
 # How a mount may answer for a file that another host has just made, replaced or deleted.
 _PERHAPS_STALE = {errno.ENOENT, errno.ESTALE, errno.EIO}
 # What NFS and libfuse rename a deleted file to, for as long as it is open.
-_DELETED = re.compile(r"\.(nfs|fuse_hidden)[0-9a-f]{8,}")
+_DELETED = re.compile(r"\.(nfs|fuse_hidden)[0-9A-Fa-f]+")
 _ABSENT = os.strerror(errno.ENOENT)
 _READ = os.O_RDONLY | os.O_NONBLOCK
 _UPLOAD_PAUSES = (0.05, 0.2, 0.75, 2, 7)  # seconds

@@ -25,6 +25,7 @@ from helpers import (
     value_of,
 )
 from mounts import on_hosts, only_on, see_at
+from training import Setup
 
 import orchestrator
 from orchestrator import Checkpointer, CheckpointError
@@ -123,6 +124,19 @@ def test_another_library_finds_an_export_on_every_host_once_it_is_done(hosts):
             return value_of(exported(checkpoints.export(hosts[0] / "out").wait()).values())
 
     assert on_hosts(hosts[:2], train) == [5, 5]
+
+
+def test_an_export_into_a_folder_that_another_host_has_just_emptied(hosts, tmp_path):
+    model = Setup("plain", 1, model="gpt2").plain_model(0)
+    model.save_pretrained(tmp_path / "stock")
+    with Checkpointer(tmp_path / "run", model) as checkpoints:
+        checkpoints.export(hosts[0] / "out").wait()
+        assert contents(hosts[0] / "out")
+        for file in (hosts[1] / "out").iterdir():
+            file.unlink()
+        checkpoints.export(hosts[0] / "out").wait()
+    assert sorted(os.listdir(hosts[2] / "out")) == sorted(os.listdir(tmp_path / "stock"))
+    assert_same(exported(hosts[2] / "out"), exported(tmp_path / "stock"))
 
 
 def test_nodes_with_runs_of_their_own_export_to_one_mount(hosts, tmp_path):

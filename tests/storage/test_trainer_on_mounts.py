@@ -169,25 +169,25 @@ for kind in kinds:
 """
 
 
-@pytest.mark.parametrize("kinds", [KINDS[2:], pytest.param(KINDS[:2], marks=pytest.mark.release)])
-def test_two_hosts_train_on_a_mount_and_save_the_model_to_disks_of_their_own(tmp_path, kinds):
+@pytest.mark.release
+def test_two_hosts_train_on_each_mount_and_save_the_model_to_disks_of_their_own(tmp_path):
     with ExitStack() as stack:
-        for name in (*kinds, "alpha", "beta"):
+        for name in (*KINDS, "alpha", "beta"):
             (tmp_path / name).mkdir()
-        idle = [stack.enter_context(mounted(kind, tmp_path / kind))[2] for kind in kinds]
+        idle = [stack.enter_context(mounted(kind, tmp_path / kind))[2] for kind in KINDS]
         group = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
         group |= {
             "LOCAL_RANK": "0",
             "LOCAL_WORLD_SIZE": "1",
         }
         group["PYTHONPATH"] = f"{os.environ['PYTHONPATH']}:{ROOT}/tests/support"
-        arguments = [sys.executable, "-c", ON_A_HOST, tmp_path, *(tmp_path / k for k in kinds)]
+        arguments = [sys.executable, "-c", ON_A_HOST, tmp_path, *(tmp_path / k for k in KINDS)]
         ranks = [subprocess.Popen(arguments, env=os.environ | group | {"RANK": r}) for r in "01"]
         for rank in ranks:
             stack.callback(rank.kill)
         assert [rank.wait() for rank in ranks] == [0, 0]
         expected = exported(tmp_path / "stock/out")
-        for kind, host in zip(kinds, idle, strict=True):
+        for kind, host in zip(KINDS, idle, strict=True):
             assert_same(exported(tmp_path / "alpha" / kind), expected)
             for run in (host / "run", host / "each"):
                 assert sorted(os.listdir(run)) == [".orchestrator", "checkpoint-6"]

@@ -80,8 +80,7 @@ class SaveAttempt:
             raise
 
     def is_committed(self) -> bool:
-        file = self.folder / MANIFEST  # gcsfuse remembers one that another host has deleted
-        return file.is_file() and (not file.is_local or file.is_listed())
+        return (self.folder / MANIFEST).is_still_file()
 
     def is_ours(self) -> bool:
         """Return whether the folder is no link and has our mark. We delete nothing else."""

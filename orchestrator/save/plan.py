@@ -130,7 +130,7 @@ def export_plan(
     contents = _add_writes(plan, snapshot, unbuffered, target)
     committed = plan.step(commit_to_scratch, rank, target, contents, name="commit", on=MAIN)
     published = add_export(plan, rank, export, claim, target.map(_folder_of), after=committed)
-    plan.step(export.delete_scratch, writer.run, on=MAIN, after=[published])
+    plan.step(export.delete_scratch, writer.run, name="delete_scratch", on=MAIN, after=[published])
     plan.on_failure(lambda _: export.delete_scratch(writer.run), snapshot)
     return SavePlan(
         plan.build(plan.decide(from_own_main, published).map(Outcome)), snapshot, agreed

@@ -51,21 +51,33 @@ class Staging:
     token: str
 
     @property
-    def folder(self) -> Location:
-        return self._home / f"{self._prefix}{self.token}"
+    def name(self) -> str:
+        return f"{self._prefix}{self.token}"
 
-    def begin(self) -> bool:
-        """Claim the staging folder. Of the nodes that share a destination, one gets True."""
+    @property
+    def folder(self) -> Location:
+        return self._home / self.name
+
+    def begin(self, rank: int = 0) -> None:
+        """Make the staging folder, with a file by which others see that `rank` is there."""
         for place in (self.destination, self.destination.parent):
             if place.is_file():
                 raise CheckpointError(f"{place} is a file; export to a folder")
         if is_ours(self.destination):
             raise CheckpointError(f"{self.destination} is a checkpoint; export to another folder")
+        self.delete_leftovers(self._home, but=self.name)
+        (self.folder / str(rank)).write([])
+
+    def ranks(self) -> list[int]:
+        """Return the ranks that have begun this export on the storage that this host sees."""
+        return [int(name) for name in self.folder.names() if name.isdecimal()]
+
+    def delete_leftovers(self, home: Location, but: str = "") -> None:
+        """Delete the folders that exports to this destination have left in `home`."""
         staging_name = re.compile(re.escape(self._prefix) + "[0-9a-f]{12}")
-        for name in filter(staging_name.fullmatch, self._home.names()):
-            if self.token not in name:  # it was left by an export that died
-                (self._home / name).remove()
-        return (self.folder / "publisher").claim()
+        for name in filter(staging_name.fullmatch, home.names()):
+            if name != but:
+                (home / name).remove()
 
     def write(self, name: str, chunks: Iterable[Bytes]) -> None:
         (self._output / name).write(chunks)
@@ -118,7 +130,7 @@ class Staging:
     def _is_in_place(self, name: str) -> bool:
         """Return whether the destination has this file already. Weights always count as new."""
         old, new = self.destination / name, self._output / name
-        if set_of(name) or not old.is_file() or old.is_link():
+        if set_of(name) or not old.is_still_file() or old.is_link():
             return False
         return old.size() == new.size() <= _MOST_COMPARED and old.read() == new.read()
 
@@ -133,14 +145,15 @@ class Staging:
             self._sync(group)
 
     def _kept(self, names: Sequence[str]) -> list[str]:
-        return [n for n in names if is_for_people(n) and (self.destination / n).is_file()]
+        return [n for n in names if is_for_people(n) and (self.destination / n).is_still_file()]
 
     def _at(self, folder: str) -> Location:
         return self.destination / folder if folder else self.destination
 
     def _sync(self, names: Sequence[str]) -> None:
         for folder in {(self.destination / name).parent for name in names}:
-            folder.sync()
+            with suppress(FileNotFoundError):  # on Mountpoint, it has gone with its last file
+                folder.sync()
 
     @property
     def _output(self) -> Location:

@@ -25,7 +25,7 @@ from orchestrator.util.threads import spawn
 
 pytestmark = pytest.mark.release
 
-TIMEOUT = 4
+TIMEOUT = 6
 HANG_SECONDS = 150
 WORKERS = 4
 # How often each kind comes, after once in this order. A pause ends within the time-out.

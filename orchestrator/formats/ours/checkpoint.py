@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import copy_context
 from functools import cached_property, partial
 
 from orchestrator.errors import DamageError, parsing
@@ -74,7 +75,7 @@ class Checkpoint:
         """Start to open the shards of `rank` in parallel. Errors are raised when one is read."""
         names = {shard_name(rank, kind) for kind in (STATE, *FILE_KINDS.values())}
         for name in names & self.manifest.shards.keys() if self.folder.has_slow_requests else ():
-            spawn(partial(self.shard, name))
+            spawn(partial(copy_context().run, self.shard, name))  # to retry as the step does
 
     def read_as(self, rank: int) -> None:
         """Where pieces differed by rank, read those that `rank` wrote from now on."""

@@ -23,7 +23,7 @@ from orchestrator.control.plan import Plan, Results, Task
 from orchestrator.control.session import Session
 from orchestrator.errors import CheckpointError, DamageError, describe
 from orchestrator.util.collector import without_collector
-from orchestrator.util.waiting import reporting_progress, wait_with_notices
+from orchestrator.util.waiting import reporting_progress, retrying_for, wait_with_notices
 
 R = TypeVar("R")
 
@@ -201,7 +201,8 @@ class _Runner(Generic[R]):
 
     def _execute(self, task: Task) -> Any:
         """Returns the report for the coordinator."""
-        with reporting_progress(self._on_progress):
+        timeout = self._session.timeout
+        with reporting_progress(self._on_progress), retrying_for(timeout, limit=timeout):
             self.results.values[task.step.name] = task.run(self.results)
         return task.report(self.results)
 

@@ -40,6 +40,7 @@ from orchestrator.storage import (
 )
 from orchestrator.tiers.inventory import RunSettings
 from orchestrator.tiers.retention import Retention
+from orchestrator.util.waiting import shortcut
 
 T = TypeVar("T")
 Prepare = Callable[[RankInfo], tuple[T, "Introduction"]]
@@ -176,7 +177,8 @@ def place_probe(run: Location) -> Probe:
         raise CheckpointError(f"{run} is a file; a run needs a folder")
     probe = Probe(new_token(), str(run), is_first)
     try:
-        _check_can_delete(probe._replace(token=new_token()).file_in(run))
+        check = _check_can_delete if run.is_local else _check_can_fence
+        check(probe._replace(token=new_token()).file_in(run))
         probe.file_in(run).write([])
     except (OSError, CheckpointError) as error:
         if not Run(run).commits():
@@ -188,8 +190,6 @@ def place_probe(run: Location) -> Probe:
 
 def _check_can_delete(file: Location) -> None:
     """On a mount, even a commit has a temporary file to get rid of."""
-    if not file.is_local:
-        return
     file.write([])
     try:
         file.remove()
@@ -198,6 +198,16 @@ def _check_can_delete(file: Location) -> None:
             f"files in {file.parent} cannot be deleted ({error.strerror}). If this is Mountpoint "
             "for S3, mount it with --allow-delete, or name the run as s3://bucket/folder."
         ) from error
+
+
+def _check_can_fence(file: Location) -> None:
+    """Raise unless the store can claim a file, and then lists it. Fencing relies on both."""
+    try:
+        if not (file.claim() and file.name in file.parent.names()):
+            raise CheckpointError(f"{file} was written, but is not listed; use another store")
+    finally:
+        with shortcut():
+            file.parent.remove_files([file.name])
 
 
 def remove_probe(run: Location, probe: Probe) -> None:

@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -12,7 +11,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from orchestrator.errors import DamageError
 from orchestrator.formats.containers.safetensors import Header
 from orchestrator.formats.ours.shard import (
     PAGE_BYTES,
@@ -31,7 +29,7 @@ from orchestrator.tensors.pieces import CHUNK_BYTES, bytes_of
 from orchestrator.tiers.memory import Extent
 from orchestrator.util.shared_memory import SharedMemory
 from orchestrator.util.threads import spawn
-from orchestrator.util.waiting import track_progress
+from orchestrator.util.waiting import shortcut, track_progress
 
 # Both are multiples of the checksums' block size.
 _WRITE_BYTES = 32 << 20
@@ -169,8 +167,8 @@ def store(
     source: ShardFile | SmallFile, file: Location, earlier: Location | None, turn: int
 ) -> bool:
     """Returns whether `earlier` was linked, in place of writing. `turn` counts its links."""
-    # The earlier file may be pruned just now, and not all storage can link.
-    with suppress(OSError, DamageError):
+    # The earlier file may be pruned or archived by now, and not all storage can link.
+    with shortcut():
         is_worth_it = earlier and source.size >= _MIN_LINK_BYTES and earlier.size() == source.size
         chunks = track_progress(source.chunks())
         if earlier and is_worth_it and _agree(earlier, chunks, _to_compare(source, turn)):

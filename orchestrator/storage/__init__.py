@@ -8,12 +8,14 @@ from urllib.parse import unquote
 
 from orchestrator.errors import CheckpointError
 from orchestrator.storage.base import Location
+from orchestrator.storage.clients import EXTRAS
 from orchestrator.storage.local import LocalPath
-from orchestrator.storage.objects import GcsPath, ObjectPath, S3Path
+from orchestrator.storage.objects import ObjectPath
+from orchestrator.storage.services import AzurePath, GcsPath, S3Path
 
 Address = str | os.PathLike[str]
 
-_STORES: dict[str, type[ObjectPath]] = {"s3": S3Path, "s3a": S3Path, "gs": GcsPath, "gcs": GcsPath}
+_STORES: dict[str, type[ObjectPath]] = {"s3": S3Path, "gcs": GcsPath, "azure": AzurePath}
 # pathlib turns every run of slashes into one.
 _FILE_URI = re.compile(r"(?:file:|local:(?=/))(/*)(.*)", re.IGNORECASE | re.DOTALL)
 _RAYS_OWN = re.compile(r"/runtime_resources/working_dir_files/|/session_[0-9_-]+/(artifacts)/")
@@ -29,13 +31,21 @@ def locate(address: Address) -> Location:
     if not text.strip():
         raise CheckpointError("the path is empty; name a folder")
     # pathlib drops one slash of a URI, which must not become a local folder called "s3:".
-    protocol, is_uri, key = re.sub(r"(?i)^(s3a?|gc?s):/+", r"\1://", text).partition("://")
+    protocol, is_uri, rest = re.sub(rf"(?i)^({'|'.join(EXTRAS)}):/+", r"\1://", text).partition(
+        "://"
+    )
     if is_uri:
-        key = "/".join(filter(None, key.split("/")))
+        key, protocol = "/".join(filter(None, rest.split("/"))), protocol.lower()
         # The clients would read a query or a fragment as an object's version.
         if not key or not protocol.isalnum() or "::" in key or "?" in key or "#" in key:
             raise CheckpointError(f"{text!r} is not understood; write it like s3://bucket/folder")
-        return _STORES.get(protocol.lower(), ObjectPath)(key, protocol.lower())
+        key = f"/{key}" if rest.startswith("/") else key  # hdfs:///run names no host
+        return _STORES.get(EXTRAS.get(protocol, ""), ObjectPath)(key, protocol)
+    if ":/" in text:
+        import fsspec
+
+        if (scheme := text.partition(":/")[0]) in fsspec.available_protocols():
+            raise CheckpointError(f"{text!r} has lost a slash; write {scheme}://, as a string")
     return LocalPath(os.path.realpath(os.path.expanduser(text)))
 
 

@@ -9,11 +9,12 @@ CHAOS_STRIKES ?= 100
 ONLY ?= ray or not ray
 QUICK := not slow and not release
 CONTROL_TESTS := tests/control tests/launchers tests/tiers
+STORES := .venv-s3/.ready .venv-azure/.ready
 # Tests start hundreds of processes. Under PYTHONDONTWRITEBYTECODE, each would compile these anew.
 COMPILE := -m compileall -q orchestrator actors cli tests/support
 
 .PHONY: setup demo test test-ray test-control test-rest test-slow test-release test-s3 test-xla \
-	test-oldest collect-release test-gpu chaos lint bench
+	test-oldest test-oldest-stores collect-release test-gpu chaos lint bench
 
 setup: .venv/.ready
 
@@ -24,7 +25,7 @@ setup: .venv/.ready
 	@echo "Installing the libraries into .venv. The first time, this takes a few minutes."
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet "$$(grep '^torch==' constraints.txt)"
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[deepspeed,hf,lightning,s3,gcs,dev]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[deepspeed,hf,lightning,s3,gcs,azure,dev]'
 	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps timm \
 		verl tensordict hydra-core omegaconf antlr4-python3-runtime codetiming orjson pyvers
 	$(BIN)/python $(COMPILE)
@@ -32,6 +33,17 @@ setup: .venv/.ready
 
 .venv-s3/.ready:
 	$(CONDA_ENV) "$(CURDIR)/.venv-s3" 'seaweedfs=4.18'
+	touch $@
+
+.venv-azure/.ready:
+	npm install --prefix .venv-azure --silent --no-audit --no-fund --ignore-scripts azurite@3.35.0
+	touch $@
+
+# The oldest storage clients alone. Their tests put this folder before the libraries of .venv.
+.venv-clients/.ready: pyproject.toml | .venv/.ready
+	rm -rf .venv-clients
+	$(BIN)/pip install --quiet --no-deps --target .venv-clients \
+		$$($(BIN)/python tools/lower_bounds.py --extras-only s3 gcs azure)
 	touch $@
 
 # torch_xla works only with its own torch. That of conda-forge is a fifth the size of PyPI's.
@@ -79,11 +91,12 @@ test-slow: setup .venv-s3/.ready
 
 # The matrix runs apart, because it needs an embedded Ray, and chaos a cluster of its own. The oldest
 # libraries lack some models and loading rules, and the old PEFT, as the oracle, loses biases or ties.
-test-release: setup .venv-s3/.ready .venv-xla/.ready .venv-oldest/.ready
+test-release: setup $(STORES) .venv-clients/.ready .venv-xla/.ready .venv-oldest/.ready
 	SIMULATIONS=2000 FUZZ_ROUNDS=2000 $(BIN)/python -m pytest -m '' tests/restore/test_resume_matrix.py \
 		tests/control/test_simulated.py tests/formats/test_malformed_input.py
 	$(BIN)/python -m pytest -m release --ignore tests/restore/test_resume_matrix.py
 	$(BIN)/python -m pytest -m release tests/storage/stores
+	PYTHONPATH=$(CURDIR)/.venv-clients $(BIN)/python -m pytest -m 'not ray' tests/storage/stores -k 'not zonal'
 	.venv-xla/bin/python -m pytest -m release tests/engines/xla
 	.venv-oldest/bin/python -m pytest tests/test_lightning.py tests/export/test_adapters.py \
 		tests/export/test_architectures.py \
@@ -93,7 +106,7 @@ test-release: setup .venv-s3/.ready .venv-xla/.ready .venv-oldest/.ready
 collect-release: setup
 	$(BIN)/python -m pytest --setup-plan --quiet -m release tests tests/storage/stores
 
-test-s3: setup .venv-s3/.ready
+test-s3: setup $(STORES)
 	$(BIN)/python -m pytest -m '$(QUICK) and ($(ONLY))' tests/storage/stores
 
 # The core's own tests run here too, since this is the oldest torch that the package accepts.
@@ -106,6 +119,10 @@ test-xla: setup .venv-xla/.ready
 test-oldest: .venv-oldest/.ready
 	.venv-oldest/bin/python -m pytest -m '$(QUICK) and ($(ONLY))' tests/hf/test_trainer.py \
 		tests/hf/test_hub.py tests/engines/test_engines.py tests/actors/test_launch.py
+
+test-oldest-stores: setup $(STORES) .venv-clients/.ready
+	PYTHONPATH=$(CURDIR)/.venv-clients $(BIN)/python -m pytest tests/storage/stores \
+		-k 'many_claims or forked or rides_out_errors or large_files'
 
 test-gpu: setup
 	$(BIN)/python -m pytest tests/tensors/gpu

@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 WEED = Path(__file__).parent.parent / ".venv-s3/bin/weed"
-KEY, SECRET = "tests", secrets.token_hex(16)
+KEY, OTHER_KEY, SECRET = "tests", "renewed", secrets.token_hex(16)
 
 
 def free_ports(count):
@@ -22,7 +22,8 @@ def free_ports(count):
 @contextmanager
 def serving(home):
     """Gives its port."""
-    identity = {"name": KEY, "credentials": [{"accessKey": KEY, "secretKey": SECRET}]}
+    keys = [{"accessKey": key, "secretKey": SECRET} for key in (KEY, OTHER_KEY)]
+    identity = {"name": KEY, "credentials": keys}
     identity["actions"] = ["Admin", "Read", "Write", "List", "Tagging"]
     (home / "s3.json").write_text(json.dumps({"identities": [identity]}))
     parts = ("master", "volume", "filer", "s3")
@@ -32,14 +33,23 @@ def serving(home):
     command += ["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"]
     command += ["-s3.port.iceberg=0", "-volume.max=200", "-master.volumeSizeLimitMB=256"]
     command += ["-volume.preStopSeconds=0", *(f"-{name}={port}" for name, port in ports.items())]
+    with listening(command, ports["s3.port"], home):
+        yield ports["s3.port"]
+
+
+@contextmanager
+def listening(command, port, home, environment=None):
+    """Runs a server for as long as the block, which begins once it accepts connections."""
     log = home / "log"
-    process = subprocess.Popen(command, cwd=home, stdout=subprocess.DEVNULL, stderr=log.open("w"))
+    process = subprocess.Popen(
+        command, cwd=home, env=environment, stdout=subprocess.DEVNULL, stderr=log.open("w")
+    )
     try:
         deadline = time.monotonic() + 90
-        while socket.socket().connect_ex(("127.0.0.1", ports["s3.port"])):
+        while socket.socket().connect_ex(("127.0.0.1", port)):
             assert process.poll() is None and time.monotonic() < deadline, log.read_text()
             time.sleep(0.2)
-        yield ports["s3.port"]
+        yield
     finally:
         process.kill()
         process.wait()

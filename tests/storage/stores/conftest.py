@@ -1,4 +1,4 @@
-"""A real S3 server (SeaweedFS) and a GCS emulator on loopback, each behind a faulty proxy."""
+"""A real S3 server (SeaweedFS), a GCS emulator and Azurite, each behind a faulty proxy."""
 
 import http.client
 import json
@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, quote, urlsplit
 
+import azurite
 import fsspec
 import pytest
 import seaweedfs
@@ -23,11 +24,17 @@ class Proxy(BaseHTTPRequestHandler):
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.server.seen.append((self.command, self.path, self.headers, len(self.body)))
         status, headers, reply = self.server.fail(self), [], b""
-        if not status:
+        if status == "reset":
+            self.close_connection = True
+            return
+        if isinstance(status, tuple):
+            status, headers, reply = self.refusal(*status)
+        elif not status:
             status, headers, reply = self.answer()
             if self.server.lose_answer(self):
                 status, headers, reply = 503, [], b""
         self.send_response_only(status)
+        headers = [(name.title() if name[:2] != "x-" else name, text) for name, text in headers]
         lengths = [("Content-Length", dict(headers).get("Content-Length", 0))]
         if self.command != "HEAD":
             lengths = [("Content-Length", len(reply))]
@@ -35,9 +42,15 @@ class Proxy(BaseHTTPRequestHandler):
         for header in [pair for pair in headers if pair[0] not in skipped] + lengths:
             self.send_header(*header)
         self.end_headers()
-        self.wfile.write(reply)
+        self.wfile.write(b"" if self.command == "HEAD" else reply)
 
     do_GET = do_PUT = do_POST = do_HEAD = do_DELETE = forward
+
+    def refusal(self, status, code, message):
+        """An error as S3 and Azure word it."""
+        text = f"<Error><Code>{code}</Code><Message>{message}</Message></Error>"
+        headers = [("Content-Type", "application/xml"), ("x-ms-error-code", code)]
+        return status, headers, text.encode()
 
     def answer(self):
         sent = {name: value for name, value in self.headers.items() if name != "Expect"}
@@ -56,6 +69,10 @@ class GcsProxy(Proxy):
     """Adds the two things that the emulator lacks: conditional writes, and pages."""
 
     one_at_a_time = threading.Lock()
+
+    def refusal(self, status, code, message):
+        error = {"code": status, "message": message, "errors": [{"reason": code}]}
+        return status, [], json.dumps({"error": error}).encode()
 
     def answer(self):
         url = urlsplit(self.path)
@@ -103,26 +120,31 @@ def servers(tmp_path_factory):
     emulator.start()
     with (
         seaweedfs.serving(tmp_path_factory.mktemp("seaweedfs")) as s3_port,
+        azurite.serving(tmp_path_factory.mktemp("azurite")) as azure_port,
+        proxy_for(azure_port, Proxy) as az,
         proxy_for(s3_port, Proxy) as s3,
         proxy_for(gcs_port, GcsProxy) as gs,
     ):
         seaweedfs.point_clients_at(s3.server_port)
+        azurite.point_clients_at(az.server_port)
         os.environ["STORAGE_EMULATOR_HOST"] = f"http://127.0.0.1:{gs.server_port}"
         os.environ["FSSPEC_GS_TOKEN"] = "anon"  # or gcsfs would look for a metadata server
         fsspec.config.set_conf_env(fsspec.config.conf)
-        for protocol, proxy in (("s3", s3), ("gs", gs)):
+        for protocol, proxy in (proxies := {"s3": s3, "gs": gs, "az": az}).items():
             proxy.protocol = protocol
             proxy.client = fsspec.filesystem(protocol, use_listings_cache=False)
         s3.client.mkdir("bucket")
-        yield {"s3": s3, "gs": gs}
+        az.client.mkdir("bucket")
+        yield proxies
     emulator.stop()
 
 
-@pytest.fixture(params=["s3", "gs"])
+@pytest.fixture(params=["s3", "gs", "az"])
 def store(servers, request):
     """`.client` is fsspec's, and `.seen` lists the requests.
 
-    `.fail` may refuse one with a status. `.lose_answer` may have it fail after it has taken effect.
+    `.fail` may refuse one with a status, with a status, a code and a message, or with "reset".
+    `.lose_answer` may have it fail after it has taken effect.
     """
     yield mended(servers[request.param])
     mended(servers[request.param])

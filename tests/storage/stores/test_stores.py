@@ -1,7 +1,6 @@
-"""Saves, restores, exports and every command, on a real S3 server and a GCS emulator."""
+"""Saves, restores, exports and every command, on SeaweedFS and on emulators of GCS and Azure."""
 
 import gc
-import itertools
 import os
 import re
 import subprocess
@@ -11,9 +10,9 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest.mock import AsyncMock, patch
+from urllib.parse import parse_qsl, urlsplit
 
 import pytest
-import safetensors.torch
 import torch
 from helpers import (
     ROOT,
@@ -28,32 +27,13 @@ from helpers import (
     steps_of,
     value_of,
 )
+from stores import download, only_gs, only_s3, save, writes
 from training import Setup, restore_and_train, train_and_save
 
 from orchestrator import Checkpointer, CheckpointError, CheckpointWarning, follow, read
 from orchestrator.formats.limits import read_small
 from orchestrator.storage import locate
 from orchestrator.storage.objects import PART_BYTES
-
-only_s3 = pytest.mark.parametrize("store", ["s3"], indirect=True)
-only_gs = pytest.mark.parametrize("store", ["gs"], indirect=True)
-
-
-def save(run, *steps, **options):
-    for step in steps:
-        with Checkpointer(run, filled(step), **options) as checkpoints:
-            checkpoints.restore(skip=["model", "rng"])  # to go on from the last step
-            checkpoints.save(step)
-
-
-def download(store, uri):
-    return safetensors.torch.load(store.client.cat_file(uri))
-
-
-def writes(request, name):
-    """S3 has the name in the address, and GCS at the start of the body."""
-    is_named = name in request.path.encode() + request.body[:400]
-    return request.command in ("PUT", "POST") and is_named
 
 
 def test_a_run_resumes_on_other_ranks_and_every_command_reads_it(store, on_ranks, run, tmp_path):
@@ -122,9 +102,11 @@ def test_large_files_go_in_parts_are_read_in_ranges_and_copied_on_the_server(sto
     reads = [
         headers
         for method, path, headers, _ in store.seen
-        if method == "GET" and "frozen" in path and (store.protocol == "s3" or "alt=media" in path)
+        if method == "GET" and "frozen" in path and (store.protocol != "gs" or "alt=media" in path)
     ]
-    assert len(reads) > 10 and all("Range" in headers for headers in reads)
+    assert len(reads) > 10 and all(
+        "Range" in headers or "x-ms-range" in headers for headers in reads
+    )
     assert_same(loaded.state_dict(), saved.state_dict())
     assert_same(
         download(store, f"{folder}/rank-00000-frozen.safetensors")["model/weight"],
@@ -144,7 +126,7 @@ def test_parts_go_side_by_side_and_are_put_together_in_order(store, run):
     (file := locate(run) / "file").write(
         data[at : at + 999_999] for at in range(0, len(data), 999_999)
     )
-    with patch("orchestrator.storage.objects._COPY_BYTES", PART_BYTES):
+    with patch("orchestrator.storage.services._COPY_BYTES", PART_BYTES):
         file.link_to(locate(run) / "copy")
     assert store.client.cat_file(f"{run}/file") == data == store.client.cat_file(f"{run}/copy")
 
@@ -212,7 +194,7 @@ def test_an_interrupted_upload_leaves_nothing(store, run, size):
         (locate(run) / "file").write(chunks())
     gc.collect()
     assert not store.client.find(run)
-    assert store.protocol == "gs" or not store.client.list_multipart_uploads("bucket")
+    assert store.protocol != "s3" or not store.client.list_multipart_uploads("bucket")
 
 
 def test_one_of_many_claims_wins_and_fences_the_older_job(run):
@@ -227,11 +209,14 @@ def test_one_of_many_claims_wins_and_fences_the_older_job(run):
 
 
 def test_a_commit_past_the_first_page_of_a_listing_is_found(store, run):
+    files = range(5100 if store.protocol == "az" else 1100)
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(lambda n: store.client.pipe_file(f"{run}/log-{n}", b""), range(1100)))
+        list(pool.map(lambda n: store.client.pipe_file(f"{run}/log-{n}", b""), files))
     save(run, 7)
     assert restored_value(run) == (7, 7)
-    assert any(re.search("continuation-token|pageToken", path) for _, path, *_ in store.seen)
+    assert any(
+        re.search("continuation-token|pageToken|marker=", path) for _, path, *_ in store.seen
+    )
 
 
 @pytest.mark.parametrize(
@@ -246,31 +231,13 @@ def test_damage_is_passed_over(store, run, damage):
         assert restored_value(run) == (1, 1)
 
 
-def test_passing_failures_and_throttling_are_retried(store, run):
-    throttled = {"s3": 503, "gs": 429}[store.protocol]
-    statuses = itertools.cycle([None] * 5 + [503] + [None] * 7 + [500] + [None] * 3 + [throttled])
-    store.fail = lambda request: next(statuses)
-    save(run, 1)
-    assert restored_value(run) == (1, 1)
-
-
-def test_a_lasting_failure_ends_the_save_and_loses_nothing(store, run):
-    save(run, 1)
-    tries = []
-    store.fail = lambda request: writes(request, b"manifest.json") and not tries.append(1) and 500
-    with pytest.raises(CheckpointError, match="'commit'.*object store failed.*manifest.json"):
-        save(run, 2, keep_last=1)
-    assert 2 <= len(tries) <= 30
-    assert restored_value(run) == (1, 1)
-
-
 def test_a_missing_bucket_is_named_and_not_created(store, run):
     save(run, 1)
     typo = f"{store.protocol}://typo"
     with pytest.raises(CheckpointError, match=f"bucket of {typo}/run.* does not exist"):
         save(f"{typo}/run", 1)
     assert_refused(
-        command("list", f"{typo}/run"), "bucket" if store.protocol == "s3" else "does not exist"
+        command("list", f"{typo}/run"), "does not exist" if store.protocol == "gs" else "bucket"
     )
     assert_refused(command("consolidate", run, f"{typo}/out"), "bucket")
     assert_refused(command("list", f"{store.protocol}://bucket/typo"), "does not exist")
@@ -322,6 +289,20 @@ def test_a_store_that_cannot_delete_in_bulk_is_pruned(store, run):
     store.fail = lambda request: request.path.endswith("?delete") and 400
     save(run, 1, 2, keep_last=1)
     assert not [path for path in store.client.find(run) if "step-00000001" in path]
+
+
+def test_deleting_a_folder_lists_it_once_and_never_its_parent(store, run):
+    names = [f"{folder}/{number}" for folder in ("old", "old/inner") for number in range(10)]
+    for name in (*names, "older/mine"):
+        store.client.pipe_file(f"{run}/{name}", b"x")
+    store.seen.clear()
+    (locate(run) / "old").remove()
+    (locate(run) / "absent").remove()
+    prefixes = [dict(parse_qsl(urlsplit(path).query)).get("prefix") for _, path, *_ in store.seen]
+    folders = [prefix.partition("[é]/")[2] for prefix in prefixes if prefix]
+    assert sorted(folders) == ["absent/", "old/", "old/inner/"]
+    assert len(store.seen) <= len(names) + 10
+    assert [Path(path).name for path in store.client.find(run)] == ["mine"]
 
 
 @only_gs

@@ -1,16 +1,11 @@
-"""Prints the oldest libraries that the package accepts."""
+"""Prints the oldest libraries that the package accepts: `python tools/lower_bounds.py EXTRA...`."""
 
-import argparse
+import sys
 import tomllib
 from pathlib import Path
 
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("extras", nargs="*")
-parser.add_argument("--extras-only", action="store_true", help="leave out what all installs need")
-arguments = parser.parse_args()
-
 project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
-extras = [each for extra in arguments.extras for each in project["optional-dependencies"][extra]]
-for requirement in extras if arguments.extras_only else (*project["dependencies"], *extras):
+extras = [each for extra in sys.argv[1:] for each in project["optional-dependencies"][extra]]
+for requirement in (*project["dependencies"], *extras):
     if not requirement.startswith("torch>"):  # it comes from conda-forge
         print(requirement.replace(">=", "=="))

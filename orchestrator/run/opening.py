@@ -97,12 +97,15 @@ class OpenedRun:
     job: Job
     elsewhere: str  # as rank 0 has it
     is_new: bool
+    timeout: float
 
     def settings(
         self, storage: StorageOptions, retention: Retention, has_hook: bool
     ) -> RunSettings:
         is_shared = storage.is_shared or not storage.run.is_node_local
-        return RunSettings(self.elsewhere, self.folders, is_shared, retention, self.job, has_hook)
+        return RunSettings(
+            self.elsewhere, self.folders, is_shared, retention, self.job, has_hook, self.timeout
+        )
 
 
 def open_run(
@@ -143,7 +146,7 @@ def open_plan(
     plan.on_end(partial(remove_probe, run), placed)
     probes = plan.decide(from_all_ranks, placed)
     found = plan.decide(from_all_ranks, plan.step(find_probe, rank, run, probes, timeout))
-    opened = plan.step(read_generation, rank, run, elsewhere, probes, found, on=FIRST)
+    opened = plan.step(read_generation, rank, run, elsewhere, probes, found, timeout, on=FIRST)
     return plan.build(
         combine(lambda a, b: (a[0], b), prepared, plan.decide(from_first_rank, opened))
     )
@@ -233,10 +236,11 @@ def read_generation(
     elsewhere: str,
     probes: Mapping[int, Probe],
     found: Mapping[int, int],
+    timeout: float,
 ) -> OpenedRun:
     mains = tuple(found[main] for main in rank.world.mains)
     folders = {rank.world.nodes[main]: probe.run for main, probe in probes.items()}
     pooled = Run(rank.disks.pool(run, folders, elsewhere))
     job = Job(pooled.latest_generation(), time.time_ns())
     is_new = not job.generation_seen and any(probe.is_first for probe in probes.values())
-    return OpenedRun(mains, folders, probes[0].token, job, elsewhere, is_new)
+    return OpenedRun(mains, folders, probes[0].token, job, elsewhere, is_new, timeout)

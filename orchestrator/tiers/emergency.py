@@ -1,7 +1,10 @@
 """The emergency save: once the ranks are gone, the agents commit the newest snapshot to storage."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
+from functools import wraps
+from typing import TypeVar, cast
 
 from orchestrator.errors import CheckpointError
 from orchestrator.formats.ours.catalog import writer_of
@@ -14,6 +17,9 @@ from orchestrator.tiers.agent import Agents
 from orchestrator.tiers.inventory import Inventory, RunSettings, WholeSnapshot
 from orchestrator.tiers.memory import MemoryTier
 from orchestrator.tiers.transfer import Digests, commit, copy
+from orchestrator.util.waiting import retrying_for
+
+Method = TypeVar("Method", bound=Callable[..., object])
 
 _SLOWEST_STORAGE = 5e6  # bytes a second
 _STORAGE_SECONDS = 120  # for what takes a few small requests
@@ -26,7 +32,8 @@ def commit_newest(inventory: Inventory, run: str) -> tuple[int, str] | None:
     snapshot = next(inventory.whole(run, verify=True), None)
     if not (snapshot and settings):
         raise CheckpointError("no snapshot is whole any more")
-    agents = replace(inventory.agents, timeout=_STORAGE_SECONDS)
+    retrying = settings.timeout if locate(settings.run).has_slow_requests else 0
+    agents = replace(inventory.agents, timeout=_STORAGE_SECONDS + retrying)
     manifest = Manifest.read(snapshot.folder(agents))
     shares = _shards_by_node(snapshot, manifest)
     on = {node: _RunOnNode(settings, node) for node in agents.handles}
@@ -85,12 +92,24 @@ def _settings_of(memory: MemoryTier, run: str) -> RunSettings | None:
     return settings
 
 
+def _retrying(method: Method) -> Method:
+    """Retry a store's errors for as long as the job's own saves do."""
+
+    @wraps(method)
+    def run(self: "_RunOnNode", *arguments: object) -> object:
+        with retrying_for(self._settings.timeout, limit=self._settings.timeout):
+            return method(self, *arguments)
+
+    return cast(Method, run)
+
+
 class _RunOnNode:
     """Its methods run in that node's agent, since the driver may not see the storage."""
 
     def __init__(self, settings: RunSettings, node: str) -> None:
         self._settings, self._node = settings, node
 
+    @_retrying
     def newest_commit(self, _: MemoryTier) -> tuple[SaveAttempt, list[str]] | None:
         """The current line's newest commit, and the nodes that wrote it."""
         newest = next((c for c in History(self._run).line() if not c.is_damaged), None)
@@ -98,9 +117,11 @@ class _RunOnNode:
             return None
         return newest.attempt, Manifest.read(newest.attempt.folder).nodes
 
+    @_retrying
     def claim_generation(self, _: MemoryTier, least: int) -> int:
         return self._run.claim_generation(self._settings.job, least)
 
+    @_retrying
     def begin(self, _: MemoryTier, manifest: Manifest) -> bool:
         """False if this node shares its disk with one that has begun."""
         attempt, settings = self._attempt(manifest), self._settings
@@ -112,6 +133,7 @@ class _RunOnNode:
             self._run.hook_marker(attempt.name).claim()
         return True
 
+    @_retrying
     def write(self, _: MemoryTier, manifest: Manifest, source: Location, files: Digests) -> None:
         folder = self._attempt(manifest).folder
         if not (folder / MARK).wait_until_visible():
@@ -119,11 +141,13 @@ class _RunOnNode:
         copy(files, source, folder)
         folder.sync()
 
+    @_retrying
     def commit(self, _: MemoryTier, manifest: Manifest, shards: Digests) -> str:
         attempt = self._attempt(manifest)
         commit(attempt.folder, manifest, shards, attempt.check_current)
         return str(attempt.folder)
 
+    @_retrying
     def prune(self, _: MemoryTier) -> None:
         """The job's own last save stays, since its script may look for that."""
         spared = self._run.commits()[-2:]

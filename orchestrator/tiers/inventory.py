@@ -28,6 +28,7 @@ class RunSettings(NamedTuple):
     retention: Retention
     job: Job
     has_hook: bool  # on rank 0
+    timeout: float  # the Checkpointer's
 
 
 class MemorySource(NamedTuple):

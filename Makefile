@@ -43,7 +43,7 @@ setup: .venv/.ready
 .venv-clients/.ready: pyproject.toml | .venv/.ready
 	rm -rf .venv-clients
 	$(BIN)/pip install --quiet --no-deps --target .venv-clients \
-		$$($(BIN)/python tools/lower_bounds.py --extras-only s3 gcs azure)
+		$$($(BIN)/python tools/lower_bounds.py s3 gcs azure | grep -E 'fs|boto|azure')
 	touch $@
 
 # torch_xla works only with its own torch. That of conda-forge is a fifth the size of PyPI's.

@@ -1,6 +1,7 @@
 """The fsspec clients of this process. Their own retries are off, since `retries.py` has a clock."""
 
 import os
+import sys
 import weakref
 from functools import partial
 from typing import Any
@@ -69,11 +70,13 @@ def _connect(uri: str) -> Any:
     return client
 
 
-def _spare_parents_clients() -> None:
-    """Keep a child from closing them as it exits, for which adlfs would wait for ever."""
+def _after_fork() -> None:
+    if asyn := sys.modules.get("fsspec.asyn"):
+        asyn.reset_lock()  # older versions would keep the parent's event loop, which has no thread
+    # The child must not close the parent's clients as it exits: adlfs would wait for ever.
     for reference in (each for client in _clients.values() for each in weakref.getweakrefs(client)):
         if isinstance(finalizer := getattr(reference, "__callback__", None), weakref.finalize):
             finalizer.detach()
 
 
-os.register_at_fork(after_in_child=_spare_parents_clients)
+os.register_at_fork(after_in_child=_after_fork)

@@ -13,6 +13,7 @@ import fsspec
 import pytest
 import seaweedfs
 import torch
+from agents import JobWithAgents
 from google.oauth2.credentials import Credentials
 from helpers import assert_refused, assert_same, command, filled, restored_value, steps_of, value_of
 from stores import download, only_az, only_gs, only_s3, save, writes
@@ -104,6 +105,22 @@ def test_a_restore_in_an_outage_fails_with_the_stores_words_and_takes_no_older_s
         store.fail = lambda request: reads(request, "e2_s1/rank-") and BUSY
         with pytest.raises(CheckpointError, match="after lunch"):
             checkpoints.restore()
+
+
+@only_s3
+def test_the_emergency_save_retries_as_long_as_the_job_and_must_fence_too(store, run):
+    def train(rank):
+        with Checkpointer(run, filled(7)) as checkpoints:
+            checkpoints.snapshot(7).wait()
+
+    (job := JobWithAgents()).attempt("a", train)
+    store.fail = lambda request: "If-None-Match" in request.headers and 501
+    with pytest.raises(CheckpointError, match="conditional writes"):
+        job.emergency_save()
+    left, store.fail = at_first(MANY, BUSY, lambda request: writes(request, b".safetensors"))
+    with patch.object(waiting._OUTSIDE_A_JOB, "seconds", 0):
+        ((step, _),) = job.emergency_save()
+    assert not left and (step, value_of(read(run).values())) == (7, 7)
 
 
 def test_a_command_gives_up_with_the_stores_words(store, run):

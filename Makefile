@@ -122,7 +122,7 @@ test-oldest: .venv-oldest/.ready
 
 test-oldest-stores: setup $(STORES) .venv-clients/.ready
 	PYTHONPATH=$(CURDIR)/.venv-clients $(BIN)/python -m pytest tests/storage/stores \
-		-k 'many_claims or forked or rides_out_errors or large_files'
+		-k 'without_conditional or forked or command_gives_up'
 
 test-gpu: setup
 	$(BIN)/python -m pytest tests/tensors/gpu

@@ -11,6 +11,13 @@ only_s3 = pytest.mark.parametrize("store", ["s3"], indirect=True)
 only_gs = pytest.mark.parametrize("store", ["gs"], indirect=True)
 
 
+def in_ci(*protocols):
+    """Run a test on these stores in CI, and on the others in the release suite."""
+    marks = {name: () if name in protocols else pytest.mark.release for name in ("s3", "gs", "az")}
+    stores = [pytest.param(name, marks=mark) for name, mark in marks.items()]
+    return pytest.mark.parametrize("store", stores, indirect=True)
+
+
 def save(run, *steps, **options):
     for step in steps:
         with Checkpointer(run, filled(step), **options) as checkpoints:

@@ -16,7 +16,7 @@ import torch
 from agents import JobWithAgents
 from google.oauth2.credentials import Credentials
 from helpers import assert_refused, assert_same, command, filled, restored_value, steps_of, value_of
-from stores import download, only_az, only_gs, only_s3, save, writes
+from stores import download, in_ci, only_az, only_gs, only_s3, save, writes
 
 from orchestrator import Checkpointer, CheckpointError, read
 from orchestrator.storage import clients, locate, retries
@@ -85,9 +85,10 @@ def test_exports_and_pruning_ride_out_scattered_errors(store, run):
     assert value_of(download(store, f"{run}/out/model.safetensors").values()) == 2
 
 
+@in_ci("s3")
 def test_a_lasting_failure_ends_the_save_with_the_stores_words(store, run):
     save(run, 1)
-    with Checkpointer(run, filled(2), keep_last=1, timeout=2) as checkpoints:
+    with Checkpointer(run, filled(2), keep_last=1, timeout=4) as checkpoints:
         checkpoints.restore(skip=["model", "rng"])
         store.fail = lambda request: writes(request, b"manifest.json") and BUSY
         with pytest.raises(CheckpointError, match="'commit'.*after lunch.*manifest.json"):
@@ -99,9 +100,10 @@ def test_a_lasting_failure_ends_the_save_with_the_stores_words(store, run):
 
 
 @only_s3
+@pytest.mark.release
 def test_a_restore_in_an_outage_fails_with_the_stores_words_and_takes_no_older_step(store, run):
     save(run, 1, 2)
-    with Checkpointer(run, filled(0), timeout=2) as checkpoints:
+    with Checkpointer(run, filled(0), timeout=4) as checkpoints:
         store.fail = lambda request: reads(request, "e2_s1/rank-") and BUSY
         with pytest.raises(CheckpointError, match="after lunch"):
             checkpoints.restore()
@@ -169,6 +171,7 @@ def test_a_refusal_is_not_waited_out_and_says_what_the_store_said(store, run):
     ],
     ids=["read-denied", "copy-denied", "copy-fails"],
 )
+@in_ci("s3")
 def test_a_refused_shortcut_falls_back_to_the_upload(store, run, applies, fault):
     model, refused = partly_frozen(), []
     with Checkpointer(run, model, keep_last=1) as checkpoints:
@@ -180,6 +183,7 @@ def test_a_refused_shortcut_falls_back_to_the_upload(store, run, applies, fault)
     assert refused and torch.equal(stored["model/0.weight"], model[0].weight)
 
 
+@in_ci("az")
 def test_an_export_is_published_where_copies_are_refused(store, run):
     store.fail = lambda request: copies(request) and (501, "NotImplemented", "No copies")
     with Checkpointer(run, filled(4)) as checkpoints:

@@ -6,7 +6,7 @@ from unittest.mock import patch
 import azurite
 import pytest
 from helpers import assert_refused, command, filled, restored_value, steps_of
-from stores import only_az, only_s3, save
+from stores import in_ci, only_az, only_s3, save
 
 from orchestrator import Checkpointer, CheckpointError
 
@@ -73,6 +73,7 @@ def test_a_run_on_such_a_store_is_restored_but_takes_no_save_or_export(store, ru
     assert steps_of(run) == [1]
 
 
+@in_ci("gs")
 def test_a_run_that_can_only_be_read_is_restored(store, run, caplog):
     save(run, 1)
     denied = 403, "AccessDenied", "Read only"

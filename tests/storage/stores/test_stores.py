@@ -27,7 +27,7 @@ from helpers import (
     steps_of,
     value_of,
 )
-from stores import download, only_gs, only_s3, save, writes
+from stores import download, in_ci, only_gs, only_s3, save, writes
 from training import Setup, restore_and_train, train_and_save
 
 from orchestrator import Checkpointer, CheckpointError, CheckpointWarning, follow, read
@@ -36,6 +36,7 @@ from orchestrator.storage import locate
 from orchestrator.storage.objects import PART_BYTES
 
 
+@in_ci("s3", "gs")
 def test_a_run_resumes_on_other_ranks_and_every_command_reads_it(store, on_ranks, run, tmp_path):
     (saved, losses), _ = on_ranks(2, train_and_save, Setup("fsdp2"), run)
     with pytest.warns(CheckpointWarning):
@@ -55,6 +56,7 @@ def test_a_run_resumes_on_other_ranks_and_every_command_reads_it(store, on_ranks
     assert_same(exported(tmp_path / "out"), saved.weights)
 
 
+@in_ci("s3", "gs")
 def test_another_tools_checkpoint_consolidates_from_the_store(store, run, tmp_path):
     local = ROOT / "tests/fixtures/foreign/zero3"
     for file in (path for path in local.rglob("*") if path.is_file()):
@@ -63,6 +65,7 @@ def test_another_tools_checkpoint_consolidates_from_the_store(store, run, tmp_pa
     assert command("diff", local, tmp_path / "out").exit_code == 0
 
 
+@in_ci("s3", "gs")
 def test_retention_prune_and_exports_delete_only_what_is_theirs(store, run):
     store.client.pipe_file(f"{run}/notes/mine.txt", b"mine")
     store.client.pipe_file(f"{run}/out/mine.txt", b"mine")
@@ -177,6 +180,7 @@ def test_a_restore_opens_its_shards_side_by_side_and_asks_once_for_each_chunk(st
 
 
 @pytest.mark.parametrize("size", [0, 5, 1 << 20, (1 << 20) + 1])
+@in_ci("s3", "gs")
 def test_small_files_of_any_size_are_read_whole(store, run, size):
     store.client.pipe_file(f"{run}/file", data := (b"\0\r" * size)[size:])
     assert read_small(locate(run) / "file") == data
@@ -185,6 +189,7 @@ def test_small_files_of_any_size_are_read_whole(store, run, size):
 
 
 @pytest.mark.parametrize("size", [10, 3 * PART_BYTES + 10])
+@in_ci("s3", "gs")
 def test_an_interrupted_upload_leaves_nothing(store, run, size):
     def chunks():
         yield bytes(size)
@@ -222,6 +227,7 @@ def test_a_commit_past_the_first_page_of_a_listing_is_found(store, run):
 @pytest.mark.parametrize(
     "damage", [lambda data: data[:-50], lambda data: data[:4100] + b"x" + data[4101:]]
 )
+@in_ci("s3", "gs")
 def test_damage_is_passed_over(store, run, damage):
     save(run, 1, 2)
     shard = f"{listed(run)[-1]['path']}/rank-00000-model.safetensors"
@@ -255,6 +261,7 @@ def test_wrong_or_missing_credentials_give_one_line(run, secret):
     assert "credentials" in result.stderr
 
 
+@in_ci("s3", "gs")
 def test_the_ways_in_and_out_work_on_the_store(store, run, tmp_path):
     save(run, 1, 3)
     assert value_of(read(run).values()) == 3
@@ -269,6 +276,7 @@ def test_the_ways_in_and_out_work_on_the_store(store, run, tmp_path):
 
 
 @pytest.mark.parametrize("name", [b"epoch-", b"job-", b"manifest.json", b"-model.safetensors"])
+@in_ci("s3", "gs")
 def test_a_write_whose_answer_is_lost_is_still_ours(store, run, name):
     model, lost = torch.nn.Linear(1500, 1500), set()  # two parts
 

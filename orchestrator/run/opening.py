@@ -40,6 +40,7 @@ from orchestrator.storage import (
 )
 from orchestrator.tiers.inventory import RunSettings
 from orchestrator.tiers.retention import Retention
+from orchestrator.util.waiting import shortcut
 
 T = TypeVar("T")
 Prepare = Callable[[RankInfo], tuple[T, "Introduction"]]
@@ -96,12 +97,15 @@ class OpenedRun:
     job: Job
     elsewhere: str  # as rank 0 has it
     is_new: bool
+    timeout: float
 
     def settings(
         self, storage: StorageOptions, retention: Retention, has_hook: bool
     ) -> RunSettings:
         is_shared = storage.is_shared or not storage.run.is_node_local
-        return RunSettings(self.elsewhere, self.folders, is_shared, retention, self.job, has_hook)
+        return RunSettings(
+            self.elsewhere, self.folders, is_shared, retention, self.job, has_hook, self.timeout
+        )
 
 
 def open_run(
@@ -142,7 +146,7 @@ def open_plan(
     plan.on_end(partial(remove_probe, run), placed)
     probes = plan.decide(from_all_ranks, placed)
     found = plan.decide(from_all_ranks, plan.step(find_probe, rank, run, probes, timeout))
-    opened = plan.step(read_generation, rank, run, elsewhere, probes, found, on=FIRST)
+    opened = plan.step(read_generation, rank, run, elsewhere, probes, found, timeout, on=FIRST)
     return plan.build(
         combine(lambda a, b: (a[0], b), prepared, plan.decide(from_first_rank, opened))
     )
@@ -177,7 +181,8 @@ def place_probe(run: Location) -> Probe:
     probe = Probe(new_token(), str(run), is_first)
     try:
         run.check_mount()
-        _check_can_delete(probe._replace(token=new_token()).file_in(run))
+        check = _check_can_delete if run.is_local else _check_can_fence
+        check(probe._replace(token=new_token()).file_in(run))
         probe.file_in(run).write([])
     except (OSError, CheckpointError) as error:
         if not Run(run).commits():
@@ -189,8 +194,6 @@ def place_probe(run: Location) -> Probe:
 
 def _check_can_delete(file: Location) -> None:
     """On a mount, even a commit has a temporary file to get rid of."""
-    if not file.is_local:
-        return
     file.write([])
     try:
         file.remove()
@@ -199,6 +202,16 @@ def _check_can_delete(file: Location) -> None:
             f"files in {file.parent} cannot be deleted ({error.strerror}). If this is Mountpoint "
             "for S3, mount it with --allow-delete, or name the run as s3://bucket/folder."
         ) from error
+
+
+def _check_can_fence(file: Location) -> None:
+    """Raise unless the store can claim a file, and then lists it. Fencing relies on both."""
+    try:
+        if not (file.claim() and file.name in file.parent.names()):
+            raise CheckpointError(f"{file} was written, but is not listed; use another store")
+    finally:
+        with shortcut():
+            file.parent.remove_files([file.name])
 
 
 def remove_probe(run: Location, probe: Probe) -> None:
@@ -224,10 +237,11 @@ def read_generation(
     elsewhere: str,
     probes: Mapping[int, Probe],
     found: Mapping[int, int],
+    timeout: float,
 ) -> OpenedRun:
     mains = tuple(found[main] for main in rank.world.mains)
     folders = {rank.world.nodes[main]: probe.run for main, probe in probes.items()}
     pooled = Run(rank.disks.pool(run, folders, elsewhere))
     job = Job(pooled.latest_generation(), time.time_ns())
     is_new = not job.generation_seen and any(probe.is_first for probe in probes.values())
-    return OpenedRun(mains, folders, probes[0].token, job, elsewhere, is_new)
+    return OpenedRun(mains, folders, probes[0].token, job, elsewhere, is_new, timeout)

@@ -39,12 +39,8 @@ def test_a_job_joins_its_nodes_cluster_and_commits_when_the_head_is_lost(add_hos
     head, *workers = hosts = [add_host() for _ in range(3)]
     for host in hosts:
         host.resolve_own_name_as_debian_does()
-    assert (
-        start_ray(head.command(*START_HEAD, "--num-cpus=0", "--temp-dir=/tmp/ray/own")).wait(120)
-        == 0
-    )
-    for starting in [join(host, f"{head.address}:6379") for host in workers]:
-        assert starting.wait(120) == 0
+    start_ray(head.command(*START_HEAD, "--num-cpus=0", "--temp-dir=/tmp/ray/own"))
+    join(workers, f"{head.address}:6379")
 
     (head.disk / "own.py").touch()
     lacking = start(head, "orchestrator", "run", "--max-restarts=9", tmp_path / "local/own.py")

@@ -3,7 +3,9 @@
 import json
 import os
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 
 import psutil
 import ray
@@ -16,15 +18,17 @@ START_HEAD = (*_START, "--head", "--include-dashboard=false")
 
 
 def start_ray(command, environment=()):
-    """Its servers go on running, and would hold a pipe open."""
+    """Try thrice: on a busy machine, a raylet may give up waiting for Ray's own agents."""
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    return subprocess.Popen(command, env=os.environ | dict(environment), **quiet)
+    start = partial(subprocess.call, command, env=os.environ | dict(environment), **quiet)
+    assert any(start() == 0 for _ in range(3)), command
 
 
-def join(host, address, environment=(), num_cpus=1, num_gpus=0, resources=()):
+def join(hosts, address, environment=(), num_cpus=1, num_gpus=0, resources=()):
     sizes = f"--num-cpus={num_cpus}", f"--num-gpus={num_gpus}"
     options = (f"--address={address}", *sizes, f"--resources={json.dumps(dict(resources))}")
-    return start_ray(host.command(*_START, *options), environment)
+    with ThreadPoolExecutor(2) as pool:
+        [*pool.map(lambda host: start_ray(host.command(*_START, *options), environment), hosts)]
 
 
 class Nodes:
@@ -36,13 +40,10 @@ class Nodes:
     def add(self, environment=(), **options):
         return self.add_several(1, environment, **options)[0]
 
-    def add_several(self, count, environment=(), prepare=lambda host: None, **options):
+    def add_several(self, count, environment=(), **options):
         hosts = [Host(self._home) for _ in range(count)]
         self.workers += hosts
-        for host in hosts:
-            prepare(host)
-        for starting in [join(host, ADDRESS, environment, **options) for host in hosts]:
-            assert starting.wait(120) == 0
+        join(hosts, ADDRESS, environment, **options)
         for host in hosts:
             host.node_id = eventually(lambda host=host: _described(host))["NodeID"]
         return hosts
@@ -88,7 +89,7 @@ def cluster_in(home):
     """Start with a head that takes no ranks, on the test's own host."""
     before, nodes = set(psutil.pids()), Nodes(home)
     try:
-        assert start_ray([*START_HEAD, "--num-cpus=0"]).wait(120) == 0
+        start_ray([*START_HEAD, "--num-cpus=0"])
         ray.init(ADDRESS)
         yield nodes
     finally:

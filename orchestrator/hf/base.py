@@ -11,6 +11,8 @@ from orchestrator.hf.folders import Folders
 from orchestrator.hf.progress import TrainerProgress
 from orchestrator.hf.resuming import Resume
 from orchestrator.hf.subclasses import SubclassHooks
+from orchestrator.util.units import parse_timeout
+from orchestrator.util.waiting import retrying_for
 
 
 class InFlight(NamedTuple):
@@ -61,7 +63,8 @@ class TrainerWithRun(Trainer):
         return bool(self._own.names) or any(map(_must_hear_at_once, callbacks))
 
     def _commits(self) -> list[Any]:
-        return list_checkpoints(self._run, shared_storage=self._is_shared)
+        with retrying_for(parse_timeout("checkpoint_timeout", self.checkpoint_timeout)):
+            return list_checkpoints(self._run, shared_storage=self._is_shared)
 
     def _open(self, path: str, **options: Any) -> Checkpointer:
         return Checkpointer(

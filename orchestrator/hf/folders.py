@@ -3,6 +3,7 @@
 Each folder is an export with `trainer_state.json`. The commit that it was made from lies within it.
 """
 
+import os
 import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
@@ -43,7 +44,7 @@ class Folders:
 
     def path_of(self, step: int) -> str:
         """Return a folder's path as the stock Trainer would spell it."""
-        return str(self._as_given / self.of(step).name)
+        return str(self.of(step) if self.is_remote else self._as_given / self.of(step).name)
 
     def by_step(self) -> dict[int, Location]:
         matches = map(_FOLDER.fullmatch, [] if self.is_remote else self._home.names())
@@ -55,7 +56,7 @@ class Folders:
 
     def holding(self, commit: str) -> str | None:
         """Return the whole folder that a commit lies in, which may be a copy under any name."""
-        folder = locate(PurePath(commit).parent)
+        folder = locate(os.path.dirname(commit))
         is_run = folder == self._home  # `save_state` writes that file there
         return str(folder) if not is_run and is_whole(folder) else None
 
@@ -94,6 +95,7 @@ class Folders:
                     self._copy_linked_files(moved)
                 if is_replaced and _is_this_jobs(each):
                     self._delete(self._within(each))
+        self._deleted.remove()  # only now, since freeing large files takes long
 
     def rotate(
         self,
@@ -125,13 +127,17 @@ class Folders:
         ]
         for place in doomed[: max(len(counted) - limit, 0)]:
             self._delete(place)
+        self._deleted.remove()
 
     def clear_leftovers(self) -> None:
         with suppress(OSError):
-            self._work.remove()
+            if not self.is_remote:
+                self._work.remove()
 
     def tidy(self, rank: int) -> None:
         """Remove what this rank has left. A newer job may be at work there already."""
+        if self.is_remote:
+            return
         with suppress(OSError):
             for own in (self.empty_run, self._deleted, self._work / str(rank)):
                 own.remove()
@@ -161,7 +167,6 @@ class Folders:
         """Move it away at once if possible, so that half a folder is never seen."""
         if not place.rename(self._deleted / new_token()):
             _remove(place)
-        self._deleted.remove()
 
 
 def is_whole(folder: Location) -> bool:

@@ -138,7 +138,8 @@ class SaveHooks(TrainerWithRun):
         """Tell the callbacks and the Hub of a whole `checkpoint-N`. `state` is that of the save."""
         current, self.state = self.state, state
         try:
-            self._folders.of(state.global_step).names()  # a mount may remember it as absent
+            if not self._folders.is_remote:  # a mount may remember the folder as absent
+                self._folders.of(state.global_step).names()
             if self.args.push_to_hub:
                 self._push_from_checkpoint(self._folders.path_of(state.global_step))
             handler = self.callback_handler

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import ClassVar, NoReturn, Self
 
 from orchestrator.errors import DamageError
+from orchestrator.util.waiting import track_progress
 
 Bytes = bytes | memoryview
 
@@ -108,7 +109,7 @@ class Location(ABC):
         """Move this file, replacing `target`."""
         if not self.rename(target):  # such storage shows a file only once it is closed
             target.remove()
-            target.write(self.chunks())
+            target.write(track_progress(self.chunks()))
             self.remove()
 
     def link_to(self, target: Self) -> None:

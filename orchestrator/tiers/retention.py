@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -143,8 +144,13 @@ class Retention:
 
 
 def incomplete(attempts: Sequence[SaveAttempt], before: SaveAttempt) -> Iterator[SaveAttempt]:
-    """Attempts without a commit. One save is in flight at a time, so earlier ones have ended."""
-    return (a for a in attempts if a < before and not a.is_committed() and _is_ours(a))
+    """Attempts without a commit. One save is in flight at a time, so earlier ones have ended.
+
+    An attempt that is there twice is left alone, since a Trainer may be moving it by a copy.
+    """
+    copies = Counter(attempts)
+    single = (attempt for attempt in attempts if attempt < before and copies[attempt] == 1)
+    return (attempt for attempt in single if not attempt.is_committed() and _is_ours(attempt))
 
 
 def prunable(run: Run, retention: Retention) -> tuple[list[SaveAttempt], list[SaveAttempt]]:

@@ -90,14 +90,14 @@ def test_a_forked_child_does_not_keep_a_connection_open(server):
 
 
 def test_a_coordinator_that_is_silent_gone_or_out_of_reach_is_an_error(server):
-    link, message = Link.to(server.endpoint), Join(0, 0, "", 1, ())
+    link, message = Link.to(server.endpoint, 0), Join(0, 0, "", 1, ())
     with pytest.raises(CheckpointError, match="has not answered for 0.1 s"):
         link.request(message, 0.1)
     server.close().result()
     with pytest.raises(CheckpointError, match="the coordinator is gone"):
         link.request(message, 60)
     with pytest.raises(CheckpointError, match="out of reach.*firewall.*ORCHESTRATOR_PORTS"):
-        Link.to(server.endpoint)
+        Link.to(server.endpoint, 0)
 
 
 @pytest.mark.parametrize("text", ["29600-29601", " 29600 - 29601\n", "29600:29601"])

@@ -156,3 +156,12 @@ def test_prune_keeps_the_best_whole_checkpoint_if_the_best_is_damaged(run):
     flip_byte(next(run.glob("step-00000002*/rank-00000-model.safetensors")), 4100)
     assert command("prune", run, "--keep-best", "loss:min").exit_code == 0
     assert steps_of(run) == [5, 8]
+
+
+def test_a_commit_that_a_trainer_is_still_copying_is_not_taken_for_a_dead_save(run):
+    (commit,) = save_steps(run, [1])
+    copy = run / "checkpoint-1" / commit.name
+    shutil.copytree(commit, copy, ignore=shutil.ignore_patterns("manifest.json"))
+    copied = contents(copy)
+    save_steps(run, [2], resume=True)
+    assert contents(copy) == copied

@@ -214,6 +214,7 @@ class Run:
 
     def claim_generation(self, job: Job, least: int = 1) -> int:
         """Claim a generation, which fences older jobs. Raise if a newer job opened the run."""
+        self.folder.check_mount()
         control = self.folder / CONTROL
         (control / job.name).claim()
         generation, is_claimed = max(job.generation_seen, least - 1), False

@@ -51,6 +51,11 @@ class Folders:
         found = {int(match[1]): self._home / match[0] for match in matches if match}
         return {step: found[step] for step in sorted(found) if found[step].is_folder()}
 
+    def is_missing(self, path: Location) -> bool:
+        """Return whether `path` names a `checkpoint-N` of this run that is not there."""
+        is_named = _FOLDER.fullmatch(path.name) and path.parent.is_same(self._home)
+        return bool(is_named) and not path.is_folder()
+
     def staged(self, step: int) -> Location:
         return self._work / self.of(step).name
 

@@ -51,6 +51,11 @@ def resolve_resume(output_dir: str, wanted: Any, shared_storage: bool) -> Resume
         return Resume(newest=True)
     if own:
         return Resume(source=own[-1].path)
+    if commits and Folders(output_dir).is_missing(path):
+        paths = ", ".join(commit.path for commit in commits[-3:])
+        raise CheckpointError(
+            f"{wanted} does not exist. Pass True, or a checkpoint such as {paths}"
+        )
     if not is_whole(path):  # the job may have died while it moved the files in
         return Resume(newest=True) if is_last else Resume(source=wanted)
     # A folder that was copied over an earlier one has the commits of both.

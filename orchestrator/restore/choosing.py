@@ -87,7 +87,7 @@ def choose(
     history = History(writer.pooled())
     choice, notes = None, list[str]()
     if memory and not _names_a_commit(request.source, writer):
-        is_own = request.source in (None, writer.run.folder)
+        is_own = request.source is None or request.source.is_same(writer.run.folder)
         snapshot, notes = _newest_snapshot(memory, request.step if is_own else None, history, tried)
         if snapshot:
             ancestors = (
@@ -126,7 +126,8 @@ def _names_a_commit(source: Location | None, writer: RunWriter) -> bool:
     run = writer.run.folder
     if not (source and SaveAttempt.named(source.name, run)):
         return False
-    return source.parent == run or (source.parent.parent == run and holds_commits(source.parent))
+    within = source.parent
+    return within.is_same(run) or (holds_commits(within) and within.parent.is_same(run))
 
 
 def _choose_stored(
@@ -135,11 +136,11 @@ def _choose_stored(
     source, step = request.source, request.step
     if not history:
         writer.check_not_deleted()
-    if source is None or source == writer.run.folder:
+    if source is None or source.is_same(writer.run.folder):
         if not history:
             _check_has_no_checkpoint(history)
         return _best(history, step, tried)
-    is_inside = source.parent == writer.run.folder and holds_commits(source)
+    is_inside = holds_commits(source) and source.parent.is_same(writer.run.folder)
     if is_inside and (inside := [c for c in history if c.attempt.within == source.name]):
         return _best(history, step, tried, among=inside)
     if _names_a_commit(source, writer):

@@ -40,8 +40,12 @@ def locate(address: Address) -> Location:
                 "it into fsspec's configuration instead."
             )
         key, protocol = "/".join(filter(None, rest.split("/"))), protocol.lower()
-        # The clients would read a query or a fragment as an object's version.
-        if not key or not protocol.isalnum() or "::" in key or "?" in key or "#" in key:
+        if mark := re.search("[?#]", text):  # a client would take it for a version
+            raise CheckpointError(
+                f"a URI cannot have the {mark[0]!r} after {text[: mark.start()]!r}. Credentials, "
+                "such as a SAS token, belong in the client's variables."
+            )
+        if not key or not protocol.isalnum() or "::" in key:
             raise CheckpointError(f"{text!r} is not understood; write it like s3://bucket/folder")
         key = f"/{key}" if rest.startswith("/") else key  # hdfs:///run names no host
         return _STORES.get(EXTRAS.get(protocol, ""), ObjectPath)(key, protocol)

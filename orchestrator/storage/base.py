@@ -68,6 +68,10 @@ class Location(ABC):
     def is_folder(self) -> bool:
         return bool(self.names())
 
+    def is_same(self, other: "Location") -> bool:
+        """Return whether both name the same place, however they spell it."""
+        return self == other
+
     def is_link(self) -> bool:
         """Return whether this is a link to something that lies elsewhere."""
         return False

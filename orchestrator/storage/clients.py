@@ -44,7 +44,8 @@ def _connect(uri: str) -> Any:
         fsspec.get_filesystem_class(protocol)
     except (ImportError, ValueError) as error:
         if not extra:
-            raise CheckpointError(f"{protocol}:// cannot be used ({error})") from None
+            usual = "S3, GCS and Azure are written s3://, gs:// and abfs://"
+            raise CheckpointError(f"{protocol}:// cannot be used ({error}). {usual}") from None
         advice = f'In your clone, run: pip install ".[{extra}]"'
         raise CheckpointError(f"{protocol}:// needs an extra. {advice}") from None
     try:

@@ -12,7 +12,7 @@ from typing import Any, Self, TypeVar
 
 from orchestrator.errors import CheckpointError
 from orchestrator.storage.base import Bytes, Location
-from orchestrator.storage.clients import STREAMS
+from orchestrator.storage.clients import EXTRAS, STREAMS
 from orchestrator.storage.retries import request
 from orchestrator.util.threads import prefetch_map
 from orchestrator.util.waiting import retrying_for, shortcut, track_progress
@@ -56,6 +56,11 @@ class ObjectPath(Location):
     @property
     def has_slow_requests(self) -> bool:
         return True
+
+    def is_same(self, other: Location) -> bool:
+        if not isinstance(other, type(self)) or other.name != self.name:
+            return False
+        return self == other or self._identity() == other._identity()
 
     def names(self) -> list[str]:
         return sorted({name for name, _ in self._entries() if name})
@@ -124,6 +129,10 @@ class ObjectPath(Location):
     def _ask(self, call: Callable[[Any, str], T], is_writing: bool = False) -> T:
         """Call with the client and this path as the client spells it, until the store answers."""
         return request(str(self), call, is_writing)
+
+    def _identity(self) -> object:
+        """Return what all spellings of this place have in common, as far as that is known."""
+        return self.path if self.protocol in EXTRAS else str(self)
 
     def _child(self, name: str) -> Self:
         return replace(self, path=f"{self.path}/{name}")

@@ -40,6 +40,9 @@ _LAPSED = re.compile(
     r"|AuthenticationFailed|\(400\) when calling the Head"
 )
 
+# botocore counts retries that are ours to make, and Azure repeats its message as XML.
+_NOISE = re.compile(r" \(reached max retries: 0\)|Content: <\?xml.*", re.DOTALL)
+
 _have_answered: set[str] = set()  # the stores that have accepted this process's credentials
 
 
@@ -100,7 +103,7 @@ def _interpret(error: BaseException, uri: str, is_writing: bool) -> _Failure:
     while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
         causes.append(cause)
     status, said = next(((s, each) for each in causes if (s := _status(each))), (0, error))
-    text = " ".join(describe(said).replace(" (reached max retries: 0)", "").split())
+    text = " ".join(_NOISE.sub("", describe(said)).split())
     text += f", status {status}" if status and str(status) not in text else ""
     kinds = {kind.__name__ for each in causes for kind in type(each).__mro__}
     failure = _Failure(OSError(errno.EIO, f"The object store failed ({text})", uri), error, text)

@@ -184,6 +184,9 @@ class AzurePath(ObjectPath):
                 target._remove_object()
             raise
 
+    def _identity(self) -> object:
+        return self._ask(lambda store, path: (store.service_client.account_name, path))
+
     def _entries(self) -> list[Entry]:
         """List this folder alone. adlfs would also list each whose name begins the same."""
 

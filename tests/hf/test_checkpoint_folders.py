@@ -221,3 +221,9 @@ def test_a_run_of_the_first_releases_mixin_resumes(run, resume):
     losses = train(Managed, LONE, run, 2, resume, save_total_limit=2, callbacks=[counter])
     assert list(losses.values()) == pytest.approx(saved, rel=1e-4)
     assert counter.steps == [5, 6, 7, 8] and steps_of(run) == [6, 8]
+
+
+def test_a_folder_that_rotation_has_deleted_is_not_replaced_by_a_later_one(run):
+    train(Managed, LONE, run, max_steps=4, save_total_limit=1)
+    with pytest.raises(CheckpointError, match="checkpoint-2 does not exist. Pass True"):
+        train(Managed, LONE, run, 2, str(run / "checkpoint-2"))

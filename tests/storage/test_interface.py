@@ -88,7 +88,8 @@ def test_another_client_that_cannot_fence_is_refused_on_opening(hosts, method, f
         Checkpointer("hosts://one:8020/run", filled(1))
 
 
-def test_a_password_in_a_uri_is_refused_and_not_shown():
-    with pytest.raises(CheckpointError, match="has a password") as refusal:
-        locate("sftp://me:hunter2@127.0.0.1/run")
+@pytest.mark.parametrize("uri", ["sftp://me:hunter2@127.0.0.1/run", "abfs://box/run?sig=hunter2"])
+def test_a_secret_in_a_uri_is_refused_and_not_shown(uri):
+    with pytest.raises(CheckpointError, match="has a password|SAS token") as refusal:
+        locate(uri)
     assert "hunter2" not in str(refusal.value)

@@ -5,7 +5,7 @@ from unittest.mock import patch
 
 import azurite
 import pytest
-from helpers import assert_refused, command, filled, restored_value, steps_of
+from helpers import assert_refused, command, fill, filled, restored_value, steps_of
 from stores import in_ci, only_az, only_s3, save
 
 from orchestrator import Checkpointer, CheckpointError
@@ -91,3 +91,16 @@ def test_each_spelling_of_an_azure_uri_is_the_same_run(store, run):
     assert restored_value(f"abfs://bucket@{host}/{folder}") == (5, 5)
     with pytest.raises(CheckpointError, match="names the account 'other'.*are for 'tests'"):
         Checkpointer(f"abfs://bucket@other.dfs.core.windows.net/{folder}", filled(0))
+
+
+def test_a_rollback_holds_however_the_checkpoint_is_spelt(store, run):
+    other = {
+        "s3": "s3a://bucket",
+        "gs": "gcs://bucket",
+        "az": f"abfs://bucket@{azurite.ACCOUNT}.dfs.core.windows.net",
+    }
+    with Checkpointer(run, model := filled(1)) as checkpoints:
+        first = checkpoints.save(1).wait()
+        fill(model, 2), checkpoints.save(2)
+    source = first.replace(f"{store.protocol}://bucket", other[store.protocol])
+    assert restored_value(run, source=source) == (1, 1)

@@ -25,7 +25,7 @@ from orchestrator.util import memory
 
 _OUT_OF_MEMORY = 0.05  # Ray kills workers once less than this share of a node's memory is free
 _DISK_SECONDS = 600
-_STRANGER_SECONDS = 120  # for a node without ranks to start its agent
+_START_SECONDS = 120  # for a node without ranks to start its agent
 _LOOK_SECONDS = 2.0
 
 log = logging.getLogger("orchestrator")
@@ -113,7 +113,7 @@ def mount_nodes(folders: Mapping[str, str], elsewhere: str | None) -> list[Locat
     agents = {node: RayAgent(node.name, node, _name(prefix, node), True) for node in nodes}
     if elsewhere and (others := nodes - own - _left_out):
         asked = {n.name: agents[n] for n in others & live_nodes(others, probes=node_timeout())}
-        answers = Agents(asked, _STRANGER_SECONDS, False).ask_all(on_disk, elsewhere, "is_folder")
+        answers = Agents(asked, _START_SECONDS, False).ask_all(on_disk, elsewhere, "is_folder")
         own |= {node for node in others if answers.get(node.name)}
         if silent := {node for node in others if node.name not in answers}:
             _left_out.update(silent)

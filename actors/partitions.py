@@ -11,12 +11,7 @@ from typing import Any, NamedTuple
 import ray
 
 from orchestrator.actors.nodes import Node, draining_among, live_nodes, raylets
-from orchestrator.control.liveness import (
-    NODE_TIMEOUT,
-    HostPort,
-    node_timeout,
-    unreachable,
-)
+from orchestrator.control.liveness import NODE_TIMEOUT, HostPort, node_timeout, unreachable
 from orchestrator.errors import format_list
 from orchestrator.util.threads import spawn
 
@@ -42,6 +37,8 @@ class Partition(NamedTuple):
 
 
 class UsableNodes:
+    """The driver's view of the nodes, from its own probes and from the ranks' reports."""
+
     def __init__(self) -> None:
         self.avoided: set[Node] = set()  # as of the last `look`
         self.partition: Partition | None = None  # one that was reported since then

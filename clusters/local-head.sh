@@ -11,8 +11,9 @@ if [[ ! -s $token ]]; then
   (umask 077 && python -c 'import secrets; print(secrets.token_hex(32), end="")' >"$token")
 fi
 
+set -m  # without job control, all that the head starts would ignore SIGINT
 ray start --head --block --disable-usage-stats --metrics-export-port=8080 "$@" &
-trap "kill $!" INT TERM
+trap "kill $!" HUP INT TERM
 status=0
 wait $! || status=$?
 wait

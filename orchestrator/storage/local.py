@@ -13,7 +13,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from types import SimpleNamespace
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -34,7 +33,6 @@ _UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EPERM, errno.EX
 _PERHAPS_STALE = {errno.ENOENT, errno.ESTALE, errno.EIO}
 # What NFS and libfuse rename a deleted file to, for as long as it is open.
 _DELETED = re.compile(r"\.(nfs|fuse_hidden)[0-9A-Fa-f]+")
-_MAY_BE_GCSFUSE = ("fuse", "fuse.gcsfuse")  # its CSI driver names no subtype
 _ABSENT = os.strerror(errno.ENOENT)
 _READ = os.O_RDONLY | os.O_NONBLOCK
 _UPLOAD_PAUSES = (0.05, 0.2, 0.75, 2, 7)  # seconds
@@ -119,13 +117,10 @@ class LocalPath(Location):
         return True
 
     def rename(self, target: Self) -> bool:
-        # With --rename-dir-limit, gcsfuse moves a folder file by file, which a crash would split.
-        if self.is_folder() and self._mount().fstype in _MAY_BE_GCSFUSE:
-            return False
         try:
             target._create(partial(os.replace, self.path))
         except OSError as error:
-            if error.errno not in {*_UNSUPPORTED, errno.EMFILE}:  # a flat bucket's, for a folder
+            if error.errno not in {*_UNSUPPORTED, errno.EMFILE}:  # gcsfuse's answer for a folder
                 raise
             return False
         return True
@@ -152,10 +147,12 @@ class LocalPath(Location):
                 os.unlink(self.path)
 
     def check_mount(self) -> None:
-        if "nocto" in (mount := self._mount()).opts.split(","):
+        mounts = {f"{m.mountpoint.rstrip('/')}/": m.opts for m in psutil.disk_partitions(all=True)}
+        top = max(filter(f"{self.path}/".startswith, mounts), key=len, default="")
+        if "nocto" in mounts.get(top, "").split(","):
             raise CheckpointError(
-                f"{mount.mountpoint} is mounted with nocto, so a job would not notice a newer one "
-                "that takes over its run. Mount it without that option."
+                f"{top} is mounted with nocto, so a job would not notice a newer one that takes "
+                "over its run. Mount it without that option."
             )
 
     def can_stage_beside(self) -> bool:
@@ -170,12 +167,6 @@ class LocalPath(Location):
             if not self.is_folder():
                 raise
         self.parent.sync()
-
-    def _mount(self) -> Any:
-        """Return the entry of the mount table that this path lies in. A chroot may have none."""
-        mounts = {f"{m.mountpoint.rstrip('/')}/": m for m in psutil.disk_partitions(all=True)}
-        top = max(filter(f"{self.path}/".startswith, mounts), key=len, default="")
-        return mounts.get(top) or SimpleNamespace(fstype="", opts="")
 
     def _create(self, call: Callable[[str], T]) -> T:
         """Make this entry by `call`, and the folders above it if that misses them."""

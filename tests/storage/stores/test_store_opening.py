@@ -5,9 +5,10 @@ from unittest.mock import patch
 
 import azurite
 import pytest
-from helpers import assert_refused, command, fill, filled, restored_value, steps_of
+from helpers import command, fill, filled, restored_value, steps_of, value_of
 from stores import in_ci, only_az, only_s3, save
 
+import orchestrator
 from orchestrator import Checkpointer, CheckpointError
 
 NO_FENCING = r"conditional writes \(If-None-Match\) do not work"
@@ -61,7 +62,7 @@ def test_a_botocore_that_drops_the_condition_is_refused_on_opening(store, run):
 
 
 @only_s3
-def test_a_run_on_such_a_store_is_restored_but_takes_no_save_or_export(store, run, caplog):
+def test_a_run_on_such_a_store_is_restored_but_takes_no_save(store, run, caplog):
     save(run, 1)
     with ignoring(store):
         with Checkpointer(run, filled(0)) as checkpoints:
@@ -69,7 +70,8 @@ def test_a_run_on_such_a_store_is_restored_but_takes_no_save_or_export(store, ru
             assert checkpoints.restore() == 1
             with pytest.raises(CheckpointError, match=NO_FENCING):
                 checkpoints.save(2).wait()
-        assert_refused(command("consolidate", run, f"{run}/out"), "conditional writes")
+        assert command("consolidate", run, f"{run}/out").exit_code == 0  # an export needs no fence
+    assert value_of(orchestrator.read(f"{run}/out").values()) == 1
     assert steps_of(run) == [1]
 
 

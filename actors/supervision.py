@@ -64,6 +64,9 @@ class Supervision:
 
     def failed_at(self, noticed_at: float) -> float:
         """Return the last sign of life before a failure. A crash is noticed as it happens."""
+        if self._actor:  # the ranks may have heard of a lost node before the driver has
+            with suppress(RayError):
+                self.events = ray.get(self._actor.check.remote(False, False), timeout=1)
         alive_at = self.events.alive_at if self.events else noticed_at
         return alive_at if alive_at < noticed_at - _LATE_SECONDS else noticed_at
 

@@ -57,7 +57,7 @@ _LONG_VARIANTS = re.compile(
     | test_partitions.*(\[60|not_fenced)
     | test_package.*from_git\[True
     | test_peft.*what_peft_saves.*fsdp1
-    | test_recovery.*(tpu_slice|no_restart\[True|frees_the_memory\[2|with_copies)
+    | test_recovery.*(tpu_slice|no_restart|frees_the_memory\[[29]|with_copies)
     | test_stores.*(first_page|lasting_failure.*gs)
     | test_xla.*(other_environment|tpu_example)
     """,

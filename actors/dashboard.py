@@ -14,8 +14,8 @@ from orchestrator.errors import CheckpointError
 # For actors' methods whose calls would bury the DAG's steps.
 hidden_task: Callable[[Any], Any] = ray.method(enable_task_events=False)
 
-# Ray keeps counters and metrics for each name of a task for ever, about 150 KiB for a save.
-_MOST_LABELS = 100
+# Ray keeps and exports metrics for each name of a task for ever, which costs 400 KiB for a save.
+_MOST_LABELS = 20
 
 
 class StepTasks:

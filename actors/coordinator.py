@@ -11,12 +11,11 @@ import ray
 from orchestrator.actors.cluster import DriverContext
 from orchestrator.actors.dashboard import StepTasks, hidden_task
 from orchestrator.actors.metrics import Metrics
-from orchestrator.actors.nodes import Node, draining_among, head_server
+from orchestrator.actors.nodes import Node, draining_among, end_with_the_head
 from orchestrator.actors.partitions import Partition
 from orchestrator.control.call import Call
 from orchestrator.control.coordinator import CoordinatorServer, Schedulers
-from orchestrator.control.link import abort
-from orchestrator.control.liveness import node_timeout, wait_for_loss
+from orchestrator.control.liveness import node_timeout
 from orchestrator.control.messages import HEARTBEAT_SECONDS, Join
 from orchestrator.control.rpc import Endpoint
 from orchestrator.control.scheduler import Watch
@@ -89,7 +88,7 @@ class Coordinator:
     async def begin(self, attempt: JobAttempt, recovery: Recovery | None) -> Endpoint:
         await self._close_server()
         if not self._has_driver:
-            spawn(_end_with_the_head, is_endless=True)
+            end_with_the_head()  # and so do the ranks, before the agents commit
         self._has_driver = True
         self._history.begin(recovery)
         return self._begin(attempt)
@@ -232,12 +231,6 @@ class Coordinator:
     def _publish(self) -> None:
         live = self._history.live(self._sessions.by_session if self._sessions else ())
         self._metrics.publish(live, self._history, self._attempt.restarts)
-
-
-def _end_with_the_head() -> None:
-    """The ranks then end too, as they must before the agents commit what the ranks have left."""
-    wait_for_loss([head_server()], node_timeout())
-    abort("Ray's head is lost")
 
 
 def _announce(mains: list[Committed], seconds: float) -> None:

@@ -70,9 +70,9 @@ def _commit(agents: Agents) -> bool:
     for run in sorted(inventory.runs):
         try:
             if done := commit_newest(inventory, run, may_have_successor=True):
-                say(printable(f"the head is lost; committed step {done[0]} to {done[1]}"))
+                say(printable(f"out of reach of the head, committed step {done[0]} to {done[1]}"))
         except (CheckpointError, OSError) as error:
-            say(printable(f"the head is lost; could not commit {run}: {describe(error)}"))
+            say(printable(f"could not commit the last snapshot of {run}: {describe(error)}"))
             has_failed = True
     return not has_failed
 

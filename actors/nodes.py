@@ -10,8 +10,10 @@ import ray
 from ray.exceptions import GetTimeoutError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from orchestrator.control.liveness import HostPort, unreachable
+from orchestrator.control.link import abort
+from orchestrator.control.liveness import HostPort, node_timeout, unreachable, wait_for_loss
 from orchestrator.errors import CheckpointError, format_list
+from orchestrator.util.threads import spawn
 from orchestrator.util.waiting import wait_with_notices
 
 _LOOK_SECONDS = 1.0
@@ -51,6 +53,23 @@ def head_server() -> HostPort:
     host, _, port = ray.get_runtime_context().gcs_address.rpartition(":")
     found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
     return str(min(found, key=lambda each: each[0])[4][0]), int(port)  # IPv4 first
+
+
+def end_with_the_head() -> None:
+    """End this process once it has lost Ray's head, which Ray itself would take minutes to do."""
+
+    def watch() -> None:
+        wait_for_loss([head_server()], node_timeout())
+        abort(format_lost_head())
+
+    spawn(watch, is_endless=True)
+
+
+def format_lost_head() -> str:
+    return (
+        f"this node has not reached Ray's head for {node_timeout()} s, so its part in the job "
+        "ends. If the head itself is lost, start the cluster anew and submit the job again."
+    )
 
 
 def live_nodes(suspects: Collection[Node] | None = None, probes: int = 2) -> set[Node]:

@@ -17,13 +17,13 @@ from orchestrator.actors.agents import free_memory, mount_nodes
 from orchestrator.actors.cluster import DriverContext
 from orchestrator.actors.dashboard import hidden_task
 from orchestrator.actors.imports import ImportLog
-from orchestrator.actors.nodes import Node, head_server
+from orchestrator.actors.nodes import Node, format_lost_head, head_server
 from orchestrator.actors.outcomes import RankFailed, RemoteError, Returned
 from orchestrator.actors.partitions import Partition
 from orchestrator.actors.variables import Variables
 from orchestrator.context import RankContext
 from orchestrator.control.link import Link, abort
-from orchestrator.control.liveness import HostPort, format_cut_off, node_timeout, wait_for_loss
+from orchestrator.control.liveness import HostPort, node_timeout, wait_for_loss
 from orchestrator.control.rpc import Endpoint
 from orchestrator.run.policy import Restarting
 from orchestrator.tiers.agent import Agents, AgentService
@@ -73,7 +73,7 @@ class Contacts(NamedTuple):
         others = {node: raylet for node, raylet in self.raylets.items() if node != here}
         failed = wait_for_loss([head, *others.values()], node_timeout())
         if head in failed:  # this node's agent will soon commit what the ranks have left
-            abort(f"Ray's head {format_cut_off()}")
+            abort(format_lost_head())
         lost = {node: raylet for node, raylet in others.items() if raylet in failed}
         partition = Partition(here, lost, self.raylets.keys() - lost.keys())
         self.coordinator.note_partition.remote(self.attempt, partition)

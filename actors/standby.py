@@ -17,6 +17,7 @@ import ray
 from orchestrator.actors.cluster import DriverContext
 from orchestrator.actors.dashboard import hidden_task
 from orchestrator.actors.imports import ImportLogReader, Surroundings, attributes_of
+from orchestrator.actors.nodes import end_with_the_head
 from orchestrator.actors.rank import Rank
 from orchestrator.actors.variables import Variables
 from orchestrator.errors import describe, format_list
@@ -46,6 +47,7 @@ class Standby(Rank):
         left_out: Collection[str],
     ) -> None:
         super().__init__(name, driver, logs_imports=True)
+        end_with_the_head()
         self._of_node = dict(os.environ)
         self._set(variables.over(self._of_node))
         self._left_out = left_out

@@ -21,11 +21,11 @@ def without_collector(function: Callable[P, R]) -> Callable[P, R]:
         if not gc.isenabled():
             return function(*arguments, **keywords)
         try:
-            _paused.add(call)
+            _paused.add(function)  # a mention of `call` would make each wrapper a cycle
             gc.disable()
             return function(*arguments, **keywords)
         finally:
             gc.enable()
-            _paused.discard(call)
+            _paused.discard(function)
 
     return call

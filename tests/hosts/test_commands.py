@@ -48,9 +48,10 @@ def test_a_job_joins_its_nodes_cluster_and_commits_when_the_head_is_lost(add_hos
     assert "does not have the script" in output and "restart" not in output
     assert "Traceback" not in output
 
-    job = start(head, "orchestrator", "run", "--ranks=2", JOB, tmp_path, "snapshot")
+    options = "--ranks=2", "--max-restarts=1", "--standby"
+    job = start(head, "orchestrator", "run", *options, JOB, tmp_path, "snapshot")
     wait_for_steps(tmp_path, job)
-    time.sleep(1)  # the agents learn of one another
+    assert any("the standbys are ready" in line for line in job.stdout)
     head.power_off()
     kept = kept_in(tmp_path)
     eventually(lambda: not our_actors(), 45, "the end of all actors")  # Ray would take a minute

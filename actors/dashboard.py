@@ -16,6 +16,8 @@ hidden_task: Callable[[Any], Any] = ray.method(enable_task_events=False)
 
 # Ray keeps and exports metrics for each name of a task for ever, which costs 400 KiB for a save.
 _MOST_LABELS = 20
+# Each task also leaves a few hundred bytes, so later calls show only steps that are slow or fail.
+_SLOW_SECONDS = 1.0
 
 
 class StepTasks:
@@ -33,12 +35,12 @@ class StepTasks:
             return
         if len(self._labels) < _MOST_LABELS:
             self._labels.add(label)
-        if label not in self._labels:
+        if is_late := label not in self._labels:
             label = label.partition("-")[0]  # without the step's number
         running = [step.name for step in call.running()]
         for name in call.steps:
             if name in running and (call, name) not in self._running:
-                self._running[call, name] = self._show(f"{label}/{name}")
+                self._running[call, name] = self._show(f"{label}/{name}", is_late)
             elif name not in running and (call, name) in self._running:
                 failure = None if name in call.decisions else call.failure
                 self._running.pop((call, name)).set_result(failure.message if failure else None)
@@ -52,16 +54,20 @@ class StepTasks:
             self._running.popitem()[1].set_result(failure)
         await asyncio.gather(*self._shown)
 
-    def _show(self, name: str) -> asyncio.Future[str | None]:
+    def _show(self, name: str, unless_quick: bool) -> asyncio.Future[str | None]:
         key = next(self._keys)
         outcome = self._outcomes[key] = asyncio.get_running_loop().create_future()
-        shown = asyncio.create_task(_submit(name, key))
+        shown = asyncio.create_task(self._submit(name, key, unless_quick))
         self._shown.add(shown)
         shown.add_done_callback(self._shown.discard)
         return outcome
 
-
-async def _submit(name: str, key: int) -> None:
-    await asyncio.sleep(0)  # the ranks that wait for this step get their answers first
-    with suppress(Exception):  # the ranks raise it; unread, Ray would log it once more
-        await ray.get_runtime_context().current_actor.dag_step.options(name=name).remote(key)
+    async def _submit(self, name: str, key: int, unless_quick: bool) -> None:
+        # In any case, the ranks that wait for this step get their answers first.
+        outcome = self._outcomes[key]
+        await asyncio.wait([outcome], timeout=_SLOW_SECONDS if unless_quick else 0)
+        if unless_quick and outcome.done() and not outcome.result():
+            del self._outcomes[key]
+            return
+        with suppress(Exception):  # the ranks raise it; unread, Ray would log it once more
+            await ray.get_runtime_context().current_actor.dag_step.options(name=name).remote(key)

@@ -69,6 +69,7 @@ class Coordinator:
         self._draining = spawn(set[Node])
         self._is_draining = False
         self._partition: Partition | None = None
+        self._partitioned_at = 0.0
         self._has_answer = asyncio.Event()  # for this attempt's ranks, to their request for agents
         self._history = JobHistory()
         self._metrics = Metrics()
@@ -100,7 +101,7 @@ class Coordinator:
         sessions.stop.can_grow = can_grow
         if should_stop:
             sessions.stop.is_requested, sessions.stop.can_restart = True, False
-        silence = max(sessions.silence(), node_timeout() if self._partition else 0)
+        alive_at = time.time() - sessions.silence()
         return Events(
             sessions.deadlock(),
             sessions.stop.is_polled,
@@ -111,7 +112,7 @@ class Coordinator:
             self._history.has_snapshot,
             self._history.take_recovered(),
             self._partition,
-            time.time() - silence,
+            min(alive_at, self._partitioned_at) if self._partition else alive_at,
             time.time() - self._history.idle_seconds(),
             self._history.stop_timeout(sessions.by_session),
         )
@@ -158,8 +159,8 @@ class Coordinator:
 
     @hidden_task
     async def note_partition(self, attempt: int, partition: Partition) -> None:
-        if self._is_current(attempt):
-            self._partition = self._partition or partition
+        if self._is_current(attempt) and not self._partition:
+            self._partition, self._partitioned_at = partition, time.time() - node_timeout()
 
     # For observers:
 

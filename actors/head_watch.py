@@ -3,13 +3,12 @@
 import os
 import time
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
 
 from orchestrator.actors.cluster import say
 from orchestrator.control.liveness import HostPort, node_timeout, unreachable, wait_for_loss
 from orchestrator.control.rpc import Endpoint
 from orchestrator.errors import CheckpointError, describe, printable
-from orchestrator.tiers.agent import AgentHandle, Agents
+from orchestrator.tiers.agent import Agents, KnownAgent
 from orchestrator.tiers.emergency import commit_newest
 from orchestrator.tiers.inventory import Inventory
 from orchestrator.tiers.memory import MemoryTier
@@ -18,18 +17,6 @@ from orchestrator.util.threads import spawn
 _LEAD_SECONDS = 7  # that the ranks get to end, since until then they may overwrite their snapshots
 _PAUSE_SECONDS = 5.0
 _TRIES = 8  # if storage is out of reach too, the network may yet come back
-
-
-@dataclass(frozen=True)
-class _KnownAgent(AgentHandle):
-    address: Endpoint
-
-    @property
-    def is_here(self) -> bool:
-        return False
-
-    def endpoint(self) -> Endpoint:
-        return self.address
 
 
 class HeadWatch:
@@ -59,7 +46,7 @@ class HeadWatch:
         known = self.agents
         lost = unreachable([(each.host, each.port) for each in known.values()])
         agents = Agents(
-            {n: _KnownAgent(n, at) for n, at in known.items() if (at.host, at.port) not in lost}
+            {n: KnownAgent(n, at) for n, at in known.items() if (at.host, at.port) not in lost}
         )
         answers = agents.ask_all(_has_lost, self._head)
         return agents.only(node for node, has_lost in answers.items() if has_lost)

@@ -8,7 +8,7 @@ import os
 import sys
 from concurrent.futures import wait
 from contextlib import ExitStack
-from dataclasses import astuple, dataclass
+from dataclasses import astuple
 from functools import partial
 from typing import Any
 
@@ -23,7 +23,7 @@ from orchestrator.control.watchdog import AwakeClock, Watchdog
 from orchestrator.control.world import World
 from orchestrator.errors import CheckpointError
 from orchestrator.storage.pooled import MountNodes, mount_this_machine
-from orchestrator.tiers.agent import Agent, AgentHandle
+from orchestrator.tiers.agent import Agent, AgentHandle, KnownAgent
 from orchestrator.tiers.remote import mount_agents
 
 log = logging.getLogger("orchestrator")
@@ -106,19 +106,6 @@ def without_ray(rendezvous: Rendezvous, timeout: float, serves_disk: bool) -> Ra
     return RankContext(rank, world.nodes, link, mount, release=release)
 
 
-@dataclass(frozen=True)
-class _AgentInRank(AgentHandle):
-    address: Endpoint
-    place: tuple[str, str]  # as `this_node` gives it
-
-    @property
-    def is_here(self) -> bool:
-        return self.place == this_node()
-
-    def endpoint(self) -> Endpoint:
-        return self.address
-
-
 def _exchange_endpoints(
     rendezvous: Rendezvous, world: World, server: CoordinatorServer | None, agent: Agent | None
 ) -> tuple[Endpoint, list[AgentHandle]]:
@@ -134,7 +121,7 @@ def _exchange_endpoints(
         raise CheckpointError(failure)
     members = rendezvous.members
     return Endpoint(*told[0][0]), [
-        _AgentInRank(world.nodes[r], Endpoint(*served), (members[r].host, members[r].group_rank))
+        KnownAgent(world.nodes[r], Endpoint(*served), (members[r].host, members[r].group_rank))
         for r, (_, served) in told.items()
         if served
     ]

@@ -14,6 +14,7 @@ from functools import partial
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from orchestrator.control.liveness import keep_alive, node_timeout
+from orchestrator.control.rendezvous import this_node
 from orchestrator.control.rpc import Client, Connection, Endpoint, Server, background_loop, connect
 from orchestrator.errors import CheckpointError, describe
 from orchestrator.tiers.memory import MemoryTier
@@ -103,6 +104,21 @@ class AgentHandle(ABC):
                     _clients.pop(ended, None)
                 client = _clients[self] = Client(_connect(self.endpoint()))
             return client
+
+
+@dataclass(frozen=True)
+class KnownAgent(AgentHandle):
+    """An agent whose address is known, so that it takes no launcher to find it."""
+
+    address: Endpoint
+    place: tuple[str, str] | None = None  # as `this_node` gives it, if its disk is read directly
+
+    @property
+    def is_here(self) -> bool:
+        return self.place == this_node()
+
+    def endpoint(self) -> Endpoint:
+        return self.address
 
 
 @dataclass(frozen=True)

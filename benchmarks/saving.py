@@ -36,7 +36,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
 from orchestrator import Checkpointer
-from orchestrator.tensors.devices import HostBuffer
+from orchestrator.tensors.host_memory import HostBuffer
 
 
 def ready_for_dcp(model, optimizer):

@@ -20,11 +20,12 @@ from orchestrator.state.extras import Refill, label_of, load_state, naming
 from orchestrator.state.optimizer_set import OptimizerSet
 from orchestrator.storage import Location
 from orchestrator.tensors import devices
-from orchestrator.tensors.devices import boxed, load_into, torch_dtype, wait_for_gpus
+from orchestrator.tensors.devices import boxed, load_into, torch_dtype
 from orchestrator.tensors.info import BUFFER
 from orchestrator.tensors.live import Pieces
 from orchestrator.tensors.pieces import Readable
 from orchestrator.tensors.regions import Box, Region
+from orchestrator.tensors.streams import wait_for_devices
 from orchestrator.util.threads import prefetch_map
 from orchestrator.util.waiting import track_progress
 
@@ -80,7 +81,7 @@ def _load(pieces: list[_Piece], batch: int, readers: int) -> None:
 
 
 def apply(targets: Targets, matched: Match, loaded: _Derived) -> Leftovers:
-    wait_for_gpus(targets.views)
+    wait_for_devices(targets.views)
     engines = [model.engine for model in targets.models.values()]
     for engine in engines:
         engine.after_load()

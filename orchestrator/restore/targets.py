@@ -16,8 +16,9 @@ from orchestrator.state.module import ModuleState
 from orchestrator.state.optimizer import Entries
 from orchestrator.state.optimizer_set import OptimizerSet
 from orchestrator.state.training_state import Models, TrainingState
-from orchestrator.tensors.devices import check_holds_values, current_gpu, wait_for_gpus
+from orchestrator.tensors.devices import check_holds_values
 from orchestrator.tensors.pieces import Readable
+from orchestrator.tensors.streams import accelerators_of, wait_for_devices
 
 BUFFERS = "buffers"  # the name in `skip` of the non-persistent buffers
 
@@ -30,7 +31,7 @@ class Targets:
     models: Models
     views: list[Tensor]  # of all the weights' pieces
     statefuls: dict[str, Stateful]  # the owners of non-tensor state
-    gpu: torch.device | None  # the training thread's
+    gpu: torch.device | None
 
     @property
     def optimizers(self) -> list[OptimizerSet]:
@@ -104,5 +105,6 @@ def _list_targets(state: TrainingState) -> Targets:
         for _, view in weight.pieces:
             check_holds_values(weight.info.key, view)
             views.append(view)
-    wait_for_gpus(views)  # loading runs on other threads, and so on other streams
-    return Targets(state, models, views, state.statefuls(state.optimizers(models)), current_gpu())
+    wait_for_devices(views)  # loading runs on other threads, and so on other streams
+    gpu = next(iter(accelerators_of(views)), None)
+    return Targets(state, models, views, state.statefuls(state.optimizers(models)), gpu)

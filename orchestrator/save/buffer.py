@@ -14,7 +14,8 @@ from orchestrator.formats.ours.catalog import FILE_KINDS, slot_name
 from orchestrator.formats.ours.shard import PAGE_BYTES, TABLE, shard_header
 from orchestrator.save.files import TURNS, BufferedShard, ShardFile, StreamedShard
 from orchestrator.save.holders import PieceId
-from orchestrator.tensors.devices import HostBuffer, torch_dtype
+from orchestrator.tensors.devices import torch_dtype
+from orchestrator.tensors.host_memory import HostBuffer, gpu_to_pin_for
 from orchestrator.tensors.info import TensorInfo
 from orchestrator.tensors.regions import Region
 from orchestrator.util.lease import Leased
@@ -56,6 +57,8 @@ class SnapshotBuffer:
         layout = [(info, region) for info, region, _ in pieces]
         if self.host is None or layout != self._layout:
             self._lay_out(layout)
+        if self.host and (gpu := gpu_to_pin_for(piece.view for piece in pieces)):
+            self.host.pin(gpu)
         for kind, memory in self._memory.items():  # each time, or damage to one would last
             memory[: len(self._headers[kind].raw)] = self._headers[kind].raw
         pairs = zip(self._targets, pieces, strict=True)

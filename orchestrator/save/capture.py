@@ -26,7 +26,8 @@ from orchestrator.state.module import ModuleState
 from orchestrator.state.optimizer_set import OptimizerSet
 from orchestrator.state.replicas import joined
 from orchestrator.state.training_state import Models
-from orchestrator.tensors.devices import check_holds_values, fingerprint
+from orchestrator.tensors.devices import check_holds_values
+from orchestrator.tensors.fingerprints import fingerprints
 from orchestrator.tensors.info import MOMENT
 from orchestrator.tensors.live import LiveTensor
 from orchestrator.tensors.pieces import Omitted, Shares
@@ -240,5 +241,5 @@ def _fingerprints(
         )
         for region, view in live.pieces if not is_spared and info.may_differ_by_rank else ():
             group = whole if region.size == info.shape else parts
-            group[info.key, region] = fingerprint(view)
+            group[info.key, region] = fingerprints([view])[0]
     return whole, parts

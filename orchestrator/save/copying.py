@@ -11,8 +11,9 @@ from orchestrator.save.buffer import LivePiece, SnapshotBuffer
 from orchestrator.save.capture import Capture
 from orchestrator.save.holders import PieceId
 from orchestrator.save.overlap import Samples, changed_too_soon, guarded_keys
-from orchestrator.tensors.devices import StreamFence, copy_to_host, fingerprint, is_on_device
+from orchestrator.tensors.fingerprints import fingerprints
 from orchestrator.tensors.info import FROZEN
+from orchestrator.tensors.streams import StreamFence, copy_to_host
 
 
 class Copy(NamedTuple):
@@ -72,7 +73,7 @@ def _fill(
     prints = dict(capture.fingerprints)
     # A device hashes its memory many times faster than the bus moves it.
     frozen = {
-        (p.info.key, p.region) for _, p in targets if p.info.role == FROZEN and is_on_device(p.view)
+        (p.info.key, p.region) for _, p in targets if p.info.role == FROZEN and not p.view.is_cpu
     }
     hashed = (checked | frozen) - prints.keys()
     held = buffer.take_fingerprints()
@@ -81,7 +82,7 @@ def _fill(
         with fence.reading():
             for key, region in hashed:
                 if (key in later) == is_later:
-                    prints[key, region] = fingerprint(views[key, region])
+                    prints[key, region] = fingerprints([views[key, region]])[0]
             for target, (info, region, view) in targets:
                 if (info.key in later) == is_later:
                     piece = (info.key, region)
@@ -89,7 +90,7 @@ def _fill(
                         continue
                     copy_to_host(target, view)
                     # Or later saves would take other values for those that were hashed.
-                    if is_later and piece in frozen and fingerprint(view) != prints[piece]:
+                    if is_later and piece in frozen and fingerprints([view])[0] != prints[piece]:
                         raise changed_too_soon(info.key)
         if is_later:
             samples.check()

@@ -32,7 +32,7 @@ from orchestrator.state.divergence import (
     find_non_finite,
     numbers_in,
 )
-from orchestrator.tensors.devices import HostBuffer
+from orchestrator.tensors.host_memory import HostBuffer
 from orchestrator.tensors.info import TensorInfo
 from orchestrator.tensors.pieces import Omitted
 from orchestrator.util.lease import Leased

@@ -29,9 +29,9 @@ from orchestrator.tensors.devices import (
     check_holds_values,
     dtype_name,
     raw_array,
-    to_host,
     torch_dtype,
 )
+from orchestrator.tensors.host_memory import to_host_together
 from orchestrator.tensors.pieces import bytes_of
 
 _MAPPINGS: dict[str, Any] = {"counter": Counter, "ordered_dict": OrderedDict, "dict": dict}
@@ -82,7 +82,8 @@ def encode(state: Any, path: str, packages: Collection[str] = ()) -> Encoded:
     """Encode `state`, called `path` in errors. Plain objects must be of a class in `packages`."""
     encoder = _Encoder(packages)
     tree = encoder.encode(state, path, 0)
-    return Encoded(json.dumps(tree, separators=(",", ":")).encode(), encoder.tensors)
+    text = json.dumps(tree, separators=(",", ":")).encode()
+    return Encoded(text, to_host_together(encoder.tensors))
 
 
 def are_equal(states: Iterable[Any], path: str) -> bool:
@@ -177,7 +178,7 @@ class _Encoder:
             raise CheckpointError(f"{path} cannot be saved: {error}") from None
         # Kernels round differently on another layout, so an exact resume needs this one.
         order = None if tensor.is_contiguous() else tensor.dim_order()
-        self.tensors.append(to_host(tensor.permute(order) if order else tensor))
+        self.tensors.append(tensor.permute(order) if order else tensor)
         node: Any = {"cuda_tensor" if tensor.is_cuda else "tensor": len(self.tensors) - 1}
         node = {"permuted": [node, np.argsort(order).tolist()]} if order else node
         return {"parameter": [node, tensor.requires_grad]} if type(tensor) is nn.Parameter else node

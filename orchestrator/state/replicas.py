@@ -7,7 +7,8 @@ from orchestrator.engines.plain import Weight
 from orchestrator.errors import DECLARE, CheckpointError
 from orchestrator.libraries.wrappers import is_dtensor
 from orchestrator.state.module import ModuleState
-from orchestrator.tensors.devices import fingerprint, flat_parts
+from orchestrator.tensors.devices import flat_parts
+from orchestrator.tensors.fingerprints import fingerprints
 from orchestrator.tensors.info import BUFFER, TRAINABLE
 from orchestrator.tensors.live import LiveTensor
 
@@ -31,7 +32,7 @@ def _join(first: LiveTensor, second: LiveTensor) -> LiveTensor:
     for region, view in second.pieces:
         held = pieces.setdefault(region, view)
         if held is not view:
-            is_same = is_same and fingerprint(held) == fingerprint(view)
+            is_same = is_same and len({*fingerprints([held, view])}) == 1
     if not is_same:
         raise CheckpointError(f"this rank has two different tensors called {info.key!r}. {DECLARE}")
     return LiveTensor(info, list(pieces.items()))
@@ -75,7 +76,7 @@ def _has_own_axis(weight: Weight) -> bool:
 
 def _sample(weights: list[Weight]) -> Digests:
     return {
-        (weight.info.key, str(region)): fingerprint(part).hex()
+        (weight.info.key, str(region)): fingerprints([part])[0].hex()
         for weight in weights[:_TENSORS]
         for region, view in weight.pieces[:1]
         for part in islice(flat_parts(view, _BYTES), 1)

@@ -21,7 +21,7 @@ from training import Setup, Training, restore_and_train
 from orchestrator import Checkpointer, CheckpointError, CheckpointWarning
 from orchestrator.save import copying
 from orchestrator.storage.local import LocalPath
-from orchestrator.tensors.devices import HostBuffer
+from orchestrator.tensors.host_memory import HostBuffer
 
 FROZEN = "rank-00000-frozen.safetensors"
 

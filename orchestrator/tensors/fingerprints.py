@@ -1,0 +1,126 @@
+"""Condenses tensors on their own devices, to compare them without moving them.
+
+A fingerprint tells whether two tensors are the same, and a sketch how far apart they are. Each is a
+product with random numbers, which reads a tensor once and writes next to nothing.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
+from itertools import chain, islice
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor
+
+from orchestrator.tensors.devices import flat_parts, raw_array
+from orchestrator.tensors.dtypes import Array
+from orchestrator.tensors.host_memory import to_host_together
+from orchestrator.tensors.pieces import CHUNK_BYTES, bytes_of
+
+_PART_BYTES = 64 << 20  # of a strided tensor, so much is copied on its device at a time
+# A changed row keeps all eight sums by a chance of 2^-64. No sum is too large for float32.
+_ROW_BYTES, _SUMS = 1024, 8
+_ROWS, _ALIGNMENT = 32, 16  # cuBLAS needs multiples of these, of rows and of addresses
+_FEWEST_BLOCKS, _SHORTEST_BLOCK, _LONGEST_BLOCK = 256, 16, 4096  # in a sketch
+
+
+def fingerprints(tensors: Sequence[Tensor]) -> list[bytes]:
+    """Hash each tensor to eight bytes. A large one has another hash on a GPU than on the host."""
+    on_devices = iter(_condense([each for each in tensors if not each.is_cpu], _sums_of_bytes))
+    return [_hash(flat_parts(t, CHUNK_BYTES) if t.is_cpu else next(on_devices)) for t in tensors]
+
+
+class Sketch(NamedTuple):
+    """One weighted sum for each block of a tensor, about as large as the block's values."""
+
+    fingerprint: bytes
+    parts: Sequence[Tensor] = ()
+
+    def values(self) -> Array:
+        return torch.cat([*self.parts]).double().numpy()
+
+
+def sketches(tensors: Sequence[Tensor]) -> list[Sketch]:
+    """Sketch tensors of 16, 32 or 64-bit floats."""
+    return [Sketch(_hash(parts), parts) for parts in _condense(tensors, _sums_of_values)]
+
+
+def sample_view(tensor: Tensor) -> Tensor:
+    """View a few values from all over a tensor."""
+    most = 16 if tensor.ndim == 1 else 4
+    return tensor.detach()[tuple(slice(None, None, size // most + 1) for size in tensor.shape)]
+
+
+def _hash(parts: Iterable[Tensor]) -> bytes:
+    state = xxhash.xxh3_64()
+    for part in parts:
+        state.update(bytes_of(raw_array(part)))
+    return state.digest()
+
+
+def _condense(
+    tensors: Sequence[Tensor], sums: Callable[[Tensor], Iterator[Tensor]]
+) -> list[list[Tensor]]:
+    """Queue the work for all tensors, and only then wait for the results."""
+    with torch._C._DisableAutocast():  # the caller may be inside `autocast`, on any device
+        found = [[*sums(tensor)] for tensor in tensors]
+    on_host = iter(to_host_together([*chain(*found)]))
+    return [[*islice(on_host, len(own))] for own in found]
+
+
+def _parts(tensor: Tensor, unit: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield the elements in parts. Each is a multiple of `unit` to use at once, and a rest."""
+    for part in flat_parts(tensor, CHUNK_BYTES if tensor.is_cpu else _PART_BYTES):
+        cut = len(part) - len(part) % unit
+        yield part[:cut], part[cut:]
+
+
+def _sums_of_bytes(tensor: Tensor) -> Iterator[Tensor]:
+    for whole, rest in _parts(tensor, _ROWS * _ROW_BYTES // tensor.element_size()):
+        if len(whole):
+            rows = whole.view(torch.int8).view(-1, _ROW_BYTES)
+            rows = rows.clone() if rows.data_ptr() % _ALIGNMENT else rows
+            yield from _sums_of_bytes(_multiplier(rows.device)(rows))
+        if len(rest):
+            yield rest
+
+
+@cache
+def _multiplier(device: torch.device) -> Callable[[Tensor], Tensor]:
+    """Multiply in integers if the device does that right, and else get the same sums in floats."""
+    random = np.random.default_rng(0).integers(-128, 128, (_SUMS + _ROWS, _ROW_BYTES), np.int8)
+    keys, rows = torch.from_numpy(random).to(device).split([_SUMS, _ROWS])
+
+    def in_integers(rows: Tensor) -> Tensor:
+        return torch._int_mm(rows, keys.T)
+
+    def in_floats(rows: Tensor) -> Tensor:
+        pieces = rows.split(CHUNK_BYTES // _ROW_BYTES)
+        return torch.cat([(piece.float() @ keys.T.float()).int() for piece in pieces])
+
+    try:
+        return in_integers if in_integers(rows).equal(in_floats(rows)) else in_floats
+    except RuntimeError:
+        return in_floats
+
+
+def _sums_of_values(tensor: Tensor) -> Iterator[Tensor]:
+    length = min(_LONGEST_BLOCK, 1 << (tensor.numel() // _FEWEST_BLOCKS).bit_length() >> 1)
+    if length < _SHORTEST_BLOCK:
+        yield from flat_parts(tensor, _PART_BYTES)
+        return
+    for whole, rest in _parts(tensor, length):
+        if len(whole):
+            yield whole.view(-1, length) @ _weights(length, tensor.dtype, tensor.device)
+        if len(rest):
+            yield rest
+
+
+@cache
+def _weights(length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """None is near zero, so that every value counts. They differ, so that its place does too."""
+    random = np.random.default_rng(0)
+    weights = random.uniform(0.5, 1.5, length) * random.choice([-1, 1], length) / length**0.5
+    return torch.from_numpy(weights).to(dtype).to(device)

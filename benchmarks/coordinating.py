@@ -26,13 +26,14 @@ from orchestrator.control import runner
 from orchestrator.control.link import Link
 from orchestrator.control.plan import Output
 from orchestrator.control.sync_point import SyncPointClient
-from orchestrator.control.world import World
+from orchestrator.control.world import RankInfo, World
 from orchestrator.formats.ours.catalog import shard_name
 from orchestrator.formats.ours.manifest import Manifest, Uptime
 from orchestrator.formats.ours.shard import FileDigest
 from orchestrator.run.writer import Begun, RunWriter, SaveRequest
 from orchestrator.save.assignment import SAVE, Holdings
 from orchestrator.save.capture import CaptureRequest
+from orchestrator.save.estimate import SizeEstimate
 from orchestrator.save.holders import RankPieces
 from orchestrator.save.plan import save_plan
 from orchestrator.save.planning import LocalPlan
@@ -48,10 +49,11 @@ SAVES = 8
 def plan_of_a_save(step):
     """Its steps are replaced, so they need no rank and no storage."""
     state = TrainingState(torch.nn.Module(), None, {})
-    capture = CaptureRequest(Workspace(state, None, StagingOptions(), 2), SAVE, 0)
+    workspace = Workspace(state, None, StagingOptions(), 2, SizeEstimate(0, 0, 0))
+    capture, rank = CaptureRequest(workspace, SAVE, 0), RankInfo(0, World(("a", "b")), None)
     writer = RunWriter(None, None, Retention(last=1), True, None, "", False, {})
     request = SaveRequest(step, step, writer.next_lineage(), {}, 0, Uptime())
-    return save_plan(f"save(step={step})", None, capture, writer, request, None).steps
+    return save_plan(f"save(step={step})", rank, capture, writer, request, None).steps
 
 
 def pretend_to_save(session, step, pieces):
@@ -60,8 +62,9 @@ def pretend_to_save(session, step, pieces):
     kinds = ("model", "optimizer", "state")
     files = StoredFiles({shard_name(rank, kind): FileDigest(10**9, digest) for kind in kinds})
     reports = {
-        "arrive": LocalPlan(Holdings(SAVE, pieces, {})),
+        "arrive": LocalPlan(Holdings(SAVE, pieces, {}, {})),
         "snapshot": Paused(step, 0.1),
+        "fingerprint": {},
         "begin": Begun(1, step, step, "now", None),
         "write_shards": Written(files, {}, {"state/scheduler": digest, "rng": None}, 0.1),
         "commit": Committed("/run/step", step, 0.1, 0, 0, 0),

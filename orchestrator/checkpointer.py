@@ -174,6 +174,7 @@ class Checkpointer:
         saver.make_way_for_restore()
         result = self._restorer.restore(saver.workspace.state, saver.snapshots.source, request)
         self.restored = result.restored
+        saver.pin_ahead()
         self._policy.schedule.resume(result.done, result.committed, result.uptime)
         if result.snapshot:
             saver.snapshots.go_on_from(result.snapshot.id)

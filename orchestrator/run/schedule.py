@@ -86,6 +86,10 @@ class Schedule:
     def steps(self) -> tuple[int | None, ...]:
         return tuple(cadence.steps for cadence in self._cadences.values())
 
+    @property
+    def has_snapshots(self) -> bool:
+        return self._cadences["snapshot"].seconds != math.inf
+
     def due(self, step: int, by_clock: bool = True) -> Due | None:
         seconds = (now := self._clock()) - self._began_at
         between = seconds / self._failures if self._failures else max(seconds, _UNTRIED_SECONDS)

@@ -36,7 +36,8 @@ SAVE, SNAPSHOT, EXPORT = "save", "snapshot", "export"  # what a local plan may b
 class Holdings(NamedTuple):
     purpose: str
     pieces: RankPieces | None  # None if they are as they were
-    digests: Digests
+    exact_digests: Digests  # of whole tensors that rounding cannot move apart
+    other_digests: Digests
     models: tuple[str, ...] = ()
 
 
@@ -83,11 +84,20 @@ class PlanCache:
         return self._assignment
 
 
+class ReplicaGroup(NamedTuple):
+    """The pieces that some ranks all hold, and have to agree on."""
+
+    ranks: tuple[int, ...]
+    infos: list[TensorInfo]  # of each piece
+    splits_model: bool  # whether their other pieces differ, as under tensor parallelism
+
+
 @dataclass
-class _Remembered:
+class Assigned:
+    """What the coordinator remembers of one kind of call."""
+
     pieces: dict[int, RankPieces] = field(default_factory=dict)
-    checks: list[tuple[tuple[int, ...], tuple[PieceId, ...]]] = field(default_factory=list)
-    may_differ: set[str] = field(default_factory=set)  # the keys among those of such tensors
+    checks: list[ReplicaGroup] = field(default_factory=list)
     have_differed: bool = False
     is_per_rank: bool = False  # as last assigned
     sizes: list[int] = field(default_factory=list)  # the bytes that each rank was given
@@ -97,7 +107,7 @@ class Assignments:
     """What the coordinator remembers of the ranks' pieces."""
 
     def __init__(self) -> None:
-        self.by_purpose: dict[str, _Remembered] = defaultdict(_Remembered)
+        self.by_purpose: dict[str, Assigned] = defaultdict(Assigned)
 
 
 def assign(
@@ -108,16 +118,28 @@ def assign(
     check_models({rank: report.models for rank, report in reports.items()}, world)
     remembered = context.memory(Assignments).by_purpose[reports[0].purpose]
     changed = {rank: report.pieces for rank, report in reports.items() if report.pieces}
-    remembered.have_differed |= any_differ(report.digests for report in reports.values())
+    remembered.pieces.update(changed)
+    # Ranks that split a model drift apart by rounding, which is no reason to store each one's.
+    remembered.have_differed |= any_differ(
+        each
+        for rank, own in reports.items()
+        for each in ((None, own.exact_digests), (remembered.pieces[rank], own.other_digests))
+    )
     if not changed and remembered.is_per_rank == remembered.have_differed:
         return Decision()
-    remembered.pieces.update(changed)
     remembered.is_per_rank = is_per_rank = remembered.have_differed
     held, deal = find_holders(remembered.pieces), _Deal(world.size, is_per_rank)
     tensors = [(info, deal.layout_of(info, holders)) for info, holders in held]
     layouts = list(deal.layouts)
-    remembered.may_differ |= {i.key for i, by in held if by.has_replicas and i.may_differ_by_rank}
-    remembered.checks = [(ranks, tuple(pieces)) for ranks, pieces in deal.checks.items()]
+    infos = {info.key: info for info, _ in held}
+    remembered.checks = [
+        ReplicaGroup(
+            ranks,
+            [infos[key] for key, _ in pieces],
+            any(remembered.pieces[rank] != remembered.pieces[ranks[0]] for rank in ranks),
+        )
+        for ranks, pieces in deal.checks.items()
+    ]
     assignments = deal.assignments(has_stages(held, world.size))
     remembered.sizes = _sizes(tensors, layouts, world.size, is_per_rank)
     catalog = Catalog(tensors, layouts).encode()

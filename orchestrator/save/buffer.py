@@ -3,10 +3,10 @@
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor
 
 from orchestrator.formats.containers.safetensors import Header
@@ -35,7 +35,7 @@ class SnapshotBuffer:
     def __init__(self, budget: int | None, is_shared: bool) -> None:
         self.is_shared = is_shared
         self.host: HostBuffer | None = None
-        self.filled: Future[dict[PieceId, bytes]] | None = None  # the last copy into it
+        self.fingerprints: dict[PieceId, bytes] = {}  # of frozen pieces that lie here
         self._turn = 0
         self._budget = budget
         # Weak, so that a snapshot that nobody can ask for any more is not kept.
@@ -65,9 +65,8 @@ class SnapshotBuffer:
         return [(target, piece) for target, piece in pairs if target is not None]
 
     def take_fingerprints(self) -> dict[PieceId, bytes]:
-        """Of pieces that lie here. Some are left out in turn, or damage to them would last."""
-        filled, self.filled, self._turn = self.filled, None, (self._turn + 1) % TURNS
-        known = filled.result() if filled and not filled.exception() else {}
+        """Leave some out in turn, or damage to their pieces would last."""
+        known, self.fingerprints, self._turn = self.fingerprints, {}, (self._turn + 1) % TURNS
         return {
             piece: known[piece]
             for n, piece in enumerate(sorted(known, key=itemgetter(0)))
@@ -97,7 +96,7 @@ class SnapshotBuffer:
         }
 
     def _lay_out(self, layout: list[tuple[TensorInfo, Region]]) -> None:
-        self._memory, self._targets, self._layout, self.filled = {}, [], [], None
+        self._memory, self._targets, self._layout, self.fingerprints = {}, [], [], {}
         self._places = [(FILE_KINDS[i.role], slot_name(i.key, r, i.shape)) for i, r in layout]
         contents = defaultdict(list)
         for (kind, name), (info, region) in zip(self._places, layout, strict=True):
@@ -134,13 +133,24 @@ class BufferPool:
     def __init__(self, budget: int | None) -> None:
         self.budget = budget
         self._buffers: list[SnapshotBuffer] = []
+        self._is_in_use = False
 
     @property
     def size(self) -> int:
         return sum(buffer.host.size for buffer in self._buffers if buffer.host)
 
+    def reserve(self, count: int, size: int, is_shared: bool, gpu: torch.device) -> None:
+        """Pin `count` buffers in the background, unless a snapshot has been taken."""
+        size = size if self.budget is None else min(size, self.budget)
+        if not self._is_in_use and self.size < count * size:
+            self._buffers = [SnapshotBuffer(self.budget, is_shared) for _ in range(count)]
+            for buffer in self._buffers:
+                buffer.host = HostBuffer(size, is_shared)
+                buffer.host.pin_in_background(gpu)
+
     def take(self, is_shared: bool) -> SnapshotBuffer:
         """`is_shared` asks for memory that a node agent can hold."""
+        self._is_in_use = True
         for buffer in self._buffers:
             if buffer.reclaim():
                 if buffer.is_shared or not is_shared:

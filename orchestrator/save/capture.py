@@ -4,9 +4,11 @@ Whatever is wrong with the state should surface here, before the ranks meet, so 
 fails on all of them.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
+
+from torch import Tensor
 
 from orchestrator.errors import CheckpointError
 from orchestrator.libraries.model_files import ModelFiles
@@ -17,7 +19,8 @@ from orchestrator.libraries.owners import (
     writes_own_folder,
 )
 from orchestrator.save.assignment import Assignment, Holdings, PlanCache
-from orchestrator.save.holders import PieceId, digests_of
+from orchestrator.save.buffer import LivePiece
+from orchestrator.save.holders import Digests, PieceId, digests_of
 from orchestrator.save.planning import Capacity, LocalPlan
 from orchestrator.save.workspace import Workspace
 from orchestrator.state import codec, loaders
@@ -27,8 +30,8 @@ from orchestrator.state.optimizer_set import OptimizerSet
 from orchestrator.state.replicas import joined
 from orchestrator.state.training_state import Models
 from orchestrator.tensors.devices import check_holds_values
-from orchestrator.tensors.fingerprints import fingerprints
-from orchestrator.tensors.info import MOMENT
+from orchestrator.tensors.fingerprints import Sketch, fingerprints, sketches
+from orchestrator.tensors.info import MOMENT, TensorInfo
 from orchestrator.tensors.live import LiveTensor
 from orchestrator.tensors.pieces import Omitted, Shares
 
@@ -83,7 +86,7 @@ class Capture:
     tensors: list[LiveTensor]  # all that are to be saved
     states: Mapping[str, NonTensorState]
     local_plan: LocalPlan
-    fingerprints: Mapping[PieceId, bytes]  # those that the local plan has needed
+    sketches: Mapping[PieceId, Sketch]  # those that the local plan has needed
     omitted: Omitted
     expected: Assignment | None  # the last one, if this rank's pieces are as they were
 
@@ -125,17 +128,16 @@ def arrive(request: CaptureRequest) -> Capture:
     tensors = joined(tensors)
     held = [(live.info, tuple(region for region, _ in live.pieces)) for live in tensors]
     pieces, last = request.plan_cache.make(held)
-    whole, parts = _fingerprints(request, tensors, last)
+    sketched, exact, others = _compare_early(request, tensors, last)
     local_plan = LocalPlan(
-        Holdings(request.purpose, pieces, digests_of(whole, parts), tuple(models)),
+        Holdings(request.purpose, pieces, exact, others, tuple(models)),
         request.is_signalled,
         request.measure_capacity() if pieces and request.measure_capacity else None,
         request.hook_failure,
         state.count_steps(),
     )
-    prints = whole | parts
     return Capture(
-        request, models, files, optimizers, tensors, states, local_plan, prints, frozen, last
+        request, models, files, optimizers, tensors, states, local_plan, sketched, frozen, last
     )
 
 
@@ -225,21 +227,38 @@ def _encode(state: Any, label: str) -> codec.Encoded:
     return encoded
 
 
-def _fingerprints(
+def sketch_pieces(pieces: Iterable[LivePiece]) -> dict[PieceId, Sketch]:
+    """Condense replicas for their comparison, with a fixed number of waits for the device."""
+    floats: dict[PieceId, Tensor] = {}
+    exact: dict[PieceId, Tensor] = {}
+    for info, region, view in pieces:
+        (floats if info.may_drift else exact)[info.key, region] = view
+    found = [*sketches([*floats.values()]), *map(Sketch, fingerprints([*exact.values()]))]
+    return dict(zip([*floats, *exact], found, strict=True))
+
+
+def _compare_early(
     request: CaptureRequest, tensors: list[LiveTensor], last: Assignment | None
-) -> tuple[dict[PieceId, bytes], dict[PieceId, bytes]]:
-    """Of the whole tensors and the parts that may differ from another rank's replica."""
-    whole: dict[PieceId, bytes] = {}
-    parts: dict[PieceId, bytes] = {}
+) -> tuple[dict[PieceId, Sketch], Digests, Digests]:
+    """Sketch the pieces that each rank would have to store if they differed, and digest those."""
     if request.is_alone or (last and last.is_per_rank):
-        return whole, parts
-    for live in tensors:
-        info = live.info
+        return {}, {}, {}
+
+    def is_spared(info: TensorInfo) -> bool:
         # With overlap, moments are compared later, when it is too late to store both.
-        is_spared = last and (
-            info.key not in last.replicated or (request.overlap and info.role == MOMENT)
-        )
-        for region, view in live.pieces if not is_spared and info.may_differ_by_rank else ():
-            group = whole if region.size == info.shape else parts
-            group[info.key, region] = fingerprints([view])[0]
-    return whole, parts
+        is_later = request.overlap and info.role == MOMENT
+        return bool(last and (is_later or info.key not in last.replicated))
+
+    pieces = [
+        LivePiece(live.info, *piece)
+        for live in tensors
+        if live.info.may_differ_by_rank and not is_spared(live.info)
+        for piece in live.pieces
+    ]
+    found = sketch_pieces(pieces)
+    exact: dict[PieceId, bytes] = {}
+    others: dict[PieceId, bytes] = {}
+    for info, region, _ in pieces:
+        group = exact if region.size == info.shape and not info.may_drift else others
+        group[info.key, region] = found[info.key, region].fingerprint
+    return found, digests_of(exact), digests_of(others)

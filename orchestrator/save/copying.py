@@ -1,5 +1,6 @@
 """Copies a rank's share of the live state into a snapshot's buffer."""
 
+from collections.abc import Mapping
 from concurrent.futures import Future
 from functools import partial
 from typing import NamedTuple
@@ -8,20 +9,22 @@ from torch import Tensor
 
 from orchestrator.save.assignment import Assignment
 from orchestrator.save.buffer import LivePiece, SnapshotBuffer
-from orchestrator.save.capture import Capture
+from orchestrator.save.capture import Capture, sketch_pieces
 from orchestrator.save.holders import PieceId
 from orchestrator.save.overlap import Samples, changed_too_soon, guarded_keys
-from orchestrator.tensors.fingerprints import fingerprints
+from orchestrator.tensors.fingerprints import Sketch, fingerprints
 from orchestrator.tensors.info import FROZEN
 from orchestrator.tensors.streams import StreamFence, copy_to_host
+
+Copies = list[tuple[Tensor, LivePiece]]  # each piece after the place that it is copied to
 
 
 class Copy(NamedTuple):
     assignment: Assignment
     pieces: list[LivePiece]
     buffer: SnapshotBuffer
-    targets: list[tuple[Tensor, LivePiece]]  # of the pieces that the buffer has room for
-    done: Future[dict[PieceId, bytes]]  # gives the fingerprints of replicated pieces
+    targets: Copies  # of the pieces that the buffer has room for
+    done: Future[dict[PieceId, Sketch]]  # gives the sketches of replicated pieces
 
 
 class Copier:
@@ -61,45 +64,63 @@ def _fill(
     capture: Capture,
     assignment: Assignment,
     buffer: SnapshotBuffer,
-    targets: list[tuple[Tensor, LivePiece]],
-) -> Future[dict[PieceId, bytes]]:
-    """Copy the pieces and fingerprint replicas. With overlap, most of both is left for later."""
-    checked = {piece for pieces in assignment.checks.values() for piece in pieces}
-    views = {(t.info.key, region): view for t in capture.tensors for region, view in t.pieces}
+    targets: Copies,
+) -> Future[dict[PieceId, Sketch]]:
+    """Copy the pieces and sketch the replicas. With overlap, most of both is left for later."""
+    live = {(t.info.key, p[0]): LivePiece(t.info, *p) for t in capture.tensors for p in t.pieces}
     guard, overlap = capture.request.workspace.step_guard, capture.request.overlap
     later = guarded_keys(capture.tensors, capture.optimizers, guard) if overlap else set()
     samples = Samples((p.info.key, p.view, target) for target, p in targets if p.info.key in later)
-    fence = StreamFence(views.values())
-    prints = dict(capture.fingerprints)
-    # A device hashes its memory many times faster than the bus moves it.
-    frozen = {
-        (p.info.key, p.region) for _, p in targets if p.info.role == FROZEN and not p.view.is_cpu
-    }
-    hashed = (checked | frozen) - prints.keys()
-    held = buffer.take_fingerprints()
+    fence = StreamFence(piece.view for piece in live.values())
+    sketched, frozen = dict(capture.sketches), _FrozenOnDevice(buffer.take_fingerprints())
+    checked = (piece for pieces in assignment.checks.values() for piece in pieces)
+    replicas = [live[piece] for piece in checked if piece not in sketched]
 
-    def copy(is_later: bool) -> dict[PieceId, bytes]:
+    def copy(is_later: bool) -> dict[PieceId, Sketch]:
         with fence.reading():
-            for key, region in hashed:
-                if (key in later) == is_later:
-                    prints[key, region] = fingerprints([views[key, region]])[0]
-            for target, (info, region, view) in targets:
-                if (info.key in later) == is_later:
-                    piece = (info.key, region)
-                    if piece in frozen and held.get(piece) == prints[piece]:
-                        continue
-                    copy_to_host(target, view)
-                    # Or later saves would take other values for those that were hashed.
-                    if is_later and piece in frozen and fingerprints([view])[0] != prints[piece]:
-                        raise changed_too_soon(info.key)
+            due = frozen.drop_unchanged(
+                [t for t in targets if (t[1].info.key in later) == is_later]
+            )
+            for target, piece in due:
+                copy_to_host(target, piece.view)
+            # After the copies, so that the bus is busy while these kernels are being queued.
+            sketched.update(sketch_pieces(p for p in replicas if (p.info.key in later) == is_later))
+            if is_later:
+                frozen.check_still_same(due)
+                samples.read()
         if is_later:
             samples.check()
-        return prints
+        if is_later or not later:
+            buffer.fingerprints = frozen.fingerprints
+        return sketched
 
-    done: Future[dict[PieceId, bytes]] = Future()
+    done: Future[dict[PieceId, Sketch]] = Future()
     done.set_result(copy(is_later=False))
     if later:
-        watched = [(key, view) for (key, _), view in views.items() if key in later]
+        watched = [(key, piece.view) for (key, _), piece in live.items() if key in later]
         done = guard.hold(partial(copy, is_later=True), watched)
-    buffer.filled = done
     return done
+
+
+class _FrozenOnDevice:
+    """Spares the bus the frozen weights that the buffer has. A device hashes many times faster."""
+
+    def __init__(self, in_buffer: Mapping[PieceId, bytes]) -> None:
+        self.fingerprints: dict[PieceId, bytes] = {}
+        self._in_buffer = in_buffer
+
+    def drop_unchanged(self, copies: Copies) -> Copies:
+        self.fingerprints |= (now := self._hash(copies))
+        same = {piece for piece in now if now[piece] == self._in_buffer.get(piece)}
+        return [c for c in copies if (c[1].info.key, c[1].region) not in same] if same else copies
+
+    def check_still_same(self, copies: Copies) -> None:
+        """Or later saves would take other values for those that were hashed."""
+        for (key, region), fingerprint in self._hash(copies).items():
+            if fingerprint != self.fingerprints[key, region]:
+                raise changed_too_soon(key)
+
+    def _hash(self, copies: Copies) -> dict[PieceId, bytes]:
+        pieces = (piece for _, piece in copies if piece.info.role == FROZEN)
+        views = {(info.key, region): view for info, region, view in pieces if not view.is_cpu}
+        return dict(zip(views, fingerprints([*views.values()]), strict=True))

@@ -26,8 +26,6 @@ Held = Sequence[tuple[TensorInfo, Regions]]
 PieceId = tuple[str, Region]
 Digests = dict[str, str]  # of some pieces' values, by a digest of which pieces they are
 
-_FINGERPRINT = np.dtype("u8")
-
 
 @dataclass(frozen=True)
 class RankPieces:
@@ -150,32 +148,22 @@ def _sketch(info: TensorInfo) -> str:
     return f"a {info.role} {info.dtype} tensor of shape {list(info.shape)}"
 
 
-def digests_of(*groups: Mapping[PieceId, bytes]) -> Digests:
+def digests_of(fingerprints: Mapping[PieceId, bytes]) -> Digests:
     """What a rank says of replicas whose optimizer state may differ, as under local SGD.
 
-    Each group of fingerprints is compared among the ranks that have just these pieces. Once two
-    differ, all ranks store their own replicas.
+    It is compared among the ranks that name just these pieces. Once two differ, all ranks store
+    their own replicas.
     """
-    return {
-        checksum(repr(list(group)).encode()): checksum(*group.values()) for group in groups if group
-    }
+    if not fingerprints:
+        return {}
+    return {checksum(repr([*fingerprints]).encode()): checksum(*fingerprints.values())}
 
 
-def any_differ(reports: Iterable[Digests]) -> bool:
-    seen: Digests = {}
+def any_differ(reports: Iterable[tuple[object, Digests]]) -> bool:
+    """Compare the digests that come with equal keys."""
+    seen: dict[object, str] = {}
     return any(
-        seen.setdefault(pieces, values) != values
-        for digests in reports
+        seen.setdefault((key, pieces), values) != values
+        for key, digests in reports
         for pieces, values in digests.items()
     )
-
-
-def dissenters(pieces: Sequence[PieceId], prints: Mapping[int, bytes]) -> dict[str, list[int]]:
-    """By key: the ranks whose fingerprint of that tensor is not the first rank's."""
-    if len(set(prints.values())) == 1:
-        return {}
-    ranks = np.array(sorted(prints))
-    table = np.stack([np.frombuffer(prints[rank], _FINGERPRINT) for rank in ranks])
-    differs = table != table[0]
-    found = np.flatnonzero(differs.any(0)).tolist()
-    return {pieces[index][0]: ranks[differs[:, index]].tolist() for index in found}

@@ -14,6 +14,7 @@ from orchestrator.formats.ours.manifest import Manifest
 from orchestrator.run.calls import Calls
 from orchestrator.run.writer import RunWriter, SaveRequest
 from orchestrator.save.commit import Contents, make_manifest
+from orchestrator.save.comparing import Doubts
 from orchestrator.save.files import Packed
 from orchestrator.save.planning import Capacity
 from orchestrator.save.reports import Collected, CommittedInMemory, Outcome, StoredFiles, Written
@@ -132,14 +133,16 @@ class Adopted(NamedTuple):
     report: Written
 
 
-def hand_over(rank: RankInfo, request: MemoryRequest, leased: Leased[Snapshot]) -> Adopted:
+def hand_over(
+    rank: RankInfo, request: MemoryRequest, leased: Leased[Snapshot], doubts: Doubts
+) -> Adopted:
     """Give this rank's shards to its node's agent, which copies nothing."""
     with leased.lease() as snapshot:
         checking = spawn(lambda: snapshot.scan({}))
         packed = snapshot.pack()
         request.service.started().ask(rank.node, _adopt, request.eviction, packed.extents)
-        report = snapshot.report(StoredFiles(packed.digests), snapshot.stall, checking.result())
-        return Adopted(packed, report)
+        files = StoredFiles(packed.digests)
+        return Adopted(packed, snapshot.report(files, snapshot.stall, checking.result(), doubts))
 
 
 def copy_to_peer(

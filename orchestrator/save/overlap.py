@@ -15,9 +15,12 @@ from torch.utils.hooks import RemovableHandle
 from orchestrator.errors import CheckpointError, CheckpointWarning
 from orchestrator.state.accumulation import is_capturing, runs_step_hooks
 from orchestrator.state.optimizer_set import OptimizerSet
-from orchestrator.tensors.devices import raw_array, to_host
+from orchestrator.tensors.devices import raw_array
+from orchestrator.tensors.fingerprints import sample_view
+from orchestrator.tensors.host_memory import to_host_together
 from orchestrator.tensors.info import FROZEN, MOMENT
 from orchestrator.tensors.live import LiveTensor
+from orchestrator.tensors.streams import accelerators_of
 from orchestrator.util.threads import spawn
 
 T = TypeVar("T")
@@ -60,20 +63,24 @@ class Samples:
 
     def __init__(self, copies: Iterable[tuple[str, Tensor, Tensor]]) -> None:
         """Each as its key, the live tensor, and the one that it is to be copied into."""
-        self._taken = [(key, _sample(live).clone(), copy) for key, live, copy in copies]
+        self._keys, self._copies, self._samples = [], [], []
+        for key, live, copy in copies:
+            self._keys.append(key)
+            self._copies.append(copy)
+            self._samples.append(sample_view(live).clone())
+
+    def read(self) -> None:
+        """Bring the samples to the host. Call it inside the fence."""
+        self._samples = to_host_together(self._samples)
 
     def check(self) -> None:
-        for key, sample, copy in self._taken:
-            if not np.array_equal(raw_array(to_host(sample)), raw_array(to_host(_sample(copy)))):
+        for key, sample, copy in zip(self._keys, self._samples, self._copies, strict=True):
+            if not np.array_equal(raw_array(sample), raw_array(sample_view(copy))):
                 raise changed_too_soon(key)
 
 
-def _sample(tensor: Tensor) -> Tensor:
-    return tensor.detach()[tuple(slice(None, None, size // 4 + 1) for size in tensor.shape)]
-
-
 def _is_on_gpu(optimizer: Optimizer) -> bool:
-    return any(tensor.is_cuda for group in optimizer.param_groups for tensor in group["params"][:1])
+    return bool(accelerators_of(t for group in optimizer.param_groups for t in group["params"][:1]))
 
 
 def _has_cuda_graphs() -> bool:

@@ -1,15 +1,14 @@
-"""What the ranks report once they have written, and the coordinator's check of their replicas."""
+"""What the ranks report once they have written, and how the coordinator joins those reports."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from orchestrator.control.dag import Decision, DecisionContext, from_own_main
-from orchestrator.errors import DECLARE, CheckpointError, format_ranks
 from orchestrator.formats.ours.manifest import NonFinite
 from orchestrator.formats.ours.shard import FileDigest
 from orchestrator.save.assignment import SAVE, Assignments
-from orchestrator.save.holders import dissenters
+from orchestrator.save.comparing import Sketches, compare_replicas
 from orchestrator.tensors.pieces import Omitted, digests_of
 
 
@@ -41,7 +40,7 @@ class Written(NamedTuple):
     """One rank's report of the shards that it has written."""
 
     shards: StoredFiles
-    fingerprints: dict[int, bytes]
+    sketches: dict[int, Sketches]  # of the doubtful replicas, by group
     state_digests: dict[str, str | None]
     stall: float
     scanned: Scanned = Scanned({}, {})
@@ -106,7 +105,8 @@ class Outcome(NamedTuple):
 def collect(reports: Mapping[int, Written], context: DecisionContext) -> Decision[Collected]:
     """Check that replicas agree, then tell the main ranks what their manifest is to say."""
     in_order = [reports[rank] for rank in sorted(reports)]
-    per_rank = _compare_replicas(reports, context.memory(Assignments))
+    assigned = context.memory(Assignments).by_purpose[reports[0].purpose]
+    per_rank = compare_replicas({rank: own.sketches for rank, own in reports.items()}, assigned)
     shards = StoredFiles.join(written.shards for written in in_order).digests
     values: dict[str, dict[str | None, int]] = defaultdict(dict)
     for rank, written in enumerate(in_order):
@@ -162,25 +162,3 @@ def _judge(scans: Sequence[Scanned]) -> tuple[list[str], NonFinite]:
     found = (item for scan in scans for item in scan.found.items())
     diverged = {key: kind for key, kind in found if expected.get(key) not in (kind, "nan")}
     return [*diverged][:8], expected
-
-
-def _compare_replicas(reports: Mapping[int, Written], assignments: Assignments) -> list[str]:
-    """The optimizers and models whose state differs by rank, and was stored so."""
-    assigned, per_rank = assignments.by_purpose[reports[0].purpose], set()
-    for group, (ranks, pieces) in enumerate(assigned.checks):
-        prints = {rank: reports[rank].fingerprints[group] for rank in ranks}
-        for key, others in dissenters(pieces, prints).items():
-            fault = f"rank {ranks[0]} differs from {format_ranks(others)}"
-            if key not in assigned.may_differ:
-                raise CheckpointError(
-                    f"{key!r} should be the same on every rank that holds it, but {fault}. Keep "
-                    f"replicas in step. Or are they experts, stages or slices? {DECLARE}"
-                )
-            if not assigned.is_per_rank:
-                assigned.have_differed = True
-                raise CheckpointError(
-                    f"in {key!r}, {fault}, which was seen only after the snapshot. Save again: "
-                    "from now on, each rank stores its own."
-                )
-            per_rank.add(key.partition("/")[0])
-    return sorted(per_rank)

@@ -88,13 +88,22 @@ class Saver:
         self.workspace, self.snapshots = workspace, snapshots
         self._session, self._writer, self._policy, self._calls = session, writer, policy, calls
         self._in_flight: Handle | None = None
+        self._has_trained = False
         self._deferred: list[CheckpointError] = []  # failures that have let a stop's save go first
         self._unseen_metric = writer.retention.best.metric if writer.retention.best else None
 
     def open(self) -> None:
         self.workspace.watch_optimizers()
+        self.pin_ahead()
         self._find_omissible("Checkpointer(save_frozen=False)")
         self._writer.hook.catch_up(self._writer.run)
+
+    def pin_ahead(self) -> None:
+        """Pin in the background. Call it again once the optimizer's state may have been made."""
+        rank, has_agents = self._session.rank, bool(self.snapshots.service)
+        # An agent holds one snapshot while the next is taken.
+        buffers = 2 if has_agents and self._policy.schedule.has_snapshots else 1
+        self.workspace.pin_ahead(buffers, has_agents, rank.world.nodes.count(rank.node))
 
     def save(
         self, step: int, metrics: Any, export: Address | None = None, overlap: bool | None = None
@@ -167,6 +176,9 @@ class Saver:
         return self._start(plan, called_at)[0]
 
     def due(self, step: int) -> Due | None:
+        if not self._has_trained:
+            self._has_trained = True
+            self.pin_ahead()
         policy, last = self._policy, self._in_flight
         unseen = last if last and last._future.is_unseen() else None
         has_failed = bool(unseen and unseen._future.has_failed())

@@ -19,6 +19,7 @@ from orchestrator.libraries.model_files import ModelFiles, OtherStages
 from orchestrator.save.adapters import AdapterWeights
 from orchestrator.save.assignment import Assignment
 from orchestrator.save.capture import Capture, NonTensorState
+from orchestrator.save.comparing import Doubts, Fingerprints, Sketches
 from orchestrator.save.copying import Copier
 from orchestrator.save.files import Packed, ShardFile, SmallFile, state_shard
 from orchestrator.save.holders import PieceId
@@ -32,6 +33,7 @@ from orchestrator.state.divergence import (
     find_non_finite,
     numbers_in,
 )
+from orchestrator.tensors.fingerprints import Sketch
 from orchestrator.tensors.host_memory import HostBuffer
 from orchestrator.tensors.info import TensorInfo
 from orchestrator.tensors.pieces import Omitted
@@ -49,7 +51,7 @@ class Snapshot:
     _host: HostBuffer | None  # None if some shard does not lie in it
     _buffered: Mapping[str, ShardFile]  # by kind
     _tensors: Sequence[tuple[TensorInfo, Tensor]]  # the pieces in those, and the adapters' weights
-    _copied: Future[dict[PieceId, bytes]]  # gives the fingerprints of replicated pieces
+    _copied: Future[dict[PieceId, Sketch]]  # gives the sketches of replicated pieces
     _states: Mapping[str, NonTensorState]
     _tokenizer_files: Mapping[str, bytes]
     _models: Mapping[str, tuple[ModelFiles, Any]]  # each with copies of its configs
@@ -89,12 +91,20 @@ class Snapshot:
         offsets = {name: shard.put(memory, self._host.size) for name, shard in shards.items()}
         return Packed(memory, offsets, {name: shard.digest() for name, shard in shards.items()})
 
-    def report(self, shards: StoredFiles, stall: float, scanned: Scanned) -> Written:
-        prints = self._copied.result()
-        by_group = {
-            group: b"".join(prints[piece] for piece in pieces)
+    def fingerprints(self) -> Fingerprints:
+        sketched = self._copied.result()
+        return {
+            group: b"".join(sketched[piece].fingerprint for piece in pieces)
             for group, pieces in self.assignment.checks.items()
         }
+
+    def report(
+        self, shards: StoredFiles, stall: float, scanned: Scanned, doubts: Doubts
+    ) -> Written:
+        sketched, by_group = self._copied.result(), {}
+        for group, indices in doubts.pieces.items():
+            values = [sketched[self.assignment.checks[group][i]].values() for i in indices]
+            by_group[group] = Sketches.of(indices, values, doubts.most_values)
         # An entry with one digest on all its ranks can be restored at any world size.
         digests = {name: entry.digest() for name, entry in self._states.items()}
         gradients = self._states.get(GRADIENTS)
@@ -185,3 +195,9 @@ def take_snapshot(
     live = [(i.key, view) for i, _, view in pieces if FILE_KINDS[i.role] in streamed]
     paused = Paused(request.step, snapshot.stall)
     return Taken(buffer.lend(snapshot), LiveShards(unbuffered, live, request.called_at), paused)
+
+
+def fingerprint(leased: Leased[Snapshot]) -> Fingerprints:
+    """Give the fingerprints of this rank's replicas, which the copy has made."""
+    with leased.lease() as snapshot:
+        return snapshot.fingerprints()

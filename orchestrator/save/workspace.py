@@ -11,11 +11,14 @@ from orchestrator.run.experts import ExpertSamples
 from orchestrator.run.opening import Introduction
 from orchestrator.save.assignment import EXPORT, SAVE, SNAPSHOT, PlanCache
 from orchestrator.save.buffer import BufferPool
+from orchestrator.save.estimate import SizeEstimate
 from orchestrator.save.overlap import StepGuard
 from orchestrator.state.frozen import FrozenWeights
 from orchestrator.state.module import ModuleState
 from orchestrator.state.replicas import sample_experts
 from orchestrator.state.training_state import TrainingState, devices_of
+from orchestrator.tensors.host_memory import gpu_to_pin_for, prepare_staging
+from orchestrator.util import memory
 from orchestrator.util.units import parse_size
 
 
@@ -41,9 +44,14 @@ class StagingOptions:
 
 class Workspace:
     def __init__(
-        self, state: TrainingState, tokenizer: Any, options: StagingOptions, ranks: int
+        self,
+        state: TrainingState,
+        tokenizer: Any,
+        options: StagingOptions,
+        ranks: int,
+        estimate: SizeEstimate,
     ) -> None:
-        self.state, self.options, self.ranks = state, options, ranks
+        self.state, self.options, self.ranks, self._estimate = state, options, ranks, estimate
         self.frozen = None if options.saves_frozen else FrozenWeights(state)
         self.tokenizer = TokenizerFiles(tokenizer)
         self.buffers = BufferPool(options.memory_budget)
@@ -62,6 +70,16 @@ class Workspace:
         for optimizer in self.state.torch_optimizers if self.options.overlap else ():
             self.step_guard.watch(optimizer)  # before the first steps make CUDA graphs
         self.state.watch_gradients()
+
+    def pin_ahead(self, buffers: int, is_shared: bool, ranks_on_node: int) -> None:
+        """On a GPU, begin to pin the memory that the first snapshots will need."""
+        modules = (engine.module for engine in self.state.engines.values())
+        if gpu := gpu_to_pin_for(each for module in modules for each in module.parameters()):
+            prepare_staging(gpu)
+            size = self._estimate.size(self.state.torch_optimizers)
+            # An estimate must not run the node out of memory. A snapshot would say what it lacks.
+            if buffers * size * ranks_on_node < memory.total_and_free()[1] / 2:
+                self.buffers.reserve(buffers, size, is_shared, gpu)
 
     def close(self) -> None:
         self.step_guard.remove()
@@ -83,4 +101,5 @@ def open_workspace(
     samples = ExpertSamples(*sample_experts(models, rank.index))
     own = Introduction(samples, devices_of(models), intervals, (*given.engines,))
     to_write = tokenizer if rank.index == rank.main else None
-    return Workspace(given, to_write, options, rank.world.size), own
+    estimate = SizeEstimate.of(models, rank.world.size, options.saves_frozen)
+    return Workspace(given, to_write, options, rank.world.size, estimate), own

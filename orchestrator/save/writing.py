@@ -7,6 +7,7 @@ from functools import partial
 
 from orchestrator.formats.ours.manifest import NonFinite
 from orchestrator.run.writer import Target
+from orchestrator.save.comparing import Doubts
 from orchestrator.save.files import ShardFile, SmallFile, store
 from orchestrator.save.reports import StoredFiles, Written
 from orchestrator.save.snapshot import LiveShards, Snapshot
@@ -41,13 +42,15 @@ def resume_training(shards: LiveShards, streamed: Streamed) -> Streamed:
     return replace(streamed, stall=time.monotonic() - shards.called_at)
 
 
-def write_shards(leased: Leased[Snapshot], target: Target, streamed: Streamed | None) -> Written:
+def write_shards(
+    leased: Leased[Snapshot], target: Target, streamed: Streamed | None, doubts: Doubts
+) -> Written:
     """Write this rank's shards, and meanwhile look for values that are not finite."""
     with leased.lease() as snapshot:
         streamed = streamed or Streamed(StoredFiles({}), {}, snapshot.stall)
         checking = spawn(partial(snapshot.scan, streamed.non_finite))
         files = StoredFiles.join([streamed.files, _store_all(snapshot.shards, target)])
-        return snapshot.report(files, streamed.stall, checking.result())
+        return snapshot.report(files, streamed.stall, checking.result(), doubts)
 
 
 def write_main(leased: Leased[Snapshot], target: Target) -> SmallFiles:

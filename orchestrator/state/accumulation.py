@@ -16,6 +16,7 @@ from orchestrator.engines.plain import Engine
 from orchestrator.errors import CheckpointError
 from orchestrator.libraries.wrappers import is_dtensor, walk
 from orchestrator.state.subclasses import local_of
+from orchestrator.tensors.host_memory import to_host_together
 
 _SAMPLES = 4  # of each optimizer's gradients
 
@@ -82,7 +83,9 @@ class Accumulation:
         """Whether a gradient is not finite: without the scaler, the only sign of a skipped step."""
         gradients = (each for optimizer in self._watchers for each in _gradients_of(optimizer))
         values = (_values_of(each) for each in gradients if each.device.type != "xla")
-        return not self._scaler_states and not all(each.isfinite().all() for each in values)
+        if self._scaler_states:
+            return False
+        return not all(to_host_together([each.isfinite().all() for each in values]))
 
     def discard(self) -> None:
         for optimizer, watcher in self._watchers.items():

@@ -6,8 +6,9 @@ mean, the tensors hold the first rank's. Unless DDP broadcasts it, each rank nee
 """
 
 import weakref
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,8 @@ from torch import Tensor, nn
 
 from orchestrator.engines.plain import Weight
 from orchestrator.state import codec
-from orchestrator.tensors.devices import to_host
+from orchestrator.tensors.fingerprints import fingerprints, sample_view
+from orchestrator.tensors.host_memory import to_host_together
 from orchestrator.tensors.info import BUFFER
 
 _BUDGET = 32 << 20  # bytes, for a model's values. Every rank stores them, in every save.
@@ -68,29 +70,44 @@ class UnsavedBuffers:
         """Take the buffers' present values as the model's initial ones."""
         self._seen = {}
         for name, _, buffer in unsaved(modules):
-            self._see(name, buffer)
+            self._see(name, buffer, buffer)
 
     def encode(self, modules: Modules) -> Iterator[tuple[str, codec.Encoded]]:
         """Encode each buffer as a `SavedBuffer`'s fields. The smallest get the budget first."""
-        space = _BUDGET
-        for name, module, buffer in sorted(unsaved(modules), key=lambda each: each[2].nbytes):
-            seen, space = self._see(name, buffer), space - buffer.nbytes
+        found = sorted(unsaved(modules), key=lambda each: each[2].nbytes)
+        totals = accumulate(buffer.nbytes for *_, buffer in found)
+        wanted = {
+            name: buffer
+            for (name, _, buffer), total in zip(found, totals, strict=True)
+            if total <= _BUDGET and not ((seen := self._current(name, buffer)) and seen.encoded)
+        }
+        copies = dict(zip(wanted, to_host_together([*wanted.values()]), strict=True))
+        for name, module, buffer in found:
+            seen = self._current(name, buffer) or self._see(name, buffer, copies.get(name, buffer))
             if not (encoded := seen.encoded):
-                data = to_host(buffer).reshape(-1).view(torch.uint8) if space >= 0 else None
+                data = copies[name].reshape(-1).view(torch.uint8) if name in copies else None
                 dtype = str(buffer.dtype).removeprefix("torch.")
                 fields = [seen.sample, seen.is_cache, settings_of(module), dtype, data]
                 encoded = codec.encode(fields, name)
                 seen.encoded = None if buffer.is_cpu else encoded
             yield name, encoded
 
-    def _see(self, name: str, buffer: Tensor) -> _Seen:
-        seen, version = self._seen.get(name), 0 if buffer.is_inference() else buffer._version
-        # Reading from a GPU waits for it, so there we trust the version.
-        if not seen or buffer.is_cpu or seen.buffer() is not buffer or seen.version != version:
-            sample = sample_of(buffer)
-            is_cache = seen is not None and (seen.is_cache or repr(seen.sample) != repr(sample))
-            self._seen[name] = _Seen(weakref.ref(buffer), version, sample, is_cache)
+    def _current(self, name: str, buffer: Tensor) -> _Seen | None:
+        """Reading from a GPU waits for it, so there we trust the version."""
+        seen = None if buffer.is_cpu else self._seen.get(name)
+        return (
+            seen if seen and seen.buffer() is buffer and seen.version == _version(buffer) else None
+        )
+
+    def _see(self, name: str, buffer: Tensor, values: Tensor) -> _Seen:
+        seen, sample = self._seen.get(name), sample_of(values)
+        is_cache = seen is not None and (seen.is_cache or repr(seen.sample) != repr(sample))
+        self._seen[name] = _Seen(weakref.ref(buffer), _version(buffer), sample, is_cache)
         return self._seen[name]
+
+
+def _version(buffer: Tensor) -> int:
+    return 0 if buffer.is_inference() else buffer._version
 
 
 def unsaved(modules: Modules) -> Iterator[tuple[str, nn.Module, Tensor]]:
@@ -141,19 +158,21 @@ class OwnBuffers:
     """Tracks which of one model's persistent buffers training has changed on this rank."""
 
     def __init__(self) -> None:
-        self._unchanged: dict[str, tuple[weakref.ref[Tensor], str]] = {}
+        self._unchanged: dict[str, tuple[weakref.ref[Tensor], object]] = {}
 
     def reset(self, weights: Iterable[Weight], changed: Collection[str] = ()) -> None:
         """Take the buffers' present values as the initial ones, except for those in `changed`."""
-        buffers = (each for each in whole_buffers(weights) if each[0] not in changed)
-        self._unchanged = {name: (weakref.ref(each), _sign(each)) for name, each in buffers}
+        buffers = {name: each for name, each in whole_buffers(weights) if name not in changed}
+        self._unchanged = {n: (weakref.ref(buffers[n]), s) for n, s in _signs(buffers).items()}
 
     def changed(self, weights: Iterable[Weight]) -> dict[str, Tensor]:
         """Return the buffers that have changed. The smallest get the budget first."""
         found, space = {}, _BUDGET
-        for name, buffer in sorted(whole_buffers(weights), key=lambda each: each[1].nbytes):
+        buffers = sorted(whole_buffers(weights), key=lambda each: each[1].nbytes)
+        signs = _signs({name: buffer for name, buffer in buffers if name in self._unchanged})
+        for name, buffer in buffers:
             first = self._unchanged.get(name)
-            if not first or first[0]() is not buffer or first[1] != _sign(buffer):
+            if not first or first[0]() is not buffer or first[1] != signs[name]:
                 self._unchanged.pop(name, None)
                 if (space := space - buffer.nbytes) >= 0:
                     found[name] = buffer
@@ -168,10 +187,12 @@ def whole_buffers(weights: Iterable[Weight]) -> Iterator[tuple[str, Tensor]]:
                 yield weight.info.name, buffer
 
 
-def _sign(buffer: Tensor) -> str:
-    """Give a buffer's version and a sample of its values.
+def _signs(buffers: Mapping[str, Tensor]) -> dict[str, object]:
+    """Give each buffer's version, and the fingerprint of a sample of its values.
 
     Neither is enough alone: batch norm's kernel moves no version, and a sample may miss a write to
     a queue.
     """
-    return repr((0 if buffer.is_inference() else buffer._version, sample_of(buffer)))
+    samples = fingerprints([*map(sample_view, buffers.values())])
+    pairs = zip(buffers.items(), samples, strict=True)
+    return {name: (_version(buffer), buffer.shape, sample) for (name, buffer), sample in pairs}

@@ -36,9 +36,11 @@ class Sketch(NamedTuple):
     """One weighted sum for each block of a tensor, about as large as the block's values."""
 
     fingerprint: bytes
-    parts: Sequence[Tensor] = ()
+    parts: Sequence[Tensor] = ()  # none for a tensor that is to be compared exactly
 
     def values(self) -> Array:
+        if not self.parts:
+            return np.frombuffer(self.fingerprint, np.uint8)
         return torch.cat([*self.parts]).double().numpy()
 
 
@@ -123,4 +125,5 @@ def _weights(length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """None is near zero, so that every value counts. They differ, so that its place does too."""
     random = np.random.default_rng(0)
     weights = random.uniform(0.5, 1.5, length) * random.choice([-1, 1], length) / length**0.5
+    weights += (1 - weights.sum()) / length  # or a shift of all values might cancel out
     return torch.from_numpy(weights).to(dtype).to(device)

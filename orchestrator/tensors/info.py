@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from math import prod
 from typing import NamedTuple
 
+from orchestrator.tensors.dtypes import CASTABLE
 from orchestrator.tensors.regions import Shape
 
 # What a tensor is.
@@ -39,6 +40,12 @@ class TensorInfo(NamedTuple):
     def may_differ_by_rank(self) -> bool:
         """Whether replicas of this tensor may differ, in which case each rank's is saved."""
         return self.role not in WEIGHT_ROLES or (self.is_derived and self.role == BUFFER)
+
+    @property
+    def may_drift(self) -> bool:
+        """Whether rounding may move its replicas apart. A single number may be a count of steps."""
+        is_float = self.dtype in CASTABLE
+        return is_float and (self.role in (TRAINABLE, FROZEN, MOMENT) or prod(self.shape) > 1)
 
     @property
     def component(self) -> str:

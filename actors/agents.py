@@ -1,6 +1,5 @@
 """The node agents as Ray actors. Ray only starts them and tells where they listen."""
 
-import logging
 import time
 from collections.abc import Collection, Iterable, Mapping
 from concurrent.futures import Future
@@ -14,24 +13,17 @@ from ray.exceptions import RayError
 from orchestrator.actors.cluster import DriverContext, driver_context
 from orchestrator.actors.dashboard import hidden_task
 from orchestrator.actors.head_watch import HeadWatch
-from orchestrator.actors.nodes import Node, head_server, live_nodes, raylets
-from orchestrator.control.liveness import HostPort, node_timeout
+from orchestrator.actors.nodes import Node, head_server, raylets
+from orchestrator.control.liveness import HostPort
 from orchestrator.control.rpc import Endpoint
-from orchestrator.errors import describe, format_list, printable
-from orchestrator.storage import Location
+from orchestrator.errors import describe
 from orchestrator.tiers.agent import Agent, AgentHandle, Agents, peers, ping
-from orchestrator.tiers.remote import mount_agents, on_disk
 from orchestrator.util import memory
 
 _OUT_OF_MEMORY = 0.05  # Ray kills workers once less than this share of a node's memory is free
-_DISK_SECONDS = 600
-_START_SECONDS = 120  # for a node without ranks to start its agent
 _LOOK_SECONDS = 2.0
 
-log = logging.getLogger("orchestrator")
-
 _actors: dict[str, Any] = {}  # by name. An actor ends with the last handle in its maker.
-_left_out: set[Node] = set()  # nodes without ranks that have failed, and are not waited for again
 
 
 def free_memory() -> int:
@@ -102,26 +94,6 @@ class RayAgent(AgentHandle):
             ray.kill(ray.get_actor(self.name), no_restart=False)
 
 
-def mount_nodes(folders: Mapping[str, str], elsewhere: str | None) -> list[Location]:
-    """Nodes without ranks count too if they have the folder, since a job may have run there.
-
-    The ranks start these agents themselves, because they may have no driver of ours.
-    """
-    prefix, here = f"disks-{ray.get_runtime_context().get_job_id()}", Node.here()
-    nodes = raylets().keys()
-    own = {node for node in nodes if node.name in folders or node == here}
-    agents = {node: RayAgent(node.name, node, _name(prefix, node), True) for node in nodes}
-    if elsewhere and (others := nodes - own - _left_out):
-        asked = {n.name: agents[n] for n in others & live_nodes(others, probes=node_timeout())}
-        answers = Agents(asked, _START_SECONDS, False).ask_all(on_disk, elsewhere, "is_folder")
-        own |= {node for node in others if answers.get(node.name)}
-        if silent := {node for node in others if node.name not in answers}:
-            _left_out.update(silent)
-            names = format_list([node.name for node in silent])
-            log.warning("could not look for %s on %s", printable(elsewhere), names)
-    return mount_agents(map(agents.__getitem__, sorted(own)), _DISK_SECONDS, folders, elsewhere)
-
-
 class AgentPool:
     """The driver's agents, which hold snapshots. None starts until a rank has asked for them."""
 
@@ -148,7 +120,7 @@ class AgentPool:
         """Call it until it returns the agents, which is once they can answer."""
         self.is_in_use, needed = True, self._needed(rank_nodes)
         for node in needed - self.nodes:
-            self._handles[node] = handle = RayAgent(node.name, node, _name(self._prefix, node))
+            self._handles[node] = handle = RayAgent(node.name, node, agent_name(self._prefix, node))
             handle.start(self._job, self._driver)
             self._starting[node], self._look_at = handle.submit(ping), 0
         return self.on(needed) if all(self._starting[node].done() for node in needed) else None
@@ -185,5 +157,5 @@ class AgentPool:
         return {*rank_nodes, *([self.home] if self.home.name in copies else [])}
 
 
-def _name(prefix: str, node: Node) -> str:
+def agent_name(prefix: str, node: Node) -> str:
     return f"{prefix}/agent-{node.id[:8]}"

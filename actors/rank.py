@@ -13,9 +13,10 @@ import psutil
 import ray
 from ray import cloudpickle
 
-from orchestrator.actors.agents import free_memory, mount_nodes
+from orchestrator.actors.agents import free_memory
 from orchestrator.actors.cluster import DriverContext
 from orchestrator.actors.dashboard import hidden_task
+from orchestrator.actors.disks import mount_nodes
 from orchestrator.actors.imports import ImportLog
 from orchestrator.actors.nodes import Node, format_lost_head, head_server
 from orchestrator.actors.outcomes import RankFailed, RemoteError, Returned

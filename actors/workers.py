@@ -9,9 +9,9 @@ from typing import Any
 import ray
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
-from orchestrator.actors.agents import mount_nodes
 from orchestrator.actors.cluster import driver_context
 from orchestrator.actors.coordinator import COORDINATOR, CoordinatorActor
+from orchestrator.actors.disks import mount_nodes
 from orchestrator.actors.nodes import Node, get_while_starting
 from orchestrator.context import RankContext
 from orchestrator.control.link import Link

@@ -61,7 +61,7 @@ def find_mounts() -> MountNodes:
     if _open_mounts:
         return _open_mounts[-1]
     if _node_of_ray_actor():
-        from orchestrator.actors.agents import mount_nodes
+        from orchestrator.actors.disks import mount_nodes
 
         return mount_nodes
     return mount_this_machine

@@ -7,7 +7,7 @@ from helpers import eventually, fill, filled, flip_byte, value_of
 from nodes import is_alive_to_ray
 from recovering import Watched
 
-from orchestrator import Checkpointer, launch
+from orchestrator import Checkpointer, CheckpointError, launch
 from orchestrator.actors.supervision import live_runs
 
 
@@ -86,3 +86,14 @@ def test_local_disks_do_without_broken_strangers_and_damaged_copies(nodes, tmp_p
     for file in own[0].disk.glob("run/step-*/[rtm]*"):
         flip_byte(file, min(file.stat().st_size // 2, 4100))
     assert launch(count_on, run, ranks=2) == [1, 1]
+
+
+def test_a_run_is_not_started_anew_while_the_only_node_that_has_it_is_silent(nodes):
+    first, run = nodes.add(), nodes.local / "run"
+    assert launch(count_on, run) == [0]
+    nodes.add()
+    first.cut()
+    with pytest.raises(CheckpointError, match=f"an earlier job ran on {first.address}/"):
+        launch(count_on, run)
+    first.heal()
+    assert launch(count_on, run) == [1]

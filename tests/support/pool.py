@@ -13,8 +13,8 @@ import torch.distributed as dist
 from ray import cloudpickle
 
 from orchestrator.actors import cluster
-from orchestrator.actors.agents import mount_nodes
 from orchestrator.actors.coordinator import CoordinatorActor
+from orchestrator.actors.disks import mount_nodes
 from orchestrator.actors.driver import Driver
 from orchestrator.actors.nodes import Node
 from orchestrator.actors.placement import ResourceRequest

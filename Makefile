@@ -130,7 +130,7 @@ test-oldest-stores: setup $(STORES) .venv-clients/.ready
 		-k 'without_conditional or forked or command_gives_up'
 
 test-gpu: setup
-	$(BIN)/python -m pytest tests/tensors/gpu
+	$(BIN)/python -m pytest tests/gpu
 	$(BIN)/python benchmarks/gpu.py
 
 chaos: setup

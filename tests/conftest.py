@@ -4,9 +4,11 @@ import re
 import sys
 from collections import Counter
 from itertools import chain
+from pathlib import Path
 
 import loopback
 import pytest
+import simulated_gpu
 from hypothesis import settings
 from startup import sitecustomize
 
@@ -21,7 +23,6 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("architectures", "helpers")
-pytest_plugins = ["head"]
 
 _START_RAY = (
     "tests/actors/",
@@ -63,6 +64,26 @@ _LONG_VARIANTS = re.compile(
     """,
     re.VERBOSE,
 )
+
+
+def pytest_configure(config):
+    folder = config.rootpath / "tests" / "gpu"
+    if any(Path(argument).resolve().is_relative_to(folder) for argument in config.args):
+        _find_gpus()
+    config.pluginmanager.import_plugin("head")  # only now, since it imports torch
+
+
+def _find_gpus():
+    try:
+        simulated_gpu.install()
+    except simulated_gpu.Unavailable as error:
+        raise pytest.UsageError(error) from None
+    import torch
+
+    if not torch.cuda.is_available():
+        raise pytest.UsageError(
+            "This torch was built for GPUs, and finds none. To simulate them, use its CPU build."
+        )
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects

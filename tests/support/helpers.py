@@ -100,8 +100,10 @@ def fill(model, value):
 
 
 def value_of(tensors):
-    (value,) = torch.cat([tensor.flatten() for tensor in tensors]).unique().tolist()
-    return value
+    values = torch.cat([tensor.detach().flatten().cpu() for tensor in tensors])
+    if not values.eq(values[0]).all():
+        raise ValueError(f"the tensors hold several values: {values.unique()}")
+    return values[0].item()
 
 
 def save_steps(run, steps, resume=False, **options):

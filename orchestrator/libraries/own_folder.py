@@ -30,6 +30,7 @@ from orchestrator.libraries.wrappers import is_a, walk
 from orchestrator.tensors import dtypes
 from orchestrator.tensors.devices import torch_dtype
 from orchestrator.tensors.info import TensorInfo
+from orchestrator.tensors.streams import is_accelerator
 
 _CONFIG = ("transformers.configuration_utils", "PreTrainedConfig")
 _ONLY_WRITE = ("sentence_transformers.", "huggingface_hub.")
@@ -167,7 +168,8 @@ def _independent_copy(module: nn.Module) -> nn.Module:
                 vars(each)[name] = copy.copy(value)
                 vars(vars(each)[name]).update(back)
         each._buffers = {
-            n: b.cpu() if b is not None and b.is_cuda else b for n, b in each._buffers.items()
+            n: b.cpu() if b is not None and is_accelerator(b.device) else b
+            for n, b in each._buffers.items()
         }
         if is_a(each, "transformers.modeling_utils", "PreTrainedModel"):
             vars(each)["should_save_on_this_rank"] = bool  # or only rank 0 of the job would write

@@ -25,6 +25,7 @@ from orchestrator.libraries.recipe import Recipe
 from orchestrator.tensors.derived import Named, names_in, to_expression
 from orchestrator.tensors.devices import torch_dtype
 from orchestrator.tensors.pieces import Readable
+from orchestrator.tensors.streams import is_accelerator
 from orchestrator.tensors.tracing import Computed, trace
 
 # Through these, a config could have transformers fetch a kernel, a backbone or a class.
@@ -139,7 +140,11 @@ def with_initial_buffers(model: Any, module: Any) -> Any:
     """Copy a module of `model` with only its buffers, filled as `from_pretrained` fills them."""
     alone = object.__new__(type(module))
     vars(alone).update({k: v for k, v in vars(module).items() if not isinstance(v, Tensor)})
-    buffers = {name: b.detach().clone() for name, b in module._buffers.items() if b is not None}
+    buffers = {  # off the GPU, so that its generator is not drawn from
+        name: b.detach().to("cpu" if is_accelerator(b.device) else b.device, copy=True)
+        for name, b in module._buffers.items()
+        if b is not None
+    }
     vars(alone).update(_parameters={}, _modules={}, _buffers=buffers)
     with suppress(Exception), torch.random.fork_rng(devices=[]), torch.no_grad():
         model._init_weights(alone)  # it may well want the parameters too

@@ -9,7 +9,6 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
 
 from orchestrator.control.world import RankInfo
 from orchestrator.errors import CheckpointError, format_names, parsing
@@ -35,6 +34,7 @@ _GENERATORS = {
     "numpy": ("numpy", "numpy_random_seed"),
     "torch": ("torch", "cpu", "torch_manual_seed"),
     "cuda": ("cuda", "torch_cuda_manual_seed"),
+    "xpu": ("xpu", "torch_xpu_manual_seed"),
 }
 _RANDOM = ("rng", "rng_state", "rng_states", "torch_rng_state", "random_state")
 
@@ -91,8 +91,12 @@ def _random_state(found: Match, rank: RankInfo, source: Source, live: dict[str, 
         if "python" in own:
             version, words, gauss = own["python"]
             own["python"] = (version, np.array(words, np.uint32), gauss)
-        if "cuda" in live and isinstance(own.get("cuda"), list | tuple):  # one for each GPU
-            own["cuda"] = own["cuda"][torch.cuda.current_device() % len(own["cuda"])]
+        for kind in own.keys() & live.keys() & {"cuda", "xpu"}:
+            if isinstance(
+                listed := own[kind], list | tuple
+            ):  # by index, which is all that is known
+                states = {index: listed[index % len(listed)] for index in live[kind]["states"]}
+                own[kind] = live[kind] | {"states": states}
     return live | {name: value for name, value in own.items() if name in live}
 
 

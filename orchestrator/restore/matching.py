@@ -64,7 +64,7 @@ def _match_ours(
     found.manifest, found.skip, mismatches.id = manifest, request.skip, manifest.lineage.id
     if manifest.non_finite:
         mismatches.notes.add(f"it has diverged: {format_names(manifest.non_finite)} are not finite")
-    stored = upgrade.open_state(checkpoint, rank, targets.gpu)
+    stored = upgrade.open_state(checkpoint, rank, targets.placement)
     models = {name: checkpoint.model(name) for name in manifest.models}
     used = _match_models(found, targets, models, stored)
     if not found.is_weights_only:

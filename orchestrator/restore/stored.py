@@ -13,6 +13,7 @@ from orchestrator.formats.ours.catalog import shard_name
 from orchestrator.formats.ours.checkpoint import STATE, Checkpoint
 from orchestrator.formats.ours.shard import ShardReader
 from orchestrator.state import codec
+from orchestrator.state.placement import Placement
 from orchestrator.tensors.devices import raw_array, torch_dtype
 from orchestrator.tensors.pieces import bytes_of
 
@@ -21,9 +22,9 @@ class StoredState:
     """The entries of a checkpoint's state files, as `rank` sees them. `open_state` makes one."""
 
     def __init__(
-        self, checkpoint: Checkpoint, rank: RankInfo | None, gpu: torch.device | None
+        self, checkpoint: Checkpoint, rank: RankInfo | None, placement: Placement | None
     ) -> None:
-        self._checkpoint, self._gpu = checkpoint, gpu
+        self._checkpoint, self._placement = checkpoint, placement
         self.ranks = len(checkpoint.manifest.nodes)
         self._own = rank.index if rank and self.ranks == rank.world.size else None
 
@@ -60,7 +61,9 @@ class StoredState:
         file = self._file(self.versions(name)[0] if rank is None else rank)
         with parsing(file.file):
             text = bytes_of(raw_array(_read(file, name))).tobytes()
-            return codec.decode(text, lambda n: _read(file, f"{n}:{name}"), packages, self._gpu)
+            return codec.decode(
+                text, lambda n: _read(file, f"{n}:{name}"), packages, self._placement
+            )
 
     def _list_names(self) -> set[str]:
         return set(self._checkpoint.manifest.state_ranks)

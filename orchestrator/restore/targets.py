@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from orchestrator.engines.plain import Weight
@@ -15,10 +14,11 @@ from orchestrator.state.extras import Stateful
 from orchestrator.state.module import ModuleState
 from orchestrator.state.optimizer import Entries
 from orchestrator.state.optimizer_set import OptimizerSet
+from orchestrator.state.placement import Placement
 from orchestrator.state.training_state import Models, TrainingState
 from orchestrator.tensors.devices import check_holds_values
 from orchestrator.tensors.pieces import Readable
-from orchestrator.tensors.streams import accelerators_of, wait_for_devices
+from orchestrator.tensors.streams import wait_for_devices
 
 BUFFERS = "buffers"  # the name in `skip` of the non-persistent buffers
 
@@ -31,7 +31,7 @@ class Targets:
     models: Models
     views: list[Tensor]  # of all the weights' pieces
     statefuls: dict[str, Stateful]  # the owners of non-tensor state
-    gpu: torch.device | None
+    placement: Placement  # of the tensors that are read with the non-tensor state
 
     @property
     def optimizers(self) -> list[OptimizerSet]:
@@ -106,5 +106,5 @@ def _list_targets(state: TrainingState) -> Targets:
             check_holds_values(weight.info.key, view)
             views.append(view)
     wait_for_devices(views)  # loading runs on other threads, and so on other streams
-    gpu = next(iter(accelerators_of(views)), None)
-    return Targets(state, models, views, state.statefuls(state.optimizers(models)), gpu)
+    statefuls = state.statefuls(state.optimizers(models))
+    return Targets(state, models, views, statefuls, Placement(state.gpus))

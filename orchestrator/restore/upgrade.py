@@ -7,7 +7,6 @@ from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property
 from typing import Any
 
-import torch
 from torch import nn
 
 from orchestrator.control.world import RankInfo
@@ -21,16 +20,17 @@ from orchestrator.restore.targets import Match, ModelMatch
 from orchestrator.state.accumulation import GRADIENTS
 from orchestrator.state.module import EXTRA_STATE, ModuleState
 from orchestrator.state.optimizer_dict import has_own_state_dict
+from orchestrator.state.placement import Placement
 
 _ADDED_BY_FORMAT_3 = (GRADIENTS, "buffer/")
 
 
 def open_state(
-    checkpoint: Checkpoint, rank: RankInfo | None = None, gpu: torch.device | None = None
+    checkpoint: Checkpoint, rank: RankInfo | None = None, placement: Placement | None = None
 ) -> StoredState:
     """Open the non-tensor state of a checkpoint of any format."""
     kind = {1: _Format1State, 2: _Format2State}.get(checkpoint.manifest.version, StoredState)
-    return kind(checkpoint, rank, gpu)
+    return kind(checkpoint, rank, placement)
 
 
 def is_known_finite(manifest: Manifest) -> bool:

@@ -4,10 +4,11 @@ Whatever is wrong with the state should surface here, before the ranks meet, so 
 fails on all of them.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from orchestrator.errors import CheckpointError
@@ -117,7 +118,7 @@ def arrive(request: CaptureRequest) -> Capture:
         for info in omitted
         for name in info.names
     }
-    optimizers, states = [], dict(_extra_state(models))
+    optimizers, states = [], dict(_extra_state(models, state.gpus))
     if only is None:
         optimizers = state.optimizers(models)
         tensors += [live for optimizer in optimizers for live in optimizer.tensors()]
@@ -167,11 +168,16 @@ def _tensors_of(
     ] + ([] if is_adapter_export else derived)
 
 
-def _extra_state(models: Models) -> Iterator[tuple[str, NonTensorState]]:
+def _extra_state(
+    models: Models, gpus: Sequence[torch.device]
+) -> Iterator[tuple[str, NonTensorState]]:
     """Each under a name of its own, so that it is found wherever its layer goes."""
     for name, model in models.items():
         for entry, value in model.objects.items():
-            yield f"module/{name}/{entry}", NonTensorState(_encode(value, f"{name}[{entry!r}]"))
+            yield (
+                f"module/{name}/{entry}",
+                NonTensorState(_encode(value, f"{name}[{entry!r}]", gpus)),
+            )
 
 
 def _model_states(request: CaptureRequest, models: Models) -> Iterator[tuple[str, NonTensorState]]:
@@ -181,7 +187,7 @@ def _model_states(request: CaptureRequest, models: Models) -> Iterator[tuple[str
             if layer.merged_adapters:
                 yield (
                     f"merged/{name}/{prefix}",
-                    NonTensorState(codec.encode(merge_state(layer), prefix)),
+                    NonTensorState(codec.encode(merge_state(layer), prefix, gpus=state.gpus)),
                 )
         if scaling := {at: scaling_state(layer) for at, layer in tuner_layers(model.modules)}:
             yield (
@@ -194,19 +200,22 @@ def _model_states(request: CaptureRequest, models: Models) -> Iterator[tuple[str
         if not are_alike and (own := state.own_buffers[name].changed(model.weights)):
             yield (
                 f"own_buffers/{name}",
-                NonTensorState(codec.encode(own, name), belongs_to_rank=True),
+                NonTensorState(codec.encode(own, name, gpus=state.gpus), belongs_to_rank=True),
             )
 
 
 def _training_states(
     request: CaptureRequest, optimizers: list[OptimizerSet]
 ) -> Iterator[tuple[str, NonTensorState]]:
+    gpus = request.workspace.state.gpus
     for name, value in request.workspace.state.statefuls(optimizers).items():
         packages = value.packages if isinstance(value, OptimizerSet) else ()
         with naming(f"the state_dict() of {(label := label_of(name))}"):
             state = value.state_dict()
         is_users = name.startswith("state/")
-        encoded = _encode(state, label) if is_users else codec.encode(state, label, packages)
+        encoded = (
+            _encode(state, label, gpus) if is_users else codec.encode(state, label, packages, gpus)
+        )
         yield (
             name,
             NonTensorState(encoded, belongs_to_rank(value), isinstance(value, MainRankState)),
@@ -219,9 +228,9 @@ def _training_states(
             yield name.replace("state/", "position/", 1), NonTensorState(position)
 
 
-def _encode(state: Any, label: str) -> codec.Encoded:
+def _encode(state: Any, label: str, gpus: Sequence[torch.device]) -> codec.Encoded:
     """For a user's own values, which are read back once to be sure that a restore can."""
-    encoded = codec.encode(state, label)
+    encoded = codec.encode(state, label, gpus=gpus)
     with naming(f"reading {label} back", ". Have state_dict() return plainer values."):
         codec.decode(encoded.text, encoded.tensors.__getitem__)
     return encoded

@@ -11,7 +11,7 @@ import base64
 import json
 import math
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, Flag
 from functools import cache
@@ -25,6 +25,7 @@ from torch import Tensor, nn
 from orchestrator.errors import CheckpointError
 from orchestrator.formats import limits
 from orchestrator.formats.ours.shard import checksum
+from orchestrator.state.placement import Placement
 from orchestrator.tensors.devices import (
     check_holds_values,
     dtype_name,
@@ -33,6 +34,7 @@ from orchestrator.tensors.devices import (
 )
 from orchestrator.tensors.host_memory import to_host_together
 from orchestrator.tensors.pieces import bytes_of
+from orchestrator.tensors.streams import is_accelerator
 
 _MAPPINGS: dict[str, Any] = {"counter": Counter, "ordered_dict": OrderedDict, "dict": dict}
 _COLLECTIONS: dict[str, Any] = {
@@ -78,9 +80,14 @@ class Encoded:
         return checksum(self.text, *(bytes_of(raw_array(tensor)) for tensor in self.tensors))
 
 
-def encode(state: Any, path: str, packages: Collection[str] = ()) -> Encoded:
-    """Encode `state`, called `path` in errors. Plain objects must be of a class in `packages`."""
-    encoder = _Encoder(packages)
+def encode(
+    state: Any, path: str, packages: Collection[str] = (), gpus: Sequence[torch.device] = ()
+) -> Encoded:
+    """Encode `state`, called `path` in errors. Plain objects must be of a class in `packages`.
+
+    A GPU is stored as its position in `gpus`, so that ranks on different GPUs give the same bytes.
+    """
+    encoder = _Encoder(packages, gpus)
     tree = encoder.encode(state, path, 0)
     text = json.dumps(tree, separators=(",", ":")).encode()
     return Encoded(text, to_host_together(encoder.tensors))
@@ -94,9 +101,10 @@ def are_equal(states: Iterable[Any], path: str) -> bool:
 class _Encoder:
     """Encodes values by their exact types, so that nothing comes back as its base class."""
 
-    def __init__(self, packages: Collection[str]) -> None:
+    def __init__(self, packages: Collection[str], gpus: Sequence[torch.device]) -> None:
         self.tensors: list[Tensor] = []
         self._packages = packages
+        self._positions = {gpu: position for position, gpu in enumerate(gpus)}
 
     def encode(self, value: Any, path: str, depth: int) -> Any:
         kind = type(value)
@@ -124,6 +132,8 @@ class _Encoder:
         if tag in _COLLECTIONS:
             # Sorted, so that equal sets give equal bytes on every rank.
             return {tag: items(value if isinstance(value, tuple) else sorted(value, key=repr))}
+        if kind is torch.device and value in self._positions:
+            return {"gpu": self._positions[value]}
         if tag in _FROM_TEXT:
             return {tag: str(value)}
         match value:
@@ -179,7 +189,9 @@ class _Encoder:
         # Kernels round differently on another layout, so an exact resume needs this one.
         order = None if tensor.is_contiguous() else tensor.dim_order()
         self.tensors.append(tensor.permute(order) if order else tensor)
-        node: Any = {"cuda_tensor" if tensor.is_cuda else "tensor": len(self.tensors) - 1}
+        number, position = len(self.tensors) - 1, self._positions.get(tensor.device)
+        tag = "cuda_tensor" if is_accelerator(tensor.device) else "tensor"
+        node: Any = {tag: [number, position] if position else number}
         node = {"permuted": [node, np.argsort(order).tolist()]} if order else node
         return {"parameter": [node, tensor.requires_grad]} if type(tensor) is nn.Parameter else node
 
@@ -205,9 +217,10 @@ def decode(
     text: bytes,
     tensor: Callable[[int], Tensor],
     packages: Collection[str] = (),
-    gpu: torch.device | None = None,
+    placement: Placement | None = None,
 ) -> Any:
-    """Rebuild what `encode` stored. Tensors that were on a GPU go to `gpu`."""
+    """Rebuild what `encode` stored. Tensors that were on a GPU are noted in `placement`."""
+    places = placement or Placement()
     # It searches all classes, and a history may name one many times.
     find: Callable[..., Any] = cache(find_class)
 
@@ -226,11 +239,14 @@ def decode(
             case "tensor":
                 return tensor(body)
             case "cuda_tensor":
-                return tensor(body).to(gpu)
+                number, position = body if isinstance(body, list) else (body, 0)
+                return places.send(tensor(number), places.gpu_at(position))
+            case "gpu":
+                return places.gpu_at(body)
             case "permuted":
-                return body[0].permute(body[1])
+                return places.inherit(body[0].permute(body[1]).detach(), body[0])
             case "parameter":
-                return nn.Parameter(*body)
+                return places.inherit(nn.Parameter(*body), body[0])
             case "array" | "scalar":
                 raw, dtype = tensor(body[0]).numpy(), np.dtype(body[1])
                 # Format 1 has empty text of width 0, which NumPy cannot read from a buffer.
@@ -259,7 +275,7 @@ def decode(
             case "instance":
                 module, name, plain, attributes = body
                 kind = find(object if plain is None else type(plain), module, name)
-                return _put_together(kind, plain, attributes, packages)
+                return places.inherit(_put_together(kind, plain, attributes, packages), plain)
         raise ValueError(f"unknown tag {tag!r}")
 
     return json.loads(text, object_hook=rebuild)

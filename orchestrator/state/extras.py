@@ -1,4 +1,4 @@
-"""Gives the entries of `state=`, and the random number generators, state dicts to save and load."""
+"""Gives the entries of `state=` state dicts to save and load."""
 
 import random
 import weakref
@@ -7,7 +7,6 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from copy import deepcopy
 from dataclasses import dataclass
-from importlib import import_module
 from inspect import isbuiltin
 from typing import Any, NamedTuple, Protocol, cast, runtime_checkable
 
@@ -18,7 +17,9 @@ from torch.utils.data import DataLoader, Sampler
 
 from orchestrator.errors import CheckpointError, describe
 from orchestrator.state import codec
+from orchestrator.state.generators import RandomState
 from orchestrator.state.loaders import Placed
+from orchestrator.state.placement import devices_in, distinct_gpus
 
 _UNEQUAL = "__list__"  # the key of the states of a list whose items differ
 _MUTABLE = (Tensor, np.ndarray, dict, list, set, deque)
@@ -83,6 +84,12 @@ def belongs_to_rank(value: object) -> bool:
     )
 
 
+def gpus_of(value: Stateful) -> list[torch.device]:
+    """List the GPUs that an entry of `state=` holds tensors on, without calling its methods."""
+    held = [getattr(item, "__dict__", None) for item in items_of(value)]
+    return distinct_gpus(devices_in([value.value] if isinstance(value, LiveDict) else held))
+
+
 def load_state(value: Stateful, state: Any) -> None:
     if isinstance(state, Placed):
         state.load_into(value)
@@ -108,53 +115,6 @@ def naming(call: str, advice: str = "") -> Iterator[None]:
         yield
     except Exception as error:
         raise CheckpointError(f"{call} failed: {describe(error)}{advice}") from error
-
-
-class RandomState:
-    """This rank's random number generators."""
-
-    def __init__(self, on_xla: bool) -> None:
-        # Merely asking torch_xla would start its runtime, and claim the chips.
-        self._xla = import_module("torch_xla.core.xla_model") if on_xla else None
-
-    def state_dict(self) -> dict[str, Any]:
-        version, words, gauss = random.getstate()
-        state = {
-            "python": (version, np.array(words, np.uint32), gauss),
-            "numpy": np.random.get_state(legacy=False),
-            "torch": torch.get_rng_state(),
-        }
-        if torch.cuda.is_initialized():
-            state["cuda"] = torch.cuda.get_rng_state()
-        if self._xla:
-            state["xla"] = self._xla.get_rng_state()
-        return state
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        version, words, gauss = state["python"]
-        random.setstate((version, tuple(words.tolist()), gauss))
-        np.random.set_state(state["numpy"])
-        torch.set_rng_state(state["torch"])
-        if "cuda" in state and torch.cuda.is_initialized():
-            torch.cuda.set_rng_state(state["cuda"])
-        if "xla" in state and self._xla:
-            self._xla.set_rng_state(state["xla"])
-
-    def branch(self, step: int) -> None:
-        """Seed each generator from its own state and the step, where no saved state is this rank's.
-
-        Left alone, it would replay the run's first steps. Ranks that the script has seeded alike,
-        as for tensor parallelism, stay alike, and the others stay apart.
-        """
-        seeders: dict[str, Any] = {
-            "python": random.seed,
-            "numpy": lambda seed: np.random.seed(divmod(seed, 1 << 32)),
-            "torch": torch.default_generator.manual_seed,
-            "cuda": torch.cuda.manual_seed,
-            "xla": self._xla and self._xla.set_rng_state,
-        }
-        for name, state in self.state_dict().items():
-            seeders[name](int(codec.encode((state, step), name).digest()[:15], 16))
 
 
 @dataclass

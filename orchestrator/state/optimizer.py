@@ -20,6 +20,7 @@ from orchestrator.state.optimizer_dict import (
     load_parts,
     packages_of,
 )
+from orchestrator.state.placement import Placement
 from orchestrator.state.slots import Holder
 from orchestrator.state.subclasses import local_of
 from orchestrator.tensors.devices import dtype_name, load, torch_dtype
@@ -133,7 +134,9 @@ class OptimizerState:
             )
 
     @torch.no_grad()
-    def prepare(self, saved: NonTensorDict, entries: Entries) -> list[tuple[Pieces, Readable]]:
+    def prepare(
+        self, saved: NonTensorDict, entries: Entries, placement: Placement
+    ) -> list[tuple[Pieces, Readable]]:
         """Allocate the saved state. Return the moments, to be filled before the load.
 
         Creating it directly, and not by a dummy step, leaves weights and gradients alone.
@@ -155,7 +158,7 @@ class OptimizerState:
                             new[slot] = _allocate(holder, dtype, old.get(slot), taken)
                         loads.append((weight.holding.cut(new[slot]), stored))
                     elif slots.is_for(holder, slot):
-                        value = self._statistic(holder, slot, info, stored, objects)
+                        value = self._statistic(holder, slot, info, stored, objects, placement)
                         # A flat buffer has one step for all its weights.
                         new[slot] = max(value, new[slot]) if slot in new else value
         return loads
@@ -206,7 +209,13 @@ class OptimizerState:
         return LiveTensor(TensorInfo(key, role, dtype, shape, dtype), cut(value))
 
     def _statistic(
-        self, holder: Holder, slot: str, info: TensorInfo, stored: Readable, objects: slots.Slots
+        self,
+        holder: Holder,
+        slot: str,
+        info: TensorInfo,
+        stored: Readable,
+        objects: slots.Slots,
+        placement: Placement,
     ) -> Any:
         box = Box.whole(info.shape)
         if slots.place_in_kind(objects, slot) == "blockwise" and not holder.is_whole:
@@ -226,7 +235,7 @@ class OptimizerState:
             value = value.float()
         on_device = code.startswith("torch_xla") or group.get("capturable") or group.get("fused")
         on_host = slot in ("step", "mu_product") and not on_device
-        return value if on_host else value.to(holder.tensor.device)
+        return value if on_host else placement.send(value, holder.tensor.device)
 
 
 def portable(settings: Mapping[str, Any], group: Mapping[str, Any] | None = None) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import Any
 from orchestrator.errors import CheckpointError, format_names
 from orchestrator.state import codec
 from orchestrator.state.optimizer import Entries, NonTensorDict, OptimizerState
+from orchestrator.state.placement import Placement
 from orchestrator.state.slots import is_bound
 from orchestrator.tensors.live import LiveTensor, Pieces
 from orchestrator.tensors.pieces import Readable
@@ -85,8 +86,10 @@ class OptimizerSet:
                             return True
         return False
 
-    def prepare(self, matched: Matched, entries: Entries) -> list[tuple[Pieces, Readable]]:
-        return [load for optimizer, saved in matched for load in optimizer.prepare(saved, entries)]
+    def prepare(
+        self, matched: Matched, entries: Entries, placement: Placement
+    ) -> list[tuple[Pieces, Readable]]:
+        return [load for each, own in matched for load in each.prepare(own, entries, placement)]
 
     def load_state_dict(self, matched: Any) -> None:
         for optimizer, saved in matched:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from itertools import chain
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
@@ -21,11 +22,13 @@ from orchestrator.state.accumulation import (
 )
 from orchestrator.state.buffers import OwnBuffers, UnsavedBuffers
 from orchestrator.state.divergence import Baseline
-from orchestrator.state.extras import Listed, RandomState, Stateful, as_stateful
+from orchestrator.state.extras import Listed, Stateful, as_stateful, gpus_of
+from orchestrator.state.generators import RandomState
 from orchestrator.state.module import ModuleState
 from orchestrator.state.optimizer import OptimizerState
 from orchestrator.state.optimizer_dict import Parts, is_optimizer, read_parts
 from orchestrator.state.optimizer_set import OptimizerSet
+from orchestrator.state.placement import distinct_gpus
 from orchestrator.tensors.info import TRAINABLE
 
 RNG = "rng"
@@ -49,6 +52,8 @@ class TrainingState:
         self.own_buffers: dict[str, OwnBuffers] = defaultdict(OwnBuffers)
         self.accumulation = Accumulation()
         self.baseline = Baseline()
+        self.rng = RandomState()
+        self.gpus: list[torch.device] = []  # the models' or, if those have none, the other state's
         self.refresh()
 
     def refresh(self) -> None:
@@ -82,7 +87,6 @@ class TrainingState:
         self._adopt_schedulers()
         for listed in (extra for extra in self.extras.values() if isinstance(extra, Listed)):
             listed.order_like(self.torch_optimizers)
-        self.rng = RandomState(on_xla=self.is_lazy)
 
     @property
     def torch_optimizers(self) -> list[Any]:
@@ -157,6 +161,7 @@ class TrainingState:
                 model.keep(trained)
         if loose := self._find_loose_parameters(models):
             models[LOOSE] = ModuleState(LOOSE, loose, is_for_save)
+        self._find_gpus(models)
         return models
 
     def optimizers(self, models: Models) -> list[OptimizerSet]:
@@ -187,6 +192,13 @@ class TrainingState:
             GRADIENTS: PendingGradients(self.accumulation, self.engines),
             RNG: self.rng,
         }
+
+    def _find_gpus(self, models: Models) -> None:
+        """Look anew at each call, since the state may have moved."""
+        own = distinct_gpus(_devices_of(models.values()))
+        others = distinct_gpus(gpu for each in self.extras.values() for gpu in gpus_of(each))
+        self.rng.follow(own, [gpu for gpu in others if gpu not in own], self.is_lazy)
+        self.gpus = own or others
 
     def _find_loose_parameters(self, models: Models) -> Engine | None:
         known = {id(each) for w in _members(models) for each in (w.member, w.holding.holder)}
@@ -236,9 +248,14 @@ class TrainingState:
 
 def devices_of(models: Iterable[ModuleState]) -> str:
     """Name the models' devices, such as `cuda:0`, or `cpu+cuda:0` with some weights offloaded."""
+    return "+".join(sorted(map(str, set(_devices_of(models))))) or "cpu"
+
+
+def _devices_of(models: Iterable[ModuleState]) -> list[torch.device]:
     weights = (weight for model in models for weight in model.members)
-    tensors = (w.member if isinstance(w.member, Tensor) else w.holding.holder for w in weights)
-    return "+".join(sorted(map(str, {tensor.device for tensor in tensors}))) or "cpu"
+    return [
+        (w.member if isinstance(w.member, Tensor) else w.holding.holder).device for w in weights
+    ]
 
 
 def _pair_with_engines(given: dict[str, Any], engines: dict[str, Engine]) -> dict[str, Paired]:

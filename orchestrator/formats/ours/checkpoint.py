@@ -1,5 +1,6 @@
 """Reads our own checkpoints, as docs/format.md describes them."""
 
+import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -36,7 +37,8 @@ from orchestrator.tensors.regions import Box, Shape
 from orchestrator.util.threads import spawn
 
 STATE = "state"
-_A_TENSOR = (b'{"tensor":0}', b'{"cuda_tensor":0}')  # as non-tensor state encodes it
+# A lone tensor, as non-tensor state encodes it.
+_A_TENSOR = re.compile(rb'\{"(cuda_)?tensor":(0|\[0,\d+\])\}')
 
 
 class Checkpoint:
@@ -146,7 +148,9 @@ class Checkpoint:
             if (name := entry.removeprefix(f"module/{component}/")) != entry:
                 reader = self.shard(shard_name(ranks[0], STATE))
                 encoded = _whole(reader, entry)
-                is_tensor = read_raw(encoded, Box.whole(encoded.shape)).tobytes() in _A_TENSOR
+                is_tensor = _A_TENSOR.fullmatch(
+                    read_raw(encoded, Box.whole(encoded.shape)).tobytes()
+                )
                 found[name] = _whole(reader, f"0:{entry}") if is_tensor else None
         return found
 

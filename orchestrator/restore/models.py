@@ -20,13 +20,13 @@ from orchestrator.state.buffers import (
     are_close,
     sample_of,
     settings_of,
+    small_host_copies,
     unsaved,
     whole_buffers,
 )
 from orchestrator.state.frozen import shares_of
 from orchestrator.state.module import ModuleState
 from orchestrator.tensors.devices import boxed, load
-from orchestrator.tensors.host_memory import to_host_together
 from orchestrator.tensors.info import BUFFER
 from orchestrator.tensors.pieces import Readable
 
@@ -195,16 +195,11 @@ def _other_configs(module: Any, saved: Model) -> dict[str, list[str]]:
 def match_buffers(found: ModelMatch, stored: StoredState | None, mismatches: Mismatches) -> None:
     """Decide what each non-persistent buffer should hold, in case `to_empty` has wiped it."""
     live, prefix = found.live, found.prefix
-    buffers = []
-    for name, module, buffer in unsaved(live.modules):
+    buffers = [*unsaved(live.modules)]
+    on_host = small_host_copies({name: buffer for name, _, buffer in buffers})
+    for name, module, buffer in buffers:
         old = _saved_buffer(stored, f"buffer/{found.saved_as}/{name}") if stored else None
-        buffers.append(
-            (name, module, buffer, old if old and old.sample[0] == buffer.shape else None)
-        )
-    # Those that were stored whole are small, and leave their GPU with one wait.
-    whole = {n: b for n, _, b, old in buffers if old and old.data is not None and not b.is_cpu}
-    on_host = dict(zip(whole, to_host_together([*whole.values()]), strict=True))
-    for name, module, buffer, old in buffers:
+        old = old if old and old.sample[0] == buffer.shape else None
         if old and old.is_like(on_host.get(name, buffer)) and not old.is_cache:
             continue
         before = (old and old.settings) or {}

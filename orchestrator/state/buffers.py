@@ -69,8 +69,10 @@ class UnsavedBuffers:
     def reset(self, modules: Modules) -> None:
         """Take the buffers' present values as the model's initial ones."""
         self._seen = {}
-        for name, _, buffer in unsaved(modules):
-            self._see(name, buffer, buffer)
+        buffers = {name: buffer for name, _, buffer in unsaved(modules)}
+        copies = small_host_copies(buffers)
+        for name, buffer in buffers.items():
+            self._see(name, buffer, copies.get(name, buffer))
 
     def encode(self, modules: Modules) -> Iterator[tuple[str, codec.Encoded]]:
         """Encode each buffer as a `SavedBuffer`'s fields. The smallest get the budget first."""
@@ -119,6 +121,13 @@ def unsaved(modules: Modules) -> Iterator[tuple[str, nn.Module, Tensor]]:
             # Reading one on XLA would run the graph.
             if buffer.numel() and buffer.device.type not in ("meta", "xla"):
                 yield prefix + name, module, buffer
+
+
+def small_host_copies(buffers: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Copy the smallest buffers off their GPUs, within the budget, without a wait for each."""
+    names = sorted((n for n in buffers if not buffers[n].is_cpu), key=lambda n: buffers[n].nbytes)
+    names = names[: sum(total <= _BUDGET for total in accumulate(buffers[n].nbytes for n in names))]
+    return dict(zip(names, to_host_together([buffers[name] for name in names]), strict=True))
 
 
 def settings_of(owner: object, depth: int = 3) -> dict[str, Any]:

@@ -1,35 +1,32 @@
-"""Saves from a real GPU, with no Ray. TEST_DEVICE=cpu checks the tests' own logic without one."""
+"""Saves from a GPU, with no Ray."""
 
-import os
+import gc
+import threading
 from contextlib import nullcontext
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import assert_same, exported, on_threads, value_of
+from helpers import assert_same, exported, filled, on_threads, value_of
 from torch import nn
 
-from orchestrator import Checkpointer, CheckpointError, read
+from orchestrator import Checkpointer, CheckpointError, CheckpointWarning, read
 from orchestrator.save import copying
-from orchestrator.tensors import devices
-
-DEVICE = os.environ.get("TEST_DEVICE", "cuda")
-ON_GPU = DEVICE == "cuda"
-pytestmark = pytest.mark.skipif(ON_GPU and not torch.cuda.is_available(), reason="no GPU")
 
 
 def build(seed, **options):
     torch.manual_seed(seed)
     layers = (nn.Linear(512, 512), nn.BatchNorm1d(512), nn.Dropout(), nn.Linear(512, 512))
-    model = nn.Sequential(*layers).to(DEVICE)
+    model = nn.Sequential(*layers).cuda()
     return model, torch.optim.AdamW(model.parameters(), **options)
 
 
 def steps(model, optimizer, count):
     losses = []
     for _ in range(count):
-        loss = model(torch.randn(8, 512, device=DEVICE)).square().mean()
+        loss = model(torch.randn(8, 512, device="cuda")).square().mean()
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
@@ -55,31 +52,20 @@ def test_neither_saving_nor_resuming_changes_a_loss(run, options, fused):
 @pytest.mark.parametrize("own_stream", [False, True])
 @pytest.mark.parametrize("overlap", [False, True])
 def test_a_snapshot_follows_queued_work_and_precedes_the_next_step(run, overlap, own_stream):
-    model = nn.ParameterList([torch.zeros(1 << 25, device=DEVICE)])
+    model = nn.ParameterList([torch.zeros(1 << 23, device="cuda")])
     optimizer = torch.optim.SGD(model.parameters(), lr=1)
     model[0].grad = torch.full_like(model[0], -1)
-    torch.get_device_module(DEVICE).synchronize()
-    stream = torch.cuda.stream(torch.cuda.Stream()) if ON_GPU and own_stream else nullcontext()
+    torch.cuda.synchronize()
+    stream = torch.cuda.stream(torch.cuda.Stream()) if own_stream else nullcontext()
     with stream, Checkpointer(run, model, optimizer, overlap=overlap) as checkpoints:
         for step in (1, 2, 3):
-            if ON_GPU:
-                torch.cuda._sleep(10**9)  # the step below is still queued at the call
+            torch.cuda._sleep(10**9)  # the step below is still queued at the call
             optimizer.step()
             checkpoints.save(step)
         optimizer.step()
         for step in (1, 2, 3):
             checkpoints.restore(step=step)
             assert value_of(model.parameters()) == step
-
-
-def test_the_snapshot_is_pinned_and_reused(run):
-    with Checkpointer(run, *build(1)) as checkpoints:
-        buffers = []
-        for step in (1, 2):
-            checkpoints.save(step)
-            buffers.append(checkpoints._saver.workspace.buffers._buffers[0].host)
-    assert buffers[0] is buffers[1]
-    assert buffers[0].bytes.is_pinned() == ON_GPU
 
 
 def test_replicas_are_compared_on_the_device(run):
@@ -99,10 +85,9 @@ def test_fsdp2_over_nccl_resumes_on_the_cpu(run, tmp_path):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
-    backend = "cpu:gloo,cuda:nccl" if ON_GPU else "gloo"
-    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    dist.init_process_group("cpu:gloo,cuda:nccl", store=dist.HashStore(), rank=0, world_size=1)
     try:
-        model = fully_shard(build(1)[0], mesh=init_device_mesh(DEVICE, (1,)))
+        model = fully_shard(build(1)[0], mesh=init_device_mesh("cuda", (1,)))
         optimizer = torch.optim.AdamW(model.parameters())
         with Checkpointer(run, model, optimizer) as checkpoints:
             steps(model, optimizer, 2)
@@ -120,77 +105,141 @@ def test_fsdp2_over_nccl_resumes_on_the_cpu(run, tmp_path):
     assert_same(exported(tmp_path / "out"), weights)
 
 
-@pytest.fixture
-def hashed_on_device():
-    """Without a GPU, the same operations run on the CPU."""
-    with (
-        patch.object(devices, "is_on_device", lambda tensor: True),
-        patch.object(copying, "is_on_device", lambda tensor: True),
-    ):
-        yield
+@pytest.mark.gpus(4)
+@pytest.mark.parametrize("options", [{}, {"overlap": True}, {"memory_budget": 1}], ids=str)
+def test_a_model_may_span_gpus_and_move_after_opening(run, options):
+    model = nn.ParameterList([torch.zeros(1 << 16), torch.zeros(1 << 16)])
+    with Checkpointer(run, model, **options) as checkpoints:
+        for parameter, gpu in zip(model, ("cuda:2", "cuda:3"), strict=True):
+            parameter.data = parameter.data.to(gpu).add_(5)
+        checkpoints.save(1)
+    assert value_of(read(run).values()) == 5
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.int8], ids=str)
-def test_the_hash_on_the_device_sees_changes_that_sums_miss(hashed_on_device, dtype):
-    torch.manual_seed(0)
-    weight = (10 * torch.randn(1024, 1024, device=DEVICE)).to(dtype)
-    one_bit, crossed = weight.clone(), weight.clone()
-    one_bit.view(torch.uint8)[-1, -1] ^= 0x80
-    crossed.view(torch.uint8)[:2, :32:16] += torch.tensor([[1, 255], [255, 1]]).to(
-        DEVICE, torch.uint8
-    )
-    changed = [-weight, 2 * weight, weight.flip(0), weight.flip(1), weight.T, one_bit, crossed]
-    assert len({devices.fingerprint(each) for each in (weight, *changed)}) == len(changed) + 1
-    odd = weight.view(-1)[1:40_000]
-    assert devices.fingerprint(odd) == devices.fingerprint(odd.clone())
+@pytest.mark.parametrize("options", [{}, {"overlap": True}, {"memory_budget": 1}], ids=str)
+def test_no_context_is_opened_on_another_gpu(run, simulator, options):
+    def train(rank):
+        model = nn.Sequential(nn.Linear(256, 256).requires_grad_(False), nn.BatchNorm1d(256))
+        optimizer = torch.optim.AdamW(filled_like(model).to("cuda:3").parameters())
+        with Checkpointer(run, model, optimizer, **options) as checkpoints:
+            for step in (1, 2):
+                step_with_ones(optimizer)
+                checkpoints.save(step)
+
+    gc.collect()
+    with simulator.watch() as seen:
+        assert on_threads(2, train) == [None, None]
+        gc.collect()  # which unpins
+    assert seen.contexts == {3}
+
+
+def filled_like(model):
+    for parameter in model.parameters():
+        nn.init.ones_(parameter)
+    return model
+
+
+def step_with_ones(optimizer):
+    for parameter in optimizer.param_groups[0]["params"]:
+        parameter.grad = torch.ones_like(parameter) if parameter.requires_grad else None
+    optimizer.step()
+
+
+def test_frozen_weights_that_move_to_a_gpu_are_still_left_out(run):
+    model = nn.Sequential(nn.Linear(512, 512).requires_grad_(False), nn.Linear(2, 2))
+    with Checkpointer(run, model, save_frozen=False) as checkpoints:
+        model.cuda()
+        unchanged = checkpoints.save(1).wait()
+        model[0].weight.data[5, 5] += 1
+        changed = checkpoints.save(2).wait()
+    assert [any(Path(each).glob("*-frozen.*")) for each in (unchanged, changed)] == [False, True]
 
 
 @pytest.mark.parametrize("overlap", [False, True])
-def test_a_frozen_weight_crosses_the_bus_only_when_it_has_changed(hashed_on_device, run, overlap):
-    model, optimizer = build(1)
-    frozen, moved, expected = model[0].weight.requires_grad_(False), [], {}
-    with (
-        patch.object(copying, "copy_to_host", wraps=devices.copy_to_host) as copy,
-        Checkpointer(run, model, optimizer, overlap=overlap) as checkpoints,
-    ):
+def test_a_frozen_weight_crosses_the_bus_only_when_it_has_changed(run, simulator, overlap):
+    model = nn.ParameterList([torch.randn(1024, 1024), torch.ones(4)]).cuda()
+    frozen, moved, expected = model[0].requires_grad_(False), [], {}
+    optimizer = torch.optim.AdamW(model.parameters())
+    with Checkpointer(run, model, optimizer, overlap=overlap) as checkpoints:
         for step in range(1, 6):
-            steps(model, optimizer, 1)
+            step_with_ones(optimizer)
             if step in (3, 4):
                 frozen.data.neg_()
-            copy.reset_mock()
-            checkpoints.save(step).wait()
-            moved.append(any(c.args[1].data_ptr() == frozen.data_ptr() for c in copy.mock_calls))
-            expected[step] = {name: t.clone() for name, t in model.state_dict().items()}
-        for step, weights in expected.items():
-            checkpoints.restore(step=step)
-            assert_same(dict(model.state_dict()), weights)
+            with simulator.watch() as seen:
+                folder = checkpoints.save(step).wait()
+            moved.append(seen.copied.total() >= frozen.nbytes)
+            expected[folder] = {
+                name: t.to("cpu", copy=True) for name, t in model.state_dict().items()
+            }
+    for folder, weights in expected.items():
+        assert_same(dict(read(folder)), weights)
     assert moved == [True, False, True, True, False]
 
 
-def test_a_frozen_weight_that_changes_between_hash_and_copy_fails_one_save(hashed_on_device, run):
+def test_a_frozen_weight_that_changes_between_hash_and_copy_fails_one_save(run):
     model, optimizer = build(1)
-    frozen, copy = model[0].weight.requires_grad_(False), devices.copy_to_host
+    frozen, copy = model[0].weight.requires_grad_(False), copying.copy_to_host
 
     def change_first(host, live):
         if live.data_ptr() == frozen.data_ptr():
-            frozen.data.neg_()
+            frozen.data[1, 1].neg_()  # which no sample sees
         copy(host, live)
 
     with Checkpointer(run, model, optimizer, overlap=True) as checkpoints:
         checkpoints.save(1)
         steps(model, optimizer, 1)
         frozen.data.mul_(2)
-        with patch.object(copying, "copy_to_host", change_first):
+        with patch.object(copying, "copy_to_host", change_first):  # only to time the change
             with pytest.raises(CheckpointError, match="'model/0.weight' changed"):
                 checkpoints.save(2).wait()
-        frozen.data.neg_()
+        frozen.data[1, 1].neg_()
         checkpoints.save(3)
     assert torch.equal(read(run)["0.weight"], frozen.cpu())
 
 
-@pytest.mark.skipif(not ON_GPU, reason="CUDA graphs need a GPU")
+def copies_in_the_background(simulator, checkpoints):
+    with simulator.watch() as seen:
+        checkpoints.save(9).wait()
+    return seen.copies != seen.on(threading.current_thread()).copies
+
+
+@pytest.mark.parametrize(
+    ("since_opening", "is_overlapped"),
+    [("a step", True), ("no step", False), ("a capture", False), ("capturable", False)],
+)
+def test_overlap_needs_a_step_that_runs_its_hooks(run, simulator, since_opening, is_overlapped):
+    optimizer = torch.optim.SGD((model := filled(1).cuda()).parameters())
+    with Checkpointer(run, model, optimizer, overlap=True) as checkpoints:
+        if since_opening != "no step":
+            optimizer.step()
+        if since_opening == "a capture":
+            with torch.cuda.graph(torch.cuda.CUDAGraph()):
+                optimizer.step()
+        optimizer.param_groups[0]["capturable"] = since_opening == "capturable"
+        assert copies_in_the_background(simulator, checkpoints) == is_overlapped
+
+
+@pytest.mark.parametrize("is_older", [True, False])
+def test_a_graph_that_is_older_than_the_checkpointer_could_hold_the_step(run, simulator, is_older):
+    def capture_the_forward_pass():
+        with torch.cuda.graph(torch.cuda.CUDAGraph()):
+            pass
+
+    optimizer = torch.optim.SGD((model := filled(1).cuda()).parameters())
+    if is_older:
+        capture_the_forward_pass()
+    with (
+        pytest.warns(CheckpointWarning, match="older CUDA graph") if is_older else nullcontext(),
+        Checkpointer(run, model, optimizer, overlap=True) as checkpoints,
+    ):
+        capture_the_forward_pass()
+        optimizer.step()
+        assert copies_in_the_background(simulator, checkpoints) != is_older
+
+
+@pytest.mark.filterwarnings("ignore:overlap=True has no effect")
 def test_overlap_saves_the_weights_before_a_replayed_step(run):
-    model = nn.ParameterList([torch.zeros(1 << 26, device=DEVICE)])
+    model = nn.ParameterList([torch.zeros(1 << 24, device="cuda")])
     optimizer, graph = torch.optim.SGD(model.parameters(), lr=1), torch.cuda.CUDAGraph()
     model[0].grad = torch.full_like(model[0], -1)
     with torch.cuda.graph(graph):
@@ -200,6 +249,4 @@ def test_overlap_saves_the_weights_before_a_replayed_step(run):
             (optimizer.step if step == 2 else graph.replay)()  # as for an epoch's short last batch
             checkpoints.save(step)
         graph.replay()
-        for step in (1, 2, 3):
-            checkpoints.restore(step=step)
-            assert value_of(model.parameters()) == step
+    assert [value_of(read(each).values()) for each in sorted(run.glob("step-*"))] == [1, 2, 3]

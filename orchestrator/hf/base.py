@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
+import torch.distributed as dist
 from transformers import Trainer, TrainerCallback
 
 from orchestrator import Checkpointer, list_checkpoints
@@ -46,6 +47,19 @@ class TrainerWithRun(Trainer):
     _last_step: int
     _saved_steps: list[int]
 
+    def is_world_process_zero(self) -> bool:
+        return self._rank == 0
+
+    @property
+    def _rank(self) -> int:
+        """This process's rank in its group. Under XLA's SPMD, Accelerate calls every host 0."""
+        return dist.get_rank() if dist.is_initialized() else int(self.args.process_index)
+
+    @property
+    def _may_write(self) -> bool:
+        """Whether this rank may be the first on its disk. On XLA, an unknown local index is -1."""
+        return self._rank == 0 if self._is_shared else self.args.local_process_index <= 0
+
     @property
     def _is_shared(self) -> bool:
         return not self.args.save_on_each_node
@@ -53,8 +67,8 @@ class TrainerWithRun(Trainer):
     @property
     def _tends_folders(self) -> bool:
         """Whether this rank makes and deletes `checkpoint-N`. One rank does so on each disk."""
-        may = self.args.should_save and not self._folders.is_remote
-        return may and (self._is_shared or self._folders.is_first(self.args.process_index))
+        may = self._may_write and not self._folders.is_remote
+        return may and (self._is_shared or self._folders.is_first(self._rank))
 
     @property
     def _uses_folders(self) -> bool:
@@ -102,8 +116,8 @@ class TrainerWithRun(Trainer):
             if error and failure and failure is not error:
                 error.add_note(f"Also, {failure}")
             checkpoints.__exit__(type(error) if error else None, error, None)
-            if self.args.should_save:
-                self._folders.tidy(self.args.process_index)
+            if self._may_write:
+                self._folders.tidy(self._rank)
 
 
 def _must_hear_at_once(callback: Any) -> bool:

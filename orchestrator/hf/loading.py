@@ -4,9 +4,11 @@ import copy
 import json
 import math
 import sys
+from contextlib import nullcontext
 from typing import Any
 
 from orchestrator import CheckpointError
+from orchestrator.hf import xla
 from orchestrator.hf.base import TrainerWithRun
 from orchestrator.hf.folders import TRAINER_STATE, Folders
 from orchestrator.hf.progress import TrainerProgress, may_reuse, reference_models, retention_of
@@ -111,14 +113,14 @@ class LoadHooks(TrainerWithRun):
         state |= {"scaler": self.accelerator.scaler} if self.accelerator.scaler else {}
         self._state_options = options = {"optimizer": self.optimizer, "state": state}
         self._run, self._folders = run, Folders(run)
-        if self.args.should_save:
+        if self._may_write:
             self._folders.clear_leftovers()
         options = options | {"save_every": self.save_every, "snapshot_every": self.snapshot_every}
         is_remote = self._folders.is_remote
         options |= retention_of(self.args) if is_remote else {"reuse": may_reuse(self.args)}
         self._checkpoints = self._open(run, save_frozen=self.save_frozen, **options)
-        if self.args.should_save and not (self._is_shared or is_remote):
-            self._folders.join(self.args.process_index)
+        if self._may_write and not (self._is_shared or is_remote):
+            self._folders.join(self._rank)
         if self._resume.is_ours and self._own.reads_folder:
             self._restore_within_subclass_hooks()
         elif self._resume.is_ours:
@@ -188,6 +190,8 @@ class LoadHooks(TrainerWithRun):
             folder = self._resume.folder or keywords["resume_from_checkpoint"]
             keywords["resume_from_checkpoint"] = folder
             self._progress.hand_over()
+            if self._resume.is_ours:  # XLA's seed is from before the loader's next batches
+                super()._load_rng_state(self._handover)
             if not done or self._progress.data.is_used_up(done):  # it skips no batches
                 self._load_rng_state(folder)
         self._progress.data.begin_epoch(done)
@@ -195,7 +199,9 @@ class LoadHooks(TrainerWithRun):
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
         """The Trainer calls this once it has skipped batches, which draws random numbers."""
-        super()._load_rng_state(self._handover if self._resume.is_ours else checkpoint)
+        is_ours = self._resume.is_ours
+        with xla.keeping_seed(self.args.device) if is_ours else nullcontext():
+            super()._load_rng_state(self._handover if is_ours else checkpoint)
 
     def _load_best_model(self) -> None:
         assert self._checkpoints

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from orchestrator import CheckpointError
+from orchestrator.hf import xla
 from orchestrator.hf.base import InFlight, TrainerWithRun
 from orchestrator.hf.progress import metrics_of, state_as_json
 
@@ -46,6 +47,7 @@ class SaveHooks(TrainerWithRun):
                 self._tell_unless_ours(handler.on_save, self.args, self.state, self.control)
                 self.control.should_save = False  # or the epoch's end would save again
             else:
+                xla.end_step(self.args.device)
                 self._checkpoints.snapshot(step)
         published = self._in_flight.published if self._in_flight else None
         if published and published.done() and not published.exception():
@@ -61,6 +63,7 @@ class SaveHooks(TrainerWithRun):
         if not (checkpoints := self._checkpoints):
             raise CheckpointError("checkpoints are saved only during train(); use save_model()")
         checkpoints.should_stop()  # so that the last save's failure does not cancel a stop's
+        xla.end_step(self.args.device)
         self._finish_save()
         self.control.should_save = True  # which telling of the last save has cleared
         if self.hp_search_backend is None and trial is None:

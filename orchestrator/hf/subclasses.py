@@ -74,6 +74,7 @@ class SubclassHooks:
     def __init__(self, trainer: Any) -> None:
         wanted = _SAVES | _LOADS | _LOOPS
         wanted |= {"_load_best_model"} if trainer.args.load_best_model_at_end else set()
+        wanted -= {"_save"} if trainer.args.device.type == "xla" else set()  # it is never called
         found = {
             name
             for owner in (trainer, *type(trainer).__mro__)

@@ -26,7 +26,7 @@ class ManagedSaves(LoadHooks, SaveHooks, HubUploads):
 
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **keywords: Any) -> Any:
         check_overridden_hooks()
-        _check_ranks_train_together(self.args)
+        _check_device(self.args)
         self._own = SubclassHooks(self)
         self._resume = resume = self._resolve(resume_from_checkpoint)
         self._found_batch_size = sys.maxsize
@@ -59,9 +59,16 @@ class ManagedSaves(LoadHooks, SaveHooks, HubUploads):
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
 
-def _check_ranks_train_together(args: Any) -> None:
-    ranks = int(os.environ.get("WORLD_SIZE", 1))
-    if args.device.type == "cpu" and args.world_size == 1 < ranks:
+def _check_device(args: Any) -> None:
+    """Refuse a Trainer that has fallen back to the CPU where that cannot be meant."""
+    if args.device.type != "cpu":
+        return
+    if (chips := os.environ.get("PJRT_DEVICE") or "CPU") != "CPU" and not args.use_cpu:
+        raise CheckpointError(
+            f"PJRT_DEVICE is {chips}, but the Trainer has no torch_xla and would train on the "
+            "CPU. Install torch_xla, or pass use_cpu=True to TrainingArguments."
+        )
+    if args.world_size == 1 < (ranks := int(os.environ.get("WORLD_SIZE", 1))):
         raise CheckpointError(
             f"each of the {ranks} ranks would train alone. On CPUs, pass use_cpu=True to "
             "TrainingArguments."

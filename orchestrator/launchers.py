@@ -6,6 +6,7 @@ This is the one place that chooses among the launchers. The code below it is giv
 import logging
 import os
 import sys
+import threading
 from concurrent.futures import wait
 from contextlib import ExitStack
 from dataclasses import astuple
@@ -28,6 +29,9 @@ from orchestrator.tiers.remote import mount_agents
 
 log = logging.getLogger("orchestrator")
 
+# How many processes srun, Open MPI, MPICH and MVAPICH have started. `sbatch` sets none of these.
+_TASK_COUNTS = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE")
+
 _open_mounts: list[MountNodes] = []  # of the Checkpointers whose ranks serve their disks
 
 
@@ -35,13 +39,9 @@ def find_context(timeout: float, serves_disk: bool) -> RankContext:
     """The context for one Checkpointer, which is to `release` it."""
     distributed, ray_node = _distributed(), _node_of_ray_actor()
     context = RankContext.active()
-    size = len(context.nodes) if context else int(os.environ.get("WORLD_SIZE") or 1)
-    if not distributed and size > 1 and (ray_node or not context):
-        raise CheckpointError(
-            f"this process is one of {size} ranks, but has no process group. Call "
-            "torch.distributed.init_process_group() before you build the model and open a "
-            "Checkpointer."
-        )
+    _check_is_no_xla_thread()
+    if not distributed and (ray_node or not context):
+        _check_is_alone(context, ray_node)
     if context:
         if distributed and ray_node:
             _check_is_whole_job(context, distributed.get_rank(), distributed.get_world_size())
@@ -142,6 +142,45 @@ def _join_group(distributed: Any, ray_node: str, timeout: float, serves_disk: bo
     return without_ray(rendezvous, timeout, serves_disk)
 
 
+def _check_is_alone(context: RankContext | None, ray_node: str) -> None:
+    """Refuse one of several processes with no group, since they would fence each other."""
+    size = len(context.nodes) if context else int(os.environ.get("WORLD_SIZE") or 0)
+    # A Ray actor inherits these from whatever has started Ray.
+    counts = (os.environ.get(name, "") for name in (() if size or ray_node else _TASK_COUNTS))
+    tasks = max((int(count) for count in counts if count.isdecimal()), default=1)
+    xla = _xla_runtime()
+    call = "torch.distributed.init_process_group() before you build the model"
+    if size > 1:
+        advice = f"Call {call} and open a Checkpointer."
+    elif xla and (size := max(xla.process_count(), xla.local_process_count())) > 1:
+        where = "after use_spmd()" if xla.is_spmd() else "first in the function that you launch"
+        line = 'torch.distributed.init_process_group("gloo", init_method="xla://")'
+        advice = f"Add this line {where}: {line}"
+    elif (size := tasks) > 1:
+        advice = (
+            f"Set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT, and call {call}. If each process "
+            "has a run of its own, set WORLD_SIZE=1."
+        )
+    else:
+        return
+    raise CheckpointError(
+        f"this process is one of {size} ranks, but has no process group. {advice}"
+    )
+
+
+def _check_is_no_xla_thread() -> None:
+    """Refuse the replicas that torch_xla's launcher runs as threads of one process."""
+    xla, is_launched = _xla_runtime(), "PJRT_LOCAL_PROCESS_RANK" in os.environ
+    is_thread = is_launched and threading.current_thread() is not threading.main_thread()
+    if xla and is_thread and (threads := xla.addressable_device_count()) > 1:
+        raise CheckpointError(
+            f"torch_xla runs {threads} replicas as threads of this process, as it does on TPU v2 "
+            "and v3. They share their random number generators, and init_process_group cannot "
+            "give each a rank. Call your function without the launcher, and add this line before "
+            "it: torch_xla.runtime.use_spmd()"
+        )
+
+
 def _check_is_whole_job(context: RankContext, rank: int, size: int) -> None:
     if (rank, size) != (context.rank, len(context.nodes)):
         raise CheckpointError(
@@ -155,6 +194,12 @@ def _distributed() -> Any:
     """torch.distributed, if this process has a group."""
     module = sys.modules.get("torch.distributed")
     return module if module and module.is_available() and module.is_initialized() else None
+
+
+def _xla_runtime() -> Any:
+    """Return torch_xla's runtime if it has started. Any other question would start it."""
+    xla = sys.modules.get("torch_xla")
+    return xla.runtime if xla and xla._XLAC._xla_runtime_is_initialized() else None
 
 
 def _node_of_ray_actor() -> str:

@@ -26,7 +26,7 @@ pytest.register_assert_rewrite("architectures", "helpers")
 
 _START_RAY = (
     "tests/actors/",
-    "tests/engines/xla/",
+    "tests/engines/xla/test_xla.py",
     "tests/hosts/",
     "tests/formats/test_five_ranks.py",
 )

@@ -17,6 +17,11 @@ from orchestrator.control.liveness import NODE_TIMEOUT, node_timeout
 from orchestrator.control.rpc import PORTS, allowed_ports
 from orchestrator.errors import CheckpointError
 
+# Those of NVIDIA, AMD and Intel. On AMD, the second wins over the first, and Ray sets only that.
+VISIBLE_GPUS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")
+# Ray's ids for GPUs hold only under the values that these had when it started.
+_GPU_FILTERS = (*VISIBLE_GPUS, "ROCR_VISIBLE_DEVICES", "ONEAPI_DEVICE_SELECTOR")
+
 
 @dataclass(frozen=True)
 class DriverContext:
@@ -131,6 +136,6 @@ def driver_context() -> DriverContext:
     environment = {
         name: value
         for name, value in os.environ.items()
-        if not name.startswith("RAY_") and name != "CUDA_VISIBLE_DEVICES"
+        if not name.startswith("RAY_") and name not in _GPU_FILTERS
     }
     return DriverContext(environment, os.getcwd(), [os.path.abspath(entry) for entry in sys.path])

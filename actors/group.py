@@ -54,7 +54,7 @@ class RankGroup:
         )
 
     def join(self, forms_group: bool, contacts: Contacts, meanwhile: Callable[[], object]) -> None:
-        arguments = self.ports[0], "GPU" in self.placement.resources, forms_group, contacts
+        arguments = self.ports[0], self.placement.resources, forms_group, contacts
         self._on_all((actor.join.remote(*arguments) for actor in self._actors), meanwhile)
 
     def run(self, packed: bytes, goes_on: Callable[[], bool], can_restart: bool) -> Ending:

@@ -12,7 +12,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from orchestrator.control.link import abort
 from orchestrator.control.liveness import HostPort, node_timeout, unreachable, wait_for_loss
-from orchestrator.errors import CheckpointError, format_list
+from orchestrator.errors import CheckpointError, UnusableAccelerator, format_list
 from orchestrator.util.threads import spawn
 from orchestrator.util.waiting import wait_with_notices
 
@@ -128,5 +128,6 @@ def get_while_starting(
         check_nodes()
         cause = getattr(error, "cause", None)
         reason = cause if isinstance(cause, CheckpointError) else error  # ours need no traceback
-        raise CheckpointError(f"the ranks could not start: {reason}") from None
+        kind = UnusableAccelerator if isinstance(cause, UnusableAccelerator) else CheckpointError
+        raise kind(f"the ranks could not start: {reason}") from None
     raise CheckpointError(f"the ranks could not start: {late()} took over {timeout:g} s")

@@ -2,8 +2,7 @@
 
 import os
 import socket
-import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from importlib import import_module
@@ -14,9 +13,9 @@ import torch.distributed as dist
 
 from orchestrator.control.liveness import is_loopback
 from orchestrator.control.rpc import allow_connections_of
-from orchestrator.errors import CheckpointError
+from orchestrator.errors import CheckpointError, UnusableAccelerator
 
-_GPU_DEVICES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA, AMD, and either under WSL
+_OR_CPU = "To train on the CPU, pass accelerator='cpu' (--accelerator cpu)."
 
 
 def host_store(port: int) -> dist.TCPStore:
@@ -56,32 +55,50 @@ def select_interface(address: str) -> None:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", interfaces[address])
 
 
-def select_device(on_gpu: bool) -> str:
-    """Returns the back end for a process group."""
-    if on_gpu and torch.cuda.is_available():
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-        return "cpu:gloo,cuda:nccl"
-    if on_gpu and any(map(os.path.exists, _GPU_DEVICES)):
-        built = torch.version.cuda or torch.version.hip
-        raise CheckpointError(
-            f"a rank was given a GPU that torch {torch.__version__} cannot use. It is built for "
-            f"{f'version {built} of CUDA or ROCm' if built else 'the CPU alone'}. Install a torch "
-            "that fits the node's driver, or pass accelerator='cpu' (--accelerator cpu)."
+def select_device(resources: Collection[str]) -> str:
+    """Make the rank's GPU the current one, and return the back end for a process group."""
+    if "TPU" in resources and (chosen := os.environ["PJRT_DEVICE"]) != "TPU":
+        raise UnusableAccelerator(
+            f"{socket.gethostname()} has PJRT_DEVICE={chosen}, so torch_xla would not use its "
+            f"TPUs. Unset that where Ray starts, and check that libtpu is installed. {_OR_CPU}"
         )
-    if on_gpu:  # as one does to try placement
-        warnings.warn(
-            "this node declares GPUs but has none, so the rank uses the CPU", stacklevel=1
-        )
-    return "gloo"  # on TPUs too: XLA has collectives of its own
+    if "GPU" not in resources:
+        return "gloo"  # on TPUs too: XLA has collectives of its own
+    device = _usable_gpu()
+    torch.accelerator.set_device_index(int(os.environ["LOCAL_RANK"]))
+    backend = dist.get_default_backend_for_device(device)
+    has_its_own = backend != "gloo" and dist.is_backend_available(backend)
+    return f"cpu:gloo,{device.type}:{backend}" if has_its_own else "gloo"
+
+
+def _usable_gpu() -> torch.device:
+    """Return the kind of GPU that torch has, if it has one for each rank of this node."""
+    device, wanted = torch.accelerator.current_accelerator(), int(os.environ["LOCAL_WORLD_SIZE"])
+    found = torch.accelerator.device_count() if torch.accelerator.is_available() else 0
+    if device and found >= wanted:
+        return device
+    fault = (
+        f"It finds {found} where Ray has given out {wanted}. Check the node's driver, that its "
+        "container has the GPUs, and Ray's --num-gpus."
+        if device
+        else "It is built for the CPU alone. Install a torch that fits the node's driver."
+    )
+    raise UnusableAccelerator(
+        f"a rank on {socket.gethostname()} was given a GPU that torch {torch.__version__} cannot "
+        f"use. {fault} {_OR_CPU}"
+    )
 
 
 def form(backend: str) -> None:
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     connected = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
     store = dist.PrefixStore("orchestrator", connected)  # plain keys are for the function's own
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+    # torch gives NCCL its shorter time-out only in a group with no other back end.
+    of_nccl = dist.constants.default_pg_nccl_timeout if "nccl" in backend else None
+    timeout = of_nccl or dist.default_pg_timeout
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
     # NCCL waits in the store for its first collective. torch times only a store of its own making.
-    store.set_timeout(dist.default_pg_timeout)
+    store.set_timeout(timeout)
 
 
 def add_next_step(error: BaseException, is_formed: bool) -> None:
@@ -101,13 +118,14 @@ def add_next_step(error: BaseException, is_formed: bool) -> None:
 class StandbyGuard:
     """Keeps a standby's imports from the GPU and the process group, which are the running rank's.
 
-    torch has a hook for each: the calls that it queues until CUDA starts, and its rendezvous.
+    torch has a hook for each: the calls that it queues until a GPU starts, and its rendezvous.
     """
 
     def __init__(self) -> None:
         self.refusal: str | None = None
         self._is_refusing = False
-        torch.cuda._lazy_call(partial(self._refuse, "it uses the GPU"))
+        for kind in (torch.cuda, torch.xpu):  # ROCm goes by the name of CUDA
+            kind._lazy_call(partial(self._refuse, "it uses the GPU"))
 
     @contextmanager
     def refusing(self) -> Iterator[None]:

@@ -3,7 +3,7 @@
 import os
 import sys
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
 from functools import partial
@@ -118,7 +118,9 @@ class Rank:
         )
 
     @hidden_task
-    def join(self, port: int, on_gpu: bool, forms_group: bool, contacts: Contacts) -> None:
+    def join(
+        self, port: int, resources: Collection[str], forms_group: bool, contacts: Contacts
+    ) -> None:
         from orchestrator.actors import process_group
 
         self._set({"MASTER_PORT": str(port)})
@@ -127,7 +129,7 @@ class Rank:
         if os.environ["LOCAL_RANK"] == "0":
             spawn(contacts.watch_nodes, is_endless=True)
         process_group.select_interface(Node.here().address)
-        backend = process_group.select_device(on_gpu)
+        backend = process_group.select_device(resources)
         if forms_group:
             process_group.form(backend)
         self._add_next_step = partial(process_group.add_next_step, is_formed=forms_group)

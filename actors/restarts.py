@@ -6,11 +6,12 @@ from orchestrator.actors.cluster import say
 from orchestrator.actors.outcomes import Ending
 from orchestrator.actors.placement import NoCapacity
 from orchestrator.actors.program import MissingProgram
-from orchestrator.errors import describe
+from orchestrator.errors import UnusableAccelerator, describe
 
 # SIGTERMs in a row with no step between them. Then something is wrong, and they count.
 _MOST_IDLE_STOPS = 5
 _SIGTERM = "a rank got SIGTERM"
+_FINAL = (NoCapacity, MissingProgram, UnusableAccelerator)
 
 
 @dataclass
@@ -39,7 +40,7 @@ class Restarts:
     def after(self, ending: Ending, step: int | None) -> str | None:
         """The cause of the next attempt, or None if the job ends."""
         error = ending.error
-        is_final = self.is_stopped or isinstance(error, NoCapacity | MissingProgram)
+        is_final = self.is_stopped or isinstance(error, _FINAL)
         if is_final or not (error or ending.has_stopped):
             return None
         self._idle_stops = self._idle_stops + 1 if step == self._step else 0

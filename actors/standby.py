@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import ray
 
-from orchestrator.actors.cluster import DriverContext
+from orchestrator.actors.cluster import VISIBLE_GPUS, DriverContext
 from orchestrator.actors.dashboard import hidden_task
 from orchestrator.actors.imports import ImportLogReader, Surroundings, attributes_of
 from orchestrator.actors.nodes import end_with_the_head
@@ -24,7 +24,7 @@ from orchestrator.errors import describe, format_list
 from orchestrator.util.shared_memory import Reference
 
 _TURN_SECONDS = 0.2  # of importing, after which a takeover can have its turn
-_READ_NATIVELY = {"CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS"}
+_READ_NATIVELY = {*VISIBLE_GPUS, "OMP_NUM_THREADS"}
 # Packages that name torchrun's variables, but read none of them on import. A test checks that.
 READ_ONLY_IN_CALLS = {"accelerate", "deepspeed", "orchestrator", "torch", "transformers"}
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from itertools import groupby
 from typing import NamedTuple
 
+from orchestrator.actors.cluster import VISIBLE_GPUS
 from orchestrator.actors.placement import Placement
 
 
@@ -46,7 +47,7 @@ def variables_of_ranks(
                 fixed["MASTER_PORT"] = port
             if "GPU" in placement.resources:
                 # Each rank sees its node's GPUs in rank order, so LOCAL_RANK is its own device.
-                fixed["CUDA_VISIBLE_DEVICES"] = ",".join(bundles[r].gpu for r in ranks)
+                fixed |= dict.fromkeys(VISIBLE_GPUS, ",".join(bundles[r].gpu for r in ranks))
             as_text = {name: str(value) for name, value in fixed.items()}
             found.append(Variables(as_text, _defaults(placement, rank)))
     return found

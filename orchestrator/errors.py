@@ -21,6 +21,10 @@ class DamageError(CheckpointError):
     """The stored bytes are not what was written. A restore moves on to an older checkpoint."""
 
 
+class UnusableAccelerator(CheckpointError):
+    """A rank cannot use its GPU or TPU, so restarting would not help."""
+
+
 class CheckpointWarning(UserWarning):
     """The call succeeded, but something was passed over."""
 

@@ -118,18 +118,6 @@ def test_a_group_that_is_not_the_whole_job_is_refused(on_ranks, run):
     on_ranks(2, open_in_a_group_of_one, run)
 
 
-def form_a_group_beside_a_gpu():
-    from orchestrator.actors import process_group
-
-    with patch("os.path.exists", "/dev/nvidiactl".__eq__), patch("torch.cuda.is_available", bool):
-        with pytest.raises(orchestrator.CheckpointError, match="cannot use.*accelerator='cpu'"):
-            process_group.select_device(on_gpu=True)
-
-
-def test_a_gpu_that_torch_cannot_use_is_refused(on_ranks):
-    on_ranks(2, form_a_group_beside_a_gpu)
-
-
 def test_a_second_group_is_explained_and_the_advice_works(tmp_path):
     def train():
         dist.destroy_process_group()

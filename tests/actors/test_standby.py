@@ -6,12 +6,9 @@ import sys
 import textwrap
 
 import pytest
-import torch
 from helpers import eventually
 
-from orchestrator import CheckpointError
 from orchestrator.actors import standby
-from orchestrator.actors.process_group import StandbyGuard
 
 pytestmark = pytest.mark.slow
 
@@ -101,12 +98,3 @@ assert read and not (found := [*filter(of_a_rank.fullmatch, read)]), found
 def test_the_trusted_packages_read_no_rank_variable_on_import():
     assert all(name in RECORD_READS for name in standby.READ_ONLY_IN_CALLS)
     subprocess.run([sys.executable, "-c", RECORD_READS], check=True)
-
-
-def test_the_guard_stops_cuda_from_starting_and_only_during_an_import(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "_queued_calls", [])
-    guard = StandbyGuard()
-    ((on_start, _),) = torch.cuda._queued_calls  # torch makes these calls as CUDA starts
-    with pytest.raises(CheckpointError, match="uses the GPU"), guard.refusing():
-        on_start()
-    on_start()

@@ -128,6 +128,13 @@ def test_gpu_ranks_are_packed_by_node_and_wait_for_a_pool_that_grows(nodes, capf
     assert [rank[1:] for rank in ranks if rank[0] != first.node_id] == [("0", "1", "0")]
 
 
+def test_a_job_that_cannot_use_its_gpus_fails_without_a_restart(nodes, capfd):
+    nodes.add({"SIMULATE_GPUS_IN_RANKS": ""}, num_gpus=1)
+    with pytest.raises(CheckpointError, match="given a GPU that torch .* cannot use.*'cpu'"):
+        launch(print, max_restarts=3)
+    assert "restart 1 of 3" not in capfd.readouterr().err
+
+
 def test_a_whole_tpu_slice_is_reserved_and_ranked_by_worker_id(nodes, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")  # as in a submitted job
     hosts = {}

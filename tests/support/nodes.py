@@ -25,6 +25,8 @@ def start_ray(command, environment=()):
 
 
 def join(hosts, address, environment=(), num_cpus=1, num_gpus=0, resources=()):
+    """The ranks of a node with GPUs get simulated ones, unless `environment` says otherwise."""
+    environment = {"SIMULATE_GPUS_IN_RANKS": "1" if num_gpus else ""} | dict(environment)
     sizes = f"--num-cpus={num_cpus}", f"--num-gpus={num_gpus}"
     options = (f"--address={address}", *sizes, f"--resources={json.dumps(dict(resources))}")
     with ThreadPoolExecutor(2) as pool:

@@ -25,8 +25,12 @@ options = parser.parse_args()
 
 if "RANK" not in os.environ:  # srun has its own names for these
     os.environ.update(RANK=os.environ["SLURM_PROCID"], WORLD_SIZE=os.environ["SLURM_NTASKS"])
-dist.init_process_group("gloo")
-model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 1))
+    os.environ["LOCAL_RANK"] = os.environ.get("SLURM_LOCALID", "0")
+if device := torch.accelerator.current_accelerator(check_available=True):
+    torch.accelerator.set_device_index(int(os.environ.get("LOCAL_RANK", 0)))
+print(f"training on {device or 'cpu'}")
+dist.init_process_group(dist.get_default_backend_for_device(device or "cpu"))
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 1, device=device))
 optimizer = torch.optim.AdamW(model.parameters(), lr=0.1)
 
 
@@ -38,7 +42,7 @@ with orchestrator.Checkpointer(
     options.run, model, optimizer, save_every=options.save_every, on_commit=announce, keep_last=2
 ) as checkpoints:
     for step in range(checkpoints.restore() + 1, options.steps + 1):
-        inputs = torch.randn(16, 8)
+        inputs = torch.randn(16, 8, device=device)
         loss = (model(inputs) - inputs.sum(1, keepdim=True)).square().mean()
         optimizer.zero_grad()
         loss.backward()

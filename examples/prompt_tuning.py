@@ -39,7 +39,7 @@ def quieten_libraries():
 def build_engine(model_name):
     import torch
 
-    if not torch.cuda.is_available():
+    if not torch.accelerator.is_available():
         os.environ["DS_ACCELERATOR"] = "cpu"
     import deepspeed
     from peft import PromptTuningConfig, get_peft_model
@@ -81,7 +81,7 @@ def train(options, text):
         options.run, engine, tokenizer=tokenizer, keep_last=2
     ) as checkpoints:
         count = orchestrator.count_parameters(engine)
-        say(f"training {count.trainable:,} of {count.total:,} parameters")
+        say(f"training {count.trainable:,} of {count.total:,} parameters on {engine.device}")
         done = checkpoints.restore()
         say(f"resumed from step {done}" if checkpoints.restored else "starting a new run")
         for step in range(done + 1, options.steps + 1):

@@ -6,6 +6,7 @@ python examples/ray_train.py --run /tmp/ray-train-demo
 import argparse
 import tempfile
 
+import ray
 import torch
 from ray.train import RunConfig, ScalingConfig
 from ray.train.torch import TorchTrainer, get_device, prepare_model
@@ -35,12 +36,13 @@ if __name__ == "__main__":
     parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--workers", type=int, default=2)
     options = parser.parse_args()
+    ray.init()
+    use_gpu = "GPU" in ray.cluster_resources()  # the driver's own node may have none
+    print(f"training on {'GPUs' if use_gpu else 'CPUs'}")
     with tempfile.TemporaryDirectory() as scratch:
         TorchTrainer(
             train,
             train_loop_config=vars(options),
-            scaling_config=ScalingConfig(
-                num_workers=options.workers, use_gpu=torch.cuda.is_available()
-            ),
+            scaling_config=ScalingConfig(num_workers=options.workers, use_gpu=use_gpu),
             run_config=RunConfig(storage_path=scratch),  # Ray Train's own bookkeeping
         ).fit()

@@ -21,10 +21,13 @@ parser.add_argument("run")
 parser.add_argument("--steps", type=int, default=20)
 options = parser.parse_args()
 
+xr.use_spmd()
 if "WORLD_SIZE" in os.environ:  # for the Checkpointer: XLA has collectives of its own
     torch.distributed.init_process_group("gloo")
-xr.use_spmd()
+elif xr.process_count() > 1:  # the same command was started on each host, with no launcher
+    torch.distributed.init_process_group("gloo", init_method="xla://")
 chips = xr.global_runtime_device_count()
+print(f"training on {chips} {xr.device_type()} devices")
 mesh = xs.Mesh(range(chips), (chips,), ("fsdp",))
 
 torch.manual_seed(0)  # every host builds the same model

@@ -12,6 +12,7 @@ DIFFUSERS_WEIGHTS = "diffusion_pytorch_model.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
+PROMPT_ENCODER = "prompt_encoder."  # starts the names of its weights in a PeftModel
 PREFIX = "base_model.model."
 _WEIGHT_FILE = re.compile(
     r"(.+?)(?:-[0-9]{5}-of-[0-9]{5})?(\.[\w-]+?)??(?:-[0-9]{5}-of-[0-9]{5})?"

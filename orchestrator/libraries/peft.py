@@ -21,7 +21,13 @@ from peft.tuners.trainable_tokens import TrainableTokensLayer
 from torch import Tensor
 
 from orchestrator.libraries import bitsandbytes, files_written_by
-from orchestrator.libraries.hf_names import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PREFIX, adapter_path
+from orchestrator.libraries.hf_names import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    PREFIX,
+    PROMPT_ENCODER,
+    adapter_path,
+)
 from orchestrator.libraries.meta_copy import put
 from orchestrator.libraries.owners import base_of, is_peft_model, tuner_layers
 from orchestrator.libraries.recipe import Fold, Recipe
@@ -65,12 +71,19 @@ class Adapters:
     def run_prompt_encoders(
         self, gathered: Mapping[str, Tensor], device: torch.device
     ) -> dict[str, dict[str, Tensor]]:
-        """Compute the prompts on the copy, in eval mode, so the RNG and ZeRO's trace stay put."""
+        """Compute the prompts on the copy, in eval mode, so the RNG and ZeRO's trace stay put.
+
+        A rank that has gathered only the encoders' weights runs them too, but returns nothing.
+        """
         for info in self._weights:
-            if info.name.startswith("prompt_encoder."):
+            if info.name.startswith(PROMPT_ENCODER):
                 put(self._model, info, gathered[info.key].to(device))
         with torch.autocast(device.type, enabled=False):
-            return {name: self._tensors(name, gathered) for name in self.prompted}
+            if self.needed <= gathered.keys():
+                return {name: self._tensors(name, gathered) for name in self.prompted}
+            for name in self.prompted:
+                self._model.get_prompt_embedding_to_save(name)
+        return {}
 
     def files(
         self,
@@ -220,7 +233,7 @@ def required_names(model: Any, adapter: str) -> set[str]:
     """Return the names that an adapter's file must fill. The copy `model` cannot be used again."""
     model, state = _recording(model), model.state_dict()
     if model.peft_config[adapter].is_prompt_learning:
-        return {name for name in state if name.startswith(f"prompt_encoder.{adapter}.")}
+        return {name for name in state if name.startswith(f"{PROMPT_ENCODER}{adapter}.")}
     saved = get_peft_model_state_dict(model, state, adapter, save_embedding_layers=False)
     return set(_as_loaded(model, adapter, saved))
 

@@ -1,102 +1,193 @@
-"""The steps that put a PEFT model's adapters together on every rank."""
+"""The steps that put a PEFT model's adapters together on the main ranks, which write them."""
 
+import pickle
+import zlib
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from functools import lru_cache
+from math import prod
 
+import numpy as np
+import safetensors.torch
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
+from orchestrator.control.world import MAIN, RankInfo
 from orchestrator.errors import CheckpointError
+from orchestrator.libraries.hf_names import PROMPT_ENCODER
 from orchestrator.libraries.model_files import OtherStages
+from orchestrator.libraries.recipe import Recipe
+from orchestrator.save import exchange
 from orchestrator.save.assignment import Assignment
 from orchestrator.save.capture import Capture
+from orchestrator.state.module import ModuleState
 from orchestrator.state.replicas import joined
-from orchestrator.tensors.devices import to_host, torch_dtype
+from orchestrator.tensors import dtypes
+from orchestrator.tensors.devices import raw_array, torch_dtype
+from orchestrator.tensors.dtypes import Array
+from orchestrator.tensors.host_memory import to_host_together
 from orchestrator.tensors.info import TensorInfo
-from orchestrator.tensors.live import Pieces
-from orchestrator.tensors.regions import Box, Span, tiling_error
+from orchestrator.tensors.live import LiveTensor
+from orchestrator.tensors.regions import Box, Region, Span, tiling_error
+
+_RawPieces = list[tuple[Region, Array]]
+_LENGTH_BYTES = 8
 
 
 @dataclass(frozen=True)
 class AdapterWeights:
-    """Private copies on the host."""
+    """Private copies on the host. Only main ranks have more than the prompt encoders' whole."""
 
     gathered: Mapping[str, Tensor] = field(default_factory=dict)  # by key
     others: Mapping[str, OtherStages] = field(default_factory=dict)  # by model
+    # This rank's pieces of the weights that the checkpoint holds only in an adapter's file.
+    pieces: Sequence[tuple[TensorInfo, Tensor]] = ()
     # By model and adapter: the tensors of the file of a method that learns prompts.
     prompts: Mapping[str, Mapping[str, dict[str, Tensor]]] = field(default_factory=dict)
 
 
-class _Share(NamedTuple):
-    """One rank's share of an adapter's weight, in the dtype that the model runs in."""
+def gather(rank: RankInfo, capture: Capture, assignment: Assignment) -> AdapterWeights:
+    """Join the adapters from their pieces, so that the engine's own gathering is never involved."""
+    adapted = {n: files.adapters for n, files in capture.model_files.items() if files.adapters}
+    spread = _spread_models(capture, assignment)
+    held = []
+    for name, adapters in adapted.items():
+        members = capture.models[name].members
+        for weight in joined([w for w in members if w.info.key in adapters.needed]):
+            info = weight.info._replace(in_adapter=adapters.places.get(weight.info.key, ()))
+            if name in spread:
+                held.append(LiveTensor(info, assignment.select(info.key, weight.pieces)))
+            elif rank.index == rank.main or info.name.startswith(PROMPT_ENCODER):
+                held.append(LiveTensor(info, weight.pieces))
+    held = _copied_to_host(held)
 
-    info: TensorInfo
-    place: tuple[str, str] | None
-    pieces: Pieces
+    infos, recipes = dict[str, TensorInfo](), defaultdict(list)
+    by_key: dict[str, _RawPieces] = defaultdict(list)
+    shares = [(live.info, _raw(live)) for live in held if live.info.component not in spread]
+    if spread:
+        own = {name: adapted[name].merge_recipe for name in spread if assignment.has_stages}
+        message = _pack([live for live in held if live.info.component in spread], own)
+        for received in exchange.send_to(rank.world.ranks(MAIN), message, _tensors_in(capture)):
+            theirs, tensors = _unpack(received)
+            shares += tensors
+            for name, recipe in theirs.items():
+                recipes[name].append(recipe)
+    for info, pieces in shares:
+        infos.setdefault(info.key, info)
+        by_key[info.key] += pieces
+    gathered = {key: _join(info, by_key[key]) for key, info in infos.items()}
 
-
-def gather(capture: Capture, assignment: Assignment) -> AdapterWeights:
-    """It works on pieces, so the engine's own gathering and its bookkeeping are never involved."""
-    gathered: dict[str, Tensor] = {}
     others = {}
-    for name, files in capture.model_files.items():
-        if not (adapters := files.adapters):
-            continue
-        model = capture.models[name]
-        is_sliced = any(w.is_placed and not w.is_live for w in model.members)
-        is_spread = model.engine.is_sharded or assignment.has_stages or is_sliced
-        mine = []
-        for weight in joined([w for w in model.members if w.info.key in adapters.needed]):
-            info, dtype = weight.info, torch_dtype(weight.info.live_dtype)
-            pieces = assignment.select(info.key, weight.pieces) if is_spread else weight.pieces
-            copies = [(region, to_host(view).to(dtype)) for region, view in pieces]
-            mine.append(_Share(info, adapters.places.get(info.key), copies))
-        shares = [(mine, adapters.merge_recipe if assignment.has_stages else None)]
-        if is_spread and not capture.request.is_alone:
-            shares *= dist.get_world_size()
-            dist.all_gather_object(shares, shares[0])
-        by_key = defaultdict(list)
-        for share in (share for own, _ in shares for share in own):
-            by_key[share.info.key].append(share)
-        gathered |= {key: _join(parts) for key, parts in by_key.items()}
-        elsewhere = (parts[0] for key, parts in by_key.items() if key not in adapters.needed)
-        others[name] = OtherStages(
-            {_place_of(share): gathered[share.info.key] for share in elsewhere},
-            [recipe for _, recipe in shares if recipe],
+    for name, adapters in adapted.items():
+        elsewhere = (
+            i for k, i in infos.items() if i.component == name and k not in adapters.needed
         )
-    return AdapterWeights(gathered, others)
+        others[name] = OtherStages(
+            {_place_of(i): gathered[i.key] for i in elsewhere}, recipes[name]
+        )
+    verbatim = (live for live in held if live.info.key in adapted[live.info.component].verbatim)
+    return AdapterWeights(gathered, others, [(v.info, t) for v in verbatim for _, t in v.pieces])
 
 
-def prompt_forward(capture: Capture, weights: AdapterWeights) -> AdapterWeights:
-    prompts = {}
+def prompt_forward(
+    rank: RankInfo, capture: Capture, assignment: Assignment, weights: AdapterWeights
+) -> AdapterWeights:
+    """Give every rank the prompt encoders' weights, and run the encoders."""
+    gathered, prompts = weights.gathered, {}
+    if spread := _spread_models(capture, assignment):
+        prefixes = tuple(f"{name}/{PROMPT_ENCODER}" for name in spread)
+        encoders = {key: tensor for key, tensor in gathered.items() if key.startswith(prefixes)}
+        message = b"" if rank.index else safetensors.torch.save(encoders)
+        encoders = safetensors.torch.load(exchange.broadcast(message, _tensors_in(capture)))
+        gathered = encoders | {**gathered}
     for name, files in capture.model_files.items():
         if adapters := files.adapters:
             engine = capture.models[name].engine
             # On a lazy device, the forward would cost a compilation.
             device = "cpu" if engine.is_lazy else next(engine.module.parameters()).device
-            prompts[name] = adapters.run_prompt_encoders(weights.gathered, torch.device(device))
+            prompts[name] = adapters.run_prompt_encoders(gathered, torch.device(device))
     return replace(weights, prompts=prompts)
 
 
-def _join(parts: Sequence[_Share]) -> Tensor:
-    info, pieces = parts[0].info, [piece for share in parts for piece in share.pieces]
+def _spread_models(capture: Capture, assignment: Assignment) -> list[str]:
+    """Name the models with adapters of which a rank may lack some part."""
+
+    def is_spread(model: ModuleState) -> bool:
+        is_sliced = any(w.is_placed and not w.is_live for w in model.members)
+        return model.engine.is_sharded or assignment.has_stages or is_sliced
+
+    adapted = (name for name, files in capture.model_files.items() if files.adapters)
+    return [] if capture.request.is_alone else [n for n in adapted if is_spread(capture.models[n])]
+
+
+def _tensors_in(capture: Capture) -> list[Tensor]:
+    members = (weight for model in capture.models.values() for weight in model.members)
+    return [w.member if isinstance(w.member, Tensor) else w.holding.holder for w in members]
+
+
+def _copied_to_host(tensors: Sequence[LiveTensor]) -> list[LiveTensor]:
+    """Copy the pieces together, and cast them to the dtype that the model runs in."""
+    copies = iter(to_host_together([view for live in tensors for _, view in live.pieces]))
+    return [
+        LiveTensor(info, [(r, next(copies).to(torch_dtype(info.live_dtype))) for r, _ in pieces])
+        for info, pieces in ((live.info, live.pieces) for live in tensors)
+    ]
+
+
+def _raw(live: LiveTensor) -> _RawPieces:
+    return [(region, raw_array(tensor)) for region, tensor in live.pieces]
+
+
+def _pack(tensors: Sequence[LiveTensor], recipes: Mapping[str, Recipe]) -> Array:
+    """Make one rank's message: the length of a header, the header, and the pieces' bytes."""
+    infos = zlib.compress(pickle.dumps([live.info for live in tensors]), 1)
+    distinct: dict[tuple[Region, ...], tuple[Region, ...]] = {}  # which pickle then writes once
+    cuts = (tuple(region for region, _ in live.pieces) for live in tensors)
+    header = pickle.dumps((infos, [distinct.setdefault(cut, cut) for cut in cuts], recipes))
+    start = np.frombuffer(len(header).to_bytes(_LENGTH_BYTES) + header, np.uint8)
+    values = (array.reshape(-1).view(np.uint8) for live in tensors for _, array in _raw(live))
+    return np.concatenate([start, *values])
+
+
+def _unpack(message: Array) -> tuple[dict[str, Recipe], Iterator[tuple[TensorInfo, _RawPieces]]]:
+    end = _LENGTH_BYTES + int.from_bytes(message[:_LENGTH_BYTES].tobytes())
+    infos, cuts, recipes = pickle.loads(message[_LENGTH_BYTES:end].tobytes())
+
+    def take(region: Region, size: int) -> Array:
+        nonlocal end
+        start, end = end, end + size * prod(region.size)
+        return message[start:end].view(f"u{size}").reshape(region.size)
+
+    return recipes, (
+        (info, [(region, take(region, dtypes.size_of(info.live_dtype))) for region in cut])
+        for info, cut in zip(_parse_infos(infos), cuts, strict=True)
+    )
+
+
+@lru_cache(maxsize=16)  # the ranks of a stage all send the same
+def _parse_infos(compressed: bytes) -> list[TensorInfo]:
+    infos: list[TensorInfo] = pickle.loads(zlib.decompress(compressed))
+    return infos
+
+
+def _join(info: TensorInfo, pieces: _RawPieces) -> Tensor:
     if fault := tiling_error(info.shape, [region for region, _ in pieces]):
         raise CheckpointError(f"the adapter's {info.name!r} is not whole: {fault}")
     whole = torch.empty(info.shape, dtype=torch_dtype(info.live_dtype), device="cpu")
+    array, box = raw_array(whole), Box.whole(info.shape)
     for region, values in pieces:
         if isinstance(region, Span):
-            whole.view(-1)[region.start : region.stop] = values
+            array.reshape(-1)[region.start : region.stop] = values
         else:
-            whole[region.slices_in(Box.whole(info.shape))] = values
+            array[region.slices_in(box)] = values
     return whole
 
 
-def _place_of(share: _Share) -> tuple[str, str]:
-    if not share.place:
+def _place_of(info: TensorInfo) -> tuple[str, str]:
+    if not info.in_adapter:
         raise CheckpointError(
-            f"PEFT computes its file from {share.info.name!r}, so every rank must hold that layer"
+            f"PEFT computes its file from {info.name!r}, so every rank must hold that layer"
         )
-    return share.place
+    file, name = info.in_adapter
+    return file, name

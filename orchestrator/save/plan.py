@@ -162,9 +162,11 @@ def _add_snapshot(plan: PlanBuilder, rank: RankInfo, wanted: CaptureRequest) -> 
     assignment = agreed.map(lambda agreed: wanted.plan_cache.accept(agreed.assignment))
     adapters: In[AdapterWeights] = AdapterWeights()
     if adapted:
-        adapters = plan.step(gather, capture, assignment, thread=TRAINING, collective=True)
+        adapters = plan.step(gather, rank, capture, assignment, thread=TRAINING, collective=True)
     if any(map(learns_prompts, adapted)):
-        adapters = plan.step(prompt_forward, capture, adapters, thread=TRAINING, collective=True)
+        adapters = plan.step(
+            prompt_forward, rank, capture, assignment, adapters, thread=TRAINING, collective=True
+        )
     copier = Copier()
     taken = plan.step(
         take_snapshot, rank, capture, assignment, adapters, copier, name="snapshot", thread=TRAINING

@@ -171,9 +171,8 @@ def take_snapshot(
         files.dry_run()
     models = {name: (files, files.freeze_configs()) for name, files in capture.model_files.items()}
     streamed = buffer.streamed(pieces)
-    in_adapters = (live.info for live in capture.tensors if live.info.in_adapter)
     tensors = [(piece.info, target) for target, piece in copies]
-    tensors += [(info, adapters.gathered[info.key]) for info in in_adapters]
+    tensors += adapters.pieces
     snapshot = Snapshot(
         assignment,
         stall=time.monotonic() - request.called_at,

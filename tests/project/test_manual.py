@@ -26,8 +26,6 @@ def test_the_dag_is_drawn_from_the_real_plan(run):
     with (
         patch.object(Engine, "is_sharded", True),
         patch.object(runner, "start", wraps=runner.start) as start,
-        patch("torch.distributed.get_world_size", return_value=1),
-        patch("torch.distributed.all_gather_object"),
         training.checkpointer(run, keep_last=1) as checkpoints,
     ):
         checkpoints.save(1, export=run / "out")

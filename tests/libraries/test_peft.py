@@ -3,15 +3,19 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 from helpers import assert_same, command
 from peft import PeftModel
 from safetensors.torch import load_file
+from traffic import Traffic
 from training import Setup, Training, adapted, restore_and_train, transformer
 from transformers import LlamaForCausalLM
 
-from orchestrator import Checkpointer
+from orchestrator import Checkpointer, list_checkpoints
+from orchestrator.save import exchange
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -71,6 +75,54 @@ def test_the_adapter_is_what_peft_saves_and_the_run_resumes(
         assert_same_adapters(ours, tmp_path / "stock")
     PeftModel.from_pretrained(transformer("llama"), folder)
     assert on_ranks(2, restore_and_train, setup, run)[0][1] == losses
+
+
+def count_received_bytes(setup, folder, mains):
+    training, rank = Training(setup, seed=1), dist.get_rank()
+    training.steps(1, 1)
+    with training.checkpointer(folder) as checkpoints:
+        checkpoints.save(1).wait()
+        with Traffic() as traffic:
+            path = checkpoints.save(2).wait()
+    # With node-local disks there are several main ranks.
+    messages = exchange.send_to(mains, np.full([2, 1, 5001][rank], rank, np.uint8), [])
+    return traffic.received, path, training.full_state().weights, [m.tolist() for m in messages]
+
+
+@pytest.mark.parametrize("method", ["lora+head", "p-tuning"])
+def test_only_main_ranks_receive_the_adapter(on_ranks, run, tmp_path, method):
+    """On three ranks, a matrix of two rows has an empty shard."""
+    setup = Setup("fsdp2", 3, model="llama", peft=method)
+    received, paths, weights, messages = zip(
+        *on_ranks(3, count_received_bytes, setup, run, [0, 2]), strict=True
+    )
+    plain = setup.plain_model(seed=2).eval()
+    plain.load_state_dict(weights[0])
+    plain.save_pretrained(tmp_path / "stock")
+    assert_same_adapters(paths[0], tmp_path / "stock")
+    size, sizes = sum(p.nbytes for p in plain.parameters() if p.requires_grad), 3 * 8
+    if method == "lora+head":
+        assert size / 2 < received[0] < size + 2048
+        assert received[1:] == (sizes, sizes)
+    else:
+        assert size < received[1] == received[2] < size + 1024
+    whole = [[0] * 2, [1], [2] * 5001]
+    assert messages == (whole, [], whole)
+
+
+def save_with_a_nan_on_the_last_rank(setup, run):
+    training = Training(setup, seed=1)
+    if dist.get_rank() == 1:
+        weight = next(p for name, p in training.model.named_parameters() if "lora_B" in name)
+        weight.detach().to_local().fill_(torch.nan)
+    with training.checkpointer(run) as checkpoints:
+        checkpoints.save(1)
+
+
+def test_a_nan_in_another_ranks_piece_of_the_adapter_is_found(on_ranks, run):
+    on_ranks(2, save_with_a_nan_on_the_last_rank, Setup("fsdp2", model="llama", peft="lora"), run)
+    (commit,) = list_checkpoints(run)
+    assert not commit.is_finite
 
 
 @pytest.mark.parametrize("method", ["lora", "lora+embedding"])

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from orchestrator.errors import CheckpointError
 from orchestrator.libraries import bitsandbytes, megatron
 from orchestrator.libraries.assembly import Assembly, Member
+from orchestrator.libraries.optimizers import offloaded_parameters
 from orchestrator.libraries.owners import without_unloaded_peft
 from orchestrator.libraries.wrappers import unwrap, walk
 from orchestrator.tensors.devices import dtype_name
@@ -176,7 +177,10 @@ class Engine:
 
     def trained_by(self, optimizer: Optimizer) -> Iterable[Tensor]:
         """The parameters that the optimizer was given."""
-        return (tensor for group in optimizer.param_groups for tensor in group["params"])
+        offloaded = offloaded_parameters(optimizer)
+        return (
+            offloaded.get(id(t), t) for group in optimizer.param_groups for t in group["params"]
+        )
 
     def holds_gradients(self) -> bool:
         """Whether the engine is accumulating gradients that the parameters do not show."""

@@ -10,8 +10,6 @@ from typing import Any, cast
 
 from torch import nn
 
-from orchestrator.errors import CheckpointError
-
 ENGINE_CODE = ("deepspeed.", "torch.distributed.", "accelerate.")
 
 # By class, never by attribute name: a model may have a real submodule called `module`.
@@ -79,17 +77,6 @@ def _wrapped_attribute(kind: type) -> str | None:
 def plain_class(module: nn.Module) -> type:
     """Return the module's class from before an engine, such as FSDP2, swapped in a subclass."""
     return next(k for k in type(module).__mro__ if not k.__module__.startswith(ENGINE_CODE))
-
-
-def inner_optimizer(optimizer: Any) -> Any:
-    """Return this rank's optimizer within a ZeroRedundancyOptimizer, or else `optimizer`."""
-    if not is_a(optimizer, "torch.distributed.optim", "ZeroRedundancyOptimizer"):
-        return optimizer
-    if optimizer._overlap_with_ddp:
-        raise CheckpointError(
-            "a ZeroRedundancyOptimizer with overlap_with_ddp=True has no state dict. Turn that off."
-        )
-    return optimizer.optim
 
 
 def is_users_hook(hook: Any) -> bool:

@@ -149,6 +149,8 @@ def _optimizer(saved: Sequence[SavedOptimizer], weights: dict[str, Any]) -> dict
         for group in optimizer.groups:
             is_adam = "bias_correction" in group.settings  # DeepSpeed's or Apex's
             settings = _OF_A_PROCESS | (_OF_ADAMW if is_adam else {}) | loaded(group.settings)
+            if is_adam:  # whose rate is a tensor if it is capturable
+                settings["lr"] = float(settings["lr"])
             groups.append(settings | {"params": group.members})
             example = next((optimizer.state[m] for m in group.members if m in optimizer.state), {})
             for name in map(str, group.members):

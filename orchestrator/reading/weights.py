@@ -94,8 +94,10 @@ class OpenedModel:
         """The optimizers that train the model, with its names for their parameters."""
         with self.verified():
             if self.checkpoint:
-                return optimizers.of_ours(self.checkpoint, self.model)
-            return optimizers.of_another_tool(self.source, self.model)
+                found = optimizers.of_ours(self.checkpoint, self.model)
+            else:
+                found = optimizers.of_another_tool(self.source, self.model)
+            return [each.with_own_counts() for each in found]
 
     @property
     def state_names(self) -> list[str]:

@@ -40,6 +40,7 @@ _RANDOM = ("rng", "rng_state", "rng_states", "torch_rng_state", "random_state")
 
 # Of torch's Adam, DeepSpeed's and Apex's, and transformers'. RAdam and others have none of these.
 _OF_ADAM = {"amsgrad", "bias_correction", "correct_bias"}
+_OF_LAMB = {"grad_averaging", "max_coeff"}  # apex's and DeepSpeed's, which have Adam's settings too
 # Settings by which kinds of optimizer differ, and a slot of one that has only Adam's settings.
 _TELLING = {"betas", "eps", "momentum", "alpha", "rho", "momentum_decay", "lr_decay"}
 _OF_ADAMAX = "exp_inf"
@@ -189,6 +190,7 @@ def _family(live: OptimizerState, saved: SavedOptimizer) -> str:
     """Tell the saved optimizer's kind from its settings, since no tool records its class."""
     settings, own = set(portable(saved.groups[0].settings)), live.setting_names
     is_adam = bool(settings & _OF_ADAM) and settings >= {"betas", "eps"}
+    is_adam &= not settings & _OF_LAMB
     slots = next(iter(saved.state.values()), None)
     if live.family == "Adam":
         is_same = is_adam

@@ -12,6 +12,7 @@ from torch import Tensor
 from orchestrator.control.world import RankInfo
 from orchestrator.errors import CheckpointError, reading
 from orchestrator.formats.ours.shard import SMALL_BYTES
+from orchestrator.libraries.optimizers import refresh_copies
 from orchestrator.libraries.owners import load_merge_state, tuner_layers
 from orchestrator.libraries.wrappers import is_dtensor
 from orchestrator.restore.mismatches import Leftovers
@@ -139,6 +140,9 @@ def apply(targets: Targets, matched: Match, loaded: Loaded) -> Leftovers:
             layer.scaling.update(scaling)
         targets.state.unsaved_buffers[live.name].reset(live.modules)
         targets.state.own_buffers[live.name].reset(live.weights, model.own_buffers)
+    restored = {id(weight.member) for model in matched.models for weight in model.live.members}
+    for optimizer in targets.state.torch_optimizers:
+        refresh_copies(optimizer, restored)
     targets.state.baseline = baseline
     if matched.branches_rng:
         targets.state.rng.branch(matched.restored.step or 0)

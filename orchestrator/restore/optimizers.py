@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from orchestrator.errors import CheckpointError, parsing
+from orchestrator.restore import adams
 from orchestrator.restore.skipping import without_settings
 from orchestrator.restore.targets import Match
 from orchestrator.state.codec import are_equal
@@ -93,8 +94,13 @@ def match_optimizers(
                 kinds = f"is {optimizer.family}, but {others[0]['family']} was saved"
                 mismatches.conflict(f"{optimizer.name!r} {kinds}", skippable)
                 continue
-            matched.append((optimizer, saved := merge(own)))
-            for conflict in optimizer.conflicts(saved):
+            saved, conflicts = merge(own), []
+            if adams.is_needed(optimizer, saved):
+                converted = adams.Conversion(optimizer, saved, found.entries)
+                saved, found.entries = converted.saved, converted.entries
+                conflicts = [*converted.conflicts()]
+            matched.append((optimizer, saved))
+            for conflict in (*conflicts, *optimizer.conflicts(saved)):
                 mismatches.conflict(conflict, skippable)
             for refusal in optimizer.refusals(saved, found.entries):
                 mismatches.cannot_go_on[skippable] = refusal

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from orchestrator.errors import CheckpointError, CheckpointWarning
+from orchestrator.libraries.optimizers import inner_optimizers, is_offloading
 from orchestrator.state.accumulation import is_capturing, runs_step_hooks
 from orchestrator.state.optimizer_set import OptimizerSet
 from orchestrator.tensors.devices import raw_array
@@ -101,6 +102,9 @@ class StepGuard:
 
     def watch(self, optimizer: Optimizer) -> bool:
         """Whether its next step will wait. One that is replayed from a CUDA graph runs no hook."""
+        if is_offloading(optimizer):  # which changes a weight only after an inner step has begun
+            waiting = [self.watch(inner) for inner in inner_optimizers(optimizer)]
+            return all(waiting)
         if not runs_step_hooks(optimizer):
             return False
         if (key := id(optimizer)) not in self._hooks:

@@ -4,7 +4,7 @@ import operator
 import signal
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from orchestrator.engines.plain import Engine
 from orchestrator.errors import CheckpointError
+from orchestrator.libraries.optimizers import has_queued_gradients, is_offloading, queue_gradients
 from orchestrator.libraries.wrappers import is_dtensor, walk
 from orchestrator.state.subclasses import local_of
 from orchestrator.tensors.host_memory import to_host_together
@@ -26,15 +27,17 @@ GRADIENTS = "gradients"
 class Accumulation:
     def __init__(self) -> None:
         self.has_stepped = False  # the caller resets it
+        self.offloading: list[Any] = []  # optimizers that take each gradient during the backward
         self._engines: list[Engine] = []
         self._watchers: dict[Optimizer, _Watcher] = {}
         self._scaler_states: list[Any] = []
 
     def watch(
-        self, engines: Iterable[Engine], optimizers: Iterable[Any], others: Iterable[Any]
+        self, engines: Iterable[Engine], optimizers: Sequence[Any], others: Iterable[Any]
     ) -> None:
         """Note what happened since the training loop's last call. `others` may hold scalers."""
         self._engines = list(engines)
+        self.offloading = [*filter(is_offloading, (getattr(o, "optimizer", o) for o in optimizers))]
         wanted = {each for given in optimizers for each in _stepped_by(given)}
         for optimizer in self._watchers.keys() - wanted:
             self._watchers.pop(optimizer).close()
@@ -56,7 +59,9 @@ class Accumulation:
         self.watch((), (), ())
 
     def is_pending(self) -> bool:
-        return self.is_pending_in_engine() or any(w.is_pending() for w in self._watchers.values())
+        if self.is_pending_in_engine() or any(map(has_queued_gradients, self.offloading)):
+            return True
+        return any(watcher.is_pending() for watcher in self._watchers.values())
 
     def is_pending_in_engine(self) -> bool:
         return any(engine.holds_gradients() for engine in self._engines)
@@ -88,6 +93,9 @@ class Accumulation:
         return not all(to_host_together([each.isfinite().all() for each in values]))
 
     def discard(self) -> None:
+        for optimizer in (each for each in self.offloading if each.queue):
+            optimizer.queue.clear()
+            optimizer.zero_grad()
         for optimizer, watcher in self._watchers.items():
             if watcher.is_pending():
                 optimizer.zero_grad()
@@ -208,6 +216,7 @@ class PendingGradients:
         pending = {name: each for name, each in self._parameters() if each.grad is not None}
         if (
             self._accumulation.is_pending_in_engine()
+            or any(p.grad is None for each in self._accumulation.offloading for p in each.queue)
             or not all(engine.takes_gradients for engine in self._engines.values())
             or not all(map(_has_plain_gradient, pending.values()))
         ):
@@ -223,6 +232,8 @@ class PendingGradients:
                 raise CheckpointError(f"{name!r} had a gradient, and is not sharded as it was then")
             parameters[name].grad = gradient = torch.empty_like(parameters[name])
             local_of(gradient).copy_(saved)
+        for optimizer in self._accumulation.offloading if state else ():
+            queue_gradients(optimizer)
 
     def _parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
         for model, engine in self._engines.items():

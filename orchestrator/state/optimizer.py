@@ -12,7 +12,13 @@ from torch import Tensor
 from orchestrator.engines.plain import Weight
 from orchestrator.errors import format_names
 from orchestrator.libraries.bitsandbytes import quantizes_state
-from orchestrator.libraries.wrappers import inner_optimizer
+from orchestrator.libraries.optimizers import (
+    MASTER_SLOT,
+    has_master_slots,
+    inner_optimizers,
+    new_master,
+    offloaded_parameters,
+)
 from orchestrator.state import slots
 from orchestrator.state.optimizer_dict import (
     Groups,
@@ -46,14 +52,17 @@ class OptimizerState:
     ) -> None:
         self.name = name
         self.optimizer = optimizer
-        self._groups, self._parts = groups, parts
-        self._inner = inner = inner_optimizer(optimizer)
+        self._groups, self._parts, self._live_groups = groups, parts, optimizer.param_groups
+        inners = inner_optimizers(optimizer)
+        self.inner = inner = inners[0]  # the others are of its kind
         self.family = "Adam" if type(inner).__name__ in _ADAMS else type(inner).__name__
         self.packages = packages_of(inner)
         held = defaultdict(list)
         for weight in weights:
             held[id(weight.holding.holder)].append(weight)
-        own = {id(tensor) for group in inner.param_groups for tensor in group["params"]}
+        for copy, parameter in offloaded_parameters(optimizer).items():
+            held[copy] = held[id(parameter)]  # so its state stays on the host, with the copy
+        own = {id(t) for each in inners for group in each.param_groups for t in group["params"]}
         # FSDP1 never steps a parameter on a rank that has none of it.
         self._holders = [
             Holder(t, group, held[id(t)], bool(t.numel()) and (inner is optimizer or id(t) in own))
@@ -67,7 +76,7 @@ class OptimizerState:
 
     @property
     def setting_names(self) -> set[str]:
-        return set(portable(getattr(self._inner, "defaults", {})))
+        return set(portable(getattr(self.inner, "defaults", {})))
 
     @torch.no_grad()
     def tensors(self) -> list[LiveTensor]:
@@ -120,7 +129,7 @@ class OptimizerState:
 
     def refusals(self, saved: NonTensorDict, entries: Entries) -> Iterator[str]:
         """Describe any state that cannot be put onto the parameters as they are sharded now."""
-        tensors = self._by_weight(entries)
+        tensors = self.by_weight(entries)
         faults = {
             weight.info.name
             for holder in self._holders
@@ -141,12 +150,13 @@ class OptimizerState:
 
         Creating it directly, and not by a dummy step, leaves weights and gradients alone.
         """
-        tensors = self._by_weight(entries)
+        tensors = self.by_weight(entries)
         # An optimizer may start two slots off as one tensor, or as the parameter itself.
         taken = {_memory_of(holder.tensor) for holder in self._holders}
         loads = []
         for holder, new in zip(self._holders, self._stored, strict=True):
-            old = new.copy()
+            # A live master takes the loaded weight first, so it cannot hold the saved master.
+            old = {slot: value for slot, value in new.items() if slot != MASTER_SLOT}
             new.clear()
             for weight in holder.weights if holder.is_stepped else ():
                 objects = saved["objects"].get(weight.info.key, {})
@@ -155,6 +165,7 @@ class OptimizerState:
                     if info.role == MOMENT:
                         if slot not in new:
                             dtype = _moment_dtype(holder, info, entries.get(weight.info.key))
+                            dtype = saved.get("dtypes", {}).get(info.key, dtype)
                             new[slot] = _allocate(holder, dtype, old.get(slot), taken)
                         loads.append((weight.holding.cut(new[slot]), stored))
                     elif slots.is_for(holder, slot):
@@ -164,7 +175,10 @@ class OptimizerState:
         return loads
 
     def load_state_dict(self, saved: NonTensorDict) -> None:
-        """Hand the optimizer the state that `prepare` has allocated, and the saved settings."""
+        """Hand the optimizer the state that `prepare` has allocated, and the saved settings.
+
+        State from another Adam may also give the groups' "counts", and the moments' "dtypes".
+        """
         by_parameter = _settings_by_parameter(saved)
         settings = [
             portable(next((by_parameter[key] for key in keys if key in by_parameter), {}), group)
@@ -174,17 +188,35 @@ class OptimizerState:
             slots.from_stored(holder, stored, self.packages)
             for holder, stored in zip(self._holders, self._stored, strict=True)
         ]
+        for holder, own in zip(self._holders, state, strict=True):
+            if own and MASTER_SLOT not in own and has_master_slots(self.inner):
+                own[MASTER_SLOT] = new_master(self.inner, holder.tensor)
+        stepped = {holder.group for holder, own in zip(self._holders, state, strict=True) if own}
+        for index, own in enumerate(settings):
+            if "counts" in saved and saved["counts"][index] is not None:
+                own["step"] = self._group_count(index, saved["counts"][index])
+            elif isinstance(own.get("step"), Tensor):
+                own["step"] = own["step"].clone()  # one saved group may have become several
+            elif index not in stepped and "step" in self._parts.settings[index]:
+                own.setdefault("step", 0)  # it was saved before its first step
         load_parts(self.optimizer, self._groups, Parts(state, settings, saved["frame"]))
+
+    def _group_count(self, group: int, count: int) -> int | Tensor:
+        """Give a count in the form that the kernels of apex and Transformer Engine take."""
+        if getattr(self.inner, "capturable", False) and (tensors := self._groups[group]):
+            return torch.tensor([count], dtype=torch.int32, device=tensors[0].device)
+        return count
 
     @cached_property
     def _stored(self) -> list[slots.Slots]:
-        is_quantized = quantizes_state(self._inner)
+        is_quantized = quantizes_state(self.inner)
         return [
             slots.to_stored(holder, own, is_quantized) if holder.is_stepped else {}
             for holder, own in zip(self._holders, self._parts.slots, strict=True)
         ]
 
-    def _by_weight(self, entries: Entries) -> dict[str, Entries]:
+    def by_weight(self, entries: Entries) -> dict[str, Entries]:
+        """Sort this optimizer's stored tensors by their weight's key, and then by slot."""
         tensors: dict[str, Any] = defaultdict(dict)
         for info, stored in entries.values():
             if info.component == self.name:
@@ -225,12 +257,12 @@ class OptimizerState:
         if not slots.is_bound(slot) and slots.is_factor(holder, info.shape):
             return holder.distribute(value, [None] * holder.tensor.device_mesh.ndim, info.shape)
         slot = slots.unbound(slot)
-        group, code = self.optimizer.param_groups[holder.group], type(self._inner).__module__
+        group, code = self._live_groups[holder.group], type(self.inner).__module__
         # DeepSpeed's Adams count in an int, torch's in a tensor.
         if slot == "step" and self.family == "Adam" and code.startswith("deepspeed"):
             return int(value)
         if info.role == NUMBER:
-            if slot != "step" or not isinstance(self._inner, torch.optim.Adam):
+            if slot != "step" or not isinstance(self.inner, torch.optim.Adam):
                 return value.item()
             value = value.float()
         on_device = code.startswith("torch_xla") or group.get("capturable") or group.get("fused")

@@ -7,14 +7,15 @@ groups. Those are cut out, so that they can be stored by name. What remains is t
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from copy import deepcopy
+from dataclasses import dataclass
 from itertools import chain, count
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from orchestrator.libraries.wrappers import inner_optimizer
+from orchestrator.libraries.optimizers import MASTER_SLOT, hidden_masters, inner_optimizers
 
 # In a frame: (_TABLE, its number, what its keys are, its other entries) and (_GROUPS, its number).
 _TABLE, _GROUPS = "__table__", "__groups__"
@@ -56,12 +57,49 @@ def has_own_state_dict(optimizer: Any) -> bool:
 
 
 def read_parts(optimizer: Any, groups: Groups) -> Parts:
-    if (inner := inner_optimizer(optimizer)) is not optimizer:  # whose `state_dict` would gather
-        own = read_parts(inner, held := [group["params"] for group in inner.param_groups])
-        by_id = dict(zip(map(id, chain(*held)), own.slots, strict=True))
-        # A scheduler has set the outer groups, which reach the inner ones at the next step.
-        settings = [a | b for a, b in zip(own.settings, optimizer.param_groups, strict=True)]
-        return Parts([by_id.get(id(tensor), {}) for tensor in chain(*groups)], settings, own.frame)
+    inners = inner_optimizers(optimizer)
+    if inners[0] is optimizer:
+        parts, masters = _read_own_parts(optimizer, groups), hidden_masters(optimizer)
+        for at, tensor in enumerate(chain(*groups)):
+            if id(tensor) in masters and parts.slots[at]:
+                parts.slots[at] = parts.slots[at] | {MASTER_SLOT: masters[id(tensor)]}
+        return parts
+    # The outer `state_dict` would gather, or would list the parameters in a way of its own.
+    by_id, inner_settings = {}, []
+    for inner in inners:
+        own = read_parts(inner, held := _groups_of(inner))
+        by_id.update(zip(map(id, chain(*held)), own.slots, strict=True))
+        inner_settings += own.settings
+    # A scheduler has set the outer groups, which reach the inner ones at the next step.
+    settings = [a | b for a, b in zip(inner_settings, optimizer.param_groups, strict=True)]
+    return Parts([by_id.get(id(tensor), {}) for tensor in chain(*groups)], settings, own.frame)
+
+
+def load_parts(optimizer: Any, groups: Groups, parts: Parts) -> None:
+    """Load the parts into the optimizer. `parts.settings` need only hold what is to change."""
+    inners = inner_optimizers(optimizer)
+    by_id = dict(zip(map(id, chain(*groups)), parts.slots, strict=True))
+    if inners[0] is optimizer:
+        for key, master in hidden_masters(optimizer).items():
+            if MASTER_SLOT in by_id.get(key, ()):
+                master.copy_(by_id[key].pop(MASTER_SLOT))
+        _load_own_parts(optimizer, groups, parts)
+        return
+    settings = iter(parts.settings)
+    for inner in inners:
+        held = _groups_of(inner)
+        slots = [by_id[id(tensor)] for tensor in chain(*held)]
+        load_parts(inner, held, Parts(slots, [next(settings) for _ in held], deepcopy(parts.frame)))
+    inner_groups = (group for inner in inners for group in inner.param_groups)
+    for group, loaded in zip(optimizer.param_groups, inner_groups, strict=True):
+        _update_group(group, _settings_in(loaded))
+
+
+def _groups_of(optimizer: Any) -> Groups:
+    return [group["params"] for group in optimizer.param_groups]
+
+
+def _read_own_parts(optimizer: Any, groups: Groups) -> Parts:
     if _is_known(optimizer):
         others = {k: v for k, v in optimizer.state.items() if not isinstance(k, Tensor)}
         slots = [optimizer.state.get(tensor, {}) for tensor in chain(*groups)]
@@ -70,15 +108,8 @@ def read_parts(optimizer: Any, groups: Groups) -> Parts:
         return _Cutter(groups).take_apart(optimizer.state_dict())
 
 
-def load_parts(optimizer: Any, groups: Groups, parts: Parts) -> None:
-    """Load the parts into the optimizer. `parts.settings` need only hold what is to change."""
-    if (inner := inner_optimizer(optimizer)) is not optimizer:
-        held = [group["params"] for group in inner.param_groups]
-        by_id = dict(zip(map(id, chain(*groups)), parts.slots, strict=True))
-        load_parts(inner, held, replace(parts, slots=[by_id[id(each)] for each in chain(*held)]))
-        for group, loaded in zip(optimizer.param_groups, inner.param_groups, strict=True):
-            _update_group(group, _settings_in(loaded))
-    elif parts.frame is None:
+def _load_own_parts(optimizer: Any, groups: Groups, parts: Parts) -> None:
+    if parts.frame is None:
         _load_directly(optimizer, groups, parts, {})
     elif _is_known(optimizer) and parts.frame.keys() == usual_frame({}).keys():
         _load_directly(optimizer, groups, parts, parts.frame["state"][-1])
@@ -115,8 +146,8 @@ def _load_directly(optimizer: Any, groups: Groups, parts: Parts, others: dict[An
 def _update_group(group: dict[str, Any], settings: Mapping[str, Any]) -> None:
     for name, value in settings.items():
         old = group.get(name)
-        if isinstance(old, Tensor) and not old.ndim and value is not None:
-            old.copy_(torch.as_tensor(value))  # a compiled step holds on to it
+        if isinstance(old, Tensor) and (not old.ndim or name == "step") and value is not None:
+            old.copy_(torch.as_tensor(value))  # a compiled or captured step holds on to it
         else:
             group[name] = value
 
@@ -234,7 +265,7 @@ def _stepping(optimizer: Any, groups: Groups) -> Iterator[None]:
     for key in [key for key in state if isinstance(key, Tensor) and id(key) not in stepped]:
         if isinstance(state[key], dict) and not state[key]:
             del state[key]
-    before = [group["params"] for group in optimizer.param_groups]
+    before = _groups_of(optimizer)
     for group, tensors in zip(optimizer.param_groups, groups, strict=True):
         group["params"] = tensors
     try:

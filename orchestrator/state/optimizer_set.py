@@ -78,8 +78,11 @@ class OptimizerSet:
         seen: dict[Any, str] = {}
         for state in saved if len(saved) > 1 else ():
             for group in state["groups"]:
+                # apex has no count on a rank that steps none of the group's parameters.
+                settings = dict(group["settings"])
+                common: Any = {("step",): settings.pop("step")} if "step" in settings else {}
+                common[()] = (settings, state["frame"])
                 for key in group["parameters"]:
-                    common = {"": (group["settings"], state["frame"])}
                     for slot, value in (state["objects"].get(key, {}) | common).items():
                         digest = codec.encode(value, key, self.packages).digest()
                         if seen.setdefault((key, slot), digest) != digest:

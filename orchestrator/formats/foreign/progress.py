@@ -3,8 +3,8 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
-from itertools import islice
+from dataclasses import dataclass, field, replace
+from itertools import count, islice
 from math import prod
 from numbers import Real
 from typing import Any, NamedTuple
@@ -34,6 +34,8 @@ _MARKS = {
     "scheduler": {"last_epoch", "last_batch_iteration", "_schedulers"},
     "scaler": {"growth_factor"},
 }
+
+STEP = "step"  # Adam's count, in a parameter's state or in a group
 
 Member = str | int  # a parameter's name, or only its position
 
@@ -65,6 +67,31 @@ class SavedOptimizer:
         ]
         state: Any = {names[member]: own for member, own in self.state.items() if member in names}
         return SavedOptimizer(groups, state, self.shared_state, self.extras)
+
+    def with_own_counts(self) -> "SavedOptimizer":
+        """Return a copy in which each parameter has the step that a fused optimizer's group has."""
+        state = dict(self.state)
+        for members, settings in self.groups:
+            if has_shared_count(settings) and "bias_correction" in settings:
+                own = {member: state[member] for member in members if member in state}
+                most = max(count_in(each.get(STEP, 0)) for each in (settings, *own.values()))
+                state |= {member: slots | {STEP: most} for member, slots in own.items()}
+        return replace(self, state=state)
+
+
+def has_shared_count(settings: Mapping[str, Any]) -> bool:
+    """Whether one count holds for a whole group, which is the highest that it or a member has.
+
+    apex and Transformer Engine keep it in the group. DeepSpeed's FusedAdam leaves that at 0, and
+    counts in the group's last parameter. In torch's Adam, a group's `step` is the user's own.
+    """
+    return STEP in settings and "amsgrad" not in settings
+
+
+def count_in(value: Any) -> int:
+    """Read a count of steps from a number, a tensor, or a tensor that is still unread."""
+    is_unread = trees.is_tensor(value)
+    return int(read_numbers(value, Box.whole(value.shape)).item() if is_unread else value)
 
 
 def dicts_in(source: Source) -> Iterator[tuple[str, dict[Any, Any]]]:
@@ -99,11 +126,18 @@ def optimizers_in(source: Source) -> dict[str, SavedOptimizer]:
 
 def _is_optimizer(node: Mapping[Any, Any]) -> bool:
     is_flat = any(str(key).startswith("param_groups.") for key in node)
-    return is_flat or isinstance(node.get("param_groups"), list)
+    return is_flat or isinstance(node.get("param_groups"), list) or _is_offloading(node)
+
+
+def _is_offloading(node: Mapping[Any, Any]) -> bool:
+    inners = node.get("offloaded")
+    has_its_keys = node.keys() <= {"offloaded", "on-device"} and isinstance(inners, list)
+    return has_its_keys and all(isinstance(e, dict) and "param_groups" in e for e in inners or ())
 
 
 def _optimizer(node: Mapping[Any, Any], known: set[str]) -> SavedOptimizer:
-    node = node if "param_groups" in node else _unflattened(node)
+    if "param_groups" not in node:
+        node = _joined(node) if _is_offloading(node) else _unflattened(node)
     # DCP turns keys into text, and leaves out what is empty.
     saved = {str(key): (key, own) for key, own in node.get("state", {}).items()}
     given = [name for group in node["param_groups"] for name in group.get("param_names", ())]
@@ -113,10 +147,9 @@ def _optimizer(node: Mapping[Any, Any], known: set[str]) -> SavedOptimizer:
     for group in node["param_groups"]:
         members = list(group.get("param_names" if has_names else "params", ()))
         settings = {k: v for k, v in group.items() if k not in ("params", "param_names")}
-        counted = {"step": settings["step"]} if "step" in settings else {}  # as Apex does
         for member, key in zip(members, group.get("params", ()), strict=True):
             if own := saved.get(str(key), (key, {}))[1]:
-                state[member] = counted | own
+                state[member] = own
         groups.append(Group(members, settings))
     listed = {str(key) for group in node["param_groups"] for key in group.get("params", ())}
     shared = dict(each for key, each in saved.items() if key not in listed)
@@ -124,6 +157,18 @@ def _optimizer(node: Mapping[Any, Any], known: set[str]) -> SavedOptimizer:
     found = SavedOptimizer(groups, state, shared, extras) if groups else SavedOptimizer([], shared)
     names: Any = [*found.members, *found.state]
     return found.renamed(plain_names(names)) if found.is_named else found
+
+
+def _joined(node: Mapping[str, Any]) -> dict[str, Any]:
+    """Join the inner optimizers of torchao's CPUOffloadOptimizer, in the order of its groups."""
+    state, groups, numbers = {}, [], count()
+    for inner in filter(None, [node.get("on-device"), *node["offloaded"]]):
+        slots = {str(key): own for key, own in inner.get("state", {}).items()}
+        for group in inner["param_groups"]:
+            members = {next(numbers): slots.get(str(key), {}) for key in group["params"]}
+            groups.append(group | {"params": [*members]})
+            state |= members
+    return {"state": state, "param_groups": groups}
 
 
 def _unflattened(node: Mapping[str, Any]) -> dict[str, Any]:

@@ -65,7 +65,7 @@ def read_parts(optimizer: Any, groups: Groups) -> Parts:
                 parts.slots[at] = parts.slots[at] | {MASTER_SLOT: masters[id(tensor)]}
         return parts
     # The outer `state_dict` would gather, or would list the parameters in a way of its own.
-    by_id, inner_settings = {}, []
+    by_id, inner_settings = dict[int, Any](), []
     for inner in inners:
         own = read_parts(inner, held := _groups_of(inner))
         by_id.update(zip(map(id, chain(*held)), own.slots, strict=True))

@@ -161,7 +161,7 @@ def _optimizer(node: Mapping[Any, Any], known: set[str]) -> SavedOptimizer:
 
 def _joined(node: Mapping[str, Any]) -> dict[str, Any]:
     """Join the inner optimizers of torchao's CPUOffloadOptimizer, in the order of its groups."""
-    state, groups, numbers = {}, [], count()
+    state, groups, numbers = dict[int, Any](), [], count()
     for inner in filter(None, [node.get("on-device"), *node["offloaded"]]):
         slots = {str(key): own for key, own in inner.get("state", {}).items()}
         for group in inner["param_groups"]:

@@ -55,7 +55,7 @@ else:
 set_seed(0)
 tokenizer = AutoTokenizer.from_pretrained(options.model)
 tokens = torch.tensor(tokenizer("\n".join(topics.values()), verbose=False)["input_ids"])
-base = AutoModelForCausalLM.from_pretrained(options.model)
+base = AutoModelForCausalLM.from_pretrained(options.model, use_kernels=False)  # XLA has none
 trainer = MyTrainer(
     model=get_peft_model(base, LoraConfig(task_type="CAUSAL_LM")),
     args=TrainingArguments(

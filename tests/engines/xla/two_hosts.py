@@ -60,6 +60,7 @@ def train(kind, run, seed=1, resume=None, **options):
         **options,
     )
     torch.manual_seed(seed)
+    torch_xla.manual_seed(seed)  # the Trainer leaves XLA's alone
     scores = iter([3, 2, 1])
     trainer = kind(Net(), arguments, train_dataset=DATA, eval_dataset=DATA[:8])
     trainer.compute_metrics = lambda _: {"first": next(scores)}

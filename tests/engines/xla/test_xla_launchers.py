@@ -134,8 +134,9 @@ def save_a_tiny_model(folder):
 def test_the_trainer_example_resumes_on_xla(tmp_path, capfd):
     save_a_tiny_model(model := tmp_path / "model")
     example = (ROOT / "examples/trainer.py", "--run=run", f"--model={model}")
+    variables = {"CPU_NUM_DEVICES": "2", "LOCAL_RANK": "0"}  # or the Trainer would print no loss
     for steps in (2, 3):
-        run_together([[*example, f"--steps={steps}"]], tmp_path, CPU_NUM_DEVICES="2")
+        run_together([[*example, f"--steps={steps}"]], tmp_path, **variables)
     output = capfd.readouterr().out
     assert output.count("training on xla") == 2 and len(re.findall("'loss'", output)) == 3
     assert_same(*(exported(tmp_path / "run" / name) for name in ("adapter", "checkpoint-3")))

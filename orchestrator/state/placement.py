@@ -18,7 +18,8 @@ from orchestrator.tensors.uploads import to_devices_together
 
 _CPU = torch.device("cpu")
 _LISTS = (list, tuple, deque)
-_DEPTH, _WIDTH = 5, 256  # of a search in the user's objects, which may hold a data set
+# The limits of a search in the user's objects, which may hold a data set.
+_MOST_VALUES, _MOST_OF_ONE = 4096, 256
 
 
 def distinct_gpus(devices: Iterable[torch.device]) -> list[torch.device]:
@@ -26,13 +27,15 @@ def distinct_gpus(devices: Iterable[torch.device]) -> list[torch.device]:
     return [each for each in dict.fromkeys(devices) if each.type not in ("cpu", "meta", "xla")]
 
 
-def devices_in(value: Any, depth: int = _DEPTH) -> Iterator[torch.device]:
+def devices_in(value: Any) -> Iterator[torch.device]:
     """Yield the devices of the tensors near the top of nested dicts and lists."""
-    if isinstance(value, Tensor):
-        yield value.device
-    elif depth and isinstance(value, (dict, *_LISTS)):
-        for item in islice(dict.values(value) if isinstance(value, dict) else value, _WIDTH):
-            yield from devices_in(item, depth - 1)
+    found = [value]
+    for each in found:
+        if isinstance(each, Tensor):
+            yield each.device
+        elif isinstance(each, (dict, *_LISTS)):
+            items = dict.values(each) if isinstance(each, dict) else each
+            found += islice(items, min(_MOST_OF_ONE, _MOST_VALUES - len(found)))
 
 
 class Placement:

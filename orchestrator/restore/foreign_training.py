@@ -96,8 +96,8 @@ def _random_state(found: Match, rank: RankInfo, source: Source, live: dict[str, 
             if isinstance(
                 listed := own[kind], list | tuple
             ):  # by index, which is all that is known
-                states = {index: listed[index % len(listed)] for index in live[kind]["states"]}
-                own[kind] = live[kind] | {"states": states}
+                by_index = {index: listed[index % len(listed)] for index in live[kind]["states"]}
+                own[kind] = live[kind] | {"states": by_index}
     return live | {name: value for name, value in own.items() if name in live}
 
 

@@ -43,7 +43,7 @@ class Placement:
 
     def __init__(self, gpus: Sequence[torch.device] = ()) -> None:
         self._gpus = gpus
-        self._due: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._due: Any = WeakIdKeyDictionary()
 
     def __contains__(self, value: object) -> bool:
         return isinstance(value, Tensor) and value in self._due

@@ -8,7 +8,7 @@ import pytest
 import torch
 from agents import JobWithAgents
 from helpers import ROOT, Box, assert_same, flip_byte, on_threads, value_of, warm_start
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 from orchestrator import Checkpointer, CheckpointError, CheckpointWarning, declare, read
@@ -428,3 +428,18 @@ def test_extra_state_on_a_second_gpu_is_read_as_a_tensor(run):
     restore(run, model := build((1, 0), 2.0))
     assert_same([layer.scale for layer in model], [layer.scale for layer in build((1, 0), 1.0)])
     assert_same(read(run)["1._extra_state"], torch.ones(2))
+
+
+@pytest.mark.gpus(4)
+def test_a_prompt_encoder_runs_on_its_own_gpu(run, tmp_path, simulator):
+    from peft import PromptEncoderConfig, get_peft_model
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    base = GPT2LMHeadModel(GPT2Config(vocab_size=16, n_embd=8, n_layer=1, n_head=1))
+    config = PromptEncoderConfig(task_type="CAUSAL_LM", num_virtual_tokens=2, encoder_hidden_size=8)
+    (model := get_peft_model(base, config)).prompt_encoder.to(gpu(3))
+    with simulator.watch() as seen:
+        folder = save(run, model)
+    assert seen.contexts == {3} and seen.kernels["aten::addmm"] == 3  # the encoder's layers
+    saved = load_file(folder / "adapter_model.safetensors")["prompt_embeddings"]
+    assert_same(saved, model.get_prompt_embedding_to_save("default"))

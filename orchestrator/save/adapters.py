@@ -104,8 +104,9 @@ def prompt_forward(
     for name, files in capture.model_files.items():
         if adapters := files.adapters:
             engine = capture.models[name].engine
+            encoder = getattr(engine.module, "prompt_encoder", engine.module)
             # On a lazy device, the forward would cost a compilation.
-            device = "cpu" if engine.is_lazy else next(engine.module.parameters()).device
+            device = "cpu" if engine.is_lazy else next(encoder.parameters()).device
             prompts[name] = adapters.run_prompt_encoders(gathered, torch.device(device))
     return replace(weights, prompts=prompts)
 

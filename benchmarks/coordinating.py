@@ -26,7 +26,7 @@ from orchestrator.control import runner
 from orchestrator.control.link import Link
 from orchestrator.control.plan import Output
 from orchestrator.control.sync_point import SyncPointClient
-from orchestrator.control.world import RankInfo, World
+from orchestrator.control.world import World
 from orchestrator.formats.ours.catalog import shard_name
 from orchestrator.formats.ours.manifest import Manifest, Uptime
 from orchestrator.formats.ours.shard import FileDigest
@@ -50,10 +50,10 @@ def plan_of_a_save(step):
     """Its steps are replaced, so they need no rank and no storage."""
     state = TrainingState(torch.nn.Module(), None, {})
     workspace = Workspace(state, None, StagingOptions(), 2, SizeEstimate(0, 0, 0))
-    capture, rank = CaptureRequest(workspace, SAVE, 0), RankInfo(0, World(("a", "b")), None)
+    capture = CaptureRequest(workspace, SAVE, 0)
     writer = RunWriter(None, None, Retention(last=1), True, None, "", False, {})
     request = SaveRequest(step, step, writer.next_lineage(), {}, 0, Uptime())
-    return save_plan(f"save(step={step})", rank, capture, writer, request, None).steps
+    return save_plan(f"save(step={step})", None, capture, writer, request, None).steps
 
 
 def pretend_to_save(session, step, pieces):

@@ -12,7 +12,7 @@ from orchestrator.run.writer import RunWriter, SaveRequest, Target, agree_on_gen
 from orchestrator.save.adapters import AdapterWeights, gather, prompt_forward
 from orchestrator.save.capture import CaptureRequest, arrive, transfer
 from orchestrator.save.commit import Contents, begin, commit, commit_to_scratch, mirror
-from orchestrator.save.comparing import Doubts, find_doubts
+from orchestrator.save.comparing import find_doubts
 from orchestrator.save.copying import Copier
 from orchestrator.save.memory import MemoryRequest, commit_in_memory, copy_to_peer, hand_over
 from orchestrator.save.planning import GlobalPlan, make_global_plan
@@ -64,7 +64,7 @@ def save_plan(
     snapshot, agreed, unbuffered = _add_snapshot(plan, rank, wanted)
     begun = plan.step(begin, writer, request, snapshot, on=MAIN)
     target = plan.decide(agree_on_generation, begun).map(writer.target)
-    contents = _add_writes(plan, rank, snapshot, unbuffered, target)
+    contents = _add_writes(plan, snapshot, unbuffered, target)
     copies = []
     if writer.mirrors:
         copies.append(plan.step(mirror, rank, writer, target, contents, on=MAIN))
@@ -99,7 +99,8 @@ def snapshot_plan(
         snapshot, agreed, _ = _add_snapshot(plan, rank, source)
     else:
         snapshot = plan.step(_check_taken, source, name=ARRIVE, thread=TRAINING)
-    adopted = plan.step(hand_over, rank, request, snapshot, _add_doubts(plan, rank, snapshot))
+    doubts = plan.decide(find_doubts, plan.step(fingerprint, snapshot))
+    adopted = plan.step(hand_over, rank, request, snapshot, doubts)
     shards = plan.decide(collect, adopted.map(lambda adopted: adopted.report))
     committed = plan.step(
         commit_in_memory, rank, writer, request, snapshot, shards, TIMELINE, on=FIRST
@@ -128,7 +129,7 @@ def export_plan(
     claim = claim_staging(plan, rank, export, folder, name="begin", after=snapshot)
     claim = claim.map(lambda claim: claim.by_way_of(writer.folders, path))
     target = claim.map(lambda claim: staged(claim) if claim.is_seen_by_all else in_run)
-    contents = _add_writes(plan, rank, snapshot, unbuffered, target)
+    contents = _add_writes(plan, snapshot, unbuffered, target)
     committed = plan.step(commit_to_scratch, rank, target, contents, name="commit", on=MAIN)
     published = add_export(plan, rank, export, claim, target.map(_folder_of), after=committed)
     plan.step(export.delete_scratch, writer.run, name="delete_scratch", on=MAIN, after=[published])
@@ -178,17 +179,8 @@ def _add_snapshot(plan: PlanBuilder, rank: RankInfo, wanted: CaptureRequest) -> 
     return _Staged(taken.map(lambda taken: taken.snapshot), agreed, unbuffered)
 
 
-def _add_doubts(
-    plan: PlanBuilder, rank: RankInfo, snapshot: Output[Leased[Snapshot]]
-) -> In[Doubts]:
-    if rank.world.size == 1:
-        return Doubts({})
-    return plan.decide(find_doubts, plan.step(fingerprint, snapshot))
-
-
 def _add_writes(
     plan: PlanBuilder,
-    rank: RankInfo,
     snapshot: Output[Leased[Snapshot]],
     unbuffered: Output[LiveShards] | None,
     target: Output[Target],
@@ -197,7 +189,7 @@ def _add_writes(
     if unbuffered:
         stored = plan.step(write_live, unbuffered, target)
         streamed = plan.step(resume_training, unbuffered, stored, name="carry_on", thread=TRAINING)
-    doubts = _add_doubts(plan, rank, snapshot)
+    doubts = plan.decide(find_doubts, plan.step(fingerprint, snapshot))
     shards = plan.decide(collect, plan.step(write_shards, snapshot, target, streamed, doubts))
     small_files = plan.step(write_main, snapshot, target, on=MAIN)
     return combine(Contents, shards, small_files)

@@ -82,7 +82,7 @@ def test_status_shows_whom_the_save_waits_for(head, job):
         lines = (line for line in process.stdout if "running" in line)
         first, second = next(lines), next(lines)
         process.terminate()
-    assert re.search(r"write_shards +begin +running .* rank 0 +rank 1 \(on ", first)
+    assert re.search(r"write_shards +begin, fingerprint +running .* rank 0 +rank 1 \(on ", first)
     assert first != second
 
 

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import pytest
 from helpers import ROOT, assert_same, exported, free_port, listed, steps_of
 from hub_server import serving_hub
+from safetensors.torch import load_file
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 from tokenizers.pre_tokenizers import Whitespace
@@ -139,4 +140,5 @@ def test_the_trainer_example_resumes_on_xla(tmp_path, capfd):
         run_together([[*example, f"--steps={steps}"]], tmp_path, **variables)
     output = capfd.readouterr().out
     assert output.count("training on xla") == 2 and len(re.findall("'loss'", output)) == 3
-    assert_same(*(exported(tmp_path / "run" / name) for name in ("adapter", "checkpoint-3")))
+    folders = (tmp_path / "run" / name for name in ("adapter", "checkpoint-3"))
+    assert_same(*(load_file(folder / "adapter_model.safetensors") for folder in folders))

@@ -93,12 +93,9 @@ def form(backend: str) -> None:
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     connected = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
     store = dist.PrefixStore("orchestrator", connected)  # plain keys are for the function's own
-    # torch gives NCCL its shorter time-out only in a group with no other back end.
-    of_nccl = dist.constants.default_pg_nccl_timeout if "nccl" in backend else None
-    timeout = of_nccl or dist.default_pg_timeout
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
     # NCCL waits in the store for its first collective. torch times only a store of its own making.
-    store.set_timeout(timeout)
+    store.set_timeout(dist.default_pg_timeout)
 
 
 def add_next_step(error: BaseException, is_formed: bool) -> None:

@@ -29,9 +29,6 @@ from orchestrator.tiers.remote import mount_agents
 
 log = logging.getLogger("orchestrator")
 
-# How many processes srun, Open MPI, MPICH and MVAPICH have started. `sbatch` sets none of these.
-_TASK_COUNTS = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE")
-
 _open_mounts: list[MountNodes] = []  # of the Checkpointers whose ranks serve their disks
 
 
@@ -41,7 +38,7 @@ def find_context(timeout: float, serves_disk: bool) -> RankContext:
     context = RankContext.active()
     _check_is_no_xla_thread()
     if not distributed and (ray_node or not context):
-        _check_is_alone(context, ray_node)
+        _check_is_alone(context)
     if context:
         if distributed and ray_node:
             _check_is_whole_job(context, distributed.get_rank(), distributed.get_world_size())
@@ -142,25 +139,19 @@ def _join_group(distributed: Any, ray_node: str, timeout: float, serves_disk: bo
     return without_ray(rendezvous, timeout, serves_disk)
 
 
-def _check_is_alone(context: RankContext | None, ray_node: str) -> None:
+def _check_is_alone(context: RankContext | None) -> None:
     """Refuse one of several processes with no group, since they would fence each other."""
-    size = len(context.nodes) if context else int(os.environ.get("WORLD_SIZE") or 0)
-    # A Ray actor inherits these from whatever has started Ray.
-    counts = (os.environ.get(name, "") for name in (() if size or ray_node else _TASK_COUNTS))
-    tasks = max((int(count) for count in counts if count.isdecimal()), default=1)
+    size = len(context.nodes) if context else int(os.environ.get("WORLD_SIZE") or 1)
     xla = _xla_runtime()
-    call = "torch.distributed.init_process_group() before you build the model"
     if size > 1:
-        advice = f"Call {call} and open a Checkpointer."
+        advice = (
+            "Call torch.distributed.init_process_group() before you build the model and open a "
+            "Checkpointer."
+        )
     elif xla and (size := max(xla.process_count(), xla.local_process_count())) > 1:
         where = "after use_spmd()" if xla.is_spmd() else "first in the function that you launch"
         line = 'torch.distributed.init_process_group("gloo", init_method="xla://")'
         advice = f"Add this line {where}: {line}"
-    elif (size := tasks) > 1:
-        advice = (
-            f"Set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT, and call {call}. If each process "
-            "has a run of its own, set WORLD_SIZE=1."
-        )
     else:
         return
     raise CheckpointError(

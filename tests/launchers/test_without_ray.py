@@ -145,21 +145,6 @@ def test_ranks_with_no_process_group_are_told_to_make_one(run):
             Checkpointer(run, filled(1))
 
 
-@pytest.mark.parametrize("count", ["SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"])
-def test_tasks_of_srun_and_mpirun_need_a_group_or_a_run_of_their_own(run, count):
-    with patch.dict(os.environ, {count: "4"}):
-        with pytest.raises(CheckpointError, match="one of 4 ranks.*init_process_group.*SIZE=1"):
-            Checkpointer(run, filled(1))
-        with patch.dict(os.environ, WORLD_SIZE="1"):
-            Checkpointer(run, filled(1)).close()
-
-
-def test_a_batch_script_is_one_process_however_many_tasks_it_may_start(run):
-    with patch.dict(os.environ, SLURM_NTASKS="4", SLURM_PROCID="0"):
-        with Checkpointer(run, filled(1)) as checkpoints:
-            assert checkpoints.save(1).wait()
-
-
 def test_a_death_is_logged_before_any_call_raises(run, caplog):
     def train(rank):
         with Checkpointer(run, filled(0)) as checkpoints:

@@ -78,7 +78,8 @@ def _check_capacity(capacities: Mapping[int, Capacity], sizes: Sequence[int], wo
                     f"{format_size(capacity.budget)}, or use save()."
                 )
             free[node] = min(capacity.on_node, free.get(node, capacity.on_node))
-            buffers[node] += capacity.in_buffers
+            # Memory that was pinned on too large an estimate cannot hold another node's copies.
+            buffers[node] += min(capacity.in_buffers, _OWN * sizes[rank])
     copies = {peer: own[node] for node, peer in peers(world.nodes, world.nodes[0]).items()}
     for node in free:
         needed, have = _OWN * own[node] + _COPIES * copies.get(node, 0), free[node] + buffers[node]

@@ -276,7 +276,7 @@ def test_memory_is_bounded_and_a_job_without_snapshots_pays_nothing(job, run):
 
 
 def test_too_little_memory_is_refused_beforehand(job, run):
-    job.free[0] = 2000
+    job.free[0] = 200
     with pytest.raises(CheckpointError, match="snapshots need .* on a, .* is free"):
         job.attempt("ab", training(run, 1))
     job.free[0] = 1 << 40

@@ -20,6 +20,10 @@ class Record(NamedTuple):
     written: int = 0
 
 
+def is_watched():
+    return bool(_watching)
+
+
 def note(kind, name, device, **amounts):
     for activity in tuple(_watching):
         activity.records.append(Record(kind, name, device, threading.current_thread(), **amounts))

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from . import native
-from .activity import note
+from .activity import is_watched, note
 from .streams import as_the_device, current_queue
 
 aten = torch.ops.aten
 _TAKE_HOST_INDICES = ("aten::index", "aten::_index_put_impl_")
 _ONLY_WRITE = ("aten::fill_", "aten::zero_", "aten::normal_", "aten::uniform_", "aten::bernoulli_")
+_SEQUENCES = (list, tuple)
 _NEED_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
@@ -47,10 +48,14 @@ def bytes_in(tensor):
 
 def launch(op, *args, **kwargs):
     with as_the_device():
-        names = (argument.name for argument in _schema(op).arguments)
-        return _launch(
-            op, _with_tensors_for_numbers(op, dict(zip(names, args, strict=False)) | kwargs)
-        )
+        given = dict(zip(_schema(op).names, args, strict=False)) | kwargs
+        # The dispatcher turns the 2 of `x % 2` into a tensor, and back into a number for Python.
+        for name in _schema(op).refuse_numbers:
+            if isinstance(value := given.get(name), int | float | complex):
+                given[name] = torch.tensor(
+                    value, dtype=torch.result_type(_tensors(given)[0], value)
+                )
+        return _launch(op, given)
 
 
 def _launch(op, given):
@@ -60,10 +65,10 @@ def _launch(op, given):
     on_host = _map(lambda each: host_view(each) if each.is_cuda else each.clone(), given)
     if "device" in given:
         on_host["device"] = torch.device("cpu")
-    if any(argument.name == "generator" for argument in schema.arguments):
+    if "generator" in schema.names:
         on_host["generator"] = _draw(given.get("generator"), device)
 
-    if not schema.fresh and not schema.outs:
+    if None not in schema.returned and not schema.outs:
         queue.add(partial(op, **on_host))
         results = [given[name] for name in schema.returned]
     else:
@@ -81,40 +86,43 @@ def _launch(op, given):
             for name, layout in zip(schema.returned, layouts, strict=True)
         ]
         queue.add(partial(_store, compute, _map(host_view, results)))
-    _count(op, given, results, device)
+    if is_watched():
+        _count(op, given, results, device)
     return tuple(results) if len(results) > 1 else next(iter(results), None)
 
 
-class _Schema(NamedTuple):
-    name: str
-    arguments: list
-    written: list  # names of arguments, like the next two
-    outs: list
-    returned: list  # with None for each result that is new
-    fresh: bool
+class _Schema:
+    """The names of an operator's arguments, by what it does with them."""
+
+    def __init__(self, op):
+        arguments, results = op._schema.arguments, op._schema.returns
+        written = {frozenset(a.alias_info.before_set): a for a in arguments if a.is_write}
+        self.operator = op._schema.name
+        self.names = [each.name for each in arguments]
+        self.written = [each.name for each in arguments if each.is_write]
+        # A result that is none of the arguments has the name None.
+        self.returned = [
+            each.alias_info and written[frozenset(each.alias_info.before_set)].name
+            for each in results
+        ]
+        self.outs = [each.name for each in arguments if each.is_out and each.name in self.returned]
+        self.refuse_numbers = [each.name for each in arguments if "Tensor" in str(each.type)]
+        if torch._C._should_allow_numbers_as_tensors(self.operator.removeprefix("aten::")):
+            self.refuse_numbers = []
 
 
-@cache
-def _schema(op):
-    schema = op._schema
-    written = [each for each in schema.arguments if each.is_write]
-    by_alias = {frozenset(each.alias_info.before_set): each.name for each in written}
-    returned = [
-        r.alias_info and by_alias[frozenset(r.alias_info.before_set)] for r in schema.returns
-    ]
-    outs = [each.name for each in written if each.is_out and each.name in returned]
-    return _Schema(
-        schema.name, schema.arguments, [*by_alias.values()], outs, returned, None in returned
-    )
+_schema = cache(_Schema)
 
 
 def _map(function, value, kind=Tensor):
     """Apply a function to each tensor, as torch's slower `tree_map_only` does."""
+    if value is None or type(value) in (int, float, bool):  # most are, and `isinstance` is slow
+        return value
     if isinstance(value, kind):
         return function(value)
     if isinstance(value, dict):
         return {name: _map(function, each, kind) for name, each in value.items()}
-    if isinstance(value, list | tuple):
+    if isinstance(value, _SEQUENCES):
         return tuple(_map(function, each, kind) for each in value)
     return value
 
@@ -124,22 +132,10 @@ def _tensors(value):
     return found
 
 
-def _with_tensors_for_numbers(op, given):
-    """The dispatcher turns the 2 of `x % 2` into a tensor, and back into a number for Python."""
-    schema = _schema(op)
-    if not torch._C._should_allow_numbers_as_tensors(schema.name.removeprefix("aten::")):
-        for argument in schema.arguments:
-            value = given.get(argument.name)
-            if isinstance(value, int | float | complex) and "Tensor" in str(argument.type):
-                dtype = torch.result_type(_tensors(given)[0], value)
-                given[argument.name] = torch.tensor(value, dtype=dtype)
-    return given
-
-
 def _device_of(op, given):
     tensors = _tensors(given)
     devices = {each.device for each in tensors if each.is_cuda or each.ndim}
-    if _schema(op).name in _TAKE_HOST_INDICES and given["self"].is_cuda:
+    if _schema(op).operator in _TAKE_HOST_INDICES and given["self"].is_cuda:
         for index in _tensors(given["indices"]):
             index.to(given["self"].device)  # as torch does, and that waits
         devices = {each.device for each in tensors if each.is_cuda}
@@ -210,11 +206,11 @@ def _count(op, given, results, device):
         return sum(bytes_in(each) for each in _tensors(value) if each.is_cuda)
 
     schema = _schema(op)
-    unread = schema.written if schema.name in _ONLY_WRITE else schema.outs
+    unread = schema.written if schema.operator in _ONLY_WRITE else schema.outs
     read = size([value for name, value in given.items() if name not in unread])
     fresh = [each for name, each in zip(schema.returned, results, strict=True) if not name]
     written = size([given.get(name) for name in schema.written]) + size(fresh)
-    note("kernel", schema.name, device.index, read=read, written=written)
+    note("kernel", schema.operator, device.index, read=read, written=written)
 
 
 def resize(tensor, shape, memory_format=None):
@@ -223,7 +219,7 @@ def resize(tensor, shape, memory_format=None):
         if (size := (offset + prod(shape)) * tensor.element_size()) > storage.nbytes():
             old = tensor.new_empty(0, dtype=torch.uint8).set_(storage)
             new = old.new_empty(size)
-            new[: len(old)].copy_(old) if len(old) else None
+            new[: len(old)].copy_(old)
             storage = new.untyped_storage()
         tensor.set_(storage, offset, shape)
     return tensor

@@ -31,7 +31,7 @@ class Unavailable(Exception):
 
 def torch_folder():
     """Find torch without importing it."""
-    return Path(importlib.util.find_spec("torch").origin).parent
+    return Path(importlib.util.find_spec("torch").origin).resolve().parent
 
 
 @cache

@@ -24,6 +24,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("architectures", "helpers")
 
+_GPU_TESTS = Path(__file__).resolve().parent / "gpu"
 _START_RAY = (
     "tests/actors/",
     "tests/engines/xla/test_xla.py",
@@ -66,9 +67,13 @@ _LONG_VARIANTS = re.compile(
 )
 
 
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="put the helpers' models on a GPU")
+
+
 def pytest_configure(config):
-    folder = config.rootpath / "tests" / "gpu"
-    if any(Path(argument).resolve().is_relative_to(folder) for argument in config.args):
+    paths = (Path(argument).resolve() for argument in config.args)
+    if config.getoption("gpu") or any(path.is_relative_to(_GPU_TESTS) for path in paths):
         _find_gpus()
     config.pluginmanager.import_plugin("head")  # only now, since it imports torch
 
@@ -133,6 +138,15 @@ def only_marked_tests_start_ray(request):
     with pytest.MonkeyPatch.context() as patches:
         if not request.node.get_closest_marker("ray"):
             patches.setenv("RAY_ADDRESS", "http:// (this test needs @pytest.mark.ray)")
+        yield
+
+
+@pytest.fixture(autouse=True)
+def models_on_a_gpu(request):
+    """The tests in tests/gpu choose their own devices."""
+    with pytest.MonkeyPatch.context() as patches:
+        if request.config.getoption("gpu") and not request.path.is_relative_to(_GPU_TESTS):
+            patches.setenv("TEST_DEVICE", "cuda")
         yield
 
 

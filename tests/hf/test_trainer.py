@@ -232,6 +232,7 @@ def test_resume_skip_keeps_a_new_weight_decay(run):
 
 
 def test_ranks_that_would_each_train_alone_are_refused(run, monkeypatch):
+    monkeypatch.setenv("TEST_DEVICE", "cpu")
     trainer = make_trainer(Managed, LONE, run)
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(CheckpointError, match="use_cpu=True"):

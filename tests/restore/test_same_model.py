@@ -5,7 +5,7 @@ from functools import partial
 import peft
 import pytest
 import torch
-from helpers import assert_same, on_threads
+from helpers import assert_same, device, on_threads
 from torch import nn
 from training import transformer
 
@@ -28,13 +28,13 @@ def restore(run, model, *source, **options):
 
 
 def logits(model):
-    return model.eval()(TOKENS).logits
+    return model.eval()(TOKENS.to(model.device)).logits
 
 
 def emptied(build):
     with torch.device("meta"):
         model = build()
-    for buffer in model.to_empty(device="cpu").buffers():
+    for buffer in model.to_empty(device=device()).buffers():
         buffer.fill_(7)
     return model
 

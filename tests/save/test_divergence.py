@@ -10,6 +10,7 @@ from helpers import (
     ROOT,
     Box,
     command,
+    device,
     exported,
     fill,
     filled,
@@ -62,7 +63,7 @@ def test_a_run_with_no_finite_checkpoint_does_not_start_over(run):
 @pytest.mark.parametrize("options", [{}, {"overlap": True}, {"memory_budget": 1}], ids=str)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.complex64], ids=str)
 def test_moments_count_but_not_what_was_never_finite(run, dtype, options):
-    model = torch.nn.Linear(64, 64, dtype=dtype)
+    model = torch.nn.Linear(64, 64, dtype=dtype, device=device())
     model.register_buffer("mask", torch.tensor(-math.inf))
     model.bias.requires_grad_(False).fill_(math.nan)
     model.weight.data.fill_(60_000)  # whose sum is beyond float16

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import on_threads
+from helpers import device, on_threads
 from torch import nn
 
 import orchestrator
@@ -26,9 +26,10 @@ def rounded_otherwise(weight):
 
 def replica(weight, rank=None):
     """With a rank, it also holds half of a tensor, as under tensor parallelism."""
-    model = nn.ParameterDict({"whole": nn.Parameter(weight.clone(), weight.is_floating_point())})
+    weight = weight.to(device(), copy=True)
+    model = nn.ParameterDict({"whole": nn.Parameter(weight, weight.is_floating_point())})
     if rank is not None:
-        model["split"] = nn.Parameter(torch.ones(4))
+        model["split"] = nn.Parameter(torch.ones(4, device=device()))
         orchestrator.declare(model["split"], shape=[8], offset=[4 * rank])
     return model
 
@@ -111,7 +112,8 @@ def trained(rank, is_split=True):
 
 def train(model, optimizer, rank):
     for parameter in model.parameters():
-        parameter.grad = weight_of(parameter.shape, torch.float32) * (1 + 1e-6 * rank)
+        gradient = weight_of(parameter.shape, torch.float32) * (1 + 1e-6 * rank)
+        parameter.grad = gradient.to(parameter.device)
     optimizer.step()
 
 

@@ -12,7 +12,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from helpers import assert_same, command, exported, flip_byte, on_write
+from helpers import assert_same, command, device, exported, flip_byte, on_write
 from safetensors.torch import load_file
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -28,7 +28,8 @@ FROZEN = "rank-00000-frozen.safetensors"
 
 def half_frozen(seed=0):
     torch.manual_seed(seed)
-    return nn.Sequential(nn.Linear(512, 512).requires_grad_(False), nn.Linear(512, 512))
+    layers = nn.Linear(512, 512).requires_grad_(False), nn.Linear(512, 512)
+    return nn.Sequential(*layers).to(device())
 
 
 def inode(folder, name):

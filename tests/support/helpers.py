@@ -1,6 +1,7 @@
 """Small things that many tests need."""
 
 import json
+import os
 import socket
 import sys
 import time
@@ -24,6 +25,16 @@ from orchestrator.launchers import without_ray
 from orchestrator.storage.local import LocalPath
 
 ROOT = Path(__file__).parents[2]
+
+
+def device():
+    """Name the device of the helpers' models, which `pytest --gpu` changes."""
+    return os.getenv("TEST_DEVICE", "cpu")
+
+
+def on_device(model):
+    is_in_place = device() == "cpu" or any(each.is_meta for each in model.parameters())
+    return model if is_in_place else model.to(device())
 
 
 def command(*arguments):
@@ -65,7 +76,8 @@ def steps_of(run):
 
 def assert_same(actual, expected):
     """The same names, dtypes, shapes and values."""
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+    options = {"equal_nan": True, "check_device": device() == "cpu"}  # files are read to the CPU
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, **options)
 
 
 def exported(folder):
@@ -89,7 +101,7 @@ def flip_byte(file, position):
 
 def filled(value, layers=3):
     """A small model whose every weight is `value`, so that a mix of two saves shows."""
-    return fill(nn.Sequential(*(nn.Linear(8, 8) for _ in range(layers))), value)
+    return fill(on_device(nn.Sequential(*(nn.Linear(8, 8) for _ in range(layers)))), value)
 
 
 @torch.no_grad()

@@ -5,6 +5,7 @@ from unittest.mock import patch
 
 import torch
 import transformers
+from helpers import device
 from training import VOCABULARY, Setup, deepspeed_config, import_deepspeed
 
 from orchestrator.hf import ManagedSaves
@@ -48,11 +49,12 @@ def make_trainer(kind, setup, run, seed=1, callbacks=None, data=DATA, **options)
     }
     arguments = transformers.TrainingArguments(
         str(run),
-        use_cpu=True,
+        use_cpu=device() == "cpu",
         disable_tqdm=True,
         optim="adamw_torch",
         **defaults | options,
     )
+    arguments._n_gpu = min(arguments.n_gpu, 1)  # or it would use all GPUs, through DataParallel
     return kind(model, arguments, train_dataset=data, eval_dataset=DATA[:4], callbacks=callbacks)
 
 

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
+from helpers import device, on_device
 from torch import nn
 
 import orchestrator
@@ -50,6 +51,10 @@ class Net(nn.Module):
 
 
 def transformer(kind="gpt2", dropout=0.0):
+    return on_device(_transformer(kind, dropout))
+
+
+def _transformer(kind, dropout):
     import transformers as hf
 
     small = {"vocab_size": VOCABULARY, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
@@ -133,7 +138,7 @@ class Setup:
     def plain_model(self, seed):
         torch.manual_seed(seed)
         model = Net(self.dropout) if self.model == "net" else transformer(self.model, self.dropout)
-        return adapted(model, self.peft) if self.peft else model
+        return on_device(adapted(model, self.peft) if self.peft else model)
 
 
 class Training:
@@ -173,7 +178,7 @@ class Training:
         return torch.randint(3, VOCABULARY, (2, 6), generator=torch.Generator().manual_seed(step))
 
     def loss(self, step):
-        tokens = self.batch(step)
+        tokens = self.batch(step).to(device())
         return self.model(input_ids=tokens, labels=tokens)["loss"]
 
     def step(self, step):

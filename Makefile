@@ -14,7 +14,7 @@ STORES := .venv-s3/.ready .venv-azure/.ready
 COMPILE := -m compileall -q orchestrator actors cli tests/support
 
 .PHONY: setup demo test test-ray test-control test-rest test-slow test-release test-hosts test-s3 \
-	test-xla test-oldest test-oldest-stores collect-release test-gpu chaos lint bench
+	test-xla test-oldest test-oldest-stores collect-release test-gpu test-gpu-bare chaos lint bench
 
 setup: .venv/.ready
 
@@ -129,9 +129,14 @@ test-oldest-stores: setup $(STORES) .venv-clients/.ready
 	PYTHONPATH=$(CURDIR)/.venv-clients $(BIN)/python -m pytest tests/storage/stores \
 		-k 'without_conditional or forked or command_gives_up'
 
-test-gpu: setup
-	$(BIN)/python -m pytest tests/gpu
-	$(BIN)/python benchmarks/gpu.py
+# It does not depend on `setup`, since a GPU machine may have no network.
+test-gpu:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) tools/test_gpu.py
+
+# The bare machine has no torchao, so it skips the tests that the second command runs.
+test-gpu-bare: setup
+	$(BIN)/python tools/bare_machine.py make test-gpu
+	$(BIN)/python -m pytest tests/gpu/test_gpu_optimizers.py
 
 chaos: setup
 	CHAOS_STRIKES=$(CHAOS_STRIKES) $(BIN)/python -m pytest -rP --show-capture=stdout -m release tests/hosts/test_chaos.py

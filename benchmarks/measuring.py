@@ -34,11 +34,11 @@ def scratch():
         yield Path(folder)
 
 
-def llama(layers=8):
-    """113 million parameters: 1.27 GiB with Adam's moments."""
+def llama(layers=8, width=1024):
+    """By default, 113 million parameters: 1.27 GiB with Adam's moments."""
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    sizes = {"hidden_size": sized(1024, 32), "intermediate_size": sized(2816, 64)}
+    sizes = {"hidden_size": sized(width, 32), "intermediate_size": sized(width * 11 // 4, 64)}
     sizes |= {"num_attention_heads": 8, "num_hidden_layers": sized(layers, 2)}
     torch.manual_seed(0)
     return LlamaForCausalLM(LlamaConfig(vocab_size=5000, **sizes))

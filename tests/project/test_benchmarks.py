@@ -12,7 +12,6 @@ pytestmark = pytest.mark.slow
 LAST_FIGURES = {
     "consolidating": "Peak memory, 10 GiB",
     "coordinating": "tensors.json",
-    "gpu cpu": "GPU stall with overlap",
     "planning": "First plan, DDP",
     "recovering restarts": "Tensor bytes read from storage",
     "recovering goodput": "Goodput, Ray Train and DCP",
@@ -20,7 +19,7 @@ LAST_FIGURES = {
     "scaling": "Extra memory at saves",
     "uploading": "S3 restore, 30 ms away",
 }
-WITHOUT_RAY = ("gpu cpu", "planning", "uploading")
+WITHOUT_RAY = ("planning", "uploading")
 
 
 def run_tiny(name, *arguments):
@@ -44,5 +43,5 @@ def test_a_benchmark_runs(name, tmp_path):
 
 def test_no_benchmark_is_left_out():
     scripts = ROOT.glob("benchmarks/*.py")
-    tested = {name.split()[0] for name in LAST_FIGURES}
+    tested = {name.split()[0] for name in LAST_FIGURES} | {"gpu"}  # by `make test-gpu`
     assert {each.stem for each in scripts if "Report(" in each.read_text()} == tested

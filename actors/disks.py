@@ -2,22 +2,24 @@
 
 import json
 import logging
-from collections.abc import Mapping
+import os
+from collections.abc import Collection, Mapping
 
 import ray
-from ray.experimental.internal_kv import _internal_kv_list, _internal_kv_put
+from ray.experimental.internal_kv import _internal_kv_get, _internal_kv_put
 
 from orchestrator.actors.agents import RayAgent, agent_name
 from orchestrator.actors.nodes import Node, live_nodes, raylets
 from orchestrator.control.liveness import node_timeout
-from orchestrator.errors import CheckpointError, format_list, printable
+from orchestrator.errors import format_list, printable
 from orchestrator.storage import Location
+from orchestrator.storage.pooled import Writers
 from orchestrator.tiers.agent import Agents
 from orchestrator.tiers.remote import mount_agents, on_disk
 
 _DISK_SECONDS = 600
 _START_SECONDS = 120  # for a node without ranks to start its agent
-_NAMESPACE = "orchestrator"
+_NAMESPACE = "orchestrator-writers"
 
 log = logging.getLogger("orchestrator")
 
@@ -33,42 +35,33 @@ def mount_nodes(folders: Mapping[str, str], elsewhere: str | None) -> list[Locat
     nodes = raylets().keys()
     own = {node for node in nodes if node.name in folders or node == here}
     agents = {node: RayAgent(node.name, node, agent_name(prefix, node), True) for node in nodes}
-    if elsewhere:
-        own |= _others_with(elsewhere, own, agents)
+    if elsewhere and (others := nodes - own - _left_out):
+        asked = {n.name: agents[n] for n in others & live_nodes(others, probes=node_timeout())}
+        answers = Agents(asked, _START_SECONDS, False).ask_all(on_disk, elsewhere, "is_folder")
+        own |= {node for node in others if answers.get(node.name)}
+        if silent := {node for node in others if node.name not in answers}:
+            _left_out.update(silent)
+            names = format_list([node.name for node in silent])
+            log.warning("could not look for %s on %s", printable(elsewhere), names)
     return mount_agents(map(agents.__getitem__, sorted(own)), _DISK_SECONDS, folders, elsewhere)
 
 
-def _others_with(folder: str, own: set[Node], agents: Mapping[Node, RayAgent]) -> set[Node]:
-    """Do without a node that does not answer, unless only its disk may have the newest commit.
+class WritersOnHead(Writers):
+    """Has Ray's head remember them, since it outlasts both the job and the nodes."""
 
-    Each node of a job has that job's manifests, so one of them is enough to tell what exists.
-    """
-    jobs = [{node for node in agents if node.address in job} for job in _earlier_jobs(folder)]
-    unseen = [job for job in jobs if job and not job & own]
-    others = agents.keys() - own - _left_out.difference(*unseen)
-    asked = {node.name: agents[node] for node in others & live_nodes(others, node_timeout())}
-    answers = Agents(asked, _START_SECONDS, False).ask_all(on_disk, folder, "is_folder")
-    silent = {node for node in others if node.name not in answers}
-    for job in (job for job in unseen if job <= silent):
-        raise CheckpointError(
-            f"an earlier job ran on {format_list(sorted(node.name for node in job))}, where the "
-            f"newest checkpoints of {printable(folder)} may be, and no answer comes from there. "
-            "Bring that node back or, to go on without its checkpoints, take it out of the cluster."
-        )
-    if silent:
-        _left_out.update(silent)
-        names = format_list([node.name for node in silent])
-        log.warning("could not look for %s on %s", printable(folder), names)
-    key = _key(folder) + json.dumps(sorted({node.address for node in own}))
-    _internal_kv_put(key, "", namespace=_NAMESPACE)
-    return {node for node in others if answers.get(node.name)}
+    def __init__(self) -> None:
+        self._recorded: set[tuple[str, int]] = set()
 
+    def record(self, run: Location, generation: int, nodes: Collection[str]) -> None:
+        if (run.path, generation) not in self._recorded:
+            # By address, since a node gets a new id each time that Ray starts on it.
+            addresses = sorted({node.address for node in raylets() if node.name in nodes})
+            value = json.dumps([generation, addresses])
+            _internal_kv_put(os.fsencode(run.path), value, namespace=_NAMESPACE)
+            self._recorded.add((run.path, generation))
 
-def _earlier_jobs(folder: str) -> list[list[str]]:
-    """List the addresses of each job that has opened the folder. Ray's head remembers them."""
-    keys = _internal_kv_list(prefix := _key(folder), namespace=_NAMESPACE)
-    return [json.loads(key[len(prefix) :]) for key in keys]
-
-
-def _key(folder: str) -> str:
-    return f"disks of {json.dumps(folder)}: "
+    def missing(self, run: Location, generation: int) -> list[str]:
+        value = _internal_kv_get(os.fsencode(run.path), namespace=_NAMESPACE)
+        newest, addresses = json.loads(value) if value else (0, [])
+        answering = {node.address for node in raylets().keys() - _left_out}
+        return addresses if newest > generation and answering.isdisjoint(addresses) else []

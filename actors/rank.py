@@ -16,7 +16,7 @@ from ray import cloudpickle
 from orchestrator.actors.agents import free_memory
 from orchestrator.actors.cluster import DriverContext
 from orchestrator.actors.dashboard import hidden_task
-from orchestrator.actors.disks import mount_nodes
+from orchestrator.actors.disks import WritersOnHead, mount_nodes
 from orchestrator.actors.imports import ImportLog
 from orchestrator.actors.nodes import Node, format_lost_head, head_server
 from orchestrator.actors.outcomes import RankFailed, RemoteError, Returned
@@ -66,7 +66,9 @@ class Contacts(NamedTuple):
     def context_of(self, rank: int) -> RankContext:
         agents = AgentService(self.attempt, self.home, self.agents, self._request, free_memory)
         link = Link.to(self.endpoint, rank)
-        return RankContext(rank, self.nodes, link, mount_nodes, agents=agents)
+        return RankContext(
+            rank, self.nodes, link, mount_nodes, writers=WritersOnHead(), agents=agents
+        )
 
     def watch_nodes(self) -> None:
         """Wait until this node cannot reach the head or another node of the job, and act on it."""

@@ -11,7 +11,7 @@ from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 from orchestrator.actors.cluster import driver_context
 from orchestrator.actors.coordinator import COORDINATOR, CoordinatorActor
-from orchestrator.actors.disks import mount_nodes
+from orchestrator.actors.disks import WritersOnHead, mount_nodes
 from orchestrator.actors.nodes import Node, get_while_starting
 from orchestrator.context import RankContext
 from orchestrator.control.link import Link
@@ -53,7 +53,11 @@ def join_workers(rendezvous: Rendezvous, timeout: float) -> RankContext | None:
         )
         names = tuple(node.name for node in nodes)
         context = RankContext(
-            rendezvous.rank, names, Link.to(endpoint, rendezvous.rank), mount_nodes
+            rendezvous.rank,
+            names,
+            Link.to(endpoint, rendezvous.rank),
+            mount_nodes,
+            writers=WritersOnHead(),
         )
         _joined[processes] = context, coordinator
     numbers = count(xxh3_64_intdigest(rendezvous.name.encode()))

@@ -10,7 +10,7 @@ from itertools import count
 from orchestrator.control.link import Link
 from orchestrator.control.session import Session
 from orchestrator.control.world import RankInfo, World
-from orchestrator.storage.pooled import Disks, MountNodes, mount_this_machine
+from orchestrator.storage.pooled import Disks, MountNodes, Writers, mount_this_machine
 from orchestrator.tiers.agent import AgentService
 from orchestrator.util.threads import Runtime
 
@@ -33,6 +33,7 @@ class RankContext:
     nodes: tuple[str, ...]  # of each rank
     link: Link
     mount_nodes: MountNodes = mount_this_machine
+    writers: Writers = field(default_factory=Writers, kw_only=True)
     runtime: Runtime = field(default_factory=Runtime)
     agents: AgentService | None = None  # if the launcher has any that outlive the ranks
     is_preempted: Callable[[], bool] = lambda: False  # by the launcher's own notice
@@ -43,7 +44,8 @@ class RankContext:
     on_exit: list[Callable[[], None]] = field(default_factory=list)  # closes what was left open
 
     def open_session(self, world: World, run: str, timeout: float) -> Session:
-        rank = RankInfo(self.rank, world, Disks(self.mount_nodes if world.mains else None))
+        disks = Disks(self.mount_nodes, self.writers) if world.mains else Disks()
+        rank = RankInfo(self.rank, world, disks)
         return Session(self.link, self.runtime, rank, next(self.session_numbers), run, timeout)
 
     @staticmethod

@@ -136,6 +136,8 @@ def _choose_stored(
     source, step = request.source, request.step
     if not history:
         writer.check_not_deleted()
+    if not (_names_a_commit(source, writer) or (history and step is not None)):
+        _check_sees_newest(rank, writer, history)
     if source is None or source.is_same(writer.run.folder):
         if not history:
             _check_has_no_checkpoint(history)
@@ -152,6 +154,18 @@ def _choose_stored(
     if history and not _goes_further(source, history, request, tried):
         return replace(_best(history, None, tried), ignores_source=True)
     return replace(_warm_start(source, request, tried), is_warm_start=True)
+
+
+def _check_sees_newest(rank: RankInfo, writer: RunWriter, history: History) -> None:
+    """Refuse to go on from an older step because the nodes with the newest are out of reach."""
+    seen = max((attempt.generation for attempt in history.attempts), default=0)
+    if nodes := rank.disks.writers.missing(writer.run.folder, seen):
+        older = f"pass step= one of {_format_steps(history.line())}" if history else ""
+        raise CheckpointError(
+            f"the newest checkpoints of {writer.run.folder} are on the disk of "
+            f"{format_list(nodes)}, which does not answer. Bring that node back or, to do "
+            f"without them, {older or 'name a new run folder'}."
+        )
 
 
 def _check_has_no_checkpoint(history: History) -> None:

@@ -51,6 +51,8 @@ def commit(
     # The copies of another node's shards may be links too.
     if target.link_group is not None and (own.reused_bytes or writer.mirrors):
         manifest = replace(manifest, link_group=target.link_group, link_depth=target.link_depth)
+    if rank.index == 0:
+        rank.disks.writers.record(writer.run.folder, manifest.generation, {*rank.world.nodes})
     shards = contents.ranks.on_this_disk.digests
     transfer.commit(target.folder, manifest, shards, target.attempt.check_current)
     writer.parent = request.lineage.id

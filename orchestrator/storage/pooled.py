@@ -2,9 +2,9 @@
 
 import errno
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self, TypeVar
 
@@ -27,11 +27,26 @@ def mount_this_machine(folders: Mapping[str, str], elsewhere: str | None) -> lis
     return [locate(path) for path in (*folders.values(), elsewhere) if path]
 
 
+class Writers:
+    """Remembers which nodes' own disks a run was last saved to. This one has no place for that."""
+
+    def record(self, run: Location, generation: int, nodes: Collection[str]) -> None:
+        """Note that a job is about to commit on these nodes."""
+
+    def missing(self, run: Location, generation: int) -> list[str]:
+        """List the nodes of a commit after that generation, if none of them answers.
+
+        Each node has the manifest, so one is enough to tell that the commit exists.
+        """
+        return []
+
+
 @dataclass(frozen=True)
 class Disks:
     """A job's storage: shared by all nodes or, with `mount`, a disk on each."""
 
     mount: MountNodes | None = None
+    writers: Writers = field(default_factory=Writers)
 
     def pool(
         self, here: Location, folders: Mapping[str, str], elsewhere: str | None = None

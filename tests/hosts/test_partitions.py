@@ -93,7 +93,9 @@ def test_a_run_is_not_started_anew_while_the_only_node_that_has_it_is_silent(nod
     assert launch(count_on, run) == [0]
     nodes.add()
     first.cut()
-    with pytest.raises(CheckpointError, match=f"an earlier job ran on {first.address}/"):
+    with pytest.raises(
+        CheckpointError, match=f"on the disk of {first.address}, which does not answer"
+    ):
         launch(count_on, run)
     first.heal()
     assert launch(count_on, run) == [1]

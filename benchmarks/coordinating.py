@@ -31,7 +31,7 @@ from orchestrator.formats.ours.catalog import shard_name
 from orchestrator.formats.ours.manifest import Manifest, Uptime
 from orchestrator.formats.ours.shard import FileDigest
 from orchestrator.run.writer import Begun, RunWriter, SaveRequest
-from orchestrator.save.assignment import SAVE, Holdings
+from orchestrator.save.assignment import SAVE, Holdings, StateSample
 from orchestrator.save.capture import CaptureRequest
 from orchestrator.save.estimate import SizeEstimate
 from orchestrator.save.holders import RankPieces
@@ -62,7 +62,7 @@ def pretend_to_save(session, step, pieces):
     kinds = ("model", "optimizer", "state")
     files = StoredFiles({shard_name(rank, kind): FileDigest(10**9, digest) for kind in kinds})
     reports = {
-        "arrive": LocalPlan(Holdings(SAVE, pieces, {}, {})),
+        "arrive": LocalPlan(Holdings(SAVE, pieces, StateSample())),
         "snapshot": Paused(step, 0.1),
         "fingerprint": {},
         "begin": Begun(1, step, step, "now", None),

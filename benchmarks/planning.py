@@ -11,7 +11,7 @@ from measuring import Report, sized
 from orchestrator.control.dag import DecisionContext
 from orchestrator.control.world import World
 from orchestrator.formats.ours.catalog import Catalog
-from orchestrator.save.assignment import SAVE, Holdings, assign
+from orchestrator.save.assignment import SAVE, Holdings, StateSample, assign
 from orchestrator.save.holders import RankPieces
 from orchestrator.tensors.info import STATISTIC, TRAINABLE, TensorInfo
 from orchestrator.tensors.pieces import Tiling
@@ -56,7 +56,7 @@ def pieces_with_experts(rank, is_sharded, groups):
 def first_plan(is_sharded, groups):
     """The coordinator's CPU time, pickling included."""
     all_pieces = (pieces_with_experts(rank, is_sharded, groups) for rank in range(RANKS))
-    sent = [pickle.dumps(Holdings(SAVE, pieces, {}, {})) for pieces in all_pieces]
+    sent = [pickle.dumps(Holdings(SAVE, pieces, StateSample())) for pieces in all_pieces]
     started = time.process_time()
     reports = dict(enumerate(map(pickle.loads, sent)))
     decision = assign(reports, DecisionContext(World(("node",) * RANKS)))

@@ -3,7 +3,7 @@
 import itertools
 import pickle
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import prod
@@ -14,13 +14,12 @@ from orchestrator.control.world import MAIN
 from orchestrator.errors import CheckpointError
 from orchestrator.formats.ours.catalog import Catalog, Layout
 from orchestrator.run.opening import check_models
+from orchestrator.save.distances import Distances, Sketches
 from orchestrator.save.holders import (
-    Digests,
     Held,
     Holders,
     PieceId,
     RankPieces,
-    any_differ,
     find_holders,
     has_stages,
 )
@@ -33,11 +32,21 @@ T = TypeVar("T")
 SAVE, SNAPSHOT, EXPORT = "save", "snapshot", "export"  # what a local plan may be for
 
 
+class StateSample(NamedTuple):
+    """What a rank says of replicas that may differ, as optimizer state does under local SGD.
+
+    Each key is a digest of which pieces are meant. Once two ranks differ under the same key, all
+    ranks store their own replicas.
+    """
+
+    digests: Mapping[str, str] = {}
+    sketches: Mapping[str, Sketches] = {}
+
+
 class Holdings(NamedTuple):
     purpose: str
     pieces: RankPieces | None  # None if they are as they were
-    exact_digests: Digests  # of whole tensors that rounding cannot move apart
-    other_digests: Digests
+    sample: StateSample
     models: tuple[str, ...] = ()
 
 
@@ -119,12 +128,8 @@ def assign(
     remembered = context.memory(Assignments).by_purpose[reports[0].purpose]
     changed = {rank: report.pieces for rank, report in reports.items() if report.pieces}
     remembered.pieces.update(changed)
-    # Ranks that split a model drift apart by rounding, which is no reason to store each one's.
-    remembered.have_differed |= any_differ(
-        each
-        for rank, own in reports.items()
-        for each in ((None, own.exact_digests), (remembered.pieces[rank], own.other_digests))
-    )
+    samples = {rank: report.sample for rank, report in reports.items()}
+    remembered.have_differed |= _any_differ(samples, remembered.pieces)
     if not changed and remembered.is_per_rank == remembered.have_differed:
         return Decision()
     remembered.is_per_rank = is_per_rank = remembered.have_differed
@@ -134,9 +139,7 @@ def assign(
     infos = {info.key: info for info, _ in held}
     remembered.checks = [
         ReplicaGroup(
-            ranks,
-            [infos[key] for key, _ in pieces],
-            any(remembered.pieces[rank] != remembered.pieces[ranks[0]] for rank in ranks),
+            ranks, [infos[key] for key, _ in pieces], _splits_model(ranks, remembered.pieces)
         )
         for ranks, pieces in deal.checks.items()
     ]
@@ -147,6 +150,26 @@ def assign(
     for rank in world.ranks(MAIN):
         assignments[rank] = replace(assignments[rank], catalog=catalog, parameters=parameters)
     return Decision(by_rank=assignments)
+
+
+def _any_differ(samples: Mapping[int, StateSample], pieces: Mapping[int, RankPieces]) -> bool:
+    digests = {item for sample in samples.values() for item in sample.digests.items()}
+    if len(digests) > len(dict(digests)):
+        return True
+    by_key: dict[str, dict[int, Sketches]] = defaultdict(dict)
+    for rank, sample in samples.items():
+        for key, sketches in sample.sketches.items():
+            by_key[key][rank] = sketches
+    # At half the tolerance, so that the check after the snapshot finds nothing new.
+    return any(
+        Distances([*by_rank.values()], _splits_model([*by_rank], pieces)).differ_as_state(0.5).any()
+        for by_rank in by_key.values()
+        if len({sketches.values for sketches in by_rank.values()}) > 1
+    )
+
+
+def _splits_model(ranks: Sequence[int], pieces: Mapping[int, RankPieces]) -> bool:
+    return any(pieces[rank] != pieces[ranks[0]] for rank in ranks)
 
 
 class _Deal:

@@ -95,6 +95,7 @@ class SnapshotBuffer:
             if kind not in self._memory
         }
 
+    @torch.inference_mode(False)  # later saves write these tensors outside that mode
     def _lay_out(self, layout: list[tuple[TensorInfo, Region]]) -> None:
         self._memory, self._targets, self._layout, self.fingerprints = {}, [], [], {}
         self._places = [(FILE_KINDS[i.role], slot_name(i.key, r, i.shape)) for i, r in layout]

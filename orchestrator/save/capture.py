@@ -4,12 +4,11 @@ Whatever is wrong with the state should surface here, before the ranks meet, so 
 fails on all of them.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from orchestrator.errors import CheckpointError
 from orchestrator.libraries.model_files import ModelFiles
@@ -19,10 +18,10 @@ from orchestrator.libraries.owners import (
     tuner_layers,
     writes_own_folder,
 )
-from orchestrator.save.assignment import Assignment, Holdings, PlanCache
-from orchestrator.save.buffer import LivePiece
-from orchestrator.save.holders import Digests, PieceId, digests_of
+from orchestrator.save.assignment import Assignment, Holdings, PlanCache, StateSample
+from orchestrator.save.holders import PieceId
 from orchestrator.save.planning import Capacity, LocalPlan
+from orchestrator.save.sketching import sample_state
 from orchestrator.save.workspace import Workspace
 from orchestrator.state import codec, loaders
 from orchestrator.state.extras import LiveDict, MainRankState, belongs_to_rank, label_of, naming
@@ -31,8 +30,7 @@ from orchestrator.state.optimizer_set import OptimizerSet
 from orchestrator.state.replicas import joined
 from orchestrator.state.training_state import Models
 from orchestrator.tensors.devices import check_holds_values
-from orchestrator.tensors.fingerprints import Sketch, fingerprints, sketches
-from orchestrator.tensors.info import MOMENT, TensorInfo
+from orchestrator.tensors.fingerprints import Sketch
 from orchestrator.tensors.live import LiveTensor
 from orchestrator.tensors.pieces import Omitted, Shares
 
@@ -129,9 +127,9 @@ def arrive(request: CaptureRequest) -> Capture:
     tensors = joined(tensors)
     held = [(live.info, tuple(region for region, _ in live.pieces)) for live in tensors]
     pieces, last = request.plan_cache.make(held)
-    sketched, exact, others = _compare_early(request, tensors, last)
+    sketched, sample = ({}, StateSample()) if request.is_alone else sample_state(tensors, last)
     local_plan = LocalPlan(
-        Holdings(request.purpose, pieces, exact, others, tuple(models)),
+        Holdings(request.purpose, pieces, sample, tuple(models)),
         request.is_signalled,
         request.measure_capacity() if pieces and request.measure_capacity else None,
         request.hook_failure,
@@ -234,40 +232,3 @@ def _encode(state: Any, label: str, gpus: Sequence[torch.device]) -> codec.Encod
     with naming(f"reading {label} back", ". Have state_dict() return plainer values."):
         codec.decode(encoded.text, encoded.tensors.__getitem__)
     return encoded
-
-
-def sketch_pieces(pieces: Iterable[LivePiece]) -> dict[PieceId, Sketch]:
-    """Condense replicas for their comparison, with a fixed number of waits for the device."""
-    floats: dict[PieceId, Tensor] = {}
-    exact: dict[PieceId, Tensor] = {}
-    for info, region, view in pieces:
-        (floats if info.may_drift else exact)[info.key, region] = view
-    found = [*sketches([*floats.values()]), *map(Sketch, fingerprints([*exact.values()]))]
-    return dict(zip([*floats, *exact], found, strict=True))
-
-
-def _compare_early(
-    request: CaptureRequest, tensors: list[LiveTensor], last: Assignment | None
-) -> tuple[dict[PieceId, Sketch], Digests, Digests]:
-    """Sketch the pieces that each rank would have to store if they differed, and digest those."""
-    if request.is_alone or (last and last.is_per_rank):
-        return {}, {}, {}
-
-    def is_spared(info: TensorInfo) -> bool:
-        # With overlap, moments are compared later, when it is too late to store both.
-        is_later = request.overlap and info.role == MOMENT
-        return bool(last and (is_later or info.key not in last.replicated))
-
-    pieces = [
-        LivePiece(live.info, *piece)
-        for live in tensors
-        if live.info.may_differ_by_rank and not is_spared(live.info)
-        for piece in live.pieces
-    ]
-    found = sketch_pieces(pieces)
-    exact: dict[PieceId, bytes] = {}
-    others: dict[PieceId, bytes] = {}
-    for info, region, _ in pieces:
-        group = exact if region.size == info.shape and not info.may_drift else others
-        group[info.key, region] = found[info.key, region].fingerprint
-    return found, digests_of(exact), digests_of(others)

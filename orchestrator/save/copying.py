@@ -9,9 +9,10 @@ from torch import Tensor
 
 from orchestrator.save.assignment import Assignment
 from orchestrator.save.buffer import LivePiece, SnapshotBuffer
-from orchestrator.save.capture import Capture, sketch_pieces
+from orchestrator.save.capture import Capture
 from orchestrator.save.holders import PieceId
 from orchestrator.save.overlap import Samples, changed_too_soon, guarded_keys
+from orchestrator.save.sketching import sketch_pieces
 from orchestrator.tensors.fingerprints import Sketch, fingerprints
 from orchestrator.tensors.info import FROZEN
 from orchestrator.tensors.streams import StreamFence, copy_to_host
@@ -115,7 +116,7 @@ class _FrozenOnDevice:
         return [c for c in copies if (c[1].info.key, c[1].region) not in same] if same else copies
 
     def check_still_same(self, copies: Copies) -> None:
-        """Or later saves would take other values for those that were hashed."""
+        """Refuse a weight that has changed since it was hashed, which later saves would trust."""
         for (key, region), fingerprint in self._hash(copies).items():
             if fingerprint != self.fingerprints[key, region]:
                 raise changed_too_soon(key)

@@ -15,7 +15,6 @@ import numpy as np
 
 from orchestrator.errors import DECLARE, CheckpointError
 from orchestrator.formats.ours.catalog import parse_info
-from orchestrator.formats.ours.shard import checksum
 from orchestrator.tensors.dtypes import Array
 from orchestrator.tensors.info import WEIGHT_ROLES, TensorInfo
 from orchestrator.tensors.regions import Region, tiling_error
@@ -24,7 +23,6 @@ Regions = tuple[Region, ...]
 Held = Sequence[tuple[TensorInfo, Regions]]
 
 PieceId = tuple[str, Region]
-Digests = dict[str, str]  # of some pieces' values, by a digest of which pieces they are
 
 
 @dataclass(frozen=True)
@@ -146,24 +144,3 @@ def _holders(info: TensorInfo, held: list[tuple[int, Regions]]) -> Holders:
 
 def _sketch(info: TensorInfo) -> str:
     return f"a {info.role} {info.dtype} tensor of shape {list(info.shape)}"
-
-
-def digests_of(fingerprints: Mapping[PieceId, bytes]) -> Digests:
-    """What a rank says of replicas whose optimizer state may differ, as under local SGD.
-
-    It is compared among the ranks that name just these pieces. Once two differ, all ranks store
-    their own replicas.
-    """
-    if not fingerprints:
-        return {}
-    return {checksum(repr([*fingerprints]).encode()): checksum(*fingerprints.values())}
-
-
-def any_differ(reports: Iterable[tuple[object, Digests]]) -> bool:
-    """Compare the digests that come with equal keys."""
-    seen: dict[object, str] = {}
-    return any(
-        seen.setdefault((key, pieces), values) != values
-        for key, digests in reports
-        for pieces, values in digests.items()
-    )

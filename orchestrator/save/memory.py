@@ -14,7 +14,7 @@ from orchestrator.formats.ours.manifest import Manifest
 from orchestrator.run.calls import Calls
 from orchestrator.run.writer import RunWriter, SaveRequest
 from orchestrator.save.commit import Contents, make_manifest
-from orchestrator.save.comparing import Doubts
+from orchestrator.save.comparing import Unequal
 from orchestrator.save.files import Packed
 from orchestrator.save.planning import Capacity
 from orchestrator.save.reports import Collected, CommittedInMemory, Outcome, StoredFiles, Written
@@ -134,7 +134,7 @@ class Adopted(NamedTuple):
 
 
 def hand_over(
-    rank: RankInfo, request: MemoryRequest, leased: Leased[Snapshot], doubts: Doubts
+    rank: RankInfo, request: MemoryRequest, leased: Leased[Snapshot], unequal: Unequal
 ) -> Adopted:
     """Give this rank's shards to its node's agent, which copies nothing."""
     with leased.lease() as snapshot:
@@ -142,7 +142,7 @@ def hand_over(
         packed = snapshot.pack()
         request.service.started().ask(rank.node, _adopt, request.eviction, packed.extents)
         files = StoredFiles(packed.digests)
-        return Adopted(packed, snapshot.report(files, snapshot.stall, checking.result(), doubts))
+        return Adopted(packed, snapshot.report(files, snapshot.stall, checking.result(), unequal))
 
 
 def copy_to_peer(

@@ -12,7 +12,7 @@ from orchestrator.run.writer import RunWriter, SaveRequest, Target, agree_on_gen
 from orchestrator.save.adapters import AdapterWeights, gather, prompt_forward
 from orchestrator.save.capture import CaptureRequest, arrive, transfer
 from orchestrator.save.commit import Contents, begin, commit, commit_to_scratch, mirror
-from orchestrator.save.comparing import find_doubts
+from orchestrator.save.comparing import find_unequal
 from orchestrator.save.copying import Copier
 from orchestrator.save.memory import MemoryRequest, commit_in_memory, copy_to_peer, hand_over
 from orchestrator.save.planning import GlobalPlan, make_global_plan
@@ -99,8 +99,8 @@ def snapshot_plan(
         snapshot, agreed, _ = _add_snapshot(plan, rank, source)
     else:
         snapshot = plan.step(_check_taken, source, name=ARRIVE, thread=TRAINING)
-    doubts = plan.decide(find_doubts, plan.step(fingerprint, snapshot))
-    adopted = plan.step(hand_over, rank, request, snapshot, doubts)
+    unequal = plan.decide(find_unequal, plan.step(fingerprint, snapshot))
+    adopted = plan.step(hand_over, rank, request, snapshot, unequal)
     shards = plan.decide(collect, adopted.map(lambda adopted: adopted.report))
     committed = plan.step(
         commit_in_memory, rank, writer, request, snapshot, shards, TIMELINE, on=FIRST
@@ -189,8 +189,8 @@ def _add_writes(
     if unbuffered:
         stored = plan.step(write_live, unbuffered, target)
         streamed = plan.step(resume_training, unbuffered, stored, name="carry_on", thread=TRAINING)
-    doubts = plan.decide(find_doubts, plan.step(fingerprint, snapshot))
-    shards = plan.decide(collect, plan.step(write_shards, snapshot, target, streamed, doubts))
+    unequal = plan.decide(find_unequal, plan.step(fingerprint, snapshot))
+    shards = plan.decide(collect, plan.step(write_shards, snapshot, target, streamed, unequal))
     small_files = plan.step(write_main, snapshot, target, on=MAIN)
     return combine(Contents, shards, small_files)
 

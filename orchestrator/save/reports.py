@@ -8,7 +8,7 @@ from orchestrator.control.dag import Decision, DecisionContext, from_own_main
 from orchestrator.formats.ours.manifest import NonFinite
 from orchestrator.formats.ours.shard import FileDigest
 from orchestrator.save.assignment import SAVE, Assignments
-from orchestrator.save.comparing import Sketches, compare_replicas
+from orchestrator.save.comparing import Sketched, compare_replicas
 from orchestrator.tensors.pieces import Omitted, digests_of
 
 
@@ -40,7 +40,7 @@ class Written(NamedTuple):
     """One rank's report of the shards that it has written."""
 
     shards: StoredFiles
-    sketches: dict[int, Sketches]  # of the doubtful replicas, by group
+    sketches: dict[int, Sketched]  # of the unequal replicas, by group
     state_digests: dict[str, str | None]
     stall: float
     scanned: Scanned = Scanned({}, {})

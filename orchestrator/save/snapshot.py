@@ -19,8 +19,9 @@ from orchestrator.libraries.model_files import ModelFiles, OtherStages
 from orchestrator.save.adapters import AdapterWeights
 from orchestrator.save.assignment import Assignment
 from orchestrator.save.capture import Capture, NonTensorState
-from orchestrator.save.comparing import Doubts, Fingerprints, Sketches
+from orchestrator.save.comparing import Fingerprints, Unequal
 from orchestrator.save.copying import Copier
+from orchestrator.save.distances import Sketches
 from orchestrator.save.files import Packed, ShardFile, SmallFile, state_shard
 from orchestrator.save.holders import PieceId
 from orchestrator.save.reports import Paused, Scanned, StoredFiles, Written
@@ -99,12 +100,14 @@ class Snapshot:
         }
 
     def report(
-        self, shards: StoredFiles, stall: float, scanned: Scanned, doubts: Doubts
+        self, shards: StoredFiles, stall: float, scanned: Scanned, unequal: Unequal
     ) -> Written:
         sketched, by_group = self._copied.result(), {}
-        for group, indices in doubts.pieces.items():
-            values = [sketched[self.assignment.checks[group][i]].values() for i in indices]
-            by_group[group] = Sketches.of(indices, values, doubts.most_values)
+        infos = {info.key: info for info in self._infos} if unequal.pieces else {}
+        for group, indices in unequal.pieces.items():
+            pieces = (self.assignment.checks[group][index] for index in indices)
+            values = ((infos[key], sketched[key, region].values()) for key, region in pieces)
+            by_group[group] = indices, Sketches.of(values, unequal.most_values)
         # An entry with one digest on all its ranks can be restored at any world size.
         digests = {name: entry.digest() for name, entry in self._states.items()}
         gradients = self._states.get(GRADIENTS)

@@ -7,7 +7,7 @@ from functools import partial
 
 from orchestrator.formats.ours.manifest import NonFinite
 from orchestrator.run.writer import Target
-from orchestrator.save.comparing import Doubts
+from orchestrator.save.comparing import Unequal
 from orchestrator.save.files import ShardFile, SmallFile, store
 from orchestrator.save.reports import StoredFiles, Written
 from orchestrator.save.snapshot import LiveShards, Snapshot
@@ -43,14 +43,14 @@ def resume_training(shards: LiveShards, streamed: Streamed) -> Streamed:
 
 
 def write_shards(
-    leased: Leased[Snapshot], target: Target, streamed: Streamed | None, doubts: Doubts
+    leased: Leased[Snapshot], target: Target, streamed: Streamed | None, unequal: Unequal
 ) -> Written:
     """Write this rank's shards, and meanwhile look for values that are not finite."""
     with leased.lease() as snapshot:
         streamed = streamed or Streamed(StoredFiles({}), {}, snapshot.stall)
         checking = spawn(partial(snapshot.scan, streamed.non_finite))
         files = StoredFiles.join([streamed.files, _store_all(snapshot.shards, target)])
-        return snapshot.report(files, streamed.stall, checking.result(), doubts)
+        return snapshot.report(files, streamed.stall, checking.result(), unequal)
 
 
 def write_main(leased: Leased[Snapshot], target: Target) -> SmallFiles:

@@ -5,6 +5,7 @@ product with random numbers, which reads a tensor once and writes next to nothin
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import cache
 from itertools import chain, islice
 from typing import NamedTuple
@@ -35,7 +36,7 @@ def fingerprints(tensors: Sequence[Tensor]) -> list[bytes]:
 class Sketch(NamedTuple):
     """One weighted sum for each block of a tensor, about as large as the block's values."""
 
-    fingerprint: bytes
+    fingerprint: bytes  # of the sums, so it may miss a difference that they round away
     parts: Sequence[Tensor] = ()  # none for a tensor that is to be compared exactly
 
     def values(self) -> Array:
@@ -76,7 +77,8 @@ def _parts(tensor: Tensor, unit: int) -> Iterator[tuple[Tensor, Tensor]]:
     """Yield the elements in parts. Each is a multiple of `unit` to use at once, and a rest."""
     for part in flat_parts(tensor, CHUNK_BYTES if tensor.is_cpu else _PART_BYTES):
         cut = len(part) - len(part) % unit
-        yield part[:cut], part[cut:]
+        # A view would hold on to the buffer that a strided tensor was copied into.
+        yield part[:cut], part[cut:] if tensor.is_contiguous() else part[cut:].clone()
 
 
 def _sums_of_bytes(tensor: Tensor) -> Iterator[Tensor]:
@@ -84,28 +86,33 @@ def _sums_of_bytes(tensor: Tensor) -> Iterator[Tensor]:
         if len(whole):
             rows = whole.view(torch.int8).view(-1, _ROW_BYTES)
             rows = rows.clone() if rows.data_ptr() % _ALIGNMENT else rows
-            yield from _sums_of_bytes(_multiplier(rows.device)(rows))
+            yield from _sums_of_bytes(_multiply(rows))
         if len(rest):
             yield rest
 
 
+def _multiply(rows: Tensor) -> Tensor:
+    """Multiply in integers if the device can, and else get the same sums in floats."""
+    keys, has_integers = _keys(rows.device)
+    with suppress(RuntimeError):  # cuBLAS has no kernel for some shapes on some GPUs
+        if has_integers:
+            return torch._int_mm(rows, keys)
+    return _multiply_in_floats(rows, keys)
+
+
+def _multiply_in_floats(rows: Tensor, keys: Tensor) -> Tensor:
+    pieces = rows.split(CHUNK_BYTES // _ROW_BYTES)
+    return torch.cat([(piece.float() @ keys.float()).int() for piece in pieces])
+
+
 @cache
-def _multiplier(device: torch.device) -> Callable[[Tensor], Tensor]:
-    """Multiply in integers if the device does that right, and else get the same sums in floats."""
+def _keys(device: torch.device) -> tuple[Tensor, bool]:
+    """Draw the matrix that rows are multiplied by, and try the device's integer product on it."""
     random = np.random.default_rng(0).integers(-128, 128, (_SUMS + _ROWS, _ROW_BYTES), np.int8)
     keys, rows = torch.from_numpy(random).to(device).split([_SUMS, _ROWS])
-
-    def in_integers(rows: Tensor) -> Tensor:
-        return torch._int_mm(rows, keys.T)
-
-    def in_floats(rows: Tensor) -> Tensor:
-        pieces = rows.split(CHUNK_BYTES // _ROW_BYTES)
-        return torch.cat([(piece.float() @ keys.T.float()).int() for piece in pieces])
-
-    try:
-        return in_integers if in_integers(rows).equal(in_floats(rows)) else in_floats
-    except RuntimeError:
-        return in_floats
+    with suppress(RuntimeError):
+        return keys.T, torch._int_mm(rows, keys.T).equal(_multiply_in_floats(rows, keys.T))
+    return keys.T, False
 
 
 def _sums_of_values(tensor: Tensor) -> Iterator[Tensor]:
@@ -122,7 +129,7 @@ def _sums_of_values(tensor: Tensor) -> Iterator[Tensor]:
 
 @cache
 def _weights(length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """None is near zero, so that every value counts. They differ, so that its place does too."""
+    """Draw a block's weights. None is near zero, so each value counts, and so does its place."""
     random = np.random.default_rng(0)
     weights = random.uniform(0.5, 1.5, length) * random.choice([-1, 1], length) / length**0.5
     weights += (1 - weights.sum()) / length  # or a shift of all values might cancel out

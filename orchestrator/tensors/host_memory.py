@@ -22,7 +22,9 @@ from orchestrator.util.threads import spawn
 from orchestrator.util.units import format_size
 
 STAGING_BYTES = 32 << 20
-_TOUCH_BYTES = 64 << 20
+_POPULATE_BYTES = 64 << 20
+_MADV_POPULATE_WRITE = 23
+_LIBC = ctypes.CDLL(None)
 _ALIGNMENT = 16
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every GPU
 _RELAXED = 2  # cudaStreamCaptureModeRelaxed
@@ -54,13 +56,14 @@ class HostBuffer:
                 memory.madvise(getattr(mmap, advice))
         self.size = size
         self.view = memoryview(memory)
-        self.bytes = torch.from_numpy(np.frombuffer(memory, np.uint8))
+        with torch.inference_mode(False):  # it is written again after the caller has left that mode
+            self.bytes = torch.from_numpy(np.frombuffer(memory, np.uint8))
         self._pinning: Future[str | None] | None = None  # gives the reason, if it has failed
         self._has_warned = False
 
     def pin_in_background(self, gpu: torch.device) -> None:
-        """Begin to pin memory that holds nothing yet. That ends early if the buffer is dropped."""
-        self._pinning = spawn(partial(_touch_and_pin, weakref.ref(self), self.size, gpu))
+        """Begin to pin the memory. That ends early if the buffer is dropped."""
+        self._pinning = spawn(partial(_populate_and_pin, weakref.ref(self), self.size, gpu))
 
     def pin(self, gpu: torch.device) -> None:
         """Return once the memory is pinned, or warn that it cannot be."""
@@ -75,12 +78,14 @@ class HostBuffer:
             warnings.warn(note, CheckpointWarning, stacklevel=1)
 
 
-def _touch_and_pin(buffer: weakref.ref[HostBuffer], size: int, gpu: torch.device) -> str | None:
-    """Page faults are most of the work. Within the driver's call they would hold up kernels."""
-    for start in range(0, size, _TOUCH_BYTES):
+def _populate_and_pin(buffer: weakref.ref[HostBuffer], size: int, gpu: torch.device) -> str | None:
+    """Make the pages first, which is most of the work. The driver would hold up kernels for it."""
+    for start in range(0, size, _POPULATE_BYTES):
         if not (held := buffer()):
             return None
-        np.frombuffer(held.view, np.uint8)[start : start + _TOUCH_BYTES : mmap.PAGESIZE] = 0
+        # Unlike `mmap.madvise`, this lets go of the GIL. It leaves the contents as they are.
+        address, length = held.bytes.data_ptr() + start, min(_POPULATE_BYTES, size - start)
+        _LIBC.madvise(ctypes.c_void_p(address), ctypes.c_size_t(length), _MADV_POPULATE_WRITE)
         del held
     return _pin(held, gpu) if (held := buffer()) else None
 
@@ -102,7 +107,7 @@ def _unpin(memory: Tensor, gpu: torch.device, process: int) -> None:
 
 
 def _allow_graph_captures() -> None:
-    """Or a call on this thread would spoil a CUDA graph that training is recording meanwhile."""
+    """Keep this thread's calls from spoiling a CUDA graph that training is recording."""
     name = f"{'hip' if torch.version.hip else 'cuda'}ThreadExchangeStreamCaptureMode"
     # torch does not offer the call, but is linked to the runtime that has it.
     if exchange := getattr(ctypes.CDLL(torch._C.__file__), name, None):

@@ -4,7 +4,6 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from orchestrator.tensors import fingerprints as module
 from orchestrator.tensors.fingerprints import fingerprints, sketches
 from orchestrator.tensors.host_memory import STAGING_BYTES, to_host_together
 
@@ -42,11 +41,9 @@ class WithoutIntegerProducts(TorchDispatchMode):
         return operator(*arguments, **options or {})
 
 
-def test_a_device_without_integer_products_gives_the_same_fingerprint(request):
+def test_a_device_without_integer_products_gives_the_same_fingerprint():
     weight = torch.randn(300, 700, device="cuda")
     expected = fingerprints([weight])
-    module._multiplier.cache_clear()
-    request.addfinalizer(module._multiplier.cache_clear)
     with WithoutIntegerProducts():
         assert fingerprints([weight]) == expected
 

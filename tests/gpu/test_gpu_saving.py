@@ -250,3 +250,22 @@ def test_overlap_saves_the_weights_before_a_replayed_step(run):
             checkpoints.save(step)
         graph.replay()
     assert [value_of(read(each).values()) for each in sorted(run.glob("step-*"))] == [1, 2, 3]
+
+
+def test_a_save_that_overtakes_the_pinning_keeps_its_values(run):
+    model = nn.ParameterList([torch.ones(1, device="cuda"), torch.full((1 << 25,), 1.1)])
+    with Checkpointer(run, model) as checkpoints:
+        model.cpu()  # so that the save has no reason to wait
+        checkpoints.save(1)
+    assert read(run)["1"].equal(model[1])
+
+
+def test_a_first_save_in_inference_mode_does_not_spoil_the_next(run):
+    model, optimizer = build(1)
+    with Checkpointer(run, model, optimizer) as checkpoints:
+        steps(model, optimizer, 1)
+        with torch.inference_mode():
+            checkpoints.save(1).wait()
+        model[0].bias.data.fill_(7)
+        checkpoints.save(2)
+    assert value_of([read(run)["0.bias"]]) == 7

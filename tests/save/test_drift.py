@@ -135,9 +135,20 @@ def test_drifted_moments_resume_at_another_size(run, overlap, is_split):
         assert alone.restore() == 2
     moments = [own.state[of["whole"]]["exp_avg"] for of, own in (*ranks, (model, optimizer))]
     assert not moments[0].equal(moments[1]) and any(map(moments[2].equal, moments[:2]))
-    if is_split:
-        stored = sum(file.stat().st_size for file in Path(folder).glob("*-optimizer.*"))
-        assert stored < 4 * moments[0].nbytes, "each rank has stored its own"
+    stored = sum(file.stat().st_size for file in Path(folder).glob("*-optimizer.*"))
+    assert stored < 4 * moments[0].nbytes, "each rank has stored its own"
+
+
+@pytest.mark.parametrize("is_split", [True, False])
+@pytest.mark.parametrize(("dtype", "rate"), [(torch.float32, 1e-7), (torch.bfloat16, 2e-5)])
+def test_fine_tuning_on_other_gradients_is_no_rounding(run, dtype, rate, is_split):
+    torch.manual_seed(0)
+    models = [replica(weight_of((64, 64), dtype), rank if is_split else None) for rank in (0, 1)]
+    optimizers = [torch.optim.AdamW(model.parameters(), rate) for model in models]
+    for model, optimizer in 3 * [*zip(models, optimizers, strict=True)]:
+        model["whole"].grad = torch.randn_like(model["whole"])
+        optimizer.step()
+    assert_refused(save(run, models, optimizers), "and so do their gradients")
 
 
 def test_counts_of_steps_must_be_equal(run):

@@ -5,8 +5,9 @@ import os
 import pytest
 import torch
 from helpers import assert_refused, assert_same, command, filled, flip_byte, on_threads
+from torch import nn
 
-from orchestrator import Checkpointer, CheckpointError, CheckpointWarning
+from orchestrator import Checkpointer, CheckpointError, CheckpointWarning, declare
 
 
 def replica(gradient):
@@ -58,15 +59,40 @@ def test_each_rank_gets_its_own_back(run):
     assert_refused(command("verify", run), last)
 
 
-def test_with_overlap_a_new_difference_fails_one_save(run):
+@pytest.mark.parametrize("is_split", [False, True])
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_new_difference_fails_no_save(run, overlap, is_split):
     def train(rank):
-        with Checkpointer(run, *replicas[rank], overlap=True) as checkpoints:
+        models = {"model": replicas[rank][0], "other": half_of(rank) if is_split else nn.Module()}
+        with Checkpointer(run, models, replicas[rank][1], overlap=overlap) as checkpoints:
             checkpoints.save(1)
             step(*replicas[rank], rank)
+            checkpoints.save(2).wait()
+            step(*replicas[rank], 9)
+            checkpoints.restore()
+
+    def half_of(rank):
+        return nn.ParameterList([declare(nn.Parameter(torch.ones(1)), shape=[2], offset=[rank])])
+
+    replicas, unbroken = [replica(1), replica(1)], [replica(1), replica(1)]
+    assert on_threads(2, train) == [None, None]
+    for rank in (0, 1):
+        step(*unbroken[rank], rank)
+    assert_same(moments(replicas), moments(unbroken))
+
+
+def test_a_new_difference_in_one_of_many_tensors_fails_one_save(run):
+    def train(rank):
+        model = nn.ParameterList(torch.ones(2) for _ in range(100))
+        step(model, optimizer := torch.optim.Adam(model.parameters()), 1)
+        with Checkpointer(run, model, optimizer) as checkpoints:
+            checkpoints.save(1)
+            (moment := optimizer.state[model[1]]["exp_avg"]).fill_(rank)
             with pytest.raises(Exception, match="exp_avg.*rank 0 differs from rank 1.*Save again"):
                 checkpoints.save(2).wait()
-            checkpoints.save(2)
+            checkpoints.save(2).wait()
+            moment.fill_(9)
+            checkpoints.restore()
+        return optimizer.state[model[1]]["exp_avg"].tolist()
 
-    replicas = [replica(1), replica(1)]
-    assert on_threads(2, train) == [None, None]
-    assert_same(restored(run, 2), moments(replicas))
+    assert on_threads(2, train) == [[0, 0], [1, 1]]

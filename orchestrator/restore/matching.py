@@ -26,6 +26,7 @@ from orchestrator.state.extras import (
     MainRankState,
     Refill,
     belongs_to_rank,
+    is_of_another_generator,
     items_of,
     naming,
     states_in,
@@ -254,6 +255,8 @@ def _state_for(name: str, value: Any, stored: StoredState, ranks: int) -> Any:
                 f"{what}, and this rank did not save it (resume on the {stored.ranks} rank(s) of "
                 "the save, or give it a reshard_state_dict() method)"
             )
+    if is_of_another_generator(state, value):
+        raise _CannotGoOnError("was a generator on another kind of device")
     if isinstance(value, LiveDict) and (paths := f"in_place/{name}") in stored.names:
         return Refill(state, stored.read(paths))
     if (saved := len(states_in(state, live := len(items_of(value))))) != live:

@@ -68,8 +68,15 @@ def _fill(
     targets: Copies,
 ) -> Future[dict[PieceId, Sketch]]:
     """Copy the pieces and sketch the replicas. With overlap, most of both is left for later."""
-    live = {(t.info.key, p[0]): LivePiece(t.info, *p) for t in capture.tensors for p in t.pieces}
     guard, overlap = capture.request.workspace.step_guard, capture.request.overlap
+    # Detached, a piece stays where it is if the model is moved or cast during the copy.
+    live = {
+        (each.info.key, region): LivePiece(each.info, region, view.detach() if overlap else view)
+        for each in capture.tensors
+        for region, view in each.pieces
+    }
+    if overlap:
+        targets = [(target, live[piece.info.key, piece.region]) for target, piece in targets]
     later = guarded_keys(capture.tensors, capture.optimizers, guard) if overlap else set()
     samples = Samples((p.info.key, p.view, target) for target, p in targets if p.info.key in later)
     fence = StreamFence(piece.view for piece in live.values())

@@ -72,6 +72,12 @@ def as_stateful(name: str, value: Any, known: Stateful | None = None) -> Statefu
     )
 
 
+def is_of_another_generator(state: Any, value: object) -> bool:
+    """Whether `value` is a `torch.Generator`, and `state` that of one on another kind of device."""
+    live = value.state_dict() if isinstance(value, _Adapted) else None
+    return isinstance(live, Tensor) and isinstance(state, Tensor) and live.shape != state.shape
+
+
 def belongs_to_rank(value: object) -> bool:
     """Whether the state means something else at another world size, even if all ranks agree.
 

@@ -40,7 +40,8 @@ class RandomState:
         # A new thread starts on GPU 0, so that index does not undo the user's choice.
         current = self._kind and torch.accelerator.current_device_index()
         self._use = {
-            "models": [device.index or 0 for device in models],
+            # A model may be on the CPU only for the save.
+            "models": [device.index or 0 for device in models] or self._use["models"],
             "others": [device.index or 0 for device in others],
             "selected": current or self._use["selected"],
         }

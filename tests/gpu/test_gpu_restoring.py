@@ -443,3 +443,26 @@ def test_a_prompt_encoder_runs_on_its_own_gpu(run, tmp_path, simulator):
     assert seen.contexts == {3} and seen.kernels["aten::addmm"] == 3  # the encoder's layers
     saved = load_file(folder / "adapter_model.safetensors")["prompt_embeddings"]
     assert_same(saved, model.get_prompt_embedding_to_save("default"))
+
+
+@pytest.mark.gpus(4)
+def test_a_model_that_is_on_the_cpu_only_for_the_save_keeps_its_generator(run):
+    with Checkpointer(run, model := nn.Linear(2, 2).to("cuda:3")) as checkpoints:
+        torch.rand(4, device="cuda:3")
+        model.cpu()
+        checkpoints.save(1)
+    expected = torch.rand(4, device="cuda:3").tolist()
+    with Checkpointer(run, model.to("cuda:3")) as checkpoints:
+        checkpoints.restore()
+    assert torch.rand(4, device="cuda:3").tolist() == expected
+
+
+def test_a_generator_of_another_kind_of_device_is_refused_before_any_loading(run):
+    model = nn.ParameterList([torch.ones(2)])
+    with Checkpointer(run, model, state={"noise": torch.Generator("cuda")}) as checkpoints:
+        checkpoints.save(1)
+    model[0].data.zero_()
+    with Checkpointer(run, model, state={"noise": torch.Generator()}) as checkpoints:
+        with pytest.raises(CheckpointError, match="(?s)'noise'.*another kind of device.*skip="):
+            checkpoints.restore()
+    assert value_of(model.parameters()) == 0

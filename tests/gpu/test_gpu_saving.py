@@ -260,12 +260,32 @@ def test_a_save_that_overtakes_the_pinning_keeps_its_values(run):
     assert read(run)["1"].equal(model[1])
 
 
-def test_a_first_save_in_inference_mode_does_not_spoil_the_next(run):
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_first_save_in_inference_mode_does_not_spoil_the_next(run, overlap):
     model, optimizer = build(1)
-    with Checkpointer(run, model, optimizer) as checkpoints:
+    with Checkpointer(run, model, optimizer, overlap=overlap) as checkpoints:
         steps(model, optimizer, 1)
         with torch.inference_mode():
             checkpoints.save(1).wait()
         model[0].bias.data.fill_(7)
         checkpoints.save(2)
     assert value_of([read(run)["0.bias"]]) == 7
+
+
+@pytest.mark.parametrize("move", [nn.Module.cpu, nn.Module.half])
+def test_a_model_may_be_moved_or_cast_during_an_overlapped_copy(run, move):
+    (model, optimizer), copy, moved = build(1), copying.copy_to_host, threading.Event()
+
+    def copy_late(host, live):
+        assert threading.current_thread() is threading.main_thread() or moved.wait(60)
+        copy(host, live)
+
+    with Checkpointer(run, model, optimizer, overlap=True) as checkpoints:
+        steps(model, optimizer, 1)
+        expected = {name: each.cpu() for name, each in model.state_dict().items()}
+        with patch.object(copying, "copy_to_host", copy_late):  # only to time the move
+            handle = checkpoints.save(1)
+            move(model)
+            moved.set()
+            handle.wait()
+    assert_same(dict(read(run)), expected)

@@ -29,7 +29,6 @@ ELSEWHERE = {
     "orchestrator/util/memory.py": {"pathlib.Path"},
     "orchestrator/util/shared_memory.py": {"os.open"},
     # The user's script, and the machine's devices.
-    "actors/process_group.py": {"os.path.exists"},
     "actors/program.py": {"os.path.isdir", "os.path.isfile", "os.path.realpath"},
     "actors/standby.py": {"pathlib.Path"},
     # A type of value that is stored, and never opened.

@@ -28,7 +28,7 @@ ELSEWHERE = {
     "orchestrator/reading/to_dcp.py": {"torch.save"},
     "orchestrator/util/memory.py": {"pathlib.Path"},
     "orchestrator/util/shared_memory.py": {"os.open"},
-    # The user's script, and the machine's devices.
+    # The user's script, and the files of its process.
     "actors/program.py": {"os.path.isdir", "os.path.isfile", "os.path.realpath"},
     "actors/standby.py": {"pathlib.Path"},
     # A type of value that is stored, and never opened.

@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import numpy as np
@@ -88,8 +89,10 @@ def _has_cuda_graphs() -> bool:
     """torch keeps no list of them, but they leave a stream or a memory pool of their own behind."""
     if torch.cuda.graph.default_capture_stream is not None:
         return True
-    segments = torch.cuda.memory_snapshot() if torch.cuda.is_initialized() else []
-    return any(any(segment["segment_pool_id"]) for segment in segments)
+    with suppress(RuntimeError, AttributeError):  # only torch's own allocator lists its pools
+        segments = torch.cuda.memory_snapshot() if torch.cuda.is_initialized() else []
+        return any(any(segment["segment_pool_id"]) for segment in segments)
+    return False
 
 
 class StepGuard:

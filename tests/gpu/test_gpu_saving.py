@@ -219,6 +219,17 @@ def test_overlap_needs_a_step_that_runs_its_hooks(run, simulator, since_opening,
         assert copies_in_the_background(simulator, checkpoints) == is_overlapped
 
 
+def test_overlap_works_with_an_allocator_that_lists_no_pools(run, simulator):
+    optimizer = torch.optim.SGD((model := filled(1).cuda()).parameters())
+    refusal = RuntimeError("Calling snapshot with backend:cudaMallocAsync is not meaningful")
+    with (
+        patch.object(torch.cuda, "memory_snapshot", side_effect=refusal),
+        Checkpointer(run, model, optimizer, overlap=True) as checkpoints,
+    ):
+        optimizer.step()
+        assert copies_in_the_background(simulator, checkpoints)
+
+
 @pytest.mark.parametrize("is_older", [True, False])
 def test_a_graph_that_is_older_than_the_checkpointer_could_hold_the_step(run, simulator, is_older):
     def capture_the_forward_pass():

@@ -15,10 +15,12 @@ from orchestrator.errors import DECLARE, CheckpointError, format_ranks
 from orchestrator.save.assignment import Assigned
 from orchestrator.save.distances import Distances, Sketches
 from orchestrator.tensors.dtypes import Array
-from orchestrator.tensors.info import MOMENT, TensorInfo
+from orchestrator.tensors.info import TensorInfo
 
 _ALL_VALUES = 1 << 22  # in the sketches of all ranks together
 _FEWEST_VALUES = 8  # in one sketch
+# The slots that follow the gradients. Others, such as Kahan's compensation, follow the rounding.
+_MOMENTA = ("exp_avg", "momentum_buffer")
 
 Fingerprints = dict[int, bytes]  # by group of replicas, eight bytes for each piece
 Sketched = tuple[list[int], Sketches]  # some pieces of a group, as indices, and their sketches
@@ -70,8 +72,8 @@ def compare_replicas(
         if not info.may_differ_by_rank:
             raise _refusal(info.key, f"{fault} by more than rounding" if info.may_drift else fault)
         # In fine-tuning, weights that are not kept in step may be no further apart than rounding.
-        weight = info.name.rpartition("/")[0]
-        if info.role == MOMENT and info.may_drift and weight in drifted:
+        weight, _, slot = info.name.rpartition("/")
+        if slot in _MOMENTA and info.may_drift and weight in drifted:
             raise _refusal(weight, f"{drifted[weight]}, and so do their gradients")
     if differing and not assigned.is_per_rank:
         assigned.have_differed = True

@@ -151,6 +151,14 @@ def test_fine_tuning_on_other_gradients_is_no_rounding(run, dtype, rate, is_spli
     assert_refused(save(run, models, optimizers), "and so do their gradients")
 
 
+def test_state_that_follows_the_rounding_is_no_sign_of_other_gradients(run):
+    models, optimizers = zip(*map(trained, (0, 1)), strict=True)
+    for model, optimizer in zip(models, optimizers, strict=True):
+        optimizer.state[model["whole"]]["compensation"] = 1e-9 * torch.randn(64, 64)
+    models[1]["whole"].data.mul_(1 + 1e-5)
+    assert save(run, models, optimizers) == [None, None]
+
+
 def test_counts_of_steps_must_be_equal(run):
     models, optimizers = zip(*(trained(0, is_split=False) for _ in (0, 1)), strict=True)
     for rank, optimizer in enumerate(optimizers):

@@ -122,7 +122,8 @@ def test_two_nodes_with_a_disk_each_swap_their_ranks(tmp_path):
         "with orchestrator.Checkpointer('run', model, shared_storage=False) as checkpoints:\n"
         "    if not checkpoints.restore():\n"
         "        checkpoints.save(1)\n"
-        "print('weights:', model.weight.full_tensor()[::400, 0].tolist())\n"
+        # Not just before the exit, where gloo's thread may free the result and abort the process.
+        "    print('weights:', model.weight.full_tensor()[::400, 0].tolist())\n"
         "torch.distributed.destroy_process_group()\n"
     )
 

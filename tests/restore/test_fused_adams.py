@@ -11,7 +11,7 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import orchestrator
-from orchestrator import Checkpointer, CheckpointError
+from orchestrator import Checkpointer, CheckpointError, CheckpointWarning
 
 pytestmark = pytest.mark.filterwarnings("error::orchestrator.CheckpointWarning")
 
@@ -206,13 +206,13 @@ def test_read_and_dcp_give_each_parameter_the_count(run, tmp_path, unbroken, kin
     assert_same(job.train(4, 7).weights(), unbroken)
 
 
-@pytest.mark.filterwarnings("ignore:.*(random|RNG)")
 @pytest.mark.parametrize(("old", "new"), [("apex-capturable", "torch"), ("torch", "engine")])
 def test_the_count_is_carried_to_another_number_of_ranks(run, unbroken, old, new):
     jobs = [Job(old).train(0, 4) for _ in range(2)]
     on_threads(2, lambda rank: jobs[rank].save(run, 4))
     jobs = [Job(new, ONE, seed=1) for _ in range(3)]
-    on_threads(3, lambda rank: jobs[rank].restore(run))
+    with pytest.warns(CheckpointWarning, match="number of ranks has changed"):
+        assert on_threads(3, lambda rank: jobs[rank].restore(run)) == jobs
     for job in jobs:
         assert_same(job.train(4, 7).weights(), unbroken)
 
@@ -228,8 +228,9 @@ def save_sharded(run, sharding):
     job.train(0, 4).save(run, 4)
 
 
-@pytest.mark.filterwarnings("ignore:.*(random|RNG)")
 @pytest.mark.parametrize("sharding", ["fsdp2", "zero"])
 def test_a_sharded_fused_adam_goes_on_as_torchs(on_ranks, run, unbroken, sharding):
     on_ranks(2, save_sharded, run, sharding)
-    assert_same(Job("torch", seed=1).restore(run).train(4, 7).weights(), unbroken)
+    with pytest.warns(CheckpointWarning, match="number of ranks has changed"):
+        job = Job("torch", seed=1).restore(run)
+    assert_same(job.train(4, 7).weights(), unbroken)

@@ -175,10 +175,11 @@ class Training:
 
     def batch(self, step):
         """Every rank takes the same batch, so losses compare across world sizes."""
-        return torch.randint(3, VOCABULARY, (2, 6), generator=torch.Generator().manual_seed(step))
+        generator = torch.Generator().manual_seed(step)
+        return torch.randint(3, VOCABULARY, (2, 6), generator=generator).to(device())
 
     def loss(self, step):
-        tokens = self.batch(step).to(device())
+        tokens = self.batch(step)
         return self.model(input_ids=tokens, labels=tokens)["loss"]
 
     def step(self, step):

@@ -27,6 +27,7 @@ def cluster(tmp_path_factory):
 
 @pytest.fixture
 def nodes(cluster):
+    from ray.experimental.internal_kv import _internal_kv_del
     from recovering import our_actors
 
     yield cluster
@@ -34,6 +35,8 @@ def nodes(cluster):
         eventually(lambda: not our_actors(), 30, "the end of all actors")
     finally:
         cluster.shut_down(*cluster.workers)
+        # The next test uses the same folder on other nodes' disks, as a new run.
+        _internal_kv_del("/", del_by_prefix=True, namespace="orchestrator-writers")
 
 
 @pytest.fixture

@@ -170,14 +170,14 @@ def test_a_job_takes_the_slice_that_comes_while_it_waits(nodes):
     assert waiting.result() == [0, 1]
 
 
-def train_on_local_disks(run, steps, exports=()):
+def train_on_local_disks(run, steps, exports=(), start=None):
     training = Training(Setup("fsdp2"), seed=steps)
     options = {"shared_storage": False, "keep_last": 1}
     with (
         warnings.catch_warnings(action="ignore"),
         training.checkpointer(run, **options) as checkpoints,
     ):
-        done = checkpoints.restore()
+        done = checkpoints.restore(step=start)
         restored = training.full_state()
         for step in range(done + 1, steps + 1):
             training.step(step)
@@ -217,10 +217,12 @@ def test_node_local_disks(nodes, tmp_path):
 
     ray.util.remove_placement_group(occupied)
     nodes.shut_down(new, old[0])
+    with pytest.raises(CheckpointError, match=f"on the disk of {new.address}.*step= one of 2"):
+        launch(train_on_local_disks, run, 4, ranks=1)
     with pytest.raises(
         CheckpointError, match=f"is missing .rank . wrote it on .*{old[0].node_id[:8]}"
     ):
-        launch(train_on_local_disks, run, 4, ranks=1)
+        launch(train_on_local_disks, run, 4, (), 2, ranks=1)
 
 
 def train_until_told(run):

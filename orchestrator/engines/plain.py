@@ -56,6 +56,11 @@ class Weight(LiveTensor):
     left_to_others: Pieces = field(default_factory=list)  # in a save, the pieces of a copy
 
     @property
+    def tensor(self) -> Tensor:
+        """The tensor that tells the weight's device. Not every engine's member is one."""
+        return self.member if isinstance(self.member, Tensor) else self.holding.holder
+
+    @property
     def is_live(self) -> bool:
         """Whether the module's own tensor has the values, so that loading into that is enough."""
         return self.holding.holder is self.member and self.holding.shape == self.member.shape

@@ -123,8 +123,7 @@ def _spread_models(capture: Capture, assignment: Assignment) -> list[str]:
 
 
 def _tensors_in(capture: Capture) -> list[Tensor]:
-    members = (weight for model in capture.models.values() for weight in model.members)
-    return [w.member if isinstance(w.member, Tensor) else w.holding.holder for w in members]
+    return [weight.tensor for model in capture.models.values() for weight in model.members]
 
 
 def _copied_to_host(tensors: Sequence[LiveTensor]) -> list[LiveTensor]:

@@ -124,8 +124,8 @@ def _reconcile(first: TensorInfo, rank: int, second: TensorInfo, other: int) -> 
     """One stage may know a weight by more names than another."""
     if first._replace(aliases=()) != second._replace(aliases=()):
         raise CheckpointError(
-            f"ranks disagree about {first.key!r}: rank {rank} has {_sketch(first)}, "
-            f"but rank {other} has {_sketch(second)}. {DECLARE}"
+            f"ranks disagree about {first.key!r}: rank {rank} has {_describe(first)}, "
+            f"but rank {other} has {_describe(second)}. {DECLARE}"
         )
     return first._replace(aliases=(*dict.fromkeys(first.aliases + second.aliases),))
 
@@ -142,5 +142,5 @@ def _holders(info: TensorInfo, held: list[tuple[int, Regions]]) -> Holders:
     return Holders(by_region, [rank for rank, _ in held], has_replicas)
 
 
-def _sketch(info: TensorInfo) -> str:
+def _describe(info: TensorInfo) -> str:
     return f"a {info.role} {info.dtype} tensor of shape {list(info.shape)}"

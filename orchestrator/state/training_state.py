@@ -252,10 +252,7 @@ def devices_of(models: Iterable[ModuleState]) -> str:
 
 
 def _devices_of(models: Iterable[ModuleState]) -> list[torch.device]:
-    weights = (weight for model in models for weight in model.members)
-    return [
-        (w.member if isinstance(w.member, Tensor) else w.holding.holder).device for w in weights
-    ]
+    return [weight.tensor.device for model in models for weight in model.members]
 
 
 def _pair_with_engines(given: dict[str, Any], engines: dict[str, Engine]) -> dict[str, Paired]:

@@ -17,14 +17,13 @@ from torch import Tensor
 from orchestrator.errors import CheckpointWarning
 from orchestrator.tensors.devices import flat_parts, to_host
 from orchestrator.tensors.streams import accelerators_of, copy_to_host, current_stream, has_streams
-from orchestrator.util.shared_memory import SharedMemory
+from orchestrator.util.shared_memory import LIBC, SharedMemory
 from orchestrator.util.threads import spawn
 from orchestrator.util.units import format_size
 
 STAGING_BYTES = 32 << 20
 _POPULATE_BYTES = 64 << 20
 _MADV_POPULATE_WRITE = 23
-_LIBC = ctypes.CDLL(None)
 _ALIGNMENT = 16
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every GPU
 _RELAXED = 2  # cudaStreamCaptureModeRelaxed
@@ -85,7 +84,7 @@ def _populate_and_pin(buffer: weakref.ref[HostBuffer], size: int, gpu: torch.dev
             return None
         # Unlike `mmap.madvise`, this lets go of the GIL. It leaves the contents as they are.
         address, length = held.bytes.data_ptr() + start, min(_POPULATE_BYTES, size - start)
-        _LIBC.madvise(ctypes.c_void_p(address), ctypes.c_size_t(length), _MADV_POPULATE_WRITE)
+        LIBC.madvise(ctypes.c_void_p(address), ctypes.c_size_t(length), _MADV_POPULATE_WRITE)
         del held
     return _pin(held, gpu) if (held := buffer()) else None
 

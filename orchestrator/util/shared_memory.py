@@ -12,7 +12,7 @@ import weakref
 from typing import NamedTuple, Self
 
 _MFD_CLOEXEC = 1
-_LIBC = ctypes.CDLL(None, use_errno=True)  # conda's builds of Python lack `os.memfd_create`
+LIBC = ctypes.CDLL(None, use_errno=True)  # conda's builds of Python lack `os.memfd_create`
 
 
 class Reference(NamedTuple):
@@ -29,7 +29,7 @@ class SharedMemory:
 
     @classmethod
     def create(cls, size: int) -> Self:
-        descriptor = _LIBC.memfd_create(b"orchestrator-snapshot", _MFD_CLOEXEC)
+        descriptor = LIBC.memfd_create(b"orchestrator-snapshot", _MFD_CLOEXEC)
         if descriptor < 0:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         os.ftruncate(descriptor, size)

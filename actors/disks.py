@@ -13,9 +13,10 @@ from orchestrator.actors.nodes import Node, live_nodes, raylets
 from orchestrator.control.liveness import node_timeout
 from orchestrator.errors import format_list, printable
 from orchestrator.storage import Location
+from orchestrator.storage.local import LocalPath
 from orchestrator.storage.pooled import Writers
 from orchestrator.tiers.agent import Agents
-from orchestrator.tiers.remote import mount_agents, on_disk
+from orchestrator.tiers.remote import call_on_disk, mount_agents
 
 _DISK_SECONDS = 600
 _START_SECONDS = 120  # for a node without ranks to start its agent
@@ -37,7 +38,8 @@ def mount_nodes(folders: Mapping[str, str], elsewhere: str | None) -> list[Locat
     agents = {node: RayAgent(node.name, node, agent_name(prefix, node), True) for node in nodes}
     if elsewhere and (others := nodes - own - _left_out):
         asked = {n.name: agents[n] for n in others & live_nodes(others, probes=node_timeout())}
-        answers = Agents(asked, _START_SECONDS, False).ask_all(on_disk, elsewhere, "is_folder")
+        patient = Agents(asked, _START_SECONDS, restarts_silent=False)
+        answers = patient.ask_all(call_on_disk, elsewhere, LocalPath.is_folder)
         own |= {node for node in others if answers.get(node.name)}
         if silent := {node for node in others if node.name not in answers}:
             _left_out.update(silent)

@@ -9,7 +9,7 @@ from orchestrator.actors.nodes import Node, live_nodes
 from orchestrator.errors import CheckpointError, describe, format_list, printable
 from orchestrator.run.sigterm import Sigterm
 from orchestrator.tiers.emergency import commit_newest
-from orchestrator.tiers.inventory import Inventory, WholeSnapshot
+from orchestrator.tiers.inventory import Inventory, MemorySnapshot
 
 
 def commit_all(pool: AgentPool) -> None:
@@ -31,14 +31,14 @@ def commit_endangered(pool: AgentPool, leaving: Collection[Node]) -> None:
     """Commit the snapshots that would not be whole without those nodes."""
     names = {node.name for node in leaving}
 
-    def is_endangered(newest: WholeSnapshot | None) -> bool:
+    def is_endangered(newest: MemorySnapshot | None) -> bool:
         return newest is not None and any({*nodes} <= names for _, nodes in newest.holders)
 
     for fault in _commit(pool, is_endangered):
         say(fault)
 
 
-def _commit(pool: AgentPool, is_due: Callable[[WholeSnapshot | None], bool]) -> list[str]:
+def _commit(pool: AgentPool, is_due: Callable[[MemorySnapshot | None], bool]) -> list[str]:
     """Returns what has failed."""
     faults: list[str] = []
     if not pool.nodes:

@@ -20,7 +20,7 @@ _GAUGES = {
     "commit_seconds": "From the last save's call to its commit.",
     "slowest_rank": "The rank that was last to write its shards in the last save.",
     "restarts": "How many of its restarts this job has used up.",
-    "last_snapshot_step": "The training step of the newest snapshot in memory.",
+    "last_snapshot_step": "The training step of the newest snapshot.",
     "last_snapshot_age_seconds": "Time since the newest snapshot.",
     "steps_at_risk": "Steps that storage does not have, as of the last save or snapshot.",
     "goodput": "The share of wall time that went into steps that were kept.",

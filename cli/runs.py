@@ -16,13 +16,13 @@ if TYPE_CHECKING:
 @click.argument("run")
 @json_option
 def list_run(run: str, as_json: bool) -> None:
-    """List the committed checkpoints of RUN, oldest first.
+    """List the committed checkpoints of RUN, oldest first. RUN may be a job's snapshot_path.
 
     \b
     Example:
       orchestrator list /mnt/runs/demo --json
     """
-    from orchestrator.formats.detect import checkpoints_of
+    from orchestrator.formats.detect import checkpoints_of, run_or_snapshots
     from orchestrator.formats.ours.history import History
     from orchestrator.formats.ours.manifest import Manifest
     from orchestrator.formats.ours.run import Run
@@ -30,7 +30,8 @@ def list_run(run: str, as_json: bool) -> None:
 
     listed: list[dict[str, Any]] = []
     damage = []
-    folders, history = checkpoints_of(locate(run)), History(Run(locate(run)))
+    place = run_or_snapshots(locate(run))
+    folders, history = checkpoints_of(place), History(Run(place))
     records = {record.attempt.folder: record for record in history.oldest_first()}
     for folder in folders:
         record = records.get(folder)  # None for a lone checkpoint
@@ -41,6 +42,7 @@ def list_run(run: str, as_json: bool) -> None:
         except DamageError as error:
             damage.append(error)
             continue
+        files = [*manifest.shards, *manifest.files] if manifest.origin else []
         listed.append(
             {
                 "step": manifest.step,
@@ -55,6 +57,7 @@ def list_run(run: str, as_json: bool) -> None:
                 "parent": record.parent if record else manifest.lineage.parent,
                 "current": not record or history.is_current(record),
                 "abandoned": bool(record and history.is_abandoned(record)),
+                "files_elsewhere": sum(not (folder / name).is_file() for name in files),
             }
         )
     if as_json:
@@ -140,5 +143,7 @@ def _row(entry: dict[str, Any]) -> list[object]:
     remarks = [] if entry["finite"] else ["not finite"]
     if not entry["current"]:
         remarks.append("abandoned" if entry["abandoned"] else "another line")
+    if elsewhere := entry["files_elsewhere"]:
+        remarks.append(f"{elsewhere} file(s) on other nodes")
     step = f"{entry['step']} ({', '.join(remarks)})" if remarks else entry["step"]
     return [step, entry["created"], entry["ranks"], size, metrics or "-", entry["path"]]

@@ -91,7 +91,7 @@ def _describe(run: Report) -> Iterator[str]:
 def _describe_recovery(run: Report) -> Iterator[str]:
     if snapshot := run.get("last_snapshot"):
         age, stall = (format_seconds(snapshot[f"{name}_seconds"]) for name in ("age", "stall"))
-        yield f"  in memory:    step {snapshot['step']}, {age} ago; stall {stall}"
+        yield f"  snapshot:     step {snapshot['step']}, {age} ago; stall {stall}"
     if "goodput" in run:  # a job of an older version has none
         yield f"  at risk:      {run['steps_at_risk']} step(s) that storage does not have"
         yield f"  goodput:      {run['goodput']:.1%}"

@@ -5,11 +5,11 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from datetime import timedelta
-from functools import partial
 from types import TracebackType
 from typing import Any, Self
 
 from orchestrator.control.messages import DEFAULT_TIMEOUT
+from orchestrator.control.world import RankInfo
 from orchestrator.errors import CheckpointError, describe
 from orchestrator.export.layout import DEFAULT_SHARD_SIZE
 from orchestrator.launchers import find_context
@@ -19,13 +19,16 @@ from orchestrator.restore.plan import Restorer
 from orchestrator.restore.targets import Restored
 from orchestrator.run.calls import Calls, fail_at_exit, public
 from orchestrator.run.hooks import Commit, CommitHook
-from orchestrator.run.opening import StorageOptions, open_run
+from orchestrator.run.node_folder import NodeFolder
+from orchestrator.run.opening import Introduction, StorageOptions, open_run
 from orchestrator.run.policy import Policy
 from orchestrator.run.schedule import Due, Interval, Schedule
 from orchestrator.run.writer import RunWriter
-from orchestrator.save.memory import Snapshots
-from orchestrator.save.saver import Handle, Saver
-from orchestrator.save.workspace import StagingOptions, open_workspace
+from orchestrator.save.local import LocalSnapshots
+from orchestrator.save.memory import MemorySnapshots
+from orchestrator.save.saver import NO_TIER, Handle, Saver
+from orchestrator.save.tier import SnapshotTier
+from orchestrator.save.workspace import StagingOptions, Workspace, open_workspace
 from orchestrator.storage import Address
 from orchestrator.tiers.retention import Retention
 from orchestrator.util.units import parse_count, parse_timeout
@@ -43,6 +46,8 @@ class Checkpointer:
         tokenizer: Goes into every checkpoint and export, as it is at that call.
         save_every: For `maybe_save`: a number of steps, a time such as `"10min"`, or `"auto"`.
         snapshot_every: How often `maybe_save` takes a snapshot, given like `save_every`.
+        snapshot_path: A folder on each node's own disk, or in /dev/shm. Snapshots go there, under
+            any launcher, and saves are uploaded from there. Without it, they go to memory on Ray.
         on_commit: Called with each commit, on rank 0 and in the background.
         save_frozen: False leaves the frozen weights out, and records their digests.
         keep_last: Keep this many of the newest checkpoints.
@@ -70,6 +75,7 @@ class Checkpointer:
         tokenizer: Any = None,
         save_every: int | str | timedelta | None = None,
         snapshot_every: int | str | timedelta | None = None,
+        snapshot_path: Address | None = None,
         on_commit: Callable[[Commit], object] | None = None,
         save_frozen: bool = True,
         keep_last: int | None = None,
@@ -85,7 +91,7 @@ class Checkpointer:
     ) -> None:
         options = Options(
             parse_timeout("timeout", timeout),
-            StorageOptions.parse(path, shared_storage, replicate, reuse),
+            StorageOptions.parse(path, shared_storage, replicate, reuse, snapshot_path),
             StagingOptions.parse(save_frozen, overlap, memory_budget),
             Retention.parse(keep_last, keep_total, keep_best, keep_every),
             Interval.parse("save_every", save_every),
@@ -115,7 +121,7 @@ class Checkpointer:
     def maybe_save(self, step: int, metrics: Mapping[str, Any] | None = None) -> Handle | None:
         """Save or take a snapshot if one is due, or save if a stop was asked. Call it at each step.
 
-        Leave the loop once `stopped` is set.
+        Leave the loop once `stopped` is set. A snapshot is skipped while the last is in flight.
         """
         saver, step = self._saver_for("maybe_save"), _parse_step(step)
         if not (due := saver.due(step)):
@@ -129,9 +135,10 @@ class Checkpointer:
 
     @public()
     def snapshot(self, step: int, metrics: Mapping[str, Any] | None = None) -> Handle:
-        """Copy the state to memory that outlives the ranks, for `restore` after a restart.
+        """Copy the state to a place that outlives the ranks, for `restore` after a restart.
 
-        It touches no storage, and waits for the previous snapshot but not for a save.
+        That is `snapshot_path`, or else the nodes' memory. It waits for the previous snapshot, but
+        not for the run's storage.
         """
         return self._saver_for("snapshot").snapshot(_parse_step(step), metrics)
 
@@ -172,12 +179,15 @@ class Checkpointer:
         request = RestoreRequest.parse(source, step, weights_only, strict, resume, skip)
         saver = self._open_saver()
         saver.make_way_for_restore()
-        result = self._restorer.restore(saver.workspace.state, saver.snapshots.source, request)
+        sources = [each for tier in self._tiers if (each := tier.source)]
+        result = self._restorer.restore(saver.workspace.state, sources, request)
         self.restored = result.restored
         saver.pin_ahead()
-        self._policy.schedule.resume(result.done, result.committed, result.uptime)
-        if result.snapshot:
-            saver.snapshots.go_on_from(result.snapshot.id)
+        for tier in self._tiers:
+            tier.go_on_from(result.snapshot, result.outdated_snapshots)
+        is_uploading = result.unsaved and saver.resume_upload(result.unsaved)
+        committed = result.done if is_uploading else result.committed
+        self._policy.schedule.resume(result.done, committed, result.uptime)
         self._calls.warn(*result.notes)
         return result.done
 
@@ -204,7 +214,7 @@ class Checkpointer:
     def close(self) -> None:
         """Wait for everything in flight, and free the snapshot. Leaving `with` does this."""
         if self._needs_closing:
-            self._close("has closed its Checkpointer")
+            self._close()
 
     def __enter__(self) -> Self:
         return self
@@ -218,10 +228,10 @@ class Checkpointer:
         if not self._needs_closing:
             return
         if error is None or (isinstance(error, SystemExit) and not error.code):
-            self._close("has closed its Checkpointer")
+            self._close()
             return
         try:
-            self._close(f"raised {describe(error)}")
+            self._close(error)
         except CheckpointError as failure:
             error.add_note(f"Also, {failure}")
             if isinstance(error, SystemExit):  # Python prints no notes for it
@@ -233,19 +243,34 @@ class Checkpointer:
         """Meet the other ranks, and put the parts together."""
         storage, timeout = options.storage, options.timeout
         schedule = Schedule(options.save_every, options.snapshot_every)
-        self._context = context = find_context(timeout, serves_disk=not storage.is_shared)
-        prepare = partial(
-            open_workspace, model, optimizer, state, tokenizer, options.staging, schedule.steps
-        )
+        has_disks = bool(storage.snapshot_root)
+        self._context = context = find_context(timeout, has_disks or not storage.is_shared)
+
+        def prepare(rank: RankInfo) -> tuple[Workspace, Introduction]:
+            if schedule.has_snapshots and not (has_disks or context.agents):
+                raise CheckpointError(f"snapshot_every needs a place for snapshots. {NO_TIER}")
+            alike = (*schedule.steps, has_disks)
+            return open_workspace(model, optimizer, state, tokenizer, options.staging, alike, rank)
+
         session, workspace, opened = open_run(context, storage, timeout, prepare)
         self._session, self._calls = session, Calls(is_first_rank=context.rank == 0)
         self._hook = CommitHook(options.on_commit if context.rank == 0 else None)
         self._policy = Policy(session, context, schedule, self._hook, workspace.state.accumulation)
         writer = RunWriter.of(session.rank, storage, opened, options.retention, self._hook)
         settings = opened.settings(storage, options.retention, bool(options.on_commit))
-        snapshots = Snapshots(context.agents, session, settings, opened.is_new, self._calls)
+        self._tiers: list[
+            SnapshotTier[Any]
+        ] = []  # a restore looks in all, and the first is written
+        common = session, writer, self._calls
+        if opened.local:
+            folder = NodeFolder(context.rank, opened.local, context.mount_nodes)
+            self._tiers.append(LocalSnapshots(*common, folder, settings))
+        if context.agents:
+            self._tiers.append(MemorySnapshots(*common, context.agents, settings, opened.is_new))
         self._restorer = Restorer(session, writer)
-        saver = Saver(session, workspace, writer, snapshots, self._policy, self._calls)
+        saver = Saver(
+            session, workspace, writer, next(iter(self._tiers), None), self._policy, self._calls
+        )
         self._saver: Saver | None = saver  # until it is closed
         # A job that ends without `close` must still get its last save.
         context.on_exit.append(self.close)
@@ -275,15 +300,18 @@ class Checkpointer:
             print(f"error: {error}", file=sys.stderr)
 
     @public(stacklevel=3)
-    def _close(self, reason: str) -> None:
+    def _close(self, error: BaseException | None = None) -> None:
         if not (saver := self._saver):
             return
+        reason = f"raised {describe(error)}" if error else "has closed its Checkpointer"
         # These run from last to first, each whatever becomes of the others.
         with ExitStack() as steps:
             steps.callback(self._policy.close)
             steps.callback(self._hook.wait, self._session.timeout)  # no other rank waits for it
             steps.callback(self._context.release, reason)  # under Ray Train, it raises after a stop
-            steps.callback(saver.close)
+            for tier in self._tiers:
+                steps.callback(tier.close, has_ended_well=not error)
+            steps.callback(saver.workspace.close)
             steps.callback(self._session.leave, reason)
             steps.callback(self._mark_closed)
             saver.wait()

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from orchestrator.formats.detect import is_ours
+from orchestrator.formats.detect import is_ours, run_or_snapshots
 from orchestrator.formats.ours.history import History, Record, records_of
 from orchestrator.formats.ours.manifest import MANIFEST, Manifest, Metric
 from orchestrator.formats.ours.run import Run, SaveAttempt
@@ -38,7 +38,7 @@ def list_checkpoints(path: Address, *, shared_storage: bool = True) -> list[List
         own = Manifest.read(folder)
         ids, is_finite = (own.lineage.id, own.lineage.parent), not own.non_finite
         return [ListedCheckpoint(own.step, str(folder), *ids, own.metrics, is_finite)]
-    history = History(Run(folder))
+    history = History(Run(run_or_snapshots(folder)))
     return [_listed(record, history) for record in history.oldest_first()]
 
 

@@ -108,6 +108,15 @@ class Connection(asyncio.Protocol):
     def keep_alive(self) -> None:
         liveness.keep_alive(self._transport.get_extra_info("socket"))
 
+    def detach(self) -> socket.socket:
+        """Take the socket off the loop, for a thread that blocks on it."""
+        detached: socket.socket = self._transport.get_extra_info("socket").dup()
+        self.close()
+        detached.setblocking(True)
+        _sockets.add(detached)
+        self._server.detached.add(detached)
+        return detached
+
     def close(self) -> None:
         self._transport.abort()
 
@@ -124,6 +133,7 @@ class Server:
         """`on_request` gets the call's number, which is 0 if the client wants no answer."""
         self.loop, self.on_request, self.on_disconnect = loop, on_request, on_disconnect
         self.connections: set[Connection] = set()
+        self.detached: weakref.WeakSet[socket.socket] = weakref.WeakSet()
         self.is_closed = False
         self._listener: socket.socket | None = None
 
@@ -152,6 +162,9 @@ class Server:
                 self._listener.close()
             for connection in [*self.connections]:
                 connection.close()
+            for detached in [*self.detached]:
+                with suppress(OSError):  # its thread has closed it
+                    detached.shutdown(socket.SHUT_RDWR)
 
         return asyncio.run_coroutine_threadsafe(close(), self.loop)
 
@@ -194,14 +207,14 @@ class Client:
 
     def send(self, request: object) -> None:
         """It neither waits nor gets an answer. Requests arrive in the order of their sending."""
-        self._put(_NO_ANSWER, pickle.dumps(request))
+        self._put(frame(request))
 
     def call(self, request: object) -> Future[Any]:
         """The future fails with OSError if the connection ends first. Cancel it to give up."""
-        number, pickled = next(self._numbers), pickle.dumps(request)
+        framed = frame(request, number := next(self._numbers))
         answer = self._calls[number] = Future()
         answer.add_done_callback(lambda _: self._calls.pop(number))
-        self._put(number, pickled)
+        self._put(framed)
         if self.ended.done():
             self._fail_calls(self.ended)
         return answer
@@ -209,9 +222,9 @@ class Client:
     def close(self) -> None:
         self._outbox.put(None)
 
-    def _put(self, number: int, pickled: bytes) -> None:
+    def _put(self, framed: bytes) -> None:
         if not self.ended.done():
-            self._outbox.put(_HEADER.pack(len(pickled), number) + pickled)
+            self._outbox.put(framed)
 
     def _send(self) -> None:
         with self._socket, suppress(OSError):  # the receiving thread notices the error too
@@ -230,8 +243,7 @@ class Client:
 
         with self._socket.makefile("rb") as stream:
             while True:
-                length, number = _HEADER.unpack(read(_HEADER.size))
-                self._deliver(number, pickle.loads(read(length)))
+                self._deliver(*read_frame(read))
 
     def _deliver(self, number: int, value: object) -> None:
         self.received += 1
@@ -248,10 +260,23 @@ class Client:
                 answer.set_exception(ConnectionError(str(ended.exception())))
 
 
+def frame(value: object, number: int = _NO_ANSWER) -> bytes:
+    """Encode a value as it is sent."""
+    pickled = pickle.dumps(value)
+    return _HEADER.pack(len(pickled), number) + pickled
+
+
+def read_frame(read: Callable[[int], bytes]) -> tuple[int, Any]:
+    """Return the next call's number and value. `read` gives as many bytes as it is asked for."""
+    length, number = _HEADER.unpack(read(_HEADER.size))
+    return number, pickle.loads(read(length))
+
+
 def connect(endpoint: Endpoint, seconds: float = _CONNECT_SECONDS) -> socket.socket:
     """Returns a socket for a `Client`, or raises ConnectionError with the next step."""
     try:
         connected = socket.create_connection((endpoint.host, endpoint.port), seconds)
+        _sockets.add(connected)
         _authenticate(connected, endpoint.secret, answer_challenge, deliver_challenge)
     except OSError as error:
         raise ConnectionError(

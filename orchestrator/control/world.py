@@ -14,14 +14,15 @@ class Role(Enum):
     """Which ranks. Each role includes those after it."""
 
     EVERY_RANK = "every rank"
+    NODE = "first rank of each node"
     MAIN = "main rank"  # rank 0, or the first rank of each node when disks are not shared
     FIRST = "rank 0"
 
     def includes(self, other: "Role") -> bool:
-        return self is other or self is Role.EVERY_RANK or other is Role.FIRST
+        return [*Role].index(self) <= [*Role].index(other)
 
 
-EVERY_RANK, MAIN, FIRST = Role.EVERY_RANK, Role.MAIN, Role.FIRST
+EVERY_RANK, NODE, MAIN, FIRST = Role.EVERY_RANK, Role.NODE, Role.MAIN, Role.FIRST
 
 
 @dataclass(frozen=True)
@@ -48,12 +49,18 @@ class World:
             groups.setdefault(self.main_of(rank), []).append(rank)
         return groups
 
+    @cached_property
+    def _by_node(self) -> dict[int, list[int]]:
+        return World.with_a_disk_per_node(self.nodes).disks
+
     def main_of(self, rank: int) -> int:
         return self.mains[rank] if self.mains else 0
 
     def ranks(self, role: Role) -> Collection[int]:
         if role is MAIN:
             return self.disks.keys()
+        if role is NODE:
+            return self._by_node.keys()
         return range(self.size if role is EVERY_RANK else 1)
 
     def name(self, ranks: Sequence[int]) -> str:

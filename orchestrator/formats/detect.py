@@ -22,7 +22,14 @@ from orchestrator.formats.ours.catalog import CATALOG
 from orchestrator.formats.ours.checkpoint import Checkpoint
 from orchestrator.formats.ours.history import History
 from orchestrator.formats.ours.manifest import MANIFEST
-from orchestrator.formats.ours.run import MARK, MOST_REREADS, PRUNED_TOO_FAST, Run, SaveAttempt
+from orchestrator.formats.ours.run import (
+    MARK,
+    MOST_REREADS,
+    PRUNED_TOO_FAST,
+    Run,
+    SaveAttempt,
+    snapshot_folders,
+)
 from orchestrator.formats.source import Source
 from orchestrator.libraries.hf_names import ADAPTER_CONFIG
 from orchestrator.storage import Location
@@ -38,6 +45,17 @@ _FOREIGN = (deepspeed, verl, dcp_safetensors, dcp, xla_fsdp, huggingface)
 def is_ours(folder: Location) -> bool:
     names = folder.names()
     return MARK in names or (MANIFEST in names and CATALOG in names)
+
+
+def run_or_snapshots(folder: Location) -> Location:
+    """Return `folder` or, if that is a `snapshot_path`, the folder of the run's snapshots in it."""
+    inside = [each for each in snapshot_folders(folder) if Run(each).commits()]
+    if not inside or Run(folder).exists():
+        return folder
+    if len(inside) > 1:
+        names = format_names(each.name for each in inside)
+        raise CheckpointError(f"{folder} has the snapshots of several runs; name one: {names}")
+    return inside[0]
 
 
 def checkpoints_of(folder: Location) -> list[Location]:
@@ -117,6 +135,8 @@ def resolve_source(place: Location, finite: bool = False) -> PathChain:
 
 
 def _inner(folder: Location) -> Location | None:
+    if (snapshots := run_or_snapshots(folder)) != folder:
+        return snapshots
     names = visible_names(folder)
     for pointer in series.POINTERS:
         if pointer in names and (folder / pointer).is_file():
@@ -168,6 +188,8 @@ def _read_foreign(place: Location) -> Source:
 def _nothing_found(folder: Location) -> CheckpointError:
     if Run(folder).exists():
         return CheckpointError(f"the run {folder} has no committed checkpoint yet")
+    if snapshot_folders(folder):
+        return CheckpointError(f"{folder} has no whole snapshot; look in the run's own folder")
     names = visible_names(folder)
     if folder.is_file():
         problem = "is a file"

@@ -26,6 +26,7 @@ class TrainerWithRun(Trainer):
     # As for `Checkpointer`. `save_every` adds to the saves of `args.save_strategy`.
     save_every: Any = None
     snapshot_every: Any = None
+    snapshot_path: Any = None
     save_frozen = True
     resume_skip: Sequence[str] = ()  # as `skip` of `restore`
     exact_data = True  # False accepts a resume that repeats or leaves out samples of its epoch
@@ -69,6 +70,10 @@ class TrainerWithRun(Trainer):
         """Whether this rank makes and deletes `checkpoint-N`. One rank does so on each disk."""
         may = self._may_write and not self._folders.is_remote
         return may and (self._is_shared or self._folders.is_first(self._rank))
+
+    @property
+    def _takes_snapshots(self) -> bool:
+        return self.snapshot_every is not None or self.snapshot_path is not None
 
     @property
     def _uses_folders(self) -> bool:

@@ -33,11 +33,11 @@ class LoadHooks(TrainerWithRun):
 
     def _resolve(self, wanted: Any) -> Resume:
         run, own = self.args.output_dir, self._own
-        own.check(Folders(run).is_remote, self.snapshot_every is not None)
+        own.check(Folders(run).is_remote, self._takes_snapshots)
         resume = resolve_resume(run, wanted, self._is_shared)
         if resume.stock and not (own.state_savers or "optimizer" in self.resume_skip):
             check_has_optimizer(locate(resume.stock))
-        if self._uses_folders and self.snapshot_every is None:
+        if self._uses_folders and not self._takes_snapshots:
             return with_its_folder(resume, run, self._is_shared)
         return resume
 
@@ -116,6 +116,7 @@ class LoadHooks(TrainerWithRun):
         if self._may_write:
             self._folders.clear_leftovers()
         options = options | {"save_every": self.save_every, "snapshot_every": self.snapshot_every}
+        options["snapshot_path"] = self.snapshot_path
         is_remote = self._folders.is_remote
         options |= retention_of(self.args) if is_remote else {"reuse": may_reuse(self.args)}
         self._checkpoints = self._open(run, save_frozen=self.save_frozen, **options)

@@ -98,7 +98,7 @@ class SubclassHooks:
         if self.reads_folder and takes_snapshots:
             raise CheckpointError(
                 f"{fault} a checkpoint-N folder to resume from, and a snapshot has none. Use "
-                "save_every in place of snapshot_every."
+                "save_every in place of snapshot_every and snapshot_path."
             )
 
 

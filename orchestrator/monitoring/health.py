@@ -13,8 +13,8 @@ from orchestrator.formats.ours.run import SaveAttempt
 from orchestrator.monitoring.goodput import Goodput, Recovery
 from orchestrator.restore.choosing import Choice
 from orchestrator.run.opening import Introduction
-from orchestrator.save.reports import Committed, CommittedInMemory, Paused
-from orchestrator.tiers.inventory import WholeSnapshot
+from orchestrator.save.reports import Committed, CommittedSnapshot, Paused
+from orchestrator.tiers.snapshots import WholeSnapshot
 
 _MOST_RUNS = 100
 _MOST_RECOVERIES = 20
@@ -75,7 +75,7 @@ class Health:
                 stall = max(paused.stall for paused in reports.values())
                 self.goodput.pause(step, stall, "commit" in call.steps, time.monotonic())
                 self._note_step(step)
-            case CommittedInMemory(step=step, stall=stall):
+            case CommittedSnapshot(step=step, stall=stall):
                 self.snapshot_step, self.snapshot_at, self.snapshot_stall = step, time.time(), stall
             case Committed():
                 self._note_commit(reports.values(), took)
@@ -156,7 +156,7 @@ class Health:
             recovery.end_phase("restore")
             recovery.step, self.recovery = step, None
             if source:
-                recovery.tier = "memory" if isinstance(source, WholeSnapshot) else "storage"
+                recovery.tier = source.tier if isinstance(source, WholeSnapshot) else "storage"
 
     def _note_commit(self, mains: Collection[Committed], seconds: float) -> None:
         first, *_ = mains

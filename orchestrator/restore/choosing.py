@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import reduce
 from itertools import compress
 from typing import Any
 
@@ -16,7 +17,7 @@ from orchestrator.formats.ours.run import Run, SaveAttempt, holds_commits
 from orchestrator.run.writer import RunWriter
 from orchestrator.storage import Location, locate
 from orchestrator.storage.pooled import Disks
-from orchestrator.tiers.inventory import Inventory, MemorySource, WholeSnapshot, store_settings
+from orchestrator.tiers.snapshots import SnapshotSource, Wanted, WholeSnapshot
 from orchestrator.util.threads import prefetch_map
 from orchestrator.util.units import parse_count
 from orchestrator.util.waiting import track_progress
@@ -74,52 +75,40 @@ class Choice:
     committed: Record | None = None  # of a snapshot: the newest commit that it descends from
     source_generation: int = 0  # of a warm start: the last one of the run that it lies in
     notes: Sequence[str] = ()
+    outdated_snapshots: int = 0  # as in `Found`
 
 
 def choose(
     rank: RankInfo,
     writer: RunWriter,
-    memory: MemorySource | None,
+    tiers: Sequence[SnapshotSource],
     request: RestoreRequest,
     tried: Tried,
 ) -> Choice:
     """Pick the best state that is not in `tried`. Another job may be saving to the run."""
     history = History(writer.pooled())
-    choice, notes = None, list[str]()
-    if memory and not _names_a_commit(request.source, writer):
-        is_own = request.source is None or request.source.is_same(writer.run.folder)
-        snapshot, notes = _newest_snapshot(memory, request.step if is_own else None, history, tried)
-        if snapshot:
-            ancestors = (
-                c for c in history if c.lineage and snapshot.lineage.descends_from(c.lineage)
-            )
-            committed = next(ancestors, None)
-            choice = Choice(
-                snapshot, snapshot.lineage, ignores_source=not is_own, committed=committed
-            )
-    return replace(choice or _choose_stored(rank, writer, history, request, tried), notes=notes)
-
-
-def _newest_snapshot(
-    memory: MemorySource, step: int | None, history: History, tried: Tried
-) -> tuple[WholeSnapshot | None, list[str]]:
-    """Find the newest snapshot, unless storage has something newer, and the warnings to give."""
-    inventory, run = Inventory(memory.agents), memory.settings.run
-    inventory.agents.ask_all(store_settings, memory.settings)
+    writer.newest_commit = next((commit.attempt.position for commit in history), (0, 0))
+    if not tiers or _names_a_commit(request.source, writer):
+        return _choose_stored(rank, writer, history, request, tried)
+    is_own = request.source is None or request.source.is_same(writer.run.folder)
+    step = request.step if is_own else None
     rivals = (c for c in history.line() if c.attempt not in tried and step in (None, c.step))
-    rival = next((commit for commit in rivals if commit.is_finite), None)
-    # A load that meets damage has overwritten weights, and then it is too late to start from 0.
-    verify = not rival or any(isinstance(each, WholeSnapshot) for each in tried)
-    whole = (snapshot for snapshot in inventory.whole(run, verify) if snapshot not in tried)
-    snapshot = next((snapshot for snapshot in whole if step in (None, snapshot.step)), None)
-    notes = [f"a snapshot in the memory of {node} is damaged" for node in set(inventory.damaged)]
-    if not snapshot and step is None and (run in inventory.runs or not inventory.runs):
-        notes.append(
-            "no snapshot in memory is whole any more, so the steps since the last save are lost"
+    wanted = Wanted(step, history, next((c for c in rivals if c.is_finite), None), tried)
+    found = [tier.find(wanted) for tier in tiers]
+    if snapshots := [each.snapshot for each in found if each.snapshot]:
+        snapshot = reduce(lambda a, b: b if b.lineage.descends_from(a.lineage) else a, snapshots)
+        lineage = snapshot.lineage
+        committed = next(
+            (c for c in history if c.lineage and lineage.descends_from(c.lineage)), None
         )
-    if not snapshot or (rival and not snapshot.is_at_least_as_new_as(rival.attempt)):
-        return None, notes
-    return snapshot if step is not None or snapshot.is_current(history) else None, notes
+        choice = Choice(snapshot, lineage, ignores_source=not is_own, committed=committed)
+    else:
+        choice = _choose_stored(rank, writer, history, request, tried)
+    return replace(
+        choice,
+        notes=[note for each in found for note in each.notes],
+        outdated_snapshots=max(each.outdated for each in found) if step is None else 0,
+    )
 
 
 def _names_a_commit(source: Location | None, writer: RunWriter) -> bool:

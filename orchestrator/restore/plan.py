@@ -1,9 +1,9 @@
 """Runs a restore: choose a checkpoint, then load it. Damage moves all ranks to an older one."""
 
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from orchestrator.control import runner
 from orchestrator.control.dag import TRAINING, from_first_rank
@@ -21,7 +21,10 @@ from orchestrator.restore.targets import Match, Restored, arrive, transfer
 from orchestrator.run.writer import RunWriter
 from orchestrator.state.training_state import TrainingState
 from orchestrator.storage import Location
-from orchestrator.tiers.inventory import MemorySource, WholeSnapshot
+from orchestrator.tiers.remote import any_doubt_is_damage
+from orchestrator.tiers.snapshots import SnapshotSource, WholeSnapshot
+
+Step = TypeVar("Step", bound=Callable[..., Any])
 
 _OTHER_WAYS = (
     "Or restore one that `orchestrator list` shows off the current line by its path, or name a new "
@@ -40,18 +43,22 @@ class Result(NamedTuple):
     snapshot: WholeSnapshot | None = None
     committed: int = 0  # of those steps, the ones that storage has
     uptime: Uptime = Uptime()
+    unsaved: WholeSnapshot | None = (
+        None  # the snapshot again, if it is resumed and storage lacks it
+    )
+    outdated_snapshots: int = 0  # as in `Found`
 
 
 def choose_plan(
     call: str,
     rank: RankInfo,
     writer: RunWriter,
-    memory: MemorySource | None,
+    tiers: Sequence[SnapshotSource],
     request: RestoreRequest,
     tried: list[WholeSnapshot | SaveAttempt],
 ) -> Plan[Choice]:
     plan = PlanBuilder(call)
-    choice = plan.step(choose, rank, writer, memory, request, tried, on=FIRST)
+    choice = plan.step(choose, rank, writer, tiers, request, tried, on=FIRST)
     return plan.build(plan.decide(from_first_rank, choice))
 
 
@@ -62,6 +69,7 @@ def load_plan(
     folder: Location,
     request: RestoreRequest,
     on_load: Callable[[Match], Match],
+    is_snapshot: bool = False,
 ) -> Plan[tuple[Match, list[str]]]:
     """Plan a load, which gives the match and the warnings. A misfit on any rank loads nothing."""
     plan = PlanBuilder(call, label="restore")
@@ -69,9 +77,13 @@ def load_plan(
         targets = plan.step(transfer, state, thread=TRAINING, collective=True)
     else:
         targets = plan.step(arrive, state, thread=TRAINING)
-    matched = plan.step(match, rank, targets, folder, request)
+
+    def reading(step: Step) -> Step:
+        return any_doubt_is_damage()(step) if is_snapshot else step
+
+    matched = plan.step(reading(match), rank, targets, folder, request)
     notes = plan.decide(check_match, matched.map(lambda matched: matched.mismatches))
-    loaded = plan.step(load, rank, targets, folder, matched.map(on_load), after=[notes])
+    loaded = plan.step(reading(load), rank, targets, folder, matched.map(on_load), after=[notes])
     applied = plan.step(apply, targets, matched, loaded, thread=TRAINING, collective=True)
     notes = combine(operator.add, notes, plan.decide(check_leftovers, applied))
     plan.on_end(TrainingState.drop_host_copies, state)
@@ -87,12 +99,12 @@ class Restorer:
         self._is_overwritten = False  # some of the live state, by a load that did not finish
 
     def restore(
-        self, state: TrainingState, memory: MemorySource | None, request: RestoreRequest
+        self, state: TrainingState, tiers: Sequence[SnapshotSource], request: RestoreRequest
     ) -> Result:
         """Load the best candidate into `state`, and go on to the next one if it is damaged."""
         self._has_failed = True
         self._writer.hook.cancel_deletions()  # a rollback may want those
-        result = self._load_best(state, memory, request)
+        result = self._load_best(state, tiers, request)
         state.accumulation.forget_steps()
         self._has_failed = self._is_overwritten = False
         return result
@@ -106,24 +118,26 @@ class Restorer:
             )
 
     def _load_best(
-        self, state: TrainingState, memory: MemorySource | None, request: RestoreRequest
+        self, state: TrainingState, tiers: Sequence[SnapshotSource], request: RestoreRequest
     ) -> Result:
         session, rank, writer = self._session, self._session.rank, self._writer
         call = request.format_call(rank.disks)
         faults: dict[WholeSnapshot | SaveAttempt, str] = {}
         while True:
-            choosing = choose_plan(call, rank, writer, memory, request, [*faults])
+            choosing = choose_plan(call, rank, writer, tiers, request, [*faults])
             choice = runner.run(session, choosing)
             damaged = {each: why for each, why in faults.items() if each not in choice.pruned}
             if not choice.is_warm_start:
                 writer.damaged.update(each for each in damaged if isinstance(each, SaveAttempt))
             if (candidate := choice.candidate) is None or len(choice.pruned) >= MOST_REREADS:
                 _check_is_new(call, choice, list(damaged.values()), self._is_overwritten)
-                return Result(0, None, [f"starting from step 0: {note}" for note in choice.notes])
-            folder = _folder_of(candidate, memory, rank)
+                notes = [f"starting from step 0: {note}" for note in choice.notes]
+                return Result(0, None, notes, outdated_snapshots=choice.outdated_snapshots)
+            folder = _folder_of(candidate, rank)
             # The arguments describe the warm start. A run with saves of its own just resumes.
             wanted = RestoreRequest() if choice.ignores_source else request
-            loading = load_plan(call, rank, state, folder, wanted, self._begin_load)
+            is_snapshot = isinstance(candidate, WholeSnapshot)
+            loading = load_plan(call, rank, state, folder, wanted, self._begin_load, is_snapshot)
             try:
                 loaded, notes = runner.run(session, loading)
             except DamageError as damage:
@@ -149,13 +163,18 @@ class Restorer:
             writer.descend_from(None, None)
             return Result(0, loaded.restored, notes)
         own = None if choice.is_warm_start else loaded.manifest
-        result = Result(done, loaded.restored, notes, None, done, own.uptime if own else Uptime())
+        uptime = own.uptime if own else Uptime()
+        result = Result(
+            done, loaded.restored, notes, None, done, uptime, None, choice.outdated_snapshots
+        )
         parent, position = lineage.id if lineage else None, (choice.source_generation + 1, 0)
         if isinstance(snapshot := choice.candidate, WholeSnapshot):
-            commit, restored = choice.committed, replace(loaded.restored, tier="memory")
+            commit, restored = choice.committed, replace(loaded.restored, tier=snapshot.tier)
             parent, position = commit.id if commit else snapshot.lineage.parent, snapshot.after
             committed = commit.step if commit else 0
             result = result._replace(restored=restored, snapshot=snapshot, committed=committed)
+            if not (loaded.is_weights_only or (commit and commit.id == snapshot.lineage.id)):
+                result = result._replace(unsaved=snapshot)
         # To load the best weights at the end of training is no rollback.
         if not (loaded.is_weights_only and writer.has_history):
             writer.descend_from(lineage, parent)
@@ -174,12 +193,9 @@ def _passed_over(choice: Choice, faults: Iterable[str], request: RestoreRequest)
         )
 
 
-def _folder_of(
-    candidate: WholeSnapshot | SaveAttempt | Location, memory: MemorySource | None, rank: RankInfo
-) -> Location:
+def _folder_of(candidate: WholeSnapshot | SaveAttempt | Location, rank: RankInfo) -> Location:
     if isinstance(candidate, WholeSnapshot):
-        assert memory
-        return candidate.folder(memory.agents, rank.node)
+        return candidate.folder(rank.node)
     return candidate.folder if isinstance(candidate, SaveAttempt) else candidate
 
 

@@ -45,7 +45,7 @@ class Restored:
     step: int | None
     path: str
     metrics: dict[str, Metric]
-    tier: str = "storage"  # or "memory"
+    tier: str = "storage"  # or "memory", or "local"
 
 
 @dataclass

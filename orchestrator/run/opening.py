@@ -4,7 +4,7 @@ import logging
 import time
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from operator import itemgetter
 from typing import NamedTuple, TypeVar
@@ -31,6 +31,7 @@ from orchestrator.errors import (
 )
 from orchestrator.formats.ours.run import CONTROL, Job, Run
 from orchestrator.run.experts import ExpertSamples, check_experts
+from orchestrator.run.local_disks import LocalDisks, SnapshotRoot, open_disks_plan
 from orchestrator.storage import (
     Address,
     Location,
@@ -57,15 +58,23 @@ class StorageOptions:
     is_shared: bool
     replicates: bool
     reuses: bool
+    snapshot_root: SnapshotRoot | None = None
 
     @classmethod
     def parse(
-        cls, path: Address, is_shared: bool, replicate: bool, reuse: bool
+        cls,
+        path: Address,
+        is_shared: bool,
+        replicate: bool,
+        reuse: bool,
+        snapshot_path: Address | None,
     ) -> "StorageOptions":
         if replicate and is_shared:
             raise CheckpointError("replicate=True is for node-local disks: shared_storage=False")
         flags = bool(is_shared), bool(replicate), bool(reuse)
-        return cls(locate_for_writing(path), path_on_other_nodes(path), *flags)
+        run = locate_for_writing(path)
+        root = None if snapshot_path is None else SnapshotRoot.parse(snapshot_path, run)
+        return cls(run, path_on_other_nodes(path), *flags, root)
 
 
 class Introduction(NamedTuple):
@@ -73,7 +82,7 @@ class Introduction(NamedTuple):
 
     samples: ExpertSamples
     devices: str  # where its models are
-    intervals: tuple[int | None, ...]  # in steps, which each rank counts for itself
+    settings: tuple[object, ...]  # that must be alike, such as the steps that each rank counts
     models: tuple[str, ...] = ()
 
 
@@ -98,6 +107,8 @@ class OpenedRun:
     elsewhere: str  # as rank 0 has it
     is_new: bool
     timeout: float
+    is_writable: bool
+    local: LocalDisks | None = None  # with a `snapshot_path`
 
     def settings(
         self, storage: StorageOptions, retention: Retention, has_hook: bool
@@ -123,6 +134,8 @@ def open_run(
         if opened.mains != world.mains:
             session.leave("has found that nodes share a disk")
             session = context.open_session(World(world.nodes, opened.mains), str(run), timeout)
+        if root := storage.snapshot_root:
+            opened = replace(opened, local=_open_disks(session, storage, opened, root))
     except BaseException as error:
         reason = f"could not open the Checkpointer: {describe(error)}"
         if session:
@@ -133,6 +146,17 @@ def open_run(
         note = "replicate=True makes no copies, since all ranks write to the same disk"
         warnings.warn(note, CheckpointWarning, stacklevel=4)
     return session, prepared, opened
+
+
+def _open_disks(
+    session: Session, storage: StorageOptions, opened: OpenedRun, root: SnapshotRoot
+) -> LocalDisks:
+    rank, own = session.rank, Run(storage.run) if opened.is_writable else None
+
+    def pooled() -> Run:
+        return Run(rank.disks.pool(storage.run, opened.folders, storage.elsewhere))
+
+    return runner.run(session, open_disks_plan(rank, own, pooled, opened.elsewhere, root))
 
 
 def open_plan(
@@ -154,9 +178,10 @@ def open_plan(
 
 def check_ranks(reports: Mapping[int, Introduction], context: DecisionContext) -> Decision[None]:
     for rank, own in reports.items():
-        if own.intervals != reports[0].intervals:
+        if own.settings != reports[0].settings:
             raise CheckpointError(
-                f"ranks 0 and {rank} differ in save_every or snapshot_every; give all the same"
+                f"ranks 0 and {rank} differ in save_every, snapshot_every or snapshot_path; give "
+                "all the same"
             )
     check_models({rank: own.models for rank, own in reports.items()}, context.world)
     return check_experts({rank: own.samples for rank, own in reports.items()}, context)
@@ -244,4 +269,5 @@ def read_generation(
     pooled = Run(rank.disks.pool(run, folders, elsewhere))
     job = Job(pooled.latest_generation(), time.time_ns())
     is_new = not job.generation_seen and any(probe.is_first for probe in probes.values())
-    return OpenedRun(mains, folders, probes[0].token, job, elsewhere, is_new, timeout)
+    is_writable = all(probe.is_placed for probe in probes.values())
+    return OpenedRun(mains, folders, probes[0].token, job, elsewhere, is_new, timeout, is_writable)

@@ -48,6 +48,7 @@ class SyncState(NamedTuple):
     has_failed: bool = False  # the save in flight
     hook_failure: str | None = None
     gradients: Gradients = Gradients.USED
+    is_busy: bool = False  # with a snapshot, so that the next would have to wait
 
 
 def sync_plan(call: str, own: Callable[[], SyncState]) -> Plan[SyncState]:
@@ -61,8 +62,10 @@ def _combine(states: Mapping[int, SyncState], context: DecisionContext) -> Decis
     stop.is_requested |= any(each.should_stop for each in states.values())
     has_failed = any(each.has_failed for each in states.values())
     gradients, first = max(each.gradients for each in states.values()), states[0]
+    is_busy = any(each.is_busy for each in states.values())
+    due = None if is_busy and first.due == "snapshot" else first.due
     return Decision(
-        SyncState(stop.is_requested, first.due, has_failed, first.hook_failure, gradients)
+        SyncState(stop.is_requested, due, has_failed, first.hook_failure, gradients, is_busy)
     )
 
 
@@ -95,24 +98,30 @@ class Policy:
         self.stop_step: int | None = None  # at which `settle` found the stop
         self._sync_points = SyncPointClient(session, self._wants_sync)
 
-    def check(self, call: str, step: int, has_failed: bool) -> SyncState:
+    def check(self, call: str, step: int, has_failed: bool, is_busy: bool) -> SyncState:
         """Like `sync`, but the ranks meet only if something is due, or one of them wants to."""
         self.sigterm.is_polled = True
+        self.schedule.add_step()
         by_steps = self.schedule.due(step, by_clock=False)
         due = self.schedule.due(step) if self._session.rank.index == 0 else by_steps
         is_certain = bool(by_steps or self._waits)  # all ranks know of this sync point
-        is_wanted = not is_certain and (due is not None or has_failed)
-        if self._sync_points.is_sync_point(call, is_wanted) or is_certain:
-            return self.sync(call, due, has_failed)
-        return SyncState(self.is_stopped)
+        can_begin = due == "save" or (due == "snapshot" and not is_busy)
+        is_wanted = not is_certain and (can_begin or has_failed)
+        if not (self._sync_points.is_sync_point(call, is_wanted) or is_certain):
+            return SyncState(self.is_stopped)
+        agreed = self.sync(call, due, has_failed, is_busy)
+        if by_steps == "snapshot" and agreed.is_busy:
+            self.schedule.skip_snapshot(step)
+        return agreed
 
-    def sync(self, call: str, due: Due | None = None, has_failed: bool = False) -> SyncState:
+    def sync(
+        self, call: str, due: Due | None = None, has_failed: bool = False, is_busy: bool = False
+    ) -> SyncState:
         """In the middle of gradient accumulation, nothing is due and nothing stops yet."""
 
         def own() -> SyncState:
-            return SyncState(
-                self._is_asked(), due, has_failed, self._hook.failure(), self._gradients()
-            )
+            failure, gradients = self._hook.failure(), self._gradients()
+            return SyncState(self._is_asked(), due, has_failed, failure, gradients, is_busy)
 
         self.sigterm.is_polled = True
         agreed = runner.run(self._session, sync_plan(call, own))

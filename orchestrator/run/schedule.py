@@ -3,10 +3,12 @@
 import math
 import os
 import re
+import statistics
 import time
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, Literal
 
@@ -17,7 +19,9 @@ from orchestrator.util.units import parse_seconds
 Due = Literal["save", "snapshot"]
 
 _UNTRIED_SECONDS = 6 * 3600  # the time to its first failure that a job is credited with
-_BACKGROUND_SHARE = 0.1  # of the time in the background, what is taken to come out of training
+_LEAST_SHARE = 0.1  # of the time in the background, what is taken to come out of training
+_QUIET_STEPS = 15
+_BUDGET = 0.02  # the share of training for automatic snapshots, with a margin below 3%
 
 
 @dataclass(frozen=True)
@@ -44,29 +48,65 @@ class Interval:
         )
 
 
+class Cost:
+    """What the last save or snapshot has taken from training, by the steps beside it."""
+
+    def __init__(self) -> None:
+        self.is_busy = False
+        self._quiet: deque[float] = deque(maxlen=_QUIET_STEPS)  # the lengths of the other steps
+        self._beside, self._steps_beside = 0.0, 0  # in seconds, and in steps
+        self._is_beside = False  # the step that is under way
+        self._stall, self._background = 0.0, math.nan
+
+    @property
+    def seconds(self) -> float | None:
+        """Steps vary by themselves, so this stays within what the background can have taken."""
+        if math.isnan(self._background):
+            return None
+        most = self._stall + self._background
+        if self._is_beside or not self._quiet:
+            return most
+        lost = self._beside - self._steps_beside * statistics.median(self._quiet)
+        return min(max(lost, self._stall + _LEAST_SHARE * self._background), most)
+
+    def begin(self, stall: float) -> None:
+        self._stall, self._beside, self._steps_beside = stall, 0.0, 0
+        self.is_busy = self._is_beside = True
+
+    def end(self, background: float) -> None:
+        self._background, self.is_busy = background, False
+
+    def add_step(self, seconds: float) -> None:
+        if self._is_beside:
+            self._beside, self._steps_beside = self._beside + seconds, self._steps_beside + 1
+        else:
+            self._quiet.append(seconds)
+        self._is_beside = self.is_busy
+
+
 @dataclass
 class Cadence:
     steps: int | None  # as in `Interval`, like the next
     seconds: float | None
+    automatic: Callable[[float], float]  # gives the interval for a cost
     last_step: int | None = None
     since: int | None = None  # the step after which a multiple counts
     last_at: float = 0.0
-    cost: float | None = None
-    is_busy: bool = False
+    cost: Cost = field(default_factory=Cost)
 
-    def is_due(self, step: int, now: float, between_failures: float) -> bool:
+    def is_due(self, step: int, now: float) -> bool:
         if step == self.last_step:
             return False
         if self.steps:  # a multiple counts although the loop has stepped over it
             if self.since is None or self.since >= step:
                 self.since = max(step - 1, 0)
             return step // self.steps > self.since // self.steps
-        if self.is_busy:  # to wait for the last one would stall training
+        if self.cost.is_busy:  # to wait for the last one would stall training
             return False
         if self.seconds:
             return now - self.last_at >= self.seconds
-        # Young's interval, at which saving costs as much as failures do. The first one measures.
-        return self.cost is None or now - self.last_at >= (2 * self.cost * between_failures) ** 0.5
+        cost = self.cost.seconds  # the first one measures it
+        return cost is None or now - self.last_at >= self.automatic(cost)
 
 
 class Schedule:
@@ -74,10 +114,11 @@ class Schedule:
         self, saves: Interval, snapshots: Interval, clock: Callable[[], float] = time.monotonic
     ) -> None:
         self._cadences: dict[Due, Cadence] = {
-            "save": Cadence(saves.steps, saves.seconds),
-            "snapshot": Cadence(snapshots.steps, snapshots.seconds),
+            "save": Cadence(saves.steps, saves.seconds, self._youngs_interval),
+            "snapshot": Cadence(snapshots.steps, snapshots.seconds, lambda cost: cost / _BUDGET),
         }
         self._clock = clock
+        self._stepped_at: float | None = None
         self._began_at, self._failures = clock(), _restarts()
         for cadence in self._cadences.values():
             cadence.last_at = self._began_at
@@ -90,11 +131,21 @@ class Schedule:
     def has_snapshots(self) -> bool:
         return self._cadences["snapshot"].seconds != math.inf
 
+    def add_step(self) -> None:
+        """Call it once at each step, before `due`."""
+        now = self._clock()
+        if self._stepped_at is not None:
+            for cadence in self._cadences.values():
+                cadence.cost.add_step(now - self._stepped_at)
+        self._stepped_at = now
+
     def due(self, step: int, by_clock: bool = True) -> Due | None:
-        seconds = (now := self._clock()) - self._began_at
-        between = seconds / self._failures if self._failures else max(seconds, _UNTRIED_SECONDS)
         cadences = ((kind, own) for kind, own in self._cadences.items() if own.steps or by_clock)
-        return next((kind for kind, own in cadences if own.is_due(step, now, between)), None)
+        return next((kind for kind, own in cadences if own.is_due(step, self._clock())), None)
+
+    def skip_snapshot(self, step: int) -> None:
+        """Wait for the next multiple. One that is due by the clock stays due."""
+        self._cadences["snapshot"].since = step
 
     def mark(self, kind: Due, step: int) -> None:
         """A save stands for a snapshot too."""
@@ -106,17 +157,12 @@ class Schedule:
         return self._cadences["save"].last_step == step
 
     def measure(self, kind: Due, stall: float, outcome: Future[Any]) -> None:
-        cadence, began_at = self._cadences[kind], self._clock()
-
-        def finish(_: object) -> None:
-            cadence.cost = stall + _BACKGROUND_SHARE * (self._clock() - began_at)
-            cadence.is_busy = False
-
-        cadence.is_busy = True
-        outcome.add_done_callback(finish)
+        cost, began_at = self._cadences[kind].cost, self._clock()
+        cost.begin(stall)
+        outcome.add_done_callback(lambda _: cost.end(self._clock() - began_at))
 
     def resume(self, step: int, committed: int, uptime: Uptime) -> None:
-        """`committed` is behind `step` after a restore from memory."""
+        """`committed` is behind `step` after a restore from a snapshot."""
         self.mark("save", step)
         saves = self._cadences["save"]
         if committed < step:  # or restarts that come often enough would put off saving for ever
@@ -128,6 +174,12 @@ class Schedule:
     def uptime(self, is_stopping: bool) -> Uptime:
         """For a job that goes on from here, which takes a failure unless this is a stop."""
         return Uptime(round(self._clock() - self._began_at, 3), self._failures + (not is_stopping))
+
+    def _youngs_interval(self, cost: float) -> float:
+        """Return the interval at which saving costs as much as failures do."""
+        age = self._clock() - self._began_at
+        between = age / self._failures if self._failures else max(age, _UNTRIED_SECONDS)
+        return math.sqrt(2 * cost * between)
 
 
 def _restarts() -> int:

@@ -11,7 +11,7 @@ from orchestrator.control.dag import Decision, DecisionContext, from_own_main
 from orchestrator.control.world import RankInfo
 from orchestrator.errors import CheckpointError
 from orchestrator.formats.ours.history import History, Record, Records
-from orchestrator.formats.ours.manifest import Lineage, Metric, Uptime
+from orchestrator.formats.ours.manifest import Lineage, Manifest, Metric, Uptime
 from orchestrator.formats.ours.run import MARK, Job, Run, SaveAttempt
 from orchestrator.formats.ours.shard import checksum
 from orchestrator.run.hooks import CommitHook
@@ -89,6 +89,7 @@ class RunWriter:
     hook: CommitHook = field(default_factory=CommitHook)
     damaged: set[SaveAttempt] = field(default_factory=set)  # found by a restore, not yet marked
     parent: str | None = None  # the id of the commit that was restored, or made last
+    newest_commit: tuple[int, int] = (0, 0)  # the position of the run's, as far as rank 0 knows
     _sequence: int = 0
     _known: Records = field(default_factory=dict)
     _generation: int | None = None
@@ -115,6 +116,7 @@ class RunWriter:
             storage.replicates and len(rank.world.disks) > 1,
             opened.folders,
             hook,
+            newest_commit=opened.local.newest_commit if opened.local else (0, 0),
         )
 
     def __post_init__(self) -> None:
@@ -143,6 +145,11 @@ class RunWriter:
         """Begin a branch after a restore. After one of weights alone, begin a line."""
         branch, self.parent = self.next_token(), parent
         self._lineage = restored.fork(branch) if restored else Lineage.start(branch)
+
+    def note_commit(self, attempt: SaveAttempt, manifest: Manifest) -> None:
+        """Go on from a commit that this job has just made."""
+        self.parent, self.newest_commit = manifest.lineage.id, attempt.position
+        self.hook.add(attempt, manifest.lineage, manifest.metrics)
 
     def sort_after(self, generation: int, sequence: int) -> None:
         """Make later saves sort after a state that was restored from memory or from a copy."""

@@ -140,6 +140,10 @@ class BufferPool:
     def size(self) -> int:
         return sum(buffer.host.size for buffer in self._buffers if buffer.host)
 
+    def all_leased(self, count: int) -> bool:
+        """Return whether there are that many buffers, and the next snapshot would need one more."""
+        return len(self._buffers) >= count and not any(each.reclaim() for each in self._buffers)
+
     def reserve(self, count: int, size: int, is_shared: bool, gpu: torch.device) -> None:
         """Pin `count` buffers in the background, unless a snapshot has been taken."""
         size = size if self.budget is None else min(size, self.budget)

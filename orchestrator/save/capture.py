@@ -20,7 +20,7 @@ from orchestrator.libraries.owners import (
 )
 from orchestrator.save.assignment import Assignment, Holdings, PlanCache, StateSample
 from orchestrator.save.holders import PieceId
-from orchestrator.save.planning import Capacity, LocalPlan
+from orchestrator.save.planning import Capacity, DiskSpace, LocalPlan
 from orchestrator.save.sketching import sample_state
 from orchestrator.save.workspace import Workspace
 from orchestrator.state import codec, loaders
@@ -50,7 +50,7 @@ class CaptureRequest:
     is_for_memory: bool = False  # whether the node's agent is to hold the snapshot
     is_signalled: bool = False
     hook_failure: str | None = None
-    measure_capacity: Callable[[], Capacity] | None = None
+    measure_capacity: Callable[[], Capacity | DiskSpace | None] | None = None
     refusal: CheckpointError | None = None  # of an argument, for the first step to raise
 
     @property

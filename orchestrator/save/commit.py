@@ -55,8 +55,7 @@ def commit(
         rank.disks.writers.record(writer.run.folder, manifest.generation, {*rank.world.nodes})
     shards = contents.ranks.on_this_disk.digests
     transfer.commit(target.folder, manifest, shards, target.attempt.check_current)
-    writer.parent = request.lineage.id
-    writer.hook.add(target.attempt, request.lineage, manifest.metrics)
+    writer.note_commit(target.attempt, manifest)
 
     step, stall, took = request.step, contents.ranks.stall, time.monotonic() - request.called_at
     message = "step %d: %s, stall %.3f s, committed after %.2f s, %s"
@@ -65,7 +64,8 @@ def commit(
     slowest = contents.ranks.slowest_rank
     counts = (own.written_bytes, own.reused_bytes)
     notes = tuple(_warnings(target, manifest))
-    return Committed(str(target.folder), step, stall, slowest, *counts, notes, writer.hook.held)
+    held, is_finite = writer.hook.held, not manifest.non_finite
+    return Committed(str(target.folder), step, stall, slowest, *counts, notes, held, is_finite)
 
 
 def _warnings(target: Target, manifest: Manifest) -> Iterator[str]:
@@ -125,4 +125,4 @@ def mirror(rank: RankInfo, writer: RunWriter, target: Target, contents: Contents
     node, ranks = rank.world.nodes[other], rank.world.disks[other]
     theirs = rank.disks.pool(writer.run.folder, {node: writer.folders[node]}) / target.attempt.name
     shards = {n: digest for n, digest in contents.ranks.shards.items() if writer_of(n) in ranks}
-    transfer.copy(shards, theirs, target.folder, target.previous, verify=True)
+    transfer.copy(shards, theirs, target.folder, target.previous, verify=True, streams=len(ranks))

@@ -16,6 +16,7 @@ from orchestrator.formats.ours.shard import (
     PAGE_BYTES,
     TABLE,
     FileDigest,
+    ShardReader,
     block_sums,
     checksum,
     digest_of,
@@ -151,6 +152,20 @@ class StreamedShard(ShardFile):
         if self._table is None:  # a pass of its own, unless the file has been written
             self._table = bytes(deque(self.chunks(), maxlen=1)[0])
         return digest_of(self.header, self._table)
+
+
+class WrittenShard(ShardFile):
+    """The file lies on the node's disk, and is checked as it is read from there."""
+
+    def __init__(self, file: Location, digest: FileDigest) -> None:
+        self._reader, self._digest = ShardReader(file, digest), digest
+        super().__init__(self._reader.header)
+
+    def chunks(self) -> Iterator[Bytes]:
+        return self._reader.chunks()
+
+    def digest(self) -> FileDigest:
+        return self._digest
 
 
 def state_shard(states: Mapping[str, Encoded]) -> ShardFile:

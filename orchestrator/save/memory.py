@@ -1,131 +1,46 @@
-"""Snapshots in the memory tier: their order, and the steps that put one on its node and a peer."""
+"""Snapshots in the memory tier, and the steps that put one on its node and a peer."""
 
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
-from typing import NamedTuple
+from typing import NamedTuple, ParamSpec
 
+from orchestrator.control.dag import from_first_rank
 from orchestrator.control.messages import Timeline
-from orchestrator.control.runner import CallFuture
+from orchestrator.control.plan import TIMELINE, Output, PlanBuilder, combine
 from orchestrator.control.session import Session
-from orchestrator.control.world import RankInfo
-from orchestrator.errors import CheckpointError, format_names
+from orchestrator.control.world import FIRST, NODE, RankInfo
 from orchestrator.formats.ours.manifest import Manifest
 from orchestrator.run.calls import Calls
 from orchestrator.run.writer import RunWriter, SaveRequest
+from orchestrator.save.buffer import BufferPool
 from orchestrator.save.commit import Contents, make_manifest
-from orchestrator.save.comparing import Unequal
+from orchestrator.save.comparing import Unequal, find_unequal
 from orchestrator.save.files import Packed
 from orchestrator.save.planning import Capacity
-from orchestrator.save.reports import Collected, CommittedInMemory, Outcome, StoredFiles, Written
-from orchestrator.save.snapshot import Snapshot
-from orchestrator.save.workspace import Workspace
+from orchestrator.save.reports import (
+    Collected,
+    CommittedSnapshot,
+    Outcome,
+    StoredFiles,
+    Written,
+    collect,
+    first_fault,
+)
+from orchestrator.save.snapshot import Snapshot, fingerprint
+from orchestrator.save.tier import SnapshotRequest, SnapshotTier, Staged, check_resumable
 from orchestrator.save.writing import SmallFiles
-from orchestrator.tiers import transfer
-from orchestrator.tiers.agent import AgentError, AgentService, peers
-from orchestrator.tiers.inventory import MemorySource, RunSettings, format_snapshot, store_settings
-from orchestrator.tiers.memory import Eviction, Extent, MemoryTier, SnapshotId
+from orchestrator.tiers import replicating
+from orchestrator.tiers.agent import AgentError, AgentService, Request, peers
+from orchestrator.tiers.inventory import MemorySnapshot, MemorySource, RunSettings, format_snapshot
+from orchestrator.tiers.memory import Eviction, MemoryTier, SnapshotId
 from orchestrator.tiers.remote import SnapshotFiles, SnapshotPath
+from orchestrator.tiers.snapshots import WholeSnapshot
+from orchestrator.tiers.transfer import Digests
 from orchestrator.util.lease import Leased
 from orchestrator.util.threads import spawn
 
-
-@dataclass(frozen=True)
-class MemoryRequest:
-    service: AgentService
-    eviction: Eviction
-    settings: RunSettings
-    save: SaveRequest  # its sequence number is that of the last save
-
-
-class Snapshots:
-    """A Checkpointer's snapshots, one after another. Each stays until the next is whole.
-
-    It goes through the same states on every rank, since a call ends alike on all. Without a
-    service, the launcher has no memory tier, and it does nothing.
-    """
-
-    def __init__(
-        self,
-        service: AgentService | None,
-        session: Session,
-        settings: RunSettings,
-        is_new: bool,
-        calls: Calls,
-    ) -> None:
-        self.service = service
-        self.is_in_use = False  # from then on, saves go into memory too
-        self.has_failed = False  # the last one
-        self.taken: Leased[Snapshot] | None = None  # for the one in flight
-        self._session, self._settings, self._calls = session, settings, calls
-        self._numbers = count(1)
-        self._whole: SnapshotId | None = None
-        self._lease = ExitStack()  # on that one
-        self._in_flight: tuple[MemoryRequest, CallFuture[Outcome]] | None = None
-        self._lacks_copy = False
-        # As in a sweep that empties its folder between trials.
-        self._was_deleted = bool(service and is_new and settings.run in service.closed_runs)
-        if service:
-            service.closed_runs.discard(settings.run)
-            if self._was_deleted and service.running and session.rank.index == 0:
-                service.running.ask_all(MemoryTier.forget, settings.run)
-
-    @property
-    def source(self) -> MemorySource | None:
-        """Where a restore looks, unless no agent can have anything of this run."""
-        agents = self.service.running if self.service else None
-        is_empty = self._was_deleted and not self.is_in_use
-        return MemorySource(agents, self._settings) if agents and not is_empty else None
-
-    def request(self, save: SaveRequest) -> MemoryRequest:
-        service = self.service
-        assert service
-        number = self._session.number, next(self._numbers)
-        new = SnapshotId(self._settings.run, service.attempt, *number)
-        eviction = Eviction(new, self._whole, frozenset(service.closed_runs))
-        return MemoryRequest(service, eviction, self._settings, save)
-
-    def track(self, request: MemoryRequest, future: CallFuture[Outcome]) -> None:
-        self._in_flight, self.taken = (request, future), None
-
-    def go_on_from(self, restored: SnapshotId) -> None:
-        self.is_in_use, self._whole = True, self._whole or restored
-
-    def settle(self) -> None:
-        """Wait for the one in flight. Memory is a cache, so trouble only warns, and only once."""
-        if not self._in_flight:
-            return
-        request, future = self._in_flight
-        future.join()
-        had_failed, lacked_copy, taken = self.has_failed, self._lacks_copy, self.taken
-        self._in_flight = self.taken = None
-        self.has_failed = (error := future.outcome.exception()) is not None
-        if error and not (had_failed or future.raised_on):
-            self._calls.warn(f"{error}\nTraining goes on without this snapshot.")
-        if error or not taken:
-            return
-        self._lease.close()
-        self._lease.enter_context(taken.lease())
-        self._whole, reason = request.eviction.new, future.outcome.result().without_copy
-        self._lacks_copy = reason is not None
-        if reason and not lacked_copy:
-            step = request.save.step
-            self._calls.warn(f"step {step} is in memory, but would not survive its node: {reason}")
-
-    def measure_capacity(self, workspace: Workspace) -> Capacity:
-        service = self.service
-        assert service
-        free, session = service.free_memory(), self._session
-        if service.running:
-            own = service.running.only([session.rank.node])
-            free += sum(own.ask_all(MemoryTier.size, service.attempt, session.number).values())
-        return Capacity(free, workspace.buffers.size, workspace.buffers.budget)
-
-    def close(self) -> None:
-        """The newest stays with the agents, until another run needs the memory."""
-        self._lease.close()
-        if self.service:
-            self.service.closed_runs.add(self._settings.run)
+P = ParamSpec("P")
 
 
 class Adopted(NamedTuple):
@@ -133,91 +48,172 @@ class Adopted(NamedTuple):
     report: Written
 
 
-def hand_over(
-    rank: RankInfo, request: MemoryRequest, leased: Leased[Snapshot], unequal: Unequal
-) -> Adopted:
-    """Give this rank's shards to its node's agent, which copies nothing."""
-    with leased.lease() as snapshot:
-        checking = spawn(lambda: snapshot.scan({}))
-        packed = snapshot.pack()
-        request.service.started().ask(rank.node, _adopt, request.eviction, packed.extents)
-        files = StoredFiles(packed.digests)
-        return Adopted(packed, snapshot.report(files, snapshot.stall, checking.result(), unequal))
+@dataclass(frozen=True)
+class MemoryRequest(SnapshotRequest):
+    rank: RankInfo
+    writer: RunWriter
+    service: AgentService
+    eviction: Eviction
+    settings: RunSettings
+    # On rank 0, once it has committed them: the small files and the manifest.
+    _committed: list[tuple[Digests, Manifest]] = field(default_factory=list)
 
-
-def copy_to_peer(
-    rank: RankInfo, request: MemoryRequest, leased: Leased[Snapshot], own: Adopted
-) -> str | None:
-    """Copy this rank's shards to the peer node. If that fails, return why: the snapshot stands."""
-    with leased.lease():
-        return _send_to_peer(rank, request, own.packed)
-
-
-def commit_in_memory(
-    rank: RankInfo,
-    writer: RunWriter,
-    request: MemoryRequest,
-    leased: Leased[Snapshot],
-    ranks: Collected,
-    timeline: Timeline,
-) -> CommittedInMemory:
-    """Add the small files and the manifest, once the agents have every rank's shards."""
-    if ranks.non_finite:
-        raise CheckpointError(f"{format_names(ranks.non_finite)} are not finite (NaN or infinite)")
-    if ranks.lacks_gradients:
-        raise CheckpointError("gradients that cannot be saved are waiting for the optimizer's step")
-    with leased.lease() as snapshot:
-        packed = Packed.of(snapshot.small_files)
-        main = SmallFiles(
-            StoredFiles(packed.digests), snapshot.models, snapshot.assignment.parameters
+    def add_steps(self, plan: PlanBuilder, staged: Staged) -> Output[Outcome]:
+        snapshot = staged.snapshot
+        unequal = plan.decide(find_unequal, plan.step(fingerprint, snapshot))
+        adopted = plan.step(self.hand_over, snapshot, unequal)
+        shards = plan.decide(collect, adopted.map(lambda adopted: adopted.report))
+        committed = plan.step(self.commit_in_memory, snapshot, shards, TIMELINE, on=FIRST)
+        # Only now, since a copy may take the place of the last snapshot's.
+        copied = plan.step(self.copy_to_peer, snapshot, adopted, after=[committed])
+        fault = plan.decide(first_fault, copied)
+        plan.step(self.trim, fault, on=NODE)
+        return combine(
+            lambda committed, fault: Outcome(committed.path, without_copy=fault),
+            plan.decide(from_first_rank, committed),
+            fault,
         )
-    save, agents = request.save, request.service.started()
-    target = writer.position(save.step, save.sequence)
-    manifest = make_manifest(rank, target, Contents(ranks, main), save, timeline)
-    agents.ask(rank.node, _adopt, request.eviction, packed.extents)
-    agents.ask(rank.node, _commit, request.eviction.new, manifest, request.settings)
-    path = format_snapshot(request.settings.run, save.step)
-    return CommittedInMemory(
-        path, save.step, ranks.stall, _send_to_peer(rank, request, packed, manifest)
-    )
 
+    def hand_over(self, leased: Leased[Snapshot], unequal: Unequal) -> Adopted:
+        """Give this rank's shards to its node's agent, which copies nothing."""
+        with leased.lease() as snapshot:
+            checking = spawn(lambda: snapshot.scan({}))
+            packed = snapshot.pack()
+            self._adopt(packed)
+            files = StoredFiles(packed.digests)
+            report = snapshot.report(files, snapshot.stall, checking.result(), unequal)
+            return Adopted(packed, report)
 
-def _send_to_peer(
-    rank: RankInfo, request: MemoryRequest, packed: Packed, manifest: Manifest | None = None
-) -> str | None:
-    if not (peer := peers(rank.world.nodes, request.service.home).get(rank.node)):
+    def commit_in_memory(
+        self, leased: Leased[Snapshot], ranks: Collected, timeline: Timeline
+    ) -> CommittedSnapshot:
+        """Add the small files and the manifest, once the agents have every rank's shards."""
+        check_resumable(ranks)
+        with leased.lease() as snapshot:
+            packed = Packed.of(snapshot.small_files)
+            parameters = snapshot.assignment.parameters
+            main = SmallFiles(StoredFiles(packed.digests), snapshot.models, parameters)
+        save = self.save
+        target = self.writer.position(save.step, save.sequence)
+        manifest = make_manifest(self.rank, target, Contents(ranks, main), save, timeline)
+        self._adopt(packed)
+        self._commit_on(self.rank.node, manifest)
+        self._committed.append((packed.digests, manifest))
+        path = format_snapshot(self.settings.run, save.step)
+        return CommittedSnapshot(path, save.step, ranks.stall)
+
+    def copy_to_peer(self, leased: Leased[Snapshot], own: Adopted) -> str | None:
+        """Copy this rank's files to the peer node. If that fails, say why: the snapshot stands."""
+        if not self._peer:
+            return None
+        small_files, manifest = self._committed[0] if self._committed else ({}, None)
+        files, node = {**own.packed.digests, **small_files}, self.rank.node
+        agents, holders = self.service.started(), dict.fromkeys(files, (node,))
+        source = SnapshotPath.of(SnapshotFiles(agents.only([node]), self.eviction.new, holders))
+        try:
+            with leased.lease():
+                agents.ask_patiently(self._peer, replicating.fetch, self.eviction, source, files)
+            if manifest:
+                self._commit_on(self._peer, manifest)
+        except AgentError as error:
+            return str(error)
         return None
-    agents, eviction = request.service.started(), request.eviction
-    holders = dict.fromkeys(packed.digests, (rank.node,))
-    source = SnapshotPath.of(SnapshotFiles(agents.only([rank.node]), eviction.new, holders))
-    try:
-        agents.ask_patiently(peer, _fetch, eviction, source, packed.digests)
-        if manifest:
-            agents.ask(peer, _commit, eviction.new, manifest, request.settings)
-    except AgentError as error:
-        return str(error)
-    return None
+
+    def trim(self, without_copy: str | None) -> None:
+        if not without_copy:
+            agents = self.service.started().only(filter(None, [self.rank.node, self._peer]))
+            agents.ask_all(MemoryTier.trim, self.eviction.new)
+
+    @property
+    def _peer(self) -> str | None:
+        return peers(self.rank.world.nodes, self.service.home).get(self.rank.node)
+
+    def _adopt(self, packed: Packed) -> None:
+        self.service.started().ask(self.rank.node, MemoryTier.adopt, self.eviction, packed.extents)
+
+    def _commit_on(self, node: str, manifest: Manifest) -> None:
+        agents = self.service.started()
+        agents.ask(node, replicating.commit, self.eviction.new, manifest, self.settings)
 
 
-# The rest runs in the agents.
+class MemorySnapshots(SnapshotTier[MemoryRequest]):
+    """The newest whole snapshot keeps one of the rank's buffers, and the next takes another."""
 
+    shares_memory = True
 
-def _adopt(memory: MemoryTier, eviction: Eviction, files: dict[str, Extent]) -> None:
-    memory.evict(eviction)
-    memory.adopt(eviction.new, files)
+    def __init__(
+        self,
+        session: Session,
+        writer: RunWriter,
+        calls: Calls,
+        service: AgentService,
+        settings: RunSettings,
+        is_new: bool,
+    ) -> None:
+        super().__init__(session, writer, calls)
+        self._service, self._settings = service, settings
+        self._numbers = count(1)
+        self._whole: SnapshotId | None = None
+        self._lease = ExitStack()  # on that one
+        # As in a sweep that empties its folder between trials.
+        self._was_deleted = is_new and settings.run in service.closed_runs
+        service.closed_runs.discard(settings.run)
+        if self._was_deleted and service.running and session.rank.index == 0:
+            service.running.ask_all(MemoryTier.forget, settings.run)
 
+    @property
+    def is_started(self) -> bool:
+        return self._service.running is not None
 
-def _fetch(
-    memory: MemoryTier, eviction: Eviction, source: SnapshotPath, files: transfer.Digests
-) -> None:
-    memory.evict(eviction)
-    destination = memory.folder(eviction.new, {name: file.size for name, file in files.items()})
-    previous = memory.folder(eviction.whole) if eviction.whole else None
-    transfer.copy(files, source, destination, previous)
+    @property
+    def source(self) -> MemorySource | None:
+        agents, is_empty = self._service.running, self._was_deleted and not self.is_in_use
+        return MemorySource(agents, self._settings) if agents and not is_empty else None
 
+    def request(self, save: SaveRequest, is_save: bool) -> MemoryRequest:
+        rank, eviction = self._session.rank, self._eviction(next(self._numbers))
+        return MemoryRequest(save, rank, self._writer, self._service, eviction, self._settings)
 
-def _commit(
-    memory: MemoryTier, snapshot: SnapshotId, manifest: Manifest, settings: RunSettings
-) -> None:
-    store_settings(memory, settings)
-    transfer.commit(memory.folder(snapshot), manifest, {})
+    def measure_capacity(self, buffers: BufferPool) -> Capacity:
+        service, session = self._service, self._session
+        free = service.free_memory()
+        if service.running:
+            own = service.running.only([session.rank.node])
+            free += sum(own.ask_all(MemoryTier.size, service.attempt, session.number).values())
+        return Capacity(free, buffers.size, buffers.budget)
+
+    def make_way(self, buffers: BufferPool) -> None:
+        """While a save holds one of two buffers, the peer's copy stands in for the other."""
+        self.settle()
+        rank = self._session.rank
+        has_copy = peers(rank.world.nodes, self._service.home) and not self._lacks_copy
+        if self._whole and has_copy and buffers.all_leased(2):
+            self._tell_own_agent(MemoryTier.give_back, self._whole, rank.index)
+            self._lease.close()
+
+    def go_on_from(self, restored: WholeSnapshot | None, outdated: int) -> None:
+        if isinstance(restored, MemorySnapshot):
+            self.is_in_use = True
+            if not self._whole:  # the others must go before the ranks make buffers of their own
+                self._whole = restored.id
+                self._tell_own_agent(MemoryTier.evict, self._eviction(0))
+
+    def close(self, has_ended_well: bool) -> None:
+        """The newest stays with the agents, until another run needs the memory."""
+        self._lease.close()
+        self._service.closed_runs.add(self._settings.run)
+
+    def _keep(self, request: MemoryRequest, taken: Leased[Snapshot]) -> None:
+        self._lease.close()
+        self._lease.enter_context(taken.lease())
+        self._whole = request.eviction.new
+
+    def _eviction(self, number: int) -> Eviction:
+        new = SnapshotId(self._settings.run, self._service.attempt, self._session.number, number)
+        return Eviction(new, self._whole, frozenset(self._service.closed_runs))
+
+    def _tell_own_agent(self, request: Request[P, None], *args: P.args, **kwargs: P.kwargs) -> None:
+        """Training does not wait for it. If it comes too late, checksums tell."""
+        if self._service.running:
+            for agent in self._service.running.only([self._session.rank.node]).handles.values():
+                agent.submit(request, *args, **kwargs)

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from orchestrator.control.dag import ARRIVE, TRAINING, from_first_rank, from_own_main, union_of_all
+from orchestrator.control.dag import ARRIVE, TRAINING, from_own_main, union_of_all
 from orchestrator.control.plan import TIMELINE, In, Output, Plan, PlanBuilder, combine
-from orchestrator.control.world import FIRST, MAIN, RankInfo
+from orchestrator.control.world import MAIN, RankInfo
 from orchestrator.errors import CheckpointError
 from orchestrator.export.plan import ExportRequest, add_export, claim_staging
 from orchestrator.libraries.owners import has_adapters, learns_prompts
@@ -14,21 +14,19 @@ from orchestrator.save.capture import CaptureRequest, arrive, transfer
 from orchestrator.save.commit import Contents, begin, commit, commit_to_scratch, mirror
 from orchestrator.save.comparing import find_unequal
 from orchestrator.save.copying import Copier
-from orchestrator.save.memory import MemoryRequest, commit_in_memory, copy_to_peer, hand_over
 from orchestrator.save.planning import GlobalPlan, make_global_plan
 from orchestrator.save.reports import (
-    CommittedInMemory,
     Outcome,
     collect,
-    first_fault,
     for_monitoring,
     share_outcome,
 )
 from orchestrator.save.snapshot import LiveShards, Snapshot, fingerprint, take_snapshot
+from orchestrator.save.tier import SnapshotRequest, Staged
+from orchestrator.save.upload import Upload
 from orchestrator.save.writing import (
     Streamed,
-    resume_training,
-    write_live,
+    add_streaming,
     write_main,
     write_shards,
 )
@@ -43,9 +41,17 @@ class SavePlan(NamedTuple):
     steps: Plan[Outcome]
     snapshot: Output[Leased[Snapshot]]
     agreed: Output[GlobalPlan] | None
+    streamed: Output[Streamed] | None = None  # to the node's disk
 
 
-class _Staged(NamedTuple):
+class OfSave(NamedTuple):
+    """What a save has left for its snapshot's call."""
+
+    snapshot: Leased[Snapshot] | None  # None if the save has failed on this rank
+    streamed: Streamed | None
+
+
+class _Taken(NamedTuple):
     snapshot: Output[Leased[Snapshot]]
     agreed: Output[GlobalPlan]
     unbuffered: Output[LiveShards] | None  # what a memory budget has no room for
@@ -58,10 +64,15 @@ def save_plan(
     writer: RunWriter,
     request: SaveRequest,
     export: ExportRequest | None,
+    upload: Upload | None = None,
 ) -> SavePlan:
     """Plan a save: copy, write and commit, and then export and prune, which cannot undo it."""
     plan = PlanBuilder(call, label=f"step-{request.step}")
-    snapshot, agreed, unbuffered = _add_snapshot(plan, rank, wanted)
+    taken, agreed, unbuffered = _add_snapshot(plan, rank, wanted)
+    snapshot, streamed = taken, None
+    if upload:
+        streamed, unbuffered = add_streaming(plan, unbuffered, upload.target), None
+        snapshot = plan.step(upload.wait_for_disk, taken, streamed)
     begun = plan.step(begin, writer, request, snapshot, on=MAIN)
     target = plan.decide(agree_on_generation, begun).map(writer.target)
     contents = _add_writes(plan, snapshot, unbuffered, target)
@@ -79,39 +90,24 @@ def save_plan(
     outcome = plan.decide(share_outcome, committed)
     if writer.retention:
         plan.step(writer.prune, target, outcome.map(lambda outcome: outcome.held), on=MAIN)
-    return SavePlan(plan.build(outcome), snapshot, agreed)
+    return SavePlan(plan.build(outcome), taken, agreed, streamed)
 
 
 def snapshot_plan(
-    call: str,
-    rank: RankInfo,
-    source: CaptureRequest | Leased[Snapshot] | None,
-    writer: RunWriter,
-    request: MemoryRequest,
+    call: str, rank: RankInfo, source: CaptureRequest | OfSave, request: SnapshotRequest
 ) -> SavePlan:
-    """Plan putting a snapshot into the memory tier.
+    """Plan putting a snapshot into its tier. `source` asks to take one, or is that of a save.
 
-    `source` is a request to take one, or the snapshot of a save, or None if that save has failed on
-    this rank. For a save this is a call of its own, so that it ends however slow the storage is.
+    For a save this is a call of its own, so that it ends however slow the storage is.
     """
     plan, agreed = PlanBuilder(call), None
     if isinstance(source, CaptureRequest):
-        snapshot, agreed, _ = _add_snapshot(plan, rank, source)
+        snapshot, agreed, unbuffered = _add_snapshot(plan, rank, source)
+        staged = Staged(snapshot, unbuffered)
     else:
-        snapshot = plan.step(_check_taken, source, name=ARRIVE, thread=TRAINING)
-    unequal = plan.decide(find_unequal, plan.step(fingerprint, snapshot))
-    adopted = plan.step(hand_over, rank, request, snapshot, unequal)
-    shards = plan.decide(collect, adopted.map(lambda adopted: adopted.report))
-    committed = plan.step(
-        commit_in_memory, rank, writer, request, snapshot, shards, TIMELINE, on=FIRST
-    )
-    copied = plan.decide(first_fault, plan.step(copy_to_peer, rank, request, snapshot, adopted))
-
-    def outcome(committed: CommittedInMemory, without_copy: str | None) -> Outcome:
-        return Outcome(committed.path, without_copy=without_copy or committed.without_copy)
-
-    result = combine(outcome, plan.decide(from_first_rank, committed), copied)
-    return SavePlan(plan.build(result), snapshot, agreed)
+        snapshot = plan.step(_check_taken, source.snapshot, name=ARRIVE, thread=TRAINING)
+        staged = Staged(snapshot, streamed=source.streamed)
+    return SavePlan(plan.build(request.add_steps(plan, staged)), snapshot, agreed)
 
 
 def export_plan(
@@ -149,7 +145,7 @@ def _check_taken(snapshot: Leased[Snapshot] | None) -> Leased[Snapshot]:
     return snapshot
 
 
-def _add_snapshot(plan: PlanBuilder, rank: RankInfo, wanted: CaptureRequest) -> _Staged:
+def _add_snapshot(plan: PlanBuilder, rank: RankInfo, wanted: CaptureRequest) -> _Taken:
     """Add the steps that hold up training."""
     engines = [
         e for name, e in wanted.workspace.state.engines.items() if wanted.only in (None, name)
@@ -176,7 +172,7 @@ def _add_snapshot(plan: PlanBuilder, rank: RankInfo, wanted: CaptureRequest) -> 
     plan.decide(for_monitoring, taken.map(lambda taken: taken.paused))
     has_budget = wanted.workspace.options.memory_budget is not None
     unbuffered = taken.map(lambda taken: taken.unbuffered) if has_budget else None
-    return _Staged(taken.map(lambda taken: taken.snapshot), agreed, unbuffered)
+    return _Taken(taken.map(lambda taken: taken.snapshot), agreed, unbuffered)
 
 
 def _add_writes(
@@ -185,10 +181,7 @@ def _add_writes(
     unbuffered: Output[LiveShards] | None,
     target: Output[Target],
 ) -> Output[Contents]:
-    streamed: In[Streamed | None] = None
-    if unbuffered:
-        stored = plan.step(write_live, unbuffered, target)
-        streamed = plan.step(resume_training, unbuffered, stored, name="carry_on", thread=TRAINING)
+    streamed: In[Streamed | None] = add_streaming(plan, unbuffered, target)
     unequal = plan.decide(find_unequal, plan.step(fingerprint, snapshot))
     shards = plan.decide(collect, plan.step(write_shards, snapshot, target, streamed, unequal))
     small_files = plan.step(write_main, snapshot, target, on=MAIN)

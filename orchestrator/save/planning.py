@@ -13,8 +13,8 @@ from orchestrator.save.assignment import EXPORT, Assignment, Assignments, Holdin
 from orchestrator.tiers.agent import peers
 from orchestrator.util.units import format_size
 
-# A node holds the newest whole snapshot and the next, and its own ranks' save in flight.
-_OWN, _COPIES = 3, 2
+# A disk holds the newest whole snapshot, the next, and that of a save in flight.
+_ON_DISK = 3
 
 
 class Capacity(NamedTuple):
@@ -25,10 +25,18 @@ class Capacity(NamedTuple):
     budget: int | None
 
 
+class DiskSpace(NamedTuple):
+    """What the first rank on a disk knows of the room that snapshots could have there."""
+
+    folder: str
+    free: int  # or taken by the run's snapshots
+    ranks: Sequence[int]  # whose files it is to hold
+
+
 class LocalPlan(NamedTuple):
     holdings: Holdings
     is_signalled: bool = False
-    capacity: Capacity | None = None  # for a snapshot whose pieces have changed
+    capacity: Capacity | DiskSpace | None = None  # for a snapshot whose pieces have changed
     hook_failure: str | None = None
     steps: int | None = None  # see `TrainingState.count_steps`
 
@@ -46,8 +54,12 @@ def make_global_plan(
     purpose = reports[0].holdings.purpose
     assigned = assign({rank: plan.holdings for rank, plan in reports.items()}, context)
     if capacities := {rank: plan.capacity for rank, plan in reports.items() if plan.capacity}:
-        _check_capacity(
-            capacities, context.memory(Assignments).by_purpose[purpose].sizes, context.world
+        sizes, world = context.memory(Assignments).by_purpose[purpose].sizes, context.world
+        _check_memory(
+            {r: c for r, c in capacities.items() if isinstance(c, Capacity)}, sizes, world
+        )
+        _check_disks(
+            {r: c for r, c in capacities.items() if isinstance(c, DiskSpace)}, sizes, world
         )
     is_signalled = any(plan.is_signalled for plan in reports.values())
     restart = None if purpose == EXPORT else context.memory(Stop).ends_attempt(is_signalled)
@@ -65,8 +77,21 @@ def _check_same_step(plans: Mapping[int, LocalPlan]) -> None:
         )
 
 
-def _check_capacity(capacities: Mapping[int, Capacity], sizes: Sequence[int], world: World) -> None:
+def _check_disks(disks: Mapping[int, DiskSpace], sizes: Sequence[int], world: World) -> None:
+    for rank, disk in disks.items():
+        if (needed := _ON_DISK * sum(sizes[each] for each in disk.ranks)) > disk.free:
+            raise CheckpointError(
+                f"snapshots need {format_size(needed)} in {disk.folder} on {world.nodes[rank]}, "
+                f"but {format_size(disk.free)} is free. Make room there, name another "
+                "snapshot_path, or use more nodes."
+            )
+
+
+def _check_memory(capacities: Mapping[int, Capacity], sizes: Sequence[int], world: World) -> None:
+    """Check for two snapshots of a node's own, and a copy or else its save in flight."""
     own, buffers = Counter[str](), Counter[str]()
+    ring = peers(world.nodes, world.nodes[0])
+    each = 2 if ring else 3
     free: dict[str, int] = {}
     for rank, node in enumerate(world.nodes):
         own[node] += sizes[rank]
@@ -75,17 +100,17 @@ def _check_capacity(capacities: Mapping[int, Capacity], sizes: Sequence[int], wo
                 raise CheckpointError(
                     f"the state of rank {rank} takes {format_size(sizes[rank])}, and a snapshot "
                     "must hold all of it. Raise memory_budget from "
-                    f"{format_size(capacity.budget)}, or use save()."
+                    f"{format_size(capacity.budget)}, or name a snapshot_path."
                 )
             free[node] = min(capacity.on_node, free.get(node, capacity.on_node))
             # Memory that was pinned on too large an estimate cannot hold another node's copies.
-            buffers[node] += min(capacity.in_buffers, _OWN * sizes[rank])
-    copies = {peer: own[node] for node, peer in peers(world.nodes, world.nodes[0]).items()}
+            buffers[node] += min(capacity.in_buffers, each * sizes[rank])
+    copies = {peer: own[node] for node, peer in ring.items()}
     for node in free:
-        needed, have = _OWN * own[node] + _COPIES * copies.get(node, 0), free[node] + buffers[node]
+        needed, have = each * own[node] + copies.get(node, 0), free[node] + buffers[node]
         if needed > have:
             raise CheckpointError(
                 f"snapshots need {format_size(needed)} of memory on {node}, whose ranks hold "
                 f"{format_size(own[node])} of state, but {format_size(have)} is free. Use more "
-                "nodes or larger ones, or use save()."
+                "nodes or larger ones, or name a snapshot_path."
             )

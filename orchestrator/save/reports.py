@@ -82,15 +82,15 @@ class Committed(NamedTuple):
     reused_bytes: int
     warnings: tuple[str, ...] = ()
     held: tuple[str, ...] = ()  # the commits that `on_commit` is not done with
+    is_finite: bool = True
 
 
-class CommittedInMemory(NamedTuple):
-    """Rank 0's report that a snapshot is whole in the agents' memory."""
+class CommittedSnapshot(NamedTuple):
+    """Rank 0's report that a snapshot is whole."""
 
     path: str
     step: int
     stall: float
-    without_copy: str | None  # why its record is on one node alone
 
 
 class Outcome(NamedTuple):
@@ -100,6 +100,7 @@ class Outcome(NamedTuple):
     warnings: tuple[str, ...] = ()
     without_copy: str | None = None  # why some part of a snapshot is on one node alone
     held: tuple[str, ...] = ()  # for the main ranks but rank 0, which knows better
+    is_finite: bool = True
 
 
 def collect(reports: Mapping[int, Written], context: DecisionContext) -> Decision[Collected]:
@@ -140,9 +141,12 @@ def collect(reports: Mapping[int, Written], context: DecisionContext) -> Decisio
 
 def share_outcome(reports: Mapping[int, Committed], context: DecisionContext) -> Decision[Outcome]:
     warnings = tuple(dict.fromkeys(note for main in reports.values() for note in main.warnings))
-    outcomes = {rank: Outcome(own.path, held=reports[0].held) for rank, own in reports.items()}
+    common = Outcome(reports[0].path, is_finite=reports[0].is_finite)
+    outcomes = {
+        r: common._replace(path=own.path, held=reports[0].held) for r, own in reports.items()
+    }
     decision = from_own_main(outcomes, context)
-    return Decision(decision.shared, {**decision.by_rank, 0: Outcome(reports[0].path, warnings)})
+    return Decision(decision.shared, {**decision.by_rank, 0: common._replace(warnings=warnings)})
 
 
 def first_fault(

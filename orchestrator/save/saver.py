@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, cast
 
 from orchestrator.control import runner
+from orchestrator.control.plan import Plan, Results
 from orchestrator.control.runner import CallFuture
 from orchestrator.control.session import Session
 from orchestrator.errors import CheckpointError, describe, format_names, printable
@@ -24,21 +25,22 @@ from orchestrator.save import plan as plans
 from orchestrator.save.assignment import EXPORT, SAVE, SNAPSHOT
 from orchestrator.save.capture import CaptureRequest
 from orchestrator.save.exporting import export_request, format_options
-from orchestrator.save.memory import Snapshots
 from orchestrator.save.planning import GlobalPlan
 from orchestrator.save.reports import Outcome
-from orchestrator.save.snapshot import Snapshot
+from orchestrator.save.tier import SnapshotRequest, SnapshotTier
+from orchestrator.save.upload import Upload
 from orchestrator.save.workspace import Workspace
 from orchestrator.storage import Address
 from orchestrator.tensors.pieces import Shares
-from orchestrator.util.lease import Leased
+from orchestrator.tiers.snapshots import WholeSnapshot
 
 log = logging.getLogger("orchestrator")
 
-_NO_AGENTS = (
-    "snapshot() does nothing here, since no node agent outlives this process. Start the job with "
-    "`orchestrator run` or orchestrator.launch()."
+NO_TIER = (
+    "Name a folder on each node's own disk, such as snapshot_path='/dev/shm/snapshots', or start "
+    "the job with `orchestrator run`."
 )
+_DOES_NOTHING = f"snapshot() does nothing here, since nothing outlives this process. {NO_TIER}"
 _GOES_ON = (
     "step {step} was saved because the job is asked to stop, but training goes on. Leave the loop "
     "once `checkpoints.stopped` is set."
@@ -81,11 +83,11 @@ class Saver:
         session: Session,
         workspace: Workspace,
         writer: RunWriter,
-        snapshots: Snapshots,
+        tier: SnapshotTier[Any] | None,
         policy: Policy,
         calls: Calls,
     ) -> None:
-        self.workspace, self.snapshots = workspace, snapshots
+        self.workspace, self._tier = workspace, tier
         self._session, self._writer, self._policy, self._calls = session, writer, policy, calls
         self._in_flight: Handle | None = None
         self._has_trained = False
@@ -100,18 +102,19 @@ class Saver:
 
     def pin_ahead(self) -> None:
         """Pin in the background. Call it again once the optimizer's state may have been made."""
-        rank, has_agents = self._session.rank, bool(self.snapshots.service)
+        rank, is_shared = self._session.rank, bool(self._tier and self._tier.shares_memory)
         # An agent holds one snapshot while the next is taken.
-        buffers = 2 if has_agents and self._policy.schedule.has_snapshots else 1
-        self.workspace.pin_ahead(buffers, has_agents, rank.world.nodes.count(rank.node))
+        buffers = 2 if is_shared and self._policy.schedule.has_snapshots else 1
+        self.workspace.pin_ahead(buffers, is_shared, rank.world.nodes.count(rank.node))
 
     def save(
         self, step: int, metrics: Any, export: Address | None = None, overlap: bool | None = None
     ) -> Handle:
-        """Start a save. Once snapshots are in use, its copy goes into the memory tier too."""
+        """Start a save. Once snapshots are in use, its copy goes into their tier too."""
         called_at = self._begin("save")
         self._wait_for_turn()
-        capture, metrics = self._capture(SAVE, called_at, step, metrics, overlap)
+        tier = self._tier if self._tier and self._tier.is_in_use else None
+        capture, metrics = self._capture(SAVE, called_at, step, metrics, tier, overlap)
         self._check_best_metric(metrics)
         call, exporting, state = f"save(step={step})", None, self.workspace.state
         if export is not None:
@@ -121,11 +124,10 @@ class Saver:
         if not exporting or has_adapters(state.engines[exporting.model].module):
             capture = replace(capture, omissible=self._find_omissible(call))
         request = self._request(step, self._writer.next_sequence(), metrics, called_at)
-        plan = plans.save_plan(call, self._session.rank, capture, self._writer, request, exporting)
-        handle, agreed, snapshot = self._start(plan, called_at)
-        if capture.is_for_memory:
-            with suppress(CheckpointError):  # the save has failed on this rank, and will say so
-                self._put_in_memory(request, snapshot)
+        in_tier = tier.request(request, is_save=True) if tier else None
+        rank, upload = self._session.rank, in_tier.upload if in_tier else None
+        plan = plans.save_plan(call, rank, capture, self._writer, request, exporting, upload)
+        handle, agreed = self._start(plan, called_at, in_tier)
         self._policy.schedule.mark("save", step)
         if agreed and agreed.restart:
             self._settle()
@@ -135,32 +137,40 @@ class Saver:
         return handle
 
     def snapshot(self, step: int, metrics: Any) -> Handle:
-        """Start a snapshot in the memory tier, after waiting for the previous one."""
-        called_at, snapshots = self._begin("snapshot"), self.snapshots
-        if not snapshots.service:
-            self._calls.warn_once(_NO_AGENTS)
-            error = CheckpointError(f"step {step} is not held: {_NO_AGENTS}")
+        """Start a snapshot, after waiting for the previous one."""
+        called_at, schedule = self._begin("snapshot"), self._policy.schedule
+        if not (tier := self._tier):
+            self._calls.warn_once(_DOES_NOTHING)
+            error = CheckpointError(f"step {step} is not held: {_DOES_NOTHING}")
             return Handle(CallFuture.failed(self._session, error), self._calls)
-        snapshots.settle()
-        capture, metrics = self._capture(SNAPSHOT, called_at, step, metrics)
+        tier.make_way(self.workspace.buffers)
+        capture, metrics = self._capture(SNAPSHOT, called_at, step, metrics, tier)
         capture = replace(
             capture,
-            is_for_memory=True,
-            measure_capacity=partial(snapshots.measure_capacity, self.workspace),
+            measure_capacity=partial(tier.measure_capacity, self.workspace.buffers),
             omissible=self._find_omissible(f"snapshot(step={step})"),
         )
         request = self._request(step, self._writer.sequence, metrics, called_at)
-        future, agreed = self._put_in_memory(request, capture)
-        snapshots.is_in_use = True
-        self._policy.schedule.mark("snapshot", step)
-        self._policy.schedule.measure("snapshot", time.monotonic() - called_at, future.outcome)
+        is_typical = tier.is_started
+        future, agreed = self._put_in_tier(tier.request(request, is_save=False), capture)
+        tier.is_in_use = True
+        schedule.mark("snapshot", step)
+        if is_typical:
+            schedule.measure("snapshot", time.monotonic() - called_at, future.outcome)
         self._writer.hook.raise_failure(agreed.hook_failure if agreed else None)
         if agreed and agreed.restart:
-            snapshots.settle()
-            if not snapshots.has_failed:
+            tier.settle()
+            if not tier.has_failed:
                 self._settle()
                 self._policy.end_attempt(agreed.restart)
         return Handle(future, self._calls)
+
+    def resume_upload(self, restored: WholeSnapshot) -> bool:
+        """Go on with the save that a restored snapshot was taken for. False if there is none."""
+        if not (resumed := self._tier and self._tier.resume_upload(restored)):
+            return False
+        self._run_in_background(*resumed)
+        return True
 
     def export(
         self, dst: Address, model: str | None, dtype: Any, merge: bool, max_shard_size: int | str
@@ -182,15 +192,13 @@ class Saver:
         policy, last = self._policy, self._in_flight
         unseen = last if last and last._future.is_unseen() else None
         has_failed = bool(unseen and unseen._future.has_failed())
-        agreed = policy.check(f"maybe_save(step={step})", step, has_failed)
+        is_busy = bool(self._tier and self._tier.is_busy)
+        agreed = policy.check(f"maybe_save(step={step})", step, has_failed, is_busy)
         if unseen and agreed.has_failed and not policy.is_stopped:
             unseen._result()
         due = policy.settle(step, agreed.due, self._has_last_call_failed)
         if policy.stop_step is not None and step > policy.stop_step:
             self._calls.warn_once(_GOES_ON.format(step=policy.stop_step))
-        if due == "snapshot" and not self.snapshots.service:
-            self._calls.warn_once(_NO_AGENTS)
-            return None
         return due
 
     def wait(self) -> None:
@@ -204,10 +212,6 @@ class Saver:
         self.workspace.step_guard.wait()
         self.workspace.state.watch_gradients()
 
-    def close(self) -> None:
-        self.workspace.close()
-        self.snapshots.close()
-
     def _begin(self, call: str) -> float:
         """Returns the time of the call."""
         if self.workspace.state.accumulation.is_in_step():
@@ -218,7 +222,8 @@ class Saver:
         return time.monotonic()
 
     def _settle(self) -> None:
-        self.snapshots.settle()
+        if self._tier:
+            self._tier.settle()
         if self._in_flight and not self._in_flight._future.raised_on:
             self._in_flight._result()
 
@@ -230,6 +235,8 @@ class Saver:
             if not self._policy.is_stopped:
                 raise
             self._deferred.append(failure)
+        if self._tier:
+            self._tier.make_way(self.workspace.buffers)
 
     def _has_last_call_failed(self) -> bool:
         if self._in_flight:
@@ -251,7 +258,13 @@ class Saver:
                 self._calls.warn(note)
 
     def _capture(
-        self, purpose: str, called_at: float, step: int, metrics: Any, overlap: bool | None = None
+        self,
+        purpose: str,
+        called_at: float,
+        step: int,
+        metrics: Any,
+        tier: SnapshotTier[Any] | None,
+        overlap: bool | None = None,
     ) -> tuple[CaptureRequest, dict[str, Metric]]:
         capture = CaptureRequest(
             self.workspace,
@@ -259,7 +272,7 @@ class Saver:
             called_at,
             step,
             overlap=self.workspace.options.overlaps(overlap),
-            is_for_memory=self.snapshots.is_in_use,
+            is_for_memory=bool(tier and tier.shares_memory),
             is_signalled=self._policy.sigterm.is_received,
             hook_failure=self._writer.hook.failure(),
         )
@@ -276,30 +289,47 @@ class Saver:
         return SaveRequest(step, sequence, lineage, metrics, called_at, uptime)
 
     def _start(
-        self, plan: plans.SavePlan, called_at: float
-    ) -> tuple[Handle, GlobalPlan | None, Leased[Snapshot] | None]:
-        """Start a plan. Its global plan and snapshot are None if it has failed before those."""
+        self, plan: plans.SavePlan, called_at: float, in_tier: SnapshotRequest | None = None
+    ) -> tuple[Handle, GlobalPlan | None]:
+        """Start a save or an export. Its global plan is None if it has failed before that."""
+        upload, snapshot_call = in_tier.upload if in_tier else None, None
+        try:
+            handle, results = self._run_in_background(plan.steps, upload)
+            outcome = handle._future.outcome
+            self._policy.schedule.measure("save", time.monotonic() - called_at, outcome)
+            if snapshot := results.get(plan.snapshot):
+                snapshot.lease_until(upload.frees_buffer if upload else outcome)
+            if in_tier:
+                with suppress(CheckpointError):  # the save has failed on this rank, and will say so
+                    source = plans.OfSave(snapshot, results.get(plan.streamed))
+                    snapshot_call = self._put_in_tier(in_tier, source)[0]
+        finally:
+            if upload:
+                upload.depend_on(snapshot_call.outcome if snapshot_call else None)
+        return handle, results.get(plan.agreed)
 
+    def _run_in_background(
+        self, plan: Plan[Outcome], upload: Upload | None
+    ) -> tuple[Handle, Results]:
         def track(future: CallFuture[Outcome]) -> None:
             self._in_flight = Handle(future, self._calls)
+            if upload:
+                upload.follow(future.outcome)
 
-        future, results = runner.start(self._session, plan.steps, track)
+        future, results = runner.start(self._session, plan, track)
         if self._session.rank.index == 0:
             future.outcome.add_done_callback(_log_failure)
-        self._policy.schedule.measure("save", time.monotonic() - called_at, future.outcome)
-        if snapshot := results.get(plan.snapshot):
-            snapshot.lease_until(future.outcome)
-        return cast(Handle, self._in_flight), results.get(plan.agreed), snapshot
+        return cast(Handle, self._in_flight), results
 
-    def _put_in_memory(
-        self, save: SaveRequest, source: CaptureRequest | Leased[Snapshot] | None
+    def _put_in_tier(
+        self, request: SnapshotRequest, source: CaptureRequest | plans.OfSave
     ) -> tuple[CallFuture[Outcome], GlobalPlan | None]:
-        snapshots, call = self.snapshots, f"snapshot(step={save.step})"
-        request = snapshots.request(save)
-        plan = plans.snapshot_plan(call, self._session.rank, source, self._writer, request)
-        future, results = runner.start(self._session, plan.steps, partial(snapshots.track, request))
-        snapshots.taken = results.get(plan.snapshot)
-        if self._session.rank.index == 0 and not snapshots.has_failed:  # not at every step
+        tier, call = self._tier, f"snapshot(step={request.save.step})"
+        assert tier
+        plan = plans.snapshot_plan(call, self._session.rank, source, request)
+        future, results = runner.start(self._session, plan.steps, partial(tier.track, request))
+        tier.taken = results.get(plan.snapshot)
+        if self._session.rank.index == 0 and not tier.has_failed:  # not at every step
             future.outcome.add_done_callback(_log_failure)
         return future, results.get(plan.agreed)
 

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 from urllib.parse import quote
@@ -60,9 +60,19 @@ class Snapshot:
     _omitted: Omitted
     _infos: Sequence[TensorInfo]  # also of the tensors that other ranks write
     _baseline: Baseline
+    _moved: tuple[dict[str, ShardFile], Scanned] | None = None
+
+    def moved_to(self, shards: Mapping[str, ShardFile], written: Written) -> "Snapshot":
+        """Return the same snapshot with its shards elsewhere, so that it needs no buffer."""
+        moved = {**shards}, written.scanned
+        return replace(
+            self, stall=written.stall, _host=None, _buffered={}, _tensors=(), _moved=moved
+        )
 
     @property
     def shards(self) -> dict[str, ShardFile]:
+        if self._moved:
+            return self._moved[0]
         self._copied.result()
         states = {name: entry.encoded for name, entry in self._states.items()}
         by_kind = {**self._buffered, **({STATE: state_shard(states)} if states else {})}
@@ -118,6 +128,8 @@ class Snapshot:
 
     def scan(self, streamed: NonFinite) -> Scanned:
         """Look for values that are not finite. `streamed` are those of the unbuffered shards."""
+        if self._moved:
+            return self._moved[1]
         self._copied.result()
         values = [(info.key, tensor) for info, tensor in self._tensors]
         users: list[tuple[str, Any]] = []

@@ -92,14 +92,14 @@ def open_workspace(
     state: Mapping[str, Any] | None,
     tokenizer: Any,
     options: StagingOptions,
-    intervals: tuple[int | None, ...],
+    settings: tuple[object, ...],
     rank: RankInfo,
 ) -> tuple[Workspace, Introduction]:
     """The first step of opening a Checkpointer. It refuses what a save would refuse."""
     given = TrainingState(model, optimizer, {} if state is None else state)
     models = given.inspect().values()
     samples = ExpertSamples(*sample_experts(models, rank.index))
-    own = Introduction(samples, devices_of(models), intervals, (*given.engines,))
+    own = Introduction(samples, devices_of(models), settings, (*given.engines,))
     to_write = tokenizer if rank.index == rank.main else None
     estimate = SizeEstimate.of(models, rank.world.size, options.saves_frozen)
     return Workspace(given, to_write, options, rank.world.size, estimate), own

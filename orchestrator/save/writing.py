@@ -1,10 +1,12 @@
 """The steps that write a rank's files."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from orchestrator.control.dag import TRAINING
+from orchestrator.control.plan import In, Output, PlanBuilder
 from orchestrator.formats.ours.manifest import NonFinite
 from orchestrator.run.writer import Target
 from orchestrator.save.comparing import Unequal
@@ -31,6 +33,19 @@ class SmallFiles:
     files: StoredFiles
     models: dict[str, dict[str, str]]  # as in the manifest, like the next
     parameters: ParameterCount
+
+
+def add_streaming(
+    plan: PlanBuilder,
+    unbuffered: Output[LiveShards] | None,
+    target: In[Target],
+    after: Sequence[Output[object]] = (),
+) -> Output[Streamed] | None:
+    """Add the steps that write what a memory budget has no room for, while training waits."""
+    if not unbuffered:
+        return None
+    stored = plan.step(write_live, unbuffered, target, after=after)
+    return plan.step(resume_training, unbuffered, stored, name="carry_on", thread=TRAINING)
 
 
 def write_live(shards: LiveShards, target: Target) -> Streamed:

@@ -2,6 +2,7 @@
 
 import errno
 import posixpath
+import socket
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import ClassVar, NoReturn, Self
 
 from orchestrator.errors import DamageError
+from orchestrator.util.threads import prefetch_map
 from orchestrator.util.waiting import track_progress
 
 Bytes = bytes | memoryview
@@ -16,6 +18,7 @@ Bytes = bytes | memoryview
 # Network mounts cache the absence of a file, for up to a minute by default.
 _VISIBILITY_SECONDS = 65.0
 COPY_BYTES = 8 << 20
+COPY_READERS = 2
 
 
 @dataclass(frozen=True, repr=False)
@@ -100,6 +103,18 @@ class Location(ABC):
         """Delete these files of this folder, in any order."""
         for name in names:
             (self / name).remove()
+
+    def write_from(self, source: "Location", size: int) -> None:
+        """Write a new file of the first `size` bytes of `source`."""
+
+        def read(offset: int) -> bytes:
+            return source.read(offset, min(COPY_BYTES, size - offset))
+
+        self.write(track_progress(prefetch_map(read, range(0, size, COPY_BYTES), COPY_READERS)))
+
+    def send_to(self, connected: socket.socket, offset: int, length: int) -> None:
+        """Send a range of this file over a blocking socket."""
+        connected.sendall(self.read(offset, length))
 
     def write_atomic(self, data: bytes) -> None:
         """Write a small file that is either absent or complete after a crash."""
@@ -197,6 +212,10 @@ class Location(ABC):
         size = self.size()
         for offset in range(0, size, COPY_BYTES):
             yield self.read(offset, min(COPY_BYTES, size - offset))
+
+    def check_holds(self, size: int) -> None:
+        if size > self.size():
+            raise self._cut_short(size)
 
     def _cut_short(self, needed: int) -> DamageError:
         return DamageError(f"{self} is cut short: it should hold at least {needed:,} bytes")

@@ -6,11 +6,12 @@ import os
 import re
 import resource
 import shutil
+import socket
 import stat
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Self, TypeVar
@@ -19,7 +20,10 @@ import numpy as np
 import psutil
 
 from orchestrator.errors import CheckpointError
-from orchestrator.storage.base import COPY_BYTES, Bytes, Location
+from orchestrator.storage.base import COPY_BYTES, COPY_READERS, Bytes, Location
+from orchestrator.util.memory import private_memory
+from orchestrator.util.threads import prefetch_map
+from orchestrator.util.waiting import track_progress
 
 T = TypeVar("T")
 
@@ -96,6 +100,23 @@ class LocalPath(Location):
                 writer.write(memoryview(chunk))
             os.fsync(file)
 
+    def write_from(self, source: Location, size: int) -> None:
+        """Go through a few aligned buffers, which suit direct I/O and spare fresh pages."""
+        turns = COPY_READERS + 1
+        ring = memoryview(private_memory(min(size, turns * COPY_BYTES)))
+
+        def read(offset: int) -> memoryview:
+            out = ring[offset % (turns * COPY_BYTES) :][: min(COPY_BYTES, size - offset)]
+            source.read_into(offset, out)
+            return out
+
+        with closing(prefetch_map(read, range(0, size, COPY_BYTES), COPY_READERS)) as chunks:
+            self.write(track_progress(chunks))
+
+    def send_to(self, connected: socket.socket, offset: int, length: int) -> None:
+        with self._open(_READ) as file:
+            send_file(connected, file, offset, length)
+
     def write_atomic(self, data: bytes) -> None:
         unfinished = self.parent / f"{self.name}.partial"
         unfinished.remove()
@@ -147,13 +168,16 @@ class LocalPath(Location):
                 os.unlink(self.path)
 
     def check_mount(self) -> None:
-        mounts = {f"{m.mountpoint.rstrip('/')}/": m.opts for m in psutil.disk_partitions(all=True)}
-        top = max(filter(f"{self.path}/".startswith, mounts), key=len, default="")
-        if "nocto" in mounts.get(top, "").split(","):
+        if (mount := self.mount()) and "nocto" in mount.opts.split(","):
             raise CheckpointError(
-                f"{top} is mounted with nocto, so a job would not notice a newer one that takes "
-                "over its run. Mount it without that option."
+                f"{mount.mountpoint} is mounted with nocto, so a job would not notice a newer one "
+                "that takes over its run. Mount it without that option."
             )
+
+    def mount(self) -> Any:
+        """Return psutil's description of the file system that this lies on, if it has one."""
+        mounts = {f"{m.mountpoint.rstrip('/')}/": m for m in psutil.disk_partitions(all=True)}
+        return mounts.get(max(filter(f"{self.path}/".startswith, mounts), key=len, default=""))
 
     def can_stage_beside(self) -> bool:
         if not self.is_folder():
@@ -224,6 +248,15 @@ class LocalPath(Location):
             raise
         finally:
             os.close(descriptor)
+
+
+def send_file(connected: socket.socket, file: int, offset: int, length: int) -> None:
+    """Send a range of an open file, without a copy."""
+    stop = offset + length
+    while offset < stop:
+        if not (count := os.sendfile(connected.fileno(), file, offset, stop - offset)):
+            raise OSError(errno.EIO, "The file was cut short while it was sent")
+        offset += count
 
 
 def _unless_it_goes_by_itself(call: object, path: str, failure: Any) -> None:

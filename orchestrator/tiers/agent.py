@@ -1,14 +1,14 @@
 """The node agent, which holds its node's snapshots and serves its disk, and how to call one."""
 
 import errno
-import math
 import os
 import pickle
 import socket
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -18,24 +18,25 @@ from orchestrator.control.rendezvous import this_node
 from orchestrator.control.rpc import Client, Connection, Endpoint, Server, background_loop, connect
 from orchestrator.errors import CheckpointError, describe
 from orchestrator.tiers.memory import MemoryTier
+from orchestrator.tiers.streams import IdleConnections, Patience, Read, SilenceError, fetch, serve
 from orchestrator.util.threads import spawn
-from orchestrator.util.waiting import track_progress
 
 P = ParamSpec("P")
 R = TypeVar("R")
 # A function that an agent runs. It goes there by name, so it must lie at the top of a module.
 Request = Callable[Concatenate[MemoryTier, P], R]
 
-_ANSWER_SECONDS = 20.0
+ANSWER_SECONDS = 20.0
 _CONNECT_SECONDS = 5  # so that all tries end, and name the port, before the wait for an answer does
 _LOST_SECONDS = 30
 _START_SECONDS = 120.0
-_TICK_SECONDS = 0.25
 _PING_SECONDS = 2.0
 _TRIES = 3  # of a call, since an agent that dies may come back
 
-_clients: dict["AgentHandle", Client] = {}
+_clients: dict["AgentHandle", tuple[Client, Endpoint]] = {}
 _connecting: dict["AgentHandle", threading.Lock] = {}
+_idle = IdleConnections()
+os.register_at_fork(after_in_child=_idle.clear)
 os.register_at_fork(after_in_child=_clients.clear)
 os.register_at_fork(after_in_child=_connecting.clear)
 
@@ -55,13 +56,16 @@ class Agent:
         def answer() -> None:
             function, arguments, keywords = request
             try:
-                pickled = pickle.dumps((function(self.memory, *arguments, **keywords), None), 5)
-            except Exception as error:  # a storage client's own may not survive pickling
-                is_plain = isinstance(error, OSError | CheckpointError)
-                pickled = pickle.dumps((None, error if is_plain else AgentError(describe(error))))
+                pickled = pickle.dumps((function(self.memory, *arguments, **keywords), None))
+            except Exception as error:
+                pickled = pickle.dumps((None, _plain(error)))
             self.rpc.loop.call_soon_threadsafe(connection.write, pickled, number)
 
-        spawn(answer, is_endless=True)
+        if isinstance(request, Read):
+            connected = _watched(connection.detach())
+            spawn(partial(serve, connected, request, self.memory, _plain), is_endless=True)
+        else:
+            spawn(answer, is_endless=True)
 
 
 @dataclass(frozen=True)
@@ -85,25 +89,53 @@ class AgentHandle(ABC):
         """Have the agent call `request(memory, *args)`."""
         return spawn(partial(self._call, (request, args, kwargs)), is_endless=True)
 
+    def read_into(self, read: Read, out: memoryview, patience: Patience) -> None:
+        """Have the agent send bytes straight into `out`."""
+        tries = 0
+        while tries < _TRIES:
+            tries += not (connected := _idle.take(self))  # an idle one may be of an earlier agent
+            try:
+                with ExitStack() as on_failure:
+                    if not connected:  # on a thread, since a frozen agent holds up even this
+                        patience.wait([connecting := spawn(self._connect_again, is_endless=True)])
+                        connected = connecting.result()
+                    failure = fetch(on_failure.enter_context(connected), read, out, patience)
+                    on_failure.pop_all()
+            except ConnectionError as error:
+                reason = str(error)
+                continue
+            _idle.put(self, connected)
+            if failure:
+                raise failure
+            return
+        raise self._lost(reason)
+
     def _call(self, request: object) -> Any:
         for _ in range(_TRIES):
             try:
-                value, failure = self._client().call(request).result()
+                value, failure = self._client()[0].call(request).result()
             except ConnectionError as error:
                 reason = str(error)
                 continue
             if failure:
                 raise failure
             return value
-        raise OSError(errno.EIO, f"The node {self.node} is lost: {reason}")
+        raise self._lost(reason)
 
-    def _client(self) -> Client:
+    def _lost(self, reason: str) -> OSError:
+        return OSError(errno.EIO, f"The node {self.node} is lost: {reason}")
+
+    def _connect_again(self) -> socket.socket:
+        return _connect(self._client()[1])
+
+    def _client(self) -> tuple[Client, Endpoint]:
+        """Return the connection for calls, and where it leads, which holds while it is open."""
         with _connecting.setdefault(self, threading.Lock()):
-            if not (client := _clients.get(self)) or client.ended.done():
-                for ended in [key for key, each in [*_clients.items()] if each.ended.done()]:
+            if not (known := _clients.get(self)) or known[0].ended.done():
+                for ended in [key for key, each in [*_clients.items()] if each[0].ended.done()]:
                     _clients.pop(ended, None)
-                client = _clients[self] = Client(_connect(self.endpoint()))
-            return client
+                known = _clients[self] = Client(_connect(endpoint := self.endpoint())), endpoint
+            return known
 
 
 @dataclass(frozen=True)
@@ -126,7 +158,7 @@ class Agents:
     """Several nodes' agents, none of which is ever waited for without end."""
 
     handles: Mapping[str, AgentHandle]  # by node
-    timeout: float = _ANSWER_SECONDS
+    timeout: float = ANSWER_SECONDS
     restarts_silent: bool = True
 
     def allowing(self, size: int, bytes_a_second: float) -> "Agents":
@@ -211,9 +243,17 @@ def peers(nodes: Sequence[str], home: str) -> dict[str, str]:
     return dict(zip(ring, [*ring[1:], ring[0]], strict=True))
 
 
+def _plain(error: Exception) -> Exception:
+    """Return an error that survives pickling, which a storage client's own may not."""
+    return error if isinstance(error, OSError | CheckpointError) else AgentError(describe(error))
+
+
 def _connect(endpoint: Endpoint) -> socket.socket:
-    """Connect so that the kernel notices a node that has lost power, which closes no socket."""
-    connected = connect(endpoint, _CONNECT_SECONDS)
+    return _watched(connect(endpoint, _CONNECT_SECONDS))
+
+
+def _watched(connected: socket.socket) -> socket.socket:
+    """Have the kernel notice a node that has lost power, which closes no socket."""
     keep_alive(connected)
     # This also holds while data is under way, and a busy agent may read none for a while.
     seconds = max(_LOST_SECONDS, node_timeout())
@@ -222,8 +262,7 @@ def _connect(endpoint: Endpoint) -> socket.socket:
 
 
 def _wait(futures: Collection[Future[Any]], timeout: float) -> bool:
-    """It counts as progress: a lost agent must not fail a call that can do without it."""
-    for _ in track_progress(range(math.ceil(timeout / _TICK_SECONDS))):
-        if not wait(futures, _TICK_SECONDS).not_done:
-            return True
+    with suppress(SilenceError):
+        Patience(timeout).wait(futures)
+        return True
     return False

@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 from orchestrator.errors import DamageError
 from orchestrator.formats.ours.history import History
-from orchestrator.formats.ours.manifest import MANIFEST, Lineage, Manifest
+from orchestrator.formats.ours.manifest import MANIFEST, Manifest
 from orchestrator.formats.ours.run import Job, SaveAttempt
 from orchestrator.tiers.agent import Agents
 from orchestrator.tiers.memory import MemoryTier, SnapshotId
 from orchestrator.tiers.remote import SnapshotFiles, SnapshotPath
 from orchestrator.tiers.retention import Retention
+from orchestrator.tiers.snapshots import Found, Wanted, WholeSnapshot
 from orchestrator.tiers.transfer import Digests, check_file
 
 _SLOWEST_CHECKSUMS = 200e6  # bytes a second
@@ -31,27 +32,18 @@ class RunSettings(NamedTuple):
     timeout: float  # the Checkpointer's
 
 
-class MemorySource(NamedTuple):
-    """Where a job that has taken snapshots can restore one from."""
-
-    agents: Agents
-    settings: RunSettings
-
-
 @dataclass(frozen=True)
-class WholeSnapshot:
-    """A snapshot of which every file is in some node's memory."""
-
+class MemorySnapshot(WholeSnapshot):
     id: SnapshotId
-    step: int
-    after: tuple[int, int]  # the generation and the sequence number of the last save before it
-    lineage: Lineage = field(compare=False)
     size: int
     holders: tuple[tuple[str, tuple[str, ...]], ...]  # each file's name, and its nodes
+    agents: Agents = field(compare=False)
+
+    tier = "memory"
 
     def is_at_least_as_new_as(self, commit: SaveAttempt) -> bool:
         """For the same state, the snapshot wins, since memory is faster to read."""
-        return self.after >= (commit.generation, commit.sequence)
+        return self.after >= commit.position
 
     def is_current(self, history: History) -> bool:
         """False if a later commit was made after a rollback, or by a job that never restored."""
@@ -60,9 +52,33 @@ class WholeSnapshot:
             return True
         return history.head.descends_from(self.lineage)
 
-    def folder(self, agents: Agents, here: str | None = None) -> SnapshotPath:
-        files = SnapshotFiles(agents, self.id, dict(self.holders), here)
+    def folder(self, here: str | None = None) -> SnapshotPath:
+        files = SnapshotFiles(self.agents, self.id, dict(self.holders), here)
         return SnapshotPath.of(files, format_snapshot(self.id.run, self.step))
+
+
+class MemorySource(NamedTuple):
+    """Where a job that has taken snapshots can restore one from."""
+
+    agents: Agents
+    settings: RunSettings
+
+    def find(self, wanted: Wanted) -> Found:
+        step, history, rival, tried = wanted
+        inventory, run = Inventory(self.agents), self.settings.run
+        inventory.agents.ask_all(store_settings, self.settings)
+        # A load that meets damage has overwritten weights, and then it is too late to start from 0.
+        verify = not rival or any(isinstance(each, MemorySnapshot) for each in tried)
+        whole = (snapshot for snapshot in inventory.whole(run, verify) if snapshot not in tried)
+        snapshot = next((snapshot for snapshot in whole if step in (None, snapshot.step)), None)
+        notes = [f"a snapshot in the memory of {node} is damaged" for node in {*inventory.damaged}]
+        if not snapshot and step is None and (run in inventory.runs or not inventory.runs):
+            notes.append(
+                "no snapshot in memory is whole any more, so the steps since the last save are lost"
+            )
+        if not snapshot or (rival and not snapshot.is_at_least_as_new_as(rival.attempt)):
+            return Found(None, notes)
+        return Found(snapshot if step is not None or snapshot.is_current(history) else None, notes)
 
 
 def format_snapshot(run: str, step: int) -> str:
@@ -86,7 +102,7 @@ class Inventory:
     def runs(self) -> set[str]:
         return {snapshot.run for snapshot in self._holders}
 
-    def whole(self, run: str, verify: bool = False) -> Iterator[WholeSnapshot]:
+    def whole(self, run: str, verify: bool = False) -> Iterator[MemorySnapshot]:
         """Newest first. With `verify`, every byte is read, and damaged files are dropped."""
         for snapshot in sorted((each for each in self._holders if each.run == run), reverse=True):
             holders = self._holders[snapshot]
@@ -99,12 +115,9 @@ class Inventory:
             if verify and holders.keys() >= files.keys():
                 self._drop_damaged(snapshot, files)
             if holders.keys() >= {MANIFEST, *files}:
-                after, listed = (
-                    (manifest.generation, manifest.sequence),
-                    tuple(sorted(holders.items())),
-                )
-                lineage, size = manifest.lineage, manifest.size
-                yield WholeSnapshot(snapshot, manifest.step, after, lineage, size, listed)
+                common = manifest.step, (manifest.generation, manifest.sequence), manifest.lineage
+                listed = tuple(sorted(holders.items()))
+                yield MemorySnapshot(*common, snapshot, manifest.size, listed, self.agents)
 
     def _manifest_of(self, snapshot: SnapshotId) -> Manifest | None:
         with suppress(DamageError, FileNotFoundError):

@@ -1,17 +1,25 @@
 """The memory tier of one node: snapshots as folders of files, which its agent holds."""
 
 import errno
-import os
-import pickle
+import logging
+import mmap
+import socket
 import threading
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 from orchestrator.errors import CheckpointError
+from orchestrator.formats.ours.catalog import writer_of
+from orchestrator.formats.ours.manifest import MANIFEST
 from orchestrator.storage.base import Bytes, Location
+from orchestrator.storage.local import send_file
+from orchestrator.util.memory import private_memory
 from orchestrator.util.shared_memory import Reference, SharedMemory
 from orchestrator.util.units import format_size
+
+log = logging.getLogger("orchestrator")
 
 
 class SnapshotId(NamedTuple):
@@ -22,11 +30,17 @@ class SnapshotId(NamedTuple):
     session: int
     number: int
 
+    def precedes(self, other: "SnapshotId") -> bool:
+        return self.run == other.run and self < other
+
+    def is_of_session(self, other: "SnapshotId") -> bool:
+        return (self.attempt, self.session) == (other.attempt, other.session)
+
 
 class Extent(NamedTuple):
-    """Where a file lies in memory that another process of the node can open."""
+    """Where a file lies in memory."""
 
-    memory: Reference
+    memory: Reference | None  # if another process of the node can open it
     offset: int
     size: int
 
@@ -39,17 +53,19 @@ class Eviction(NamedTuple):
     closed_runs: frozenset[str]
 
     def evicts(self, old: SnapshotId) -> bool:
-        if old.run != self.new.run:
-            return False
-        is_of_session = (old.attempt, old.session) == (self.new.attempt, self.new.session)
-        return old < self.new and old != self.whole and (is_of_session or self.whole is not None)
+        is_known = old.is_of_session(self.new) or self.whole is not None
+        return old.precedes(self.new) and old != self.whole and is_known
 
 
 class MemoryFile(NamedTuple):
-    memory: SharedMemory
+    # A rank of this node shares its own. Copies lie in private memory, which is faster to fill.
+    memory: SharedMemory | mmap.mmap
     offset: int
     size: int
-    is_copy: bool  # otherwise, a rank of this node shares the memory
+
+    @property
+    def is_copy(self) -> bool:
+        return isinstance(self.memory, mmap.mmap)
 
 
 class MemoryTier:
@@ -59,20 +75,30 @@ class MemoryTier:
         self.settings: dict[str, Any] = {}  # by run: what it takes to commit one of its snapshots
         self._free_memory = free_memory
         self._lock = threading.RLock()
-        self._promised = 0  # bytes that copies are allocating just now
+        self._promised = 0  # bytes that copies are filling just now
         self._snapshots: dict[SnapshotId, dict[str, MemoryFile]] = {}
-        # By run and name: evicted copies, whose memory the next ones take. New memory is slow.
-        self._spare: dict[str, dict[str, MemoryFile]] = {}
+        # By run and name: the memory of evicted copies, which spares the next ones fresh pages.
+        # It counts as free, and the kernel takes it back if anything else needs it.
+        self._spare: dict[str, dict[str, mmap.mmap]] = {}
+        self._has_warned = False
 
-    def folder(self, snapshot: SnapshotId, sizes: Mapping[str, int] | None = None) -> "MemoryPath":
-        """`sizes` are those of the files that are to be written."""
-        return MemoryPath("memory", self, snapshot, sizes or {})
+    def folder(self, snapshot: SnapshotId) -> "MemoryPath":
+        return MemoryPath("memory", self, snapshot)
 
-    def adopt(self, snapshot: SnapshotId, files: Mapping[str, Extent]) -> None:
-        """Take files from a rank of this node, without copying them."""
-        opened = {memory: SharedMemory.open(memory) for memory, _, _ in files.values()}
+    def file(self, snapshot: SnapshotId, name: str) -> "MemoryPath":
+        return self.folder(snapshot) / name
+
+    def adopt(self, eviction: Eviction, files: Mapping[str, Extent]) -> None:
+        """Take files of the new snapshot from a rank of this node, without copying them."""
+        self.evict(eviction)
+        opened = {memory: SharedMemory.open(memory) for memory, _, _ in files.values() if memory}
         for name, (memory, offset, size) in files.items():
-            self.put(snapshot, name, MemoryFile(opened[memory], offset, size, is_copy=False))
+            assert memory
+            self.put(eviction.new, name, MemoryFile(opened[memory], offset, size))
+
+    def give_back(self, snapshot: SnapshotId, rank: int) -> None:
+        """Let go of a rank's own shards, since it is about to write over them."""
+        self._drop(lambda old, name, file: old == snapshot and writer_of(name) == rank)
 
     def put(self, snapshot: SnapshotId, name: str, file: MemoryFile) -> None:
         with self._lock:
@@ -90,40 +116,36 @@ class MemoryTier:
         with self._lock:
             self._snapshots.get(snapshot, {}).pop(name, None)
 
-    def allocate(self, run: str, name: str, size: int) -> SharedMemory:
-        """Return memory for a copy, which is that of an evicted one if its name was the same."""
+    @contextmanager
+    def filling(self, snapshot: SnapshotId, name: str, size: int) -> Iterator[memoryview]:
+        """Give memory for a copy, which becomes the snapshot's file at the end of the block."""
         with self._lock:
-            spare = self._spare.get(run, {}).pop(name, None)
-            memory = spare.memory if spare else SharedMemory.create(0)
-            if (growth := size - (spare.size if spare else 0)) <= 0:
-                return memory
-            if growth > self._free_memory() - self._promised:
-                self._spare.clear()  # after a restart, other ranks' files come
-            if growth > (free := max(self._free_memory() - self._promised, 0)):
-                raise CheckpointError(
-                    f"a copy needs {format_size(growth)} of memory, but {format_size(free)} is free"
-                )
-            self._promised += growth
+            memory = self._allocate(snapshot, name, size)
+            self._promised += size
         try:
-            os.posix_fallocate(memory.descriptor, 0, size)  # slow, so not under the lock
+            yield memoryview(memory)[:size]
         finally:
             with self._lock:
-                self._promised -= growth
-        return memory
+                self._promised -= size
+        self.put(snapshot, name, MemoryFile(memory, 0, size))
 
     def evict(self, eviction: Eviction) -> None:
         with self._lock:
             for run in eviction.closed_runs - {eviction.new.run}:
                 self.forget(run)
-            evicted = [self._snapshots.pop(s) for s in [*self._snapshots] if eviction.evicts(s)]
-            if evicted:
-                linked = {f.memory for files in self._snapshots.values() for f in files.values()}
-                self._spare[eviction.new.run] = {
-                    name: file
-                    for files in evicted
-                    for name, file in files.items()
-                    if file.is_copy and file.memory not in linked
-                }
+            self._drop(lambda old, name, file: eviction.evicts(old))
+
+    def trim(self, whole: SnapshotId) -> None:
+        """Free what older snapshots take, once this one has all its copies.
+
+        The buffers of the ranks that are running cost nothing more, so those files stay.
+        """
+
+        def is_freed(old: SnapshotId, name: str, file: MemoryFile) -> bool:
+            stays = old.is_of_session(whole) and (name == MANIFEST or not file.is_copy)
+            return old.precedes(whole) and not stays
+
+        self._drop(is_freed)
 
     def forget(self, run: str) -> None:
         with self._lock:
@@ -135,13 +157,10 @@ class MemoryTier:
             return {snapshot: [*files] for snapshot, files in self._snapshots.items()}
 
     def extents(self, snapshot: SnapshotId) -> dict[str, Extent]:
-        files = self.files(snapshot).items()
-        return {name: Extent(f.memory.reference, f.offset, f.size) for name, f in files}
-
-    def read(self, snapshot: SnapshotId, name: str, offset: int, length: int) -> Any:
-        """The caller on another node gets it as bytes."""
-        file = self.get(snapshot, name)
-        return pickle.PickleBuffer(file.memory.view(file.offset + offset, length))
+        return {
+            name: Extent(memory.reference if isinstance(memory, SharedMemory) else None, *span)
+            for name, (memory, *span) in self.files(snapshot).items()
+        }
 
     def size(self, attempt: int, session: int) -> int:
         """The bytes that it holds, except those that the ranks of that session share with it."""
@@ -152,8 +171,60 @@ class MemoryTier:
                 for file in files.values()
                 if file.is_copy or (snapshot.attempt, snapshot.session) != (attempt, session)
             }
-            held.update(file for files in self._spare.values() for file in files.values())
         return sum(file.size for file in held)
+
+    def _allocate(self, new: SnapshotId, name: str, size: int) -> mmap.mmap:
+        """Find memory beside the older copies or, on a node with no room for both, in theirs."""
+
+        def room() -> int:
+            return max(self._free_memory() - self._promised, 0)
+
+        def take_spare() -> mmap.mmap | None:
+            spare = self._spare.get(new.run, {}).pop(name, None)
+            return spare if spare and len(spare) >= size else None
+
+        def drop_copies(only: str | None) -> bool:
+            return self._drop(
+                lambda old, other, file: (
+                    old.precedes(new) and file.is_copy and only in (None, other)
+                )
+            )
+
+        if size > room():
+            if drop_copies(name) and (replaced := take_spare()):
+                self._warn_of_little_room()
+                return replaced
+            drop_copies(None)  # after a restart, other ranks' files come
+            if size > (free := room()):
+                raise CheckpointError(
+                    f"a copy needs {format_size(size)} of memory, but {format_size(free)} is free"
+                )
+        return take_spare() or private_memory(size)
+
+    def _warn_of_little_room(self) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "this node has no memory to spare, so each copy of a snapshot replaces the last. "
+                "If a node is lost during that copy, the job goes on from its last save."
+            )
+
+    def _drop(self, is_dropped: Callable[[SnapshotId, str, MemoryFile], bool]) -> bool:
+        """Remove files, and make spares of those that were copies. Return whether any went."""
+        with self._lock:
+            dropped = [
+                (snapshot, name, files.pop(name).memory)
+                for snapshot, files in self._snapshots.items()
+                for name, file in [*files.items()]
+                if is_dropped(snapshot, name, file)
+            ]
+            self._snapshots = {key: files for key, files in self._snapshots.items() if files}
+            linked = {f.memory for files in self._snapshots.values() for f in files.values()}
+            for snapshot, name, memory in dropped:
+                if isinstance(memory, mmap.mmap) and memory not in linked:
+                    memory.madvise(mmap.MADV_FREE)
+                    self._spare.setdefault(snapshot.run, {})[name] = memory
+            return bool(dropped)
 
 
 @dataclass(frozen=True, repr=False)
@@ -162,31 +233,40 @@ class MemoryPath(Location):
 
     tier: MemoryTier
     snapshot: SnapshotId
-    expected: Mapping[str, int] = field(compare=False)
 
     def names(self) -> list[str]:
         return names_in(self.path, "memory", self.tier.files(self.snapshot))
 
     def size(self) -> int:
-        return self.tier.get(self.snapshot, self._name).size
+        return self._file.size
 
     def read_into(self, offset: int, out: memoryview) -> None:
-        file = self.tier.get(self.snapshot, self._name)
-        if offset + len(out) > file.size:
-            raise self._cut_short(offset + len(out))
-        file.memory.read_into(file.offset + offset, out)
+        self.check_holds(offset + len(out))
+        memory, start, _ = self._file
+        if isinstance(memory, SharedMemory):
+            memory.read_into(start + offset, out)
+        else:
+            out[:] = memoryview(memory)[offset : offset + len(out)]
+
+    def send_to(self, connected: socket.socket, offset: int, length: int) -> None:
+        memory, start, _ = self._file
+        if isinstance(memory, SharedMemory):
+            send_file(connected, memory.descriptor, start + offset, length)
+        else:
+            connected.sendall(memoryview(memory)[offset : offset + length])
 
     def write(self, chunks: Iterable[Bytes]) -> None:
-        size, name = 0, self._name
-        memory = self.tier.allocate(self.snapshot.run, name, self.expected.get(name, 0))
-        for chunk in chunks:
-            memory.write(size, chunk)
-            size += len(chunk)
-        self.tier.put(self.snapshot, name, MemoryFile(memory, 0, size, is_copy=True))
+        data = b"".join(chunks)
+        with self.tier.filling(self.snapshot, self._name, len(data)) as out:
+            out[:] = data
+
+    def write_from(self, source: Location, size: int) -> None:
+        with self.tier.filling(self.snapshot, self._name, size) as out:
+            source.read_into(0, out)
 
     def link_to(self, target: Self) -> None:
         # A rank will write its next snapshots into the memory that it shares.
-        if not (file := self.tier.get(self.snapshot, self._name)).is_copy:
+        if not (file := self._file).is_copy:
             raise OSError(errno.ENOTSUP, "A rank's own memory cannot be linked", self.path)
         self.tier.put(target.snapshot, target._name, file)
 
@@ -199,6 +279,10 @@ class MemoryPath(Location):
     @property
     def _name(self) -> str:
         return self.path.partition("/")[2]
+
+    @property
+    def _file(self) -> MemoryFile:
+        return self.tier.get(self.snapshot, self._name)
 
 
 def names_in(folder: str, root: str, files: Iterable[str]) -> list[str]:

@@ -1,18 +1,22 @@
 """Other nodes' disks and memory as folders that can be read, through those nodes' agents."""
 
 import errno
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import partial
+from typing import TypeVar, cast
 
 from orchestrator.errors import DamageError, describe
 from orchestrator.storage import locate
 from orchestrator.storage.base import Location, ReadOnlyLocation
-from orchestrator.tiers.agent import AgentError, AgentHandle, Agents
+from orchestrator.storage.local import LocalPath
+from orchestrator.tiers.agent import ANSWER_SECONDS, AgentError, AgentHandle, Agents
 from orchestrator.tiers.memory import Extent, MemoryTier, SnapshotId, names_in
+from orchestrator.tiers.streams import Patience, Read, SilenceError
 from orchestrator.util.shared_memory import Reference, SharedMemory
 
+R = TypeVar("R")
 Holders = Mapping[str, tuple[str, ...]]  # for each file of a snapshot, the nodes that have it
 
 
@@ -21,7 +25,8 @@ def mount_agents(
 ) -> list[Location]:
     """With its first two arguments given, this is a `MountNodes`."""
     paths = ((agent, folders.get(agent.node, elsewhere)) for agent in agents)
-    return [RemotePath(path, agent, timeout) for agent, path in paths if path]
+    patience = Patience(timeout, counts_as_progress=False)
+    return [RemotePath(path, agent, patience) for agent, path in paths if path]
 
 
 @dataclass(frozen=True, repr=False)
@@ -29,7 +34,7 @@ class RemotePath(ReadOnlyLocation):
     """A path on one node's disk. On that node itself, it is read directly."""
 
     agent: AgentHandle
-    timeout: float
+    patience: Patience
 
     def __str__(self) -> str:
         return str(locate(self.path)) if self.is_local else f"{self.agent.node}:{self.path}"
@@ -39,36 +44,60 @@ class RemotePath(ReadOnlyLocation):
         return self.agent.is_here
 
     def names(self) -> list[str]:
-        return list(self._ask("names"))
+        return self.call(LocalPath.names)
 
     def is_folder(self) -> bool:
-        return bool(self._ask("is_folder"))
+        return self.call(LocalPath.is_folder)
 
     def size(self) -> int:
-        return int(self._ask("size"))
-
-    def read(self, offset: int = 0, length: int | None = None) -> bytes:
-        return bytes(self._ask("read", offset, length))
+        return self.call(LocalPath.size)
 
     def read_into(self, offset: int, out: memoryview) -> None:
         if self.is_local:
             locate(self.path).read_into(offset, out)
-        else:
-            out[:] = self.read(offset, len(out))
+            return
+        read = Read(partial(on_disk, path=self.path), offset, len(out))
+        with self._giving_up():
+            self.agent.read_into(read, out, self.patience)
 
-    def _ask(self, method: str, *arguments: object) -> Any:
+    def call(self, function: Callable[[LocalPath], R]) -> R:
+        """Call a function on this path, on its node. It goes there by name."""
         if self.is_local:
-            return on_disk(None, self.path, method, *arguments)
-        answer = self.agent.submit(on_disk, self.path, method, *arguments)
+            return call_on_disk(None, self.path, function)
+        answer = self.agent.submit(call_on_disk, self.path, function)
+        with self._giving_up():
+            self.patience.wait([answer])
+        return answer.result()
+
+    @contextmanager
+    def _giving_up(self) -> Iterator[None]:
         try:
-            return answer.result(self.timeout)
-        except TimeoutError:
-            reason = f"The node has not answered for {self.timeout:g} s"
-            raise OSError(errno.EIO, reason, str(self)) from None
+            yield
+        except SilenceError as silence:
+            self.agent.restart()  # it holds nothing that the disk lacks
+            raise OSError(errno.EIO, f"The node {silence}", str(self)) from None
 
 
-def on_disk(memory: MemoryTier | None, path: str, method: str, *arguments: object) -> Any:
-    return getattr(locate(path), method)(*arguments)
+def on_disk(memory: MemoryTier | None, path: str) -> LocalPath:
+    return cast(LocalPath, locate(path))
+
+
+def call_on_disk(memory: MemoryTier | None, path: str, function: Callable[[LocalPath], R]) -> R:
+    return function(on_disk(memory, path))
+
+
+def call_at(place: Location, function: Callable[[LocalPath], R]) -> R:
+    """Call a function on a path of any node's disk, on that node."""
+    if isinstance(place, RemotePath):
+        return place.call(function)
+    return function(cast(LocalPath, place))
+
+
+def dispensable(place: Location) -> Location:
+    """Return the same place, for a call that goes on without it if its agent is silent."""
+    if isinstance(place, RemotePath):
+        return replace(place, patience=Patience(ANSWER_SECONDS))
+    return place
 
 
 class SnapshotFiles:
@@ -91,26 +120,29 @@ class SnapshotFiles:
         return self._here in self.holders.get(name, ())
 
     def extent(self, name: str) -> Extent:
-        nodes = self.holders.get(name, ())
-        for node in [node for node in nodes if node == self._here] or nodes[:1]:
-            if node not in self._extents:
-                with _any_doubt_is_damage():
-                    self._extents[node] = self._agents.ask(node, MemoryTier.extents, self._snapshot)
-            if extent := self._extents[node].get(name):
-                return extent
-        raise FileNotFoundError(errno.ENOENT, "No node has this file in memory", name)
+        node = self._holder(name)
+        if node not in self._extents:
+            with any_doubt_is_damage():
+                self._extents[node] = self._agents.ask(node, MemoryTier.extents, self._snapshot)
+        if extent := self._extents[node].get(name):
+            return extent
+        raise _missing(name)
 
-    def read_local(self, name: str, offset: int, out: memoryview) -> None:
-        memory, start, _ = self.extent(name)
-        with _any_doubt_is_damage():
-            if memory not in self._opened:
-                self._opened[memory] = SharedMemory.open(memory)
-            self._opened[memory].read_into(start + offset, out)
+    def read_into(self, name: str, offset: int, out: memoryview) -> None:
+        agent = self._agents.handles[self._holder(name)]
+        with any_doubt_is_damage():
+            if self.is_local(name) and (memory := (extent := self.extent(name)).memory):
+                if memory not in self._opened:
+                    self._opened[memory] = SharedMemory.open(memory)
+                self._opened[memory].read_into(extent.offset + offset, out)
+            else:
+                find = partial(MemoryTier.file, snapshot=self._snapshot, name=name)
+                agent.read_into(Read(find, offset, len(out)), out, Patience(self._agents.timeout))
 
-    def read_remote(self, name: str, offset: int, length: int) -> bytes:
-        node, wanted = self.holders[name][0], (self._snapshot, name, offset, length)
-        with _any_doubt_is_damage():
-            return bytes(self._agents.ask(node, MemoryTier.read, *wanted)) if length else b""
+    def _holder(self, name: str) -> str:
+        if not (nodes := self.holders.get(name)):
+            raise _missing(name)
+        return self._here if self._here and self._here in nodes else nodes[0]
 
 
 @dataclass(frozen=True, repr=False)
@@ -134,23 +166,10 @@ class SnapshotPath(ReadOnlyLocation):
     def size(self) -> int:
         return self.files.extent(self._name).size
 
-    def read(self, offset: int = 0, length: int | None = None) -> bytes:
-        if self.is_local:
-            return super().read(offset, length)
-        length = self.size() - offset if length is None else length
-        self._check_holds(offset + length)
-        return self.files.read_remote(self._name, offset, length)
-
     def read_into(self, offset: int, out: memoryview) -> None:
-        if self.is_local:
-            self._check_holds(offset + len(out))
-            self.files.read_local(self._name, offset, out)
-        elif out:
-            out[:] = self.read(offset, len(out))
-
-    def _check_holds(self, size: int) -> None:
-        if size > self.size():
-            raise self._cut_short(size)
+        if self.is_local:  # otherwise, the agent checks
+            self.check_holds(offset + len(out))
+        self.files.read_into(self._name, offset, out)
 
     @property
     def _name(self) -> str:
@@ -158,9 +177,15 @@ class SnapshotPath(ReadOnlyLocation):
 
 
 @contextmanager
-def _any_doubt_is_damage() -> Iterator[None]:
-    """Memory is only a cache, so a restore moves on where it would give up on storage."""
+def any_doubt_is_damage() -> Iterator[None]:
+    """Snapshots are only a cache, so a restore moves on where it would give up on storage."""
     try:
         yield
+    except SilenceError as silence:
+        raise DamageError(f"an agent {silence}") from None
     except (AgentError, OSError) as error:
         raise DamageError(describe(error)) from error
+
+
+def _missing(name: str) -> OSError:
+    return FileNotFoundError(errno.ENOENT, "No node has this file in memory", name)

@@ -1,8 +1,8 @@
 """Copies a checkpoint's files from one tier to another, and commits them there."""
 
-from collections.abc import Callable, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from functools import partial
 
 from orchestrator.errors import CheckpointError, DamageError
 from orchestrator.formats.ours.catalog import writer_of
@@ -14,9 +14,6 @@ from orchestrator.util.waiting import track_progress
 
 Digests = Mapping[str, FileDigest]  # by the file's name
 
-_CHUNK_BYTES = 4 << 20
-_READERS = 4
-
 
 def copy(
     files: Digests,
@@ -24,23 +21,26 @@ def copy(
     destination: Location,
     previous: Location | None = None,
     verify: bool = False,
+    streams: int = 1,
 ) -> None:
-    """Copy files between two folders of one checkpoint.
+    """Copy files between two folders of one checkpoint, `streams` of them at a time.
 
     A file that the destination's `previous` checkpoint has too is linked. With `verify`, every
     byte is read back.
     """
-    for name, digest in files.items():
+
+    def copy_file(name: str) -> None:
         with suppress(OSError, DamageError):
             if previous:
-                check_file(previous, name, digest, verify)
+                check_file(previous, name, files[name], verify)
                 (previous / name).link_to(destination / name)
-                continue
-        read = partial(_read_chunk, source / name, digest.size)
-        chunks = prefetch_map(read, range(0, digest.size, _CHUNK_BYTES), _READERS)
-        (destination / name).write(track_progress(chunks))
+                return
+        (destination / name).write_from(source / name, files[name].size)
         if verify:
-            check_file(destination, name, digest)
+            check_file(destination, name, files[name])
+
+    largest_first = sorted(files, key=lambda name: -files[name].size)
+    deque(prefetch_map(copy_file, largest_first, streams, ahead=len(files)), maxlen=0)
 
 
 def commit(
@@ -48,10 +48,12 @@ def commit(
     manifest: Manifest,
     shards: Digests,
     check_current: Callable[[], None] = lambda: None,
+    small_files: Iterable[str] | None = None,
 ) -> None:
     """Write the manifest, once `shards` are seen to be in the folder and all files are durable.
 
-    `check_current` raises if a newer job has taken over the run.
+    `check_current` raises if a newer job has taken over the run. `small_files` are those that
+    this folder has, if not all.
     """
 
     def check(name: str) -> None:
@@ -63,7 +65,9 @@ def commit(
     unseen = (name for name, digest in shards.items() if listed.get(name) != digest.size)
     for _ in track_progress(prefetch_map(check, unseen, folder.readers(1))):
         pass
-    for parent in {(folder / name).parent for name in manifest.files}:
+    for parent in {
+        (folder / name).parent for name in (manifest.files if small_files is None else small_files)
+    }:
         parent.sync()
     check_current()
     (folder / MANIFEST).write_atomic(manifest.encode())
@@ -78,7 +82,3 @@ def check_file(folder: Location, name: str, digest: FileDigest, in_full: bool = 
             reader.verify(track_progress)
     elif checksum((folder / name).read()) != digest.checksum:
         raise DamageError(f"{folder / name} is damaged: it fails its checksum")
-
-
-def _read_chunk(file: Location, size: int, offset: int) -> bytes:
-    return file.read(offset, min(_CHUNK_BYTES, size - offset))

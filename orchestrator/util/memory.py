@@ -1,5 +1,6 @@
-"""How much memory this process may still take, within its machine and its cgroups."""
+"""Large blocks of memory, and how much this process may still take within its cgroups."""
 
+import mmap
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -10,6 +11,14 @@ import psutil
 # the keys in `memory.stat` that count the groups below too.
 _VERSION_1 = "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"
 _VERSION_2 = "", "memory.max", "memory.current", ""
+
+
+def private_memory(size: int) -> mmap.mmap:
+    """Map page-aligned memory. It gets huge pages, which makes the first copy into it faster."""
+    memory = mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE)
+    with suppress(OSError):  # the kernel has none
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
 
 
 def total_and_free(root: Path = Path("/")) -> tuple[int, int]:

@@ -6,7 +6,6 @@ small in containers.
 
 import ctypes
 import errno
-import mmap
 import os
 import weakref
 from typing import NamedTuple, Self
@@ -50,15 +49,6 @@ class SharedMemory:
         while left:
             count = os.pwrite(self.descriptor, left, offset)
             left, offset = left[count:], offset + count
-
-    def view(self, offset: int, length: int) -> memoryview:
-        """Without a copy, which would need fresh pages."""
-        lead = offset % mmap.ALLOCATIONGRANULARITY
-        flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
-        mapped = mmap.mmap(
-            self.descriptor, lead + length, flags, mmap.PROT_READ, offset=offset - lead
-        )
-        return memoryview(mapped)[lead:]
 
     def read_into(self, offset: int, out: memoryview) -> None:
         while out:

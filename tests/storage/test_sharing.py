@@ -45,7 +45,7 @@ def test_nfs_that_does_not_check_on_opening_a_file_is_refused(tmp_path):
     table = {"/": "rw", f"{tmp_path}/nfs": "rw,vers=4.1,nocto", f"{tmp_path}/nfs/disk": "rw"}
     mounts = [SimpleNamespace(mountpoint=path, opts=options) for path, options in table.items()]
     with patch("psutil.disk_partitions", return_value=mounts):
-        with pytest.raises(CheckpointError, match="nfs/ is mounted with nocto"):
+        with pytest.raises(CheckpointError, match="nfs is mounted with nocto"):
             Checkpointer(tmp_path / "nfs/run", filled(0))
         for other in ("nfs2", "nfs/disk"):
             assert save_steps(tmp_path / other, [1])

@@ -40,7 +40,7 @@ class JobWithAgents:
 
     def __init__(self):
         self.agents, self.endpoints = {}, {}
-        self.free = [1 << 40]
+        self.free, self.free_for_copies = [1 << 40], None
         self.before_request = lambda node, name: None
         self._attempts, self._id = 0, os.urandom(8).hex()
         _jobs[self._id] = self
@@ -68,8 +68,8 @@ class JobWithAgents:
         return results
 
     def start(self, node):
-        free = self.free
-        self.agents[node] = Agent(lambda: free[0])
+        free, for_copies = self.free, self.free_for_copies
+        self.agents[node] = Agent(lambda: for_copies(node) if for_copies else free[0])
         self.endpoints[node] = self.agents[node].rpc.listen("127.0.0.1")
 
     def lose(self, nodes):
@@ -95,7 +95,10 @@ def flip_byte_in(memory, rank, at):
     snapshot = max(key for key in held if rank in map(writer_of, held[key]))
     for name, file in memory.files(snapshot).items():
         if writer_of(name) == rank:
+            position = file.offset + int(at * (file.size - 1))
+            if file.is_copy:
+                file.memory[position] ^= 1
+                continue
             with open(f"/proc/self/fd/{file.memory.descriptor}", "r+b") as opened:
-                position = file.offset + int(at * (file.size - 1))
                 (byte,) = os.pread(opened.fileno(), 1, position)
                 os.pwrite(opened.fileno(), bytes([byte ^ 1]), position)

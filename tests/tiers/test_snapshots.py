@@ -20,7 +20,7 @@ from orchestrator import Checkpointer, CheckpointError, CheckpointWarning
 from orchestrator.storage.local import LocalPath
 from orchestrator.tiers.emergency import commit_newest
 from orchestrator.tiers.inventory import Inventory
-from orchestrator.tiers.memory import MemoryTier
+from orchestrator.tiers.memory import MemoryPath
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*number of ranks has changed")
 
@@ -207,7 +207,7 @@ def test_wherever_the_ranks_die_a_whole_snapshot_is_left(run, lost):
     """The agents hear nothing more from some request on, which is all that a death is to them."""
 
     def cut_off(node, name):
-        if name in ("_adopt", "_fetch", "_commit"):
+        if name in ("adopt", "fetch", "commit"):
             asked.append(name)
             assert len(asked) <= last
 
@@ -230,7 +230,7 @@ def test_wherever_the_ranks_die_a_whole_snapshot_is_left(run, lost):
             job.before_request = lambda node, name: None
             job.lose(lost)
             step, tier = restored(job, "ab", run)
-        assert tier == "memory" and step >= 1 + last // 8, last  # a snapshot takes 8 requests
+        assert tier == "memory" and step >= 1 + last // 7, last  # a snapshot takes 7 requests
         if len(asked) <= last:
             break
     assert step == 4
@@ -263,16 +263,63 @@ def test_memory_is_bounded_and_a_job_without_snapshots_pays_nothing(job, run):
         held = memory.holdings()
         assert len(held) <= 3
         files = (each for snapshot in held for each in memory.files(snapshot).items())
-        seen.update(file.memory.reference.inode for name, file in files if "-model." in name)
+        seen.update(
+            file.memory if file.is_copy else file.memory.reference.inode
+            for name, file in files
+            if "-model." in name
+        )
 
     job.before_request = look
     calls = [("save", step) if step % 5 == 0 else step for step in range(3, 40)]
     with warnings.catch_warnings(action="error"):
         job.attempt("ab", training(run, *calls))
-    assert len(seen) <= 2 * (3 + 2)
+    assert len(seen) <= 2 * (2 + 2)
     for _ in range(3):
         job.attempt("ab", training(run, 50, 51))
     assert {snapshot.attempt for snapshot in job.agents["a"].memory.holdings()} == {6}
+
+
+@pytest.mark.parametrize("has_room", [True, False])
+def test_a_node_holds_three_times_its_state_even_during_a_slow_save(job, run, has_room, caplog):
+    size, disk_is_back, both = 4 * 500 * 500, threading.Event(), threading.Barrier(2)
+
+    def held_on(node):
+        memory = job.agents[node].memory if node in job.agents else None
+        files = [f for s in memory.holdings() for f in memory.files(s).values()] if memory else []
+        return sum({file.memory: file.size for file in files if file.is_copy}.values())
+
+    def train(rank):
+        model = torch.nn.Sequential(*(torch.nn.Linear(500, 500, bias=False) for _ in range(2)))
+        with Checkpointer(run, fill(model, 0), state={"note": (note := Box(0))}) as checkpoints:
+            for step in range(1, 8):
+                note.value = fill(model, step) and step
+                checkpoints.save(step) if step == 2 else checkpoints.snapshot(step).wait()
+                if step > 2:
+                    assert checkpoints._saver.workspace.buffers.size < 2.1 * size
+                    assert size < held_on("ab"[rank]) < 1.1 * size
+                both.wait()
+            disk_is_back.set()
+
+    if not has_room:
+        job.free_for_copies = lambda node: 1.5 * size - held_on(node)
+    with on_write("rank-", lambda chunks: disk_is_back.wait(60) and chunks):
+        job.attempt("ab", train)
+    assert ("no memory to spare" in caplog.text) != has_room
+    job.lose("a")
+    assert job.emergency_save()[0][0] == 7
+
+
+def test_three_times_the_state_is_enough_to_begin(job, run):
+    def train(rank):
+        model = torch.nn.Sequential(*(torch.nn.Linear(500, 500, bias=False) for _ in range(2)))
+        with Checkpointer(run, fill(model, 0)) as checkpoints:
+            return checkpoints.snapshot(1).wait()
+
+    job.free[0] = 3 * 4 * 500 * 500 - 1
+    with pytest.raises(CheckpointError, match="snapshots need"):
+        job.attempt("ab", train)
+    job.free[0] += 1
+    assert job.attempt("ab", train) == [f"memory:{run}/step-1"] * 2
 
 
 def test_too_little_memory_is_refused_beforehand(job, run):
@@ -288,7 +335,7 @@ def test_too_little_memory_is_refused_beforehand(job, run):
 @pytest.mark.parametrize(("nodes", "peer"), [("ab", "b"), ("a", HOME)])
 def test_a_snapshot_without_a_copy_warns(job, run, nodes, peer):
     def refuse(node, name):
-        assert not (node == peer and name == "_fetch"), "full"
+        assert not (node == peer and name == "fetch"), "full"
 
     def wait(rank):
         with Checkpointer(run, filled(1)) as checkpoints:
@@ -317,7 +364,7 @@ def test_a_diverged_state_does_not_displace_a_sound_one(job, run):
 
 def test_without_agents_it_says_so_once(run):
     with Checkpointer(run, filled(1)) as checkpoints:
-        with pytest.warns(CheckpointWarning, match="no node agent") as caught:
+        with pytest.warns(CheckpointWarning, match="nothing outlives") as caught:
             for step in (1, 2):
                 checkpoints.snapshot(step)
         assert len(caught) == 1 and caught[0].filename == __file__
@@ -378,12 +425,10 @@ def test_frozen_weights_travel_to_the_peer_only_once(job, run):
             for step in range(1, 6):
                 fill(model[1], step)
                 checkpoints.snapshot(step).wait()
-                totals.append(sum(call.args[4] for call in read.call_args_list))
+                totals.append(sum(call.args[3] for call in sent.call_args_list))
 
     totals = []
-    # It goes to the agent by name, so the stand-in needs that of the method.
-    with patch.object(MemoryTier, "read", autospec=True, side_effect=MemoryTier.read) as read:
-        read.__module__, read.__qualname__ = MemoryTier.__module__, "MemoryTier.read"
+    with patch.object(MemoryPath, "send_to", autospec=True, side_effect=MemoryPath.send_to) as sent:
         job.attempt("a", train)
     assert totals[0] > 4 * 600 * 600 and totals[-1] - totals[0] < 100_000
 

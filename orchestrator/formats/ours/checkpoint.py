@@ -197,10 +197,12 @@ class Checkpoint:
             raise DamageError(f"{self.folder / name} is missing{self._origin(name)}") from error
 
     def _origin(self, name: str) -> str:
-        rank = writer_of(name)
-        if rank is None or rank >= len(self.manifest.nodes):
+        manifest = getattr(self, "manifest", None)  # that may be the file in question
+        rank = writer_of(name) or 0 if manifest and manifest.origin else writer_of(name)
+        if not manifest or rank is None or rank >= len(manifest.nodes):
             return ""
-        return f" (rank {rank} wrote it on {self.manifest.nodes[rank]})"
+        advice = "; copy the snapshot_path of every node into one folder" if manifest.origin else ""
+        return f" (rank {rank} wrote it on {manifest.nodes[rank]}{advice})"
 
 
 def _whole(reader: ShardReader, name: str) -> StoredTensor:

@@ -88,6 +88,15 @@ class Uptime(NamedTuple):
     failures: int = 0
 
 
+class Origin(NamedTuple):
+    """How a snapshot on a node's disk stands to its run, since it outlives the job that knows."""
+
+    newest_commit: tuple[
+        int, int
+    ]  # the generation and sequence number, or zeros, when it was taken
+    is_save: bool  # whether it was to be uploaded
+
+
 @dataclass(frozen=True)
 class Manifest:
     step: int
@@ -114,6 +123,7 @@ class Manifest:
     lineage: Lineage = field(default_factory=lambda: Lineage.start(UNRECORDED))
     link_group: str = UNRECORDED  # only commits of one group may share a file
     link_depth: int = 0  # how many commits of the group have handed its files on
+    origin: Origin | None = None
     version: int = VERSION
 
     @property
@@ -129,6 +139,8 @@ class Manifest:
             "parameters": self.parameters._asdict(),
             "lineage": asdict(self.lineage),
         }
+        if not self.origin:
+            del document["origin"]
         fields = (f"\n {json.dumps(name)}: {json.dumps(value)}" for name, value in document.items())
         body = (",".join(fields) + "\n}\n").encode()
         return f'{{"checksum": "{checksum(body)}",'.encode() + body
@@ -182,6 +194,7 @@ class Manifest:
                 lineage=_lineage(document),
                 link_group=str(document.get("link_group", UNRECORDED)),
                 link_depth=int(document.get("link_depth", 0)),
+                origin=_origin(*document["origin"]) if "origin" in document else None,
                 version=document["version"],
             )
 
@@ -231,6 +244,11 @@ def _lineage(document: dict[str, Any]) -> Lineage:
     contents = [document[name] for name in ("step", "epoch", "sequence", "shards")]
     id = checksum(json.dumps(contents, sort_keys=True).encode())
     return Lineage.unrecorded(id, document["epoch"], document["sequence"])
+
+
+def _origin(newest_commit: Any, is_save: Any) -> Origin:
+    generation, sequence = limits.integers(newest_commit)
+    return Origin((generation, sequence), bool(is_save))
 
 
 def _state_ranks(document: dict[str, Any]) -> dict[str, list[int]]:

@@ -1,6 +1,7 @@
 """A run's folder: its attempts at checkpoints, their order, and the generations that fence jobs."""
 
 import json
+import os
 import posixpath
 import re
 from collections import defaultdict
@@ -13,6 +14,7 @@ from typing import Any
 
 from orchestrator.errors import CheckpointError
 from orchestrator.formats.ours.manifest import FORMAT, MANIFEST, VERSION, Lineage, Manifest
+from orchestrator.formats.ours.shard import checksum
 from orchestrator.storage import Location
 from orchestrator.util.threads import prefetch_map
 
@@ -24,6 +26,8 @@ _TRAINERS = re.compile(r"checkpoint-[0-9]+")  # a commit may be moved into such 
 _CLAIM = re.compile(r"epoch-([0-9]+)")
 _JOB = re.compile(r"job-([0-9]+)-([0-9]+)")
 _AWAITING_HOOK = "on-commit-"
+_IDENTITY = re.compile(r"run-([0-9a-f]{12})")
+_SNAPSHOTS = re.compile(r".*\.snapshots-[0-9a-f]{8}-[0-9a-f]{12}")
 _ALWAYS_OURS = re.compile(
     rf"rank-[0-9]+-[a-z]+\.safetensors|tensors\.json|manifest\.json\.partial|{re.escape(_DAMAGED)}"
 )
@@ -55,6 +59,10 @@ class SaveAttempt:
     @property
     def name(self) -> str:
         return f"step-{self.step:08}_e{self.generation}_s{self.sequence}"
+
+    @property
+    def position(self) -> tuple[int, int]:
+        return self.generation, self.sequence
 
     @property
     def path(self) -> str:
@@ -144,6 +152,17 @@ def holds_commits(folder: Location) -> bool:
     return bool(_TRAINERS.fullmatch(folder.name))
 
 
+def name_for_snapshots(run: str, identity: str) -> str:
+    """Name a run's folder in a `snapshot_path`. A copy of the run has another."""
+    label = re.sub(r"[^A-Za-z0-9_-]", "_", posixpath.basename(run))[:64]
+    return f"{label}.snapshots-{checksum(os.fsencode(run))[:8]}-{identity}"
+
+
+def snapshot_folders(place: Location) -> list[Location]:
+    """Return the runs' folders in `place`, if that is a `snapshot_path`."""
+    return [place / name for name in place.names() if _SNAPSHOTS.fullmatch(name)]
+
+
 def _remove_files(folder: Location, paths: Collection[str]) -> None:
     """Remove `paths` under `folder`, and the folders that become empty. No link is followed."""
     inside = defaultdict(list)
@@ -206,6 +225,14 @@ class Run:
     def hook_marker(self, name: str) -> Location:
         """Return the marker of a pending `on_commit`. A copy of the checkpoint lacks it."""
         return self.folder / CONTROL / (_AWAITING_HOOK + name)
+
+    def identity(self) -> str | None:
+        """Return the random name that ties snapshots on the nodes' disks to this very folder."""
+        matches = map(_IDENTITY.fullmatch, (self.folder / CONTROL).names())
+        return min((match[1] for match in matches if match), default=None)
+
+    def identity_marker(self, identity: str) -> Location:
+        return self.folder / CONTROL / f"run-{identity}"
 
     def latest_generation(self) -> int:
         # A run that was copied without its hidden files has generations in its folders' names.

@@ -86,15 +86,15 @@ class ShardReader:
 
     def __init__(self, file: Location, digest: FileDigest, windows: Windows | None = None) -> None:
         self.file, self._windows = file, windows or Windows()
-        self._header = read_header(file)
-        self._sized = _File(file, self._header.file_size)
-        table = self._header.slots.get(TABLE)
+        self.header = read_header(file)
+        self._sized = _File(file, self.header.file_size)
+        table = self.header.slots.get(TABLE)
         self._table = bytes(self._bytes_of(table)) if table else b""
-        if digest_of(self._header, self._table) != digest:
+        if digest_of(self.header, self._table) != digest:
             raise DamageError(
                 f"{file} is not the file that was committed: its header or checksum table differs"
             )
-        self.slots = {name: slot for name, slot in self._header.slots.items() if name != TABLE}
+        self.slots = {name: slot for name, slot in self.header.slots.items() if name != TABLE}
 
     @cached_property
     def _first_rows(self) -> dict[str, int]:
@@ -140,6 +140,18 @@ class ShardReader:
             size = slot.stop - slot.start
             for offset in track(range(0, size, CHUNK_BYTES)):
                 self.read(name, offset, scratch[: size - offset])
+
+    def chunks(self) -> Iterator[Bytes]:
+        """Yield the whole file, checked, each chunk in memory of its own."""
+        yield self.header.raw
+        for name, slot in self.slots.items():
+            size = slot.stop - slot.start
+            for offset in range(0, size, CHUNK_BYTES):
+                self.read(
+                    name, offset, out := memoryview(bytearray(min(CHUNK_BYTES, size - offset)))
+                )
+                yield out
+        yield self._table
 
     def _bytes_of(self, slot: Slot) -> memoryview:
         """Return a slot's bytes without checking them."""

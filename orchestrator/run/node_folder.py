@@ -1,0 +1,73 @@
+"""One job's dealings with its folder in `snapshot_path`. The first rank on each disk tends it."""
+
+from collections.abc import Collection, Sequence
+from functools import cached_property, partial
+
+from orchestrator.run.local_disks import LocalDisks
+from orchestrator.storage import Location
+from orchestrator.storage.node_disk import free_space, used_space
+from orchestrator.storage.pooled import MountNodes
+from orchestrator.tiers.local import LocalSource, delete_if_unused, delete_older, delete_other_runs
+from orchestrator.tiers.remote import call_at, dispensable
+from orchestrator.util.threads import spawn
+
+
+class NodeFolder:
+    def __init__(self, rank: int, disks: LocalDisks, mount: MountNodes) -> None:
+        self.disks, self._mount = disks, mount
+        self.source = LocalSource(partial(self._on_nodes, disks.folders, disks.elsewhere))
+        firsts = [*disks.world.disks]
+        self.is_tended_here = rank in firsts
+        # The ranks whose files this rank answers for: those on its disk, and on the one before.
+        self.own_ranks: Sequence[int] = disks.world.disks.get(rank, ())
+        self.neighbours_ranks: Sequence[int] = ()
+        if self.is_tended_here and len(firsts) > 1:
+            self.neighbours_ranks = disks.world.disks[firsts[firsts.index(rank) - 1]]
+            spawn(lambda: self.neighbour.is_folder(), is_endless=True)  # on Ray, it starts an agent
+        self._has_cleared = False
+
+    @cached_property
+    def neighbour(self) -> Location:
+        node = self.disks.world.nodes[self.neighbours_ranks[0]]
+        if not (found := self._on_nodes([node], None)):
+            raise OSError(f"the node {node} has left the cluster")
+        return found[0]
+
+    def is_used_by_others(self) -> bool:
+        if not self.disks.lock:
+            return False
+        with self.disks.lock.exclusive() as is_alone:
+            return not is_alone
+
+    def room(self) -> int:
+        """Return the bytes that the run's snapshots can take."""
+        self._clear_other_runs()
+        return free_space(self.disks.folder) + used_space(self.disks.folder)
+
+    def make_room(self, sequence: int, spared: Collection[int]) -> None:
+        self._clear_other_runs()
+        delete_older(self.disks.folder, sequence, spared)
+
+    def leave(self, saved: int, outdated: int) -> None:
+        """Delete the snapshots before `saved`, and before `outdated` if no other job is there."""
+        if not (lock := self.disks.lock):
+            return
+        try:
+            delete_older(self.disks.folder, saved)
+        finally:
+            lock.release()
+        clear = partial(delete_if_unused, sequence=max(saved, outdated))
+        clear(self.disks.folder)
+        if self.source.disks and (saved or outdated):  # on nodes that an earlier attempt had
+            for disk in {*self.source.disks} - {*self._on_nodes(self.disks.folders, None)}:
+                call_at(disk, clear)
+
+    def _clear_other_runs(self) -> None:
+        """Not on opening, when this job's next Checkpointer may have yet to open its own."""
+        if not self._has_cleared:
+            self._has_cleared = True
+            delete_other_runs(self.disks.folder)
+
+    def _on_nodes(self, nodes: Collection[str], elsewhere: str | None) -> list[Location]:
+        found = self._mount({node: self.disks.folders[node] for node in nodes}, elsewhere)
+        return [*dict.fromkeys(map(dispensable, found))]

@@ -1,0 +1,188 @@
+"""The local tier: a run's snapshots on the nodes' own disks, in a folder of `snapshot_path`.
+
+On each disk, that folder is laid out as a run. It has the shards of the node's own ranks and of the
+node before it, and every manifest. Only a snapshot's sequence number orders it there.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+from orchestrator.errors import CheckpointError, format_list
+from orchestrator.formats.ours.catalog import writer_of
+from orchestrator.formats.ours.history import Record
+from orchestrator.formats.ours.manifest import MANIFEST, Manifest, Origin
+from orchestrator.formats.ours.run import Run, SaveAttempt, snapshot_folders
+from orchestrator.storage import Location
+from orchestrator.storage.local import LocalPath
+from orchestrator.storage.node_disk import FolderLock, remove_if_empty
+from orchestrator.storage.pooled import Pooled
+from orchestrator.tiers.remote import call_at
+from orchestrator.tiers.snapshots import Found, Wanted, WholeSnapshot
+from orchestrator.util.threads import prefetch_map
+from orchestrator.util.waiting import track_progress
+
+GENERATION = 0  # of every snapshot's name. No checkpoint of a run has it.
+
+_DISKS_AT_ONCE = 16
+
+Listing = dict[str, dict[str, int]]  # of one disk: the sizes of each snapshot's files
+
+
+def snapshots_in(folder: Location) -> list[SaveAttempt]:
+    """List the snapshots on one disk, whole or not, oldest first."""
+    named = (each for each in Run(folder).attempts() if each.generation == GENERATION)
+    return [each for each in named if not (each.within or each.folder.is_link())]
+
+
+def delete_older(folder: LocalPath, sequence: float, spared: Collection[int] = ()) -> None:
+    """Delete the snapshots before that one. Those of a newer job thus outlast an older job."""
+    for snapshot in track_progress(snapshots_in(folder)):
+        if snapshot.sequence < sequence and snapshot.sequence not in spared:
+            snapshot.delete()
+
+
+def delete_if_unused(folder: LocalPath, sequence: float = float("inf")) -> None:
+    """Delete a run's snapshots before that one, and their folder, unless a job has it open."""
+    with suppress(OSError):  # it is another user's, or has just gone
+        lock = FolderLock(folder)
+        with lock.exclusive() as is_unused:
+            if is_unused:
+                delete_older(folder, sequence)
+                remove_if_empty(folder)
+        lock.release()
+
+
+def delete_other_runs(own: LocalPath) -> None:
+    for folder in snapshot_folders(own.parent):
+        if folder != own:
+            delete_if_unused(own.parent / folder.name)
+
+
+@dataclass(frozen=True, repr=False)
+class _SnapshotFolder(Pooled):
+    """Knows which disks have each file, so that no rank has to ask them all."""
+
+    holders: Mapping[str, Sequence[int]] = field(default_factory=dict, compare=False)
+
+    def __truediv__(self, name: str) -> Self:
+        members = [self.members[index] for index in self.holders.get(name, ())] or self.members
+        return Pooled.__truediv__(replace(self, members=tuple(members), holders={}), name)
+
+
+@dataclass(frozen=True)
+class LocalSnapshot(WholeSnapshot):
+    sequence: int  # of its name
+    origin: Origin
+    files: Location = field(compare=False)
+
+    tier = "local"
+
+    def folder(self, here: str | None = None) -> Location:
+        return self.files
+
+    def is_current(self, head: Record | None) -> bool:
+        """Return whether it is on the line of the run's newest commit, or begins a later one."""
+        known, newest = self.origin.newest_commit, head.attempt.position if head else (0, 0)
+        if not head or known >= newest:
+            return known == newest  # or else the commit that it followed has been deleted
+        theirs = head.lineage
+        return (
+            not theirs or self.lineage.descends_from(theirs) or theirs.descends_from(self.lineage)
+        )
+
+    def is_at_least_as_new_as(self, commit: Record | None) -> bool:
+        """For the same state, the snapshot wins, since it is faster to read."""
+        if not commit or self.origin.newest_commit >= commit.attempt.position:
+            return True
+        return bool(commit.lineage and self.lineage.descends_from(commit.lineage))
+
+
+_Listed = tuple[LocalSnapshot, list[str]]  # with the nodes whose files no disk has
+
+
+@dataclass
+class LocalSource:
+    """A run's folder on every disk that the job can reach."""
+
+    mount: Callable[[], Sequence[Location]]
+    disks: Sequence[Location] = ()  # as of the last look
+
+    def find(self, wanted: Wanted) -> Found:
+        self.disks = self.mount()
+        listings = [*prefetch_map(_listing_of, self.disks, _DISKS_AT_ONCE)]
+        named = (SaveAttempt.named(name, self.disks[0]) for each in listings for name in each)
+        attempts = sorted({*filter(None, named)}, reverse=True)
+        line = [*_line_of(self._snapshots(attempts, listings), wanted)]
+        is_outdated = not line or (wanted.rival and wanted.rival.id == line[0][0].lineage.id)
+        outdated = attempts[0].sequence + 1 if attempts and is_outdated else 0
+        notes: list[str] = []
+        for snapshot, lacking in line:
+            if snapshot in wanted.tried or wanted.step not in (None, snapshot.step):
+                continue
+            if not lacking:
+                return Found(snapshot, notes, outdated)
+            if not (notes or is_outdated):
+                notes.append(
+                    f"passed over the snapshot of step {snapshot.step}, since no node of the job "
+                    f"has all the files that {format_list(lacking)} wrote"
+                )
+        return Found(None, notes, outdated)
+
+    def _snapshots(self, attempts: list[SaveAttempt], listings: list[Listing]) -> Iterator[_Listed]:
+        """Yield those that have a manifest."""
+        for attempt in attempts:
+            sizes = [listing.get(attempt.name, {}) for listing in listings]
+            members = tuple(disk / attempt.name for disk in self.disks)
+            committed = [index for index, own in enumerate(sizes) if MANIFEST in own]
+            folder = _SnapshotFolder(attempt.folder.path, members, {MANIFEST: committed})
+            if not (committed and (manifest := _manifest_of(folder)) and manifest.origin):
+                continue
+            files, holders = manifest.shards | manifest.files, defaultdict(list)
+            for index, own in enumerate(sizes):
+                for name, size in own.items():
+                    if name == MANIFEST or (name in files and files[name].size == size):
+                        holders[name].append(index)
+            lacking = {manifest.nodes[writer_of(name) or 0] for name in files.keys() - holders}
+            common = manifest.step, (manifest.generation, manifest.sequence), manifest.lineage
+            folder = replace(folder, holders=dict(holders))
+            yield LocalSnapshot(*common, attempt.sequence, manifest.origin, folder), sorted(lacking)
+
+
+def _line_of(newest_first: Iterable[_Listed], wanted: Wanted) -> Iterator[_Listed]:
+    """Yield the snapshots of the current line that are no older than the commit to beat."""
+    head, newest = next(iter(wanted.history), None), None
+    for snapshot, lacking in newest_first:
+        if snapshot.is_current(head) and snapshot.is_at_least_as_new_as(wanted.rival):
+            # A rollback that has not been saved yet shows only in the newest snapshot.
+            newest = newest or snapshot.lineage
+            if newest.descends_from(snapshot.lineage):
+                yield snapshot, lacking
+
+
+def _manifest_of(folder: Location) -> Manifest | None:
+    with suppress(CheckpointError, OSError):
+        return Manifest.read(folder)
+    return None
+
+
+def _listing_of(disk: Location) -> Listing:
+    """A disk that fails or does not answer holds nothing."""
+    with suppress(OSError):
+        return call_at(disk, _list)
+    return {}
+
+
+def _list(folder: LocalPath) -> Listing:
+    return {each.name: dict(_sizes_below(each.folder)) for each in snapshots_in(folder)}
+
+
+def _sizes_below(folder: Location) -> Iterator[tuple[str, int]]:
+    for name in folder.names():
+        with suppress(OSError, CheckpointError):  # a job is deleting it, or it is not ours
+            if not (entry := folder / name).is_folder():
+                yield name, entry.size()
+            elif not entry.is_link():
+                yield from ((f"{name}/{path}", size) for path, size in _sizes_below(entry))

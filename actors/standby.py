@@ -21,6 +21,7 @@ from orchestrator.actors.nodes import end_with_the_head
 from orchestrator.actors.rank import Rank
 from orchestrator.actors.variables import Variables
 from orchestrator.errors import describe, format_list
+from orchestrator.util.collector import without_collector
 from orchestrator.util.shared_memory import Reference
 
 _TURN_SECONDS = 0.2  # of importing, after which a takeover can have its turn
@@ -59,6 +60,7 @@ class Standby(Rank):
         self._guard: Any = None  # torch is imported on the first turn
 
     @hidden_task
+    @without_collector  # which takes a third of the time of large imports, from the ranks' cores
     def catch_up(self) -> ImportProgress:
         from orchestrator.actors import process_group
 

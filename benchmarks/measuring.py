@@ -104,7 +104,10 @@ class Stopwatch:
         self._started = time.perf_counter()
 
     def lap(self, name):
-        self._laps[name].append(time.perf_counter() - self._started)
+        self.add(name, time.perf_counter() - self._started)
+
+    def add(self, name, seconds):
+        self._laps[name].append(float(seconds))
 
     def first(self, name):
         return self._laps[name][0]

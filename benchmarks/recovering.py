@@ -1,104 +1,46 @@
-"""What a failure costs, on Ray nodes of this machine: a small Llama under FSDP2 on two of them.
+"""What failures cost a job on two hosts, on Ray and under torchrun.
 
-Name parts to run only those: `python benchmarks/recovering.py restarts goodput`.
+Name parts to run only those: `python benchmarks/recovering.py restarts on_ray under_torchrun`.
 """
 
 import json
-import logging
 import os
-import signal
 import statistics
+import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack
+from functools import partial
 from itertools import count, pairwise
-from pathlib import Path
 
-import ray
-import torch
-import torch.distributed as dist
-from measuring import Report, scratch, sharded, sized, train_step
-from ray.cluster_utils import Cluster
+import several_hosts
+
+if __name__ == "__main__":
+    several_hosts.enter()
+
+import boto3
+import seaweedfs
+import training_jobs as jobs
+from hosts import Host
+from measuring import Report, scratch, sized
+from nodes import cluster_in
 
 import orchestrator
-from orchestrator.storage.local import LocalPath
 from orchestrator.util.threads import spawn
 
-KILLS = int(os.environ.get("KILLS", sized(3, 1)))
+KILLS = int(os.environ.get("KILLS", sized(5, 1)))
 KILL_SECONDS = sized(60, 1)
-SAVE_STEPS = 10  # for DCP. Ours takes a snapshot at each step, and saves ten times as seldom.
-TOKENS = sized(1024, 16)
+BUCKET_SPEED = 100e6  # bytes a second, for the whole job
+
+_ports = count(29500)
 
 
-def build():
-    from transformers import LlamaConfig, LlamaForCausalLM
+def on_ours(job, standby=True, **options):
+    def start(folder):
+        function = partial(job, **options)
+        orchestrator.launch(function, folder, ranks=2, max_restarts=99, standby=standby)
 
-    sizes = {"hidden_size": 256, "intermediate_size": 704, "num_attention_heads": 4}
-    torch.manual_seed(0)
-    model = sharded(LlamaForCausalLM(LlamaConfig(vocab_size=5000, num_hidden_layers=4, **sizes)))
-    return model, torch.optim.AdamW(model.parameters(), lr=1e-5)
-
-
-def note(folder, **facts):
-    with (folder / f"log-{dist.get_rank()}").open("a") as log:
-        log.write(json.dumps({"at": time.time(), "pid": os.getpid(), **facts}) + "\n")
-
-
-def loop(folder, model, optimizer, done, keep, read=0):
-    """The same for both contenders. It ends at the step that the file `last` names."""
-    note(folder, restored=done, read=read, node=ray.get_runtime_context().get_node_id())
-    for step in count(done + 1):
-        began = time.time()
-        train_step(model, optimizer, TOKENS)
-        note(folder, step=step, began=began)
-        keep(step)
-        if (folder / "last").exists() and step >= int((folder / "last").read_text()):
-            return
-
-
-def ours(folder, snapshots=True):
-    model, optimizer = build()
-    read, read_into = [], LocalPath.read_into
-
-    def counting(file, offset, out):
-        read.append(len(out) * file.name.endswith(".safetensors"))
-        read_into(file, offset, out)
-
-    def keep(step):
-        if snapshots:
-            (checkpoints.snapshot if step % (10 * SAVE_STEPS) else checkpoints.save)(step)
-
-    LocalPath.read_into = counting
-    with orchestrator.Checkpointer(folder / "run", model, optimizer, keep_last=1) as checkpoints:
-        if not (done := checkpoints.restore()):
-            checkpoints.save(0).wait()  # so that storage has something to be read
-        loop(folder, model, optimizer, done, keep, sum(read))
-
-
-def with_dcp(config):
-    import torch.distributed.checkpoint as dcp
-    from saving import async_savers, ready_for_dcp
-    from torch.distributed.checkpoint.state_dict import set_state_dict
-
-    folder, (model, optimizer) = config["folder"], build()
-    state, writing = ready_for_dcp(model, optimizer), []
-    done = max((int(file.parent.name) for file in folder.glob("dcp/*/.metadata")), default=0)
-    if done:
-        dcp.load(state, checkpoint_id=folder / f"dcp/{done}")
-        set_state_dict(
-            model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optim"]
-        )
-    save = async_savers(state)["dcp thread"]
-
-    def keep(step):
-        if step % SAVE_STEPS == 0:
-            while writing:
-                writing.pop().result()
-            writing.append(save(folder / f"dcp/{step}"))
-
-    loop(folder, model, optimizer, done, keep)
-    for future in writing:
-        future.result()
+    return start
 
 
 def on_ray_train(folder):
@@ -106,21 +48,38 @@ def on_ray_train(folder):
     from ray.train.torch import TorchTrainer
 
     TorchTrainer(
-        with_dcp,
-        train_loop_config={"folder": folder},
+        lambda: jobs.with_dcp(folder),
         scaling_config=ScalingConfig(num_workers=2),
         run_config=RunConfig(storage_path=str(folder), failure_config=FailureConfig(2 * KILLS)),
     ).fit()
 
 
-def on_ours(**options):
-    return lambda folder: orchestrator.launch(ours, folder, ranks=2, max_restarts=99, **options)
+def on_torchrun(hosts, job):
+    def start(folder):
+        where = "--nnodes=2", f"--master-addr={hosts[0].address}", f"--master-port={next(_ports)}"
+        script = jobs.__file__, job.__name__, folder, f"s3://bucket/{job.__name__}"
+        environment = os.environ | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+        with (folder / "output").open("w") as log:
+            launchers = [
+                subprocess.Popen(
+                    host.command(
+                        "torchrun", *where, f"--node-rank={n}", "--max-restarts=99", *script
+                    ),
+                    env=environment,
+                    stdout=log,
+                    stderr=log,
+                )
+                for n, host in enumerate(hosts)
+            ]
+        assert not any(each.wait() for each in launchers), (folder / "output").read_text()
+
+    return start
 
 
 class Running:
-    def __init__(self, folder, start):
+    def __init__(self, folder, start, hosts):
         folder.mkdir()
-        self._folder, self._job = folder, spawn(lambda: start(folder))
+        self._folder, self._hosts, self._job = folder, hosts, spawn(lambda: start(folder))
         self.wait_for_a_step()
 
     def events(self, key, rank=1):
@@ -129,21 +88,23 @@ class Running:
         return [event for event in map(json.loads, lines) if key in event]
 
     def wait_for_a_step(self, not_by=None):
-        while not (steps := self.events("step")) or steps[-1]["pid"] == not_by:
+        while not (steps := self.events("step")) or process_of(steps[-1]) == not_by:
             assert not self._job.done(), self._job.result()
             time.sleep(0.2)
 
-    def strike(self, cluster=None):
-        """Rank 1 or, given the cluster, its node. Returns the seconds, steps and bytes it cost."""
-        victim, struck_at = self.events("restored")[-1], time.time()
-        if cluster:
-            (node,) = (node for node in cluster.worker_nodes if node.node_id == victim["node"])
-            cluster.remove_node(node, allow_graceful=False)
-        else:
-            os.kill(victim["pid"], signal.SIGKILL)
-        self.wait_for_a_step(not_by=victim["pid"])
+    def strike(self, is_node=False):
+        """Kill rank 1, or cut its node's power. Return the seconds, steps and bytes that it cost."""
+        victim = self.events("restored")[-1]
+        (host,) = (host for host in self._hosts if host.name == victim["host"])
+        end, struck_at = (
+            host.power_off if is_node else host.process(victim["pid"]).kill,
+            time.time(),
+        )
+        end()
+        self.wait_for_a_step(not_by=process_of(victim))
         steps, restores = self.events("step"), [self.events("restored", r)[-1] for r in (0, 1)]
-        before, after = next(p for p in reversed([*pairwise(steps)]) if p[0]["pid"] != p[1]["pid"])
+        pairs = reversed([*pairwise(steps)])
+        before, after = next(p for p in pairs if process_of(p[0]) != process_of(p[1]))
         lost = before["step"] - restores[0]["restored"]
         return after["began"] - struck_at, lost, sum(restore["read"] for restore in restores)
 
@@ -153,63 +114,88 @@ class Running:
         self._job.result()
 
 
-def restarts(report, folder, cluster):
+def process_of(event):
+    return event["host"], event["pid"]
+
+
+def restarts(report, folder):
     costs = {}
-    for name, rest in (("cold", sized(3, 0)), ("standby", sized(30, 0))):
-        job, costs[name] = Running(folder / name, on_ours(standby=name == "standby")), []
-        for _ in range(KILLS):
-            time.sleep(rest)
-            costs[name].append(job.strike())
-        if name == "standby":
-            cluster.add_node(num_cpus=1)
-            time.sleep(rest)
-            costs["node"] = [job.strike(cluster)]
-        job.end()
+    with cluster_in(folder) as nodes:
+        nodes.add_several(2)
+        for name, rest in (("cold", sized(3, 0)), ("standby", sized(30, 0))):
+            start = on_ours(jobs.ours, standby=name == "standby", snapshot_every=1)
+            job, costs[name] = Running(folder / name, start, nodes.workers), []
+            for _ in range(min(KILLS, 3)):
+                time.sleep(rest)
+                costs[name].append(job.strike())
+            if name == "standby":
+                nodes.add()
+                time.sleep(rest)
+                costs["node"] = [job.strike(is_node=True)]
+            job.end()
     took = {name: statistics.median(cost[0] for cost in own) for name, own in costs.items()}
     report.ratio("SIGKILL to the next step, standby", took["standby"], "cold", took["cold"], 0.25)
-    report.ratio("A lost node to the next step", took["node"], "cold", took["cold"])
+    report.ratio("A power cut to the next step", took["node"], "cold", took["cold"])
     every = [cost for own in costs.values() for cost in own]
     report.figure("Most steps lost", f"{max(cost[1] for cost in every):9}     target 1")
     report.figure("Tensor bytes read from storage", f"{sum(c[2] for c in every):9}     target 0")
 
 
-def goodput(report, folder, cluster):
-    job = Running(folder / "unbroken", on_ours(snapshots=False))
-    time.sleep(sized(30, 0))
-    job.end()
-    pace = statistics.median(b["at"] - a["at"] for a, b in pairwise(job.events("step")))
-    report.figure("A step, with no saves and no failures", f"{pace:9.3f} s")
-    for name, start in (("ours", on_ours(standby=True)), ("Ray Train and DCP", on_ray_train)):
-        job, began = Running(folder / name, start), time.time()
-        for kill in range(KILLS):
+def compare(report, folder, hosts, undisturbed, contenders):
+    """Count the steps that each has made, with a kill in the middle of each minute.
+
+    The machine's speed drifts, so an undisturbed run comes before and after each.
+    """
+
+    def steps_a_second(name, start, minutes, is_struck):
+        job = Running(folder / name, start, hosts)
+        time.sleep(sized(20, 0))  # for the first standbys, which no failure has caused
+        began, first, costs = time.time(), job.events("step")[-1], []
+        for kill in range(minutes * is_struck):
             time.sleep(max(began + (kill + 0.5) * KILL_SECONDS - time.time(), 0))
-            job.strike()
-        time.sleep(max(began + KILLS * KILL_SECONDS - time.time(), 0))
-        steps = job.events("step")
+            costs.append(job.strike())
+        time.sleep(max(began + minutes * KILL_SECONDS - time.time(), 0))
+        last = job.events("step")[-1]
         job.end()
-        wall, kept = steps[-1]["at"] - steps[0]["began"], {s["step"]: s for s in steps}.values()
-        share = sum(step["at"] - step["began"] for step in kept) / wall
-        text = f"{share:9.1%} of wall time in kept steps, {len(kept) * pace / wall:.1%} of the pace"
-        report.figure(f"Goodput, {name}", text)
+        return (last["step"] - first["step"]) / max(last["at"] - first["at"], 1e-9), costs
+
+    before, _ = steps_a_second("undisturbed", undisturbed, 1, is_struck=False)
+    for number, (name, start) in enumerate(contenders.items()):
+        made, costs = steps_a_second(f"struck-{number}", start, KILLS, is_struck=True)
+        after, _ = steps_a_second(f"undisturbed-{number}", undisturbed, 1, is_struck=False)
+        seconds, steps = (statistics.mean(cost[n] for cost in costs) for n in (0, 1))
+        text = f"{2 * made / (before + after):9.1%} of {before:.2f} to {after:.2f} a second; "
+        report.figure(f"Steps made, {name}", f"{text}a kill: {seconds:.1f} s and {steps:.1f} steps")
+        before = after
 
 
-@contextmanager
-def two_nodes():
-    """And a head that takes no ranks."""
-    os.environ.update(PYTHONPATH=str(Path(__file__).parent), RAY_worker_niceness="0")
-    cluster = Cluster(True, head_node_args={"num_cpus": 0, "include_dashboard": False})
-    try:
-        for _ in range(2):
-            cluster.add_node(num_cpus=1)
-        ray.init(cluster.address, log_to_driver=False, logging_level=logging.ERROR)
-        yield cluster
-    finally:
-        ray.shutdown()
-        cluster.shutdown()
+def on_ray(report, folder):
+    with cluster_in(folder) as nodes:
+        contenders = {"ours": on_ours(jobs.ours), "Ray Train and DCP": on_ray_train}
+        if os.environ.get("ONLY_OURS"):
+            del contenders["Ray Train and DCP"]
+        undisturbed = on_ours(jobs.undisturbed, standby=False)
+        compare(report, folder, nodes.add_several(2), undisturbed, contenders)
+
+
+def under_torchrun(report, folder):
+    with ExitStack() as stack:
+        bucket, *hosts = (Host(folder) for _ in range(3))
+        for host in (bucket, *hosts):
+            stack.callback(host.power_off)
+        port = stack.enter_context(seaweedfs.serving(bucket.disk, bucket))
+        seaweedfs.point_clients_at(port, bucket.address)
+        boto3.client("s3").create_bucket(Bucket="bucket")
+        bucket.throttle(BUCKET_SPEED)
+        contenders = {
+            "torchrun and snapshot_path": on_torchrun(hosts, jobs.ours_on_disks),
+            "torchrun and DCP": on_torchrun(hosts, jobs.with_dcp),
+        }
+        compare(report, folder, hosts, on_torchrun(hosts, jobs.undisturbed), contenders)
 
 
 if __name__ == "__main__":
-    for part in (restarts, goodput):
+    for part in (restarts, on_ray, under_torchrun):
         if part.__name__ in sys.argv or len(sys.argv) == 1:
-            with scratch() as home, two_nodes() as nodes:
-                part(Report(f"recovering-{part.__name__}"), home, nodes)
+            with scratch() as home:
+                part(Report(f"recovering-{part.__name__}"), home)

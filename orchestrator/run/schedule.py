@@ -26,7 +26,7 @@ _BUDGET = 0.02  # the share of training for automatic snapshots, with a margin b
 
 @dataclass(frozen=True)
 class Interval:
-    """By steps or by seconds. With neither, it follows from the cost of saves and from failures."""
+    """By steps or by seconds. With neither, it follows from the cost."""
 
     steps: int | None = None
     seconds: float | None = None
@@ -59,15 +59,21 @@ class Cost:
         self._stall, self._background = 0.0, math.nan
 
     @property
-    def seconds(self) -> float | None:
+    def is_known(self) -> bool:
+        return not math.isnan(self._background)
+
+    @property
+    def least(self) -> float:
+        return self._stall + _LEAST_SHARE * self._background
+
+    @property
+    def measured(self) -> float:
         """Steps vary by themselves, so this stays within what the background can have taken."""
-        if math.isnan(self._background):
-            return None
         most = self._stall + self._background
         if self._is_beside or not self._quiet:
             return most
         lost = self._beside - self._steps_beside * statistics.median(self._quiet)
-        return min(max(lost, self._stall + _LEAST_SHARE * self._background), most)
+        return min(max(lost, self.least), most)
 
     def begin(self, stall: float) -> None:
         self._stall, self._beside, self._steps_beside = stall, 0.0, 0
@@ -88,7 +94,7 @@ class Cost:
 class Cadence:
     steps: int | None  # as in `Interval`, like the next
     seconds: float | None
-    automatic: Callable[[float], float]  # gives the interval for a cost
+    automatic: Callable[[Cost], float]  # gives the interval
     last_step: int | None = None
     since: int | None = None  # the step after which a multiple counts
     last_at: float = 0.0
@@ -105,8 +111,8 @@ class Cadence:
             return False
         if self.seconds:
             return now - self.last_at >= self.seconds
-        cost = self.cost.seconds  # the first one measures it
-        return cost is None or now - self.last_at >= self.automatic(cost)
+        # The first one measures the cost.
+        return not self.cost.is_known or now - self.last_at >= self.automatic(self.cost)
 
 
 class Schedule:
@@ -115,7 +121,9 @@ class Schedule:
     ) -> None:
         self._cadences: dict[Due, Cadence] = {
             "save": Cadence(saves.steps, saves.seconds, self._youngs_interval),
-            "snapshot": Cadence(snapshots.steps, snapshots.seconds, lambda cost: cost / _BUDGET),
+            "snapshot": Cadence(
+                snapshots.steps, snapshots.seconds, lambda cost: cost.measured / _BUDGET
+            ),
         }
         self._clock = clock
         self._stepped_at: float | None = None
@@ -175,11 +183,11 @@ class Schedule:
         """For a job that goes on from here, which takes a failure unless this is a stop."""
         return Uptime(round(self._clock() - self._began_at, 3), self._failures + (not is_stopping))
 
-    def _youngs_interval(self, cost: float) -> float:
+    def _youngs_interval(self, cost: Cost) -> float:
         """Return the interval at which saving costs as much as failures do."""
         age = self._clock() - self._began_at
         between = age / self._failures if self._failures else max(age, _UNTRIED_SECONDS)
-        return math.sqrt(2 * cost * between)
+        return math.sqrt(2 * cost.least * between)
 
 
 def _restarts() -> int:

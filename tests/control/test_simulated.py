@@ -23,7 +23,10 @@ from orchestrator.control.plan import PlanBuilder
 from orchestrator.control.world import World
 from orchestrator.restore.plan import load_plan
 from orchestrator.save.capture import CaptureRequest
+from orchestrator.save.local import LocalRequest
+from orchestrator.save.memory import MemoryRequest
 from orchestrator.save.plan import export_plan, save_plan, snapshot_plan
+from orchestrator.save.upload import Upload
 from orchestrator.save.workspace import StagingOptions
 from orchestrator.util.waiting import track_progress
 
@@ -50,14 +53,15 @@ def real_dag(rng):
     writer.retention, writer.mirrors, other = rng.random() < 0.5, rng.random() < 0.3, MagicMock()
     match rng.choice(["save", "save", "save", "snapshot", "export", "restore"]):
         case "snapshot":
-            return snapshot_plan("call", other, scope, writer, other).steps.dag
+            memory = MemoryRequest(*[other] * 6)
+            request = rng.choice([memory, LocalRequest(*[other] * 6)])
+            return snapshot_plan("call", other, scope, request).steps.dag
         case "save":
-            return save_plan(
-                "call", other, scope, writer, other, rng.choice([other, None])
-            ).steps.dag
+            export, upload = rng.choice([other, None]), rng.choice([Upload(other), None])
+            return save_plan("call", other, scope, writer, other, export, upload).steps.dag
         case "export":
             return export_plan("call", other, scope, other, other).steps.dag
-    return load_plan("call", other, state, other, other, other).dag
+    return load_plan("call", other, state, other, other, other, is_snapshot=rng.random() < 0.5).dag
 
 
 def named(name):

@@ -29,7 +29,8 @@ def simulate(seed, train, **options):
         return list(Simulation(seed, NODES).run(as_rank).values())
 
 
-def test_a_step_with_nothing_due_neither_waits_nor_sends():
+@pytest.mark.parametrize("every", [1000, "1h"])
+def test_a_step_with_nothing_due_neither_waits_nor_sends(every):
     def train(process, checkpoints):
         sent, send = Counter(), process.context.link.send
         process.context.link.send = lambda message: sent.update([type(message)]) or send(message)
@@ -39,7 +40,7 @@ def test_a_step_with_nothing_due_neither_waits_nor_sends():
         took = process.simulation.now - began_at
         return took, sent.keys() - {Listen, Heartbeat}, sent[Listen] < 30
 
-    assert simulate(0, train, save_every=1000, snapshot_every="1h") == [(0, set(), True)] * 3
+    assert simulate(0, train, save_every=every) == [(0, set(), True)] * 3
 
 
 @pytest.mark.parametrize("cause", ["a rank", "the coordinator"])

@@ -18,7 +18,7 @@ from ray.util.tpu import get_tpu_worker_resources
 
 from orchestrator.cli.run import run as run_command
 from orchestrator.control.world import World
-from orchestrator.save.planning import Capacity, _check_capacity
+from orchestrator.save.planning import Capacity, _check_memory
 
 
 def load(name):
@@ -61,7 +61,7 @@ def test_pods_have_room_for_the_snapshots_that_the_manual_says(group, ranks, sta
     assert f"| {state} GiB |" in (ROOT / "docs/clusters.md").read_text()
     transfer = state * GIB if group else 0  # XLA's copy on the host
     room = Capacity(free(CLUSTER["spec"]["workerGroupSpecs"][group], ranks) - transfer, 0, None)
-    _check_capacity({0: room, 1: room}, [state * GIB] * 2, World(("one", "another")))
+    _check_memory({0: room, 1: room}, [state * GIB] * 2, World(("one", "another")))
     assert group or free(CLUSTER["spec"]["headGroupSpec"], 1) >= 2 * state * GIB
 
 

@@ -1,6 +1,7 @@
 """`maybe_save`, and when things are due."""
 
 import errno
+import random
 import signal
 import threading
 from concurrent.futures import Future
@@ -63,6 +64,27 @@ def test_auto_takes_youngs_interval(stall, failures):
     first, second = seconds_due(schedule, clock, 500, stall)[:2]
     assert first == 1, "the first save measures the cost"
     assert second - first == pytest.approx((2 * stall * uptime / failures) ** 0.5, abs=1.1)
+
+
+@pytest.mark.parametrize("slowdown", [0, 0.1, 0.5, 1])
+@pytest.mark.parametrize(("stall", "background"), [(0.01, 0.2), (0.2, 3), (2, 40)])
+def test_automatic_snapshots_cost_under_three_percent_and_are_not_rare(stall, background, slowdown):
+    """Each second in the background takes `slowdown` seconds from training."""
+    clock, rng, lost, left, ended = Clock(), random.Random(0), 0, 0, None
+    schedule = Schedule(Interval.parse("", None), Interval.parse("", "auto"), clock)
+    for step in range(1, 30_000):
+        seconds = rng.uniform(0.9, 1.1) + (60 if step % 1000 == 0 else 0)
+        lost += (beside := min(left, seconds)) * slowdown
+        clock.now, left = clock.now + beside, left - beside
+        if ended and not left and not ended.done():
+            ended.set_result(None)
+        clock.now += seconds - beside + beside * slowdown
+        schedule.add_step()
+        if schedule.due(step):
+            clock.now, lost, left, ended = clock.now + stall, lost + stall, background, Future()
+            schedule.mark("snapshot", step)
+            schedule.measure("snapshot", stall, ended)
+    assert 0.004 < lost / clock.now < 0.03
 
 
 def test_failures_are_remembered_from_job_to_job_but_stops_are_not(run):

@@ -111,6 +111,12 @@ class Host:
         _shell(f"ip link set {self._port} master eth0")
         self._run("ip neighbour flush dev eth0 nud permanent")
 
+    def throttle(self, bytes_a_second):
+        """Limit its link in both directions."""
+        shaper = f"root tbf rate {bytes_a_second:.0f}bps burst 1mb latency 50ms"
+        _shell(f"tc qdisc replace dev {self._port} {shaper}")
+        self._run(f"tc qdisc replace dev eth0 {shaper}")
+
     def power_off(self):
         """End all its processes, with no goodbye on the wire."""
         if self._unshare.poll() is None:

@@ -1,5 +1,6 @@
 """A spare rank. It repeats the imports of a running one, and holds no accelerator."""
 
+import gc
 import importlib
 import os
 import re
@@ -62,6 +63,11 @@ class Standby(Rank):
     @hidden_task
     @without_collector  # which takes a third of the time of large imports, from the ranks' cores
     def catch_up(self) -> ImportProgress:
+        progress = self._import_some()
+        gc.freeze()  # or it would walk all the new modules once it runs again
+        return progress
+
+    def _import_some(self) -> ImportProgress:
         from orchestrator.actors import process_group
 
         self._guard = self._guard or process_group.StandbyGuard()

@@ -93,7 +93,7 @@ class Running:
             time.sleep(0.2)
 
     def strike(self, is_node=False):
-        """Kill rank 1, or cut its node's power. Return the seconds, steps and bytes that it cost."""
+        """Kill rank 1, or cut its node's power. Return the seconds, steps and bytes it cost."""
         victim = self.events("restored")[-1]
         (host,) = (host for host in self._hosts if host.name == victim["host"])
         end, struck_at = (

@@ -1,6 +1,6 @@
 """A snapshot's copy to the next node, beside plain TCP between the same two hosts.
 
-Both hosts send and receive at once, as in a ring. Each holds 256 MiB for each of its ranks.
+Both hosts send and receive at once, as in a ring. Each holds 128 MiB for each of its ranks.
 """
 
 import functools
@@ -22,7 +22,7 @@ from orchestrator.save.local import LocalRequest
 from orchestrator.save.memory import MemoryRequest
 from orchestrator.util.threads import spawn
 
-RANK_BYTES = sized(256, 1) * MIB
+RANK_BYTES = sized(128, 1) * MIB
 LINKS = {"unlimited": None, "at 2 Gbit/s": 250e6}  # this machine's cores limit the first
 
 
@@ -85,6 +85,6 @@ if __name__ == "__main__":
                 )[0]
                 for name in ("memory", "/dev/shm", "disk"):
                     ours, plain = speeds[name], speeds[f"plain, {name}"]
-                    text = f"{ours / MIB:9.0f} MiB/s {ours / plain:5.2f} x plain TCP ({plain / MIB:.0f})"
+                    text = f"{ours / MIB:9.0f} MiB/s {ours / plain:5.2f} x plain TCP, target 0.8"
                     report.figure(f"Copy to {name}, {ranks} a host, {link}", text)
             nodes.shut_down(*hosts)

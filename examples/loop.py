@@ -21,6 +21,7 @@ parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
 parser.add_argument("run")
 parser.add_argument("--steps", type=int, default=20)
 parser.add_argument("--save-every", default="5", help="steps, a time such as 10min, or auto")
+parser.add_argument("--snapshot-path", help="a folder on each node's own disk, for snapshots")
 options = parser.parse_args()
 
 if "RANK" not in os.environ:  # srun has its own names for these
@@ -39,7 +40,14 @@ def announce(commit):  # or upload it, or start an evaluation
 
 
 with orchestrator.Checkpointer(
-    options.run, model, optimizer, save_every=options.save_every, on_commit=announce, keep_last=2
+    options.run,
+    model,
+    optimizer,
+    save_every=options.save_every,
+    snapshot_every="auto" if options.snapshot_path else None,
+    snapshot_path=options.snapshot_path,
+    on_commit=announce,
+    keep_last=2,
 ) as checkpoints:
     for step in range(checkpoints.restore() + 1, options.steps + 1):
         inputs = torch.randn(16, 8, device=device)

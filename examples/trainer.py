@@ -21,7 +21,6 @@ from orchestrator.hf import ManagedSaves
 
 
 class MyTrainer(ManagedSaves, Trainer):
-    snapshot_every = 1  # on Ray, a restart then costs at most one step
     exact_data = False  # other ranks take other batches, and may repeat a part of one step's
 
     def training_step(self, model, inputs, *others):
@@ -36,6 +35,8 @@ parser.add_argument("--run", required=True)
 parser.add_argument("--model", default="distilbert/distilgpt2")
 parser.add_argument("--steps", type=int, default=6)
 parser.add_argument("--batch-size", type=int, default=2)
+parser.add_argument("--snapshot-every", help="auto, so that a restart costs only a few steps")
+parser.add_argument("--snapshot-path", help="a folder on each node's own disk; optional on Ray")
 options = parser.parse_args()
 
 if on_xla := is_torch_xla_available():
@@ -72,6 +73,7 @@ trainer = MyTrainer(
     processing_class=tokenizer,
     data_collator=torch.utils.data.default_collate,
 )
+trainer.snapshot_every, trainer.snapshot_path = options.snapshot_every, options.snapshot_path
 print(f"training on {trainer.args.device}")
 trainer.train(resume_from_checkpoint=True)
 if trainer.stopped:

@@ -178,6 +178,16 @@ def test_a_resumed_fit_equals_an_unbroken_one(run, at, options):
     assert broken_fit(run, at, **options) == fit(**options)
 
 
+@pytest.mark.parametrize("at", [4, 6])
+def test_a_fit_resumes_from_a_snapshot_on_disk(run, tmp_path, at):
+    options = {"save_every": 1000, "snapshot_every": 1, "snapshot_path": tmp_path / "disk"}
+    with pytest.raises(AssertionError, match="a failure"):
+        fit(ManagedCheckpoint(run, **options), diary=Diary(at))
+    assert not list_checkpoints(run) and list_checkpoints(tmp_path / "disk")
+    assert fit(ManagedCheckpoint(run, **options), seed=2) == fit()
+    assert steps_of(run) == [12] and not [*(tmp_path / "disk").iterdir()]
+
+
 def unbroken_and_broken(run, strategy):
     broken = [broken_fit(run / str(at), at, strategy=strategy) for at in (4, 6)]
     return fit(strategy=strategy), *broken

@@ -9,6 +9,7 @@ spec:
   entrypoint: >-
     orchestrator run --accelerator gpu --ranks 8:16 --standby --max-restarts 100
     --placement-timeout 3600 /opt/orchestrator/examples/trainer.py --run /mnt/runs/demo-spot
+    --snapshot-every auto
     --steps 100000
   backoffLimit: 2  # a lost head means a new cluster, which resumes from the volume
   shutdownAfterJobFinishes: true

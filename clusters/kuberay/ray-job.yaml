@@ -8,7 +8,7 @@ metadata:
 spec:
   entrypoint: >-
     orchestrator run --accelerator gpu --ranks 8 --max-restarts 3 --placement-timeout 1800
-    /opt/orchestrator/examples/trainer.py --run /mnt/runs/demo
+    /opt/orchestrator/examples/trainer.py --run /mnt/runs/demo --snapshot-every auto
   backoffLimit: 2  # a lost head means a new cluster, which resumes from the volume
   shutdownAfterJobFinishes: true
   ttlSecondsAfterFinished: 300

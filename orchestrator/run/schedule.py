@@ -20,8 +20,9 @@ Due = Literal["save", "snapshot"]
 
 _UNTRIED_SECONDS = 6 * 3600  # the time to its first failure that a job is credited with
 _LEAST_SHARE = 0.1  # of the time in the background, what is taken to come out of training
+_SAMPLES = 3
 _QUIET_STEPS = 15
-_BUDGET = 0.02  # the share of training for automatic snapshots, with a margin below 3%
+_BUDGET = 0.025  # the share of training for automatic snapshots, with a margin below 3%
 
 
 @dataclass(frozen=True)
@@ -48,46 +49,49 @@ class Interval:
         )
 
 
-class Cost:
-    """What the last save or snapshot has taken from training, by the steps beside it."""
+@dataclass
+class _Sample:
+    """One save or snapshot, and the steps that it ran beside."""
 
-    def __init__(self) -> None:
-        self.is_busy = False
-        self._quiet: deque[float] = deque(maxlen=_QUIET_STEPS)  # the lengths of the other steps
-        self._beside, self._steps_beside = 0.0, 0  # in seconds, and in steps
-        self._is_beside = False  # the step that is under way
-        self._stall, self._background = 0.0, math.nan
-
-    @property
-    def is_known(self) -> bool:
-        return not math.isnan(self._background)
+    stall: float
+    background: float | None = None  # once it has ended
+    steps: int = 0
+    seconds: float = 0  # of those steps, with the stall
+    is_open: bool = True  # whether the step under way is one of them
 
     @property
     def least(self) -> float:
-        return self._stall + _LEAST_SHARE * self._background
+        return self.stall + _LEAST_SHARE * (self.background or 0)
+
+    def cost(self, usual_step: float | None) -> float:
+        """Steps vary by themselves, so this stays within what the background can have taken."""
+        most = self.stall + (self.background or 0)
+        if self.is_open or usual_step is None:
+            return most
+        return min(max(self.seconds - self.steps * usual_step, self.least), most)
+
+
+class Cost:
+    """What the last saves or snapshots have taken from training."""
+
+    def __init__(self) -> None:
+        self.samples: deque[_Sample] = deque(maxlen=_SAMPLES)
+        self._quiet: deque[float] = deque(maxlen=_QUIET_STEPS)  # the lengths of the other steps
 
     @property
-    def measured(self) -> float:
-        """Steps vary by themselves, so this stays within what the background can have taken."""
-        most = self._stall + self._background
-        if self._is_beside or not self._quiet:
-            return most
-        lost = self._beside - self._steps_beside * statistics.median(self._quiet)
-        return min(max(lost, self.least), most)
+    def is_busy(self) -> bool:
+        return bool(self.samples) and self.samples[-1].background is None
 
-    def begin(self, stall: float) -> None:
-        self._stall, self._beside, self._steps_beside = stall, 0.0, 0
-        self.is_busy = self._is_beside = True
-
-    def end(self, background: float) -> None:
-        self._background, self.is_busy = background, False
+    def typical(self) -> float:
+        usual_step = statistics.median(self._quiet) if self._quiet else None
+        return statistics.median_low(each.cost(usual_step) for each in self.samples)
 
     def add_step(self, seconds: float) -> None:
-        if self._is_beside:
-            self._beside, self._steps_beside = self._beside + seconds, self._steps_beside + 1
+        if self.samples and (last := self.samples[-1]).is_open:
+            last.steps, last.seconds = last.steps + 1, last.seconds + seconds
+            last.is_open = self.is_busy
         else:
             self._quiet.append(seconds)
-        self._is_beside = self.is_busy
 
 
 @dataclass
@@ -112,7 +116,7 @@ class Cadence:
         if self.seconds:
             return now - self.last_at >= self.seconds
         # The first one measures the cost.
-        return not self.cost.is_known or now - self.last_at >= self.automatic(self.cost)
+        return not self.cost.samples or now - self.last_at >= self.automatic(self.cost)
 
 
 class Schedule:
@@ -122,7 +126,7 @@ class Schedule:
         self._cadences: dict[Due, Cadence] = {
             "save": Cadence(saves.steps, saves.seconds, self._youngs_interval),
             "snapshot": Cadence(
-                snapshots.steps, snapshots.seconds, lambda cost: cost.measured / _BUDGET
+                snapshots.steps, snapshots.seconds, lambda cost: cost.typical() / _BUDGET
             ),
         }
         self._clock = clock
@@ -165,9 +169,13 @@ class Schedule:
         return self._cadences["save"].last_step == step
 
     def measure(self, kind: Due, stall: float, outcome: Future[Any]) -> None:
-        cost, began_at = self._cadences[kind].cost, self._clock()
-        cost.begin(stall)
-        outcome.add_done_callback(lambda _: cost.end(self._clock() - began_at))
+        sample, began_at = _Sample(stall), self._clock()
+
+        def finish(_: object) -> None:
+            sample.background = self._clock() - began_at
+
+        self._cadences[kind].cost.samples.append(sample)
+        outcome.add_done_callback(finish)
 
     def resume(self, step: int, committed: int, uptime: Uptime) -> None:
         """`committed` is behind `step` after a restore from a snapshot."""
@@ -187,7 +195,7 @@ class Schedule:
         """Return the interval at which saving costs as much as failures do."""
         age = self._clock() - self._began_at
         between = age / self._failures if self._failures else max(age, _UNTRIED_SECONDS)
-        return math.sqrt(2 * cost.least * between)
+        return math.sqrt(2 * cost.samples[-1].least * between)
 
 
 def _restarts() -> int:

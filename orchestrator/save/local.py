@@ -194,7 +194,9 @@ class LocalSnapshots(SnapshotTier[LocalRequest]):
         self._newest, rank = restored.sequence, self._session.rank
         self._upload = Upload(Target(self._attempt(restored.sequence, restored.step), "", None))
         self._upload.frees_buffer.set_result(None)
-        plan = resumed_upload_plan(rank, self._writer, self._settings, restored, self._folder)
+        plan = resumed_upload_plan(
+            rank, self._writer, self._settings, restored, self._folder, self._upload
+        )
         return plan, self._upload
 
     def close(self, has_ended_well: bool) -> None:

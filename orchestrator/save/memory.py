@@ -139,7 +139,7 @@ class MemoryRequest(SnapshotRequest):
 class MemorySnapshots(SnapshotTier[MemoryRequest]):
     """The newest whole snapshot keeps one of the rank's buffers, and the next takes another."""
 
-    shares_memory = True
+    shares_memory, buffers = True, 2
 
     def __init__(
         self,
@@ -160,10 +160,6 @@ class MemorySnapshots(SnapshotTier[MemoryRequest]):
         service.closed_runs.discard(settings.run)
         if self._was_deleted and service.running and session.rank.index == 0:
             service.running.ask_all(MemoryTier.forget, settings.run)
-
-    @property
-    def is_started(self) -> bool:
-        return self._service.running is not None
 
     @property
     def source(self) -> MemorySource | None:
@@ -187,7 +183,7 @@ class MemorySnapshots(SnapshotTier[MemoryRequest]):
         self.settle()
         rank = self._session.rank
         has_copy = peers(rank.world.nodes, self._service.home) and not self._lacks_copy
-        if self._whole and has_copy and buffers.all_leased(2):
+        if self._whole and has_copy and buffers.all_leased(self.buffers):
             self._tell_own_agent(MemoryTier.give_back, self._whole, rank.index)
             self._lease.close()
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from orchestrator.control.dag import ARRIVE, TRAINING, from_own_main, union_of_all
 from orchestrator.control.plan import TIMELINE, In, Output, Plan, PlanBuilder, combine
-from orchestrator.control.world import MAIN, RankInfo
+from orchestrator.control.world import MAIN, NODE, RankInfo
 from orchestrator.errors import CheckpointError
 from orchestrator.export.plan import ExportRequest, add_export, claim_staging
 from orchestrator.libraries.owners import has_adapters, learns_prompts
@@ -83,6 +83,8 @@ def save_plan(
         commit, rank, writer, request, target, contents, TIMELINE, on=MAIN, after=copies
     )
     plan.milestone(committed, "The checkpoint itself is committed.")
+    if upload:
+        plan.step(upload.mark_uploaded, on=NODE, after=[committed])
     if export:
         folder = target.map(_folder_of)
         claim = claim_staging(plan, rank, export, folder, name="begin_export", after=committed)

@@ -102,9 +102,9 @@ class Saver:
 
     def pin_ahead(self) -> None:
         """Pin in the background. Call it again once the optimizer's state may have been made."""
-        rank, is_shared = self._session.rank, bool(self._tier and self._tier.shares_memory)
-        # An agent holds one snapshot while the next is taken.
-        buffers = 2 if is_shared and self._policy.schedule.has_snapshots else 1
+        rank, tier = self._session.rank, self._tier
+        buffers = tier.buffers if tier and self._policy.schedule.has_snapshots else 1
+        is_shared = bool(tier and tier.shares_memory)
         self.workspace.pin_ahead(buffers, is_shared, rank.world.nodes.count(rank.node))
 
     def save(
@@ -151,7 +151,7 @@ class Saver:
             omissible=self._find_omissible(f"snapshot(step={step})"),
         )
         request = self._request(step, self._writer.sequence, metrics, called_at)
-        is_typical = tier.is_started
+        is_typical = tier.is_warm
         future, agreed = self._put_in_tier(tier.request(request, is_save=False), capture)
         tier.is_in_use = True
         schedule.mark("snapshot", step)

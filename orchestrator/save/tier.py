@@ -48,6 +48,7 @@ class SnapshotTier(ABC, Generic[Request]):
     """
 
     shares_memory = False  # whether another process is to hold the rank's buffers
+    buffers = 1  # that snapshots take in turn
 
     def __init__(self, session: Session, writer: RunWriter, calls: Calls) -> None:
         self.is_in_use = False  # from then on, saves go into the tier too
@@ -56,6 +57,7 @@ class SnapshotTier(ABC, Generic[Request]):
         self._session, self._writer, self._calls = session, writer, calls
         self._in_flight: tuple[Request, CallFuture[Outcome]] | None = None
         self._lacks_copy = False
+        self._taken_so_far = 0
 
     @property
     def is_busy(self) -> bool:
@@ -63,9 +65,9 @@ class SnapshotTier(ABC, Generic[Request]):
         return bool(self._in_flight and not self._in_flight[1].done())
 
     @property
-    def is_started(self) -> bool:
-        """Whether the next snapshot's time will be like that of the later ones."""
-        return True
+    def is_warm(self) -> bool:
+        """Whether each buffer has been used, so that the next snapshot is like the later ones."""
+        return self._taken_so_far >= self.buffers
 
     @property
     @abstractmethod
@@ -99,6 +101,7 @@ class SnapshotTier(ABC, Generic[Request]):
 
     def track(self, request: Request, future: CallFuture[Outcome]) -> None:
         self._in_flight, self.taken = (request, future), None
+        self._taken_so_far += 1
 
     def settle(self) -> None:
         """Wait for the one in flight. The tier is a cache, so trouble only warns, and only once."""

@@ -13,6 +13,7 @@ from orchestrator.control.world import MAIN, NODE, RankInfo
 from orchestrator.errors import CheckpointError, describe, printable
 from orchestrator.formats.ours.catalog import writer_of
 from orchestrator.formats.ours.manifest import Manifest
+from orchestrator.formats.ours.run import UPLOADED
 from orchestrator.formats.ours.shard import FileDigest
 from orchestrator.run.node_folder import NodeFolder
 from orchestrator.run.writer import RunWriter, Target
@@ -81,6 +82,12 @@ class Upload:
             )
         return leased
 
+    def mark_uploaded(self) -> None:
+        """If the checkpoint is deleted, no later job must take this for an unfinished upload."""
+        with suppress(OSError):
+            if self.target.folder.is_folder():
+                (self.target.folder / UPLOADED).claim()
+
     def _end(self, outcome: object) -> None:
         self.give(None)
         with suppress(InvalidStateError):
@@ -93,6 +100,7 @@ def resumed_upload_plan(
     settings: RunSettings,
     snapshot: LocalSnapshot,
     folder: NodeFolder,
+    upload: Upload,
 ) -> Plan[Outcome]:
     """Plan finishing the save of a job that died while it uploaded. It may have been the last.
 
@@ -116,7 +124,7 @@ def resumed_upload_plan(
             obstacle = describe(error)
         return obstacle
 
-    def upload(manifest: Manifest, obstacle: str | None) -> None:
+    def write_files(manifest: Manifest, obstacle: str | None) -> None:
         files = _share_of([rank.index], rank, manifest)
         files |= manifest.files if rank.index == rank.main else {}
         for name, digest in () if obstacle else files.items():
@@ -134,12 +142,17 @@ def resumed_upload_plan(
             run.prune(None)
         return path
 
+    def mark_uploaded(obstacle: str | None) -> None:
+        if not obstacle:
+            upload.mark_uploaded()
+
     plan = PlanBuilder(f"the resumed save(step={snapshot.step})", label=f"step-{snapshot.step}")
     manifest = plan.step(read_manifest)
     obstacle = plan.decide(first_fault, plan.step(find_other_jobs, on=NODE))
     obstacle = plan.decide(first_fault, plan.step(begin, manifest, obstacle, on=MAIN))
-    uploaded = plan.step(upload, manifest, obstacle)
+    uploaded = plan.step(write_files, manifest, obstacle)
     committed = plan.step(commit, manifest, obstacle, on=MAIN, after=[uploaded])
+    plan.step(mark_uploaded, obstacle, on=NODE, after=[committed])
     return plan.build(plan.decide(from_own_main, committed).map(Outcome))
 
 

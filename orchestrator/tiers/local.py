@@ -5,7 +5,7 @@ node before it, and every manifest. Only a snapshot's sequence number orders it 
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Self
@@ -13,8 +13,8 @@ from typing import Self
 from orchestrator.errors import CheckpointError, format_list
 from orchestrator.formats.ours.catalog import writer_of
 from orchestrator.formats.ours.history import Record
-from orchestrator.formats.ours.manifest import MANIFEST, Manifest, Origin
-from orchestrator.formats.ours.run import Run, SaveAttempt, snapshot_folders
+from orchestrator.formats.ours.manifest import MANIFEST, Lineage, Manifest, Origin
+from orchestrator.formats.ours.run import UPLOADED, Run, SaveAttempt, snapshot_folders
 from orchestrator.storage import Location
 from orchestrator.storage.local import LocalPath
 from orchestrator.storage.node_disk import FolderLock, remove_if_empty
@@ -76,6 +76,7 @@ class _SnapshotFolder(Pooled):
 class LocalSnapshot(WholeSnapshot):
     sequence: int  # of its name
     origin: Origin
+    is_uploaded: bool = field(compare=False)
     files: Location = field(compare=False)
 
     tier = "local"
@@ -83,15 +84,19 @@ class LocalSnapshot(WholeSnapshot):
     def folder(self, here: str | None = None) -> Location:
         return self.files
 
+    def has_lost_commit(self, head: Record | None) -> bool:
+        """Return whether a commit that it knows of has been deleted, as for a rollback by hand."""
+        known = self.after if self.is_uploaded else self.origin.newest_commit
+        return known > (head.attempt.position if head else (0, 0))
+
     def is_current(self, head: Record | None) -> bool:
         """Return whether it is on the line of the run's newest commit, or begins a later one."""
-        known, newest = self.origin.newest_commit, head.attempt.position if head else (0, 0)
-        if not head or known >= newest:
-            return known == newest  # or else the commit that it followed has been deleted
-        theirs = head.lineage
-        return (
-            not theirs or self.lineage.descends_from(theirs) or theirs.descends_from(self.lineage)
-        )
+        if not (head and head.lineage) or self.origin.newest_commit == head.attempt.position:
+            return True
+        return self.is_related_to(head.lineage)
+
+    def is_related_to(self, other: Lineage) -> bool:
+        return self.lineage.descends_from(other) or other.descends_from(self.lineage)
 
     def is_at_least_as_new_as(self, commit: Record | None) -> bool:
         """For the same state, the snapshot wins, since it is faster to read."""
@@ -115,7 +120,7 @@ class LocalSource:
         listings = [*prefetch_map(_listing_of, self.disks, _DISKS_AT_ONCE)]
         named = (SaveAttempt.named(name, self.disks[0]) for each in listings for name in each)
         attempts = sorted({*filter(None, named)}, reverse=True)
-        line = [*_line_of(self._snapshots(attempts, listings), wanted)]
+        line = [*_line_of([*self._snapshots(attempts, listings)], wanted)]
         is_outdated = not line or (wanted.rival and wanted.rival.id == line[0][0].lineage.id)
         outdated = attempts[0].sequence + 1 if attempts and is_outdated else 0
         notes: list[str] = []
@@ -148,14 +153,17 @@ class LocalSource:
             lacking = {manifest.nodes[writer_of(name) or 0] for name in files.keys() - holders}
             common = manifest.step, (manifest.generation, manifest.sequence), manifest.lineage
             folder = replace(folder, holders=dict(holders))
-            yield LocalSnapshot(*common, attempt.sequence, manifest.origin, folder), sorted(lacking)
+            own_facts = attempt.sequence, manifest.origin, any(UPLOADED in own for own in sizes)
+            yield LocalSnapshot(*common, *own_facts, folder), sorted(lacking)
 
 
-def _line_of(newest_first: Iterable[_Listed], wanted: Wanted) -> Iterator[_Listed]:
+def _line_of(newest_first: Sequence[_Listed], wanted: Wanted) -> Iterator[_Listed]:
     """Yield the snapshots of the current line that are no older than the commit to beat."""
     head, newest = next(iter(wanted.history), None), None
+    undone = [each.lineage for each, _ in newest_first if each.has_lost_commit(head)]
     for snapshot, lacking in newest_first:
-        if snapshot.is_current(head) and snapshot.is_at_least_as_new_as(wanted.rival):
+        is_current = snapshot.is_current(head) and not any(map(snapshot.is_related_to, undone))
+        if is_current and snapshot.is_at_least_as_new_as(wanted.rival):
             # A rollback that has not been saved yet shows only in the newest snapshot.
             newest = newest or snapshot.lineage
             if newest.descends_from(snapshot.lineage):

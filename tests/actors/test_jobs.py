@@ -34,9 +34,8 @@ def test_ray_train(head, run):
 
 
 def test_the_trainer_under_orchestrator_run(head, distilgpt2, run):
-    result = head.submit(
-        "orchestrator", "run", "--ranks", 2, "trainer.py", "--run", run, "--model", distilgpt2
-    )
+    options = "--run", run, "--model", distilgpt2, "--snapshot-every", "auto"
+    result = head.submit("orchestrator", "run", "--ranks", 2, "trainer.py", *options)
     assert result.returncode == 0, result.stdout
     assert [(entry["step"], entry["ranks"]) for entry in listed(run)] == [(4, 2), (6, 2)]
     assert (run / "adapter/adapter_model.safetensors").exists()

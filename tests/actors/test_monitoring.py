@@ -50,7 +50,7 @@ def job(head, prometheus, tmp_path_factory):
     head.submit(*run, ROOT / "tests/actors/watched_job.py", folder, options=options)
     eventually(lambda: list(folder.glob("run/step-00000600*/rank-00000-state*")), 150)
     status = ("orchestrator", "status", "--address", head.address)
-    eventually(lambda: re.search("in memory: +step 600", head.call(*status).stdout))
+    eventually(lambda: re.search("snapshot: +step 600", head.call(*status).stdout))
     yield SimpleNamespace(folder=folder, run=str(folder / "run"))
     (folder / "hang").unlink(missing_ok=True)
     head.call("ray", "job", "stop", "--address", head.url, "watched")

@@ -34,7 +34,15 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*number of ranks has changed")
 
 SEEDS = int(os.environ.get("SIMULATIONS", 200))
 TIMEOUT = 10
-AFTER_COMMIT = ("begin_export", "find_staging", "consolidate", "delete_stale", "publish", "prune")
+AFTER_COMMIT = (
+    "begin_export",
+    "find_staging",
+    "consolidate",
+    "delete_stale",
+    "publish",
+    "prune",
+    "mark_uploaded",
+)
 
 
 @cache

@@ -20,6 +20,7 @@ from transformers.trainer_utils import get_last_checkpoint
 
 from orchestrator import CheckpointError, CheckpointWarning
 from orchestrator.hf import ManagedSaves
+from orchestrator.storage.local import LocalPath
 
 
 @pytest.mark.parametrize(
@@ -301,11 +302,13 @@ def test_an_earlier_failure_does_not_cancel_the_save_at_a_stop(run, save_steps, 
     assert trainer.stopped and steps_of(run) == folders_in(run) == [stop]
 
 
-def test_a_restart_goes_on_from_its_snapshot(run):
+@pytest.mark.parametrize("tier", ["memory", "local"])
+def test_a_restart_goes_on_from_its_snapshot(run, tmp_path, tier):
     class Keeping(Managed):
-        snapshot_every = 1
+        snapshot_every, snapshot_path = 1, tmp_path / "disk" if tier == "local" else None
 
         def training_step(self, *arguments):
+            self._checkpoints.wait()  # or a snapshot might be skipped
             steps.append(self.state.global_step + 1)
             assert steps != [1, 2, 3, 4, 5, 6], "a failure"
             return super().training_step(*arguments)
@@ -316,7 +319,25 @@ def test_a_restart_goes_on_from_its_snapshot(run):
     with patch.dict(os.environ, TORCHELASTIC_RESTART_COUNT="1"):
         (losses,) = job.attempt("a", lambda rank: train(Keeping, LONE, run, 2, save_steps=4))
     assert steps[6:] == [6, 7, 8] and steps_of(run) == [4, 8]
-    assert losses == train(Managed, LONE, run / "unbroken")
+    assert losses == train(Managed, LONE, run / "unbroken") and not [*tmp_path.glob("disk/*")]
+
+
+def test_a_requeued_trainer_finishes_the_last_save_from_its_disk(run, tmp_path):
+    class OnDisk(Managed):
+        snapshot_path = tmp_path / "disk"
+
+    def write(file, chunks):
+        assert not file.path.startswith(f"{run}/step-00000008") or "rank-" not in file.name
+        real(file, chunks)
+
+    real = LocalPath.write
+    with patch.object(LocalPath, "write", write), pytest.raises(CheckpointError):
+        train(OnDisk, LONE, run, save_steps=4)
+    assert steps_of(run) == [4]
+    losses = train(OnDisk, LONE, run, 2, resume=True, save_steps=4)
+    assert steps_of(run) == [4, 8] and not [*tmp_path.glob("disk/*")]
+    assert losses == train(Managed, LONE, run, 3, resume=True)
+    assert losses == train(transformers.Trainer, LONE, tmp_path / "stock", save_strategy="no")
 
 
 def test_it_saves_by_time_and_without_the_frozen_base(run):

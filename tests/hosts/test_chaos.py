@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 import xxhash
 from agents import flip_byte_in
-from helpers import eventually
+from helpers import eventually, flip_byte
 from nodes import is_alive_to_ray
 from recovering import coordinator_actor, our_actors
 
@@ -48,7 +48,7 @@ KINDS = {
     "stop coordinator": 3,
     "stop node": 2,
 }
-LEAVE_MEMORY_WHOLE = {
+LEAVE_SNAPSHOTS_WHOLE = {
     f"{action} {target}"
     for action in ("kill", "stop")
     for target in ("rank", "agent", "standby", "coordinator")
@@ -78,13 +78,13 @@ class Run:
         return xxhash.xxh3_64_hexdigest(b"".join(t.detach().numpy().tobytes() for t in tensors))
 
 
-def train(folder):
+def train(folder, snapshot_path):
     def note(event, **facts):
         with (folder / f"rank-{dist.get_rank()}.log").open("a") as log:
             log.write(json.dumps({"event": event, **facts}) + "\n")
 
     run, step = Run(seed=1), 0
-    options = {"keep_last": 2, "timeout": TIMEOUT}
+    options = {"keep_last": 2, "timeout": TIMEOUT, "snapshot_path": snapshot_path}
     with orchestrator.Checkpointer(
         folder / "run", run.model, run.optimizer, **options
     ) as checkpoints:
@@ -128,7 +128,8 @@ def events(folder, rank, *kinds):
 
 
 class Striker:
-    def __init__(self, nodes, folder):
+    def __init__(self, nodes, folder, tier):
+        self.tier = tier
         self.nodes, self.folder, self.rng = nodes, folder, random.Random(SEED)
         self.counts, self.seconds, self.struck = Counter(), defaultdict(list), set()
 
@@ -147,9 +148,9 @@ class Striker:
         self.struck |= {(rank["node"], rank["pid"]) for rank in ranks}
         self.wait_for_ranks()
         self.seconds[kind].append(time.monotonic() - struck_at)
-        if has_settled and kind in LEAVE_MEMORY_WHOLE:
+        if has_settled and kind in LEAVE_SNAPSHOTS_WHOLE:
             self.wait_for("committed")
-            assert events(self.folder, 0, "restored")[-1]["tier"] == "memory", kind
+            assert events(self.folder, 0, "restored")[-1]["tier"] == self.tier, kind
         self.repair(kind, hosts)
 
     def hit(self, kind, ranks, hosts):
@@ -213,6 +214,13 @@ class Striker:
         return self.rng.choice(eventually(others, HANG_SECONDS, kinds))
 
     def flip_a_byte(self, node):
+        if self.tier == "local":
+            with suppress(OSError, IndexError):  # the job has just deleted it, or has none yet
+                newest = sorted(self.nodes.with_id(node).disk.glob("*/*/*/manifest.json"))[-1]
+                file = self.rng.choice(sorted(newest.parent.glob("*.*")))
+                flip_byte(file, int(self.rng.random() * file.stat().st_size))
+            return
+
         def name():
             return [name for name in ray.util.list_named_actors() if f"agent-{node[:8]}" in name]
 
@@ -236,10 +244,15 @@ def send(processes, number):
 
 
 @pytest.mark.timeout(120 + 60 * STRIKES)
-def test_a_job_that_is_struck_again_and_again_ends_as_an_unbroken_one(nodes, tmp_path):
+@pytest.mark.parametrize("tier", ["memory", "local"])
+def test_a_job_that_is_struck_again_and_again_ends_as_an_unbroken_one(nodes, tmp_path, tier):
     nodes.add_several(WORKERS)
-    striker, options = Striker(nodes, tmp_path), {"max_restarts": 3 * STRIKES, "standby": True}
-    job = spawn(lambda: orchestrator.launch(train, tmp_path, ranks=2, **options))
+    striker, options = (
+        Striker(nodes, tmp_path, tier),
+        {"max_restarts": 3 * STRIKES, "standby": True},
+    )
+    path = nodes.local / "snapshots" if tier == "local" else None
+    job = spawn(lambda: orchestrator.launch(train, tmp_path, path, ranks=2, **options))
     drawn = striker.rng.choices(list(KINDS), list(KINDS.values()), k=STRIKES)
     for kind in [*KINDS, *drawn][:STRIKES]:
         striker.strike(kind)
@@ -258,7 +271,7 @@ def test_a_job_that_is_struck_again_and_again_ends_as_an_unbroken_one(nodes, tmp
             committed = event["step"] if event["event"] == "committed" else committed
     assert len(list(tmp_path.glob("run/step-*/manifest.json"))) == 2
     tiers = Counter(load["tier"] for load in loads[0])
-    assert tiers["memory"] > tiers["storage"]
+    assert tiers[tier] > tiers["storage"]
     print(f"\n{dict(striker.counts)}\nrestores from {dict(tiers)}, and {results[0][0]} steps")
     for kind, seconds in striker.seconds.items():
         print(

@@ -109,3 +109,27 @@ def test_the_local_head_leaves_no_address_behind(add_host, tmp_path):
     head.communicate(timeout=90)
     assert subprocess.call(host.command(*noted)) == 1
     assert "raylet" not in [process.name() for process in host.processes()]
+
+
+def test_torchrun_resumes_from_the_disks_that_are_left_after_a_power_cut(add_host, tmp_path):
+    def torchrun(hosts):
+        where = "--nnodes=2", f"--master-addr={hosts[0].address}"
+        arguments = JOB, tmp_path, "snapshot", tmp_path / "local"
+        return [
+            start(host, "torchrun", *where, f"--node-rank={rank}", *arguments)
+            for rank, host in enumerate(hosts)
+        ]
+
+    lost, left, new = add_host(), add_host(), add_host()
+    jobs = torchrun([lost, left])
+    wait_for_steps(tmp_path, *jobs)
+    lost.power_off()
+    kept, _ = kept_in(tmp_path), output_of(jobs[1], 1)
+    step = steps_of(left.disk)[-1]
+    assert step >= kept
+
+    jobs = torchrun([new, left])
+    wait_for_steps(tmp_path, *jobs)
+    new.power_off()
+    assert f"resumed at {step} from local: {step}.0" in jobs[0].communicate()[0]
+    assert not list(tmp_path.glob("run/step-*"))

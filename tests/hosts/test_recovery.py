@@ -98,6 +98,24 @@ def test_node_local_disks_with_copies_lose_nothing_with_a_node(nodes, tmp_path):
     job.finish()
 
 
+def test_snapshots_on_disks_are_found_on_nodes_without_ranks_and_cleared_there(nodes, tmp_path):
+    old, path = nodes.add_several(2), nodes.local / "snapshots"
+    job = Watched(tmp_path, ranks=2, max_restarts=1, snapshot_path=path)
+    nodes.process_of(job.starts(0)[1]).kill()
+    kept = job.kept
+    assert [(rank["step"] >= kept, rank["tier"]) for rank in job.starts(1)] == [(True, "local")] * 2
+    (step, _), _ = job.finish()
+
+    new = nodes.add(num_gpus=1)
+    for name in ("enough", "starts-0", "starts-1"):
+        (tmp_path / name).unlink()
+    job = Watched(tmp_path, "gpu", ranks=1, snapshot_path=path, saves=range(10**6), keep_last=1)
+    (rank,) = job.starts(0)
+    assert (rank["node"], rank["step"], rank["tier"]) == (new.node_id, step, "local")
+    job.finish()
+    assert not [file for host in (*old, new) for file in host.disk.glob("snapshots/*")]
+
+
 def test_a_tpu_slice_is_replaced_whole(nodes, tmp_path):
     def add_slice(name):
         return [nodes.add_tpu_host(name, worker) for worker in (0, 1)]

@@ -14,12 +14,14 @@ LAST_FIGURES = {
     "coordinating": "tensors.json",
     "planning": "First plan, DDP",
     "recovering restarts": "Tensor bytes read from storage",
-    "recovering goodput": "Goodput, Ray Train and DCP",
+    "recovering on_ray": "Steps made, Ray Train and DCP",
+    "recovering under_torchrun": "Steps made, torchrun and DCP",
+    "replicating": "Copy to disk",
     "saving": "Training time lost per save",
     "scaling": "Extra memory at saves",
     "uploading": "S3 restore, 30 ms away",
 }
-WITHOUT_RAY = ("planning", "uploading")
+WITHOUT_RAY = ("planning", "uploading", "recovering under_torchrun")
 
 
 def run_tiny(name, *arguments):

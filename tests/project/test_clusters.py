@@ -51,7 +51,7 @@ def test_the_spot_job_can_grow_to_its_whole_pool():
     assert options["standby"] and options["max_restarts"]
 
 
-@pytest.mark.parametrize(("group", "ranks", "state"), [(0, 4, 26), (1, 1, 95)])
+@pytest.mark.parametrize(("group", "ranks", "state"), [(0, 4, 32), (1, 1, 115)])
 def test_pods_have_room_for_the_snapshots_that_the_manual_says(group, ranks, state):
     def free(spec, processes):
         limit = spec["template"]["spec"]["containers"][0]["resources"]["limits"]["memory"]
@@ -59,10 +59,10 @@ def test_pods_have_room_for_the_snapshots_that_the_manual_says(group, ranks, sta
         return int(0.95 * int(limit.removesuffix("Gi")) * GIB) - store - processes * 5 * GIB
 
     assert f"| {state} GiB |" in (ROOT / "docs/clusters.md").read_text()
-    transfer = state * GIB if group else 0  # XLA's copy on the host
-    room = Capacity(free(CLUSTER["spec"]["workerGroupSpecs"][group], ranks) - transfer, 0, None)
+    further = state * GIB * (2 if group else 1)  # the borrowed share, and XLA's copy on the host
+    room = Capacity(free(CLUSTER["spec"]["workerGroupSpecs"][group], ranks) - further, 0, None)
     _check_memory({0: room, 1: room}, [state * GIB] * 2, World(("one", "another")))
-    assert group or free(CLUSTER["spec"]["headGroupSpec"], 1) >= 2 * state * GIB
+    assert group or free(CLUSTER["spec"]["headGroupSpec"], 1) >= state * GIB
 
 
 def test_the_gpu_image_has_the_cuda_of_the_pinned_torch():

@@ -13,6 +13,7 @@ from disk_faults import CHANGES, READS, CrashStates, intercepted, plant
 from helpers import command, exported, fill, filled, on_threads, value_of
 
 from orchestrator import Checkpointer, CheckpointError
+from orchestrator.formats.ours.run import name_for_snapshots
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*number of ranks has changed")]
 
@@ -21,6 +22,10 @@ def model_of(value):
     model = filled(value, layers=2)
     model.frozen = torch.nn.Parameter(torch.full([64], 7.0), requires_grad=False)
     return model
+
+
+def fill_trained(model, value):
+    model.load_state_dict(model_of(value).state_dict())
 
 
 def trained_value(tensors):
@@ -72,6 +77,46 @@ class SavingOnTwoRanks(Saving):
             raise errors[0]
 
 
+class Snapshotting(Saving):
+    """Step 3 on the node's disk, where it takes the place of the snapshot of step 1."""
+
+    old, new, call = {2}, 3, "snapshot"
+
+    def open(self, root, model):
+        return Checkpointer(root / "run", model, snapshot_path=root / "disk", keep_last=1)
+
+    def prepare(self, root):
+        with self.open(root, model := model_of(1)) as checkpoints:
+            checkpoints.save(1)
+            fill_trained(model, 2), checkpoints.snapshot(2)
+
+    def act(self, root):
+        with self.open(root, model := model_of(0)) as checkpoints:
+            if checkpoints.restore() != 2:
+                raise CheckpointError("a read has failed, so it has gone back to storage")
+            fill_trained(model, 3), getattr(checkpoints, self.call)(3).wait()
+
+    def outcome(self, root):
+        with self.open(root, model := fill(model_of(0), -1)) as checkpoints:
+            step = checkpoints.restore()
+        assert trained_value(model.state_dict()) == step
+        stored = super().outcome(root)
+        assert stored == (step if self.call == "save" and step == 3 else 1)
+        return step
+
+    def recover(self, root):
+        with self.open(root, model_of(9)) as checkpoints:
+            checkpoints.restore(skip=["model", "rng"])
+            checkpoints.save(9)
+        assert len([*root.glob("run/step-*")]) == 1 and not [*root.glob("disk/*/step-*")]
+
+
+class Uploading(Snapshotting):
+    """The same for a save, whose upload the next job finishes."""
+
+    call = "save"
+
+
 class Pruning(Saving):
     old, new = {3}, 3
 
@@ -115,11 +160,22 @@ class Exporting:
 CASES = {
     "save": Saving(),
     "save on two ranks": SavingOnTwoRanks(),
+    "snapshot": Snapshotting(),
+    "save by way of the disk": Uploading(),
     "prune": Pruning(),
     "export one over many": Exporting(550, "1GB"),
     "export many over one": Exporting("1GB", 550),
     "export many over many": Exporting(550, 550),
 }
+
+
+@pytest.fixture(autouse=True)
+def copies_of_the_tree_count_as_one_run():
+    def name(run, identity):
+        return name_for_snapshots("run", identity)
+
+    with patch("orchestrator.run.local_disks.name_for_snapshots", name):
+        yield
 
 
 @pytest.fixture(params=CASES)

@@ -1,11 +1,34 @@
 """Jobs whose ranks are threads, on nodes that each have a `snapshot_path` of their own."""
 
+import errno
 import shutil
 from contextlib import suppress
+from unittest.mock import patch
 
 from helpers import Box, fill, filled, on_a_store, value_of
 
 from orchestrator import Checkpointer
+from orchestrator.storage.local import LocalPath
+
+
+def writes_under(folder, effect, name=""):
+    """Call `effect()` before each write of a snapshot's or checkpoint's file below `folder`."""
+    write = LocalPath.write
+
+    def patched(file, chunks):
+        if (
+            file.path.startswith(f"{folder}/")
+            and "/step-" in file.path
+            and name in file.path.rpartition("/step-")[2]
+        ):
+            effect()
+        write(file, chunks)
+
+    return patch.object(LocalPath, "write", patched)
+
+
+def no_space():
+    raise OSError(errno.ENOSPC, "No space left on device")
 
 
 class Crash(Exception):

@@ -13,7 +13,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from disks import Nodes
+from disks import Nodes, no_space, writes_under
 from helpers import (
     Box,
     assert_refused,
@@ -42,18 +42,6 @@ def nodes(tmp_path):
     return Nodes(tmp_path)
 
 
-def writes_under(folder, effect, name=""):
-    """Call `effect()` before each write of a snapshot's or checkpoint's file below `folder`."""
-    write = LocalPath.write
-
-    def patched(file, chunks):
-        if file.path.startswith(f"{folder}/") and "/step-" in file.path and name in file.name:
-            effect()
-        write(file, chunks)
-
-    return patch.object(LocalPath, "write", patched)
-
-
 @contextmanager
 def held(folder, name=""):
     """Hold up those writes until the event is set."""
@@ -61,10 +49,6 @@ def held(folder, name=""):
     with writes_under(folder, lambda: release.wait(60), name):
         yield release
         release.set()
-
-
-def no_space():
-    raise OSError(errno.ENOSPC, "No space left on device")
 
 
 def large():
@@ -185,8 +169,9 @@ def test_the_snapshots_of_a_deleted_run_are_cleared_away(nodes, saves):
 @pytest.mark.parametrize(
     ("deleted", "left"), [("step-*", (0, None)), ("step-*2_*", (1, "storage"))]
 )
-def test_so_are_those_that_follow_a_deleted_checkpoint(nodes, deleted, left):
-    nodes.train("ab", ("save", 1), ("save", 2), 3, 4)
+@pytest.mark.parametrize("later", [(), (3,), (3, 4)])
+def test_so_are_those_that_follow_a_deleted_checkpoint(nodes, deleted, left, later):
+    nodes.train("ab", ("save", 1), ("save", 2), *later)
     for folder in nodes.run.glob(deleted):
         shutil.rmtree(folder)
     assert nodes.restored("ab") == left and not [*nodes.disk("a").iterdir()]

@@ -21,6 +21,7 @@ from orchestrator.util.threads import prefetch_map
 CONTROL = ".orchestrator"
 MARK = ".orchestrator-attempt"
 _DAMAGED = ".orchestrator-damaged"
+UPLOADED = ".orchestrator-uploaded"  # in a snapshot that has become a checkpoint
 _ATTEMPT = re.compile(r"step-([0-9]+)_e([0-9]+)_s([0-9]+)")
 _TRAINERS = re.compile(r"checkpoint-[0-9]+")  # a commit may be moved into such a folder
 _CLAIM = re.compile(r"epoch-([0-9]+)")
@@ -29,7 +30,8 @@ _AWAITING_HOOK = "on-commit-"
 _IDENTITY = re.compile(r"run-([0-9a-f]{12})")
 _SNAPSHOTS = re.compile(r".*\.snapshots-[0-9a-f]{8}-[0-9a-f]{12}")
 _ALWAYS_OURS = re.compile(
-    rf"rank-[0-9]+-[a-z]+\.safetensors|tensors\.json|manifest\.json\.partial|{re.escape(_DAMAGED)}"
+    r"rank-[0-9]+-[a-z]+\.safetensors|tensors\.json|manifest\.json\.partial"
+    rf"|{re.escape(_DAMAGED)}|{re.escape(UPLOADED)}"
 )
 
 # How often a reader moves on to a newer checkpoint, when a job prunes the one that it is reading.

@@ -53,6 +53,7 @@ class Handle:
     def __init__(self, future: CallFuture[Outcome], calls: Calls) -> None:
         self._future, self._calls = future, calls
         self._has_warned = False
+        self._snapshot = future  # or a save's other call, so that after `wait` none is skipped
 
     @public(takes_turns=False)
     def wait(self) -> str:
@@ -60,11 +61,12 @@ class Handle:
 
         For a snapshot, it returns once that would survive the loss of a node.
         """
+        self._snapshot.join()
         return self._result()
 
     def done(self) -> bool:
         """Whether `wait` would return or raise at once."""
-        return self._future.done()
+        return self._future.done() and self._snapshot.done()
 
     def _result(self) -> str:
         outcome = self._future.result()
@@ -302,7 +304,7 @@ class Saver:
             if in_tier:
                 with suppress(CheckpointError):  # the save has failed on this rank, and will say so
                     source = plans.OfSave(snapshot, results.get(plan.streamed))
-                    snapshot_call = self._put_in_tier(in_tier, source)[0]
+                    handle._snapshot = snapshot_call = self._put_in_tier(in_tier, source)[0]
         finally:
             if upload:
                 upload.depend_on(snapshot_call.outcome if snapshot_call else None)

@@ -16,11 +16,13 @@ from orchestrator.storage import Location
 from orchestrator.storage.local import LocalPath
 from orchestrator.storage.pooled import Writers
 from orchestrator.tiers.agent import Agents
-from orchestrator.tiers.remote import call_on_disk, mount_agents
+from orchestrator.tiers.remote import RemotePath, call_on_disk, mount_agents
 
 _DISK_SECONDS = 600
 _START_SECONDS = 120  # for a node without ranks to start its agent
+_SNAPSHOT_PROBES = 2  # since a snapshot has a copy, and a lost node is the usual cause of a restart
 _NAMESPACE = "orchestrator-writers"
+_SNAPSHOTS = "orchestrator-snapshots"
 
 log = logging.getLogger("orchestrator")
 
@@ -36,8 +38,11 @@ def mount_nodes(folders: Mapping[str, str], elsewhere: str | None) -> list[Locat
     nodes = raylets().keys()
     own = {node for node in nodes if node.name in folders or node == here}
     agents = {node: RayAgent(node.name, node, agent_name(prefix, node), True) for node in nodes}
-    if elsewhere and (others := nodes - own - _left_out):
-        asked = {n.name: agents[n] for n in others & live_nodes(others, probes=node_timeout())}
+    others, probes = nodes - own - _left_out, node_timeout()
+    if known := elsewhere and _internal_kv_get(os.fsencode(elsewhere), namespace=_SNAPSHOTS):
+        others, probes = {n for n in others if n.address in json.loads(known)}, _SNAPSHOT_PROBES
+    if elsewhere and others:
+        asked = {n.name: agents[n] for n in others & live_nodes(others, probes=probes)}
         patient = Agents(asked, _START_SECONDS, restarts_silent=False)
         answers = patient.ask_all(call_on_disk, elsewhere, LocalPath.is_folder)
         own |= {node for node in others if answers.get(node.name)}
@@ -61,6 +66,12 @@ class WritersOnHead(Writers):
             value = json.dumps([generation, addresses])
             _internal_kv_put(os.fsencode(run.path), value, namespace=_NAMESPACE)
             self._recorded.add((run.path, generation))
+
+    def record_snapshots(self, folder: str, disks: Collection[Location]) -> None:
+        """Without this, each restart would start an agent on every node of the cluster."""
+        names = {disk.agent.node for disk in disks if isinstance(disk, RemotePath)}
+        addresses = sorted({node.address for node in raylets() if node.name in names})
+        _internal_kv_put(os.fsencode(folder), json.dumps(addresses), namespace=_SNAPSHOTS)
 
     def missing(self, run: Location, generation: int) -> list[str]:
         value = _internal_kv_get(os.fsencode(run.path), namespace=_NAMESPACE)

@@ -19,7 +19,6 @@ from orchestrator.restore.plan import Restorer
 from orchestrator.restore.targets import Restored
 from orchestrator.run.calls import Calls, fail_at_exit, public
 from orchestrator.run.hooks import Commit, CommitHook
-from orchestrator.run.node_folder import NodeFolder
 from orchestrator.run.opening import Introduction, StorageOptions, open_run
 from orchestrator.run.policy import Policy
 from orchestrator.run.schedule import Due, Interval, Schedule
@@ -30,6 +29,7 @@ from orchestrator.save.saver import NO_TIER, Handle, Saver
 from orchestrator.save.tier import SnapshotTier
 from orchestrator.save.workspace import StagingOptions, Workspace, open_workspace
 from orchestrator.storage import Address
+from orchestrator.tiers.local.folder import NodeFolder
 from orchestrator.tiers.retention import Retention
 from orchestrator.util.units import parse_count, parse_timeout
 
@@ -184,9 +184,8 @@ class Checkpointer:
         self.restored = result.restored
         saver.pin_ahead()
         for tier in self._tiers:
-            tier.go_on_from(result.snapshot, result.outdated_snapshots)
-        is_uploading = result.unsaved and saver.resume_upload(result.unsaved)
-        committed = result.done if is_uploading else result.committed
+            tier.go_on_from(result.for_tiers)
+        committed = result.done if saver.resume_upload(result.for_tiers) else result.committed
         self._policy.schedule.resume(result.done, committed, result.uptime)
         self._calls.warn(*result.notes)
         return result.done
@@ -258,12 +257,11 @@ class Checkpointer:
         self._policy = Policy(session, context, schedule, self._hook, workspace.state.accumulation)
         writer = RunWriter.of(session.rank, storage, opened, options.retention, self._hook)
         settings = opened.settings(storage, options.retention, bool(options.on_commit))
-        self._tiers: list[
-            SnapshotTier[Any]
-        ] = []  # a restore looks in all, and the first is written
+        # A restore looks in all of these, and snapshots go to the first.
+        self._tiers: list[SnapshotTier[Any]] = []
         common = session, writer, self._calls
         if opened.local:
-            folder = NodeFolder(context.rank, opened.local, context.mount_nodes)
+            folder = NodeFolder(context.rank, opened.local, context.mount_nodes, context.writers)
             self._tiers.append(LocalSnapshots(*common, folder, settings))
         if context.agents:
             self._tiers.append(MemorySnapshots(*common, context.agents, settings, opened.is_new))

@@ -41,6 +41,7 @@ class Health:
     snapshot_step: int | None = None
     snapshot_at: float | None = None
     snapshot_stall: float | None = None
+    is_in_memory: bool = False  # that snapshot, so that the job's end would lose it
     goodput: Goodput = field(default_factory=lambda: Goodput(time.monotonic()))
     recovery: Recovery | None = None  # the one that this run's next restore ends
     trained: int = 0  # the newest step that the run is known to have reached
@@ -77,6 +78,7 @@ class Health:
                 self._note_step(step)
             case CommittedSnapshot(step=step, stall=stall):
                 self.snapshot_step, self.snapshot_at, self.snapshot_stall = step, time.time(), stall
+                self.is_in_memory = "commit_in_memory" in call.steps
             case Committed():
                 self._note_commit(reports.values(), took)
             case Choice() as choice:
@@ -216,10 +218,10 @@ class JobHistory:
     def stop_timeout(self, open_sessions: Collection[int]) -> float:
         """Return for how long a job that is to stop may go without progress.
 
-        With a snapshot, little is lost by ending the ranks, and all of it by waiting for a SIGKILL.
+        With a snapshot in memory, ending the ranks loses little, and a SIGKILL all of it.
         """
         healths = self.runs.values()
-        if not any(each.snapshot_at and (open_sessions or each.steps_at_risk) for each in healths):
+        if not any(each.is_in_memory and (open_sessions or each.steps_at_risk) for each in healths):
             return self._timeout
         step = max(health.step_seconds for health in healths)
         return min(self._timeout, max(_LEAST_STOP_SECONDS, _STOP_STEPS * step))

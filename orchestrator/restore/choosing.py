@@ -97,6 +97,8 @@ def choose(
     found = [tier.find(wanted) for tier in tiers]
     if snapshots := [each.snapshot for each in found if each.snapshot]:
         snapshot = reduce(lambda a, b: b if b.lineage.descends_from(a.lineage) else a, snapshots)
+        if snapshot.tier == "local" and step is None:  # unlike memory, it may be an earlier job's
+            _check_sees_newest(rank, writer, history)
         lineage = snapshot.lineage
         committed = next(
             (c for c in history if c.lineage and lineage.descends_from(c.lineage)), None

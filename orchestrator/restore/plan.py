@@ -22,7 +22,7 @@ from orchestrator.run.writer import RunWriter
 from orchestrator.state.training_state import TrainingState
 from orchestrator.storage import Location
 from orchestrator.tiers.remote import any_doubt_is_damage
-from orchestrator.tiers.snapshots import SnapshotSource, WholeSnapshot
+from orchestrator.tiers.snapshots import Resumed, SnapshotSource, WholeSnapshot
 
 Step = TypeVar("Step", bound=Callable[..., Any])
 
@@ -40,13 +40,9 @@ class Result(NamedTuple):
     done: int  # the step that training has behind it
     restored: Restored | None
     notes: list[str]  # the warnings to give
-    snapshot: WholeSnapshot | None = None
+    for_tiers: Resumed = Resumed()
     committed: int = 0  # of those steps, the ones that storage has
     uptime: Uptime = Uptime()
-    unsaved: WholeSnapshot | None = (
-        None  # the snapshot again, if it is resumed and storage lacks it
-    )
-    outdated_snapshots: int = 0  # as in `Found`
 
 
 def choose_plan(
@@ -132,7 +128,7 @@ class Restorer:
             if (candidate := choice.candidate) is None or len(choice.pruned) >= MOST_REREADS:
                 _check_is_new(call, choice, list(damaged.values()), self._is_overwritten)
                 notes = [f"starting from step 0: {note}" for note in choice.notes]
-                return Result(0, None, notes, outdated_snapshots=choice.outdated_snapshots)
+                return Result(0, None, notes, Resumed(outdated=choice.outdated_snapshots))
             folder = _folder_of(candidate, rank)
             # The arguments describe the warm start. A run with saves of its own just resumes.
             wanted = RestoreRequest() if choice.ignores_source else request
@@ -159,22 +155,22 @@ class Restorer:
 
     def _go_on_from(self, choice: Choice, loaded: Match, notes: list[str]) -> Result:
         writer, lineage, done = self._writer, choice.lineage, loaded.restored.step or 0
+        resumed = Resumed(loaded.restored.path, outdated=choice.outdated_snapshots)
         if choice.is_warm_start and loaded.is_weights_only:
             writer.descend_from(None, None)
-            return Result(0, loaded.restored, notes)
+            return Result(0, loaded.restored, notes, resumed)
         own = None if choice.is_warm_start else loaded.manifest
-        uptime = own.uptime if own else Uptime()
         result = Result(
-            done, loaded.restored, notes, None, done, uptime, None, choice.outdated_snapshots
+            done, loaded.restored, notes, resumed, done, own.uptime if own else Uptime()
         )
         parent, position = lineage.id if lineage else None, (choice.source_generation + 1, 0)
         if isinstance(snapshot := choice.candidate, WholeSnapshot):
             commit, restored = choice.committed, replace(loaded.restored, tier=snapshot.tier)
             parent, position = commit.id if commit else snapshot.lineage.parent, snapshot.after
+            is_unsaved = not (loaded.is_weights_only or parent == snapshot.lineage.id)
+            resumed = resumed._replace(snapshot=snapshot, is_unsaved=is_unsaved)
             committed = commit.step if commit else 0
-            result = result._replace(restored=restored, snapshot=snapshot, committed=committed)
-            if not (loaded.is_weights_only or (commit and commit.id == snapshot.lineage.id)):
-                result = result._replace(unsaved=snapshot)
+            result = result._replace(restored=restored, for_tiers=resumed, committed=committed)
         # To load the best weights at the end of training is no rollback.
         if not (loaded.is_weights_only and writer.has_history):
             writer.descend_from(lineage, parent)

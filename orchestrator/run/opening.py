@@ -31,7 +31,6 @@ from orchestrator.errors import (
 )
 from orchestrator.formats.ours.run import CONTROL, Job, Run
 from orchestrator.run.experts import ExpertSamples, check_experts
-from orchestrator.run.local_disks import LocalDisks, SnapshotRoot, open_disks_plan
 from orchestrator.storage import (
     Address,
     Location,
@@ -40,6 +39,7 @@ from orchestrator.storage import (
     path_on_other_nodes,
 )
 from orchestrator.tiers.inventory import RunSettings
+from orchestrator.tiers.local.opening import LocalDisks, SnapshotRoot, open_disks_plan
 from orchestrator.tiers.retention import Retention
 from orchestrator.util.waiting import shortcut
 

@@ -90,6 +90,7 @@ class RunWriter:
     damaged: set[SaveAttempt] = field(default_factory=set)  # found by a restore, not yet marked
     parent: str | None = None  # the id of the commit that was restored, or made last
     newest_commit: tuple[int, int] = (0, 0)  # the position of the run's, as far as rank 0 knows
+    identity: str | None = None  # by which snapshots on the nodes' disks know the run
     _sequence: int = 0
     _known: Records = field(default_factory=dict)
     _generation: int | None = None
@@ -117,6 +118,7 @@ class RunWriter:
             opened.folders,
             hook,
             newest_commit=opened.local.newest_commit if opened.local else (0, 0),
+            identity=opened.local.identity if opened.local else None,
         )
 
     def __post_init__(self) -> None:
@@ -174,6 +176,8 @@ class RunWriter:
         was_deleted = not self.run.has_generation(self._generation)
         if was_deleted:
             self.run.reclaim_generation(self._generation)
+            if self.identity:
+                self.run.identity_marker(self.identity).claim()
         attempt = SaveAttempt(self._generation, request.sequence, request.step, self.run.folder)
         while self.damaged:
             self._known.clear()

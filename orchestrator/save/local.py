@@ -1,13 +1,15 @@
 """Snapshots in the local tier, and the steps that put one on its node's disk and the next."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 from orchestrator.control.dag import from_first_rank
 from orchestrator.control.messages import Timeline
-from orchestrator.control.plan import TIMELINE, Output, Plan, PlanBuilder, combine
+from orchestrator.control.plan import TIMELINE, Output, PlanBuilder, combine
 from orchestrator.control.session import Session
 from orchestrator.control.world import FIRST, NODE, RankInfo
 from orchestrator.errors import CheckpointError, describe, printable
@@ -15,7 +17,6 @@ from orchestrator.formats.ours.catalog import writer_of
 from orchestrator.formats.ours.manifest import Manifest, Origin
 from orchestrator.formats.ours.run import SaveAttempt
 from orchestrator.run.calls import Calls
-from orchestrator.run.node_folder import NodeFolder
 from orchestrator.run.writer import RunWriter, SaveRequest, Target
 from orchestrator.save.buffer import BufferPool
 from orchestrator.save.commit import Contents, make_manifest
@@ -30,18 +31,17 @@ from orchestrator.save.reports import (
     first_fault,
     for_monitoring,
 )
+from orchestrator.save.resumed_upload import ResumedUpload, plan_resumed_upload
 from orchestrator.save.snapshot import Snapshot, fingerprint
 from orchestrator.save.tier import SnapshotRequest, SnapshotTier, Staged, check_resumable
-from orchestrator.save.upload import Upload, resumed_upload_plan
+from orchestrator.save.upload import Upload
 from orchestrator.save.writing import Streamed, add_streaming, write_main, write_shards
 from orchestrator.tiers import transfer
 from orchestrator.tiers.inventory import RunSettings
-from orchestrator.tiers.local import (
-    GENERATION,
-    LocalSnapshot,
-    LocalSource,
-)
-from orchestrator.tiers.snapshots import WholeSnapshot
+from orchestrator.tiers.local.disk import GENERATION
+from orchestrator.tiers.local.finding import LocalSnapshot, LocalSource
+from orchestrator.tiers.local.folder import NodeFolder
+from orchestrator.tiers.snapshots import Resumed
 from orchestrator.util.lease import Leased
 from orchestrator.util.threads import spawn
 
@@ -54,7 +54,7 @@ class LocalRequest(SnapshotRequest):
     writer: RunWriter
     folder: NodeFolder
     target: Target
-    spared: frozenset[int]  # the older snapshots that are still needed
+    make_room: Callable[[], None]
 
     def add_steps(self, plan: PlanBuilder, staged: Staged) -> Output[Outcome]:
         snapshot, target = staged.snapshot, self.target
@@ -73,8 +73,8 @@ class LocalRequest(SnapshotRequest):
         return fault.map(lambda fault: Outcome(str(target.folder), without_copy=fault))
 
     def begin_locally(self, small_files: list[str]) -> None:
-        if self.folder.is_tended_here:
-            self.folder.make_room(self.target.attempt.sequence, self.spared)
+        self.make_room()
+        if self.folder.is_first_on_disk:
             self.target.attempt.begin(small_files, self.save.lineage)
 
     def write_locally(
@@ -112,7 +112,7 @@ class LocalRequest(SnapshotRequest):
 
     def commit_locally(self, described: tuple[Manifest, float]) -> CommittedSnapshot:
         (manifest, stall), folder = described, self.target.folder
-        if self.folder.is_tended_here:
+        if self.folder.is_first_on_disk:
             own = _files_of(self.folder.own_ranks, manifest)
             transfer.commit(folder, manifest, own, small_files=own)
         return CommittedSnapshot(str(folder), manifest.step, stall)
@@ -146,12 +146,13 @@ class LocalSnapshots(SnapshotTier[LocalRequest]):
         self._sequence = folder.disks.first_sequence - 1  # of the last one that was begun
         self._whole: SaveAttempt | None = None
         self._upload: Upload | None = None  # the last
+        self._lent: list[Future[Any]] = []
         self._newest: int | None = None  # the one that has the state that the job is at
         self._outdated = 0  # those before this number add nothing to storage
 
     @property
     def is_busy(self) -> bool:
-        return super().is_busy or bool(self._upload and not self._upload.frees_buffer.done())
+        return super().is_busy or not all(each.done() for each in self._lent)
 
     @property
     def source(self) -> LocalSource:
@@ -165,39 +166,40 @@ class LocalSnapshots(SnapshotTier[LocalRequest]):
         spared = {self._whole.sequence} if self._whole else set()
         if self._upload and not self._upload.is_over:
             spared.add(self._upload.target.attempt.sequence)
-        if upload := Upload(target) if is_save else None:
-            self._upload = upload
         rank, writer, folder = self._session.rank, self._writer, self._folder
-        return LocalRequest(save, rank, writer, folder, target, frozenset(spared), upload=upload)
+        make_room, upload = partial(folder.make_room, self._sequence, spared), None
+        if is_save:
+            upload = self._upload = Upload(self._session, target, make_room)
+        return LocalRequest(save, rank, writer, folder, target, make_room, upload=upload)
 
     def measure_capacity(self, buffers: BufferPool) -> DiskSpace | None:
-        if not (folder := self._folder).is_tended_here:
+        if not (folder := self._folder).is_first_on_disk:
             return None
         ranks = [*folder.own_ranks, *folder.neighbours_ranks]
         return DiskSpace(str(folder.disks.folder.parent), folder.room(), ranks)
 
+    def lend_buffer(self, until: Future[Any]) -> None:
+        self._lent = [until]
+
     def make_way(self, buffers: BufferPool) -> None:
-        """A save whose files the disk has refused keeps the buffer until it is committed."""
+        """An export keeps the one buffer, and so does a save whose files the disk has refused."""
         self.settle()
-        if self._upload:
-            self._session.runtime.wait([self._upload.frees_buffer])
+        self._session.runtime.wait(self._lent)
 
-    def go_on_from(self, restored: WholeSnapshot | None, outdated: int) -> None:
-        self._outdated = outdated
-        if isinstance(restored, LocalSnapshot):
-            self._whole = self._whole or self._attempt(restored.sequence, restored.step)
+    def go_on_from(self, resumed: Resumed) -> None:
+        self._outdated, self._folder.restored_from = resumed.outdated, resumed.path
+        if isinstance(restored := resumed.snapshot, LocalSnapshot):
+            self._whole = self._whole or self._attempt(restored.number, restored.step)
 
-    def resume_upload(self, restored: WholeSnapshot) -> tuple[Plan[Outcome], Upload] | None:
-        is_first = self._newest is None  # a failed save of this job's own has been raised
-        if not (is_first and isinstance(restored, LocalSnapshot) and restored.origin.is_save):
+    def resume_upload(self, resumed: Resumed) -> ResumedUpload | None:
+        is_owed = resumed.is_unsaved and self._newest is None  # this job's own failure has raised
+        restored = resumed.snapshot
+        if not (is_owed and isinstance(restored, LocalSnapshot) and restored.origin.is_save):
             return None
-        self._newest, rank = restored.sequence, self._session.rank
-        self._upload = Upload(Target(self._attempt(restored.sequence, restored.step), "", None))
-        self._upload.frees_buffer.set_result(None)
-        plan = resumed_upload_plan(
-            rank, self._writer, self._settings, restored, self._folder, self._upload
-        )
-        return plan, self._upload
+        target = Target(self._attempt(restored.number, restored.step), "", None)
+        self._newest, self._upload = restored.number, Upload(self._session, target)
+        context = self._session.rank, self._writer, self._settings, self._folder
+        return plan_resumed_upload(*context, restored, self._upload)
 
     def close(self, has_ended_well: bool) -> None:
         upload = self._upload

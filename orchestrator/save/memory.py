@@ -35,7 +35,7 @@ from orchestrator.tiers.agent import AgentError, AgentService, Request, peers
 from orchestrator.tiers.inventory import MemorySnapshot, MemorySource, RunSettings, format_snapshot
 from orchestrator.tiers.memory import Eviction, MemoryTier, SnapshotId
 from orchestrator.tiers.remote import SnapshotFiles, SnapshotPath
-from orchestrator.tiers.snapshots import WholeSnapshot
+from orchestrator.tiers.snapshots import Resumed
 from orchestrator.tiers.transfer import Digests
 from orchestrator.util.lease import Leased
 from orchestrator.util.threads import spawn
@@ -139,7 +139,7 @@ class MemoryRequest(SnapshotRequest):
 class MemorySnapshots(SnapshotTier[MemoryRequest]):
     """The newest whole snapshot keeps one of the rank's buffers, and the next takes another."""
 
-    shares_memory, buffers = True, 2
+    shares_memory, has_emergency_save, buffers = True, True, 2
 
     def __init__(
         self,
@@ -187,8 +187,8 @@ class MemorySnapshots(SnapshotTier[MemoryRequest]):
             self._tell_own_agent(MemoryTier.give_back, self._whole, rank.index)
             self._lease.close()
 
-    def go_on_from(self, restored: WholeSnapshot | None, outdated: int) -> None:
-        if isinstance(restored, MemorySnapshot):
+    def go_on_from(self, resumed: Resumed) -> None:
+        if isinstance(restored := resumed.snapshot, MemorySnapshot):
             self.is_in_use = True
             if not self._whole:  # the others must go before the ranks make buffers of their own
                 self._whole = restored.id

@@ -71,7 +71,8 @@ def save_plan(
     taken, agreed, unbuffered = _add_snapshot(plan, rank, wanted)
     snapshot, streamed = taken, None
     if upload:
-        streamed, unbuffered = add_streaming(plan, unbuffered, upload.target), None
+        room = [plan.step(upload.make_room, on=NODE)] if unbuffered else []
+        streamed, unbuffered = add_streaming(plan, unbuffered, upload.target, room), None
         snapshot = plan.step(upload.wait_for_disk, taken, streamed)
     begun = plan.step(begin, writer, request, snapshot, on=MAIN)
     target = plan.decide(agree_on_generation, begun).map(writer.target)

@@ -13,6 +13,7 @@ from orchestrator.control import runner
 from orchestrator.control.plan import Plan, Results
 from orchestrator.control.runner import CallFuture
 from orchestrator.control.session import Session
+from orchestrator.control.sync_point import RestartReason
 from orchestrator.errors import CheckpointError, describe, format_names, printable
 from orchestrator.export.plan import ExportRequest
 from orchestrator.formats.ours.manifest import Metric, parse_metrics
@@ -32,7 +33,7 @@ from orchestrator.save.upload import Upload
 from orchestrator.save.workspace import Workspace
 from orchestrator.storage import Address
 from orchestrator.tensors.pieces import Shares
-from orchestrator.tiers.snapshots import WholeSnapshot
+from orchestrator.tiers.snapshots import Resumed
 
 log = logging.getLogger("orchestrator")
 
@@ -53,7 +54,7 @@ class Handle:
     def __init__(self, future: CallFuture[Outcome], calls: Calls) -> None:
         self._future, self._calls = future, calls
         self._has_warned = False
-        self._snapshot = future  # or a save's other call, so that after `wait` none is skipped
+        self._snapshot_call = future  # a save has its own, and `wait` covers that too
 
     @public(takes_turns=False)
     def wait(self) -> str:
@@ -61,12 +62,12 @@ class Handle:
 
         For a snapshot, it returns once that would survive the loss of a node.
         """
-        self._snapshot.join()
+        self._snapshot_call.join()
         return self._result()
 
     def done(self) -> bool:
         """Whether `wait` would return or raise at once."""
-        return self._future.done() and self._snapshot.done()
+        return self._future.done() and self._snapshot_call.done()
 
     def _result(self) -> str:
         outcome = self._future.result()
@@ -160,6 +161,8 @@ class Saver:
         if is_typical:
             schedule.measure("snapshot", time.monotonic() - called_at, future.outcome)
         self._writer.hook.raise_failure(agreed.hook_failure if agreed else None)
+        if agreed and agreed.restart is RestartReason.STOP and not tier.has_emergency_save:
+            return self.save(step, metrics)  # the nodes may be about to go, with their disks
         if agreed and agreed.restart:
             tier.settle()
             if not tier.has_failed:
@@ -167,12 +170,12 @@ class Saver:
                 self._policy.end_attempt(agreed.restart)
         return Handle(future, self._calls)
 
-    def resume_upload(self, restored: WholeSnapshot) -> bool:
+    def resume_upload(self, resumed: Resumed) -> bool:
         """Go on with the save that a restored snapshot was taken for. False if there is none."""
-        if not (resumed := self._tier and self._tier.resume_upload(restored)):
+        if not (self._tier and (planned := self._tier.resume_upload(resumed))):
             return False
-        self._run_in_background(*resumed)
-        return True
+        _, results = self._run_in_background(planned.plan, planned.upload)
+        return bool(results.get(planned.is_under_way))
 
     def export(
         self, dst: Address, model: str | None, dtype: Any, merge: bool, max_shard_size: int | str
@@ -300,11 +303,13 @@ class Saver:
             outcome = handle._future.outcome
             self._policy.schedule.measure("save", time.monotonic() - called_at, outcome)
             if snapshot := results.get(plan.snapshot):
-                snapshot.lease_until(upload.frees_buffer if upload else outcome)
+                snapshot.lease_until(released := upload.buffer_released if upload else outcome)
+                if self._tier:
+                    self._tier.lend_buffer(released)
             if in_tier:
                 with suppress(CheckpointError):  # the save has failed on this rank, and will say so
                     source = plans.OfSave(snapshot, results.get(plan.streamed))
-                    handle._snapshot = snapshot_call = self._put_in_tier(in_tier, source)[0]
+                    handle._snapshot_call = snapshot_call = self._put_in_tier(in_tier, source)[0]
         finally:
             if upload:
                 upload.depend_on(snapshot_call.outcome if snapshot_call else None)

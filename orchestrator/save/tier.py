@@ -1,10 +1,11 @@
 """A Checkpointer's snapshots, one after another, in whichever tier holds them."""
 
 from abc import ABC, abstractmethod
+from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from orchestrator.control.plan import Output, Plan, PlanBuilder
+from orchestrator.control.plan import Output, PlanBuilder
 from orchestrator.control.runner import CallFuture
 from orchestrator.control.session import Session
 from orchestrator.errors import CheckpointError, format_names
@@ -13,10 +14,11 @@ from orchestrator.run.writer import RunWriter, SaveRequest
 from orchestrator.save.buffer import BufferPool
 from orchestrator.save.planning import Capacity, DiskSpace
 from orchestrator.save.reports import Collected, Outcome
+from orchestrator.save.resumed_upload import ResumedUpload
 from orchestrator.save.snapshot import LiveShards, Snapshot
 from orchestrator.save.upload import Upload
 from orchestrator.save.writing import Streamed
-from orchestrator.tiers.snapshots import SnapshotSource, WholeSnapshot
+from orchestrator.tiers.snapshots import Resumed, SnapshotSource
 from orchestrator.util.lease import Leased
 
 
@@ -48,6 +50,7 @@ class SnapshotTier(ABC, Generic[Request]):
     """
 
     shares_memory = False  # whether another process is to hold the rank's buffers
+    has_emergency_save = False  # whether the launcher commits the newest if the job ends early
     buffers = 1  # that snapshots take in turn
 
     def __init__(self, session: Session, writer: RunWriter, calls: Calls) -> None:
@@ -81,8 +84,7 @@ class SnapshotTier(ABC, Generic[Request]):
     def measure_capacity(self, buffers: BufferPool) -> Capacity | DiskSpace | None: ...
 
     @abstractmethod
-    def go_on_from(self, restored: WholeSnapshot | None, outdated: int) -> None:
-        """Note a restore. `outdated` is as in `Found`."""
+    def go_on_from(self, resumed: Resumed) -> None: ...
 
     @abstractmethod
     def close(self, has_ended_well: bool) -> None: ...
@@ -91,12 +93,15 @@ class SnapshotTier(ABC, Generic[Request]):
     def _keep(self, request: Request, taken: Leased[Snapshot]) -> None:
         """Note that this snapshot is whole."""
 
+    def lend_buffer(self, until: Future[Any]) -> None:
+        """Note that a save or an export holds a buffer."""
+
     def make_way(self, buffers: BufferPool) -> None:
         """Wait for the last snapshot, and see to a buffer for the next."""
         self.settle()
 
-    def resume_upload(self, restored: WholeSnapshot) -> tuple[Plan[Outcome], Upload] | None:
-        """Plan the rest of the save that this snapshot was taken for, if there was one."""
+    def resume_upload(self, resumed: Resumed) -> ResumedUpload | None:
+        """Plan the rest of the save that a restored snapshot was taken for, if there was one."""
         return None
 
     def track(self, request: Request, future: CallFuture[Outcome]) -> None:
@@ -113,7 +118,8 @@ class SnapshotTier(ABC, Generic[Request]):
         self._in_flight = self.taken = None
         self.has_failed = (error := future.outcome.exception()) is not None
         if error and not (had_failed or future.raised_on):
-            self._calls.warn(f"{error}\nTraining goes on without this snapshot.")
+            save = ", and its save does not depend on it" if request.upload else ""
+            self._calls.warn(f"{error}\nTraining goes on without this snapshot{save}.")
         if error or not taken:
             return
         self._keep(request, taken)

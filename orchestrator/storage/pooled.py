@@ -33,6 +33,9 @@ class Writers:
     def record(self, run: Location, generation: int, nodes: Collection[str]) -> None:
         """Note that a job is about to commit on these nodes."""
 
+    def record_snapshots(self, folder: str, disks: Collection[Location]) -> None:
+        """Note the only disks on which the next job need look for a run's snapshots."""
+
     def missing(self, run: Location, generation: int) -> list[str]:
         """List the nodes of a commit after that generation, if none of them answers.
 

@@ -28,13 +28,13 @@ def _retrying(method: Method) -> Method:
 
 
 class RunOnNode:
-    """Its methods run on that node. An agent passes each its memory, which none of them needs."""
+    """Its methods must run on that node, since another may not see the same storage."""
 
     def __init__(self, settings: RunSettings, node: str) -> None:
         self._settings, self._node = settings, node
 
     @_retrying
-    def newest_commit(self, _: object) -> tuple[SaveAttempt, list[str]] | None:
+    def newest_commit(self) -> tuple[SaveAttempt, list[str]] | None:
         """The current line's newest commit, and the nodes that wrote it."""
         newest = next((c for c in History(self._run).line() if not c.is_damaged), None)
         if not (newest and newest.is_finite):
@@ -42,17 +42,17 @@ class RunOnNode:
         return newest.attempt, Manifest.read(newest.attempt.folder).nodes
 
     @_retrying
-    def claim_generation(self, _: object, least: int) -> int:
+    def claim_generation(self, least: int) -> int:
         return self._run.claim_generation(self._settings.job, least)
 
     @_retrying
-    def clear(self, _: object, manifest: Manifest) -> None:
+    def clear(self, manifest: Manifest) -> None:
         self._run.check_not_superseded(manifest.generation)
         if (attempt := self.attempt(manifest)).is_ours() and not attempt.is_committed():
             attempt.delete()
 
     @_retrying
-    def begin(self, _: object, manifest: Manifest) -> bool:
+    def begin(self, manifest: Manifest) -> bool:
         """False if this node shares its disk with one that has begun."""
         attempt, settings = self.attempt(manifest), self._settings
         if MARK in attempt.folder.names():
@@ -64,7 +64,7 @@ class RunOnNode:
         return True
 
     @_retrying
-    def write(self, _: object, manifest: Manifest, source: Location, files: Digests) -> None:
+    def write(self, manifest: Manifest, source: Location, files: Digests) -> None:
         folder = self.attempt(manifest).folder
         if not (folder / MARK).wait_until_visible():
             raise CheckpointError(f"{folder} is not the folder that the other nodes see")
@@ -72,13 +72,13 @@ class RunOnNode:
         folder.sync()
 
     @_retrying
-    def commit(self, _: object, manifest: Manifest, shards: Digests) -> str:
+    def commit(self, manifest: Manifest, shards: Digests) -> str:
         attempt = self.attempt(manifest)
         commit(attempt.folder, manifest, shards, attempt.check_current)
         return str(attempt.folder)
 
     @_retrying
-    def prune(self, _: object) -> None:
+    def prune(self) -> None:
         """The job's own last save stays, since its script may look for that."""
         spared = self._run.commits()[-2:]
         for expired in self._settings.retention.deletable(History(self._run), spared.__contains__):

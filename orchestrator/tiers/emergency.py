@@ -1,7 +1,9 @@
 """The emergency save: once the ranks are gone, the agents commit the newest snapshot to storage."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
+from typing import TypeVar
 
 from orchestrator.errors import CheckpointError
 from orchestrator.formats.ours.catalog import writer_of
@@ -12,6 +14,8 @@ from orchestrator.tiers.agent import Agents
 from orchestrator.tiers.committing import RunOnNode
 from orchestrator.tiers.inventory import Inventory, MemorySnapshot, RunSettings
 from orchestrator.tiers.memory import MemoryTier
+
+R = TypeVar("R")
 
 _SLOWEST_STORAGE = 5e6  # bytes a second
 _STORAGE_SECONDS = 120  # for what takes a few small requests
@@ -40,11 +44,11 @@ def commit_newest(
         return None
 
     if may_have_successor:  # it keeps the snapshot's own place, which a dead save may have taken
-        agents.collect({n: agents.handles[n].submit(on[n].clear, manifest) for n in disks})
+        agents.collect({n: agents.handles[n].submit(_call, on[n].clear, manifest) for n in disks})
     else:  # a generation of its own, since an unfinished save may have taken any name in the ranks'
-        claims = (agents.ask(n, on[n].claim_generation, snapshot.after[0]) for n in disks)
+        claims = (agents.ask(n, _call, on[n].claim_generation, snapshot.after[0]) for n in disks)
         manifest = replace(manifest, generation=max(claims), sequence=1)
-    if not (disks := [node for node in disks if agents.ask(node, on[node].begin, manifest)]):
+    if not (disks := [node for node in disks if agents.ask(node, _call, on[node].begin, manifest)]):
         raise CheckpointError("another agent is committing this snapshot")
     writing = {}
     for node, shards in shares.items():
@@ -52,14 +56,16 @@ def commit_newest(
             shards | (manifest.files if node in disks else {}),
             snapshot.folder(node),
         )
-        writing[node] = agents.handles[node].submit(on[node].write, manifest, source, files)
+        writing[node] = agents.handles[node].submit(_call, on[node].write, manifest, source, files)
     agents.allowing(snapshot.size, _SLOWEST_STORAGE).collect(writing)
     folders = [
-        agents.ask(n, on[n].commit, manifest, manifest.shards if settings.is_shared else shares[n])
+        agents.ask(
+            n, _call, on[n].commit, manifest, manifest.shards if settings.is_shared else shares[n]
+        )
         for n in disks
     ]
     if settings.is_shared:  # on the nodes' own disks, older ones may be the only ones with copies
-        agents.ask(disks[0], on[disks[0]].prune)
+        agents.ask(disks[0], _call, on[disks[0]].prune)
     return snapshot.step, folders[0] if disks[0] in manifest.nodes else f"{disks[0]}:{folders[0]}"
 
 
@@ -76,12 +82,17 @@ def _shards_by_node(
 
 
 def _is_committed(snapshot: MemorySnapshot, agents: Agents, settings: RunSettings) -> bool:
-    found = (agents.ask(n, RunOnNode(settings, n).newest_commit) for n in agents.handles)
+    found = (agents.ask(n, _call, RunOnNode(settings, n).newest_commit) for n in agents.handles)
     newest, writers = max(filter(None, found), default=(None, []))
     if not newest or not (settings.is_shared or agents.handles.keys() >= set(writers)):
         return False
     is_same = snapshot.after == newest.position and snapshot.step == newest.step
     return is_same or not snapshot.is_at_least_as_new_as(newest)
+
+
+def _call(memory: MemoryTier, method: Callable[..., R], *arguments: object) -> R:
+    """Run in an agent, since the driver may not see the storage."""
+    return method(*arguments)
 
 
 def _settings_of(memory: MemoryTier, run: str) -> RunSettings | None:

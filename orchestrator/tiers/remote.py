@@ -93,7 +93,7 @@ def call_at(place: Location, function: Callable[[LocalPath], R]) -> R:
     return function(cast(LocalPath, place))
 
 
-def dispensable(place: Location) -> Location:
+def with_short_timeout(place: Location) -> Location:
     """Return the same place, for a call that goes on without it if its agent is silent."""
     if isinstance(place, RemotePath):
         return replace(place, patience=Patience(ANSWER_SECONDS))

@@ -40,6 +40,15 @@ class Found(NamedTuple):
     outdated: int = 0  # snapshots on disk with a lower number have nothing that storage lacks
 
 
+class Resumed(NamedTuple):
+    """What the tiers learn of a restore."""
+
+    path: str = ""
+    snapshot: WholeSnapshot | None = None
+    is_unsaved: bool = False  # whether training goes on from that snapshot, and storage lacks it
+    outdated: int = 0  # as in `Found`
+
+
 class SnapshotSource(Protocol):
     def find(self, wanted: Wanted) -> Found:
         """Find the newest snapshot of the current line, unless storage has something newer."""

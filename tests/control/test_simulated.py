@@ -65,7 +65,7 @@ def real_dag(rng):
             request = rng.choice([memory, LocalRequest(*[other] * 6)])
             return snapshot_plan("call", other, scope, request).steps.dag
         case "save":
-            export, upload = rng.choice([other, None]), rng.choice([Upload(other), None])
+            export, upload = rng.choice([other, None]), rng.choice([Upload(other, other), None])
             return save_plan("call", other, scope, writer, other, export, upload).steps.dag
         case "export":
             return export_plan("call", other, scope, other, other).steps.dag

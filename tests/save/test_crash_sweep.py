@@ -174,7 +174,7 @@ def copies_of_the_tree_count_as_one_run():
     def name(run, identity):
         return name_for_snapshots("run", identity)
 
-    with patch("orchestrator.run.local_disks.name_for_snapshots", name):
+    with patch("orchestrator.tiers.local.opening.name_for_snapshots", name):
         yield
 
 

@@ -32,6 +32,8 @@ from helpers import (
 )
 
 from orchestrator import Checkpointer, CheckpointError, CheckpointWarning, list_checkpoints
+from orchestrator.control.sync_point import RestartReason, Stop
+from orchestrator.run.policy import Restarting
 from orchestrator.storage.local import LocalPath
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*number of ranks has changed")
@@ -121,6 +123,30 @@ def test_a_disk_that_cannot_be_read_means_storage(nodes):
     with patch.object(LocalPath, "read_into", read_into), pytest.warns(CheckpointWarning):
         step = nodes.job("a", lambda job: job.restore(), snapshot_path=nodes.disk("a"))
     assert step == [(1, "storage")]
+
+
+@pytest.mark.parametrize("method", ["read_into", "names"])
+def test_a_passing_error_warns_and_deletes_nothing(nodes, method):
+    def failing(file, *arguments):
+        if "/disk-a/" in file.path and "/step-" in file.path:
+            raise OSError(errno.EIO, "Input/output error")
+        return real(file, *arguments)
+
+    nodes.train("a", ("save", 1), 2, 3)
+    real = getattr(LocalPath, method)
+    with patch.object(LocalPath, method, failing), pytest.warns(match="could not read all"):
+        assert nodes.restored("a") == (1, "storage")
+    assert nodes.restored("a") == (3, "local")
+
+
+def test_a_run_that_is_deleted_under_its_job_goes_on(nodes):
+    def train(job):
+        job.call("save", 1).wait(), shutil.rmtree(nodes.run)
+        job.call("save", 2).wait(), job.call("snapshot", 3)
+
+    with pytest.warns(CheckpointWarning, match="begun it anew"):
+        nodes.job("a", train)
+    assert nodes.restored("a") == (3, "local")
 
 
 def test_a_finite_snapshot_outlasts_a_save_that_has_diverged(nodes):
@@ -333,7 +359,58 @@ def test_a_memory_budget_and_overlap_work_too(nodes, options):
     assert nodes.restored("ab") == (2, "local") and nodes.restored("x") == (1, "storage")
 
 
+def test_a_memory_budget_makes_no_fourth_snapshot(nodes):
+    def train(job):
+        job.call("save", 1), job.call("snapshot", 2), job.call("snapshot", 3).wait()
+        release.set(), job.call("save", 4)
+
+    seen = []
+    with (
+        held(nodes.run, "rank-") as release,
+        writes_under(nodes.disk("a"), lambda: seen.append(len(nodes.steps_on("a")))),
+    ):
+        nodes.job("a", train, memory_budget=100)
+    assert max(seen) == 3
+
+
+def test_an_export_takes_no_second_buffer(nodes):
+    def train(job):
+        exporting = job.checkpoints.export(nodes.home / "out")
+        assert job.call("maybe_save", 1) is None
+        release.set(), job.call("snapshot", 2)
+        assert exporting.done() and len(job.checkpoints._saver.workspace.buffers._buffers) == 1
+
+    with held(nodes.home, "rank-") as release:
+        nodes.job("a", train, snapshot_every=1)
+
+
 # Uploads.
+
+
+def test_a_disk_that_hangs_costs_no_save(nodes):
+    with held(nodes.disk("b")), pytest.warns(CheckpointWarning, match="timed out"):
+        nodes.train("ab", ("save", 1), timeout=1.5, crash=False)
+    assert nodes.restored("x") == (1, "storage")
+
+
+def test_an_upload_that_cannot_be_resumed_is_made_up_for(nodes):
+    def go_on(job):
+        assert job.restore() == (2, "local") and job.call("maybe_save", 3)
+
+    die_while_uploading(nodes)
+    (nodes.run / ".orchestrator/epoch-2").touch()  # by a job that then died
+    nodes.job("ab", go_on, save_every=2)
+    assert steps_of(nodes.run) == [3]
+
+
+def test_a_stop_on_ray_takes_the_snapshot_to_storage(nodes):
+    def train(job):
+        with pytest.raises(Restarting):
+            job.call("snapshot", 1)
+
+    with patch.object(Stop, "ends_attempt", lambda *_: RestartReason.STOP):
+        nodes.job("ab", train)
+    assert nodes.restored("x") == (1, "storage")
 
 
 def test_damage_on_the_disk_is_not_uploaded(nodes):
@@ -429,7 +506,7 @@ def test_snapshot_every_is_refused_where_nothing_would_hold_them(run):
         ("{run}", "lies in the run's own folder"),
         ("{run}/snapshots", "lies in the run's own folder"),
         ("{run}-file", "cannot be used"),
-        ("", "is empty"),
+        ("", "is not a path"),
         (True, "not a path"),
     ],
 )
@@ -460,6 +537,15 @@ def test_the_commands_rescue_a_dead_jobs_last_step(nodes, tmp_path):
     assert value_of(exported(tmp_path / "model").values()) == 3
     with Checkpointer(tmp_path / "new", model := filled(0), state={"note": Box()}) as checkpoints:
         assert checkpoints.restore(nodes.disk("b")) == 3 == value_of(model.parameters())
+
+
+def test_a_rescue_keeps_its_source(nodes, tmp_path):
+    def rescue(job):
+        job.restore(source=nodes.disk("a")), job.call("snapshot", 4)
+
+    nodes.train("a", 3)
+    nodes.job("a", rescue, tmp_path / "new")
+    assert nodes.steps_on("a") == [3, 4]
 
 
 def test_with_more_nodes_they_say_what_to_fetch(nodes, tmp_path):

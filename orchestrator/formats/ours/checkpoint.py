@@ -197,12 +197,14 @@ class Checkpoint:
             raise DamageError(f"{self.folder / name} is missing{self._origin(name)}") from error
 
     def _origin(self, name: str) -> str:
-        manifest = getattr(self, "manifest", None)  # that may be the file in question
-        rank = writer_of(name) or 0 if manifest and manifest.origin else writer_of(name)
-        if not manifest or rank is None or rank >= len(manifest.nodes):
+        if name == MANIFEST:
             return ""
-        advice = "; copy the snapshot_path of every node into one folder" if manifest.origin else ""
-        return f" (rank {rank} wrote it on {manifest.nodes[rank]}{advice})"
+        rank, advice = writer_of(name), ""
+        if self.manifest.origin:  # a snapshot, whose small files are rank 0's
+            rank, advice = rank or 0, "; copy the snapshot_path of every node into one folder"
+        if rank is None or rank >= len(self.manifest.nodes):
+            return ""
+        return f" (rank {rank} wrote it on {self.manifest.nodes[rank]}{advice})"
 
 
 def _whole(reader: ShardReader, name: str) -> StoredTensor:

@@ -91,9 +91,7 @@ class Uptime(NamedTuple):
 class Origin(NamedTuple):
     """How a snapshot on a node's disk stands to its run, since it outlives the job that knows."""
 
-    newest_commit: tuple[
-        int, int
-    ]  # the generation and sequence number, or zeros, when it was taken
+    newest_commit: tuple[int, int]  # at the time: its generation and sequence number, or zeros
     is_save: bool  # whether it was to be uploaded
 
 

@@ -1,64 +1,28 @@
-"""The local tier: a run's snapshots on the nodes' own disks, in a folder of `snapshot_path`.
-
-On each disk, that folder is laid out as a run. It has the shards of the node's own ranks and of the
-node before it, and every manifest. Only a snapshot's sequence number orders it there.
-"""
+"""Finds the newest whole snapshot of the current line on the nodes' disks."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Self
 
-from orchestrator.errors import CheckpointError, format_list
+from orchestrator.errors import CheckpointError, DamageError, describe, format_list
 from orchestrator.formats.ours.catalog import writer_of
 from orchestrator.formats.ours.history import Record
 from orchestrator.formats.ours.manifest import MANIFEST, Lineage, Manifest, Origin
-from orchestrator.formats.ours.run import UPLOADED, Run, SaveAttempt, snapshot_folders
+from orchestrator.formats.ours.run import UPLOADED, SaveAttempt
 from orchestrator.storage import Location
 from orchestrator.storage.local import LocalPath
-from orchestrator.storage.node_disk import FolderLock, remove_if_empty
 from orchestrator.storage.pooled import Pooled
+from orchestrator.tiers.local.disk import snapshots_in
 from orchestrator.tiers.remote import call_at
 from orchestrator.tiers.snapshots import Found, Wanted, WholeSnapshot
 from orchestrator.util.threads import prefetch_map
-from orchestrator.util.waiting import track_progress
-
-GENERATION = 0  # of every snapshot's name. No checkpoint of a run has it.
 
 _DISKS_AT_ONCE = 16
 
 Listing = dict[str, dict[str, int]]  # of one disk: the sizes of each snapshot's files
-
-
-def snapshots_in(folder: Location) -> list[SaveAttempt]:
-    """List the snapshots on one disk, whole or not, oldest first."""
-    named = (each for each in Run(folder).attempts() if each.generation == GENERATION)
-    return [each for each in named if not (each.within or each.folder.is_link())]
-
-
-def delete_older(folder: LocalPath, sequence: float, spared: Collection[int] = ()) -> None:
-    """Delete the snapshots before that one. Those of a newer job thus outlast an older job."""
-    for snapshot in track_progress(snapshots_in(folder)):
-        if snapshot.sequence < sequence and snapshot.sequence not in spared:
-            snapshot.delete()
-
-
-def delete_if_unused(folder: LocalPath, sequence: float = float("inf")) -> None:
-    """Delete a run's snapshots before that one, and their folder, unless a job has it open."""
-    with suppress(OSError):  # it is another user's, or has just gone
-        lock = FolderLock(folder)
-        with lock.exclusive() as is_unused:
-            if is_unused:
-                delete_older(folder, sequence)
-                remove_if_empty(folder)
-        lock.release()
-
-
-def delete_other_runs(own: LocalPath) -> None:
-    for folder in snapshot_folders(own.parent):
-        if folder != own:
-            delete_if_unused(own.parent / folder.name)
 
 
 @dataclass(frozen=True, repr=False)
@@ -74,7 +38,7 @@ class _SnapshotFolder(Pooled):
 
 @dataclass(frozen=True)
 class LocalSnapshot(WholeSnapshot):
-    sequence: int  # of its name
+    number: int  # the sequence number in its name
     origin: Origin
     is_uploaded: bool = field(compare=False)
     files: Location = field(compare=False)
@@ -116,14 +80,14 @@ class LocalSource:
     disks: Sequence[Location] = ()  # as of the last look
 
     def find(self, wanted: Wanted) -> Found:
-        self.disks = self.mount()
-        listings = [*prefetch_map(_listing_of, self.disks, _DISKS_AT_ONCE)]
+        self.disks, doubts = self.mount(), list[str]()
+        listings = [*prefetch_map(partial(_listing_of, doubts), self.disks, _DISKS_AT_ONCE)]
         named = (SaveAttempt.named(name, self.disks[0]) for each in listings for name in each)
         attempts = sorted({*filter(None, named)}, reverse=True)
-        line = [*_line_of([*self._snapshots(attempts, listings)], wanted)]
+        line = [*_line_of([*self._snapshots(attempts, listings, doubts)], wanted)]
         is_outdated = not line or (wanted.rival and wanted.rival.id == line[0][0].lineage.id)
-        outdated = attempts[0].sequence + 1 if attempts and is_outdated else 0
-        notes: list[str] = []
+        outdated = attempts[0].sequence + 1 if attempts and is_outdated and not doubts else 0
+        notes = [f"could not read all snapshots: {doubt}" for doubt in doubts[:1]]
         for snapshot, lacking in line:
             if snapshot in wanted.tried or wanted.step not in (None, snapshot.step):
                 continue
@@ -136,14 +100,16 @@ class LocalSource:
                 )
         return Found(None, notes, outdated)
 
-    def _snapshots(self, attempts: list[SaveAttempt], listings: list[Listing]) -> Iterator[_Listed]:
+    def _snapshots(
+        self, attempts: list[SaveAttempt], listings: list[Listing], doubts: list[str]
+    ) -> Iterator[_Listed]:
         """Yield those that have a manifest."""
         for attempt in attempts:
             sizes = [listing.get(attempt.name, {}) for listing in listings]
             members = tuple(disk / attempt.name for disk in self.disks)
             committed = [index for index, own in enumerate(sizes) if MANIFEST in own]
             folder = _SnapshotFolder(attempt.folder.path, members, {MANIFEST: committed})
-            if not (committed and (manifest := _manifest_of(folder)) and manifest.origin):
+            if not (committed and (manifest := _manifest_of(doubts, folder)) and manifest.origin):
                 continue
             files, holders = manifest.shards | manifest.files, defaultdict(list)
             for index, own in enumerate(sizes):
@@ -170,17 +136,27 @@ def _line_of(newest_first: Sequence[_Listed], wanted: Wanted) -> Iterator[_Liste
                 yield snapshot, lacking
 
 
-def _manifest_of(folder: Location) -> Manifest | None:
-    with suppress(CheckpointError, OSError):
+def _manifest_of(doubts: list[str], folder: Location) -> Manifest | None:
+    with _noting(doubts):
         return Manifest.read(folder)
     return None
 
 
-def _listing_of(disk: Location) -> Listing:
+def _listing_of(doubts: list[str], disk: Location) -> Listing:
     """A disk that fails or does not answer holds nothing."""
-    with suppress(OSError):
+    with _noting(doubts):
         return call_at(disk, _list)
     return {}
+
+
+@contextmanager
+def _noting(doubts: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        pass  # a live job has just deleted it
+    except (CheckpointError, OSError) as error:
+        doubts.append(describe(error))
 
 
 def _list(folder: LocalPath) -> Listing:
@@ -189,7 +165,9 @@ def _list(folder: LocalPath) -> Listing:
 
 def _sizes_below(folder: Location) -> Iterator[tuple[str, int]]:
     for name in folder.names():
-        with suppress(OSError, CheckpointError):  # a job is deleting it, or it is not ours
+        with suppress(
+            FileNotFoundError, IsADirectoryError, DamageError
+        ):  # a job is deleting it, or it is not ours
             if not (entry := folder / name).is_folder():
                 yield name, entry.size()
             elif not entry.is_link():

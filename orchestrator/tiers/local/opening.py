@@ -1,5 +1,6 @@
 """The plan that opens a `snapshot_path`: which folder is the run's, and which nodes share it?"""
 
+import os
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -22,7 +23,7 @@ from orchestrator.storage import (
 )
 from orchestrator.storage.local import LocalPath
 from orchestrator.storage.node_disk import FolderLock
-from orchestrator.tiers.local import snapshots_in
+from orchestrator.tiers.local.disk import snapshots_in
 
 
 class SnapshotRoot(NamedTuple):
@@ -33,22 +34,23 @@ class SnapshotRoot(NamedTuple):
 
     @classmethod
     def parse(cls, address: Address, run: Location) -> "SnapshotRoot":
-        if not isinstance(folder := locate_for_writing(address), LocalPath):
-            raise CheckpointError(
-                f"snapshot_path={str(folder)!r} is an object store. Name a folder on each node's "
-                "own disk, such as /nvme/snapshots or /dev/shm/snapshots."
-            )
-        if f"{folder}/".startswith(f"{run}/"):
-            raise CheckpointError(
-                f"snapshot_path={str(folder)!r} lies in the run's own folder. Name a folder on "
-                "each node's own disk, such as /nvme/snapshots or /dev/shm/snapshots."
-            )
-        return cls(folder, path_on_other_nodes(address))
+        if not (isinstance(address, str | os.PathLike) and os.fspath(address).strip()):
+            fault = "is not a path"
+        elif not isinstance(folder := locate_for_writing(address), LocalPath):
+            fault = "is an object store"
+        elif f"{folder}/".startswith(f"{run}/"):
+            fault = "lies in the run's own folder"
+        else:
+            return cls(folder, path_on_other_nodes(address))
+        raise CheckpointError(
+            f"snapshot_path={address!r} {fault}. Name a folder on each node's own disk, such as "
+            "/nvme/snapshots or /dev/shm/snapshots."
+        )
 
 
 class _RunFacts(NamedTuple):
     identity: str
-    is_new: bool  # the identity, so that no disk has a snapshot
+    is_new: bool
     newest_commit: tuple[int, int]
     token: str  # of this opening
 
@@ -72,10 +74,12 @@ class LocalDisks:
     """Where a job's snapshots go."""
 
     folder: LocalPath  # the run's, on this node
-    lock: FolderLock | None  # held by the first rank on each disk, which tends the folder
+    lock: FolderLock | None  # held by the first rank on each disk, which looks after the folder
     world: World
     folders: Mapping[str, str]  # by node
-    elsewhere: str | None  # on nodes without ranks, if those may have snapshots
+    elsewhere: str  # on nodes without ranks
+    identity: str  # of the run
+    is_new: bool  # that identity, so that no disk has a snapshot
     first_sequence: int
     newest_commit: tuple[int, int]
 
@@ -102,10 +106,20 @@ def open_disks_plan(
         if locks and rank.index not in layout.world.disks:
             locks.pop().release()
         own = path.here / name_for_snapshots(name, facts.identity)
-        elsewhere = None if facts.is_new else f"{path.elsewhere}/{own.name}"
+        elsewhere = f"{path.elsewhere}/{own.name}"
         world, folders, first = layout
         lock = locks[0] if locks else None
-        return LocalDisks(own, lock, world, folders, elsewhere, first, facts.newest_commit)
+        return LocalDisks(
+            own,
+            lock,
+            world,
+            folders,
+            elsewhere,
+            facts.identity,
+            facts.is_new,
+            first,
+            facts.newest_commit,
+        )
 
     return plan.build(combine(finish, layout, facts))
 

@@ -1,30 +1,33 @@
-"""One job's dealings with its folder in `snapshot_path`. The first rank on each disk tends it."""
+"""One job's dealings with its folder in `snapshot_path`. The first rank on each disk acts."""
 
 from collections.abc import Collection, Sequence
 from functools import cached_property, partial
 
-from orchestrator.run.local_disks import LocalDisks
 from orchestrator.storage import Location
 from orchestrator.storage.node_disk import free_space, used_space
-from orchestrator.storage.pooled import MountNodes
-from orchestrator.tiers.local import LocalSource, delete_if_unused, delete_older, delete_other_runs
-from orchestrator.tiers.remote import call_at, dispensable
+from orchestrator.storage.pooled import MountNodes, Writers
+from orchestrator.tiers.local.disk import delete_if_unused, delete_older, delete_other_runs
+from orchestrator.tiers.local.finding import LocalSource
+from orchestrator.tiers.local.opening import LocalDisks
+from orchestrator.tiers.remote import call_at, with_short_timeout
 from orchestrator.util.threads import spawn
 
 
 class NodeFolder:
-    def __init__(self, rank: int, disks: LocalDisks, mount: MountNodes) -> None:
-        self.disks, self._mount = disks, mount
-        self.source = LocalSource(partial(self._on_nodes, disks.folders, disks.elsewhere))
+    def __init__(self, rank: int, disks: LocalDisks, mount: MountNodes, writers: Writers) -> None:
+        self.disks, self._mount, self._writers = disks, mount, writers
+        elsewhere = None if disks.is_new else disks.elsewhere
+        self.source = LocalSource(partial(self._on_nodes, disks.folders, elsewhere))
+        self.restored_from = ""  # which may be another run's snapshot
         firsts = [*disks.world.disks]
-        self.is_tended_here = rank in firsts
+        self.is_first_on_disk = rank in firsts
         # The ranks whose files this rank answers for: those on its disk, and on the one before.
         self.own_ranks: Sequence[int] = disks.world.disks.get(rank, ())
         self.neighbours_ranks: Sequence[int] = ()
-        if self.is_tended_here and len(firsts) > 1:
+        if self.is_first_on_disk and len(firsts) > 1:
             self.neighbours_ranks = disks.world.disks[firsts[firsts.index(rank) - 1]]
             spawn(lambda: self.neighbour.is_folder(), is_endless=True)  # on Ray, it starts an agent
-        self._has_cleared = False
+        self._has_begun = False
 
     @cached_property
     def neighbour(self) -> Location:
@@ -41,12 +44,13 @@ class NodeFolder:
 
     def room(self) -> int:
         """Return the bytes that the run's snapshots can take."""
-        self._clear_other_runs()
+        self._begin()
         return free_space(self.disks.folder) + used_space(self.disks.folder)
 
     def make_room(self, sequence: int, spared: Collection[int]) -> None:
-        self._clear_other_runs()
-        delete_older(self.disks.folder, sequence, spared)
+        if self.is_first_on_disk:
+            self._begin()
+            delete_older(self.disks.folder, sequence, spared)
 
     def leave(self, saved: int, outdated: int) -> None:
         """Delete the snapshots before `saved`, and before `outdated` if no other job is there."""
@@ -62,12 +66,15 @@ class NodeFolder:
             for disk in {*self.source.disks} - {*self._on_nodes(self.disks.folders, None)}:
                 call_at(disk, clear)
 
-    def _clear_other_runs(self) -> None:
-        """Not on opening, when this job's next Checkpointer may have yet to open its own."""
-        if not self._has_cleared:
-            self._has_cleared = True
-            delete_other_runs(self.disks.folder)
+    def _begin(self) -> None:
+        """Clear other runs away. On opening, the job may have yet to open its next Checkpointer."""
+        if not self._has_begun:
+            self._has_begun = True
+            delete_other_runs(self.disks.folder, self.restored_from)
+            if 0 in self.own_ranks:
+                own = self._on_nodes(self.disks.folders, None)
+                self._writers.record_snapshots(self.disks.elsewhere, [*own, *self.source.disks])
 
     def _on_nodes(self, nodes: Collection[str], elsewhere: str | None) -> list[Location]:
         found = self._mount({node: self.disks.folders[node] for node in nodes}, elsewhere)
-        return [*dict.fromkeys(map(dispensable, found))]
+        return [*dict.fromkeys(map(with_short_timeout, found))]

@@ -28,7 +28,7 @@ from nodes import cluster_in
 import orchestrator
 from orchestrator.util.threads import spawn
 
-KILLS = int(os.environ.get("KILLS", sized(5, 1)))
+KILLS = int(os.environ.get("KILLS", sized(3, 1)))
 KILL_SECONDS = sized(60, 1)
 BUCKET_SPEED = 100e6  # bytes a second, for the whole job
 
@@ -125,7 +125,7 @@ def restarts(report, folder):
         for name, rest in (("cold", sized(3, 0)), ("standby", sized(30, 0))):
             start = on_ours(jobs.ours, standby=name == "standby", snapshot_every=1)
             job, costs[name] = Running(folder / name, start, nodes.workers), []
-            for _ in range(min(KILLS, 3)):
+            for _ in range(KILLS):
                 time.sleep(rest)
                 costs[name].append(job.strike())
             if name == "standby":
@@ -147,33 +147,35 @@ def compare(report, folder, hosts, undisturbed, contenders):
     The machine's speed drifts, so an undisturbed run comes before and after each.
     """
 
-    def steps_a_second(name, start, minutes, is_struck):
-        job = Running(folder / name, start, hosts)
-        time.sleep(sized(20, 0))  # for the first standbys, which no failure has caused
-        began, first, costs = time.time(), job.events("step")[-1], []
-        for kill in range(minutes * is_struck):
+    def measure(name, start, kills):
+        job, minutes = Running(folder / name, start, hosts), kills or 1
+        time.sleep(sized(20 if kills else 3, 0))  # for the first standbys, which no kill has caused
+        began, first, costs = time.time(), len(job.events("step")) - 1, []
+        for kill in range(kills):
             time.sleep(max(began + (kill + 0.5) * KILL_SECONDS - time.time(), 0))
             costs.append(job.strike())
         time.sleep(max(began + minutes * KILL_SECONDS - time.time(), 0))
-        last = job.events("step")[-1]
         job.end()
-        return (last["step"] - first["step"]) / max(last["at"] - first["at"], 1e-9), costs
+        steps = job.events("step")[first:]
+        made = (steps[-1]["step"] - steps[0]["step"]) / (steps[-1]["at"] - steps[0]["at"])
+        return made, costs, [step["at"] - step["began"] for step in steps]
 
-    before, _ = steps_a_second("undisturbed", undisturbed, 1, is_struck=False)
+    before, *_ = measure("undisturbed", undisturbed, 0)
     for number, (name, start) in enumerate(contenders.items()):
-        made, costs = steps_a_second(f"struck-{number}", start, KILLS, is_struck=True)
-        after, _ = steps_a_second(f"undisturbed-{number}", undisturbed, 1, is_struck=False)
+        made, costs, lengths = measure(f"struck-{number}", start, KILLS)
+        after, *_ = measure(f"undisturbed-{number}", undisturbed, 0)
+        share = f"{2 * made / (before + after):9.1%} of {before:.2f} and {after:.2f} a second"
+        report.figure(f"Steps made, {name}", share)
         seconds, steps = (statistics.mean(cost[n] for cost in costs) for n in (0, 1))
-        text = f"{2 * made / (before + after):9.1%} of {before:.2f} to {after:.2f} a second; "
-        report.figure(f"Steps made, {name}", f"{text}a kill: {seconds:.1f} s and {steps:.1f} steps")
+        slowed = (sum(lengths) - len(lengths) * statistics.median(lengths)) / KILLS
+        text = f"{seconds:9.1f} s to restart, {steps:.1f} steps lost, {slowed:.1f} s in slow steps"
+        report.figure("  Each kill costs", text)
         before = after
 
 
 def on_ray(report, folder):
     with cluster_in(folder) as nodes:
         contenders = {"ours": on_ours(jobs.ours), "Ray Train and DCP": on_ray_train}
-        if os.environ.get("ONLY_OURS"):
-            del contenders["Ray Train and DCP"]
         undisturbed = on_ours(jobs.undisturbed, standby=False)
         compare(report, folder, nodes.add_several(2), undisturbed, contenders)
 

@@ -1,6 +1,6 @@
 """A snapshot's copy to the next node, beside plain TCP between the same two hosts.
 
-Both hosts send and receive at once, as in a ring. Each holds 128 MiB for each of its ranks.
+Both hosts send and receive at once, as in a ring. Each holds 256 MiB for each of its ranks.
 """
 
 import functools
@@ -22,7 +22,7 @@ from orchestrator.save.local import LocalRequest
 from orchestrator.save.memory import MemoryRequest
 from orchestrator.util.threads import spawn
 
-RANK_BYTES = sized(128, 1) * MIB
+RANK_BYTES = sized(256, 1) * MIB
 LINKS = {"unlimited": None, "at 2 Gbit/s": 250e6}  # this machine's cores limit the first
 
 

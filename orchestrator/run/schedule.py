@@ -20,7 +20,7 @@ Due = Literal["save", "snapshot"]
 
 _UNTRIED_SECONDS = 6 * 3600  # the time to its first failure that a job is credited with
 _LEAST_SHARE = 0.1  # of the time in the background, what is taken to come out of training
-_SAMPLES = 3
+_SAMPLES = 7
 _QUIET_STEPS = 15
 _BUDGET = 0.025  # the share of training for automatic snapshots, with a margin below 3%
 

@@ -71,7 +71,7 @@ def save_plan(
     taken, agreed, unbuffered = _add_snapshot(plan, rank, wanted)
     snapshot, streamed = taken, None
     if upload:
-        room = [plan.step(upload.make_room, on=NODE)] if unbuffered else []
+        room = [plan.step(upload.make_room, on=NODE, after=[taken])] if unbuffered else []
         streamed, unbuffered = add_streaming(plan, unbuffered, upload.target, room), None
         snapshot = plan.step(upload.wait_for_disk, taken, streamed)
     begun = plan.step(begin, writer, request, snapshot, on=MAIN)

@@ -55,23 +55,24 @@ def on_ray_train(folder):
 
 
 def on_torchrun(hosts, job):
-    def start(folder):
+    """A job that fails is started again at once, as by a scheduler with no queue.
+
+    torchrun's own restart can hang on several nodes, in `init_process_group`.
+    """
+
+    def attempt(folder):
         where = "--nnodes=2", f"--master-addr={hosts[0].address}", f"--master-port={next(_ports)}"
         script = jobs.__file__, job.__name__, folder, f"s3://bucket/{job.__name__}"
-        environment = os.environ | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+        commands = [
+            host.command("torchrun", *where, f"--node-rank={number}", *script)
+            for number, host in enumerate(hosts)
+        ]
         with (folder / "output").open("w") as log:
-            launchers = [
-                subprocess.Popen(
-                    host.command(
-                        "torchrun", *where, f"--node-rank={n}", "--max-restarts=99", *script
-                    ),
-                    env=environment,
-                    stdout=log,
-                    stderr=log,
-                )
-                for n, host in enumerate(hosts)
-            ]
-        assert not any(each.wait() for each in launchers), (folder / "output").read_text()
+            launchers = [subprocess.Popen(each, stdout=log, stderr=log) for each in commands]
+        return {each.wait() for each in launchers} == {0}
+
+    def start(folder):
+        assert any(attempt(folder) for _ in range(KILLS + 1)), (folder / "output").read_text()
 
     return start
 

@@ -178,6 +178,10 @@ class MemorySnapshots(SnapshotTier[MemoryRequest]):
             free += sum(own.ask_all(MemoryTier.size, service.attempt, session.number).values())
         return Capacity(free, buffers.size, buffers.budget)
 
+    def expect_snapshots(self) -> None:
+        if self._session.rank.index == 0:
+            self._service.request()  # the agents take seconds to start
+
     def make_way(self, buffers: BufferPool) -> None:
         """While a save holds one of two buffers, the peer's copy stands in for the other."""
         self.settle()

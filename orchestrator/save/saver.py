@@ -98,6 +98,8 @@ class Saver:
         self._unseen_metric = writer.retention.best.metric if writer.retention.best else None
 
     def open(self) -> None:
+        if self._tier and self._policy.schedule.has_snapshots:
+            self._tier.expect_snapshots()
         self.workspace.watch_optimizers()
         self.pin_ahead()
         self._find_omissible("Checkpointer(save_frozen=False)")

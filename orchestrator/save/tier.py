@@ -93,6 +93,9 @@ class SnapshotTier(ABC, Generic[Request]):
     def _keep(self, request: Request, taken: Leased[Snapshot]) -> None:
         """Note that this snapshot is whole."""
 
+    def expect_snapshots(self) -> None:
+        """Begin what the first would otherwise wait for."""
+
     def lend_buffer(self, until: Future[Any]) -> None:
         """Note that a save or an export holds a buffer."""
 

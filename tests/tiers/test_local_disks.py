@@ -8,6 +8,7 @@ import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -19,6 +20,7 @@ from helpers import (
     assert_refused,
     command,
     consolidate,
+    contents,
     eventually,
     exported,
     fill,
@@ -30,6 +32,7 @@ from helpers import (
     steps_of,
     value_of,
 )
+from training import Setup, Training
 
 from orchestrator import Checkpointer, CheckpointError, CheckpointWarning, list_checkpoints
 from orchestrator.control.sync_point import RestartReason, Stop
@@ -385,6 +388,20 @@ def test_an_export_takes_no_second_buffer(nodes):
 
 
 # Uploads.
+
+
+@pytest.mark.parametrize("peft", [None, "lora", "prompt"])
+def test_the_uploaded_files_and_their_export_are_those_of_a_direct_save(tmp_path, peft):
+    def files_of(name, **options):
+        training = Training(Setup("plain", 1, "gpt2", peft), seed=1)
+        with training.checkpointer(tmp_path / name, **options) as checkpoints:
+            training.step(1)
+            folder = checkpoints.save(1, export=tmp_path / f"{name}-model").wait()
+        saved = {path: data for path, data in contents(folder).items() if path.suffix != ".json"}
+        saved.pop(Path(".orchestrator-attempt"))
+        return saved, contents(tmp_path / f"{name}-model")
+
+    assert files_of("direct") == files_of("uploaded", snapshot_path=tmp_path / "disk")
 
 
 def test_a_disk_that_hangs_costs_no_save(nodes):

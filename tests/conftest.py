@@ -45,7 +45,6 @@ _LONG_FILES = (
     "tests/restore/test_other_runs.py",
     "tests/run/test_stopping.py",
     "tests/test_lightning.py",
-    "tests/tiers/test_local_disks.py",
 )
 # `make test-release` runs these, which keeps CI short. CI has a shorter relative of each.
 _LONG_VARIANTS = re.compile(

@@ -39,7 +39,7 @@ from orchestrator.control.sync_point import RestartReason, Stop
 from orchestrator.run.policy import Restarting
 from orchestrator.storage.local import LocalPath
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*number of ranks has changed")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*number of ranks has changed")]
 
 
 @pytest.fixture

@@ -165,9 +165,8 @@ def _list(folder: LocalPath) -> Listing:
 
 def _sizes_below(folder: Location) -> Iterator[tuple[str, int]]:
     for name in folder.names():
-        with suppress(
-            FileNotFoundError, IsADirectoryError, DamageError
-        ):  # a job is deleting it, or it is not ours
+        # A job may be deleting it, or it may not be ours.
+        with suppress(FileNotFoundError, IsADirectoryError, DamageError):
             if not (entry := folder / name).is_folder():
                 yield name, entry.size()
             elif not entry.is_link():

@@ -19,6 +19,8 @@ from orchestrator.util.memory import private_memory
 from orchestrator.util.shared_memory import Reference, SharedMemory
 from orchestrator.util.units import format_size
 
+_MADV_FREE = 8  # conda's builds of Python lack the name
+
 log = logging.getLogger("orchestrator")
 
 
@@ -222,7 +224,7 @@ class MemoryTier:
             linked = {f.memory for files in self._snapshots.values() for f in files.values()}
             for snapshot, name, memory in dropped:
                 if isinstance(memory, mmap.mmap) and memory not in linked:
-                    memory.madvise(mmap.MADV_FREE)
+                    memory.madvise(_MADV_FREE)
                     self._spare.setdefault(snapshot.run, {})[name] = memory
             return bool(dropped)
 

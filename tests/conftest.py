@@ -49,7 +49,8 @@ _LONG_FILES = (
 # `make test-release` runs these, which keeps CI short. CI has a shorter relative of each.
 _LONG_VARIANTS = re.compile(
     r"""test_benchmarks.*(recovering|replicating)
-    | test_crash_sweep.*\[(save.on.two.ranks|save.by.way|snapshot-error|export.one.over|export.many.over.one)
+    | test_crash_sweep.*\[(save.on.two.ranks|export.one.over|export.many.over.one)
+    | test_crash_sweep.*\[(save.by.way|snapshot-error)
     | test_deepspeed_parallelism.*\[4-
     | test_five_ranks
     | test_jobs.*example_of_a_killed_job

@@ -20,14 +20,15 @@ setup: .venv/.ready
 
 # torch goes first and alone: as a dependency with an open range, pip would take the largest build.
 # Of timm, the tests use the optimizers alone, which do not need torchvision. Of verl, they use the
-# checkpoint code alone, which works without its pin on an older transformers.
+# checkpoint code and the trainer on CPUs, which work without its pin on an older transformers.
 .venv/.ready: pyproject.toml constraints.txt
 	@echo "Installing the libraries into .venv. The first time, this takes a few minutes."
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet "$$(grep '^torch==' constraints.txt)"
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[deepspeed,hf,lightning,s3,gcs,azure,dev]'
 	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps timm \
-		verl tensordict hydra-core omegaconf antlr4-python3-runtime codetiming orjson pyvers
+		verl tensordict hydra-core omegaconf antlr4-python3-runtime codetiming orjson pyvers \
+		TransferQueue pyzmq msgspec cachetools fastapi starlette uvicorn
 	$(BIN)/python $(COMPILE)
 	touch $@
 

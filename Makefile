@@ -148,7 +148,7 @@ lint: setup
 	tools/check_types $(BIN)
 
 bench: setup .venv-s3/.ready
-	for name in saving scaling coordinating planning uploading consolidating replicating recovering; do \
+	for name in saving scaling coordinating planning uploading consolidating replicating recovering rl; do \
 		$(LOCAL) $(BIN)/python benchmarks/$$name.py || exit; \
 	done
 	$(BIN)/python benchmarks/plot.py build/bench/ratios.png

@@ -16,6 +16,7 @@ from orchestrator.actors.head_watch import HeadWatch
 from orchestrator.actors.nodes import Node, head_server, raylets
 from orchestrator.control.liveness import HostPort
 from orchestrator.control.rpc import Endpoint
+from orchestrator.control.world import World
 from orchestrator.errors import describe
 from orchestrator.tiers.agent import Agent, AgentHandle, Agents, peers, ping
 from orchestrator.util import memory
@@ -153,7 +154,7 @@ class AgentPool:
             self._asked.pop(node, None)
 
     def _needed(self, rank_nodes: Collection[Node]) -> set[Node]:
-        copies = peers([node.name for node in rank_nodes], self.home.name).values()
+        copies = peers(World(tuple(node.name for node in rank_nodes)), self.home.name).values()
         return {*rank_nodes, *([self.home] if self.home.name in copies else [])}
 
 

@@ -19,6 +19,7 @@ from orchestrator.control.liveness import node_timeout
 from orchestrator.control.messages import HEARTBEAT_SECONDS, Join
 from orchestrator.control.rpc import Endpoint
 from orchestrator.control.scheduler import Watch
+from orchestrator.control.world import NO_WORKERS, Groups
 from orchestrator.errors import printable
 from orchestrator.monitoring.goodput import Recovery
 from orchestrator.monitoring.health import JobHistory
@@ -36,6 +37,7 @@ class JobAttempt(NamedTuple):
     nodes: tuple[Node, ...]  # of each rank
     restarts: int = 0  # those that were used up
     can_restart: bool = False
+    workers: Groups = NO_WORKERS  # if the ranks are a driver and its own actors
 
 
 class Events(NamedTuple):
@@ -88,9 +90,9 @@ class Coordinator:
     @hidden_task
     async def begin(self, attempt: JobAttempt, recovery: Recovery | None) -> Endpoint:
         await self._close_server()
-        if not self._has_driver:
+        if not self._ticker:
             end_with_the_head()  # and so do the ranks, before the agents commit
-        self._has_driver = True
+        self._has_driver = not attempt.workers
         self._history.begin(recovery)
         return self._begin(attempt)
 
@@ -177,6 +179,7 @@ class Coordinator:
                 "job": self._job,
                 "restarts": self._attempt.restarts,
                 "nodes": [node.name for node in self._attempt.nodes],
+                "workers": self._attempt.workers,
                 "silent_ranks": silent.get(health.run, []),
             }
             for health in self._history.live(self._sessions.by_session if self._sessions else ())
@@ -186,7 +189,9 @@ class Coordinator:
         await self._tasks.last(key)
 
     def _begin(self, attempt: JobAttempt) -> Endpoint:
-        sessions = Schedulers(tuple(node.name for node in attempt.nodes), self._watch)
+        sessions = Schedulers(
+            tuple(node.name for node in attempt.nodes), self._watch, workers=attempt.workers
+        )
         sessions.stop.can_restart = attempt.can_restart
         server = CoordinatorServer(sessions, asyncio.get_running_loop())
         self._endpoint: Endpoint = server.listen(Node.here().address)

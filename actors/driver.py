@@ -183,13 +183,9 @@ class Driver:
         return events
 
     def _heed(self, events: Events, placement: Placement) -> None:
-        agents = self._agents
         self._restarts.is_draining |= events.is_draining
-        is_needed = events.wants_agents or agents.is_in_use
-        if is_needed and not events.has_agents and (started := agents.start(placement.nodes)):
-            self._coordinator.provide(self._restarts.attempt, started)
-        if events.has_snapshot:
-            agents.retire_all_but(placement.nodes)
+        attempt = JobAttempt(self._restarts.attempt, placement.nodes)
+        self._coordinator.serve_agents(self._agents, attempt, events)
         if events.recovered:
             say(events.recovered.summary())
 

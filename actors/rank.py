@@ -26,6 +26,7 @@ from orchestrator.context import RankContext
 from orchestrator.control.link import Link, abort
 from orchestrator.control.liveness import HostPort, node_timeout, wait_for_loss
 from orchestrator.control.rpc import Endpoint
+from orchestrator.control.world import NO_WORKERS, Groups
 from orchestrator.run.policy import Restarting
 from orchestrator.tiers.agent import Agents, AgentService
 from orchestrator.util.shared_memory import Reference
@@ -62,12 +63,19 @@ class Contacts(NamedTuple):
     home: str  # the driver's node
     agents: Agents | None  # those of earlier attempts
     raylets: Mapping[Node, HostPort]  # of the ranks' nodes
+    workers: Groups = NO_WORKERS  # as in `World`
 
     def context_of(self, rank: int) -> RankContext:
         agents = AgentService(self.attempt, self.home, self.agents, self._request, free_memory)
         link = Link.to(self.endpoint, rank)
         return RankContext(
-            rank, self.nodes, link, mount_nodes, writers=WritersOnHead(), agents=agents
+            rank,
+            self.nodes,
+            link,
+            mount_nodes,
+            writers=WritersOnHead(),
+            workers=self.workers,
+            agents=agents,
         )
 
     def watch_nodes(self) -> None:

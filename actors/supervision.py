@@ -8,6 +8,7 @@ from typing import Any
 import ray
 from ray.exceptions import GetTimeoutError, RayActorError, RayError
 
+from orchestrator.actors.agents import AgentPool
 from orchestrator.actors.cluster import DriverContext
 from orchestrator.actors.coordinator import COORDINATOR, CoordinatorActor, Events, JobAttempt
 from orchestrator.actors.nodes import Node, get_while_starting
@@ -15,7 +16,6 @@ from orchestrator.control.messages import DEFAULT_TIMEOUT
 from orchestrator.control.rpc import Endpoint
 from orchestrator.errors import CheckpointError
 from orchestrator.monitoring.goodput import Recovery
-from orchestrator.tiers.agent import Agents
 
 _ANSWER_SECONDS = 5.0
 _LATE_SECONDS = 2.0  # the driver checks several times a second
@@ -75,8 +75,13 @@ class Supervision:
             return time.time() > asked_at + DEFAULT_TIMEOUT
         return time.time() > max(asked_at, events.progressed_at) + events.stop_timeout
 
-    def provide(self, attempt: int, agents: Agents) -> None:
-        self.actor.provide.remote(attempt, agents)
+    def serve_agents(self, pool: AgentPool, attempt: JobAttempt, events: Events) -> None:
+        """Start the agents once the ranks need them, and end those that nothing needs any more."""
+        is_needed = events.wants_agents or pool.is_in_use
+        if is_needed and not events.has_agents and (started := pool.start(attempt.nodes)):
+            self.actor.provide.remote(attempt.number, started)
+        if events.has_snapshot:
+            pool.retire_all_but(attempt.nodes)
 
     def step(self) -> int | None:
         """A number that changes as the job saves or keeps later steps."""

@@ -26,7 +26,7 @@ from orchestrator.control import runner
 from orchestrator.control.link import Link
 from orchestrator.control.plan import Output
 from orchestrator.control.sync_point import SyncPointClient
-from orchestrator.control.world import World
+from orchestrator.control.world import CALLERS, RankInfo, World
 from orchestrator.formats.ours.catalog import shard_name
 from orchestrator.formats.ours.manifest import Manifest, Uptime
 from orchestrator.formats.ours.shard import FileDigest
@@ -39,7 +39,9 @@ from orchestrator.save.plan import save_plan
 from orchestrator.save.planning import LocalPlan
 from orchestrator.save.reports import Committed, Paused, StoredFiles, Written
 from orchestrator.save.workspace import StagingOptions, Workspace
+from orchestrator.state.given import Given
 from orchestrator.state.training_state import TrainingState
+from orchestrator.storage.pooled import Disks
 from orchestrator.tiers.retention import Retention
 
 SAVES = 8
@@ -48,12 +50,13 @@ SAVES = 8
 @cache
 def plan_of_a_save(step):
     """Its steps are replaced, so they need no rank and no storage."""
-    state = TrainingState(torch.nn.Module(), None, {})
+    state = TrainingState({CALLERS: Given(torch.nn.Module())})
     workspace = Workspace(state, None, StagingOptions(), 2, SizeEstimate(0, 0, 0))
     capture = CaptureRequest(workspace, SAVE, 0)
     writer = RunWriter(None, None, Retention(last=1), True, None, "", False, {})
     request = SaveRequest(step, step, writer.next_lineage(), {}, 0, Uptime())
-    return save_plan(f"save(step={step})", None, capture, writer, request, None).steps
+    rank = RankInfo(0, World(("here",)), Disks())
+    return save_plan(f"save(step={step})", rank, capture, writer, request, None).steps
 
 
 def pretend_to_save(session, step, pieces):

@@ -5,13 +5,15 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from orchestrator.cli.output import echo, echo_json, json_option, table
-from orchestrator.errors import format_ranks
 from orchestrator.util.units import format_seconds
+
+if TYPE_CHECKING:
+    from orchestrator.control.world import World
 
 _WATCH_SECONDS = 1.0
 _SHOWN_RECOVERIES = 3
@@ -54,7 +56,10 @@ def status(address: str | None, watch: bool, as_json: bool) -> None:
 
 
 def _describe(run: Report) -> Iterator[str]:
+    from orchestrator.control.world import World  # `--help` should not wait for numpy
+
     nodes = run["nodes"]
+    world = World(tuple(nodes), workers=run.get("workers", {}))
     yield run["run"]
     yield (
         f"  job:          {run['job']}, {len(nodes)} ranks on {len(set(nodes))} node(s), "
@@ -65,13 +70,13 @@ def _describe(run: Report) -> Iterator[str]:
             (d, [rank for rank, own in enumerate(devices) if own == d])
             for d in dict.fromkeys(devices)
         )
-        yield f"  devices:      {'; '.join(f'{d} on {format_ranks(own)}' for d, own in ranks)}"
+        yield f"  devices:      {'; '.join(f'{d} on {world.label(own)}' for d, own in ranks)}"
     if commit := run["last_commit"]:
         yield (
             f"  last commit:  step {commit['step']}, {format_seconds(commit['age_seconds'])} ago; "
             f"stall {format_seconds(commit['stall_seconds'])}, "
             f"took {format_seconds(commit['commit_seconds'])}, "
-            f"slowest was rank {commit['slowest_rank']}"
+            f"slowest was {world.label([commit['slowest_rank']])}"
         )
     else:
         yield "  last commit:  none by this job yet"
@@ -80,10 +85,10 @@ def _describe(run: Report) -> Iterator[str]:
         age, reason = format_seconds(failure["age_seconds"]), failure["message"].partition("\n")[0]
         yield f"  failures:     {run['failures']}; {age} ago: {reason}"
     if run["silent_ranks"]:
-        yield f"  SILENT:       {_where(run['silent_ranks'], nodes)}"
+        yield f"  SILENT:       {world.name(run['silent_ranks'])}"
     for call in run["in_flight"]:
         yield f"  in flight:    {call['call']}"
-        rows = [_row(step, nodes) for step in call["steps"]]
+        rows = [_row(step, world) for step in call["steps"]]
         for line in table(["STEP", "AFTER", "STATE", "TIME", "FINISHED", "WAITING FOR"], rows):
             yield f"    {line}"
 
@@ -106,18 +111,12 @@ def _describe_recovery(run: Report) -> Iterator[str]:
         yield "  RESTARTING"
 
 
-def _row(step: Report, nodes: list[str]) -> list[str]:
+def _row(step: Report, world: "World") -> list[str]:
     return [
         step["name"],
         ", ".join(step["after"]),
         step["state"],
         "" if step["seconds"] is None else format_seconds(step["seconds"]),
-        format_ranks(step["finished"]) if step["finished"] else "",
-        _where(step["waiting_for"], nodes),
+        world.label(step["finished"]) if step["finished"] else "",
+        world.name(step["waiting_for"]) if step["waiting_for"] else "",
     ]
-
-
-def _where(ranks: list[int], nodes: list[str]) -> str:
-    from orchestrator.control.world import World  # `--help` should not wait for numpy
-
-    return World(tuple(nodes)).name(ranks) if ranks else ""

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from orchestrator.sampler import ElasticSampler
     from orchestrator.state.extras import MainRankState
     from orchestrator.tensors.live import declare
+    from orchestrator.workers.attaching import attach
 
 __all__ = [
     "CheckpointError",
@@ -20,6 +21,7 @@ __all__ = [
     "Checkpointer",
     "ElasticSampler",
     "MainRankState",
+    "attach",
     "count_parameters",
     "declare",
     "follow",
@@ -35,6 +37,7 @@ _HOMES = {
     "Checkpointer": "checkpointer",
     "ElasticSampler": "sampler",
     "MainRankState": "state.extras",
+    "attach": "workers.attaching",
     "count_parameters": "engines",
     "declare": "tensors.live",
     "follow": "reading.weights",
@@ -45,7 +48,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("hf", "lightning"):
+    if name in ("hf", "lightning", "verl"):
         return import_module(f"{__name__}.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -9,33 +9,32 @@ from types import TracebackType
 from typing import Any, Self
 
 from orchestrator.control.messages import DEFAULT_TIMEOUT
-from orchestrator.control.world import RankInfo
+from orchestrator.control.world import CALLERS
 from orchestrator.errors import CheckpointError, describe
 from orchestrator.export.layout import DEFAULT_SHARD_SIZE
 from orchestrator.launchers import find_context
 from orchestrator.options import Options
+from orchestrator.rank import RankCheckpointer
 from orchestrator.restore.choosing import RestoreRequest
-from orchestrator.restore.plan import Restorer
 from orchestrator.restore.targets import Restored
 from orchestrator.run.calls import Calls, fail_at_exit, public
-from orchestrator.run.hooks import Commit, CommitHook
-from orchestrator.run.opening import Introduction, StorageOptions, open_run
-from orchestrator.run.policy import Policy
-from orchestrator.run.schedule import Due, Interval, Schedule
-from orchestrator.run.writer import RunWriter
-from orchestrator.save.local import LocalSnapshots
-from orchestrator.save.memory import MemorySnapshots
-from orchestrator.save.saver import NO_TIER, Handle, Saver
-from orchestrator.save.tier import SnapshotTier
-from orchestrator.save.workspace import StagingOptions, Workspace, open_workspace
+from orchestrator.run.hooks import Commit
+from orchestrator.run.opening import StorageOptions
+from orchestrator.run.schedule import Due, Interval
+from orchestrator.save.exporting import ExportArguments
+from orchestrator.save.saver import Handle, Saver
+from orchestrator.save.workspace import StagingOptions
+from orchestrator.state.given import Given
 from orchestrator.storage import Address
-from orchestrator.tiers.local.folder import NodeFolder
 from orchestrator.tiers.retention import Retention
 from orchestrator.util.units import parse_count, parse_timeout
+from orchestrator.workers.driver import Workers
 
 
 class Checkpointer:
     """Saves, restores and exports one run. Every rank makes the same calls in the same order.
+
+    With `workers`, a Ray driver makes the calls alone.
 
     Args:
         path: The run's folder.
@@ -43,6 +42,7 @@ class Checkpointer:
             of one model, or a dict of several models.
         optimizer: An optimizer, a list or a dict of them. A DeepSpeed engine brings its own.
         state: Further things by name: dicts, generators, and objects with `state_dict`.
+        workers: The handles of Ray actors that have called `attach`.
         tokenizer: Goes into every checkpoint and export, as it is at that call.
         save_every: For `maybe_save`: a number of steps, a time such as `"10min"`, or `"auto"`.
         snapshot_every: How often `maybe_save` takes a snapshot, given like `save_every`.
@@ -63,15 +63,14 @@ class Checkpointer:
             fit is written before `save` returns.
     """
 
-    _calls: Calls
-
     def __init__(
         self,
         path: Address,
-        model: Any,
+        model: Any = None,
         optimizer: Any = None,
         *,
         state: Mapping[str, Any] | None = None,
+        workers: Iterable[Any] | None = None,
         tokenizer: Any = None,
         save_every: int | str | timedelta | None = None,
         snapshot_every: int | str | timedelta | None = None,
@@ -99,7 +98,7 @@ class Checkpointer:
             on_commit,
         )
         self.restored: Restored | None = None
-        self._open(options, model, optimizer, state, tokenizer)
+        self._open(options, Given(model, optimizer, state), workers, tokenizer)
 
     @public()
     def save(
@@ -115,7 +114,9 @@ class Checkpointer:
         The main rank's `metrics` are recorded. With `export`, the model is exported there too.
         `overlap` overrides the Checkpointer's setting.
         """
-        return self._saver_for("save").save(_parse_step(step), metrics, export, overlap)
+        saver, step = self._saver_for("save"), _parse_step(step)
+        exporting = None if export is None else ExportArguments.parse(saver.workspace.state, export)
+        return saver.save(step, metrics, exporting, saver.workspace.options.overlaps(overlap))
 
     @public()
     def maybe_save(self, step: int, metrics: Mapping[str, Any] | None = None) -> Handle | None:
@@ -156,12 +157,13 @@ class Checkpointer:
 
         `model` names one of several, `dtype` casts floats, and `merge` folds LoRA into the base.
         """
-        return self._saver_for("export").export(dst, model, dtype, merge, max_shard_size)
+        state = (saver := self._saver_for("export")).workspace.state
+        return saver.export(ExportArguments.parse(state, dst, model, dtype, merge, max_shard_size))
 
     @public()
     def restore(
         self,
-        source: Address | None = None,
+        source: Address | Mapping[str, Address] | None = None,
         *,
         step: int | None = None,
         weights_only: bool = False,
@@ -175,19 +177,13 @@ class Checkpointer:
         this run is empty, and the other arguments then apply to it. From weights alone, it gives 0.
         With `resume`, another tool's optimizer, scheduler and step are taken over too.
         `skip` names entries of `state`, or keys of the parameter groups, to leave as they are.
+        With `workers`, `source` may be a dict with a warm start for each attached name.
         """
-        request = RestoreRequest.parse(source, step, weights_only, strict, resume, skip)
-        saver = self._open_saver()
-        saver.make_way_for_restore()
-        sources = [each for tier in self._tiers if (each := tier.source)]
-        result = self._restorer.restore(saver.workspace.state, sources, request)
+        rank, options = self._open_rank(), (step, weights_only, strict, resume, skip)
+        result = rank.restore(RestoreRequest.parse_all(source, rank.context.workers, *options))
+        if self._workers and not result.restored:
+            self._workers.check_are_untrained()
         self.restored = result.restored
-        saver.pin_ahead()
-        for tier in self._tiers:
-            tier.go_on_from(result.for_tiers)
-        committed = result.done if saver.resume_upload(result.for_tiers) else result.committed
-        self._policy.schedule.resume(result.done, committed, result.uptime)
-        self._calls.warn(*result.notes)
         return result.done
 
     @public()
@@ -196,19 +192,19 @@ class Checkpointer:
 
         Every rank must call it, and all get the same answer. It does not wait for a save.
         """
-        self._open_saver().workspace.state.watch_gradients()
-        return self._policy.sync("should_stop()").should_stop
+        self._open_rank().workspace.state.watch_gradients()
+        return self._rank.policy.sync("should_stop()").should_stop
 
     @property
     def stopped(self) -> bool:
         """Whether `should_stop` or `maybe_save` has found that the job is asked to end."""
-        return self._policy.is_stopped
+        return self._rank.policy.is_stopped
 
     @public(takes_turns=False)
     def wait(self) -> None:
         """Wait for all that is in flight. Raises its failure, if nothing has."""
-        self._open_saver().wait()
-        self._hook.wait(self._session.timeout)
+        self._open_rank().saver.wait()
+        self._rank.hook.wait(self._rank.session.timeout)
 
     def close(self) -> None:
         """Wait for everything in flight, and free the snapshot. Leaving `with` does this."""
@@ -236,88 +232,53 @@ class Checkpointer:
             if isinstance(error, SystemExit):  # Python prints no notes for it
                 print(f"error: {failure}", file=sys.stderr)
 
-    def _open(
-        self, options: Options, model: Any, optimizer: Any, state: Any, tokenizer: Any
-    ) -> None:
-        """Meet the other ranks, and put the parts together."""
-        storage, timeout = options.storage, options.timeout
-        schedule = Schedule(options.save_every, options.snapshot_every)
-        has_disks = bool(storage.snapshot_root)
-        self._context = context = find_context(timeout, has_disks or not storage.is_shared)
-
-        def prepare(rank: RankInfo) -> tuple[Workspace, Introduction]:
-            if schedule.has_snapshots and not (has_disks or context.agents):
-                raise CheckpointError(f"snapshot_every needs a place for snapshots. {NO_TIER}")
-            alike = (*schedule.steps, has_disks)
-            return open_workspace(model, optimizer, state, tokenizer, options.staging, alike, rank)
-
-        session, workspace, opened = open_run(context, storage, timeout, prepare)
-        self._session, self._calls = session, Calls(is_first_rank=context.rank == 0)
-        self._hook = CommitHook(options.on_commit if context.rank == 0 else None)
-        self._policy = Policy(session, context, schedule, self._hook, workspace.state.accumulation)
-        writer = RunWriter.of(session.rank, storage, opened, options.retention, self._hook)
-        settings = opened.settings(storage, options.retention, bool(options.on_commit))
-        # A restore looks in all of these, and snapshots go to the first.
-        self._tiers: list[SnapshotTier[Any]] = []
-        common = session, writer, self._calls
-        if opened.local:
-            folder = NodeFolder(context.rank, opened.local, context.mount_nodes, context.writers)
-            self._tiers.append(LocalSnapshots(*common, folder, settings))
-        if context.agents:
-            self._tiers.append(MemorySnapshots(*common, context.agents, settings, opened.is_new))
-        self._restorer = Restorer(session, writer)
-        saver = Saver(
-            session, workspace, writer, next(iter(self._tiers), None), self._policy, self._calls
-        )
-        self._saver: Saver | None = saver  # until it is closed
+    def _open(self, options: Options, own: Given, workers: Any, tokenizer: Any) -> None:
+        if workers is not None:
+            self._workers: Workers | None = Workers(workers, options, own)
+            self._rank = self._workers.open(tokenizer)
+        elif own.model is None and not own.optimizer and not own.state:
+            raise CheckpointError("there is nothing to save; pass a model, state= or workers=")
+        else:
+            context, self._workers = find_context(options.timeout, options.reads_disks), None
+            self._rank = RankCheckpointer(context, options, {CALLERS: own}, tokenizer)
+        self._calls: Calls = self._rank.calls
+        self._is_open = True
         # A job that ends without `close` must still get its last save.
-        context.on_exit.append(self.close)
+        self._rank.context.on_exit.append(self.close)
         atexit.register(self._close_at_exit)
-        saver.open()
+        self._rank.saver.open()
 
-    def _open_saver(self) -> Saver:
-        if not self._saver:
+    def _open_rank(self) -> RankCheckpointer:
+        if not self._is_open:
             raise CheckpointError("this Checkpointer is closed; open a new one")
-        return self._saver
+        return self._rank
 
     def _saver_for(self, call: str) -> Saver:
-        saver = self._open_saver()
-        self._restorer.check_has_not_failed(call)
-        saver.workspace.state.watch_gradients()
-        return saver
+        return self._open_rank().saver_for(call)
 
     @property
     def _needs_closing(self) -> bool:
-        return bool(self._saver) and not self._calls.is_forked  # a child inherits the exit handler
+        return self._is_open and not self._calls.is_forked  # a child inherits the exit handler
 
     def _close_at_exit(self) -> None:
         try:
-            self.close()
+            if self._needs_closing:
+                self._close(getattr(sys, "last_value", None))  # an exception that nothing caught
         except CheckpointError as error:
             fail_at_exit()
             print(f"error: {error}", file=sys.stderr)
 
     @public(stacklevel=3)
     def _close(self, error: BaseException | None = None) -> None:
-        if not (saver := self._saver):
+        if not self._is_open:
             return
-        reason = f"raised {describe(error)}" if error else "has closed its Checkpointer"
-        # These run from last to first, each whatever becomes of the others.
-        with ExitStack() as steps:
-            steps.callback(self._policy.close)
-            steps.callback(self._hook.wait, self._session.timeout)  # no other rank waits for it
-            steps.callback(self._context.release, reason)  # under Ray Train, it raises after a stop
-            for tier in self._tiers:
-                steps.callback(tier.close, has_ended_well=not error)
-            steps.callback(saver.workspace.close)
-            steps.callback(self._session.leave, reason)
-            steps.callback(self._mark_closed)
-            saver.wait()
-
-    def _mark_closed(self) -> None:
-        self._saver = None
-        self._context.on_exit.remove(self.close)
+        self._is_open, failure = False, describe(error) if error else None
+        self._rank.context.on_exit.remove(self.close)
         atexit.unregister(self._close_at_exit)
+        with ExitStack() as steps:
+            if self._workers:
+                steps.callback(self._workers.close, failure)
+            self._rank.close(failure)
 
 
 def _parse_step(step: Any) -> int:

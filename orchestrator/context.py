@@ -9,7 +9,7 @@ from itertools import count
 
 from orchestrator.control.link import Link
 from orchestrator.control.session import Session
-from orchestrator.control.world import RankInfo, World
+from orchestrator.control.world import Groups, RankInfo, World
 from orchestrator.storage.pooled import Disks, MountNodes, Writers, mount_this_machine
 from orchestrator.tiers.agent import AgentService
 from orchestrator.util.threads import Runtime
@@ -34,6 +34,7 @@ class RankContext:
     link: Link
     mount_nodes: MountNodes = mount_this_machine
     writers: Writers = field(default_factory=Writers, kw_only=True)
+    workers: Groups = field(default_factory=dict, kw_only=True)  # as in `World`
     runtime: Runtime = field(default_factory=Runtime)
     agents: AgentService | None = None  # if the launcher has any that outlive the ranks
     is_preempted: Callable[[], bool] = lambda: False  # by the launcher's own notice

@@ -74,7 +74,7 @@ def alone() -> RankContext:
 def without_ray(rendezvous: Rendezvous, timeout: float, serves_disk: bool) -> RankContext:
     """Rank 0 serves the coordinator. With `serves_disk`, each node's first rank serves an agent."""
     node_timeout()  # to refuse a mistyped one here, and not on the server's thread
-    rank, world = rendezvous.rank, World.with_a_disk_per_node(rendezvous.nodes)
+    rank, world = rendezvous.rank, World(rendezvous.nodes).with_a_disk_per_node()
     schedulers = Schedulers(world.nodes, clock=AwakeClock())
 
     def log_loss(rank: int, reason: str) -> None:  # torchrun may end us before any call raises

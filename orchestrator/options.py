@@ -27,3 +27,8 @@ class Options:
         hook: Any = self.on_commit
         if hook is not None and (not callable(hook) or inspect.iscoroutinefunction(hook)):
             raise CheckpointError(f"on_commit must be a plain function of one commit, not {hook!r}")
+
+    @property
+    def reads_disks(self) -> bool:
+        """Whether ranks read from other nodes' own disks."""
+        return bool(self.storage.snapshot_root) or not self.storage.is_shared

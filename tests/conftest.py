@@ -48,7 +48,7 @@ _LONG_FILES = (
 )
 # `make test-release` runs these, which keeps CI short. CI has a shorter relative of each.
 _LONG_VARIANTS = re.compile(
-    r"""test_benchmarks.*(recovering|replicating)
+    r"""test_benchmarks.*(recovering|replicating|\[rl)
     | test_crash_sweep.*\[(save.on.two.ranks|export.one.over|export.many.over.one)
     | test_crash_sweep.*\[(save.by.way|snapshot-error)
     | test_deepspeed_parallelism.*\[4-
@@ -96,20 +96,26 @@ def _find_gpus():
 def pytest_collection_modifyitems(config, items):
     is_whole_suite = config.args_source is not config.ArgsSource.ARGS  # a named file runs in full
     for item in items:
-        if {"on_ranks", "head"} & {*item.fixturenames} or item.nodeid.startswith(_START_RAY):
+        if {"on_ranks", "own_actors", "head"} & {*item.fixturenames} or item.nodeid.startswith(
+            _START_RAY
+        ):
             item.add_marker("ray")
         if is_whole_suite and _is_left_to_the_slow_suite(item):
             item.add_marker("slow")
         if _LONG_VARIANTS.search(item.nodeid):
             item.add_marker("release")
     # The pool's Ray lasts, and long tests that bring a cluster would mistake it for theirs.
-    items.sort(key=lambda item: "on_ranks" in item.fixturenames and _is_long(item))
+    items.sort(key=lambda item: _is_on_a_pool(item) and _is_long(item))
 
 
 def _is_left_to_the_slow_suite(item):
-    if "on_ranks" in item.fixturenames:
+    if _is_on_a_pool(item):
         return not item.nodeid.startswith(_QUICK_ON_RANKS)
     return item.nodeid.startswith(_LONG_FILES)
+
+
+def _is_on_a_pool(item):
+    return not {"on_ranks", "own_actors"}.isdisjoint(item.fixturenames)
 
 
 def _is_long(item):
@@ -157,6 +163,15 @@ def on_ranks():
     from pool import RankPool  # the GPU tests run without Ray
 
     return RankPool()
+
+
+@pytest.fixture(scope="module")
+def own_actors():
+    """`own_actors.groups(2, 1)` gives plain Ray actors, for a Checkpointer's `workers`."""
+    from own_actors import ActorPool
+
+    yield (pool := ActorPool())
+    pool.close()
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from orchestrator.control.dag import DecisionContext
@@ -15,6 +16,7 @@ from orchestrator.control.messages import (
     Failure,
     Goodbye,
     HeartbeatReply,
+    Hello,
     Join,
     KeepAlive,
     Leave,
@@ -32,7 +34,7 @@ from orchestrator.control.rpc import (
 )
 from orchestrator.control.scheduler import Scheduler, Watch
 from orchestrator.control.sync_point import Stop
-from orchestrator.control.world import World
+from orchestrator.control.world import NO_WORKERS, Groups, World
 
 # Long, for each "not yet" costs a message for every rank. But a rank remarks on 30 s of silence.
 _HOLD_SECONDS = 20.0
@@ -48,8 +50,9 @@ class Schedulers:
         nodes: tuple[str, ...],
         watch: Callable[[Join], Watch] | None = None,
         clock: Callable[[], float] = time.monotonic,
+        workers: Groups = NO_WORKERS,
     ) -> None:
-        self.nodes = nodes
+        self.world = World(nodes, workers=workers)
         self.stop = Stop()
         self.by_session: dict[int, Scheduler] = {}
         self.cut_off: dict[int, float] = {}  # when each rank on a lost node was last heard
@@ -61,7 +64,7 @@ class Schedulers:
         if not (scheduler := self.by_session.get(message.session)):
             if not isinstance(message, Join):
                 return False
-            context = DecisionContext(World(self.nodes, message.mains), self.stop)
+            context = DecisionContext(replace(self.world, mains=message.mains), self.stop)
             watch = self._watch(message) if self._watch else lambda call, passed: None
             scheduler = self.by_session[message.session] = Scheduler(
                 context, message.timeout, watch
@@ -86,7 +89,7 @@ class Schedulers:
 
     def deadlock(self) -> str | None:
         if self.cut_off:
-            return f"{World(self.nodes).name([*self.cut_off])} {format_cut_off()}"
+            return f"{self.world.name([*self.cut_off])} {format_cut_off()}"
         now = self.clock()
         return next(filter(None, (s.deadlock(now) for s in self.by_session.values())), None)
 
@@ -125,7 +128,7 @@ class CoordinatorServer:
         self.rpc.loop.call_soon_threadsafe(self._tick)
 
     def listen(self, host: str) -> Endpoint:
-        allow_connections_of(len(self.schedulers.nodes))
+        allow_connections_of(self.schedulers.world.size)
         return self.rpc.listen(host)
 
     def tell_all(self, notice: object) -> None:
@@ -157,7 +160,12 @@ class CoordinatorServer:
         }
         connection.write(pickle.dumps(Goodbye(reason, endings, calls_passed)))
 
-    def _receive(self, connection: Connection, number: int, message: Message | KeepAlive) -> None:
+    def _receive(
+        self, connection: Connection, number: int, message: Message | KeepAlive | Hello
+    ) -> None:
+        if isinstance(message, Hello):
+            self._ranks[connection] = message.rank
+            return
         if isinstance(message, KeepAlive):
             self._idle[connection] = message.rank
             connection.keep_alive()
@@ -194,7 +202,7 @@ class CoordinatorServer:
         else:
             return
         self._report_lost()
-        if len(self._lost) == len(self.schedulers.nodes) and not self._all_lost.done():
+        if len(self._lost) == self.schedulers.world.size and not self._all_lost.done():
             self._all_lost.set_result(None)
 
     def _report_lost(self) -> None:

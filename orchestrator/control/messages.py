@@ -116,6 +116,13 @@ class Leave(Message):
 
 
 @dataclass(frozen=True)
+class Hello:
+    """From a worker that may be busy for a while before it joins, so that its death is noticed."""
+
+    rank: int
+
+
+@dataclass(frozen=True)
 class KeepAlive:
     """The only message on a rank's second connection, which breaks if either node is lost."""
 

@@ -116,7 +116,8 @@ class _Runner(Generic[R]):
 
     def __init__(self, session: Session, plan: Plan[R]) -> None:
         rank = session.rank
-        self.future: CallFuture[R] = CallFuture(session, next(session.call_numbers))
+        session.plans_started += 1
+        self.future: CallFuture[R] = CallFuture(session, session.plans_started)
         self._session = session
         self._runtime = session.runtime
         self._plan = plan

@@ -185,7 +185,8 @@ class Scheduler:
             decide = without_collector(step.decide) if step.decide else None
             decision = decide(reports, self._context) if decide else Decision()
         except Exception as error:
-            self._fail(call, name, f"failed at {name!r}: {describe(error)}")
+            reason = self.world.explain_numbers(describe(error))
+            self._fail(call, name, f"failed at {name!r}: {reason}")
         else:
             call.decide(name, decision, now)
             self.changes += 1
@@ -245,18 +246,21 @@ class Scheduler:
     def _time_out(self, call: Call, step: Step, now: float) -> None:
         late = call.pending_ranks(step)
         hint = "Every rank must make this call. " if step.name == ARRIVE else ""
+        if hint and self.world.workers:
+            hint = "A worker takes the call once it has finished its own tasks. "
         text = (
             f"timed out at {step.name!r}: no progress for {self.timeout:g} s, waiting for "
             f"{self.world.name(late)}. {hint}To wait longer, raise Checkpointer(timeout=...)."
         )
         for rank in late[:3]:
-            liveness = self._liveness.get(rank)
+            liveness, label = self._liveness.get(rank), self.world.label([rank])
+            who = label[0].upper() + label[1:]
             if liveness is None:
-                text += f"\nRank {rank} has not opened this Checkpointer."
+                text += f"\n{who} has not opened this Checkpointer."
             elif now - liveness.heard_at > self.timeout / 2:
-                text += f"\nRank {rank} has been silent for {now - liveness.heard_at:.0f} s."
+                text += f"\n{who} has been silent for {now - liveness.heard_at:.0f} s."
             elif liveness.stacks:
-                text += f"\nRank {rank} is at:\n{liveness.stacks}"
+                text += f"\n{who} is at:\n{liveness.stacks}"
         self._fail(call, step.name, text)
 
     def _blame(self, call: Call, failed: Failed) -> None:

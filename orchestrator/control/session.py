@@ -6,7 +6,6 @@ import threading
 import traceback
 from concurrent.futures import Future
 from contextlib import suppress
-from itertools import count
 from typing import Any
 
 from orchestrator.control.link import Link
@@ -34,7 +33,7 @@ class Session:
     ) -> None:
         self.link, self.runtime, self.rank, self.timeout = link, runtime, rank, timeout
         self.number, self.sender = number, (number, rank.index)
-        self.call_numbers = count(1)
+        self.plans_started = 0
         self.calls_passed = 0  # of `maybe_save`, as `SyncPointClient` counts them
         self.stuck_steps: list[Future[bool]] = []  # threads that outlived their failed calls
         # For the heartbeats:

@@ -1,7 +1,9 @@
-"""The ranks of a job, which of them share a disk, and this rank among them."""
+"""The ranks of a job, their groups, which of them share a disk, and this rank among them."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cached_property
 
@@ -24,6 +26,11 @@ class Role(Enum):
 
 EVERY_RANK, NODE, MAIN, FIRST = Role.EVERY_RANK, Role.NODE, Role.MAIN, Role.FIRST
 
+Groups = Mapping[str, Sequence[int]]  # ranks by name, in the order of their process group
+NO_WORKERS: Groups = {}
+# The name of the group that makes the Checkpointer's calls: all ranks, or else the driver.
+CALLERS = ""
+
 
 @dataclass(frozen=True)
 class World:
@@ -31,11 +38,12 @@ class World:
 
     nodes: tuple[str, ...]
     mains: tuple[int, ...] = ()  # for each rank, the first that shares its disk; none if all do
+    workers: Groups = field(default_factory=dict, hash=False)  # if any, rank 0 is their driver
 
-    @classmethod
-    def with_a_disk_per_node(cls, nodes: tuple[str, ...]) -> "World":
+    def with_a_disk_per_node(self) -> "World":
         firsts: dict[str, int] = {}
-        return cls(nodes, tuple(firsts.setdefault(node, rank) for rank, node in enumerate(nodes)))
+        mains = (firsts.setdefault(node, rank) for rank, node in enumerate(self.nodes))
+        return replace(self, mains=tuple(mains))
 
     @cached_property
     def size(self) -> int:
@@ -50,8 +58,32 @@ class World:
         return groups
 
     @cached_property
+    def groups(self) -> Groups:
+        return {CALLERS: range(1 if self.workers else self.size), **self.workers}
+
+    @cached_property
     def _by_node(self) -> dict[int, list[int]]:
-        return World.with_a_disk_per_node(self.nodes).disks
+        return self.with_a_disk_per_node().disks
+
+    @cached_property
+    def _places(self) -> dict[int, dict[str, int]]:
+        places: dict[int, dict[str, int]] = defaultdict(dict)
+        for group, ranks in self.groups.items():
+            for place, rank in enumerate(ranks):
+                places[rank][group] = place
+        return places
+
+    def places_of(self, rank: int) -> Mapping[str, int]:
+        """Give the groups that a rank is in, each with its position there."""
+        return self._places[rank]
+
+    def ranks_for(self, name: str) -> Sequence[int]:
+        """List the ranks of the group that a model or an entry of `state=` belongs to."""
+        return self.groups.get(name.partition(".")[0], self.groups[CALLERS])
+
+    def describers_of(self, model: str) -> Collection[int]:
+        """List the ranks that make a model's small files. A driver lacks its workers' models."""
+        return self.ranks_for(model)[:1] if self.workers else self.ranks(MAIN)
 
     def main_of(self, rank: int) -> int:
         return self.mains[rank] if self.mains else 0
@@ -66,7 +98,29 @@ class World:
     def name(self, ranks: Sequence[int]) -> str:
         nodes = list(dict.fromkeys(self.nodes[rank] for rank in sorted(ranks)))
         where = ", ".join(nodes) if len(nodes) <= 4 else f"{len(nodes)} nodes"
-        return f"{format_ranks(ranks)} (on {where})"
+        return f"{self.label(ranks)} (on {where})"
+
+    def label(self, ranks: Iterable[int]) -> str:
+        """Name ranks as the user knows them, such as `rank 1 of 'critic'`."""
+        if not self.workers:
+            return format_ranks(ranks)
+        by_groups: dict[tuple[str, ...], list[int]] = defaultdict(list)
+        for places in map(self.places_of, sorted(ranks)):
+            first = next(iter(places.values()))
+            by_groups[(*(group for group, at in places.items() if at == first),)].append(first)
+        return " and ".join(
+            "the driver"
+            if CALLERS in groups
+            else f"{format_ranks(places)} of {'/'.join(map(repr, groups))}"
+            for groups, places in by_groups.items()
+        )
+
+    def explain_numbers(self, message: str) -> str:
+        """Say who is meant, in a message that numbers the driver and its workers in one row."""
+        if not (self.workers and re.search(r"\branks? \d", message)):
+            return message
+        groups = (f"{group!r} has {format_ranks(ranks)}" for group, ranks in self.workers.items())
+        return f"{message} (Here the driver is rank 0, {', and '.join(groups)}.)"
 
 
 @dataclass(frozen=True)
@@ -89,6 +143,19 @@ class RankInfo:
     def on_same_disk(self) -> list[int]:
         """The ranks that share this one's storage, itself included."""
         return self.world.disks[self.main]
+
+    @property
+    def group_size(self) -> int:
+        """The number of ranks in the largest of this rank's groups."""
+        return max(len(self.world.groups[group]) for group in self.world.places_of(self.index))
+
+    def within(self, group: str) -> "RankInfo":
+        """See this rank as if that group were the whole job. An outsider counts as its first."""
+        nodes = tuple(self.world.nodes[rank] for rank in self.world.groups[group])
+        return RankInfo(self.world.places_of(self.index).get(group, 0), World(nodes), self.disks)
+
+    def describes(self, model: str) -> bool:
+        return self.index in self.world.describers_of(model)
 
     @property
     def cores(self) -> int:

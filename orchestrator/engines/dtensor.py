@@ -28,7 +28,7 @@ class DTensorEngine(Engine):
 
     def hold(self, tensor: Any) -> Holding:
         if isinstance(tensor, DTensor):
-            return Holding(tuple(tensor.shape), tensor, _cut, tensor.dtype)
+            return Holding(tuple(tensor.shape), tensor, cut_dtensor, tensor.dtype)
         return super().hold(tensor)
 
     def holds_gradients(self) -> bool:
@@ -49,7 +49,7 @@ def _fsdp_parameters(model: nn.Module) -> Iterator[Any]:
             yield from (each for group in filter(None, groups) for each in group.fsdp_params)
 
 
-def _cut(tensor: Tensor) -> Pieces:
+def cut_dtensor(tensor: Tensor) -> Pieces:
     if not isinstance(tensor, DTensor):
         raise CheckpointError("it is not a DTensor, although its parameter is")
     mesh = tensor.device_mesh

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from orchestrator.control.dag import BACKGROUND, TRAINING, Decision, DecisionContext
 from orchestrator.control.plan import In, Output, PlanBuilder
 from orchestrator.control.world import MAIN, RankInfo
-from orchestrator.errors import printable
+from orchestrator.errors import CheckpointError, printable
 from orchestrator.export.destination import Destination, FiniteCheck, old_shards
 from orchestrator.export.layout import ExportOptions, WeightFile, lay_out
 from orchestrator.export.staging import Staging
@@ -88,6 +88,11 @@ def consolidate(
 ) -> list[str]:
     """Stage this rank's files. Return the names of all files, or none if the rank stands by."""
     if not claim.share:
+        if request.write_own and rank.world.workers and rank.describes(request.model):
+            raise CheckpointError(
+                f"{request.model!r} writes its own folder, so this worker must see "
+                f"{request.staging.destination} as the driver does. Name a folder that they share."
+            )
         return []
     if rank.index == rank.main and claim.share[1] < len(rank.on_same_disk):
         note = "the nodes do not all share %s, so it is written as %s sees it"
@@ -95,7 +100,7 @@ def consolidate(
     folder = rank.disks.pool(checkpoint, claim.checkpoints)
     model = Checkpoint(folder, just_written=True).model(request.model)
     if request.write_own:
-        if rank.index != rank.main:
+        if not rank.describes(request.model):
             return []
         return _checked(request.write_own(model, request), model, request.staging)
     export = lay_out(model, replace(request.options, present=claim.present))
@@ -108,6 +113,11 @@ def consolidate(
     for name, chunks in share.items():
         request.staging.write(name, track_progress(chunks))
     return export.names
+
+
+def to_own_main(reports: Mapping[int, list[str]], context: DecisionContext) -> Decision[list[str]]:
+    """Pass the names from the one worker that has staged files to the rank that publishes them."""
+    return Decision([], {context.world.main_of(r): names for r, names in reports.items() if names})
 
 
 def _checked(names: list[str], model: Model, staging: Staging) -> list[str]:
@@ -163,6 +173,8 @@ def add_export(
     """Add the steps that write and publish the export. They give its folder, on main ranks."""
     thread = TRAINING if request.write_own else BACKGROUND  # the user's code expects to be alone
     names = plan.step(consolidate, rank, request, claim, checkpoint, thread=thread, after=[after])
+    if request.write_own and rank.world.workers:
+        names = plan.decide(to_own_main, names)
     deleted = plan.step(delete_stale, request, names, on=MAIN)
     if request.staging.destination.is_local:  # NFS would go on telling the others that it is absent
         plan.on_end(lambda folder: folder.names(), request.staging.destination)

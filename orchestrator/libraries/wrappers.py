@@ -56,6 +56,13 @@ def is_a(value: object, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
+def is_sharded(value: object) -> bool:
+    """Whether it is a DTensor, or a ShardedTensor as in FSDP1's state dicts."""
+    return is_dtensor(value) or is_a(
+        value, "torch.distributed._shard.sharded_tensor", "ShardedTensor"
+    )
+
+
 def is_dtensor(value: object) -> bool:
     return is_a(value, "torch.distributed.tensor", "DTensor")
 

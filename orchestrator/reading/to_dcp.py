@@ -63,6 +63,7 @@ class DcpExport:
         self.notes = [] if opened.optimizers else ["it holds no optimizer for this model"]
         optimizer = _optimizer(opened.optimizers, weights)
         state: dict[str, Any] = {"model": {n: cast(t, dtype, n) for n, t in weights.items()}}
+        state = state if weights else {}  # `state=` may have an entry of that name
         state |= {"optimizer": optimizer} if opened.optimizers else {}
         state |= {} if opened.step is None else {"step": opened.step}
         models = opened.source.models.items() if opened.model is usual_model(opened.source) else ()

@@ -19,6 +19,7 @@ from orchestrator.errors import (
     CheckpointWarning,
     DamageError,
     format_names,
+    parsing,
     reading,
 )
 from orchestrator.export.completion import check_complete
@@ -36,10 +37,12 @@ from orchestrator.formats.ours.checkpoint import Checkpoint
 from orchestrator.formats.ours.history import History, Record
 from orchestrator.formats.ours.manifest import MANIFEST
 from orchestrator.formats.ours.run import Run, SaveAttempt
-from orchestrator.formats.source import select
+from orchestrator.formats.source import Model, select
 from orchestrator.libraries.hf_names import set_of
 from orchestrator.reading import optimizers
 from orchestrator.restore.upgrade import open_state
+from orchestrator.state.codec import Sharded
+from orchestrator.state.sharded import children, with_items
 from orchestrator.storage import Address, Location, locate
 from orchestrator.tensors import dtypes
 from orchestrator.tensors.devices import load, raw_array, torch_dtype
@@ -66,7 +69,8 @@ class OpenedModel:
         own = checkpoints_of(self.place)[0] if is_ours(self.place) else None
         self.checkpoint = own and Checkpoint(own, hold=True)
         self.source = self.checkpoint.as_source() if self.checkpoint else open_resolved(path_chain)
-        self.model = select(self.source, model, option)
+        is_state_alone = self.checkpoint and not self.source.models and model is None
+        self.model = Model({}) if is_state_alone else select(self.source, model, option)
         check_complete(self.source)
 
     @contextmanager
@@ -110,11 +114,22 @@ class OpenedModel:
         with self.verified():
             if self.checkpoint and name in self.state_names:
                 stored = open_state(self.checkpoint)
-                return stored.read(key := f"state/{name}", [*stored.versions(key), 0][0])
+                state = stored.read(key := f"state/{name}", [*stored.versions(key), 0][0])
+                return _made_whole(state, self.checkpoint)
             if len(named := progress.entries_named(self.source, name)) == 1:
                 return loaded(named[0])
         names = format_names(self.state_names) or "none"
         raise NotThereError(f"{self.place} has no state {name!r}; it has: {names}")
+
+
+def _made_whole(value: Any, checkpoint: Checkpoint) -> Any:
+    """Read the tensors that were sharded within an entry of `state=`."""
+    if isinstance(value, Sharded):
+        with parsing(value.key):
+            return loaded(checkpoint.entries[value.key][1])
+    return with_items(
+        value, ((key, _made_whole(each, checkpoint)) for key, each in children(value))
+    )
 
 
 def loaded(value: Any) -> Any:

@@ -1,14 +1,14 @@
 """Chooses the snapshot or checkpoint that a restore tries next."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import compress
 from typing import Any
 
-from orchestrator.control.world import RankInfo
-from orchestrator.errors import CheckpointError, format_list
+from orchestrator.control.world import Groups, RankInfo
+from orchestrator.errors import CheckpointError, format_list, format_names
 from orchestrator.formats.detect import is_ours, resolve_source
 from orchestrator.formats.ours.catalog import CATALOG
 from orchestrator.formats.ours.history import History, Record, records_of
@@ -33,6 +33,19 @@ class RestoreRequest:
     strict: bool = True
     resume: bool = False
     skip: frozenset[str] = frozenset()
+    group: str | None = None  # of a driver's workers, if the source is for that alone
+
+    @classmethod
+    def parse_all(cls, source: Any, workers: Groups, *options: Any) -> list["RestoreRequest"]:
+        """Make one request, or one for each group that a dict of sources names."""
+        if not isinstance(source, Mapping):
+            return [cls.parse(source, *options)]
+        if not source or source.keys() - workers.keys() or None in source.values():
+            raise CheckpointError(
+                "a dict of sources gives a path for names that workers have attached. Those are: "
+                f"{format_names(workers) or 'none'}"
+            )
+        return [replace(cls.parse(path, *options), group=name) for name, path in source.items()]
 
     @classmethod
     def parse(

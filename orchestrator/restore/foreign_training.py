@@ -16,6 +16,7 @@ from orchestrator.formats.containers.values import Opaque
 from orchestrator.formats.foreign import progress, trees
 from orchestrator.formats.foreign.progress import SavedOptimizer, kind_of
 from orchestrator.formats.source import MASTER, Source
+from orchestrator.libraries.wrappers import is_sharded
 from orchestrator.restore.optimizers import Scheduled, match_optimizers
 from orchestrator.restore.pairing import Pairing, choose, in_numeric_order
 from orchestrator.restore.targets import Match, Targets
@@ -218,7 +219,8 @@ def _match_state(
     helpers, used = progress.helpers_in(source), set()
     items = [item for value in targets.state.extras.values() for item in items_of(value)]
     items.sort(key=lambda item: places.get(id(getattr(item, "optimizer", None)), 0))
-    states = {id(item): item.state_dict() for item in items}
+    known = {id(targets.state.extras[name]): state for name, state in targets.templates.items()}
+    states = {id(item): known.get(id(item)) or item.state_dict() for item in items}
     for name, value in targets.state.extras.items():
         if name in found.skip:
             kinds = {kind_of(states[id(item)]) for item in items_of(value)}
@@ -297,4 +299,5 @@ def _read_values(name: str, saved: Any, live: Any = None) -> Any:
         if not isinstance(live, list | tuple) or len(live) != len(saved):
             live = [None] * len(saved)
         return type(saved)(_read_values(name, *pair) for pair in zip(saved, live, strict=True))
-    return load(saved, Box.whole(saved.shape)) if trees.is_tensor(saved) else saved
+    is_whole = trees.is_tensor(saved) and not is_sharded(live)  # or it is resharded later
+    return load(saved, Box.whole(saved.shape)) if is_whole else saved

@@ -80,6 +80,7 @@ def load(rank: RankInfo, targets: Targets, folder: Location, matched: Match) -> 
                 label = f"the state of {optimizer.name!r}"
                 moments = optimizer.prepare(saved, matched.entries, targets.placement)
                 tensors += [(_Load(label, stored), pieces) for pieces, stored in moments]
+        tensors += [(_Load(repr(name), stored), pieces) for name, pieces, stored in matched.sharded]
         small: list[_Piece] = []
         large: list[_Piece] = []
         for what, pieces in tensors:

@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from orchestrator.control.world import RankInfo
+from orchestrator.control.world import CALLERS, RankInfo
 from orchestrator.errors import CheckpointError, format_names, parsing, reading
 from orchestrator.formats.detect import is_ours, open_source
 from orchestrator.formats.ours.checkpoint import Checkpoint
@@ -17,6 +18,7 @@ from orchestrator.restore.foreign_weights import use_live_names
 from orchestrator.restore.mismatches import Mismatches
 from orchestrator.restore.models import match_buffers, match_model
 from orchestrator.restore.optimizers import Scheduled, match_optimizers
+from orchestrator.restore.resharding import Resharding, join_stages, lacks_layers
 from orchestrator.restore.stored import StoredState
 from orchestrator.restore.targets import BUFFERS, Match, ModelMatch, Restored, Targets
 from orchestrator.state import loaders
@@ -28,10 +30,12 @@ from orchestrator.state.extras import (
     belongs_to_rank,
     is_of_another_generator,
     items_of,
+    label_of,
     naming,
     states_in,
 )
 from orchestrator.state.optimizer_set import OptimizerSet
+from orchestrator.state.sharded import holds_sharded
 from orchestrator.state.training_state import RNG
 from orchestrator.storage import Location
 
@@ -46,6 +50,7 @@ def match(rank: RankInfo, targets: Targets, folder: Location, request: RestoreRe
             found = _match_ours(rank, wanted, Checkpoint(folder), request)
         else:
             found = _match_foreign(rank, wanted, folder, request)
+        _reshard(found, wanted)
     if request.skip:
         found.mismatches.skip = request.skip
         found.mismatches.choices = skipping.choices(targets) | found.mismatches.unused
@@ -55,10 +60,33 @@ def match(rank: RankInfo, targets: Targets, folder: Location, request: RestoreRe
     return found
 
 
+def _reshard(found: Match, targets: Targets) -> None:
+    """Give the states that are to be loaded their tensors, where those are or were sharded."""
+    weights = {view.data_ptr() for view in targets.views if not view.is_meta}
+
+    def fitted(name: str, saved: Any, live: Any, kept: set[int] | None) -> Any:
+        if not (holds_sharded(saved) or holds_sharded(live)):
+            return saved
+        return Resharding(found, name.partition("/")[2], label_of(name), kept).fit(saved, live)
+
+    for name, saved in found.states.items():
+        if isinstance(owner := targets.statefuls[name], OptimizerSet):
+            for index, (optimizer, own) in enumerate(saved):
+                frame = fitted(name, own["frame"], optimizer.frame, weights)
+                saved[index] = optimizer, own | {"frame": frame}
+        elif name.startswith("state/") and not isinstance(saved, loaders.Placed):
+            live = targets.templates.get(name.removeprefix("state/"))
+            # A dict's value may have begun as an alias of anything. `LiveDict` knows what to fill.
+            kept = None if isinstance(owner, LiveDict) else weights
+            if isinstance(saved, Refill):
+                found.states[name] = saved._replace(state=fitted(name, saved.state, live, kept))
+            else:
+                found.states[name] = fitted(name, saved, live, kept)
+
+
 def _match_ours(
     rank: RankInfo, targets: Targets, checkpoint: Checkpoint, request: RestoreRequest
 ) -> Match:
-    checkpoint.open_ahead(rank.index)
     manifest, mismatches = checkpoint.manifest, Mismatches(request.strict)
     restored = Restored(manifest.step, str(checkpoint.folder), manifest.metrics)
     found = Match(restored, request.weights_only, mismatches, checkpoint.entries)
@@ -66,18 +94,22 @@ def _match_ours(
     if manifest.non_finite:
         mismatches.notes.add(f"it has diverged: {format_names(manifest.non_finite)} are not finite")
     stored = upgrade.open_state(checkpoint, rank, targets.placement)
+    checkpoint.open_ahead(min(stored.own_ranks, default=rank.index))
     models = {name: checkpoint.model(name) for name in manifest.models}
     used = _match_models(found, targets, models, stored)
     if not found.is_weights_only:
-        _match_non_tensor_state(found, targets, stored, rank.world.size)
+        _match_non_tensor_state(found, targets, stored, rank.group_size)
         upgrade.check_optimizers(found)
         mismatches.unused |= models.keys() - used
     if per_rank := set(manifest.per_rank) & {
         *used,
         *(each.name for each in targets.optimizers if not found.is_weights_only),
     }:
-        if len(manifest.nodes) == rank.world.size and _is_sharded_as_saved(found, checkpoint):
-            checkpoint.read_as(rank.index)
+        own = stored.own_ranks
+        entries = (f"engine/{name}" if name in used else f"optimizer/{name}" for name in per_rank)
+        is_same_rank = len(own) == 1 and all(map(stored.is_own, stored.names.intersection(entries)))
+        if is_same_rank and _is_sharded_as_saved(found, checkpoint):
+            checkpoint.read_as(own[0])
         elif not found.is_weights_only:
             mismatches.from_first_rank |= per_rank
     return found
@@ -109,7 +141,10 @@ def _match_foreign(
     used = [models[name] for name in _match_models(found, targets, models, None)]
     if request.resume:
         match_training(found, rank, targets, source, request.step)
-        found.mismatches.unused |= {n for n, model in source.models.items() if model not in used}
+        taken = tuple(f"{name.removeprefix('state/')}." for name in found.states)  # by a Stateful
+        others = (name for name, model in source.models.items() if model not in used)
+        found.mismatches.unused |= {*others}
+        found.mismatches.unused -= {n for n in found.mismatches.unused if f"{n}.".startswith(taken)}
         source.verify_reads()  # of the small state, before it is believed
     elif targets.state.torch_optimizers and not request.weights_only and _has_optimizer(source):
         found.mismatches.notes.add(
@@ -169,7 +204,8 @@ def _match_non_tensor_state(
     for name, value in targets.statefuls.items():
         saved_as = name
         if isinstance(value, OptimizerSet):
-            value.rename(_saved_name(value, stored, is_alone=len(targets.optimizers) == 1))
+            is_alone = len(targets.optimizers) == 1 and CALLERS in targets.state.given
+            value.rename(_saved_name(value, stored, is_alone))
             saved_as = f"optimizer/{value.name}"
         kind, _, key = name.partition("/")
         used.add(saved_as)
@@ -193,7 +229,9 @@ def _match_non_tensor_state(
             found.states[name] = state
         else:
             try:
-                found.states[name] = _state_for(key, value, stored, ranks)
+                found.states[name] = _state_for(
+                    key, value, stored, ranks, targets.templates.get(key)
+                )
             except _CannotGoOnError as reason:
                 mismatches.cannot_go_on[key] = f"state[{key!r}] {reason}"
     for kind in ("optimizer/", "state/"):
@@ -232,14 +270,15 @@ class _CannotGoOnError(Exception):
     """An entry of `state=` cannot be restored. The message says why, after the entry's name."""
 
 
-def _state_for(name: str, value: Any, stored: StoredState, ranks: int) -> Any:
+def _state_for(name: str, value: Any, stored: StoredState, ranks: int, template: Any) -> Any:
     """Find the state to load into an entry of `state=`, in a job that now has `ranks` ranks."""
     entry, position = f"state/{name}", f"position/{name}"
     if position in stored.names and (layout := loaders.layout_of(value, ranks == 1)):
         return _place_loader(value, layout, stored, entry, position)
     versions = stored.versions(entry)
-    if stored.is_own(entry):
-        state = stored.read(entry)
+    own = [stored.read(entry)] if stored.is_own(entry) else []
+    if own and not (len(versions) > 1 and lacks_layers(own[0], template)):
+        state = own[0]
     elif hasattr(type(value), "reshard_state_dict"):
         states = [stored.read(entry, rank) for rank in stored.ranks_with(entry)]
         with naming(f"the reshard_state_dict() of state[{name!r}]"):
@@ -249,16 +288,21 @@ def _state_for(name: str, value: Any, stored: StoredState, ranks: int) -> Any:
     else:
         state = stored.read(entry) if versions else None
         is_position = belongs_to_rank(value) or loaders.holds_position(state)
+        if not is_position and len(versions) > 1 and holds_sharded(state):
+            with suppress(CheckpointError):
+                state, versions = join_stages([stored.read(entry, r) for r in versions]), [0]
         if is_position or len(versions) != 1:
             what = "is a position in each rank's data" if is_position else "differed by rank"
+            saved = len(stored.ranks_with(entry))
             raise _CannotGoOnError(
-                f"{what}, and this rank did not save it (resume on the {stored.ranks} rank(s) of "
+                f"{what}, and this rank did not save it (resume on the {saved} rank(s) of "
                 "the save, or give it a reshard_state_dict() method)"
             )
     if is_of_another_generator(state, value):
         raise _CannotGoOnError("was a generator on another kind of device")
     if isinstance(value, LiveDict) and (paths := f"in_place/{name}") in stored.names:
-        return Refill(state, stored.read(paths))
+        ranks_of = stored.versions(paths)[: None if holds_sharded(state) else 1]
+        return Refill(state, [path for rank in ranks_of for path in stored.read(paths, rank)])
     if (saved := len(states_in(state, live := len(items_of(value))))) != live:
         raise _CannotGoOnError(f"was a list of {saved} that differed, and has {live} here")
     return state

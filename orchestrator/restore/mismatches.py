@@ -80,10 +80,11 @@ def check_match(reports: Mapping[int, Mismatches], context: DecisionContext) -> 
             faults.append(f"{name!r} no longer trains {format_names(keys)}")
     if missing := _union(own.missing for own in ranks):
         faults.append(f"missing from the checkpoint: {format_names(missing)}")
-    if unexpected := _common(own.unexpected for own in ranks):
+    if unexpected := _common_to_a_group({r: own.unexpected for r, own in reports.items()}, context):
         faults.append(f"unexpected in the checkpoint: {format_names(unexpected)}")
+    digests = {name: digest for own in ranks for name, digest in own.digests.items()}
     here = digests_of(own.omitted for own in ranks)
-    if other := [name for name, saved in reports[0].digests.items() if here.get(name) != saved]:
+    if other := [name for name, saved in digests.items() if here.get(name) != saved]:
         faults.append(
             f"it was saved with save_frozen=False, on a base with other values or dtypes in "
             f"{format_names(other)} (load that base before restore())"
@@ -134,7 +135,8 @@ def check_leftovers(
     reports: Mapping[int, Leftovers], context: DecisionContext
 ) -> Decision[list[str]]:
     ranks, faults = reports.values(), []
-    unwanted = _common(own.mismatches.unexpected | own.refused for own in ranks)
+    left = {rank: own.mismatches.unexpected | own.refused for rank, own in reports.items()}
+    unwanted = _common_to_a_group(left, context)
     if refused := unwanted.intersection(_union(own.refused for own in ranks)):
         faults.append(f"unexpected in the checkpoint: {format_names(refused)}")
     if ignored := _union(own.ignored for own in ranks):
@@ -152,6 +154,12 @@ def check_leftovers(
 
 def _union(sets: Iterable[set[str]]) -> list[str]:
     return sorted(set().union(*sets))
+
+
+def _common_to_a_group(by_rank: Mapping[int, set[str]], context: DecisionContext) -> set[str]:
+    """Only the ranks of a model's group say what they do not want of it."""
+    groups = context.world.groups.values()
+    return set[str]().union(*(_common(by_rank[rank] for rank in ranks) for ranks in groups))
 
 
 def _common(sets: Iterable[set[str]]) -> set[str]:

@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 
 from orchestrator.errors import CheckpointError, parsing
 from orchestrator.restore import adams
+from orchestrator.restore.resharding import join_stages
 from orchestrator.restore.skipping import without_settings
 from orchestrator.restore.targets import Match
 from orchestrator.state.codec import are_equal
-from orchestrator.state.extras import as_one, items_of, states_in
+from orchestrator.state.extras import as_one, items_of, naming, states_in
 from orchestrator.state.optimizer import NonTensorDict
 from orchestrator.state.optimizer_set import OptimizerSet, merge, parts_in
+from orchestrator.state.sharded import holds_sharded
 
 Groups = list[list[str]]  # an optimizer's, as the keys of their parameters
 
@@ -95,6 +97,9 @@ def match_optimizers(
                 mismatches.conflict(f"{optimizer.name!r} {kinds}", skippable)
                 continue
             saved, conflicts = merge(own), []
+            if holds_sharded(saved["frame"]):
+                with naming(f"joining the ranks' states of {optimizer.name!r}"):
+                    saved["frame"] = join_stages([each["frame"] for each in own])
             if adams.is_needed(optimizer, saved):
                 converted = adams.Conversion(optimizer, saved, found.entries)
                 saved, found.entries = converted.saved, converted.entries

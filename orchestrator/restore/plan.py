@@ -43,6 +43,7 @@ class Result(NamedTuple):
     for_tiers: Resumed = Resumed()
     committed: int = 0  # of those steps, the ones that storage has
     uptime: Uptime = Uptime()
+    is_of_one_group: bool = False  # of a driver's workers, as a warm start may be
 
 
 def choose_plan(
@@ -70,9 +71,9 @@ def load_plan(
     """Plan a load, which gives the match and the warnings. A misfit on any rank loads nothing."""
     plan = PlanBuilder(call, label="restore")
     if state.is_lazy:
-        targets = plan.step(transfer, state, thread=TRAINING, collective=True)
+        targets = plan.step(transfer, state, request, thread=TRAINING, collective=True)
     else:
-        targets = plan.step(arrive, state, thread=TRAINING)
+        targets = plan.step(arrive, state, request, thread=TRAINING)
 
     def reading(step: Step) -> Step:
         return any_doubt_is_damage()(step) if is_snapshot else step
@@ -95,12 +96,17 @@ class Restorer:
         self._is_overwritten = False  # some of the live state, by a load that did not finish
 
     def restore(
-        self, state: TrainingState, tiers: Sequence[SnapshotSource], request: RestoreRequest
+        self,
+        state: TrainingState,
+        tiers: Sequence[SnapshotSource],
+        requests: Sequence[RestoreRequest],
     ) -> Result:
         """Load the best candidate into `state`, and go on to the next one if it is damaged."""
         self._has_failed = True
         self._writer.hook.cancel_deletions()  # a rollback may want those
-        result = self._load_best(state, tiers, request)
+        result = self._load_best(state, tiers, requests[0])
+        for request in requests[1:] if result.is_of_one_group else ():
+            result = _joined(result, self._load_best(state, tiers, request))
         state.accumulation.forget_steps()
         self._has_failed = self._is_overwritten = False
         return result
@@ -133,7 +139,9 @@ class Restorer:
             # The arguments describe the warm start. A run with saves of its own just resumes.
             wanted = RestoreRequest() if choice.ignores_source else request
             is_snapshot = isinstance(candidate, WholeSnapshot)
-            loading = load_plan(call, rank, state, folder, wanted, self._begin_load, is_snapshot)
+            group = wanted.group if choice.is_warm_start else None
+            own = (rank.within(group), state.of_group(group)) if group else (rank, state)
+            loading = load_plan(call, *own, folder, wanted, self._begin_load, is_snapshot)
             try:
                 loaded, notes = runner.run(session, loading)
             except DamageError as damage:
@@ -147,7 +155,10 @@ class Restorer:
                     raise CheckpointError(f"{error} {_LEAVE_OUT_THE_SOURCE}") from error
                 raise
             notes = [*_passed_over(choice, damaged.values(), request), *choice.notes, *notes]
-            return self._go_on_from(choice, loaded, [f"restoring {folder}: {n}" for n in notes])
+            if group:
+                state.inspect()  # its buffers have changed behind its back
+            result = self._go_on_from(choice, loaded, [f"restoring {folder}: {n}" for n in notes])
+            return result._replace(is_of_one_group=bool(group))
 
     def _begin_load(self, matched: Match) -> Match:
         self._is_overwritten = True
@@ -176,6 +187,16 @@ class Restorer:
             writer.descend_from(lineage, parent)
         writer.sort_after(*position)
         return result
+
+
+def _joined(first: Result, second: Result) -> Result:
+    """Join the warm starts of two groups. One from weights alone leaves the step to the other."""
+    if first.done and second.done and first.done != second.done:
+        raise CheckpointError(
+            f"the sources are of steps {first.done} and {second.done}. Name those of one step, or "
+            "pass weights_only=True to start from step 0."
+        )
+    return (second if second.done else first)._replace(notes=first.notes + second.notes)
 
 
 def _passed_over(choice: Choice, faults: Iterable[str], request: RestoreRequest) -> Iterator[str]:

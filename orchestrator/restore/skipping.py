@@ -24,7 +24,7 @@ _IN_SCHEDULER["betas"] = _IN_SCHEDULER["momentum"]
 
 def choices(targets: Targets) -> set[str]:
     """List all that `skip` may name on this rank."""
-    names = {BUFFERS, *targets.models}
+    names = {BUFFERS, *targets.models, *filter(None, targets.state.given)}
     for name, value in targets.statefuls.items():
         names.update(_names_of(name, value))
         for each in value.optimizers if isinstance(value, OptimizerSet) else ():
@@ -33,13 +33,18 @@ def choices(targets: Targets) -> set[str]:
 
 
 def without(targets: Targets, skip: Collection[str]) -> Targets:
+    """Leave out what `skip` names. The name of a group of workers stands for all that it has."""
+
+    def is_skipped(name: str) -> bool:
+        return name in skip or targets.state.group_of(name) in skip
+
     return replace(
         targets,
-        models={name: model for name, model in targets.models.items() if name not in skip},
+        models={name: model for name, model in targets.models.items() if not is_skipped(name)},
         statefuls={
             name: value
             for name, value in targets.statefuls.items()
-            if not any(each in skip for each in _names_of(name, value))
+            if not any(map(is_skipped, _names_of(name, value)))
         },
     )
 

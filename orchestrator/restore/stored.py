@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from orchestrator.control.world import RankInfo
+from orchestrator.control.world import RankInfo, World
 from orchestrator.errors import parsing
 from orchestrator.formats.ours.catalog import shard_name
 from orchestrator.formats.ours.checkpoint import STATE, Checkpoint
@@ -25,8 +25,8 @@ class StoredState:
         self, checkpoint: Checkpoint, rank: RankInfo | None, placement: Placement | None
     ) -> None:
         self._checkpoint, self._placement = checkpoint, placement
-        self.ranks = len(checkpoint.manifest.nodes)
-        self._own = rank.index if rank and self.ranks == rank.world.size else None
+        saved = World(tuple(checkpoint.manifest.nodes), workers=checkpoint.manifest.workers)
+        self.ranks, self.own_ranks = saved.size, _predecessors(rank, saved) if rank else []
 
     @cached_property
     def names(self) -> set[str]:
@@ -36,8 +36,8 @@ class StoredState:
         return [name.removeprefix(prefix) for name in self.names if name.startswith(prefix)]
 
     def is_own(self, name: str) -> bool:
-        """Whether this very rank saved the entry, in a job of this size."""
-        return self._own is not None and self.is_of(name, self._own)
+        """Whether this very rank saved the entry, in a group of this size."""
+        return any(self.is_of(name, rank) for rank in self.own_ranks)
 
     def is_of(self, name: str, rank: int) -> bool:
         return name in self._file(rank).slots
@@ -52,9 +52,9 @@ class StoredState:
         An entry that means something only to the rank that saved it lists no other ranks.
         """
         ranks = self._distinct_ranks(name)
-        if self._own is None or not self.is_own(name):
+        if (own := next((rank for rank in self.own_ranks if self.is_of(name, rank)), None)) is None:
             return ranks
-        return [self._own, *(r for r in ranks if r != self._own and len(ranks) > 1)]
+        return [own, *(rank for rank in ranks if rank != own and len(ranks) > 1)]
 
     def read(self, name: str, rank: int | None = None, packages: Collection[str] = ()) -> Any:
         """Decode the entry as `rank` saved it or, by default, its first version."""
@@ -73,6 +73,22 @@ class StoredState:
 
     def _file(self, rank: int) -> ShardReader:
         return self._checkpoint.shard(shard_name(rank, STATE))
+
+
+def _predecessors(rank: RankInfo, saved: World) -> list[int]:
+    """List the saved ranks that were in this one's place, in groups that have kept their size.
+
+    There are several if the models of one worker were on workers of their own.
+    """
+    places = rank.world.places_of(rank.index)
+    kept = [g for g in places if len(saved.groups.get(g, ())) == len(rank.world.groups[g])]
+    return [
+        other
+        for other in dict.fromkeys(saved.groups[group][places[group]] for group in kept)
+        if all(
+            g in kept and at == places[g] for g, at in saved.places_of(other).items() if g in places
+        )
+    ]
 
 
 def _read(reader: ShardReader, name: str) -> Tensor:

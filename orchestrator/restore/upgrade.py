@@ -102,7 +102,7 @@ class _Format1State(_Format2State):
             }
 
     def _list_names(self) -> set[str]:
-        in_file = self._file(self._own or 0).slots
+        in_file = self._file(min(self.own_ranks, default=0)).slots
         return super()._list_names() | {name for name in in_file if not name[0].isdigit()}
 
     def _distinct_ranks(self, name: str) -> list[int]:

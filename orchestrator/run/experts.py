@@ -3,14 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from orchestrator.control.dag import (
-    Decision,
-    DecisionContext,
-)
-from orchestrator.errors import (
-    DECLARE,
-    CheckpointError,
-)
+from orchestrator.errors import DECLARE, CheckpointError
 
 Digests = Mapping[tuple[str, str], str]  # by a key, and which piece of that tensor it is
 
@@ -22,7 +15,7 @@ class ExpertSamples(NamedTuple):
     others: Digests
 
 
-def check_experts(reports: Mapping[int, ExpertSamples], context: DecisionContext) -> Decision[None]:
+def check_experts(reports: Mapping[int, ExpertSamples]) -> None:
     """Refuse experts that have one name on several ranks, and yet are not the same.
 
     If other weights differ too, the ranks were seeded apart, and are yet to restore.
@@ -34,7 +27,6 @@ def check_experts(reports: Mapping[int, ExpertSamples], context: DecisionContext
             f"ranks {first} and {second} have different experts under the name {key!r}. {DECLARE} "
             "If you keep them equal yourself, declare them under the name that they have."
         )
-    return Decision()
 
 
 def _first_clash(ranks: Iterable[tuple[int, Digests]]) -> tuple[str, int, int] | None:

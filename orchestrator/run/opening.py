@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from operator import itemgetter
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from orchestrator.context import RankContext
 from orchestrator.control import runner
@@ -19,6 +19,7 @@ from orchestrator.control.dag import (
     from_all_ranks,
     from_first_rank,
 )
+from orchestrator.control.models import Traits, check_models, join_traits
 from orchestrator.control.plan import Plan, PlanBuilder, combine
 from orchestrator.control.session import Session
 from orchestrator.control.world import FIRST, MAIN, RankInfo, World
@@ -26,7 +27,6 @@ from orchestrator.errors import (
     CheckpointError,
     CheckpointWarning,
     describe,
-    format_names,
     printable,
 )
 from orchestrator.formats.ours.run import CONTROL, Job, Run
@@ -76,6 +76,11 @@ class StorageOptions:
         root = None if snapshot_path is None else SnapshotRoot.parse(snapshot_path, run)
         return cls(run, path_on_other_nodes(path), *flags, root)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker parses the paths anew, since `~` and links may lead elsewhere on its node."""
+        root = self.snapshot_root and self.snapshot_root.elsewhere
+        return self.parse, (self.elsewhere, self.is_shared, self.replicates, self.reuses, root)
+
 
 class Introduction(NamedTuple):
     """What a rank says of itself."""
@@ -83,7 +88,7 @@ class Introduction(NamedTuple):
     samples: ExpertSamples
     devices: str  # where its models are
     settings: tuple[object, ...]  # that must be alike, such as the steps that each rank counts
-    models: tuple[str, ...] = ()
+    models: Mapping[str, Traits] = {}
 
 
 class Probe(NamedTuple):
@@ -108,7 +113,12 @@ class OpenedRun:
     is_new: bool
     timeout: float
     is_writable: bool
+    models: Mapping[str, Traits]  # of a driver and its workers, and otherwise none
     local: LocalDisks | None = None  # with a `snapshot_path`
+
+    def pooled(self, rank: RankInfo, storage: StorageOptions) -> Run:
+        """Return the run as all nodes together have it."""
+        return Run(rank.disks.pool(storage.run, self.folders, storage.elsewhere))
 
     def settings(
         self, storage: StorageOptions, retention: Retention, has_hook: bool
@@ -125,15 +135,15 @@ def open_run(
     timeout: float,
     prepare: Prepare[T],
 ) -> tuple[Session, T, OpenedRun]:
-    nodes, run, session = context.nodes, storage.run, None
-    world = World(nodes) if storage.is_shared else World.with_a_disk_per_node(nodes)
+    world, run, session = World(context.nodes, workers=context.workers), storage.run, None
+    world = world if storage.is_shared else world.with_a_disk_per_node()
     try:
         session = context.open_session(world, str(run), timeout)
         plan = open_plan(session.rank, run, storage.elsewhere, timeout, prepare)
         prepared, opened = runner.run(session, plan)
         if opened.mains != world.mains:
             session.leave("has found that nodes share a disk")
-            session = context.open_session(World(world.nodes, opened.mains), str(run), timeout)
+            session = context.open_session(replace(world, mains=opened.mains), str(run), timeout)
         if root := storage.snapshot_root:
             opened = replace(opened, local=_open_disks(session, storage, opened, root))
     except BaseException as error:
@@ -144,7 +154,7 @@ def open_run(
         raise
     if storage.replicates and len(session.rank.world.disks) == 1 and context.rank == 0:
         note = "replicate=True makes no copies, since all ranks write to the same disk"
-        warnings.warn(note, CheckpointWarning, stacklevel=4)
+        warnings.warn(note, CheckpointWarning, stacklevel=5)
     return session, prepared, opened
 
 
@@ -152,10 +162,7 @@ def _open_disks(
     session: Session, storage: StorageOptions, opened: OpenedRun, root: SnapshotRoot
 ) -> LocalDisks:
     rank, own = session.rank, Run(storage.run) if opened.is_writable else None
-
-    def pooled() -> Run:
-        return Run(rank.disks.pool(storage.run, opened.folders, storage.elsewhere))
-
+    pooled = partial(opened.pooled, rank, storage)
     return runner.run(session, open_disks_plan(rank, own, pooled, opened.elsewhere, root))
 
 
@@ -165,38 +172,31 @@ def open_plan(
     """If `prepare` fails on one rank, it does on all. `elsewhere` is the run on other nodes."""
     plan = PlanBuilder(f"Checkpointer({rank.disks.format_path(run)})")
     prepared = plan.step(prepare, rank, name=ARRIVE, thread=TRAINING)
-    checked = plan.decide(check_ranks, prepared.map(itemgetter(1)))
-    placed = plan.step(place_probe, run, on=MAIN, after=[checked])
+    models = plan.decide(check_ranks, prepared.map(itemgetter(1)))
+    placed = plan.step(place_probe, run, on=MAIN, after=[models])
     plan.on_end(partial(remove_probe, run), placed)
     probes = plan.decide(from_all_ranks, placed)
     found = plan.decide(from_all_ranks, plan.step(find_probe, rank, run, probes, timeout))
-    opened = plan.step(read_generation, rank, run, elsewhere, probes, found, timeout, on=FIRST)
+    read = partial(read_generation, rank, run, elsewhere, timeout)
+    opened = plan.step(read, probes, found, models, name="read_generation", on=FIRST)
     return plan.build(
         combine(lambda a, b: (a[0], b), prepared, plan.decide(from_first_rank, opened))
     )
 
 
-def check_ranks(reports: Mapping[int, Introduction], context: DecisionContext) -> Decision[None]:
+def check_ranks(
+    reports: Mapping[int, Introduction], context: DecisionContext
+) -> Decision[Mapping[str, Traits]]:
     for rank, own in reports.items():
         if own.settings != reports[0].settings:
             raise CheckpointError(
                 f"ranks 0 and {rank} differ in save_every, snapshot_every or snapshot_path; give "
                 "all the same"
             )
-    check_models({rank: own.models for rank, own in reports.items()}, context.world)
-    return check_experts({rank: own.samples for rank, own in reports.items()}, context)
-
-
-def check_models(names: Mapping[int, tuple[str, ...]], world: World) -> None:
-    """A main rank lists its own models in the manifest, and writes their files."""
-    holders = {name: rank for rank, own in names.items() for name in own}
-    for main in world.ranks(MAIN):
-        if lacking := holders.keys() - {*names[main]}:
-            raise CheckpointError(
-                f"rank {holders[min(lacking)]} has the model {format_names(lacking)}, which rank "
-                f"{main} lacks. Give all ranks the same names, with an empty torch.nn.Module() "
-                "where a rank has none of a model, and pass every module that an optimizer trains."
-            )
+    models, world = {rank: own.models for rank, own in reports.items()}, context.world
+    check_models(models, world)
+    check_experts({rank: own.samples for rank, own in reports.items()})
+    return Decision(join_traits(models, world) if world.workers else {})
 
 
 def place_probe(run: Location) -> Probe:
@@ -246,10 +246,10 @@ def remove_probe(run: Location, probe: Probe) -> None:
 
 def find_probe(rank: RankInfo, run: Location, probes: Mapping[int, Probe], timeout: float) -> int:
     """The first main rank whose probe this rank sees."""
-    own = probes[rank.main]
+    own, main = probes[rank.main], "the driver" if rank.world.workers else "the main rank"
     if not (own.file_in(run).wait_until_visible(timeout / 2) if own.is_placed else run.names()):
         raise CheckpointError(
-            f"{run} is not the folder that the main rank sees under that path. "
+            f"{run} is not the folder that {main} sees under that path. "
             "Use storage that every node mounts, or pass shared_storage=False."
         )
     seen = set((run / CONTROL).names())
@@ -260,9 +260,10 @@ def read_generation(
     rank: RankInfo,
     run: Location,
     elsewhere: str,
+    timeout: float,
     probes: Mapping[int, Probe],
     found: Mapping[int, int],
-    timeout: float,
+    models: Mapping[str, Traits],
 ) -> OpenedRun:
     mains = tuple(found[main] for main in rank.world.mains)
     folders = {rank.world.nodes[main]: probe.run for main, probe in probes.items()}
@@ -270,4 +271,5 @@ def read_generation(
     job = Job(pooled.latest_generation(), time.time_ns())
     is_new = not job.generation_seen and any(probe.is_first for probe in probes.values())
     is_writable = all(probe.is_placed for probe in probes.values())
-    return OpenedRun(mains, folders, probes[0].token, job, elsewhere, is_new, timeout, is_writable)
+    token = probes[0].token
+    return OpenedRun(mains, folders, token, job, elsewhere, is_new, timeout, is_writable, models)

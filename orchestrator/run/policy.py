@@ -89,11 +89,13 @@ class Policy:
         schedule: Schedule,
         hook: CommitHook,
         accumulation: AccumulationView,
+        sigterm: Sigterm,
     ) -> None:
+        """`session` is that of the ranks that make the calls. A driver decides alone."""
         self._session, self._context, self._hook = session, context, hook
         self._accumulation = accumulation
         self._waits = 0  # calls in a row at which a save or a stop has waited for the optimizer
-        self.schedule, self.sigterm = schedule, Sigterm.listen()
+        self.schedule, self.sigterm = schedule, sigterm
         self.is_stopped = False
         self.stop_step: int | None = None  # at which `settle` found the stop
         self._sync_points = SyncPointClient(session, self._wants_sync)

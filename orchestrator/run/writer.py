@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
+from functools import partial
 from itertools import chain
 from typing import NamedTuple
 
@@ -109,7 +110,7 @@ class RunWriter:
     ) -> "RunWriter":
         return cls(
             Run(storage.run),
-            lambda: Run(rank.disks.pool(storage.run, opened.folders, storage.elsewhere)),
+            partial(opened.pooled, rank, storage),
             retention,
             storage.reuses,
             opened.job,

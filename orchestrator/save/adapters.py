@@ -1,9 +1,9 @@
-"""The steps that put a PEFT model's adapters together on the main ranks, which write them."""
+"""The steps that put a PEFT model's adapters together on the ranks that make its small files."""
 
 import pickle
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from math import prod
@@ -37,7 +37,7 @@ _LENGTH_BYTES = 8
 
 @dataclass(frozen=True)
 class AdapterWeights:
-    """Private copies on the host. Only main ranks have more than the prompt encoders' whole."""
+    """Private copies on the host. Only ranks that describe a model have more than its encoder."""
 
     gathered: Mapping[str, Tensor] = field(default_factory=dict)  # by key
     others: Mapping[str, OtherStages] = field(default_factory=dict)  # by model
@@ -58,7 +58,7 @@ def gather(rank: RankInfo, capture: Capture, assignment: Assignment) -> AdapterW
             info = weight.info._replace(in_adapter=adapters.places.get(weight.info.key, ()))
             if name in spread:
                 held.append(LiveTensor(info, assignment.select(info.key, weight.pieces)))
-            elif rank.index == rank.main or info.name.startswith(PROMPT_ENCODER):
+            elif rank.describes(name) or info.name.startswith(PROMPT_ENCODER):
                 held.append(LiveTensor(info, weight.pieces))
     held = _copied_to_host(held)
 
@@ -66,9 +66,9 @@ def gather(rank: RankInfo, capture: Capture, assignment: Assignment) -> AdapterW
     by_key: dict[str, _RawPieces] = defaultdict(list)
     shares = [(live.info, _raw(live)) for live in held if live.info.component not in spread]
     if spread:
-        own = {name: adapted[name].merge_recipe for name in spread if assignment.has_stages}
+        own = {name: adapted[name].merge_recipe for name in spread if name in assignment.staged}
         message = _pack([live for live in held if live.info.component in spread], own)
-        for received in exchange.send_to(rank.world.ranks(MAIN), message, _tensors_in(capture)):
+        for received in exchange.send_to(_receivers(rank, spread), message, _tensors_in(capture)):
             theirs, tensors = _unpack(received)
             shares += tensors
             for name, recipe in theirs.items():
@@ -98,7 +98,7 @@ def prompt_forward(
     if spread := _spread_models(capture, assignment):
         prefixes = tuple(f"{name}/{PROMPT_ENCODER}" for name in spread)
         encoders = {key: tensor for key, tensor in gathered.items() if key.startswith(prefixes)}
-        message = b"" if rank.index else safetensors.torch.save(encoders)
+        message = safetensors.torch.save(encoders) if exchange.is_first() else b""
         encoders = safetensors.torch.load(exchange.broadcast(message, _tensors_in(capture)))
         gathered = encoders | {**gathered}
     for name, files in capture.model_files.items():
@@ -116,10 +116,22 @@ def _spread_models(capture: Capture, assignment: Assignment) -> list[str]:
 
     def is_spread(model: ModuleState) -> bool:
         is_sliced = any(w.is_placed and not w.is_live for w in model.members)
-        return model.engine.is_sharded or assignment.has_stages or is_sliced
+        return model.engine.is_sharded or model.name in assignment.staged or is_sliced
 
     adapted = (name for name, files in capture.model_files.items() if files.adapters)
     return [] if capture.request.is_alone else [n for n in adapted if is_spread(capture.models[n])]
+
+
+def _receivers(rank: RankInfo, models: Sequence[str]) -> Collection[int]:
+    """List the ranks that describe the models, by their numbers in the process group."""
+    if not rank.world.workers:
+        return rank.world.ranks(MAIN)
+    for name in (name for name in models if len(rank.world.ranks_for(name)) != exchange.size()):
+        raise CheckpointError(
+            f"the adapter of {name!r} is sharded, and is joined over the default process group. "
+            "Give the workers that attach it a process group of their own."
+        )
+    return [0]
 
 
 def _tensors_in(capture: Capture) -> list[Tensor]:

@@ -10,10 +10,10 @@ from math import prod
 from typing import Any, NamedTuple, TypeVar
 
 from orchestrator.control.dag import Decision, DecisionContext
+from orchestrator.control.models import check_models
 from orchestrator.control.world import MAIN
 from orchestrator.errors import CheckpointError
 from orchestrator.formats.ours.catalog import Catalog, Layout
-from orchestrator.run.opening import check_models
 from orchestrator.save.distances import Distances, Sketches
 from orchestrator.save.holders import (
     Held,
@@ -21,7 +21,7 @@ from orchestrator.save.holders import (
     PieceId,
     RankPieces,
     find_holders,
-    has_stages,
+    find_staged,
 )
 from orchestrator.tensors import dtypes
 from orchestrator.tensors.info import BUFFER, ParameterCount, TensorInfo, count
@@ -55,7 +55,7 @@ class Assignment:
     replicated_keys: list[list[str]]  # of the tensors of which some piece is on several ranks
     chosen: frozenset[PieceId]  # the pieces of those that this rank writes
     checks: dict[int, list[PieceId]]  # pieces to fingerprint, by group of replicas
-    has_stages: bool = False  # whether some rank lacks a layer altogether
+    staged: frozenset[str] = frozenset()  # the models of which some rank lacks a layer altogether
     is_per_rank: bool = False  # whether each rank writes its own of what may differ by rank
     catalog: bytes = b""  # for main ranks only
     parameters: ParameterCount = field(default=ParameterCount(0, 0))
@@ -143,7 +143,7 @@ def assign(
         )
         for ranks, pieces in deal.checks.items()
     ]
-    assignments = deal.assignments(has_stages(held, world.size))
+    assignments = deal.assignments(find_staged(held, world))
     remembered.sizes = _sizes(tensors, layouts, world.size, is_per_rank)
     catalog = Catalog(tensors, layouts).encode()
     parameters = count((info.role, info.shape) for info, _ in tensors)
@@ -194,10 +194,8 @@ class _Deal:
             self._unreplicated[holders] = self.layouts[layout]
         return self._unreplicated[holders]
 
-    def assignments(self, has_stages: bool) -> dict[int, Assignment]:
-        made = [
-            Assignment([], frozenset(c), {}, has_stages, self._is_per_rank) for c in self._chosen
-        ]
+    def assignments(self, staged: frozenset[str]) -> dict[int, Assignment]:
+        made = [Assignment([], frozenset(c), {}, staged, self._is_per_rank) for c in self._chosen]
         for holders, keys in self._replicated.items():
             shared = _Shared(keys)
             for rank in holders.ranks:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from orchestrator.control.models import Traits
 from orchestrator.errors import CheckpointError
 from orchestrator.libraries.model_files import ModelFiles
 from orchestrator.libraries.owners import (
@@ -24,11 +25,19 @@ from orchestrator.save.planning import Capacity, DiskSpace, LocalPlan
 from orchestrator.save.sketching import sample_state
 from orchestrator.save.workspace import Workspace
 from orchestrator.state import codec, loaders
-from orchestrator.state.extras import LiveDict, MainRankState, belongs_to_rank, label_of, naming
+from orchestrator.state.extras import (
+    LiveDict,
+    MainRankState,
+    Stateful,
+    belongs_to_rank,
+    label_of,
+    naming,
+)
 from orchestrator.state.module import ModuleState
 from orchestrator.state.optimizer_set import OptimizerSet
 from orchestrator.state.replicas import joined
-from orchestrator.state.training_state import Models
+from orchestrator.state.sharded import take_out
+from orchestrator.state.training_state import Models, TrainingState
 from orchestrator.tensors.devices import check_holds_values
 from orchestrator.tensors.fingerprints import Sketch
 from orchestrator.tensors.live import LiveTensor
@@ -97,13 +106,15 @@ def arrive(request: CaptureRequest) -> Capture:
     workspace, state = request.workspace, request.workspace.state
     workspace.tokenizer.refresh()
     only = request.only
+    if state.job_models:
+        _check_as_on_opening(state)
     if only is None:
         models = state.models(is_for_save=True)
     else:
-        models = {only: state.model(only, is_for_save=True)}
+        models = {only: state.model(only, is_for_save=True)} if only in state.engines else {}
     derived = {name: model.derived_tensors() for name, model in models.items()}
     files = {n: workspace.model_files(m, m.outline(derived[n])) for n, m in models.items()}
-    if only and request.merges:
+    if only in files and request.merges:
         files[only].check_mergeable()
     tensors = [t for n in models for t in _tensors_of(request, models[n], derived[n], files[n])]
     omissible = request.omissible.keys() - {
@@ -120,7 +131,11 @@ def arrive(request: CaptureRequest) -> Capture:
     if only is None:
         optimizers = state.optimizers(models)
         tensors += [live for optimizer in optimizers for live in optimizer.tensors()]
-        states.update([*_model_states(request, models), *_training_states(request, optimizers)])
+        states.update(_model_states(request, models))
+        for name, value in state.statefuls(optimizers).items():
+            entries, sharded = _entries_of(request, name, value)
+            states.update(entries)
+            tensors += sharded
     for live in tensors:
         for _, view in live.pieces:
             check_holds_values(live.info.key, view)
@@ -147,6 +162,16 @@ def transfer(request: CaptureRequest) -> Capture:
         return arrive(request)
     finally:
         request.workspace.state.drop_host_copies()
+
+
+def _check_as_on_opening(state: TrainingState) -> None:
+    """Refuse a change that the other ranks would have needed to know of for their plans."""
+    for name, traits in state.own_traits().items():
+        if traits.has_adapters != state.traits().get(name, Traits(False)).has_adapters:
+            raise CheckpointError(
+                f"{name!r} has got or lost its adapters since the Checkpointer was opened. Open a "
+                "new Checkpointer."
+            )
 
 
 def _tensors_of(
@@ -202,28 +227,31 @@ def _model_states(request: CaptureRequest, models: Models) -> Iterator[tuple[str
             )
 
 
-def _training_states(
-    request: CaptureRequest, optimizers: list[OptimizerSet]
-) -> Iterator[tuple[str, NonTensorState]]:
+def _entries_of(
+    request: CaptureRequest, name: str, value: Stateful
+) -> tuple[dict[str, NonTensorState], list[LiveTensor]]:
+    """Encode the state of one owner. Also return the sharded tensors that were within it."""
     gpus = request.workspace.state.gpus
-    for name, value in request.workspace.state.statefuls(optimizers).items():
-        packages = value.packages if isinstance(value, OptimizerSet) else ()
-        with naming(f"the state_dict() of {(label := label_of(name))}"):
-            state = value.state_dict()
-        is_users = name.startswith("state/")
-        encoded = (
-            _encode(state, label, gpus) if is_users else codec.encode(state, label, packages, gpus)
-        )
-        yield (
-            name,
-            NonTensorState(encoded, belongs_to_rank(value), isinstance(value, MainRankState)),
-        )
-        if isinstance(value, LiveDict) and (paths := value.never_replaced()):
-            yield name.replace("state/", "in_place/", 1), NonTensorState(codec.encode(paths, label))
-        if layout := loaders.layout_of(value, request.is_alone):
-            _, *rest = loaders.position_of(value, layout, state)
-            position = codec.encode([[*layout], *rest], label)
-            yield name.replace("state/", "position/", 1), NonTensorState(position)
+    packages = value.packages if isinstance(value, OptimizerSet) else ()
+    with naming(f"the state_dict() of {(label := label_of(name))}"):
+        state = value.state_dict()
+    state, sharded = take_out(name, state)
+    is_users = name.startswith("state/")
+    encoded = (
+        _encode(state, label, gpus) if is_users else codec.encode(state, label, packages, gpus)
+    )
+    own = NonTensorState(encoded, belongs_to_rank(value), isinstance(value, MainRankState))
+    notes: dict[str, Any] = {}
+    if isinstance(value, LiveDict) and (paths := value.never_replaced()):
+        notes["in_place/"] = paths
+    if layout := loaders.layout_of(value, request.is_alone):
+        _, *rest = loaders.position_of(value, layout, state)
+        notes["position/"] = [[*layout], *rest]
+    entries = {
+        name.replace("state/", kind, 1): NonTensorState(codec.encode(note, label))
+        for kind, note in notes.items()
+    }
+    return {name: own, **entries}, sharded
 
 
 def _encode(state: Any, label: str, gpus: Sequence[torch.device]) -> codec.Encoded:

@@ -11,6 +11,7 @@ from orchestrator.errors import format_names, printable
 from orchestrator.formats.ours.catalog import writer_of
 from orchestrator.formats.ours.manifest import Manifest
 from orchestrator.run.writer import Begun, RunWriter, SaveRequest, Target
+from orchestrator.save.describing import Rendered
 from orchestrator.save.reports import Collected, Committed, StoredFiles
 from orchestrator.save.snapshot import Snapshot
 from orchestrator.save.writing import SmallFiles
@@ -29,10 +30,12 @@ class Contents:
     main: SmallFiles
 
 
-def begin(writer: RunWriter, request: SaveRequest, leased: Leased[Snapshot]) -> Begun:
+def begin(
+    writer: RunWriter, request: SaveRequest, leased: Leased[Snapshot], rendered: Rendered | None
+) -> Begun:
     """Make and mark the new checkpoint's folder."""
     with leased.lease() as snapshot:
-        return writer.begin(request, snapshot.small_files)
+        return writer.begin(request, snapshot.describe(rendered).files)
 
 
 def commit(
@@ -98,6 +101,7 @@ def make_manifest(
         created=target.created,
         metrics={},
         nodes=list(rank.world.nodes),
+        workers={name: [*ranks] for name, ranks in rank.world.workers.items()},
         parameters=contents.main.parameters,
         models=contents.main.models,
         state_ranks=contents.ranks.state_ranks,

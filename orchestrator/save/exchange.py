@@ -16,6 +16,14 @@ from orchestrator.tensors.streams import accelerators_of, is_accelerator
 _TAG = 0x0C4E  # keeps our messages apart from those of a pipeline
 
 
+def size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def is_first() -> bool:
+    return dist.get_rank() == 0
+
+
 def send_to(receivers: Collection[int], message: Array, model: Sequence[Tensor]) -> list[Array]:
     """Give each receiver the messages of all ranks, in order. Other ranks get an empty list.
 

@@ -1,9 +1,8 @@
 """Makes an export's request, and exports a model that has a `save_pretrained` of its own."""
 
 import tempfile
-from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -13,9 +12,9 @@ from orchestrator.export.plan import ExportRequest
 from orchestrator.export.staging import Staging
 from orchestrator.formats.source import Model
 from orchestrator.libraries import files_in, own_folder
-from orchestrator.libraries.owners import writes_own_folder
 from orchestrator.save.workspace import Workspace
-from orchestrator.storage import Address, locate, locate_for_writing
+from orchestrator.state.training_state import TrainingState
+from orchestrator.storage import Address, locate, locate_for_writing, path_on_other_nodes
 from orchestrator.tensors.derived import cast
 from orchestrator.tensors.devices import load, to_host
 from orchestrator.tensors.dtypes import parse_float_type
@@ -25,41 +24,51 @@ from orchestrator.util.units import parse_size
 from orchestrator.util.waiting import track_progress
 
 
-def export_request(
-    workspace: Workspace,
-    token: str,
-    dst: Address,
-    model: str | None = None,
-    dtype: Any = None,
-    merge: bool = False,
-    max_shard_size: int | str = DEFAULT_SHARD_SIZE,
-) -> ExportRequest:
-    dtype = None if dtype is None else parse_float_type(dtype)
-    options = ExportOptions(dtype, True, merge, parse_size(max_shard_size))
-    state = workspace.state
-    state.refresh()
-    if model is None and len(state.main_models) == 1:
-        model = state.main_models[0]
-    if model is None or model not in state.engines:
-        choices = format_names(state.engines)
-        raise CheckpointError(f"say which model to export with export(model=...): {choices}")
-    own = None if merge else own_export(workspace, model)
-    return ExportRequest(Staging(locate_for_writing(dst), token), model, options, own)
+class ExportArguments(NamedTuple):
+    """Those of `export`, parsed. A driver sends them to its workers as they are."""
+
+    destination: str  # as any node understands it
+    model: str
+    options: ExportOptions
+    as_typed: str  # the options, by which the ranks compare their calls
+
+    @classmethod
+    def parse(
+        cls,
+        state: TrainingState,
+        dst: Address,
+        model: str | None = None,
+        dtype: Any = None,
+        merge: bool = False,
+        max_shard_size: int | str = DEFAULT_SHARD_SIZE,
+    ) -> "ExportArguments":
+        dtype = None if dtype is None else parse_float_type(dtype)
+        options = ExportOptions(dtype, True, merge, parse_size(max_shard_size))
+        as_typed = _format_options(options, model, max_shard_size)
+        state.refresh()
+        choices = state.traits()
+        if model is None and len(usual := state.main_models or [*choices]) == 1:
+            model = usual[0]
+        if not choices:
+            raise CheckpointError("there is nothing to export, since the Checkpointer has no model")
+        if model is None or model not in choices:
+            names = format_names(choices)
+            raise CheckpointError(f"say which model to export with export(model=...): {names}")
+        locate_for_writing(dst)
+        return cls(path_on_other_nodes(dst), model, options, as_typed)
+
+    def request(self, workspace: Workspace, token: str) -> ExportRequest:
+        is_own = workspace.state.traits()[self.model].writes_own_folder and not self.options.merge
+        staging = Staging(locate_for_writing(self.destination), token)
+        own = partial(_write, workspace) if is_own else None
+        return ExportRequest(staging, self.model, self.options, own)
 
 
-def format_options(options: ExportOptions, model: str | None, max_shard_size: int | str) -> str:
-    """The arguments as text, by which the ranks compare them."""
+def _format_options(options: ExportOptions, model: str | None, max_shard_size: int | str) -> str:
     given: dict[str, Any] = {"model": model, "dtype": options.dtype, "merge": options.merge}
     if options.max_shard_size != DEFAULT_SHARD_SIZE:
         given["max_shard_size"] = max_shard_size
     return "".join(f", {name}={value!r}" for name, value in given.items() if value)
-
-
-def own_export(
-    workspace: Workspace, name: str
-) -> Callable[[Model, ExportRequest], list[str]] | None:
-    is_own = writes_own_folder(workspace.state.engines[name].module)
-    return partial(_write, workspace) if is_own else None
 
 
 def _write(workspace: Workspace, stored: Model, request: ExportRequest) -> list[str]:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from orchestrator.control.world import World
 from orchestrator.errors import DECLARE, CheckpointError
 from orchestrator.formats.ours.catalog import parse_info
 from orchestrator.tensors.dtypes import Array
@@ -81,8 +82,10 @@ def find_holders(by_rank: Mapping[int, RankPieces]) -> list[tuple[TensorInfo, Ho
     return [(info, holders[first]) for info, first in zip(infos, like, strict=True)]
 
 
-def has_stages(held: Iterable[tuple[TensorInfo, Holders]], ranks: int) -> bool:
-    return any(info.role in WEIGHT_ROLES and len(by.ranks) < ranks for info, by in held)
+def find_staged(held: Iterable[tuple[TensorInfo, Holders]], world: World) -> frozenset[str]:
+    """Name the models of which some rank of their group lacks a layer."""
+    weights = {(info.component, len(by.ranks)) for info, by in held if info.role in WEIGHT_ROLES}
+    return frozenset(model for model, ranks in weights if ranks < len(world.ranks_for(model)))
 
 
 def _number(by_rank: Mapping[int, RankPieces]) -> tuple[list[TensorInfo], list[_RankTensors]]:

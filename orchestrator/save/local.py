@@ -21,6 +21,7 @@ from orchestrator.run.writer import RunWriter, SaveRequest, Target
 from orchestrator.save.buffer import BufferPool
 from orchestrator.save.commit import Contents, make_manifest
 from orchestrator.save.comparing import Unequal, find_unequal
+from orchestrator.save.describing import Rendered
 from orchestrator.save.files import WrittenShard
 from orchestrator.save.planning import DiskSpace
 from orchestrator.save.reports import (
@@ -58,12 +59,16 @@ class LocalRequest(SnapshotRequest):
 
     def add_steps(self, plan: PlanBuilder, staged: Staged) -> Output[Outcome]:
         snapshot, target = staged.snapshot, self.target
-        names = plan.decide(from_first_rank, plan.step(name_files, snapshot, on=FIRST))
+        names = plan.decide(
+            from_first_rank, plan.step(name_files, snapshot, staged.rendered, on=FIRST)
+        )
         begun = plan.step(self.begin_locally, names, on=NODE)
         streamed = add_streaming(plan, staged.unbuffered, target, [begun]) or staged.streamed
         unequal = plan.decide(find_unequal, plan.step(fingerprint, snapshot))
         written = plan.step(self.write_locally, snapshot, streamed, unequal, after=[begun])
-        small_files = plan.step(write_main, snapshot, target, on=FIRST, after=[begun])
+        small_files = plan.step(
+            write_main, snapshot, staged.rendered, target, on=FIRST, after=[begun]
+        )
         contents = combine(Contents, plan.decide(collect, written), small_files)
         described = plan.step(self.describe, contents, TIMELINE, on=FIRST)
         shared = plan.decide(from_first_rank, described)
@@ -118,9 +123,9 @@ class LocalRequest(SnapshotRequest):
         return CommittedSnapshot(str(folder), manifest.step, stall)
 
 
-def name_files(leased: Leased[Snapshot]) -> list[str]:
+def name_files(leased: Leased[Snapshot], rendered: Rendered | None) -> list[str]:
     with leased.lease() as snapshot:
-        return [*snapshot.small_files]
+        return [*snapshot.describe(rendered).files]
 
 
 def _files_of(ranks: Collection[int], manifest: Manifest) -> transfer.Digests:

@@ -16,6 +16,7 @@ from orchestrator.run.writer import RunWriter, SaveRequest
 from orchestrator.save.buffer import BufferPool
 from orchestrator.save.commit import Contents, make_manifest
 from orchestrator.save.comparing import Unequal, find_unequal
+from orchestrator.save.describing import Rendered
 from orchestrator.save.files import Packed
 from orchestrator.save.planning import Capacity
 from orchestrator.save.reports import (
@@ -63,7 +64,9 @@ class MemoryRequest(SnapshotRequest):
         unequal = plan.decide(find_unequal, plan.step(fingerprint, snapshot))
         adopted = plan.step(self.hand_over, snapshot, unequal)
         shards = plan.decide(collect, adopted.map(lambda adopted: adopted.report))
-        committed = plan.step(self.commit_in_memory, snapshot, shards, TIMELINE, on=FIRST)
+        committed = plan.step(
+            self.commit_in_memory, snapshot, staged.rendered, shards, TIMELINE, on=FIRST
+        )
         # Only now, since a copy may take the place of the last snapshot's.
         copied = plan.step(self.copy_to_peer, snapshot, adopted, after=[committed])
         fault = plan.decide(first_fault, copied)
@@ -85,14 +88,18 @@ class MemoryRequest(SnapshotRequest):
             return Adopted(packed, report)
 
     def commit_in_memory(
-        self, leased: Leased[Snapshot], ranks: Collected, timeline: Timeline
+        self,
+        leased: Leased[Snapshot],
+        rendered: Rendered | None,
+        ranks: Collected,
+        timeline: Timeline,
     ) -> CommittedSnapshot:
         """Add the small files and the manifest, once the agents have every rank's shards."""
         check_resumable(ranks)
         with leased.lease() as snapshot:
-            packed = Packed.of(snapshot.small_files)
-            parameters = snapshot.assignment.parameters
-            main = SmallFiles(StoredFiles(packed.digests), snapshot.models, parameters)
+            files, models = snapshot.describe(rendered)
+            packed, parameters = Packed.of(files), snapshot.assignment.parameters
+            main = SmallFiles(StoredFiles(packed.digests), models, parameters)
         save = self.save
         target = self.writer.position(save.step, save.sequence)
         manifest = make_manifest(self.rank, target, Contents(ranks, main), save, timeline)
@@ -126,7 +133,7 @@ class MemoryRequest(SnapshotRequest):
 
     @property
     def _peer(self) -> str | None:
-        return peers(self.rank.world.nodes, self.service.home).get(self.rank.node)
+        return peers(self.rank.world, self.service.home).get(self.rank.node)
 
     def _adopt(self, packed: Packed) -> None:
         self.service.started().ask(self.rank.node, MemoryTier.adopt, self.eviction, packed.extents)
@@ -186,7 +193,7 @@ class MemorySnapshots(SnapshotTier[MemoryRequest]):
         """While a save holds one of two buffers, the peer's copy stands in for the other."""
         self.settle()
         rank = self._session.rank
-        has_copy = peers(rank.world.nodes, self._service.home) and not self._lacks_copy
+        has_copy = peers(rank.world, self._service.home) and not self._lacks_copy
         if self._whole and has_copy and buffers.all_leased(self.buffers):
             self._tell_own_agent(MemoryTier.give_back, self._whole, rank.index)
             self._lease.close()

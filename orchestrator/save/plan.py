@@ -4,16 +4,16 @@ from typing import NamedTuple
 
 from orchestrator.control.dag import ARRIVE, TRAINING, from_own_main, union_of_all
 from orchestrator.control.plan import TIMELINE, In, Output, Plan, PlanBuilder, combine
-from orchestrator.control.world import MAIN, NODE, RankInfo
+from orchestrator.control.world import FIRST, MAIN, NODE, RankInfo
 from orchestrator.errors import CheckpointError
 from orchestrator.export.plan import ExportRequest, add_export, claim_staging
-from orchestrator.libraries.owners import has_adapters, learns_prompts
 from orchestrator.run.writer import RunWriter, SaveRequest, Target, agree_on_generation
 from orchestrator.save.adapters import AdapterWeights, gather, prompt_forward
 from orchestrator.save.capture import CaptureRequest, arrive, transfer
 from orchestrator.save.commit import Contents, begin, commit, commit_to_scratch, mirror
 from orchestrator.save.comparing import find_unequal
 from orchestrator.save.copying import Copier
+from orchestrator.save.describing import Rendered, add_describing
 from orchestrator.save.planning import GlobalPlan, make_global_plan
 from orchestrator.save.reports import (
     Outcome,
@@ -69,14 +69,14 @@ def save_plan(
     """Plan a save: copy, write and commit, and then export and prune, which cannot undo it."""
     plan = PlanBuilder(call, label=f"step-{request.step}")
     taken, agreed, unbuffered = _add_snapshot(plan, rank, wanted)
-    snapshot, streamed = taken, None
+    snapshot, streamed, rendered = taken, None, add_describing(plan, rank, taken)
     if upload:
         room = [plan.step(upload.make_room, on=NODE, after=[taken])] if unbuffered else []
         streamed, unbuffered = add_streaming(plan, unbuffered, upload.target, room), None
         snapshot = plan.step(upload.wait_for_disk, taken, streamed)
-    begun = plan.step(begin, writer, request, snapshot, on=MAIN)
+    begun = plan.step(begin, writer, request, snapshot, rendered, on=MAIN)
     target = plan.decide(agree_on_generation, begun).map(writer.target)
-    contents = _add_writes(plan, snapshot, unbuffered, target)
+    contents = _add_writes(plan, snapshot, rendered, unbuffered, target)
     copies = []
     if writer.mirrors:
         copies.append(plan.step(mirror, rank, writer, target, contents, on=MAIN))
@@ -106,10 +106,10 @@ def snapshot_plan(
     plan, agreed = PlanBuilder(call), None
     if isinstance(source, CaptureRequest):
         snapshot, agreed, unbuffered = _add_snapshot(plan, rank, source)
-        staged = Staged(snapshot, unbuffered)
+        staged = Staged(snapshot, add_describing(plan, rank, snapshot), unbuffered)
     else:
         snapshot = plan.step(_check_taken, source.snapshot, name=ARRIVE, thread=TRAINING)
-        staged = Staged(snapshot, streamed=source.streamed)
+        staged = Staged(snapshot, add_describing(plan, rank, snapshot), streamed=source.streamed)
     return SavePlan(plan.build(request.add_steps(plan, staged)), snapshot, agreed)
 
 
@@ -128,7 +128,7 @@ def export_plan(
     claim = claim_staging(plan, rank, export, folder, name="begin", after=snapshot)
     claim = claim.map(lambda claim: claim.by_way_of(writer.folders, path))
     target = claim.map(lambda claim: staged(claim) if claim.is_seen_by_all else in_run)
-    contents = _add_writes(plan, snapshot, unbuffered, target)
+    contents = _add_writes(plan, snapshot, add_describing(plan, rank, snapshot), unbuffered, target)
     committed = plan.step(commit_to_scratch, rank, target, contents, name="commit", on=MAIN)
     published = add_export(plan, rank, export, claim, target.map(_folder_of), after=committed)
     plan.step(export.delete_scratch, writer.run, name="delete_scratch", on=MAIN, after=[published])
@@ -150,20 +150,18 @@ def _check_taken(snapshot: Leased[Snapshot] | None) -> Leased[Snapshot]:
 
 def _add_snapshot(plan: PlanBuilder, rank: RankInfo, wanted: CaptureRequest) -> _Taken:
     """Add the steps that hold up training."""
-    engines = [
-        e for name, e in wanted.workspace.state.engines.items() if wanted.only in (None, name)
-    ]
-    adapted = [engine.module for engine in engines if has_adapters(engine.module)]
-    if any(engine.is_lazy for engine in engines):  # the pieces are known once the device has run
+    traits = wanted.workspace.state.traits()
+    models = [each for name, each in traits.items() if wanted.only in (None, name)]
+    if any(model.is_lazy for model in models):  # the pieces are known once the device has run
         capture = plan.step(transfer, wanted, thread=TRAINING, collective=True)
     else:
         capture = plan.step(arrive, wanted, thread=TRAINING)
     agreed = plan.decide(make_global_plan, capture.map(lambda capture: capture.local_plan))
     assignment = agreed.map(lambda agreed: wanted.plan_cache.accept(agreed.assignment))
     adapters: In[AdapterWeights] = AdapterWeights()
-    if adapted:
+    if any(model.has_adapters for model in models):
         adapters = plan.step(gather, rank, capture, assignment, thread=TRAINING, collective=True)
-    if any(map(learns_prompts, adapted)):
+    if any(model.learns_prompts for model in models):
         adapters = plan.step(
             prompt_forward, rank, capture, assignment, adapters, thread=TRAINING, collective=True
         )
@@ -173,6 +171,8 @@ def _add_snapshot(plan: PlanBuilder, rank: RankInfo, wanted: CaptureRequest) -> 
     )
     plan.head_start(taken, copier.copy_ahead, capture)
     plan.decide(for_monitoring, taken.map(lambda taken: taken.paused))
+    if rank.world.workers:  # so that a failed copy raises at the call, and the stall is known
+        plan.step(lambda: None, name="wait_for_workers", on=FIRST, thread=TRAINING, after=[taken])
     has_budget = wanted.workspace.options.memory_budget is not None
     unbuffered = taken.map(lambda taken: taken.unbuffered) if has_budget else None
     return _Taken(taken.map(lambda taken: taken.snapshot), agreed, unbuffered)
@@ -181,13 +181,14 @@ def _add_snapshot(plan: PlanBuilder, rank: RankInfo, wanted: CaptureRequest) -> 
 def _add_writes(
     plan: PlanBuilder,
     snapshot: Output[Leased[Snapshot]],
+    rendered: In[Rendered | None],
     unbuffered: Output[LiveShards] | None,
     target: Output[Target],
 ) -> Output[Contents]:
     streamed: In[Streamed | None] = add_streaming(plan, unbuffered, target)
     unequal = plan.decide(find_unequal, plan.step(fingerprint, snapshot))
     shards = plan.decide(collect, plan.step(write_shards, snapshot, target, streamed, unequal))
-    small_files = plan.step(write_main, snapshot, target, on=MAIN)
+    small_files = plan.step(write_main, snapshot, rendered, target, on=MAIN)
     return combine(Contents, shards, small_files)
 
 

@@ -50,7 +50,8 @@ class GlobalPlan(NamedTuple):
 def make_global_plan(
     reports: Mapping[int, LocalPlan], context: DecisionContext
 ) -> Decision[GlobalPlan]:
-    _check_same_step(reports)
+    for ranks in context.world.groups.values():
+        _check_same_step({rank: reports[rank] for rank in ranks})
     purpose = reports[0].holdings.purpose
     assigned = assign({rank: plan.holdings for rank, plan in reports.items()}, context)
     if capacities := {rank: plan.capacity for rank, plan in reports.items() if plan.capacity}:
@@ -90,7 +91,7 @@ def _check_disks(disks: Mapping[int, DiskSpace], sizes: Sequence[int], world: Wo
 def _check_memory(capacities: Mapping[int, Capacity], sizes: Sequence[int], world: World) -> None:
     """Check for two snapshots of a node's own, and a copy or else its save in flight."""
     own, buffers = Counter[str](), Counter[str]()
-    ring = peers(world.nodes, world.nodes[0])
+    ring = peers(world, world.nodes[0])
     each = 2 if ring else 3
     free: dict[str, int] = {}
     for rank, node in enumerate(world.nodes):
@@ -105,9 +106,11 @@ def _check_memory(capacities: Mapping[int, Capacity], sizes: Sequence[int], worl
             free[node] = min(capacity.on_node, free.get(node, capacity.on_node))
             # Memory that was pinned on too large an estimate cannot hold another node's copies.
             buffers[node] += min(capacity.in_buffers, each * sizes[rank])
-    copies = {peer: own[node] for node, peer in ring.items()}
+    copies = Counter[str]()
+    for node, peer in ring.items():
+        copies[peer] += own[node]
     for node in free:
-        needed, have = each * own[node] + copies.get(node, 0), free[node] + buffers[node]
+        needed, have = each * own[node] + copies[node], free[node] + buffers[node]
         if needed > have:
             raise CheckpointError(
                 f"snapshots need {format_size(needed)} of memory on {node}, whose ranks hold "

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
@@ -17,7 +17,6 @@ from orchestrator.control.sync_point import RestartReason
 from orchestrator.errors import CheckpointError, describe, format_names, printable
 from orchestrator.export.plan import ExportRequest
 from orchestrator.formats.ours.manifest import Metric, parse_metrics
-from orchestrator.libraries.owners import has_adapters
 from orchestrator.run.calls import SET_A_FLAG, Calls, public
 from orchestrator.run.policy import Policy
 from orchestrator.run.schedule import Due
@@ -25,13 +24,12 @@ from orchestrator.run.writer import RunWriter, SaveRequest
 from orchestrator.save import plan as plans
 from orchestrator.save.assignment import EXPORT, SAVE, SNAPSHOT
 from orchestrator.save.capture import CaptureRequest
-from orchestrator.save.exporting import export_request, format_options
+from orchestrator.save.exporting import ExportArguments
 from orchestrator.save.planning import GlobalPlan
 from orchestrator.save.reports import Outcome
 from orchestrator.save.tier import SnapshotRequest, SnapshotTier
 from orchestrator.save.upload import Upload
 from orchestrator.save.workspace import Workspace
-from orchestrator.storage import Address
 from orchestrator.tensors.pieces import Shares
 from orchestrator.tiers.snapshots import Resumed
 
@@ -89,7 +87,10 @@ class Saver:
         tier: SnapshotTier[Any] | None,
         policy: Policy,
         calls: Calls,
+        tell_workers: Callable[..., None],
     ) -> None:
+        """`tell_workers(method, *arguments)` has a driver's workers make the same call."""
+        self._tell_workers = tell_workers
         self.workspace, self._tier = workspace, tier
         self._session, self._writer, self._policy, self._calls = session, writer, policy, calls
         self._in_flight: Handle | None = None
@@ -113,20 +114,25 @@ class Saver:
         self.workspace.pin_ahead(buffers, is_shared, rank.world.nodes.count(rank.node))
 
     def save(
-        self, step: int, metrics: Any, export: Address | None = None, overlap: bool | None = None
+        self,
+        step: int,
+        metrics: Any,
+        export: ExportArguments | None = None,
+        overlap: bool | None = None,
     ) -> Handle:
         """Start a save. Once snapshots are in use, its copy goes into their tier too."""
         called_at = self._begin("save")
         self._wait_for_turn()
+        self._tell_workers(Saver.save, step, None, export, overlap)
         tier = self._tier if self._tier and self._tier.is_in_use else None
         capture, metrics = self._capture(SAVE, called_at, step, metrics, tier, overlap)
         self._check_best_metric(metrics)
         call, exporting, state = f"save(step={step})", None, self.workspace.state
         if export is not None:
-            exporting = export_request(self.workspace, self._writer.next_token(), export)
+            exporting = export.request(self.workspace, self._writer.next_token())
             call = f"save(step={step}, export={self._format_destination(exporting)})"
         # An export is made from the checkpoint, and only an adapter's can do without the base.
-        if not exporting or has_adapters(state.engines[exporting.model].module):
+        if not exporting or state.traits()[exporting.model].has_adapters:
             capture = replace(capture, omissible=self._find_omissible(call))
         request = self._request(step, self._writer.next_sequence(), metrics, called_at)
         in_tier = tier.request(request, is_save=True) if tier else None
@@ -149,6 +155,7 @@ class Saver:
             error = CheckpointError(f"step {step} is not held: {_DOES_NOTHING}")
             return Handle(CallFuture.failed(self._session, error), self._calls)
         tier.make_way(self.workspace.buffers)
+        self._tell_workers(Saver.snapshot, step, None)
         capture, metrics = self._capture(SNAPSHOT, called_at, step, metrics, tier)
         capture = replace(
             capture,
@@ -179,16 +186,14 @@ class Saver:
         _, results = self._run_in_background(planned.plan, planned.upload)
         return bool(results.get(planned.is_under_way))
 
-    def export(
-        self, dst: Address, model: str | None, dtype: Any, merge: bool, max_shard_size: int | str
-    ) -> Handle:
+    def export(self, arguments: ExportArguments) -> Handle:
         called_at = self._begin("export")
         self._wait_for_turn()
-        workspace, token = self.workspace, self._writer.next_token()
-        request = export_request(workspace, token, dst, model, dtype, merge, max_shard_size)
-        options = format_options(request.options, model, max_shard_size)
-        call = f"export({self._format_destination(request)}{options})"
-        capture = CaptureRequest(workspace, EXPORT, called_at, only=request.model, merges=merge)
+        self._tell_workers(Saver.export, arguments)
+        workspace, merges = self.workspace, arguments.options.merge
+        request = arguments.request(workspace, self._writer.next_token())
+        call = f"export({self._format_destination(request)}{arguments.as_typed})"
+        capture = CaptureRequest(workspace, EXPORT, called_at, only=request.model, merges=merges)
         plan = plans.export_plan(call, self._session.rank, capture, self._writer, request)
         return self._start(plan, called_at)[0]
 
@@ -213,6 +218,15 @@ class Saver:
         self._settle()
         if self._deferred:
             raise self._deferred.pop(0)
+
+    def forget_failures(self) -> None:
+        """For a worker, before it would wait for the last save. Its driver has raised those."""
+        with suppress(CheckpointError):
+            self._settle()
+
+    def close(self) -> None:
+        """Let go of the last snapshot."""
+        self._in_flight = None
 
     def make_way_for_restore(self) -> None:
         self._settle()

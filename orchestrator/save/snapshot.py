@@ -21,6 +21,7 @@ from orchestrator.save.assignment import Assignment
 from orchestrator.save.capture import Capture, NonTensorState
 from orchestrator.save.comparing import Fingerprints, Unequal
 from orchestrator.save.copying import Copier
+from orchestrator.save.describing import Rendered
 from orchestrator.save.distances import Sketches
 from orchestrator.save.files import Packed, ShardFile, SmallFile, state_shard
 from orchestrator.save.holders import PieceId
@@ -41,6 +42,11 @@ from orchestrator.tensors.pieces import Omitted
 from orchestrator.util.lease import Leased
 
 
+class Description(NamedTuple):
+    files: dict[str, SmallFile]  # by their paths in the checkpoint
+    models: dict[str, dict[str, str]]  # for each, the files of its export and their paths
+
+
 @dataclass(frozen=True)
 class Snapshot:
     """One rank's copy of the state, laid out as its files. With overlap, `shards` waits for it."""
@@ -55,7 +61,7 @@ class Snapshot:
     _copied: Future[dict[PieceId, Sketch]]  # gives the sketches of replicated pieces
     _states: Mapping[str, NonTensorState]
     _tokenizer_files: Mapping[str, bytes]
-    _models: Mapping[str, tuple[ModelFiles, Any]]  # each with copies of its configs
+    _models: Mapping[str, tuple[ModelFiles, Any]]  # that it describes, with copies of their configs
     _adapters: AdapterWeights
     _omitted: Omitted
     _infos: Sequence[TensorInfo]  # also of the tensors that other ranks write
@@ -78,20 +84,32 @@ class Snapshot:
         by_kind = {**self._buffered, **({STATE: state_shard(states)} if states else {})}
         return {shard_name(self._rank, kind): shard for kind, shard in by_kind.items()}
 
-    @property
-    def small_files(self) -> dict[str, SmallFile]:
-        """For main ranks: the catalog, configs, adapters and the tokenizer."""
-        files = {CATALOG: self.assignment.catalog, **self._tokenizer_files}
-        files |= {path: data for _, _, path, data in self._model_files}
-        return {path: SmallFile(data) for path, data in files.items()}
+    @cached_property
+    def rendered(self) -> Rendered:
+        """The files of the models that this rank describes. They are made outside the stall."""
+        adapters = self._adapters
+        return {
+            model: dict(
+                files.render(
+                    configs,
+                    adapters.gathered,
+                    adapters.prompts.get(model, {}),
+                    adapters.others.get(model, OtherStages()),
+                )
+            )
+            for model, (files, configs) in self._models.items()
+        }
 
-    @property
-    def models(self) -> dict[str, dict[str, str]]:
-        """For each model: the small files of its export, and their paths in the checkpoint."""
-        models = {model: {name: name for name in self._tokenizer_files} for model in self._models}
-        for model, name, path, _ in self._model_files:
-            models[model][name] = path
-        return models
+    def describe(self, from_workers: Rendered | None) -> Description:
+        """For main ranks: lay out the catalog, configs, adapters and the tokenizer."""
+        files, models = {CATALOG: self.assignment.catalog, **self._tokenizer_files}, {}
+        rendered = self.rendered if from_workers is None else from_workers
+        for index, (model, own) in enumerate(rendered.items()):
+            # The first model's files lie at the top, so the folder itself loads as its adapter.
+            prefix = f"model-{quote(model, safe='')}/" if index else ""
+            models[model] = {n: n for n in self._tokenizer_files} | {n: prefix + n for n in own}
+            files |= {prefix + name: data for name, data in own.items()}
+        return Description({path: SmallFile(data) for path, data in files.items()}, models)
 
     def pack(self) -> Packed:
         """Complete the shards where they lie, for the node's agent."""
@@ -144,19 +162,6 @@ class Snapshot:
         untrained = [info.key for info in self._infos if info.role in UNTRAINED_ROLES]
         return Scanned(found, self._baseline.expected([*untrained, *dict(users)], found))
 
-    @cached_property
-    def _model_files(self) -> list[tuple[str, str, str, bytes]]:
-        """Each as: its model, name, path and bytes. Made on demand, to keep it out of the stall."""
-        found = []
-        for index, (model, (files, configs)) in enumerate(self._models.items()):
-            # The first model's files lie at the top, so the folder itself loads as its adapter.
-            prefix = f"model-{quote(model, safe='')}/" if index else ""
-            gathered, prompts = self._adapters.gathered, self._adapters.prompts.get(model, {})
-            others = self._adapters.others.get(model, OtherStages())
-            for name, data in files.render(configs, gathered, prompts, others):
-                found.append((model, name, prefix + name, data))
-        return found
-
 
 class LiveShards(NamedTuple):
     """Those that a memory budget had no room for. Training must wait while they are read."""
@@ -182,9 +187,10 @@ def take_snapshot(
     """Copy the pieces that this rank is to write into host memory. Training can then go on."""
     request, workspace = capture.request, capture.request.workspace
     _, pieces, buffer, copies, copied = copier.copy(capture, assignment)
-    for files in capture.model_files.values() if assignment.catalog and not request.only else ():
+    described = {name: files for name, files in capture.model_files.items() if rank.describes(name)}
+    for files in () if request.only else described.values():
         files.dry_run()
-    models = {name: (files, files.freeze_configs()) for name, files in capture.model_files.items()}
+    models = {name: (files, files.freeze_configs()) for name, files in described.items()}
     streamed = buffer.streamed(pieces)
     tensors = [(piece.info, target) for target, piece in copies]
     tensors += adapters.pieces

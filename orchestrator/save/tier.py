@@ -5,13 +5,14 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from orchestrator.control.plan import Output, PlanBuilder
+from orchestrator.control.plan import In, Output, PlanBuilder
 from orchestrator.control.runner import CallFuture
 from orchestrator.control.session import Session
 from orchestrator.errors import CheckpointError, format_names
 from orchestrator.run.calls import Calls
 from orchestrator.run.writer import RunWriter, SaveRequest
 from orchestrator.save.buffer import BufferPool
+from orchestrator.save.describing import Rendered
 from orchestrator.save.planning import Capacity, DiskSpace
 from orchestrator.save.reports import Collected, Outcome
 from orchestrator.save.resumed_upload import ResumedUpload
@@ -26,6 +27,7 @@ class Staged(NamedTuple):
     """What a snapshot's plan has for the tier's steps."""
 
     snapshot: Output[Leased[Snapshot]]
+    rendered: In[Rendered | None]
     unbuffered: Output[LiveShards] | None = None  # what a memory budget has no room for
     streamed: Streamed | None = None  # in place of that, if a save has written it already
 

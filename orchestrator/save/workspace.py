@@ -14,6 +14,7 @@ from orchestrator.save.buffer import BufferPool
 from orchestrator.save.estimate import SizeEstimate
 from orchestrator.save.overlap import StepGuard
 from orchestrator.state.frozen import FrozenWeights
+from orchestrator.state.given import Given
 from orchestrator.state.module import ModuleState
 from orchestrator.state.replicas import sample_experts
 from orchestrator.state.training_state import TrainingState, devices_of
@@ -87,19 +88,17 @@ class Workspace:
 
 
 def open_workspace(
-    model: Any,
-    optimizer: Any,
-    state: Mapping[str, Any] | None,
+    given: Mapping[str, Given],
     tokenizer: Any,
     options: StagingOptions,
     settings: tuple[object, ...],
     rank: RankInfo,
 ) -> tuple[Workspace, Introduction]:
     """The first step of opening a Checkpointer. It refuses what a save would refuse."""
-    given = TrainingState(model, optimizer, {} if state is None else state)
-    models = given.inspect().values()
+    state = TrainingState(given)
+    models = state.inspect().values()
     samples = ExpertSamples(*sample_experts(models, rank.index))
-    own = Introduction(samples, devices_of(models), settings, (*given.engines,))
+    own = Introduction(samples, devices_of(models), settings, state.own_traits())
     to_write = tokenizer if rank.index == rank.main else None
-    estimate = SizeEstimate.of(models, rank.world.size, options.saves_frozen)
-    return Workspace(given, to_write, options, rank.world.size, estimate), own
+    estimate = SizeEstimate.of(models, rank.group_size, options.saves_frozen)
+    return Workspace(state, to_write, options, rank.group_size, estimate), own

@@ -10,6 +10,7 @@ from orchestrator.control.plan import In, Output, PlanBuilder
 from orchestrator.formats.ours.manifest import NonFinite
 from orchestrator.run.writer import Target
 from orchestrator.save.comparing import Unequal
+from orchestrator.save.describing import Rendered
 from orchestrator.save.files import ShardFile, SmallFile, store
 from orchestrator.save.reports import StoredFiles, Written
 from orchestrator.save.snapshot import LiveShards, Snapshot
@@ -68,11 +69,11 @@ def write_shards(
         return snapshot.report(files, streamed.stall, checking.result(), unequal)
 
 
-def write_main(leased: Leased[Snapshot], target: Target) -> SmallFiles:
+def write_main(leased: Leased[Snapshot], rendered: Rendered | None, target: Target) -> SmallFiles:
     """Write the small files: the catalog, configs, adapters and the tokenizer."""
     with leased.lease() as snapshot:
-        files = _store_all(snapshot.small_files, target)
-        return SmallFiles(files, snapshot.models, snapshot.assignment.parameters)
+        files, models = snapshot.describe(rendered)
+        return SmallFiles(_store_all(files, target), models, snapshot.assignment.parameters)
 
 
 def _store_all(files: Mapping[str, ShardFile | SmallFile], target: Target) -> StoredFiles:

@@ -188,8 +188,10 @@ def runs_step_hooks(optimizer: Any) -> bool:
 
 
 def _stepped_by(optimizer: Any) -> list[Optimizer]:
-    """List the optimizer itself if its steps run hooks, and else those that it wraps."""
+    """List the optimizers of a container, or itself if its steps run hooks, or what it wraps."""
     wrapped = getattr(optimizer, "__dict__", {}).values()
+    if listed := [o for each in wrapped if type(each) is list for o in each if runs_step_hooks(o)]:
+        return listed
     return [optimizer] if runs_step_hooks(optimizer) else [*filter(runs_step_hooks, wrapped)]
 
 
@@ -216,6 +218,7 @@ class PendingGradients:
         pending = {name: each for name, each in self._parameters() if each.grad is not None}
         if (
             self._accumulation.is_pending_in_engine()
+            or not self._engines  # the model is hidden in some Stateful
             or any(p.grad is None for each in self._accumulation.offloading for p in each.queue)
             or not all(engine.takes_gradients for engine in self._engines.values())
             or not all(map(_has_plain_gradient, pending.values()))

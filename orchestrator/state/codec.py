@@ -1,22 +1,18 @@
 """Encodes non-tensor state as JSON plus the tensors inside it, so that nothing is pickled.
 
 JSON's own values stand for themselves. Anything else is an object with one key, its tag.
-
-An instance of a user's class is stored as a plain value and its attributes. Its class is found
-among those that this process has defined, so a checkpoint never causes an import. Its built-in base
-makes the instance, so none of the class's own code runs.
 """
 
 import base64
 import json
 import math
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum, Flag
 from functools import cache
 from pathlib import Path, PosixPath, PurePosixPath
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -25,6 +21,10 @@ from torch import Tensor, nn
 from orchestrator.errors import CheckpointError
 from orchestrator.formats import limits
 from orchestrator.formats.ours.shard import checksum
+from orchestrator.libraries import tensordict
+from orchestrator.libraries.wrappers import is_sharded
+from orchestrator.state import instances
+from orchestrator.state.instances import class_name, find_class
 from orchestrator.state.placement import Placement
 from orchestrator.tensors.devices import (
     check_holds_values,
@@ -52,23 +52,12 @@ _FACTORIES: dict[str | None, Any] = {None: None} | {
     for kind in (bool, int, float, str, list, tuple, set, dict, Counter, OrderedDict, deque)
 }
 
-# For each base, most special first: how to get the plain value out of an instance.
-_BASES: dict[type, Callable[[Any], Any]] = {
-    OrderedDict: lambda value: OrderedDict(OrderedDict.items(value)),
-    defaultdict: lambda value: defaultdict(value.default_factory, dict.items(value)),
-    dict: lambda value: dict(dict.items(value)),
-    list: list.copy,
-    deque: lambda value: deque(value, value.maxlen),
-    set: set,
-    frozenset: frozenset,
-    tuple: lambda value: tuple(tuple.__iter__(value)),
-    str: str.__str__,
-    bytes: lambda value: bytes(memoryview(value)),
-    int: int.__int__,
-    float: float.__float__,
-    np.ndarray: lambda value: np.ndarray.view(value, np.ndarray),
-    Tensor: lambda value: Tensor.as_subclass(value, Tensor).detach(),
-}
+
+@dataclass(frozen=True)
+class Sharded:
+    """Stands for a tensor that lies in the catalog, since each rank holds only pieces of it."""
+
+    key: str
 
 
 @dataclass(frozen=True)
@@ -140,10 +129,22 @@ class _Encoder:
             case Enum():
                 member = value.value if isinstance(value, Flag) else value.name
                 return {"enum": [*class_name(kind), member]}
+            case Sharded():
+                return {"sharded": value.key}
+            case Tensor() if is_sharded(value):
+                raise CheckpointError(
+                    f"{path} is sharded, and lies in an object that cannot be resharded. Have "
+                    "state_dict() return it within dicts, lists and tuples alone."
+                )
+            case Tensor() if value.is_nested and value.layout is torch.jagged:
+                parts = [getattr(value, name)() for name in ("values", "offsets", "lengths")]
+                return {"jagged": items([*parts, cast(Any, value)._ragged_idx])}
             case Tensor():
                 check_holds_values(path, value)
                 if kind in (Tensor, nn.Parameter):
                     return self._tensor(value, path)
+            case np.ndarray() if kind is np.ndarray and value.dtype.kind == "O":
+                return {"objects": [items(value.flat), value.shape]}
             case np.ndarray() | np.generic() if value.dtype.hasobject or value.dtype.names:
                 raise _refusal(path, f"{kind.__qualname__} of {value.dtype}")
             case np.generic():
@@ -172,9 +173,11 @@ class _Encoder:
                 return {"defaultdict": [factory and factory.__name__, *pairs(value)]}
             case tuple() if hasattr(kind, "_fields") and not getattr(value, "__dict__", None):
                 return {"namedtuple": [*class_name(kind), items(value)]}
-        plain = _plain_value(value)
+            case _ if tensordict.is_tensordict(value) and (own := tensordict.take_apart(value)):
+                return {"tensordict": [*map(one, own)]}
+        plain = instances.plain_value(value)
         try:
-            attributes = _attributes_of(value, plain, self._packages)
+            attributes = instances.attributes_of(value, plain, self._packages)
         except TypeError:
             raise _refusal(
                 path, kind.__qualname__, None if plain is None else type(plain)
@@ -204,8 +207,8 @@ def _refusal(path: str, what: str, base: type | None = None) -> CheckpointError:
     advice = (
         f"a plain {base.__name__} in its place, and load_state_dict() rebuild it."
         if base
-        else "numbers, text, containers, enums, arrays or tensors. A generator, a module or a "
-        "scheduler needs a name of its own in state=."
+        else "numbers, text, containers, dataclasses, enums, arrays or tensors. A generator, a "
+        "module or a scheduler needs a name of its own in state=."
     )
     return CheckpointError(
         f"{path} is a {what}, which cannot be saved without pickle. Have state_dict() "
@@ -252,6 +255,15 @@ def decode(
                 # Format 1 has empty text of width 0, which NumPy cannot read from a buffer.
                 array = np.frombuffer(raw, dtype) if dtype.itemsize else np.zeros((), dtype)
                 return array.reshape(body[2]) if tag == "array" else array.reshape(())[()]
+            case "sharded":
+                return Sharded(str(body))
+            case "jagged":
+                values, offsets, lengths, dimension = body
+                return torch.nested.nested_tensor_from_jagged(values, offsets, lengths, dimension)
+            case "objects":
+                return np.fromiter(body[0], object, len(body[0])).reshape(body[1])
+            case "tensordict":
+                return tensordict.put_together(*body)
             case "number":
                 return np.frombuffer(bytes.fromhex(body[0]), body[1])[0]
             case "masked_array":
@@ -275,7 +287,9 @@ def decode(
             case "instance":
                 module, name, plain, attributes = body
                 kind = find(object if plain is None else type(plain), module, name)
-                return places.inherit(_put_together(kind, plain, attributes, packages), plain)
+                return places.inherit(
+                    instances.put_together(kind, plain, attributes, packages), plain
+                )
         raise ValueError(f"unknown tag {tag!r}")
 
     return json.loads(text, object_hook=rebuild)
@@ -287,85 +301,5 @@ def _member(kind: type[Enum], name: str) -> Enum:
     return kind[name]
 
 
-def class_name(kind: type) -> tuple[str, str]:
-    return kind.__module__, kind.__qualname__
-
-
 def _is_factory(factory: object) -> bool:
     return any(factory is known for known in _FACTORIES.values())
-
-
-def find_class(base: type, module: str, name: str) -> Any:
-    named = [kind for kind in (base, *_descendants(base)) if kind.__qualname__ == name]
-    if not named:
-        raise CheckpointError(f"the saved state needs {module}.{name}; import it before restore()")
-    # A script's classes move between modules when it is imported instead of run.
-    return ([kind for kind in named if kind.__module__ == module] or named)[-1]
-
-
-def _plain_value(value: Any) -> Any:
-    """Convert an instance to its built-in base, or return None if it has none."""
-    return next((plain(value) for base, plain in _BASES.items() if isinstance(value, base)), None)
-
-
-def _attributes_of(value: Any, plain: Any, packages: Collection[str]) -> dict[str, Any] | None:
-    """Give an instance's attributes, or None if they are its items.
-
-    Raises TypeError if a restore could not put the instance together.
-    """
-    kind = type(value)
-    if not _can_make(kind, object if plain is None else type(plain), packages):
-        raise TypeError
-    _make(kind, plain)  # which fails for a class written in C
-    attributes = vars(value) if kind.__dictoffset__ else {}
-    return None if attributes is value else dict(attributes)
-
-
-def _put_together(kind: type, plain: Any, attributes: Any, packages: Collection[str]) -> Any:
-    base = object if plain is None else type(plain)
-    if not (base is object or base in _BASES) or not _can_make(kind, base, packages):
-        name = ".".join(class_name(kind))
-        raise CheckpointError(f"the saved state holds a {name}, which is not plain data")
-    value = _make(kind, plain)
-    if attributes is None:
-        object.__setattr__(value, "__dict__", value)
-    elif attributes:
-        vars(value).update(attributes)
-    return value
-
-
-def _can_make(kind: type, base: type, packages: Collection[str]) -> bool:
-    own = [each for each in kind.__mro__ if each not in base.__mro__]
-    if any(vars(each).get("__slots__") or "__del__" in vars(each) for each in own):
-        return False
-    return base is not object or (
-        kind.__module__.partition(".")[0] in packages and bool(kind.__dictoffset__)
-    )
-
-
-def _make(kind: Any, plain: Any) -> Any:
-    base: Any = type(plain)
-    if plain is None:
-        return object.__new__(kind)
-    if base is Tensor:
-        return plain.as_subclass(kind)
-    if base is np.ndarray:
-        return plain.view(kind)
-    if base in (frozenset, tuple, str, bytes, int, float):
-        return base.__new__(kind, plain)
-    value = base.__new__(kind)
-    if isinstance(plain, dict):
-        if isinstance(plain, defaultdict):
-            defaultdict.__init__(value, plain.default_factory)
-        for key, item in plain.items():
-            base.__setitem__(value, key, item)
-    else:
-        base.__init__(value, plain, *([plain.maxlen] if base is deque else []))
-    return value
-
-
-def _descendants(base: type) -> Iterator[type]:
-    children: list[type] = type.__subclasses__(base)
-    for kind in children:
-        yield kind
-        yield from _descendants(kind)

@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from orchestrator.formats.ours.manifest import NonFinite
+from orchestrator.libraries.wrappers import is_sharded
 from orchestrator.tensors.devices import flat_parts
-from orchestrator.tensors.info import BUFFER, FROZEN, NUMBER
+from orchestrator.tensors.info import BUFFER, FROZEN, NUMBER, SHARDED
 
 # Masks hold infinities, and so does a Python number such as the best loss so far.
-UNTRAINED_ROLES = (BUFFER, FROZEN, NUMBER)
+UNTRAINED_ROLES = (BUFFER, FROZEN, NUMBER, SHARDED)
 # The entries of non-tensor state that hold the user's own numbers.
 USERS_ENTRIES = ("state/", "module/", "own_buffers/")
 _PART_BYTES = 16 << 20
@@ -51,6 +52,10 @@ def numbers_in(value: Any, path: str, is_log: bool = False) -> Iterator[tuple[st
     A list counts as a log. A metric may well be NaN while training is sound.
     """
     match value:
+        case Tensor() if is_sharded(value):  # it is scanned by its pieces
+            pass
+        case Tensor() if value.is_nested:
+            yield path, value.values()
         case Tensor() | np.ndarray() if value.ndim or not is_log:
             yield path, value
         case float() | np.floating() if not is_log:

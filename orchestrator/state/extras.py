@@ -6,18 +6,23 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
+from functools import partial
 from inspect import isbuiltin
 from typing import Any, NamedTuple, Protocol, cast, runtime_checkable
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, Sampler
 
 from orchestrator.errors import CheckpointError, describe
+from orchestrator.libraries.tensordict import is_tensordict
 from orchestrator.state import codec
 from orchestrator.state.generators import RandomState
+from orchestrator.state.instances import get_attributes, set_attributes
 from orchestrator.state.loaders import Placed
 from orchestrator.state.placement import devices_in, distinct_gpus
 
@@ -62,19 +67,22 @@ def as_stateful(name: str, value: Any, known: Stateful | None = None) -> Statefu
     if isinstance(value, np.random.Generator):
         bits = value.bit_generator
         return _Adapted(lambda: bits.state, lambda saved: setattr(bits, "state", saved))
-    if isinstance(value, Stateful):
+    if isinstance(value, Stateful) and not is_tensordict(value):  # whose load keeps its size
         return value
     if isinstance(value, list | tuple) and value and all(isinstance(v, Stateful) for v in value):
         return Listed(name, list(value)) if len(value) > 1 else as_stateful(name, value[0])
+    if _is_mutable(value):
+        return _Adapted(lambda: value, partial(_fill, value))
     raise CheckpointError(
         f"state[{name!r}] is a {type(value).__name__}, which lacks state_dict() and "
         f"load_state_dict(). Put it into a dict, which is updated in place: {{{name!r}: {{...}}}}"
     )
 
 
-def is_of_another_generator(state: Any, value: object) -> bool:
+def is_of_another_generator(state: Any, value: Stateful) -> bool:
     """Whether `value` is a `torch.Generator`, and `state` that of one on another kind of device."""
-    live = value.state_dict() if isinstance(value, _Adapted) else None
+    is_generator = isinstance(getattr(value.state_dict, "__self__", None), torch.Generator)
+    live = value.state_dict() if is_generator else None
     return isinstance(live, Tensor) and isinstance(state, Tensor) and live.shape != state.shape
 
 
@@ -85,8 +93,17 @@ def belongs_to_rank(value: object) -> bool:
     """
     return not isinstance(value, MainRankState) and any(
         isinstance(item, RandomState | Sampler)
-        or (isinstance(item, Iterable) and not isinstance(item, Collection))
+        or (isinstance(item, Iterable) and not _is_container(item))
         for item in items_of(value)
+    )
+
+
+def _is_container(value: object) -> bool:
+    """Whether it is a collection, or a list of optimizers or schedulers as torchtitan has them."""
+    lists = (each for each in getattr(value, "__dict__", {}).values() if isinstance(each, list))
+    firsts = (each[0] for each in lists if each)
+    return isinstance(value, Collection) or any(
+        isinstance(f, Optimizer | LRScheduler) for f in firsts
     )
 
 
@@ -197,12 +214,31 @@ class LiveDict:
         self.value.update(merged)
 
 
+def _is_mutable(value: object) -> bool:
+    return isinstance(value, _MUTABLE) or _is_record(value)
+
+
+def _is_record(value: object) -> bool:
+    """Whether the value is all in its attributes."""
+    return (is_dataclass(type(value)) or is_tensordict(value)) and not isinstance(value, _MUTABLE)
+
+
+@torch.no_grad()
+def _fill(live: Any, saved: Any) -> None:
+    if _merged(live, saved, (), {()}) is not live:
+        shapes = " of another shape or dtype" if type(live) is type(saved) else ""
+        raise CheckpointError(
+            f"a {type(saved).__name__}{shapes} was saved, which cannot fill this one in place (put "
+            "it into a dict, whose values can be replaced)"
+        )
+
+
 def _mutable_values(
     table: dict[Any, Any], path: _Keys = (), first: dict[_Keys, Any] | None = None
 ) -> Iterator[tuple[_Keys, Any]]:
     """Yield the mutable values in nested dicts. With `first`, yield only those never replaced."""
     for key, value in table.items() if len(path) < 8 else ():  # a dict may contain itself
-        if isinstance(value, _MUTABLE) and isinstance(key, str | int):
+        if _is_mutable(value) and isinstance(key, str | int):
             at = (*path, key)
             if first is None or _is_same(first.get(at), value):
                 yield at, value
@@ -223,6 +259,12 @@ def _is_same(identity: Any, value: Any) -> bool:
 def _merged(live: Any, saved: Any, path: _Keys, in_place: set[_Keys]) -> Any:
     """Return what takes the place of `live`: either `live`, filled in place, or `saved`."""
     is_kept = path in in_place and type(live) is type(saved)
+    if live is saved:
+        return live
+    if _is_record(live) and is_kept:
+        getattr(live, "__dict__", {}).clear()
+        set_attributes(live, get_attributes(saved))
+        return live
     if isinstance(live, Tensor | np.ndarray):
         fits = getattr(saved, "shape", None) == live.shape
         # An optimizer holds on to a parameter.
@@ -239,7 +281,9 @@ def _merged(live: Any, saved: Any, path: _Keys, in_place: set[_Keys]) -> Any:
             saved[key] = _merged(live[key], saved[key], (*path, key), in_place)
     elif type(saved) in (list, tuple) and type(live) is type(saved) and len(live) == len(saved):
         saved = type(saved)(_merged(*pair, (), set()) for pair in zip(live, saved, strict=True))
-    if not is_kept or not isbuiltin(live.clear):  # a frozen container overrides that
+    if not is_kept or not isbuiltin(
+        getattr(live, "clear", None)
+    ):  # a frozen container overrides that
         return saved
     live.clear()
     if isinstance(live, dict):

@@ -75,6 +75,10 @@ class OptimizerState:
         return [weight for holder in self._holders for weight in holder.weights]
 
     @property
+    def frame(self) -> Any:
+        return self._parts.frame
+
+    @property
     def setting_names(self) -> set[str]:
         return set(portable(getattr(self.inner, "defaults", {})))
 

@@ -5,7 +5,7 @@ groups. Those are cut out, so that they can be stored by name. What remains is t
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
@@ -54,6 +54,24 @@ def has_own_state_dict(optimizer: Any) -> bool:
     usual = torch.optim.Optimizer.state_dict
     is_overridden = getattr(optimizer.state_dict, "__func__", None) is not usual
     return is_overridden or any(getattr(optimizer, name, None) for name in _HOOKS)
+
+
+@contextmanager
+def leaving_unstepped(owners: Iterable[Any]) -> Iterator[None]:
+    """Undo the empty step that DCP's `get_optimizer_state_dict` makes to create missing state.
+
+    Adam would count that step, and a new run would then train otherwise than without us.
+    `owners` are optimizers, or objects that hold some.
+    """
+    nested = (
+        each for owner in owners if hasattr(owner, "__dict__") for each in _nested(owner, set())
+    )
+    empty = [each for each in nested if is_optimizer(each) and vars(each).get("state") == {}]
+    try:
+        yield
+    finally:
+        for optimizer in empty:
+            optimizer.state.clear()
 
 
 def read_parts(optimizer: Any, groups: Groups) -> Parts:

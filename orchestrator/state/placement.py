@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from orchestrator.libraries.wrappers import is_sharded
 from orchestrator.tensors.streams import is_accelerator
 from orchestrator.tensors.uploads import to_devices_together
 
@@ -71,6 +72,8 @@ class Placement:
         alias of a weight (by its address in `weights`), which a copy on the host often replaces.
         """
         pairs: Iterable[tuple[Any, Any]] = ()
+        if is_sharded(saved):  # it was made where it belongs
+            return
         if isinstance(saved, Tensor) and isinstance(live, Tensor):
             if is_accelerator(live.device) and (saved in self or live.data_ptr() not in weights):
                 self.send(saved, live.device)

@@ -16,7 +16,7 @@ from orchestrator.engines.plain import Holding, Weight, cut_whole
 from orchestrator.errors import CheckpointError
 from orchestrator.formats.ours.shard import checksum
 from orchestrator.libraries.wrappers import is_dtensor
-from orchestrator.state import codec
+from orchestrator.state.instances import class_name, find_class
 from orchestrator.tensors.devices import dtype_name
 from orchestrator.tensors.info import PART
 from orchestrator.tensors.regions import Box
@@ -48,7 +48,7 @@ def is_composite(value: object) -> bool:
 def split(tensor: Any) -> dict[str, Any]:
     names, context = tensor.__tensor_flatten__()
     parts = {name: getattr(tensor, name) for name in names}
-    return parts | {KIND: (*codec.class_name(type(tensor)), context)}
+    return parts | {KIND: (*class_name(type(tensor)), context)}
 
 
 def leaves(tensor: Tensor, prefix: str = "") -> dict[str, Tensor]:
@@ -72,7 +72,7 @@ def forget_caches(tensor: Any) -> None:
 
 
 def _caches_of(tensor: Tensor) -> tuple[str, ...]:
-    layout = arrangement_of(codec.class_name(type(tensor)))
+    layout = arrangement_of(class_name(type(tensor)))
     return layout.caches if layout else ()
 
 
@@ -83,7 +83,7 @@ def arrangement_of(kind: Any) -> Arrangement | None:
 def join(parts: dict[str, Any], shape: torch.Size, packages: Collection[str]) -> Tensor:
     """Undo `split`. Only a class of `packages` is ever called."""
     module, name, context = parts[KIND]
-    kind = codec.find_class(Tensor, module, name)
+    kind = find_class(Tensor, module, name)
     if kind.__module__.partition(".")[0] not in packages:
         raise CheckpointError(f"the saved state holds a {module}.{name}, which is not plain data")
     inner = {name: part for name, part in parts.items() if name != KIND}

@@ -10,9 +10,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
+from orchestrator.control.models import Traits
+from orchestrator.control.world import CALLERS
 from orchestrator.engines import as_module, engine_for
 from orchestrator.engines.plain import Engine, ModelParts, Weight
 from orchestrator.errors import CheckpointError, describe, format_names
+from orchestrator.libraries.owners import has_adapters, learns_prompts, writes_own_folder
 from orchestrator.libraries.wrappers import has_hooks, is_a, unwrap
 from orchestrator.state.accumulation import (
     GRADIENTS,
@@ -24,9 +27,16 @@ from orchestrator.state.buffers import OwnBuffers, UnsavedBuffers
 from orchestrator.state.divergence import Baseline
 from orchestrator.state.extras import Listed, Stateful, as_stateful, gpus_of
 from orchestrator.state.generators import RandomState
+from orchestrator.state.given import Given, Named, in_group
 from orchestrator.state.module import ModuleState
 from orchestrator.state.optimizer import OptimizerState
-from orchestrator.state.optimizer_dict import Parts, is_optimizer, read_parts
+from orchestrator.state.optimizer_dict import (
+    Parts,
+    has_own_state_dict,
+    is_optimizer,
+    leaving_unstepped,
+    read_parts,
+)
 from orchestrator.state.optimizer_set import OptimizerSet
 from orchestrator.state.placement import distinct_gpus
 from orchestrator.tensors.info import TRAINABLE
@@ -40,10 +50,10 @@ Paired = list[tuple[Any, Engine]]  # optimizers, each with the engine that knows
 
 
 class TrainingState:
-    def __init__(self, model: Any, optimizer: Any, state: Mapping[str, Any]) -> None:
-        if not isinstance(state, Mapping):
-            raise CheckpointError("state must be a dict, such as {'scheduler': scheduler}")
-        self._given = model, optimizer, state
+    def __init__(self, given: Mapping[str, Given]) -> None:
+        """`given` is by group. It has several only in a worker that has attached several names."""
+        self.given = given
+        self.job_models: Mapping[str, Traits] | None = None  # where ranks hold different ones
         self.engines: dict[str, Engine] = {}
         self.extras: dict[str, Stateful] = {}
         self._engines_by_parts: dict[tuple[Any, ...], Engine] = {}  # a name comes first
@@ -58,19 +68,16 @@ class TrainingState:
 
     def refresh(self) -> None:
         """Look again at the dicts and lists that were given, whose entries may have changed."""
-        model, optimizer, state = self._given
-        models = dict(model) if isinstance(model, Mapping) else {"model": model}
+        models, optimizers, state = Named.of(self.given)
         models = {name: as_module(each) for name, each in models.items()}
-        given = optimizer if isinstance(optimizer, Mapping) else {"optimizer": optimizer}
-        optimizers = {name: value for name, value in given.items() if value not in (None, [], ())}
-        for name in (*models, *optimizers, *state):
-            if not isinstance(name, str) or not name or "/" in name:
-                raise CheckpointError(f"the name {name!r} must be text without a slash")
-        if not models:
-            raise CheckpointError("the dict of models is empty")
         main_models, extras = list(models), dict[str, Stateful]()
+        # With the model inside some Stateful, only the optimizer's own dict has the weights' names.
+        has_modules = bool(models) or any(isinstance(each, nn.Module) for each in state.values())
         for name, value in state.items():
-            if isinstance(value, nn.Module | Optimizer):
+            is_taken_apart = isinstance(value, Optimizer) and (
+                has_modules or not has_own_state_dict(value)
+            )
+            if is_taken_apart or isinstance(value, nn.Module):
                 kind = models if isinstance(value, nn.Module) else optimizers
                 if name in kind:
                     raise CheckpointError(f"state[{name!r}] has the name of a model or optimizer")
@@ -80,9 +87,10 @@ class TrainingState:
 
         engines = self._engines_for(models)
         paired = _pair_with_engines(optimizers, engines)
-        if clash := engines.keys() & {"optimizer", *(f"optimizer.{n}" for n in paired), LOOSE}:
+        reserved = {"optimizer", *(f"optimizer.{name}" for name in paired)}
+        if clash := [name for name in engines if name in reserved or _is_loose(name)]:
             raise CheckpointError(f"a model cannot be called {format_names(clash)}")
-        self.main_models, self.extras, self._optimizers = main_models, extras, paired
+        self._main_models, self.extras, self._optimizers = main_models, extras, paired
         self.engines = engines
         self._adopt_schedulers()
         for listed in (extra for extra in self.extras.values() if isinstance(extra, Listed)):
@@ -94,14 +102,55 @@ class TrainingState:
 
     @property
     def is_lazy(self) -> bool:
-        return any(engine.is_lazy for engine in self.engines.values())
+        """Whether some rank of the job has to fetch its state from a lazy device."""
+        models = self.job_models or self.engines
+        return any(each.is_lazy for each in models.values())
+
+    @property
+    def main_models(self) -> list[str]:
+        """The job's models, without those that were given in `state`."""
+        if self.job_models is None:
+            return self._main_models
+        return [name for name, traits in self.job_models.items() if traits.is_main]
+
+    def traits(self) -> Mapping[str, Traits]:
+        """Describe the job's models. A driver and its workers go by what they told on opening."""
+        return self.own_traits() if self.job_models is None else self.job_models
+
+    def own_traits(self) -> dict[str, Traits]:
+        return {
+            name: Traits(
+                name in self._main_models,
+                engine.is_lazy,
+                is_adapted := has_adapters(engine.module),
+                is_adapted and learns_prompts(engine.module),
+                writes_own_folder(engine.module),
+            )
+            for name, engine in self.engines.items()
+        }
+
+    @property
+    def has_one_optimizer(self) -> bool:
+        """Whether it needs no name of its own. A worker cannot tell what the others have."""
+        return len(self._optimizers) == 1 and CALLERS in self.given
+
+    def of_group(self, group: str) -> "TrainingState":
+        """See a group's state as if it were a whole job's. Other processes then hold nothing."""
+        given = self.given.get(group)
+        state = TrainingState({CALLERS: given.with_name(group)} if given else {})
+        own = (name for name in self.traits() if name.partition(".")[0] == group)
+        state.job_models = {name.removeprefix(f"{group}."): self.traits()[name] for name in own}
+        return state
+
+    def group_of(self, name: str) -> str:
+        """Find the group that a model, an optimizer or an entry of `state=` was given for."""
+        return CALLERS if CALLERS in self.given else name.partition(".")[0]
 
     def watch_gradients(self) -> None:
         """Update `accumulation`. This runs at every step, where a `refresh` would cost too much."""
-        _, given, state = self._given
+        _, given, state = Named.of(self.given)
         in_state = (value for value in state.values() if isinstance(value, Optimizer))
-        entries = given.values() if isinstance(given, Mapping) else [given]
-        optimizers = [*tree_leaves([*entries]), *in_state]
+        optimizers = [*tree_leaves([*given.values()]), *in_state]
         self.accumulation.watch(self.engines.values(), optimizers, state.values())
 
     def count_steps(self) -> int | None:
@@ -127,7 +176,8 @@ class TrainingState:
                     "FSDP1, ZeRO-3 and XLA, it must do without the weights' values."
                 ) from error
         models = self.models()
-        self.optimizers(models)
+        with leaving_unstepped(self.torch_optimizers):
+            self.optimizers(models)
         for name, model in models.items():
             self.unsaved_buffers[name].reset(model.modules)
             self.own_buffers[name].reset(model.weights)
@@ -154,13 +204,17 @@ class TrainingState:
         return ModuleState(name, self.engines[name], is_for_save)
 
     def models(self, is_for_save: bool = False) -> Models:
-        models = {name: self.model(name, is_for_save) for name in self.engines if name != LOOSE}
+        models = {
+            name: self.model(name, is_for_save) for name in self.engines if not _is_loose(name)
+        }
         if is_for_save and any(model.left_out for model in models.values()):
             trained = {id(t) for each, e in self._each_optimizer() for t in e.trained_by(each)}
             for model in models.values():
                 model.keep(trained)
-        if loose := self._find_loose_parameters(models):
-            models[LOOSE] = ModuleState(LOOSE, loose, is_for_save)
+        for group in self.given:
+            if loose := self._find_loose_parameters(models, group):
+                name = in_group(group, LOOSE)
+                models[name] = ModuleState(name, loose, is_for_save)
         self._find_gpus(models)
         return models
 
@@ -179,14 +233,16 @@ class TrainingState:
 
         sets = []
         for given, listed in self._optimizers.items():
-            name = "optimizer" if len(self._optimizers) == 1 else f"optimizer.{given}"
+            name = "optimizer" if self.has_one_optimizer else f"optimizer.{given}"
             sets.append(OptimizerSet(name, given, [view(name, *each) for each in listed]))
         return sets
 
     def statefuls(self, optimizers: list[OptimizerSet]) -> dict[str, Stateful]:
         """List the owners of non-tensor state. RNG is last, since the others may draw from it."""
+        if not self.given:
+            return {}
         return {
-            **{f"engine/{name}": e for name, e in self.engines.items() if name != LOOSE},
+            **{f"engine/{name}": e for name, e in self.engines.items() if not _is_loose(name)},
             **{f"optimizer/{optimizer.name}": optimizer for optimizer in optimizers},
             **{f"state/{name}": value for name, value in self.extras.items()},
             GRADIENTS: PendingGradients(self.accumulation, self.engines),
@@ -197,10 +253,11 @@ class TrainingState:
         """Look anew at each call, since the state may have moved."""
         own = distinct_gpus(_devices_of(models.values()))
         others = distinct_gpus(gpu for each in self.extras.values() for gpu in gpus_of(each))
-        self.rng.follow(own, [gpu for gpu in others if gpu not in own], self.is_lazy)
+        on_xla = any(engine.is_lazy for engine in self.engines.values())
+        self.rng.follow(own, [gpu for gpu in others if gpu not in own], on_xla)
         self.gpus = own or others
 
-    def _find_loose_parameters(self, models: Models) -> Engine | None:
+    def _find_loose_parameters(self, models: Models, group: str) -> Engine | None:
         known = {id(each) for w in _members(models) for each in (w.member, w.holding.holder)}
         trained = {
             id(tensor): (name, tensor, engine)
@@ -208,8 +265,9 @@ class TrainingState:
             for optimizer, engine in listed
             for tensor in engine.trained_by(optimizer)
         }
-        loose = [found for key, found in trained.items() if key not in known]
-        before = self.engines.pop(LOOSE, None)
+        unknown = (found for key, found in trained.items() if key not in known)
+        loose = [found for found in unknown if self.group_of(found[0]) == group]
+        before = self.engines.pop(name := in_group(group, LOOSE), None)
         if not loose:
             return None
         _check_not_stale(
@@ -218,10 +276,10 @@ class TrainingState:
         module: Any = nn.Module()
         module._parameters.update({str(n): tensor for n, (_, tensor, _) in enumerate(loose)})
         if before and [*map(id, before.module.parameters())] == [*map(id, module.parameters())]:
-            self.engines[LOOSE] = before  # with what it has fetched
+            self.engines[name] = before  # with what it has fetched
         else:
-            self.engines[LOOSE] = loose[0][2].for_part(module) or engine_for(module)
-        return self.engines[LOOSE]
+            self.engines[name] = loose[0][2].for_part(module) or engine_for(module)
+        return self.engines[name]
 
     def _engines_for(self, models: Mapping[str, nn.Module]) -> dict[str, Engine]:
         known, engines, by_parts = self._engines_by_parts, {}, {}
@@ -242,8 +300,8 @@ class TrainingState:
         for name, engine in self.engines.items():
             scheduler = engine.own_scheduler()
             if scheduler and not any(scheduler is extra for extra in self.extras.values()):
-                taken = "scheduler" in self.extras
-                self.extras[f"scheduler.{name}" if taken else "scheduler"] = scheduler
+                usual = in_group(self.group_of(name), "scheduler")
+                self.extras[f"{usual}.{name}" if usual in self.extras else usual] = scheduler
 
 
 def devices_of(models: Iterable[ModuleState]) -> str:
@@ -273,6 +331,10 @@ def _pair_with_engines(given: dict[str, Any], engines: dict[str, Engine]) -> dic
                 raise CheckpointError(f"the DeepSpeed engine {name!r} brings its own optimizer")
             paired.setdefault(name, []).append((optimizer, Engine(nn.Module())))
     return paired
+
+
+def _is_loose(model: str) -> bool:
+    return model.rpartition(".")[2] == LOOSE
 
 
 def _members(models: Models) -> Iterable[Weight]:

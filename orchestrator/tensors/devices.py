@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from orchestrator.errors import CheckpointError
 from orchestrator.tensors import dtypes
 from orchestrator.tensors.dtypes import Array
-from orchestrator.tensors.pieces import CHUNK_BYTES, Readable
+from orchestrator.tensors.pieces import CHUNK_BYTES, Piece, Readable, StoredTensor, bytes_of
 from orchestrator.tensors.regions import Box, Region, Span, boxes_of, chunks_of
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -92,6 +92,16 @@ def load_into(target: Tensor, stored: Readable, box: Box) -> None:
         stored.fill(box, raw_array(target))
     else:
         target.copy_(load(stored, box))
+
+
+def as_stored(tensor: Tensor) -> Readable:
+    """Wrap a tensor on the host, so that boxes of it can be loaded like any stored ones."""
+    data = bytes_of(raw_array(tensor.detach().contiguous()))
+
+    def read(offset: int, out: memoryview) -> None:
+        out[:] = data[offset : offset + len(out)]
+
+    return StoredTensor.whole("a tensor", dtype_name(tensor.dtype), (*tensor.shape,), Piece(read))
 
 
 def load(stored: Readable, box: Box) -> Tensor:

@@ -13,8 +13,9 @@ TRAINABLE, FROZEN, BUFFER = "trainable", "frozen", "buffer"
 MOMENT = "moment"  # optimizer state with one value for each element of its parameter
 STATISTIC = "statistic"  # any other optimizer tensor, such as Adam's step
 NUMBER = "number"  # optimizer state that was a Python number
+SHARDED = "sharded"  # within the state dict of an entry of `state=`, or of an optimizer
 WEIGHT_ROLES = (TRAINABLE, FROZEN, BUFFER)
-ROLES = (*WEIGHT_ROLES, MOMENT, STATISTIC, NUMBER)
+ROLES = (*WEIGHT_ROLES, MOMENT, STATISTIC, NUMBER, SHARDED)
 
 # In a weight's name: what follows is a part that only the model that saved it can make sense of.
 PART = "::"
@@ -39,7 +40,7 @@ class TensorInfo(NamedTuple):
     @property
     def may_differ_by_rank(self) -> bool:
         """Whether replicas of this tensor may differ, in which case each rank's is saved."""
-        return self.role not in WEIGHT_ROLES or (self.is_derived and self.role == BUFFER)
+        return self.role in (MOMENT, STATISTIC, NUMBER) or (self.is_derived and self.role == BUFFER)
 
     @property
     def may_drift(self) -> bool:

@@ -6,7 +6,7 @@ import pickle
 import socket
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
@@ -16,6 +16,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from orchestrator.control.liveness import keep_alive, node_timeout
 from orchestrator.control.rendezvous import this_node
 from orchestrator.control.rpc import Client, Connection, Endpoint, Server, background_loop, connect
+from orchestrator.control.world import World
 from orchestrator.errors import CheckpointError, describe
 from orchestrator.tiers.memory import MemoryTier
 from orchestrator.tiers.streams import IdleConnections, Patience, Read, SilenceError, fetch, serve
@@ -235,12 +236,17 @@ def ping(memory: MemoryTier) -> None:
     """A request that only shows that the agent is alive."""
 
 
-def peers(nodes: Sequence[str], home: str) -> dict[str, str]:
-    """For each node, the one that holds its copies: the next in a ring, or else the job's home."""
-    ring = list(dict.fromkeys(nodes))
+def peers(world: World, home: str) -> dict[str, str]:
+    """For each node, the one that holds its copies: the next in a ring, or else the job's home.
+
+    A driver's node is often small, so it is in the ring only if workers run there.
+    """
+    ring = list(dict.fromkeys(world.nodes[1:] if world.workers else world.nodes))
     if len(ring) == 1:
-        return {} if ring == [home] else {ring[0]: home}
-    return dict(zip(ring, [*ring[1:], ring[0]], strict=True))
+        found = {} if ring == [home] else {ring[0]: home}
+    else:
+        found = dict(zip(ring, [*ring[1:], ring[0]], strict=True))
+    return found if world.nodes[0] in ring else found | {world.nodes[0]: ring[0]}
 
 
 def _plain(error: Exception) -> Exception:

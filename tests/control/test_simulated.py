@@ -6,7 +6,6 @@ import random
 import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass
-from functools import cache
 from types import SimpleNamespace
 from unittest.mock import MagicMock
 
@@ -15,10 +14,10 @@ import safetensors.torch
 from dict_storage import DictPath, stored_in
 from helpers import NODES, fill, filled, restored_value, value_of
 from simulation import Process, Simulation
-from training import Setup, Training
 
 from orchestrator import Checkpointer, CheckpointError
 from orchestrator.control import runner
+from orchestrator.control.models import Traits
 from orchestrator.control.plan import PlanBuilder
 from orchestrator.control.world import World
 from orchestrator.restore.plan import load_plan
@@ -45,20 +44,16 @@ AFTER_COMMIT = (
 )
 
 
-@cache
-def models():
-    methods = (None, "lora", "prompt")
-    return [Training(Setup("plain", 1, "gpt2", peft), seed=0).model for peft in methods]
-
-
 def real_dag(rng):
     """Of a save, a snapshot, an export or a restore, with a random set of features."""
-    engine = SimpleNamespace(is_lazy=rng.random() < 0.5, module=rng.choice(models()))
-    state = SimpleNamespace(engines={"model": engine}, is_lazy=engine.is_lazy)
+    adapters = rng.choice([(False, False), (True, False), (True, True)])
+    traits = Traits(True, rng.random() < 0.5, *adapters)
+    state = SimpleNamespace(traits=lambda: {"model": traits}, is_lazy=traits.is_lazy)
     options = StagingOptions(memory_budget=rng.choice([None, 1]))
     scope = CaptureRequest(SimpleNamespace(state=state, options=options), "save", 0)
     writer = SimpleNamespace(begin=named("begin"), prune=named("prune"), target=None)
     writer.retention, writer.mirrors, other = rng.random() < 0.5, rng.random() < 0.3, MagicMock()
+    other.world.workers = rng.choice([{}, {"model": [1]}])
     match rng.choice(["save", "save", "save", "snapshot", "export", "restore"]):
         case "snapshot":
             memory = MemoryRequest(*[other] * 6)
@@ -88,7 +83,7 @@ class OneCall:
     def __init__(self, seed):
         self.rng = rng = random.Random(seed)
         nodes = tuple(sorted(rng.choices("abc", k=rng.randint(1, 7))))
-        self.world = World.with_a_disk_per_node(nodes) if rng.random() < 0.5 else World(nodes)
+        self.world = World(nodes).with_a_disk_per_node() if rng.random() < 0.5 else World(nodes)
         self.steps = {step.name: step for step in real_dag(rng).steps}
         self.fault_rate = rng.choice([0, 0, 0.02, 0.1])
         # Random faults seldom let a call get far, so some have one alone, in a late step.

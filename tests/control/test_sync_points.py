@@ -103,7 +103,7 @@ def test_without_ray_a_rank_may_still_check_once_rank_0_has_closed(run, extra):
             for step in range(1, 5 + rank * extra):
                 checkpoints.maybe_save(step)
                 if rank == 1:
-                    eventually(checkpoints._session.link._lost.done)
+                    eventually(checkpoints._rank.session.link._lost.done)
                     time.sleep(0.05)
 
     first, second = on_a_store(2, train)
@@ -114,11 +114,11 @@ def test_without_ray_a_rank_may_still_check_once_rank_0_has_closed(run, extra):
 def test_a_check_that_is_interrupted_still_counts(run):
     def train(rank):
         with Checkpointer(run, filled(0)) as checkpoints:
-            with patch.object(checkpoints._policy._sync_points, "_keep_listening") as listen:
+            with patch.object(checkpoints._rank.policy._sync_points, "_keep_listening") as listen:
                 listen.side_effect = KeyboardInterrupt if rank else None
                 with suppress(KeyboardInterrupt):
                     checkpoints.maybe_save(1)
-            checkpoints._context.is_preempted = lambda: True
+            checkpoints._rank.context.is_preempted = lambda: True
             return checkpoints.maybe_save(2).wait()
 
     first, second = on_threads(2, train)

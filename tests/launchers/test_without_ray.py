@@ -149,7 +149,7 @@ def test_a_death_is_logged_before_any_call_raises(run, caplog):
     def train(rank):
         with Checkpointer(run, filled(0)) as checkpoints:
             if rank == 1:
-                checkpoints._session.link.client.close()  # as the kernel does for a killed process
+                checkpoints._rank.session.link.client.close()  # as when a process is killed
             eventually(lambda: "rank 1 (on here) died" in caplog.text, 20)
 
     assert on_a_store(2, train) == [None, None]

@@ -17,6 +17,7 @@ LAST_FIGURES = {
     "recovering on_ray": "Steps made, Ray Train and DCP",
     "recovering under_torchrun": "Steps made, torchrun and DCP",
     "replicating": "Copy to disk",
+    "rl": "stall, later saves",
     "saving": "Training time lost per save",
     "scaling": "Extra memory at saves",
     "uploading": "S3 restore, 30 ms away",

@@ -46,7 +46,7 @@ def test_a_failed_on_commit_does_not_cancel_the_save_at_a_stop(run):
     with pytest.raises(CheckpointError, match="on_commit of step 1"):
         with Checkpointer(run, filled(0), on_commit=lambda c: 1 / (c.step - 1)) as checkpoints:
             checkpoints.save(1).wait()
-            eventually(checkpoints._hook.failure)
+            eventually(checkpoints._rank.hook.failure)
             signal.raise_signal(signal.SIGTERM)
             checkpoints.maybe_save(2)
     assert steps_of(run) == [1, 2]

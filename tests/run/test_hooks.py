@@ -53,7 +53,7 @@ def test_its_exception_reaches_the_loop_of_every_rank_but_costs_no_save(run, cal
     def train(rank):
         with Checkpointer(run, filled(0), on_commit=upload, save_every=every) as checkpoints:
             checkpoints.save(1).wait()
-            eventually(lambda: rank or checkpoints._hook.failure())
+            eventually(lambda: rank or checkpoints._rank.hook.failure())
             getattr(checkpoints, call)(2)
             collective.wait()  # rank 1 may have passed that step before rank 0 said anything
             checkpoints.maybe_save(3)

@@ -92,7 +92,7 @@ def test_failures_are_remembered_from_job_to_job_but_stops_are_not(run):
     for is_stopped in (False, False, True, False):
         with Checkpointer(run, filled(0), save_every=1) as checkpoints:
             step = checkpoints.restore() + 1
-            counted.append(checkpoints._policy.schedule._failures)
+            counted.append(checkpoints._rank.policy.schedule._failures)
             if is_stopped:
                 signal.raise_signal(signal.SIGTERM)
             checkpoints.maybe_save(step)
@@ -120,7 +120,7 @@ def test_ranks_whose_clocks_disagree_decide_alike(run):
 
     def train(rank):
         with Checkpointer(run, filled(0)) as checkpoints:
-            checkpoints._policy.schedule = saving("10s", clocks[rank])
+            checkpoints._rank.policy.schedule = saving("10s", clocks[rank])
             saved = []
             for step in range(1, 14):
                 clocks[rank].now += (2, 7, 0)[rank]

@@ -92,14 +92,14 @@ def _freeze_libraries():
 
 def _regroup(rank, size, name):
     dist.destroy_process_group()
-    _forget_groups()
+    forget_groups()
     names = ("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE")
     os.environ.update(dict.fromkeys(names, str(size)))
     store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
     dist.init_process_group("gloo", store=dist.PrefixStore(name, store), rank=rank, world_size=size)
 
 
-def _forget_groups():
+def forget_groups():
     """These libraries remember groups, and meshes of them, for the life of a process."""
     if "torch.distributed.tensor" in sys.modules:
         from torch.distributed.tensor import DTensor, _redistribute, debug

@@ -284,7 +284,7 @@ def test_a_slow_bucket_holds_neither_memory_nor_snapshots_and_three_are_on_a_dis
         for step in range(3, 8):
             job.call("snapshot", step).wait()
             assert len(nodes.steps_on("ab"[job.rank])) <= 3
-        assert len(job.checkpoints._saver.workspace.buffers._buffers) == 1
+        assert len(job.checkpoints._rank.saver.workspace.buffers._buffers) == 1
         assert not saving.done() and not list_checkpoints(nodes.run)
         both.wait(), release.set()
         return saving.wait()
@@ -315,7 +315,7 @@ def test_a_lack_of_room_is_found_at_the_first_snapshot(nodes):
 def test_a_disk_that_fills_up_costs_snapshots_but_no_save(nodes):
     def train(job):
         job.call("snapshot", 2), job.call("save", 3), job.call("snapshot", 4)
-        assert len(job.checkpoints._saver.workspace.buffers._buffers) == 1
+        assert len(job.checkpoints._rank.saver.workspace.buffers._buffers) == 1
 
     nodes.train("ab", 1)
     with writes_under(nodes.disk("b"), no_space), pytest.warns(CheckpointWarning, match="No space"):
@@ -381,7 +381,7 @@ def test_an_export_takes_no_second_buffer(nodes):
         exporting = job.checkpoints.export(nodes.home / "out")
         assert job.call("maybe_save", 1) is None
         release.set(), job.call("snapshot", 2)
-        assert exporting.done() and len(job.checkpoints._saver.workspace.buffers._buffers) == 1
+        assert exporting.done() and len(job.checkpoints._rank.saver.workspace.buffers._buffers) == 1
 
     with held(nodes.home, "rank-") as release:
         nodes.job("a", train, snapshot_every=1)

@@ -295,7 +295,7 @@ def test_a_node_holds_three_times_its_state_even_during_a_slow_save(job, run, ha
                 note.value = fill(model, step) and step
                 checkpoints.save(step) if step == 2 else checkpoints.snapshot(step).wait()
                 if step > 2:
-                    assert checkpoints._saver.workspace.buffers.size < 2.1 * size
+                    assert checkpoints._rank.saver.workspace.buffers.size < 2.1 * size
                     assert size < held_on("ab"[rank]) < 1.1 * size
                 both.wait()
             disk_is_back.set()

@@ -14,6 +14,7 @@ from orchestrator.tensors.info import (
     MOMENT,
     NUMBER,
     ROLES,
+    SHARDED,
     STATISTIC,
     TRAINABLE,
     TensorInfo,
@@ -30,6 +31,7 @@ FILE_KINDS = {
     MOMENT: "optimizer",
     STATISTIC: "optimizer",
     NUMBER: "optimizer",
+    SHARDED: "sharded",
 }
 
 

@@ -122,6 +122,8 @@ class Manifest:
     link_group: str = UNRECORDED  # only commits of one group may share a file
     link_depth: int = 0  # how many commits of the group have handed its files on
     origin: Origin | None = None
+    # With `workers=`: the ranks that attached each name. Rank 0 is then the driver.
+    workers: dict[str, list[int]] = field(default_factory=dict)
     version: int = VERSION
 
     @property
@@ -137,8 +139,9 @@ class Manifest:
             "parameters": self.parameters._asdict(),
             "lineage": asdict(self.lineage),
         }
-        if not self.origin:
-            del document["origin"]
+        for optional in ("origin", "workers"):
+            if not document[optional]:
+                del document[optional]
         fields = (f"\n {json.dumps(name)}: {json.dumps(value)}" for name, value in document.items())
         body = (",".join(fields) + "\n}\n").encode()
         return f'{{"checksum": "{checksum(body)}",'.encode() + body
@@ -193,6 +196,7 @@ class Manifest:
                 link_group=str(document.get("link_group", UNRECORDED)),
                 link_depth=int(document.get("link_depth", 0)),
                 origin=_origin(*document["origin"]) if "origin" in document else None,
+                workers=_workers(document),
                 version=document["version"],
             )
 
@@ -247,6 +251,13 @@ def _lineage(document: dict[str, Any]) -> Lineage:
 def _origin(newest_commit: Any, is_save: Any) -> Origin:
     generation, sequence = limits.integers(newest_commit)
     return Origin((generation, sequence), bool(is_save))
+
+
+def _workers(document: dict[str, Any]) -> dict[str, list[int]]:
+    workers = {str(n): [*limits.integers(r)] for n, r in document.get("workers", {}).items()}
+    if any(not 0 < rank < len(document["nodes"]) for ranks in workers.values() for rank in ranks):
+        raise ValueError("a worker is none of its ranks")
+    return workers
 
 
 def _state_ranks(document: dict[str, Any]) -> dict[str, list[int]]:

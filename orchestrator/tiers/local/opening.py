@@ -161,7 +161,7 @@ def _probe(rank: int | str, folder: LocalPath, facts: _RunFacts) -> LocalPath:
 
 
 def _lay_out(reports: Mapping[int, _Seen], context: DecisionContext) -> Decision[_Layout]:
-    nodes, by_node = context.world.nodes, World.with_a_disk_per_node(context.world.nodes)
+    nodes, by_node = context.world.nodes, context.world.with_a_disk_per_node()
     for rank, seen in reports.items():
         if seen.folder != reports[first := by_node.main_of(rank)].folder:
             raise CheckpointError(

@@ -1,7 +1,20 @@
 """verl's stock PPO trainer on CPUs, with a stand-in for its generation server. Start at run.py."""
 
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
+
+
+def train(work, *overrides, plugin=True, **variables):
+    """Run it in a process of its own. With `plugin`, as docs/verl.md says to."""
+    command = [sys.executable, Path(__file__).with_name("run.py"), work, *map(str, overrides)]
+    if plugin:
+        command.append("trainer.v1.trainer_mode=orchestrator")
+        variables["VERL_USE_EXTERNAL_MODULES"] = "orchestrator.verl"
+    output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    return subprocess.run(command, env=os.environ | variables, timeout=240, **output)
 
 
 def metrics(work):

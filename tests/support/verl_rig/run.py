@@ -115,11 +115,12 @@ def main():
 
     # Collecting garbage slows the imports, and would copy the pages that forks share.
     gc.disable()
+    import forking
     import transformers.models.llama.modeling_llama
     import verl.workers.engine  # noqa: F401
     from verl.trainer import main_ppo
 
-    from verl_rig import forking, inputs
+    from verl_rig import inputs
 
     # Each rank would do this, and it imports the config of every architecture.
     transformers.AutoModelForCausalLM._model_mapping.keys()
@@ -127,7 +128,7 @@ def main():
     gc.enable()
 
     ray_init = {f"runtime_env.env_vars.{name}": f"'{value}'" for name, value in variables.items()}
-    if not os.environ.get("RAY_ADDRESS"):
+    if os.environ.get("RAY_ADDRESS", "local") == "local":
         # Workers that start ahead of need would lack our environment, and go unused.
         os.environ.update(RAY_enable_worker_prestart="0", RAY_prestart_worker_first_driver="0")
         ray_init |= {"address": "local", "num_cpus": 8, "include_dashboard": False}

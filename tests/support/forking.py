@@ -1,6 +1,6 @@
-"""Fork Ray's workers from a process that has imported verl already.
+"""Fork Ray's workers from a process that has done their imports already.
 
-A run starts ten workers, most of them in turn, and each would spend seconds on the same imports.
+A job starts many workers, and each would spend seconds on the same imports.
 Ray runs this file in place of Python. It asks for a fork, and lasts as long as that fork does.
 """
 

@@ -1,0 +1,121 @@
+"""One rank's parts of a Checkpointer, put together. A driver's workers each have these too."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from orchestrator.context import RankContext
+from orchestrator.control.session import Session
+from orchestrator.control.world import RankInfo, World
+from orchestrator.errors import CheckpointError
+from orchestrator.launchers import alone
+from orchestrator.options import Options
+from orchestrator.restore.choosing import RestoreRequest
+from orchestrator.restore.plan import Restorer, Result
+from orchestrator.run.calls import Calls
+from orchestrator.run.hooks import CommitHook
+from orchestrator.run.opening import Introduction, open_run
+from orchestrator.run.policy import Policy
+from orchestrator.run.schedule import Schedule
+from orchestrator.run.sigterm import Sigterm
+from orchestrator.run.writer import RunWriter
+from orchestrator.save.local import LocalSnapshots
+from orchestrator.save.memory import MemorySnapshots
+from orchestrator.save.saver import NO_TIER, Saver
+from orchestrator.save.tier import SnapshotTier
+from orchestrator.save.workspace import Workspace, open_workspace
+from orchestrator.state.given import Given
+from orchestrator.tiers.local.folder import NodeFolder
+
+
+class RankCheckpointer:
+    def __init__(
+        self,
+        context: RankContext,
+        options: Options,
+        given: Mapping[str, Given],
+        tokenizer: Any = None,
+        tell_workers: Callable[..., None] = lambda method, *arguments: None,
+    ) -> None:
+        """Meet the other ranks. `tell_workers` has a driver's workers make the same call."""
+        storage, timeout = options.storage, options.timeout
+        schedule = Schedule(options.save_every, options.snapshot_every)
+        has_disks = bool(storage.snapshot_root)
+
+        def prepare(rank: RankInfo) -> tuple[Workspace, Introduction]:
+            if schedule.has_snapshots and not (has_disks or context.agents):
+                raise CheckpointError(f"snapshot_every needs a place for snapshots. {NO_TIER}")
+            alike = (*schedule.steps, has_disks)
+            return open_workspace(given, tokenizer, options.staging, alike, rank)
+
+        session, workspace, opened = open_run(context, storage, timeout, prepare)
+        workspace.state.job_models = opened.models if context.workers else None
+        self.context, self.session, self.workspace = context, session, workspace
+        self.calls = Calls(is_first_rank=context.rank == 0)
+        self.hook = CommitHook(options.on_commit if context.rank == 0 else None)
+        self._tell_workers, self._closing = tell_workers, ExitStack()
+        is_driver = bool(context.workers) and context.rank == 0
+        is_worker = bool(context.workers) and not is_driver
+        self.policy = Policy(
+            self._session_of_driver() if is_driver else session,
+            context,
+            schedule,
+            self.hook,
+            workspace.state.accumulation,
+            Sigterm() if is_worker else Sigterm.listen(),  # an actor's signals are its own
+        )
+        writer = RunWriter.of(session.rank, storage, opened, options.retention, self.hook)
+        settings = opened.settings(storage, options.retention, bool(options.on_commit))
+        # A restore looks in all of these, and snapshots go to the first.
+        self._tiers: list[SnapshotTier[Any]] = []
+        common = session, writer, self.calls
+        if opened.local:
+            folder = NodeFolder(context.rank, opened.local, context.mount_nodes, context.writers)
+            self._tiers.append(LocalSnapshots(*common, folder, settings))
+        if context.agents:
+            self._tiers.append(MemorySnapshots(*common, context.agents, settings, opened.is_new))
+        self._restorer = Restorer(session, writer)
+        tier = next(iter(self._tiers), None)
+        self.saver = Saver(session, workspace, writer, tier, self.policy, self.calls, tell_workers)
+
+    def saver_for(self, call: str) -> Saver:
+        self._restorer.check_has_not_failed(call)
+        self.workspace.state.watch_gradients()
+        return self.saver
+
+    def restore(self, requests: Sequence[RestoreRequest]) -> Result:
+        saver = self.saver
+        saver.make_way_for_restore()
+        self._tell_workers(RankCheckpointer.restore, requests)
+        sources = [each for tier in self._tiers if (each := tier.source)]
+        result = self._restorer.restore(self.workspace.state, sources, requests)
+        saver.pin_ahead()
+        for tier in self._tiers:
+            tier.go_on_from(result.for_tiers)
+        committed = result.done if saver.resume_upload(result.for_tiers) else result.committed
+        self.policy.schedule.resume(result.done, committed, result.uptime)
+        self.calls.warn(*result.notes)
+        return result
+
+    def close(self, failure: str | None) -> None:
+        """Wait for all that is in flight, and free the rest. `failure` ended the user's block."""
+        reason = f"raised {failure}" if failure else "has closed its Checkpointer"
+        # These run from last to first, each whatever becomes of the others.
+        with self._closing as steps:
+            steps.callback(self.policy.close)
+            steps.callback(self.hook.wait, self.session.timeout)  # no other rank waits for it
+            steps.callback(self.context.release, reason)  # under Ray Train, it raises after a stop
+            for tier in self._tiers:
+                steps.callback(tier.close, has_ended_well=not failure)
+            steps.callback(self.workspace.close)
+            steps.callback(self.session.leave, reason)
+            steps.callback(self.saver.close)
+            self.saver.wait()
+
+    def _session_of_driver(self) -> Session:
+        """Open a session without the workers, so that a step with nothing due costs no message."""
+        own = alone()
+        session = own.open_session(World(own.nodes), "", self.session.timeout)
+        self._closing.callback(own.release, "has closed its Checkpointer")
+        self._closing.callback(session.leave, "has closed its Checkpointer")
+        return session

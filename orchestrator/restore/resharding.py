@@ -1,0 +1,115 @@
+"""Fits a saved state dict to the sharded tensors of the live one, as DCP does."""
+
+from collections.abc import Container, Sequence
+from copy import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from orchestrator.errors import CheckpointError, parsing
+from orchestrator.formats.foreign import trees
+from orchestrator.libraries.wrappers import is_dtensor, is_sharded
+from orchestrator.restore.targets import Match
+from orchestrator.state import codec
+from orchestrator.state.codec import Sharded
+from orchestrator.state.sharded import children, holds_sharded, pieces_of, with_items
+from orchestrator.tensors.devices import as_stored, torch_dtype
+from orchestrator.tensors.pieces import Readable
+from orchestrator.tensors.regions import Box
+
+_ABSENT = object()
+
+
+class Resharding:
+    """For one entry. It notes in `found` what is to be loaded, and what does not fit."""
+
+    def __init__(self, found: Match, name: str, label: str, kept: Container[int] | None) -> None:
+        """The live tensors are filled in place, but for those whose addresses are in `kept`.
+
+        If that is None, none of them is.
+        """
+        self._found, self._name, self._label, self._kept = found, name, label, kept
+
+    def fit(self, saved: Any, live: Any, path: str = "") -> Any:
+        """Return `saved` with a tensor that a load will fill in place of each sharded one.
+
+        `live` is None where no process group can shard anything.
+        """
+        if isinstance(saved, Sharded):
+            with parsing(saved.key):
+                saved = self._found.entries[saved.key][1]
+        if saved is live and is_sharded(live):  # another tool's checkpoint has left it as it was
+            self._found.mismatches.missing.add(self._name + path)
+        elif trees.is_tensor(saved) or (isinstance(saved, Tensor) and is_sharded(live)):
+            return self._target(
+                as_stored(saved) if isinstance(saved, Tensor) else saved, live, path
+            )
+        elif isinstance(saved, dict) and isinstance(live, dict) and live:
+            saved = self._without_other_stages(saved, live, path)
+        fitted = (
+            (key, self.fit(each, _item_of(live, key), f"{path}.{key}"))
+            for key, each in children(saved)
+        )
+        return with_items(saved, fitted)
+
+    def _without_other_stages(self, saved: Any, live: dict[Any, Any], path: str) -> Any:
+        """Drop the layers that only other ranks hold. It is a mismatch if no rank does."""
+        others = saved.keys() - live.keys()
+        if not (holds_sharded(live) and any(holds_sharded(saved[key]) for key in others)):
+            return saved
+        saved = copy(saved)
+        for key in others:
+            del saved[key]
+            self._found.mismatches.unexpected.add(f"{self._name}{path}.{key}")
+        return saved
+
+    def _target(self, stored: Readable, live: Any, path: str) -> Any:
+        mismatches, name = self._found.mismatches, self._name + path
+        if live is _ABSENT:
+            mismatches.cannot_go_on[self._name] = (
+                f"{name!r} was sharded, and the state_dict() of {self._label} has no such tensor "
+                "yet to show how it is sharded now (have it make its tensors first, as "
+                "get_state_dict does, or give an optimizer as optimizer=)"
+            )
+            return None
+        if not is_sharded(live):
+            whole = torch.empty(stored.shape, dtype=torch_dtype(stored.dtype), device="cpu")
+            self._found.sharded.append((name, [(Box.whole(stored.shape), whole)], stored))
+            return whole
+        if tuple(live.shape) != stored.shape:
+            shapes = f"{list(stored.shape)} saved, {list(live.shape)} here"
+            mismatches.wrong_shape.add(f"{name!r} ({shapes})")
+        elif is_dtensor(live) and (self._kept is None or live.to_local().data_ptr() in self._kept):
+            live = torch.empty_like(live)
+        self._found.sharded.append((name, pieces_of(name, live), stored))
+        return live
+
+
+def lacks_layers(saved: Any, live: Any) -> bool:
+    """Whether the live dict has sharded tensors that this saved one does not."""
+    if not (isinstance(saved, dict) and isinstance(live, dict)):
+        return False
+    return any(
+        lacks_layers(saved[key], each) if key in saved else holds_sharded(each)
+        for key, each in children(live)
+    )
+
+
+def join_stages(versions: Sequence[Any]) -> Any:
+    """Join the state dicts of ranks that held different layers. Raise if they contradict."""
+    if all(isinstance(each, dict) for each in versions) and any(map(holds_sharded, versions)):
+        joined = copy(versions[0])
+        for key in dict.fromkeys(key for each in versions for key in each):
+            joined[key] = join_stages([each[key] for each in versions if key in each])
+        return joined
+    if len(versions) > 1 and not codec.are_equal(versions, "its state"):
+        raise CheckpointError("differed by rank")
+    return versions[0]
+
+
+def _item_of(live: Any, key: Any) -> Any:
+    if isinstance(live, dict):
+        return live.get(key, _ABSENT)
+    is_there = isinstance(live, list | tuple) and isinstance(key, int) and key < len(live)
+    return live[key] if is_there else None if live is None else _ABSENT

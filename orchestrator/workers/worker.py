@@ -1,0 +1,133 @@
+"""What a driver runs in its workers. Each function is one task of the user's actor."""
+
+import os
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+
+from orchestrator.context import RankContext
+from orchestrator.control.messages import Hello
+from orchestrator.errors import CheckpointError, describe
+from orchestrator.options import Options
+from orchestrator.rank import RankCheckpointer
+from orchestrator.save.saver import Saver
+from orchestrator.storage import new_token
+from orchestrator.workers.attaching import attached
+
+_GROUP_KEY = "orchestrator/process-group"
+
+
+class Seat(NamedTuple):
+    """A process's place in its default process group."""
+
+    group: str  # a random name that the members share
+    rank: int
+    size: int
+
+    @classmethod
+    def here(cls) -> "Seat":
+        if not (dist.is_available() and dist.is_initialized()):
+            return cls(new_token(), 0, 1)
+        store = dist.distributed_c10d._get_default_store()
+        group = store.compare_set(_GROUP_KEY, "", new_token()).decode()
+        return cls(group, dist.get_rank(), dist.get_world_size())
+
+
+class Report(NamedTuple):
+    """What a worker tells its driver before the Checkpointer opens."""
+
+    names: tuple[str, ...]
+    seat: Seat
+    is_concurrent: bool
+
+
+class Worker:
+    """This process's part in one Checkpointer."""
+
+    def __init__(self, context: RankContext, options: Options) -> None:
+        self.context, self._options = context, options
+        self._rank: RankCheckpointer | None = None
+        self._turn = threading.Lock()
+
+    def run(self, method: Callable[..., object], *arguments: object) -> None:
+        """In a concurrent actor, the driver's next call may come before the last has returned."""
+        with self._turn:
+            method(self, *arguments)
+
+    def open(self) -> None:
+        with suppress(CheckpointError):  # opening fails on all ranks, and the driver raises it
+            self._rank = RankCheckpointer(self.context, self._options, attached.given)
+            self._rank.saver.open()
+
+    def follow(
+        self, tokenizer: dict[str, bytes] | None, method: Callable[..., object], *arguments: object
+    ) -> None:
+        """Make the driver's call. The driver raises what fails in a plan, and hears of the rest."""
+        if not (rank := self._rank):
+            return
+        started = rank.session.plans_started
+        try:
+            if tokenizer is not None:
+                rank.workspace.tokenizer.files = tokenizer
+            if method is not Saver.snapshot:
+                rank.saver.forget_failures()
+            is_restore = method is RankCheckpointer.restore
+            method(rank if is_restore else rank.saver_for(method.__name__), *arguments)
+        except Exception as error:
+            if started == rank.session.plans_started or not isinstance(error, CheckpointError):
+                rank.session.leave(f"could not take part in {method.__name__}(): {describe(error)}")
+
+    def close(self, failure: str | None) -> None:
+        rank, self._rank = self._rank, None
+        with suppress(CheckpointError):
+            if rank and failure:
+                rank.workspace.state.watch_gradients()
+                if rank.workspace.state.accumulation.has_stepped:
+                    attached.trained.update(attached.given)
+            if rank:
+                rank.close(failure)
+        self.context.link.client.close()
+
+
+_workers: dict[str, Worker] = {}  # by a name that the driver has chosen
+os.register_at_fork(after_in_child=_workers.clear)
+
+
+def report() -> Report:
+    if not attached.given:
+        raise CheckpointError(
+            "it has attached nothing. Have it call orchestrator.attach(name, model, optimizer) "
+            "before the driver opens the Checkpointer."
+        )
+    # Ray runs the tasks of a plain actor on the main thread, and those of any other elsewhere.
+    is_concurrent = threading.current_thread() is not threading.main_thread()
+    if is_concurrent and not attached.locks:
+        raise CheckpointError(
+            "it is async or threaded, so a save could see half of a step. Have it hold a lock "
+            "during each step, and pass that as attach(..., lock=lock)."
+        )
+    return Report((*attached.given,), Seat.here(), is_concurrent)
+
+
+def connect(key: str, make_context: Callable[[], RankContext], options: Options) -> list[str]:
+    """Reach the coordinator. Return the names that have trained under a failed Checkpointer."""
+    for other in [k for k, each in _workers.items() if each.context.link.client.ended.done()]:
+        close(other, "its driver has ended")
+    context = make_context()
+    context.link.client.send(Hello(context.rank))
+    _workers[key] = Worker(context, options)
+    return sorted(attached.trained)
+
+
+def call(key: str, method: Callable[..., object], *arguments: Any) -> None:
+    if worker := _workers.get(key):  # or Ray has restarted the actor, which the coordinator knows
+        attached.in_turn(partial(worker.run, method, *arguments))
+
+
+def close(key: str, failure: str | None) -> None:
+    if worker := _workers.pop(key, None):
+        worker.run(Worker.close, failure)

@@ -48,6 +48,11 @@ class UsersActors:
     def __len__(self) -> int:
         return len(self.handles)
 
+    @property
+    def are_reachable(self) -> bool:
+        """False once the program has shut Ray down."""
+        return bool(ray.is_initialized())
+
     def rearranged(
         self, order: Sequence[int], names: Sequence[str], are_concurrent: Sequence[bool]
     ) -> "UsersActors":
@@ -65,7 +70,7 @@ class UsersActors:
 
     def tell(self, function: Callable[..., object], *arguments: object) -> list[Any]:
         """Have each actor call the function, and do not wait."""
-        if not ray.is_initialized():  # the program has shut Ray down, and the actors with it
+        if not self.are_reachable:
             return []
         return [_submit(handle, partial(function, *arguments)) for handle in self.handles]
 

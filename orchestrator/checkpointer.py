@@ -3,7 +3,6 @@
 import atexit
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack
 from datetime import timedelta
 from types import TracebackType
 from typing import Any, Self
@@ -124,15 +123,15 @@ class Checkpointer:
 
         Leave the loop once `stopped` is set. A snapshot is skipped while the last is in flight.
         """
-        saver, step = self._saver_for("maybe_save"), _parse_step(step)
-        if not (due := saver.due(step)):
+        if not (due := self._due(step := _parse_step(step))):
             return None
+        saver = self._rank.saver
         return saver.save(step, metrics) if due == "save" else saver.snapshot(step, metrics)
 
     @public()
     def due(self, step: int) -> Due | None:
         """What `maybe_save` would do, alike on all ranks. You must then make that call yourself."""
-        return self._saver_for("maybe_save").due(_parse_step(step))
+        return self._due(_parse_step(step))
 
     @public()
     def snapshot(self, step: int, metrics: Mapping[str, Any] | None = None) -> Handle:
@@ -181,7 +180,7 @@ class Checkpointer:
         """
         rank, options = self._open_rank(), (step, weights_only, strict, resume, skip)
         result = rank.restore(RestoreRequest.parse_all(source, rank.context.workers, *options))
-        if self._workers and not result.restored:
+        if self._workers and not result.is_own:
             self._workers.check_are_untrained()
         self.restored = result.restored
         return result.done
@@ -248,6 +247,12 @@ class Checkpointer:
         atexit.register(self._close_at_exit)
         self._rank.saver.open()
 
+    def _due(self, step: int) -> Due | None:
+        due = self._saver_for("maybe_save").due(step)
+        if self._workers and not due:
+            self._workers.note_step()
+        return due
+
     def _open_rank(self) -> RankCheckpointer:
         if not self._is_open:
             raise CheckpointError("this Checkpointer is closed; open a new one")
@@ -275,10 +280,13 @@ class Checkpointer:
         self._is_open, failure = False, describe(error) if error else None
         self._rank.context.on_exit.remove(self.close)
         atexit.unregister(self._close_at_exit)
-        with ExitStack() as steps:
-            if self._workers:
-                steps.callback(self._workers.close, failure)
+        try:
             self._rank.close(failure)
+        finally:
+            if self._workers:  # the exception may be that call's own, or the one being handled
+                handled = sys.exception()
+                error = error or (None if isinstance(handled, SystemExit) else handled)
+                self._workers.close(describe(error) if error else None)
 
 
 def _parse_step(step: Any) -> int:

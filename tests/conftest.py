@@ -48,16 +48,19 @@ _LONG_FILES = (
 )
 # `make test-release` runs these, which keeps CI short. CI has a shorter relative of each.
 _LONG_VARIANTS = re.compile(
-    r"""test_benchmarks.*(recovering|replicating|\[rl)
+    r"""test_benchmarks.*(recovering|replicating|consolidating|saving|\[rl)
     | test_crash_sweep.*\[(save.on.two.ranks|export.one.over|export.many.over.one)
     | test_crash_sweep.*\[(save.by.way|snapshot-error)
     | test_deepspeed_parallelism.*\[4-
     | test_five_ranks
-    | test_jobs.*example_of_a_killed_job
+    | test_dcp_statefuls.*(ddp-fsdp2|saved\[titan)
+    | test_drivers.*\[(local|storage)
+    | test_jobs.*(example_of_a_killed_job|trainer_under_orchestrator_run)
     | test_launchers.*(launcher_to_launcher|example_of_experts)
     | test_nodes.*(test_node_local_disks|the_free_(one|slice)|slice_that_comes|could_grow)
     | test_commands.*(torchrun.*\[0|local_head)
-    | test_partitions.*(\[60|not_fenced)
+    | test_own_actors.*(half_of_a_step\[groups|from_the_snapshot\[local|writes\[(fsdp2|zero3))
+    | test_partitions.*(\[60|not_fenced|broken_strangers)
     | test_package.*from_git\[True
     | test_peft.*what_peft_saves.*fsdp1
     | test_recovery.*(tpu_slice|no_restart|frees_the_memory\[[29]|with_copies)

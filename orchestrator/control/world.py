@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cached_property
+from itertools import pairwise
 
 from orchestrator.errors import format_ranks
 from orchestrator.storage.pooled import Disks
@@ -84,6 +85,17 @@ class World:
     def describers_of(self, model: str) -> Collection[int]:
         """List the ranks that make a model's small files. A driver lacks its workers' models."""
         return self.ranks_for(model)[:1] if self.workers else self.ranks(MAIN)
+
+    @cached_property
+    def copied_to(self) -> dict[int, list[int]]:
+        """For each main rank, the main ranks whose files its disk keeps a copy of.
+
+        The disks form a ring. A driver's own disk is often small, so it is spared if it can be.
+        """
+        ring = [*self.disks]
+        if self.workers and self.disks[0] == [0] and len(ring) > 2:
+            return {0: [], ring[1]: [ring[-1], 0]} | {b: [a] for a, b in pairwise(ring[1:])}
+        return {main: [ring[at - 1]] if len(ring) > 1 else [] for at, main in enumerate(ring)}
 
     def main_of(self, rank: int) -> int:
         return self.mains[rank] if self.mains else 0

@@ -18,7 +18,7 @@ from orchestrator.restore.foreign_weights import use_live_names
 from orchestrator.restore.mismatches import Mismatches
 from orchestrator.restore.models import match_buffers, match_model
 from orchestrator.restore.optimizers import Scheduled, match_optimizers
-from orchestrator.restore.resharding import Resharding, join_stages, lacks_layers
+from orchestrator.restore.resharding import join_stages, lacks_layers, reshard
 from orchestrator.restore.stored import StoredState
 from orchestrator.restore.targets import BUFFERS, Match, ModelMatch, Restored, Targets
 from orchestrator.state import loaders
@@ -30,7 +30,6 @@ from orchestrator.state.extras import (
     belongs_to_rank,
     is_of_another_generator,
     items_of,
-    label_of,
     naming,
     states_in,
 )
@@ -50,7 +49,7 @@ def match(rank: RankInfo, targets: Targets, folder: Location, request: RestoreRe
             found = _match_ours(rank, wanted, Checkpoint(folder), request)
         else:
             found = _match_foreign(rank, wanted, folder, request)
-        _reshard(found, wanted)
+        reshard(found, wanted)
     if request.skip:
         found.mismatches.skip = request.skip
         found.mismatches.choices = skipping.choices(targets) | found.mismatches.unused
@@ -58,30 +57,6 @@ def match(rank: RankInfo, targets: Targets, folder: Location, request: RestoreRe
         found.mismatches.unused -= {name.partition("/")[2] for name in skipped}
         skipping.keep_base_values(found, wanted)
     return found
-
-
-def _reshard(found: Match, targets: Targets) -> None:
-    """Give the states that are to be loaded their tensors, where those are or were sharded."""
-    weights = {view.data_ptr() for view in targets.views if not view.is_meta}
-
-    def fitted(name: str, saved: Any, live: Any, kept: set[int] | None) -> Any:
-        if not (holds_sharded(saved) or holds_sharded(live)):
-            return saved
-        return Resharding(found, name.partition("/")[2], label_of(name), kept).fit(saved, live)
-
-    for name, saved in found.states.items():
-        if isinstance(owner := targets.statefuls[name], OptimizerSet):
-            for index, (optimizer, own) in enumerate(saved):
-                frame = fitted(name, own["frame"], optimizer.frame, weights)
-                saved[index] = optimizer, own | {"frame": frame}
-        elif name.startswith("state/") and not isinstance(saved, loaders.Placed):
-            live = targets.templates.get(name.removeprefix("state/"))
-            # A dict's value may have begun as an alias of anything. `LiveDict` knows what to fill.
-            kept = None if isinstance(owner, LiveDict) else weights
-            if isinstance(saved, Refill):
-                found.states[name] = saved._replace(state=fitted(name, saved.state, live, kept))
-            else:
-                found.states[name] = fitted(name, saved, live, kept)
 
 
 def _match_ours(

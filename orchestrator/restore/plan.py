@@ -43,6 +43,7 @@ class Result(NamedTuple):
     for_tiers: Resumed = Resumed()
     committed: int = 0  # of those steps, the ones that storage has
     uptime: Uptime = Uptime()
+    is_own: bool = False  # whether it is a checkpoint or a snapshot of this run
     is_of_one_group: bool = False  # of a driver's workers, as a warm start may be
 
 
@@ -158,7 +159,7 @@ class Restorer:
             if group:
                 state.inspect()  # its buffers have changed behind its back
             result = self._go_on_from(choice, loaded, [f"restoring {folder}: {n}" for n in notes])
-            return result._replace(is_of_one_group=bool(group))
+            return result._replace(is_own=not choice.is_warm_start, is_of_one_group=bool(group))
 
     def _begin_load(self, matched: Match) -> Match:
         self._is_overwritten = True

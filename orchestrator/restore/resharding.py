@@ -1,19 +1,26 @@
 """Fits a saved state dict to the sharded tensors of the live one, as DCP does."""
 
-from collections.abc import Container, Sequence
+from collections import Counter
+from collections.abc import Container, Iterable, Sequence
 from copy import copy
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from orchestrator.errors import CheckpointError, parsing
 from orchestrator.formats.foreign import trees
 from orchestrator.libraries.wrappers import is_dtensor, is_sharded
-from orchestrator.restore.targets import Match
+from orchestrator.restore.targets import Match, Targets
 from orchestrator.state import codec
 from orchestrator.state.codec import Sharded
+from orchestrator.state.extras import LiveDict, Refill, label_of
+from orchestrator.state.loaders import Placed
+from orchestrator.state.optimizer_set import OptimizerSet
 from orchestrator.state.sharded import children, holds_sharded, pieces_of, with_items
+from orchestrator.state.subclasses import local_of
 from orchestrator.tensors.devices import as_stored, torch_dtype
 from orchestrator.tensors.pieces import Readable
 from orchestrator.tensors.regions import Box
@@ -21,15 +28,40 @@ from orchestrator.tensors.regions import Box
 _ABSENT = object()
 
 
-class Resharding:
+def reshard(found: Match, targets: Targets) -> None:
+    """Give the states that are to be loaded their tensors, where those are or were sharded."""
+
+    @cache
+    def fillable() -> set[int]:
+        frames = (each.frame for own in targets.optimizers for each in own.optimizers)
+        return _unaliased([*targets.templates.values(), *frames], targets.views)
+
+    def fitted(name: str, saved: Any, live: Any) -> Any:
+        if not (holds_sharded(saved) or holds_sharded(live)):
+            return saved
+        # A dict knows itself which of its values to fill in place.
+        addresses = () if isinstance(targets.statefuls[name], LiveDict) else fillable()
+        return _Fitter(found, name, addresses).fit(saved, live)
+
+    for name, saved in found.states.items():
+        live = targets.templates.get(name.removeprefix("state/"))
+        if isinstance(targets.statefuls[name], OptimizerSet):
+            saved[:] = [
+                (o, own | {"frame": fitted(name, own["frame"], o.frame)}) for o, own in saved
+            ]
+        elif isinstance(saved, Refill):
+            found.states[name] = saved._replace(state=fitted(name, saved.state, live))
+        elif name.startswith("state/") and not isinstance(saved, Placed):
+            found.states[name] = fitted(name, saved, live)
+
+
+class _Fitter:
     """For one entry. It notes in `found` what is to be loaded, and what does not fit."""
 
-    def __init__(self, found: Match, name: str, label: str, kept: Container[int] | None) -> None:
-        """The live tensors are filled in place, but for those whose addresses are in `kept`.
-
-        If that is None, none of them is.
-        """
-        self._found, self._name, self._label, self._kept = found, name, label, kept
+    def __init__(self, found: Match, entry: str, fillable: Container[int]) -> None:
+        """`fillable` has the addresses of the live tensors that are to be filled in place."""
+        self._found, self._fillable = found, fillable
+        self._name, self._label = entry.partition("/")[2], label_of(entry)
 
     def fit(self, saved: Any, live: Any, path: str = "") -> Any:
         """Return `saved` with a tensor that a load will fill in place of each sharded one.
@@ -46,6 +78,8 @@ class Resharding:
                 as_stored(saved) if isinstance(saved, Tensor) else saved, live, path
             )
         elif isinstance(saved, dict) and isinstance(live, dict) and live:
+            lacking = (key for key in live.keys() - saved.keys() if holds_sharded(live[key]))
+            self._found.mismatches.missing.update(f"{self._name}{path}.{key}" for key in lacking)
             saved = self._without_other_stages(saved, live, path)
         fitted = (
             (key, self.fit(each, _item_of(live, key), f"{path}.{key}"))
@@ -80,10 +114,20 @@ class Resharding:
         if tuple(live.shape) != stored.shape:
             shapes = f"{list(stored.shape)} saved, {list(live.shape)} here"
             mismatches.wrong_shape.add(f"{name!r} ({shapes})")
-        elif is_dtensor(live) and (self._kept is None or live.to_local().data_ptr() in self._kept):
+        elif is_dtensor(live) and local_of(live).data_ptr() not in self._fillable:
             live = torch.empty_like(live)
         self._found.sharded.append((name, pieces_of(name, live), stored))
         return live
+
+
+def _unaliased(templates: Iterable[Any], weights: Iterable[Tensor]) -> set[int]:
+    """Find the addresses of the sharded tensors that no other entry or weight shares.
+
+    A copy of the best weights, say, often begins as the model's own state dict.
+    """
+    inside = (local_of(each) for each in tree_leaves([*templates]) if is_dtensor(each))
+    counts = Counter(each.data_ptr() for each in (*inside, *weights) if not each.is_meta)
+    return {address for address, count in counts.items() if count == 1}
 
 
 def lacks_layers(saved: Any, live: Any) -> bool:

@@ -131,8 +131,8 @@ def _templates(state: TrainingState, skip: Collection[str]) -> dict[str, Any]:
     """
     templates: dict[str, Any] = {}
     for name, value in state.extras.items() if may_be_sharded() else ():
+        templates[name] = {}
         if not (name in skip or belongs_to_rank(value) or isinstance(value, MainRankState)):
-            templates[name] = {}
             with suppress(Exception):  # it may fail until it has been restored
                 templates[name] = value.state_dict()
     return templates

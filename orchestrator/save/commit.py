@@ -124,9 +124,9 @@ def make_manifest(
 
 def mirror(rank: RankInfo, writer: RunWriter, target: Target, contents: Contents) -> None:
     """With node-local disks, each takes a copy of another's shards before the commit."""
-    mains = list(rank.world.disks)
-    other = mains[mains.index(rank.index) - 1]
-    node, ranks = rank.world.nodes[other], rank.world.disks[other]
-    theirs = rank.disks.pool(writer.run.folder, {node: writer.folders[node]}) / target.attempt.name
-    shards = {n: digest for n, digest in contents.ranks.shards.items() if writer_of(n) in ranks}
-    transfer.copy(shards, theirs, target.folder, target.previous, verify=True, streams=len(ranks))
+    for other in rank.world.copied_to[rank.index]:
+        node, ranks = rank.world.nodes[other], rank.world.disks[other]
+        run = rank.disks.pool(writer.run.folder, {node: writer.folders[node]})
+        shards = {n: file for n, file in contents.ranks.shards.items() if writer_of(n) in ranks}
+        theirs, streams = run / target.attempt.name, len(ranks)
+        transfer.copy(shards, theirs, target.folder, target.previous, verify=True, streams=streams)

@@ -14,7 +14,7 @@ from orchestrator.formats.source import Model
 from orchestrator.libraries import files_in, own_folder
 from orchestrator.save.workspace import Workspace
 from orchestrator.state.training_state import TrainingState
-from orchestrator.storage import Address, locate, locate_for_writing, path_on_other_nodes
+from orchestrator.storage import Address, Location, locate, locate_for_writing, path_on_other_nodes
 from orchestrator.tensors.derived import cast
 from orchestrator.tensors.devices import load, to_host
 from orchestrator.tensors.dtypes import parse_float_type
@@ -25,9 +25,10 @@ from orchestrator.util.waiting import track_progress
 
 
 class ExportArguments(NamedTuple):
-    """Those of `export`, parsed. A driver sends them to its workers as they are."""
+    """Those of `export`, parsed."""
 
-    destination: str  # as any node understands it
+    destination: Location
+    elsewhere: str  # its path on other nodes
     model: str
     options: ExportOptions
     as_typed: str  # the options, by which the ranks compare their calls
@@ -54,14 +55,20 @@ class ExportArguments(NamedTuple):
         if model is None or model not in choices:
             names = format_names(choices)
             raise CheckpointError(f"say which model to export with export(model=...): {names}")
-        locate_for_writing(dst)
-        return cls(path_on_other_nodes(dst), model, options, as_typed)
+        return cls(locate_for_writing(dst), path_on_other_nodes(dst), model, options, as_typed)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker finds the destination anew, since `~` may lead elsewhere on its node."""
+        return _on_this_node, self[1:]
 
     def request(self, workspace: Workspace, token: str) -> ExportRequest:
         is_own = workspace.state.traits()[self.model].writes_own_folder and not self.options.merge
-        staging = Staging(locate_for_writing(self.destination), token)
         own = partial(_write, workspace) if is_own else None
-        return ExportRequest(staging, self.model, self.options, own)
+        return ExportRequest(Staging(self.destination, token), self.model, self.options, own)
+
+
+def _on_this_node(path: str, *others: Any) -> ExportArguments:
+    return ExportArguments(locate(path), path, *others)
 
 
 def _format_options(options: ExportOptions, model: str | None, max_shard_size: int | str) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from orchestrator.control.dag import from_first_rank
@@ -103,16 +104,16 @@ class LocalRequest(SnapshotRequest):
 
     def copy_from_neighbour(self, manifest: Manifest) -> str | None:
         """Copy the files of the disk before this one. If that fails, say why: they stand there."""
-        ranks, target = self.folder.neighbours_ranks, self.target
-        if not (files := _files_of(ranks, manifest)):
-            return None
-        try:
-            source = self.folder.neighbour / target.attempt.name
-            transfer.copy(files, source, target.folder, target.previous, streams=len(ranks))
-        except (OSError, CheckpointError) as error:
-            for name in files:  # a full disk still has to take the manifest
-                (target.folder / name).remove()
-            return f"{self.rank.node} could not copy its neighbour's files: {describe(error)}"
+        target = self.target
+        for ranks in self.folder.neighbours:
+            files = _files_of(ranks, manifest)
+            try:
+                source = self.folder.disk_of(ranks[0]) / target.attempt.name
+                transfer.copy(files, source, target.folder, target.previous, streams=len(ranks))
+            except (OSError, CheckpointError) as error:
+                for name in files:  # a full disk still has to take the manifest
+                    (target.folder / name).remove()
+                return f"{self.rank.node} could not copy its neighbour's files: {describe(error)}"
         return None
 
     def commit_locally(self, described: tuple[Manifest, float]) -> CommittedSnapshot:
@@ -180,7 +181,7 @@ class LocalSnapshots(SnapshotTier[LocalRequest]):
     def measure_capacity(self, buffers: BufferPool) -> DiskSpace | None:
         if not (folder := self._folder).is_first_on_disk:
             return None
-        ranks = [*folder.own_ranks, *folder.neighbours_ranks]
+        ranks = [*chain(folder.own_ranks, *folder.neighbours)]
         return DiskSpace(str(folder.disks.folder.parent), folder.room(), ranks)
 
     def lend_buffer(self, until: Future[Any]) -> None:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from orchestrator.control.dag import ARRIVE, TRAINING, from_own_main, union_of_all
 from orchestrator.control.plan import TIMELINE, In, Output, Plan, PlanBuilder, combine
-from orchestrator.control.world import FIRST, MAIN, NODE, RankInfo
+from orchestrator.control.world import MAIN, NODE, RankInfo
 from orchestrator.errors import CheckpointError
 from orchestrator.export.plan import ExportRequest, add_export, claim_staging
 from orchestrator.run.writer import RunWriter, SaveRequest, Target, agree_on_generation
@@ -172,7 +172,7 @@ def _add_snapshot(plan: PlanBuilder, rank: RankInfo, wanted: CaptureRequest) -> 
     plan.head_start(taken, copier.copy_ahead, capture)
     plan.decide(for_monitoring, taken.map(lambda taken: taken.paused))
     if rank.world.workers:  # so that a failed copy raises at the call, and the stall is known
-        plan.step(lambda: None, name="wait_for_workers", on=FIRST, thread=TRAINING, after=[taken])
+        plan.step(lambda: None, name="wait_for_workers", thread=TRAINING, after=[taken])
     has_budget = wanted.workspace.options.memory_budget is not None
     unbuffered = taken.map(lambda taken: taken.unbuffered) if has_budget else None
     return _Taken(taken.map(lambda taken: taken.snapshot), agreed, unbuffered)

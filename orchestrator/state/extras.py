@@ -9,7 +9,7 @@ from copy import deepcopy
 from dataclasses import dataclass, is_dataclass
 from functools import partial
 from inspect import isbuiltin
-from typing import Any, NamedTuple, Protocol, cast, runtime_checkable
+from typing import Any, NamedTuple, Protocol, TypeGuard, cast, runtime_checkable
 
 import numpy as np
 import torch
@@ -19,7 +19,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, Sampler
 
 from orchestrator.errors import CheckpointError, describe
-from orchestrator.libraries.tensordict import is_tensordict
+from orchestrator.libraries.tensordict import is_tensorclass, is_tensordict
 from orchestrator.state import codec
 from orchestrator.state.generators import RandomState
 from orchestrator.state.instances import get_attributes, set_attributes
@@ -67,9 +67,9 @@ def as_stateful(name: str, value: Any, known: Stateful | None = None) -> Statefu
     if isinstance(value, np.random.Generator):
         bits = value.bit_generator
         return _Adapted(lambda: bits.state, lambda saved: setattr(bits, "state", saved))
-    if isinstance(value, Stateful) and not is_tensordict(value):  # whose load keeps its size
+    if _is_stateful(value):
         return value
-    if isinstance(value, list | tuple) and value and all(isinstance(v, Stateful) for v in value):
+    if isinstance(value, list | tuple) and value and all(map(_is_stateful, value)):
         return Listed(name, list(value)) if len(value) > 1 else as_stateful(name, value[0])
     if _is_mutable(value):
         return _Adapted(lambda: value, partial(_fill, value))
@@ -77,6 +77,11 @@ def as_stateful(name: str, value: Any, known: Stateful | None = None) -> Statefu
         f"state[{name!r}] is a {type(value).__name__}, which lacks state_dict() and "
         f"load_state_dict(). Put it into a dict, which is updated in place: {{{name!r}: {{...}}}}"
     )
+
+
+def _is_stateful(value: object) -> TypeGuard[Stateful]:
+    """A `TensorDict` counts as data, since its own `load_state_dict` cannot change its size."""
+    return isinstance(value, Stateful) and not (is_tensordict(value) or is_tensorclass(type(value)))
 
 
 def is_of_another_generator(state: Any, value: Stateful) -> bool:
@@ -262,8 +267,11 @@ def _merged(live: Any, saved: Any, path: _Keys, in_place: set[_Keys]) -> Any:
     if live is saved:
         return live
     if _is_record(live) and is_kept:
+        attributes = get_attributes(saved)
+        if not is_tensordict(live):  # a field may be a parameter
+            attributes = _merged(get_attributes(live), attributes, (), set())
         getattr(live, "__dict__", {}).clear()
-        set_attributes(live, get_attributes(saved))
+        set_attributes(live, attributes)
         return live
     if isinstance(live, Tensor | np.ndarray):
         fits = getattr(saved, "shape", None) == live.shape

@@ -46,10 +46,17 @@ def find_class(base: type, module: str, name: str) -> Any:
     if isinstance(at_top, type) and at_top.__qualname__ == name and issubclass(at_top, base):
         return at_top  # which spares a search through all classes
     named = [kind for kind in (base, *_descendants(base)) if kind.__qualname__ == name]
+    if base is object:  # many libraries have a dataclass called Batch or Config
+        named = [kind for kind in named if _may_have_moved(module, kind.__module__)]
     if not named:
         raise CheckpointError(f"the saved state needs {module}.{name}; import it before restore()")
     # A script's classes move between modules when it is imported instead of run.
     return ([kind for kind in named if kind.__module__ == module] or named)[-1]
+
+
+def _may_have_moved(old: str, new: str) -> bool:
+    packages = {module.partition(".")[0] for module in (old, new)}
+    return len(packages) == 1 or not packages.isdisjoint(["__main__", "__mp_main__"])
 
 
 def plain_value(value: Any) -> Any:

@@ -1,5 +1,6 @@
 """Takes the sharded tensors out of a state dict, so that they are saved as pieces like weights."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from copy import copy
 from typing import Any
@@ -36,7 +37,11 @@ def take_out(entry: str, state: Any) -> tuple[Any, list[LiveTensor]]:
         tensors.append(LiveTensor(info, pieces_of(key, value)))
         return Sharded(key)
 
-    return marked(state, ()) if may_be_sharded() else state, tensors
+    state = marked(state, ()) if may_be_sharded() else state
+    for key, count in Counter(each.info.key for each in tensors).most_common(1):
+        if count > 1:
+            raise CheckpointError(f"the keys of two sharded tensors both spell {key!r}; rename one")
+    return state, tensors
 
 
 @torch.no_grad()

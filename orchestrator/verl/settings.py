@@ -44,12 +44,14 @@ def check(config: Any, has_critic: bool) -> None:
 
 
 def options_of(config: Any, has_critic: bool) -> dict[str, Any]:
-    """Keep what verl would keep of either model. `trainer.orchestrator` may add any argument."""
+    """Keep the actors that verl would keep. `trainer.orchestrator` may add any argument."""
     trainer = config.trainer
-    limits = ["max_actor_ckpt_to_keep", *["max_critic_ckpt_to_keep"] * has_critic]
-    keep = max(trainer.get(limit) or 0 for limit in limits)
+    actors, critics = (
+        max(trainer.get(f"max_{n}_ckpt_to_keep") or 0, 0) for n in ("actor", "critic")
+    )
+    keep = max(actors, critics * has_critic) if actors else None  # no critic is of use alone
     options = {
-        "keep_last": 1 if trainer.get("remove_previous_ckpt_in_save") else max(keep, 0) or None,
+        "keep_last": 1 if trainer.get("remove_previous_ckpt_in_save") else keep,
         "save_frozen": not config.actor_rollout_ref.actor.checkpoint.get("save_lora_only"),
     }
     own = trainer.get("orchestrator")

@@ -19,7 +19,7 @@ class Attached:
 
     given: dict[str, Given] = field(default_factory=dict)  # by name
     locks: dict[str, Any] = field(default_factory=dict)
-    trained: set[str] = field(default_factory=set)  # under a Checkpointer that has failed
+    trained_in: dict[str, str] = field(default_factory=dict)  # the run of an earlier Checkpointer
     # Of an async actor. Ray runs our calls beside it, and the actor's own methods on it.
     loop: asyncio.AbstractEventLoop | None = None
 
@@ -71,7 +71,7 @@ def attach(
         raise CheckpointError("an asyncio.Lock needs an async actor; give a threading.Lock")
     Named.of({name: (given := Given(model, optimizer, state))})
     attached.given[name], attached.loop = given, loop
-    attached.trained.discard(name)
+    attached.trained_in.pop(name, None)
     attached.locks.pop(name, None)
     attached.locks.update({name: lock} if lock else {})
 

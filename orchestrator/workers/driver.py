@@ -8,7 +8,6 @@ from typing import Any
 from orchestrator.control.messages import POLL_SECONDS
 from orchestrator.control.world import CALLERS, World
 from orchestrator.errors import CheckpointError, describe, format_names
-from orchestrator.libraries.model_files import TokenizerFiles
 from orchestrator.options import Options
 from orchestrator.rank import RankCheckpointer
 from orchestrator.state.given import Given, Named
@@ -24,7 +23,7 @@ class Workers:
         from orchestrator.actors.hosting import Host
 
         self._options, self._given, self._key = options, {CALLERS: own}, new_token()
-        self._tokenizer, self._sent = TokenizerFiles(None), dict[str, bytes]()
+        self._sent: dict[str, bytes] = {}  # the tokenizer's files that the workers have
         listed = UsersActors.parse(handles, options.timeout)
         listed.wait_for_own_tasks()  # such as those that attach
         reports = listed.ask([worker.report] * len(listed))
@@ -34,6 +33,7 @@ class Workers:
         world = World(tuple(node.name for node in nodes), workers=groups)
         names = [world.name([rank]) for rank in range(1, world.size)]
         self._actors = listed.rearranged(order, names, [each.is_concurrent for each in reports])
+        self._has_several_optimizers = any(each.optimizers > 1 for each in reports)
         self._host = Host.take(options.storage.elsewhere)
         self._begin = partial(self._host.begin, nodes, groups, options.timeout)
 
@@ -52,28 +52,40 @@ class Workers:
         except BaseException as error:
             self.close(describe(error))
             raise
-        self._tokenizer = rank.workspace.tokenizer
+        self._rank = rank
         return rank
 
+    def note_step(self) -> None:
+        """A worker with several optimizers must see the steps, to tell whose gradients are used."""
+        if self._has_several_optimizers:
+            self._actors.tell(worker.call, self._key, Worker.watch_gradients)
+
     def check_are_untrained(self) -> None:
-        """Refuse to start from step 0 with workers that have outlived a failure."""
+        """Refuse to begin the run anew with workers that have outlived a failure."""
         if self._trained:
             raise CheckpointError(
-                f"restore() found nothing to load, but {format_names(self._trained)} has trained "
-                "under an earlier Checkpointer. To start from step 0, build and attach it anew."
+                f"restore() found nothing of this run, but {format_names(self._trained)} has "
+                "trained in it under an earlier Checkpointer. Build and attach it anew."
             )
 
     def close(self, failure: str | None) -> None:
-        """After a failure, some worker may be stuck in a collective, so that waits only briefly."""
+        """A worker that has died counts as a failure, so that the snapshots stay."""
+        actors = self._actors
         try:
-            closing = self._actors.tell(worker.close, self._key, failure)
-            self._actors.wait(closing, POLL_SECONDS if failure else self._options.timeout)
+            if failure:  # some worker may be stuck in a collective
+                actors.wait(actors.tell(worker.close, self._key, failure), POLL_SECONDS)
+            elif actors.are_reachable:
+                actors.ask([partial(worker.close, self._key, None)] * len(actors))
+        except CheckpointError as error:
+            failure = str(error)
         finally:
             self._host.end(failure)
 
     def _tell(self, method: Callable[..., object], *arguments: object) -> None:
+        rank = self._rank
         self._actors.wait_for_own_tasks()
-        self._tokenizer.refresh()
-        files, self._sent = self._sent, self._tokenizer.files
+        rank.workspace.tokenizer.refresh()
+        files, self._sent = self._sent, rank.workspace.tokenizer.files
         changed = None if files is self._sent else self._sent
-        self._actors.tell(worker.call, self._key, Worker.follow, changed, method, *arguments)
+        call = worker.Call(method, arguments, rank.session.plans_started, changed)
+        self._actors.tell(worker.call, self._key, Worker.follow, call)

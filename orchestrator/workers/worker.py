@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,10 +11,11 @@ import torch.distributed as dist
 
 from orchestrator.context import RankContext
 from orchestrator.control.messages import Hello
-from orchestrator.errors import CheckpointError, describe
+from orchestrator.errors import CheckpointError, describe, format_names
 from orchestrator.options import Options
 from orchestrator.rank import RankCheckpointer
 from orchestrator.save.saver import Saver
+from orchestrator.state.given import Named
 from orchestrator.storage import new_token
 from orchestrator.workers.attaching import attached
 
@@ -43,6 +44,16 @@ class Report(NamedTuple):
     names: tuple[str, ...]
     seat: Seat
     is_concurrent: bool
+    optimizers: int
+
+
+class Call(NamedTuple):
+    """A call of the driver's, once that has checked the arguments."""
+
+    method: Callable[..., object]  # of `Saver`, or else `RankCheckpointer.restore`
+    arguments: tuple[object, ...]
+    plans_started: int  # before it, which is the same on all ranks
+    tokenizer: dict[str, bytes] | None  # its files, if they have changed
 
 
 class Worker:
@@ -59,38 +70,55 @@ class Worker:
             method(self, *arguments)
 
     def open(self) -> None:
-        with suppress(CheckpointError):  # opening fails on all ranks, and the driver raises it
+        try:
             self._rank = RankCheckpointer(self.context, self._options, attached.given)
             self._rank.saver.open()
+        except Exception as error:
+            self._give_up("Checkpointer", error)
 
-    def follow(
-        self, tokenizer: dict[str, bytes] | None, method: Callable[..., object], *arguments: object
-    ) -> None:
+    def follow(self, call: Call) -> None:
         """Make the driver's call. The driver raises what fails in a plan, and hears of the rest."""
         if not (rank := self._rank):
             return
-        started = rank.session.plans_started
+        method, name, started = call.method, call.method.__name__, rank.session.plans_started
         try:
-            if tokenizer is not None:
-                rank.workspace.tokenizer.files = tokenizer
-            if method is not Saver.snapshot:
+            if started != call.plans_started:
+                raise CheckpointError("it is out of step with the driver. Open a new Checkpointer.")
+            if added := attached.given.keys() - self.context.workers.keys():
+                raise CheckpointError(
+                    f"it has attached {format_names(added)} since the Checkpointer was opened. "
+                    "Open a new one."
+                )
+            if call.tokenizer is not None:
+                rank.workspace.tokenizer.files = call.tokenizer
+            if method is not Saver.snapshot:  # which does not wait for the last save
                 rank.saver.forget_failures()
             is_restore = method is RankCheckpointer.restore
-            method(rank if is_restore else rank.saver_for(method.__name__), *arguments)
+            method(rank if is_restore else rank.saver_for(name), *call.arguments)
         except Exception as error:
             if started == rank.session.plans_started or not isinstance(error, CheckpointError):
-                rank.session.leave(f"could not take part in {method.__name__}(): {describe(error)}")
+                self._give_up(name, error)
+
+    def watch_gradients(self) -> None:
+        if self._rank:
+            self._rank.workspace.state.watch_gradients()
 
     def close(self, failure: str | None) -> None:
         rank, self._rank = self._rank, None
-        with suppress(CheckpointError):
-            if rank and failure:
+        with suppress(CheckpointError), closing(self.context.link.client):
+            if rank:
                 rank.workspace.state.watch_gradients()
                 if rank.workspace.state.accumulation.has_stepped:
-                    attached.trained.update(attached.given)
-            if rank:
+                    run = self._options.storage.elsewhere
+                    attached.trained_in |= dict.fromkeys(attached.given, run)
                 rank.close(failure)
-        self.context.link.client.close()
+
+    def _give_up(self, call: str, error: Exception) -> None:
+        """Make the driver's calls fail, since nobody reads the result of this task."""
+        if self._rank:
+            self._rank.session.leave(f"could not take part in {call}(): {describe(error)}")
+        else:
+            self.context.link.client.close()
 
 
 _workers: dict[str, Worker] = {}  # by a name that the driver has chosen
@@ -110,17 +138,18 @@ def report() -> Report:
             "it is async or threaded, so a save could see half of a step. Have it hold a lock "
             "during each step, and pass that as attach(..., lock=lock)."
         )
-    return Report((*attached.given,), Seat.here(), is_concurrent)
+    optimizers = len(Named.of(attached.given).optimizers)
+    return Report((*attached.given,), Seat.here(), is_concurrent, optimizers)
 
 
 def connect(key: str, make_context: Callable[[], RankContext], options: Options) -> list[str]:
-    """Reach the coordinator. Return the names that have trained under a failed Checkpointer."""
+    """Reach the coordinator. Return the names that have trained in this run before."""
     for other in [k for k, each in _workers.items() if each.context.link.client.ended.done()]:
         close(other, "its driver has ended")
     context = make_context()
     context.link.client.send(Hello(context.rank))
     _workers[key] = Worker(context, options)
-    return sorted(attached.trained)
+    return [name for name, run in attached.trained_in.items() if run == options.storage.elsewhere]
 
 
 def call(key: str, method: Callable[..., object], *arguments: Any) -> None:
@@ -129,5 +158,6 @@ def call(key: str, method: Callable[..., object], *arguments: Any) -> None:
 
 
 def close(key: str, failure: str | None) -> None:
-    if worker := _workers.pop(key, None):
-        worker.run(Worker.close, failure)
+    if not (worker := _workers.pop(key, None)):
+        raise CheckpointError("Ray has restarted it")
+    worker.run(Worker.close, failure)

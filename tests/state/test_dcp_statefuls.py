@@ -177,3 +177,33 @@ def restore_without_a_template(run):
 
 def test_a_tensor_that_the_live_state_lacks_is_refused_where_dcp_would_skip_it(on_ranks, run):
     on_ranks(2, restore_without_a_template, run)
+
+
+class Holder:
+    def __init__(self, tensors):
+        self.tensors = tensors
+
+    def state_dict(self):
+        return self.tensors
+
+    def load_state_dict(self, tensors):
+        self.tensors = tensors
+
+
+def restore_aliases_and_new_layers(run):
+    def values(state):
+        return [each.tensors["layer1"].to_local()[0].item() for each in state.values()]
+
+    state = {"model": Holder(stage_of([1], 1.0)), "best": Holder(stage_of([1], 2.0))}
+    with Checkpointer(run, state=state) as checkpoints:
+        checkpoints.save(1)
+        state["model"].tensors = state["best"].tensors = stage_of([1], 0.0)
+        checkpoints.restore()
+        assert values(state) == [1, 2]
+        state["model"].tensors = stage_of([1, 2], 0.0)
+        with pytest.raises(CheckpointError, match="missing from the checkpoint: 'model.layer2'"):
+            checkpoints.restore()
+
+
+def test_aliases_come_back_apart_and_a_new_layer_is_missed(on_ranks, run):
+    on_ranks(1, restore_aliases_and_new_layers, run)

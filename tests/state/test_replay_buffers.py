@@ -111,6 +111,7 @@ def test_a_buffer_that_the_script_holds_is_filled_in_place(run, is_in_a_dict):
     def buffers(size):
         own = {
             "episodes": deque(Episode(torch.rand(2)) for _ in range(size)),
+            "batches": [rows(2) for _ in range(size - 1)],
             "record": Episode(torch.rand(size)),
             "rows": rows(size),
             "priorities": torch.rand(3),
@@ -158,3 +159,22 @@ def test_a_run_without_a_model_is_an_ordinary_run(run, tmp_path):
     assert all(command(name, run).exit_code == 0 for name in ("verify", "inspect"))
     assert_refused(command("consolidate", run, tmp_path / "out"), "holds no model")
     assert_same(orchestrator.read(run).state("counts"), {"seen": torch.ones(2)})
+
+
+def test_a_parameter_in_a_dataclass_stays_the_one_that_its_optimizer_trains(run):
+    record = Episode(parameter := torch.nn.Parameter(torch.ones(2)))
+    with Checkpointer(run, state={"record": record}) as checkpoints:
+        checkpoints.save(1)
+        parameter.data.zero_()
+        checkpoints.restore()
+    assert record.tokens is parameter and parameter.tolist() == [1, 1]
+
+
+def test_another_librarys_dataclass_of_the_same_name_is_not_taken(run):
+    ours, theirs = (make_dataclass("Rollouts", ["size"]) for _ in range(2))
+    ours.__module__, theirs.__module__ = "ours", "theirs"
+    with Checkpointer(run, state={"box": Box(ours(1))}) as checkpoints:
+        checkpoints.save(1)
+        ours.__qualname__ = "Renamed"
+        with pytest.raises(CheckpointError, match=r"needs ours\.Rollouts; import it"):
+            checkpoints.restore()

@@ -26,6 +26,7 @@ ELSEWHERE = {
     "orchestrator/libraries/rebuilding.py": {"pathlib.Path"},
     # Memory.
     "orchestrator/reading/to_dcp.py": {"torch.save"},
+    "orchestrator/verl/trainer.py": {"torch.load"},
     "orchestrator/util/memory.py": {"pathlib.Path"},
     "orchestrator/util/shared_memory.py": {"os.open"},
     # The user's script, and the files of its process.

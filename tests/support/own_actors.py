@@ -58,6 +58,7 @@ def regroup(actors):
 
 def _join(actor, port, rank, size):
     vars(actor).clear()
+    os.environ.update(LOCAL_RANK=str(rank), RANK=str(rank), WORLD_SIZE=str(size))  # for DeepSpeed
     attached.__init__()
     if dist.is_initialized():
         dist.destroy_process_group()

@@ -37,9 +37,11 @@ def test_a_kill_and_a_stop_change_nothing_and_the_groups_may_grow(tmp_path, run)
         next(p for p in driver.children(recursive=True) if "ray::Critic" in p.cmdline()[0]).kill()
 
     example(unbroken := tmp_path / "unbroken")
-    assert "from memory" in example(killed := tmp_path / "killed", at_step_30=kill_a_critic)
+    killed = tmp_path / "killed"
+    assert "from memory" in example(killed, at_step_30=kill_a_critic)
     example(run, at_step_30=lambda driver: driver.send_signal(signal.SIGTERM))
-    assert 30 <= (stopped := steps_of(run)[-1]) < 40
+    stopped = steps_of(run)[-1]
+    assert 30 <= stopped < 40
     assert f"resumed at step {stopped} from storage" in example(run)
     for other in (killed, run):
         assert_same(exported(other / "policy"), exported(unbroken / "policy"))

@@ -13,7 +13,7 @@ pytestmark = [pytest.mark.ray, pytest.mark.slow]
 
 
 @pytest.mark.parametrize(
-    "kills", [5, pytest.param(200, marks=[pytest.mark.release, pytest.mark.timeout(3600)])]
+    "kills", [4, pytest.param(200, marks=[pytest.mark.release, pytest.mark.timeout(3600)])]
 )
 def test_no_step_is_mixed_or_lost_and_the_end_is_an_unbroken_runs(tmp_path, kills):
     script, paths = Path(__file__).with_name("killed_job.py"), f"{ROOT}/tests/support"

@@ -6,6 +6,7 @@ import threading
 import time
 from collections import deque
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import ray
@@ -19,6 +20,7 @@ from training import Setup, Training, train_and_save
 import orchestrator
 from orchestrator import Checkpointer, CheckpointError, CheckpointWarning
 from orchestrator.actors.supervision import live_runs
+from orchestrator.save.copying import Copier
 
 pytestmark = [
     pytest.mark.filterwarnings("error::orchestrator.CheckpointWarning"),
@@ -181,10 +183,12 @@ def save_pretrained(actor, setup, weights, folder):
     model.eval().save_pretrained(folder)
 
 
-@pytest.mark.parametrize("peft", [None, "p-tuning"])
-def test_an_export_is_what_save_pretrained_writes(own_actors, tmp_path, run, peft):
+@pytest.mark.parametrize(
+    ("engine", "peft"), [("fsdp2", None), ("fsdp1", "p-tuning"), ("zero3", "prompt")]
+)
+def test_an_export_is_what_save_pretrained_writes(own_actors, tmp_path, run, engine, peft):
     critic, policy = own_actors.groups(1, 2)
-    setup = Setup("fsdp1", model="gpt2", peft=peft)
+    setup = Setup(engine, model="gpt2", peft=peft)
     job = Job(critic=(critic, Setup("plain")), policy=(policy, setup))
     job.steps(1, 2)
     with Checkpointer(run, workers=job.workers) as checkpoints:
@@ -192,6 +196,10 @@ def test_an_export_is_what_save_pretrained_writes(own_actors, tmp_path, run, pef
             checkpoints.export(tmp_path / "out")
         checkpoints.export(tmp_path / "out", model="policy").wait()
         checkpoints.save(2)
+        unbroken = job.steps(3, 4)  # an export must not upset the engine either
+        checkpoints.restore()
+        assert job.steps(3, 4) == unbroken
+        checkpoints.restore()
     consolidate(run, tmp_path / "later", "--select", "policy")
     each(policy[:1], save_pretrained, setup, job.state()["policy"]["weights"], tmp_path / "oracle")
     file, config = ("adapter_model", "adapter_config") if peft else ("model", "config")
@@ -256,10 +264,13 @@ def test_workers_that_outlive_a_failure_do_not_start_from_step_0(own_actors, run
     with pytest.raises(KeyError), Checkpointer(run, workers=job.workers):
         job.steps(1, 1)
         raise KeyError
+    torch.save(POLICY.plain_model(0).state_dict(), run.parent / "weights.pt")
     Job(critic=(job.groups["critic"], CRITIC))
     with Checkpointer(run, workers=job.workers) as checkpoints:
         with pytest.raises(CheckpointError, match="but 'policy' has trained"):
             checkpoints.restore()
+        with pytest.raises(CheckpointError, match="but 'policy' has trained"):
+            checkpoints.restore({"policy": run.parent / "weights.pt"})
 
 
 def attach_box(actor, name="policy"):
@@ -271,16 +282,85 @@ def set_box(actor, value):
     actor.box.value = value
 
 
+def fail_next_copy(actor):
+    def copy(*_):
+        patched.stop()
+        time.sleep(0.3)  # so that the other rank is done first
+        raise MemoryError
+
+    (patched := patch.object(Copier, "copy", copy)).start()
+
+
 def test_a_save_that_fails_in_one_worker_raises_once_and_the_next_works(own_actors, run):
     (policy,) = own_actors.groups(2)
     each(policy, attach_box)
-    with Checkpointer(run, workers=policy) as checkpoints:
+    with Checkpointer(run, workers=policy, snapshot_path=run.parent / "disk") as checkpoints:
         each(policy[1:], set_box, print)
         with pytest.raises(CheckpointError, match=r"rank 1 of 'policy'.*state\['policy.box'\]"):
             checkpoints.save(1)
         each(policy, set_box, 2)
-        checkpoints.save(2)
-    assert steps_of(run) == [2]
+        each(policy[1:], fail_next_copy)
+        with pytest.raises(CheckpointError, match=r"'snapshot' on rank 1 of 'policy'.*MemoryError"):
+            checkpoints.save(2)
+        checkpoints.save(3).wait()
+        each(policy, attach_box, "late")
+        with pytest.raises(CheckpointError, match="has attached 'late' since"):
+            checkpoints.save(4)
+    assert steps_of(run) == [3]
+
+
+def test_snapshots_outlast_a_death_that_the_block_has_caught(own_actors, run):
+    for step in (0, 1):
+        (policy,) = own_actors.groups(1)
+        each(policy, attach_box)
+        with Checkpointer(run, workers=policy) as checkpoints:
+            assert checkpoints.restore() == step
+            if not step:
+                checkpoints.snapshot(1).wait()
+                own_actors.kill(policy[0])
+    assert steps_of(run) == [1]  # the failure may have cost the last save
+
+
+def accumulate(actor, name):
+    vars(actor)[name].optimizer.zero_grad()
+    vars(actor)[name].loss(2).backward()
+
+
+def gradient(actor, name):
+    return vars(actor)[name].module.six.grad
+
+
+def test_gradients_are_saved_beside_another_model_that_steps(own_actors, run):
+    def shared(seed):
+        (actors,) = own_actors.groups(1)
+        return Job(seed, policy=(actors, Setup("plain")), critic=(actors, Setup("plain")))
+
+    job = shared(1)
+    with Checkpointer(run, workers=job.workers, save_every=2) as checkpoints:
+        job.steps(1, 1)
+        checkpoints.maybe_save(1)
+        each(job.workers[:1], accumulate, "policy")
+        each(job.workers[:1], call, "critic", "step", 2)
+        checkpoints.maybe_save(2)
+    pending, job = each(job.workers, gradient, "policy"), shared(2)
+    with Checkpointer(run, workers=job.workers) as checkpoints:
+        checkpoints.restore()
+    assert_same(each(job.workers, gradient, "policy"), pending)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"overlap": True}, {"memory_budget": 1}, {"save_frozen": False, "shared_storage": False}],
+    ids=lambda options: next(iter(options)),
+)
+def test_the_other_ways_to_save_work_too(own_actors, run, options):
+    job = two_groups(own_actors)
+    with Checkpointer(run, workers=job.workers, **options) as checkpoints:
+        job.steps(1, 1)
+        checkpoints.save(1)
+        unbroken = job.steps(2, 3)
+        assert checkpoints.restore() == 1
+        assert job.steps(2, 3) == unbroken
 
 
 def test_what_cannot_work_is_refused_on_opening(own_actors, run):

@@ -13,7 +13,7 @@ from helpers import assert_same, consolidate, exported
 
 import orchestrator
 
-pytestmark = [pytest.mark.ray, pytest.mark.slow]
+pytestmark = pytest.mark.slow
 
 ENGINE = "actor_rollout_ref.actor.strategy="
 # What must not change when a run is resumed: the prompts, and the rates.
@@ -41,6 +41,7 @@ def positions(metrics):
     return {step: [own.get(name) for name in POSITION] for step, own in metrics.items()}
 
 
+@pytest.mark.ray
 def test_a_run_goes_on_from_verls_own_checkpoint_and_then_on_three_ranks(tmp_path):
     run, folder = tmp_path / "checkpoints", tmp_path / "checkpoints/global_step_4"
     unbroken = train(tmp_path, "trainer.total_training_steps=6", plugin=False)
@@ -61,6 +62,14 @@ def test_a_run_goes_on_from_verls_own_checkpoint_and_then_on_three_ranks(tmp_pat
     assert (tmp_path / "model-out/tokenizer.json").is_file()
 
 
+@pytest.fixture(scope="module")
+def bucket(tmp_path_factory):
+    with seaweedfs.serving(tmp_path_factory.mktemp("s3")) as port, patch.dict(os.environ):
+        seaweedfs.point_clients_at(port)
+        fsspec.filesystem("s3", skip_instance_cache=True).mkdir("tests")
+        yield "s3://tests"
+
+
 @pytest.mark.release
 @pytest.mark.parametrize(
     "overrides",
@@ -75,20 +84,18 @@ def test_a_run_goes_on_from_verls_own_checkpoint_and_then_on_three_ranks(tmp_pat
     ],
     ids=["fsdp1", "grpo"],
 )
-def test_a_run_on_s3_resumes_exactly_and_on_three_ranks(tmp_path, overrides):
+@pytest.mark.ray
+def test_a_run_on_s3_resumes_exactly_and_on_three_ranks(tmp_path, bucket, overrides):
     train(tmp_path, *overrides, plugin=False)
-    (home := tmp_path / "s3").mkdir()
-    with seaweedfs.serving(home) as port, patch.dict(os.environ):
-        seaweedfs.point_clients_at(port)
-        fsspec.filesystem("s3", skip_instance_cache=True).mkdir("tests")
-        overrides = [*overrides, f"trainer.default_local_dir={(run := 's3://tests/verl')}"]
-        train(tmp_path, *overrides, "trainer.total_training_steps=2")
-        assert [*train(tmp_path, *overrides)] == [3, 4]
-        models = ["actor"] if "grpo" in overrides[0] else ["actor", "critic"]
-        assert_like_verls(run, tmp_path / "checkpoints/global_step_4", models)
-        wider = "trainer.n_gpus_per_node=3", "trainer.total_training_steps=5"
-        assert [*train(tmp_path, *overrides, *wider)] == [5]
-        assert steps_in(run) == [2, 4, 5]
+    run = f"{bucket}/{tmp_path.name}"
+    overrides = [*overrides, f"trainer.default_local_dir={run}"]
+    train(tmp_path, *overrides, "trainer.total_training_steps=2")
+    assert [*train(tmp_path, *overrides)] == [3, 4]
+    models = ["actor"] if "grpo" in overrides[0] else ["actor", "critic"]
+    assert_like_verls(run, tmp_path / "checkpoints/global_step_4", models)
+    wider = "trainer.n_gpus_per_node=3", "trainer.total_training_steps=5"
+    assert [*train(tmp_path, *overrides, *wider)] == [5]
+    assert steps_in(run) == [2, 4, 5]
 
 
 REFUSALS = """
@@ -108,6 +115,12 @@ for override, words in [
         config = compose("ppo_trainer", [override])
     with pytest.raises(CheckpointError, match=words):
         get_trainer_cls("orchestrator")(config)
+
+from orchestrator.verl.settings import options_of
+
+for actors, critics, kept in [(None, 1, None), (2, None, 2), (2, 3, 3)]:
+    config.trainer.max_actor_ckpt_to_keep, config.trainer.max_critic_ckpt_to_keep = actors, critics
+    assert options_of(config, has_critic=True)["keep_last"] == kept
 """
 
 

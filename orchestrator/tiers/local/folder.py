@@ -1,7 +1,7 @@
 """One job's dealings with its folder in `snapshot_path`. The first rank on each disk acts."""
 
 from collections.abc import Collection, Sequence
-from functools import cached_property, partial
+from functools import cache, partial
 
 from orchestrator.storage import Location
 from orchestrator.storage.node_disk import free_space, used_space
@@ -19,22 +19,15 @@ class NodeFolder:
         elsewhere = None if disks.is_new else disks.elsewhere
         self.source = LocalSource(partial(self._on_nodes, disks.folders, elsewhere))
         self.restored_from = ""  # which may be another run's snapshot
-        firsts = [*disks.world.disks]
-        self.is_first_on_disk = rank in firsts
-        # The ranks whose files this rank answers for: those on its disk, and on the one before.
-        self.own_ranks: Sequence[int] = disks.world.disks.get(rank, ())
-        self.neighbours_ranks: Sequence[int] = ()
-        if self.is_first_on_disk and len(firsts) > 1:
-            self.neighbours_ranks = disks.world.disks[firsts[firsts.index(rank) - 1]]
-            spawn(lambda: self.neighbour.is_folder(), is_endless=True)  # on Ray, it starts an agent
+        on_disks = disks.world.disks
+        self.is_first_on_disk = rank in on_disks
+        # The ranks whose files this rank answers for: on its disk, and on those that it copies.
+        self.own_ranks: Sequence[int] = on_disks.get(rank, ())
+        self.neighbours = [on_disks[first] for first in disks.world.copied_to.get(rank, ())]
+        self.disk_of = cache(self._disk_of)
+        for first, *_ in self.neighbours:  # on Ray, this starts an agent
+            spawn(partial(lambda rank: self.disk_of(rank).is_folder(), first), is_endless=True)
         self._has_begun = False
-
-    @cached_property
-    def neighbour(self) -> Location:
-        node = self.disks.world.nodes[self.neighbours_ranks[0]]
-        if not (found := self._on_nodes([node], None)):
-            raise OSError(f"the node {node} has left the cluster")
-        return found[0]
 
     def is_used_by_others(self) -> bool:
         if not self.disks.lock:
@@ -65,6 +58,12 @@ class NodeFolder:
         if self.source.disks and (saved or outdated):  # on nodes that an earlier attempt had
             for disk in {*self.source.disks} - {*self._on_nodes(self.disks.folders, None)}:
                 call_at(disk, clear)
+
+    def _disk_of(self, rank: int) -> Location:
+        node = self.disks.world.nodes[rank]
+        if not (found := self._on_nodes([node], None)):
+            raise OSError(f"the node {node} has left the cluster")
+        return found[0]
 
     def _begin(self) -> None:
         """Clear other runs away. On opening, the job may have yet to open its next Checkpointer."""

@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from operator import attrgetter
 from typing import NamedTuple
@@ -171,4 +171,4 @@ def _lay_out(reports: Mapping[int, _Seen], context: DecisionContext) -> Decision
     mains = tuple(reports[first].first_rank for first in by_node.mains)
     folders = {nodes[rank]: reports[rank].folder for rank in by_node.disks}
     first = max(seen.first_sequence for seen in reports.values())
-    return Decision(_Layout(World(nodes, mains), folders, first))
+    return Decision(_Layout(replace(context.world, mains=mains), folders, first))

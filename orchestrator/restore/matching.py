@@ -146,7 +146,7 @@ def _match_models(
         saved_as = next(iter(models)) if len(models) == 1 and main_models == [name] else name
         if saved_as in models:
             used.add(saved_as)
-            prefix = f"{name}/" if len(targets.models) > 1 else ""
+            prefix = f"{name}/" if len(targets.state.job_models or targets.models) > 1 else ""
             model = models[saved_as]
             own = ModelMatch(live, saved_as, model, model, prefix, found.is_weights_only)
             if stored:

@@ -8,6 +8,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 import orchestrator
 from orchestrator import Checkpointer, CheckpointError
+from orchestrator.actors import agents
 
 
 @ray.remote
@@ -60,3 +61,5 @@ def test_new_workers_go_on_after_a_power_cut_and_stop_at_a_drain(nodes, tmp_path
         eventually(lambda: checkpoints.maybe_save(2), 30).wait()
         assert checkpoints.stopped
     assert value_of(exported(tmp_path / "out").values()) == 1
+    while agents._actors:  # those that serve the nodes' disks last as long as the driver
+        ray.kill(agents._actors.popitem()[1])

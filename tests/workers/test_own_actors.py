@@ -147,7 +147,7 @@ def test_a_checkpoint_that_does_not_fit_one_group_loads_nothing(own_actors, run)
     saved, job = job.state(), two_groups(own_actors, seed=2)
     fresh = job.state()["critic"]["weights"]
     with Checkpointer(run, workers=job.workers) as checkpoints:
-        with pytest.raises(CheckpointError, match="unexpected in the checkpoint: .*added"):
+        with pytest.raises(CheckpointError, match="unexpected in the checkpoint: 'critic/added'"):
             checkpoints.restore()
         with pytest.raises(CheckpointError, match="restore.. has failed"):
             checkpoints.save(2)

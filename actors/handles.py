@@ -133,17 +133,24 @@ def _submit(handle: Any, call: Callable[[], object]) -> Any:
     return handle.__ray_call__.options(**options).remote(_run, call)
 
 
-def _run(actor: object, call: Callable[[], R]) -> R:
-    return call()
+def _run(actor: object, call: Callable[[], R]) -> R | CheckpointError:
+    """Return an error, since Ray would print each one that is raised and not read."""
+    try:
+        return call()
+    except Exception as error:
+        return CheckpointError(describe(error))
 
 
 def _get(answer: Any, who: str) -> Any:
     try:
-        return ray.get(answer)
-    except RayTaskError as error:
-        raise CheckpointError(f"{who} cannot take part: {describe(error.cause)}") from None
+        value = ray.get(answer)
+    except RayTaskError as error:  # as when its node lacks this package
+        value = error.cause
     except RayActorError as error:
         raise CheckpointError(f"{who} has died. Start new workers, and pass those.") from error
+    if isinstance(value, Exception):
+        raise CheckpointError(f"{who} cannot take part: {describe(value)}")
+    return value
 
 
 def _is_dead(handle: Any) -> bool:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from orchestrator.cli.output import echo, echo_json, echo_table, echo_unchecked, json_option, table
-from orchestrator.errors import CheckpointError
+from orchestrator.errors import CheckpointError, format_ranks
 from orchestrator.util.units import format_seconds, format_size
 
 if TYPE_CHECKING:
@@ -80,6 +80,8 @@ def _show_timeline(source: "Source", as_json: bool) -> None:
     echo(f"{source.folder}, from the call to the start of its commit")
     for line in _draw(spans, manifest.nodes):
         echo(line)
+    for name, ranks in ({"the driver": [0]} | manifest.workers).items() if manifest.workers else ():
+        echo(f"{name}: {format_ranks(ranks)}")
 
 
 @click.command()

@@ -34,7 +34,7 @@ _open_mounts: list[MountNodes] = []  # of the Checkpointers whose ranks serve th
 
 def find_context(timeout: float, serves_disk: bool) -> RankContext:
     """The context for one Checkpointer, which is to `release` it."""
-    distributed, ray_node = _distributed(), _node_of_ray_actor()
+    distributed, ray_node = _distributed(), node_of_ray_actor()
     context = RankContext.active()
     _check_is_no_xla_thread()
     if not distributed and (ray_node or not context):
@@ -57,7 +57,7 @@ def find_mounts() -> MountNodes:
         return context.mount_nodes
     if _open_mounts:
         return _open_mounts[-1]
-    if _node_of_ray_actor():
+    if node_of_ray_actor():
         from orchestrator.actors.disks import mount_nodes
 
         return mount_nodes
@@ -193,7 +193,7 @@ def _xla_runtime() -> Any:
     return xla.runtime if xla and xla._XLAC._xla_runtime_is_initialized() else None
 
 
-def _node_of_ray_actor() -> str:
+def node_of_ray_actor() -> str:
     """The node's id, or nothing in a process that is no Ray actor."""
     ray = sys.modules.get("ray")
     if ray and ray.is_initialized() and ray.get_runtime_context().get_actor_id():

@@ -209,7 +209,8 @@ class CoordinatorServer:
         """Have lost ranks leave their sessions. The next tick tells the ranks that wait."""
         for session, scheduler in [*self.schedulers.by_session.items()]:
             for rank in [rank for rank in self._lost if rank not in scheduler.left]:
-                self._on_loss(rank, self._lost[rank])
+                if not self._goodbye:  # upon which the ranks hang up
+                    self._on_loss(rank, self._lost[rank])
                 self.schedulers.receive(Leave(session, rank, self._lost[rank]))
 
     def _tick(self) -> None:

@@ -33,6 +33,11 @@ NO_WORKERS: Groups = {}
 CALLERS = ""
 
 
+def group_in(name: str) -> str:
+    """Give the group of something that a worker has attached, such as `policy.scheduler`."""
+    return name.partition(".")[0]
+
+
 @dataclass(frozen=True)
 class World:
     """The ranks that take part, by the node that each runs on."""
@@ -80,7 +85,7 @@ class World:
 
     def ranks_for(self, name: str) -> Sequence[int]:
         """List the ranks of the group that a model or an entry of `state=` belongs to."""
-        return self.groups.get(name.partition(".")[0], self.groups[CALLERS])
+        return self.groups.get(group_in(name), self.groups[CALLERS])
 
     def describers_of(self, model: str) -> Collection[int]:
         """List the ranks that make a model's small files. A driver lacks its workers' models."""

@@ -28,6 +28,7 @@ _WRAPPERS = {
 _OPTIMIZER = re.compile(r"(.*\.)?optim\w*\.(.*\.)?(state|param_groups)\..*")
 
 Value = TypeVar("Value")
+_BY_WAY_OF_DCP = "Consolidate it with --format dcp, and then consolidate that folder."
 _USUAL_NAMES = ("model", "state_dict", "model_state_dict", "model_state", "module")
 
 
@@ -178,6 +179,10 @@ def select(source: Source, prefix: str | None, option: str = "--select") -> Mode
     if prefix is None:
         if usual:
             return usual
+        if not source.models and source.format == "orchestrator":
+            raise CheckpointError(
+                f"{source.place} holds no model, but state= alone. {_BY_WAY_OF_DCP}"
+            )
         if not source.models:
             raise CheckpointError(f"{source.place} holds no model; choose tensors with {option}")
         choices = format_names(source.models)
@@ -187,6 +192,11 @@ def select(source: Source, prefix: str | None, option: str = "--select") -> Mode
     prefix = prefix.strip().removesuffix(".")
     if prefix in source.models:
         return source.models[prefix]
+    if source.format == "orchestrator" and prefix.startswith("state."):
+        raise CheckpointError(
+            f"{prefix!r} is part of an entry of state=, whose tensors that were not sharded would "
+            f"be missing. {_BY_WAY_OF_DCP}"
+        )
     # A part of a model is not what the config and tokenizer describe, so they stay behind.
     for whole in (Model(source.tensors), usual):
         if whole and (part := _under(whole.tensors, f"{prefix}.")):

@@ -60,7 +60,9 @@ class DcpExport:
             raise CheckpointError(
                 f"only the model that saved them can load {format_names(composite)}"
             )
-        self.notes = [] if opened.optimizers else ["it holds no optimizer for this model"]
+        self.notes = (
+            [] if opened.optimizers or not weights else ["it holds no optimizer for this model"]
+        )
         optimizer = _optimizer(opened.optimizers, weights)
         state: dict[str, Any] = {"model": {n: cast(t, dtype, n) for n, t in weights.items()}}
         state = state if weights else {}  # `state=` may have an entry of that name

@@ -1,11 +1,11 @@
 """Chooses the snapshot or checkpoint that a restore tries next."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import compress
-from typing import Any
+from typing import Any, cast
 
 from orchestrator.control.world import Groups, RankInfo
 from orchestrator.errors import CheckpointError, format_list, format_names
@@ -42,8 +42,8 @@ class RestoreRequest:
             return [cls.parse(source, *options)]
         if not source or source.keys() - workers.keys() or None in source.values():
             raise CheckpointError(
-                "a dict of sources gives a path for names that workers have attached. Those are: "
-                f"{format_names(workers) or 'none'}"
+                f"a dict of sources gives paths for names that workers have attached, and not "
+                f"{source!r:.200}. Those are: {format_names(workers) or 'none'}"
             )
         return [replace(cls.parse(path, *options), group=name) for name, path in source.items()]
 
@@ -89,6 +89,7 @@ class Choice:
     source_generation: int = 0  # of a warm start: the last one of the run that it lies in
     notes: Sequence[str] = ()
     outdated_snapshots: int = 0  # as in `Found`
+    groups: Collection[str] = ()  # of a warm start: the names that its job's workers had attached
 
 
 def choose(
@@ -157,7 +158,12 @@ def _choose_stored(
     source = rank.disks.pool(source, {}, str(source))
     if history and not _goes_further(source, history, request, tried):
         return replace(_best(history, None, tried), ignores_source=True)
-    return replace(_warm_start(source, request, tried), is_warm_start=True)
+    choice = replace(_warm_start(source, request, tried), is_warm_start=True)
+    if request.group and choice.lineage:
+        folder = getattr(choice.candidate, "folder", choice.candidate)
+        with suppress(CheckpointError, OSError):  # the load will find that damage
+            choice = replace(choice, groups=[*Manifest.read(cast(Location, folder)).workers])
+    return choice
 
 
 def _check_sees_newest(rank: RankInfo, writer: RunWriter, history: History) -> None:

@@ -20,7 +20,7 @@ from orchestrator.libraries.wrappers import is_sharded
 from orchestrator.restore.optimizers import Scheduled, match_optimizers
 from orchestrator.restore.pairing import Pairing, choose, in_numeric_order
 from orchestrator.restore.targets import Match, Targets
-from orchestrator.state.extras import as_one, belongs_to_rank, items_of
+from orchestrator.state.extras import LiveDict, Refill, as_one, belongs_to_rank, items_of
 from orchestrator.state.optimizer import NonTensorDict, OptimizerState, portable
 from orchestrator.state.optimizer_dict import usual_frame
 from orchestrator.state.optimizer_set import OptimizerSet
@@ -242,7 +242,10 @@ def _match_state(
                     _read_values(name, each, state) for each in _by_name(found, name, state, source)
                 ]
         if len(restored) == len(items_of(value)):
-            found.states[f"state/{name}"] = _regrouped(name, value, restored, scheduled)
+            state = _regrouped(name, value, restored, scheduled)
+            if isinstance(value, LiveDict) and not targets.state.traits():
+                state = Refill(state, value.never_replaced())  # it is the model's own state dict
+            found.states[f"state/{name}"] = state
         elif not isinstance(state, dict) or state:  # a scaler that is turned off has none
             found.mismatches.conflict(f"it has nothing for state[{name!r}]", name)
     found.mismatches.unused |= helpers.keys() - used

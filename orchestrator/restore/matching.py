@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -18,7 +17,7 @@ from orchestrator.restore.foreign_weights import use_live_names
 from orchestrator.restore.mismatches import Mismatches
 from orchestrator.restore.models import match_buffers, match_model
 from orchestrator.restore.optimizers import Scheduled, match_optimizers
-from orchestrator.restore.resharding import join_stages, lacks_layers, reshard
+from orchestrator.restore.resharding import buffer_names, join_ranks, lacks_layers, reshard
 from orchestrator.restore.stored import StoredState
 from orchestrator.restore.targets import BUFFERS, Match, ModelMatch, Restored, Targets
 from orchestrator.state import loaders
@@ -50,6 +49,11 @@ def match(rank: RankInfo, targets: Targets, folder: Location, request: RestoreRe
         else:
             found = _match_foreign(rank, wanted, folder, request)
         reshard(found, wanted)
+    if found.is_weights_only and not targets.state.traits():
+        raise CheckpointError(
+            "this would load weights alone, and the Checkpointer was given no model. Pass "
+            "resume=True to fill state= from another tool's checkpoint, and leave out weights_only."
+        )
     if request.skip:
         found.mismatches.skip = request.skip
         found.mismatches.choices = skipping.choices(targets) | found.mismatches.unused
@@ -164,10 +168,15 @@ def _match_models(
             fault = f"it has no model {name!r}, but {format_names(models)}"
             if not found.is_weights_only:
                 found.mismatches.conflict(fault, name)
+        elif CALLERS not in targets.state.given:
+            raise CheckpointError(
+                f"{found.restored.path} has no model {name!r}. Say which group it is for, as in "
+                f"restore({{{targets.state.group_of(name)!r}: path}})."
+            )
         else:
             raise CheckpointError(
                 f"{found.restored.path} has no model {name!r}. Name one of its models, as in "
-                f"Checkpointer(run, {{NAME: model}}): {format_names(models)}"
+                f"Checkpointer(run, {{NAME: model}}): {format_names(models) or 'it has none'}"
             )
     return used
 
@@ -263,11 +272,17 @@ def _state_for(name: str, value: Any, stored: StoredState, ranks: int, template:
     else:
         state = stored.read(entry) if versions else None
         is_position = belongs_to_rank(value) or loaders.holds_position(state)
-        if not is_position and len(versions) > 1 and holds_sharded(state):
-            with suppress(CheckpointError):
-                state, versions = join_stages([stored.read(entry, r) for r in versions]), [0]
+        what, buffers = "differed by rank", buffer_names(value)
+        if not is_position and len(versions) > 1 and (buffers or holds_sharded(state)):
+            try:
+                state, versions = (
+                    join_ranks([stored.read(entry, r) for r in versions], buffers),
+                    [0],
+                )
+            except CheckpointError as error:
+                what = str(error)
         if is_position or len(versions) != 1:
-            what = "is a position in each rank's data" if is_position else "differed by rank"
+            what = "is a position in each rank's data" if is_position else what
             saved = len(stored.ranks_with(entry))
             raise _CannotGoOnError(
                 f"{what}, and this rank did not save it (resume on the {saved} rank(s) of "

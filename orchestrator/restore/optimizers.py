@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from orchestrator.errors import CheckpointError, parsing
 from orchestrator.restore import adams
-from orchestrator.restore.resharding import join_stages
+from orchestrator.restore.resharding import join_ranks
 from orchestrator.restore.skipping import without_settings
 from orchestrator.restore.targets import Match
 from orchestrator.state.codec import are_equal
@@ -99,7 +99,7 @@ def match_optimizers(
             saved, conflicts = merge(own), []
             if holds_sharded(saved["frame"]):
                 with naming(f"joining the ranks' states of {optimizer.name!r}"):
-                    saved["frame"] = join_stages([each["frame"] for each in own])
+                    saved["frame"] = join_ranks([each["frame"] for each in own])
             if adams.is_needed(optimizer, saved):
                 converted = adams.Conversion(optimizer, saved, found.entries)
                 saved, found.entries = converted.saved, converted.entries

@@ -141,7 +141,11 @@ class Restorer:
             wanted = RestoreRequest() if choice.ignores_source else request
             is_snapshot = isinstance(candidate, WholeSnapshot)
             group = wanted.group if choice.is_warm_start else None
-            own = (rank.within(group), state.of_group(group)) if group else (rank, state)
+            own = rank, state
+            if group and group in choice.groups:
+                own = rank, state.only(group)
+            elif group:
+                own = rank.within(group), state.as_whole_job(group)
             loading = load_plan(call, *own, folder, wanted, self._begin_load, is_snapshot)
             try:
                 loaded, notes = runner.run(session, loading)

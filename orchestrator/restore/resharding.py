@@ -7,12 +7,12 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from orchestrator.errors import CheckpointError, parsing
 from orchestrator.formats.foreign import trees
-from orchestrator.libraries.wrappers import is_dtensor, is_sharded
+from orchestrator.libraries.wrappers import is_dtensor, is_sharded, walk
 from orchestrator.restore.targets import Match, Targets
 from orchestrator.state import codec
 from orchestrator.state.codec import Sharded
@@ -140,16 +140,27 @@ def lacks_layers(saved: Any, live: Any) -> bool:
     )
 
 
-def join_stages(versions: Sequence[Any]) -> Any:
-    """Join the state dicts of ranks that held different layers. Raise if they contradict."""
-    if all(isinstance(each, dict) for each in versions) and any(map(holds_sharded, versions)):
+def join_ranks(versions: Sequence[Any], buffers: Container[str] = (), name: object = "") -> Any:
+    """Join the state dicts of ranks that held different layers. Raise if they contradict.
+
+    Of the buffers with those names, such as running means, the first rank's count.
+    """
+    if all(isinstance(each, dict) for each in versions):
         joined = copy(versions[0])
-        for key in dict.fromkeys(key for each in versions for key in each):
-            joined[key] = join_stages([each[key] for each in versions if key in each])
-        return joined
-    if len(versions) > 1 and not codec.are_equal(versions, "its state"):
-        raise CheckpointError("differed by rank")
+        if any(map(holds_sharded, versions)) or all(e.keys() == joined.keys() for e in versions):
+            for key in dict.fromkeys(key for each in versions for key in each):
+                joined[key] = join_ranks([e[key] for e in versions if key in e], buffers, key)
+            return joined
+    if len(versions) > 1 and name not in buffers and not codec.are_equal(versions, "its state"):
+        raise CheckpointError(f"differed by rank in {name!r}" if name else "differed by rank")
     return versions[0]
+
+
+def buffer_names(owner: object) -> set[str]:
+    """Name the buffers of the modules that an object in `state=` holds."""
+    held = tree_leaves(getattr(owner, "__dict__", {}))
+    modules = (each for model in held if isinstance(model, nn.Module) for each in walk(model))
+    return {prefix + name for prefix, module in modules for name in module._buffers}
 
 
 def _item_of(live: Any, key: Any) -> Any:

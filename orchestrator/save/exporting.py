@@ -54,7 +54,10 @@ class ExportArguments(NamedTuple):
             raise CheckpointError("there is nothing to export, since the Checkpointer has no model")
         if model is None or model not in choices:
             names = format_names(choices)
-            raise CheckpointError(f"say which model to export with export(model=...): {names}")
+            wrong = f"there is no model {model!r}; " if model else ""
+            raise CheckpointError(
+                f"{wrong}say which model to export with export(model=...): {names}"
+            )
         return cls(locate_for_writing(dst), path_on_other_nodes(dst), model, options, as_typed)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -75,7 +75,8 @@ def as_stateful(name: str, value: Any, known: Stateful | None = None) -> Statefu
         return _Adapted(lambda: value, partial(_fill, value))
     raise CheckpointError(
         f"state[{name!r}] is a {type(value).__name__}, which lacks state_dict() and "
-        f"load_state_dict(). Put it into a dict, which is updated in place: {{{name!r}: {{...}}}}"
+        "load_state_dict(). Give its class those, or make it a dataclass. Put a plain value into a "
+        f"dict, which is updated in place: {{{name!r}: {{...}}}}"
     )
 
 
@@ -266,6 +267,8 @@ def _merged(live: Any, saved: Any, path: _Keys, in_place: set[_Keys]) -> Any:
     is_kept = path in in_place and type(live) is type(saved)
     if live is saved:
         return live
+    if is_tensordict(live) and is_kept and (live.is_memmap() or live.is_shared()):
+        return live.update_(saved)  # others may see that memory
     if _is_record(live) and is_kept:
         attributes = get_attributes(saved)
         if not is_tensordict(live):  # a field may be a parameter

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
 from orchestrator.control.models import Traits
-from orchestrator.control.world import CALLERS
+from orchestrator.control.world import CALLERS, group_in
 from orchestrator.engines import as_module, engine_for
 from orchestrator.engines.plain import Engine, ModelParts, Weight
 from orchestrator.errors import CheckpointError, describe, format_names
@@ -134,17 +134,22 @@ class TrainingState:
         """Whether it needs no name of its own. A worker cannot tell what the others have."""
         return len(self._optimizers) == 1 and CALLERS in self.given
 
-    def of_group(self, group: str) -> "TrainingState":
-        """See a group's state as if it were a whole job's. Other processes then hold nothing."""
-        given = self.given.get(group)
+    def only(self, group: str) -> "TrainingState":
+        """See one group's state alone. Processes outside that group then hold nothing."""
+        state = TrainingState({group: self.given[group]} if group in self.given else {})
+        state.job_models = self._traits_of(group)
+        return state
+
+    def as_whole_job(self, group: str) -> "TrainingState":
+        """See one group's state under the names that it would have in a job of its own."""
+        given, models = self.given.get(group), self._traits_of(group).items()
         state = TrainingState({CALLERS: given.with_name(group)} if given else {})
-        own = (name for name in self.traits() if name.partition(".")[0] == group)
-        state.job_models = {name.removeprefix(f"{group}."): self.traits()[name] for name in own}
+        state.job_models = {name.removeprefix(f"{group}."): traits for name, traits in models}
         return state
 
     def group_of(self, name: str) -> str:
         """Find the group that a model, an optimizer or an entry of `state=` was given for."""
-        return CALLERS if CALLERS in self.given else name.partition(".")[0]
+        return CALLERS if CALLERS in self.given else group_in(name)
 
     def watch_gradients(self) -> None:
         """Update `accumulation`. This runs at every step, where a `refresh` would cost too much."""
@@ -248,6 +253,9 @@ class TrainingState:
             GRADIENTS: PendingGradients(self.accumulation, self.engines),
             RNG: self.rng,
         }
+
+    def _traits_of(self, group: str) -> dict[str, Traits]:
+        return {name: each for name, each in self.traits().items() if group_in(name) == group}
 
     def _find_gpus(self, models: Models) -> None:
         """Look anew at each call, since the state may have moved."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from orchestrator.errors import CheckpointError
+from orchestrator.launchers import node_of_ray_actor
 from orchestrator.state.given import Given, Named
 
 _LOCKS = (type(threading.Lock()), asyncio.Lock)
@@ -60,6 +61,11 @@ def attach(
         raise CheckpointError(
             "attach() takes a name without a dot or a slash first, as in "
             f"attach('policy', model, optimizer), and not {name!r:.80}"
+        )
+    if not node_of_ray_actor():
+        raise CheckpointError(
+            "attach() is for Ray actors. Give what the driver holds to its Checkpointer, as model, "
+            "optimizer or state."
         )
     if lock is not None and not isinstance(lock, _LOCKS):
         kind = type(lock).__name__

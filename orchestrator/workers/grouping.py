@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
+from orchestrator.control.world import group_in
 from orchestrator.errors import CheckpointError, format_names, format_ranks
 from orchestrator.state.given import Named
 from orchestrator.workers.worker import Report, Seat
@@ -22,10 +23,10 @@ def groups_of(reports: Sequence[Report], driver: Named) -> dict[str, list[int]]:
     for rank, report in enumerate(reports, 1):
         for name in report.names:
             groups[name].append(rank)
-    for name in (name for own in driver for name in own if name.partition(".")[0] in groups):
+    for name in (name for own in driver for name in own if group_in(name) in groups):
         raise CheckpointError(
             f"the driver has a {name!r} of its own, and workers have attached "
-            f"{name.partition('.')[0]!r}; rename one of them"
+            f"{group_in(name)!r}; rename one of them"
         )
     _check_none_is_missing(reports)
     return dict(groups)

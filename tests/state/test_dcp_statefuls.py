@@ -5,7 +5,7 @@ import warnings
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from helpers import assert_same
+from helpers import assert_refused, assert_same, command, consolidate, exported, on_threads
 from torch.distributed.checkpoint import state_dict as states
 from training import Setup, Training
 
@@ -207,3 +207,41 @@ def restore_aliases_and_new_layers(run):
 
 def test_aliases_come_back_apart_and_a_new_layer_is_missed(on_ranks, run):
     on_ranks(1, restore_aliases_and_new_layers, run)
+
+
+def with_running_means(seed):
+    torch.manual_seed(seed)
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4))
+    model(torch.rand(8, 4) * seed)
+    return model
+
+
+def test_buffers_that_differed_by_rank_are_the_first_ranks(run, tmp_path):
+    models = [with_running_means(1), with_running_means(1)]
+    models[1](torch.rand(8, 4))
+
+    def save_rank(rank):
+        with Checkpointer(run, state={"model": ModelWrapper(models[rank])}) as checkpoints:
+            checkpoints.save(1)
+
+    assert on_threads(2, save_rank) == [None, None]
+    with Checkpointer(run, state={"model": ModelWrapper(new := with_running_means(2))}) as own:
+        with pytest.warns(orchestrator.CheckpointWarning, match="number of ranks"):
+            own.restore()
+    assert_same(new.state_dict(), models[0].state_dict())
+
+    assert_refused(command("consolidate", run, tmp_path / "out"), "--format dcp")
+    consolidate(run, tmp_path / "dcp", "--format", "dcp")
+    consolidate(tmp_path / "dcp", tmp_path / "out")
+    assert_same(exported(tmp_path / "out"), dict(new.state_dict()))
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_models_own_state_dict_is_filled_as_by_dcp_and_never_passed_over(run, tmp_path):
+    old, new = with_running_means(1), with_running_means(2)
+    dcp.save({"model": old.state_dict()}, checkpoint_id=tmp_path / "old")
+    with Checkpointer(run, state={"model": new.state_dict()}) as checkpoints:
+        with pytest.raises(CheckpointError, match="given no model. Pass resume=True"):
+            checkpoints.restore(tmp_path / "old")
+        checkpoints.restore(tmp_path / "old", resume=True, step=1)
+    assert_same(new.state_dict(), old.state_dict())

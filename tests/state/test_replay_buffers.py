@@ -178,3 +178,12 @@ def test_another_librarys_dataclass_of_the_same_name_is_not_taken(run):
         ours.__qualname__ = "Renamed"
         with pytest.raises(CheckpointError, match=r"needs ours\.Rollouts; import it"):
             checkpoints.restore()
+
+
+def test_a_memory_mapped_tensordict_is_filled_on_disk(run, tmp_path):
+    mapped = TensorDict({"rewards": torch.ones(4)}, [4]).memmap_(tmp_path / "mapped")
+    with Checkpointer(run, state={"buffer": mapped}) as checkpoints:
+        checkpoints.save(1)
+        mapped.zero_()
+        checkpoints.restore()
+    assert TensorDict.load_memmap(tmp_path / "mapped")["rewards"].tolist() == [1] * 4

@@ -82,6 +82,7 @@ def test_groups_and_their_driver_resume_as_an_unbroken_run_goes_on(own_actors, r
     assert steps_of(run) == [4]
 
     assert command("verify", run).exit_code == 0
+    assert "critic: ranks 3, 4" in command("inspect", run, "--timeline").stdout
     assert [*json.loads(command("inspect", run, "--json").stdout)["models"]] == ["policy", "critic"]
     assert_same(dict(orchestrator.read(run, "critic")), saved["critic"]["weights"])
     assert orchestrator.read(run, "policy").state("buffer") == buffer
@@ -167,7 +168,9 @@ def test_each_group_can_start_from_a_source_of_its_own(own_actors, tmp_path, run
     sources = {"policy": tmp_path / "tuned", "critic": tmp_path / "scorer.pt"}
     job = two_groups(own_actors)
     with Checkpointer(run, workers=job.workers) as checkpoints:
-        with pytest.raises(CheckpointError, match="attached. Those are: 'critic', 'policy'"):
+        with pytest.raises(
+            CheckpointError, match="attached, and not .*'actor'.*Those are: 'critic', 'policy'"
+        ):
             checkpoints.restore({"actor": tmp_path})
         assert checkpoints.restore(sources, weights_only=True) == 0
         assert_same(job.state()["policy"]["weights"], tuned["weights"])
@@ -176,6 +179,20 @@ def test_each_group_can_start_from_a_source_of_its_own(own_actors, tmp_path, run
         checkpoints.save(1)
         with pytest.warns(CheckpointWarning, match="has saves of its own"):
             assert checkpoints.restore(sources, weights_only=True) == 1
+
+
+def test_a_group_can_start_from_that_group_of_another_job(own_actors, tmp_path, run):
+    job = two_groups(own_actors)
+    job.steps(1, 2)
+    with Checkpointer(tmp_path / "other", workers=job.workers) as checkpoints:
+        checkpoints.save(2)
+    saved, job = job.state(), two_groups(own_actors, seed=2)
+    fresh = job.state()["critic"]["weights"]
+    with Checkpointer(run, workers=job.workers) as checkpoints:
+        with pytest.warns(CheckpointWarning, match="also holds 'critic'"):
+            assert checkpoints.restore({"policy": tmp_path / "other"}) == 2
+    assert_same(job.state()["policy"], saved["policy"])
+    assert_same(job.state()["critic"]["weights"], fresh)
 
 
 def save_pretrained(actor, setup, weights, folder):
@@ -375,6 +392,8 @@ def test_what_cannot_work_is_refused_on_opening(own_actors, run):
     ]:
         with pytest.raises(CheckpointError, match=words):
             Checkpointer(run, **options)
+    with pytest.raises(CheckpointError, match="is for Ray actors"):
+        orchestrator.attach("policy")
     assert not run.exists()
 
 

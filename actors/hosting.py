@@ -54,11 +54,9 @@ class Host:
         self._attempt += 1
         if self._recovery:
             self._recovery.end_phase("start")
-        attempt, pool = (
-            JobAttempt(self._attempt, nodes, self._attempt, workers=workers),
-            self._agents,
-        )
+        attempt = JobAttempt(self._attempt, nodes, restarts=self._attempt, workers=workers)
         endpoint = self._coordinator.begin(attempt, self._recovery, timeout)
+        pool = self._agents
         running = pool.on(live_nodes(suspects=pool.nodes)) if pool.is_in_use else None
         self._draining, self._has_ended = set(), threading.Event()
         self._tending = [spawn(partial(self._tend, attempt, self._has_ended), is_endless=True)]

@@ -102,6 +102,7 @@ class RankCheckpointer:
         reason = f"raised {failure}" if failure else "has closed its Checkpointer"
         # These run from last to first, each whatever becomes of the others.
         with self._closing as steps:
+            steps.callback(self._free_memory)
             steps.callback(self.policy.close)
             steps.callback(self.hook.wait, self.session.timeout)  # no other rank waits for it
             steps.callback(self.context.release, reason)  # under Ray Train, it raises after a stop
@@ -109,8 +110,11 @@ class RankCheckpointer:
                 steps.callback(tier.close, has_ended_well=not failure)
             steps.callback(self.workspace.close)
             steps.callback(self.session.leave, reason)
-            steps.callback(self.saver.close)
             self.saver.wait()
+
+    def _free_memory(self) -> None:
+        """The user may keep a closed Checkpointer, and these hold the copies of the state."""
+        del self.saver, self.workspace
 
     def _session_of_driver(self) -> Session:
         """Open a session without the workers, so that a step with nothing due costs no message."""

@@ -161,11 +161,17 @@ def models_on_a_gpu(request):
 
 
 @pytest.fixture(scope="session")
-def on_ranks():
-    """`on_ranks(2, function, ...)` is `launch` on ranks that are already running."""
+def rank_pool():
     from pool import RankPool  # the GPU tests run without Ray
 
     return RankPool()
+
+
+@pytest.fixture(scope="module")
+def on_ranks(rank_pool):
+    """`on_ranks(2, function, ...)` is `launch` on ranks that are already running."""
+    yield rank_pool
+    rank_pool.end_if_worn()
 
 
 @pytest.fixture(scope="module")

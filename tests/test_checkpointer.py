@@ -4,10 +4,11 @@ import math
 import os
 import subprocess
 import sys
+import weakref
 
 import pytest
 import torch
-from helpers import Box, filled, listed, on_threads, save_steps, steps_of
+from helpers import Box, eventually, filled, listed, on_threads, save_steps, steps_of
 from torch import nn
 
 from orchestrator import Checkpointer, CheckpointError, MainRankState, list_checkpoints
@@ -122,3 +123,10 @@ def test_bad_metrics_on_one_rank_fail_that_save_on_all_and_no_other(run):
 
     assert on_threads(2, train) == [None, None]
     assert steps_of(run) == [2]
+
+
+def test_closing_frees_the_copy_of_the_state_although_the_checkpointer_is_kept(run):
+    with Checkpointer(run, filled(1)) as checkpoints:
+        checkpoints.save(1)
+        buffers = weakref.ref(checkpoints._rank.workspace.buffers)
+    eventually(lambda: buffers() is None, 5)

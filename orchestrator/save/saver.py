@@ -224,10 +224,6 @@ class Saver:
         with suppress(CheckpointError):
             self._settle()
 
-    def close(self) -> None:
-        """Let go of the last snapshot."""
-        self._in_flight = None
-
     def make_way_for_restore(self) -> None:
         self._settle()
         self.workspace.step_guard.wait()

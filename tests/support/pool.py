@@ -7,6 +7,7 @@ import sys
 from contextlib import suppress
 from importlib import import_module
 
+import psutil
 import ray
 import torch
 import torch.distributed as dist
@@ -23,6 +24,7 @@ from orchestrator.context import RankContext
 from orchestrator.control.link import Link
 
 SIZE = 4
+MOST_THREADS = 600  # of all ranks. So many take a third of a core.
 
 
 class RankPool:
@@ -49,6 +51,14 @@ class RankPool:
             job, self._job = self._job, None
             job.close()  # some rank may be stuck in a collective
             raise
+
+    def end_if_worn(self):
+        """Process groups that a library has kept leave threads behind, which poll for ever."""
+        ranks = self._job and self._job._ranks
+        processes = (psutil.Process(each.process.id) for each in ranks.prepared) if ranks else ()
+        if sum(each.num_threads() for each in processes) > MOST_THREADS:
+            job, self._job = self._job, None
+            job.close()
 
 
 # The rest runs on the ranks.

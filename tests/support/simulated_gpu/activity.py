@@ -1,5 +1,6 @@
 """Counts what the host asks of the devices. Work counts when it is queued, not when it runs."""
 
+import gc
 import threading
 from collections import Counter
 from contextlib import contextmanager
@@ -32,6 +33,7 @@ def note(kind, name, device, **amounts):
 @contextmanager
 def watch():
     """Yield an `Activity` that grows until the block ends."""
+    gc.collect()  # or an earlier test's pinned memory may be freed within the block
     activity = Activity([])
     _watching.append(activity)
     try:

@@ -52,7 +52,9 @@ _LONG_VARIANTS = re.compile(
     | test_crash_sweep.*\[(save.on.two.ranks|export.one.over|export.many.over.one)
     | test_crash_sweep.*\[(save.by.way|snapshot-error)
     | test_deepspeed_parallelism.*\[4-
+    | test_example.py
     | test_five_ranks
+    | test_kills.py
     | test_dcp_statefuls.*(ddp-fsdp2|saved\[titan)
     | test_drivers.*\[(local|storage)
     | test_jobs.*(example_of_a_killed_job|trainer_under_orchestrator_run)

@@ -33,12 +33,15 @@ def test_the_reward_rises(run):
 
 @pytest.mark.release
 def test_a_kill_and_a_stop_change_nothing_and_the_groups_may_grow(tmp_path, run):
-    def kill_a_critic(driver):
-        next(p for p in driver.children(recursive=True) if "ray::Critic" in p.cmdline()[0]).kill()
+    def kill_a_worker(driver):
+        title = re.compile(r"ray::(?!IDLE|NodeAgent|Coordinator|Dashboard|RuntimeEnv)")
+        next(
+            p for p in driver.children(recursive=True) if title.match(" ".join(p.cmdline()))
+        ).kill()
 
     example(unbroken := tmp_path / "unbroken")
     killed = tmp_path / "killed"
-    assert "from memory" in example(killed, at_step_30=kill_a_critic)
+    assert "from memory" in example(killed, at_step_30=kill_a_worker)
     example(run, at_step_30=lambda driver: driver.send_signal(signal.SIGTERM))
     stopped = steps_of(run)[-1]
     assert 30 <= stopped < 40

@@ -6,6 +6,7 @@ from omegaconf import OmegaConf
 
 from orchestrator import CheckpointError
 
+MODE = "orchestrator"
 _ENGINES = ("fsdp", "fsdp2")
 _CONTENTS = {"model", "optimizer", "extra"}
 _OFF = "set trainer.v1.trainer_mode=sync to use verl's own checkpoints"
@@ -41,6 +42,14 @@ def check(config: Any, has_critic: bool) -> None:
         raise CheckpointError("trainer.resume_mode must be auto, disable or resume_path")
     if config.trainer.resume_mode == "resume_path" and not config.trainer.resume_from_path:
         raise CheckpointError("trainer.resume_mode=resume_path needs trainer.resume_from_path")
+
+
+def check_is_not_chosen(config: Any) -> None:
+    """Refuse our mode under verl's legacy trainer."""
+    if OmegaConf.select(config, "trainer.v1.trainer_mode") == MODE:
+        raise CheckpointError(
+            f"verl's legacy trainer cannot use the plug-in. Set trainer.use_v1=True, or {_OFF}."
+        )
 
 
 def options_of(config: Any, has_critic: bool) -> dict[str, Any]:

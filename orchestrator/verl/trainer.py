@@ -3,9 +3,11 @@
 import io
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import wraps
 from typing import Any
 
 import torch
+from verl.trainer.ppo.ray_trainer import RayPPOTrainer
 from verl.trainer.ppo.utils import need_critic
 from verl.trainer.ppo.v1 import PPOTrainerSync, register_trainer
 from verl.utils.checkpoint.checkpoint_manager import find_latest_ckpt_path
@@ -92,7 +94,20 @@ class OrchestratorTrainer(PPOTrainerSync):
         return [call.future().result() for call in calls]
 
 
-register_trainer("orchestrator")(OrchestratorTrainer)
+register_trainer(settings.MODE)(OrchestratorTrainer)
+
+
+_open_legacy = RayPPOTrainer.__init__
+
+
+@wraps(_open_legacy)
+def _open_legacy_unless_chosen(self: Any, config: Any, *others: Any, **keywords: Any) -> None:
+    """verl's legacy trainer has no hook. It would ignore our mode, and start again from step 0."""
+    settings.check_is_not_chosen(config)
+    _open_legacy(self, config, *others, **keywords)
+
+
+RayPPOTrainer.__init__ = _open_legacy_unless_chosen
 
 
 def _newest_of_verl(run: str) -> str | None:

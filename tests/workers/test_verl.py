@@ -116,6 +116,15 @@ for override, words in [
     with pytest.raises(CheckpointError, match=words):
         get_trainer_cls("orchestrator")(config)
 
+from verl.trainer.ppo.ray_trainer import RayPPOTrainer
+
+legacy = {"tokenizer": None, "role_worker_mapping": {}, "resource_pool_manager": None}
+with pytest.raises(AssertionError, match="role_worker_mapping"):  # verl's own check is reached
+    RayPPOTrainer(config=config, **legacy)
+config.trainer.v1.trainer_mode = "orchestrator"
+with pytest.raises(CheckpointError, match="Set trainer.use_v1=True"):
+    RayPPOTrainer(config=config, **legacy)
+
 from orchestrator.verl.settings import options_of
 
 for actors, critics, kept in [(None, 1, None), (2, None, 2), (2, 3, 3)]:

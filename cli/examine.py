@@ -16,7 +16,8 @@ T = TypeVar("T")
 
 
 def _read(address: str, read: Callable[["Source"], T]) -> T:
-    from orchestrator.formats.detect import open_resolved, read_newest
+    from orchestrator.export.opening import open_resolved
+    from orchestrator.formats.detect import read_newest
     from orchestrator.storage import locate
 
     return read_newest(locate(address), lambda path_chain: read(open_resolved(path_chain)))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from orchestrator.cli.output import echo, echo_table, echo_unchecked
+from orchestrator.cli.output import echo, echo_table, echo_unchecked, parsed
 from orchestrator.errors import CheckpointError, format_names
 from orchestrator.util.threads import default_workers
 from orchestrator.util.units import format_size, parse_size
@@ -20,16 +20,6 @@ if TYPE_CHECKING:
     from orchestrator.storage import Location
 
 
-def _parsed(parse: Callable[[str], Any]) -> Callable[..., Any]:
-    def callback(context: click.Context, parameter: click.Parameter, value: str | None) -> Any:
-        try:
-            return None if value is None else parse(value)
-        except CheckpointError as error:
-            raise click.BadParameter(str(error)) from None
-
-    return callback
-
-
 def _parse_dtype(text: str) -> str:
     from orchestrator.tensors.dtypes import parse_float_type
 
@@ -38,14 +28,14 @@ def _parse_dtype(text: str) -> str:
 
 _OPTIONS = (
     click.option(
-        "--dtype", callback=_parsed(_parse_dtype), help="Cast floats, for example to bf16."
+        "--dtype", callback=parsed(_parse_dtype), help="Cast floats, for example to bf16."
     ),
     click.option(
         "--max-shard-size",
         metavar="SIZE",
         default="5GB",
         show_default=True,
-        callback=_parsed(parse_size),
+        callback=parsed(parse_size),
         help="Split the weights into files of at most this size.",
     ),
     click.option(
@@ -174,12 +164,14 @@ def _last_of(run: "Location", count: int) -> list["PathChain"]:
     from orchestrator.formats.foreign import series
     from orchestrator.formats.ours.history import History
     from orchestrator.formats.ours.run import Run
+    from orchestrator.formats.published.versions import Publication
 
     resolve_source(run)  # for its errors
     line = [*History(Run(run)).line()][::-1]
     # A step that was saved again counts once.
     found = [*{c.step: c.attempt.folder for c in line if c.is_finite}.values()]
-    found = found if line else series.checkpoints_in(run)
+    found = found or [version.folder for version in Publication(run).commits()]
+    found = found if line or found else series.checkpoints_in(run)
     if len(found) < count:
         raise CheckpointError(
             f"{run} has {len(found)} finite checkpoints, not {count}. Name a run that has enough."
@@ -205,7 +197,7 @@ def _write_dcp(request: "ConsolidationRequest", dry_run: bool) -> None:
     from orchestrator.reading.weights import OpenedModel
 
     check_destination(destination := request.destination)
-    opened = OpenedModel(request.path_chain, request.prefix, option="--select")
+    opened = OpenedModel.at(request.path_chain, request.prefix, option="--select")
     _announce(opened.source, request.path_chain)
     export = DcpExport(opened, request.options.dtype, request.base)
     export.check_replaces_the_like(destination)

@@ -2,12 +2,12 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import click
 
-from orchestrator.errors import printable
+from orchestrator.errors import CheckpointError, printable
 
 
 def echo(text: object, *, error: bool = False) -> None:
@@ -43,6 +43,18 @@ def _finite(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_finite(item) for item in value]
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def parsed(parse: Callable[[str], Any]) -> Callable[..., Any]:
+    """Make an option's callback, which reports a refusal as wrong usage."""
+
+    def callback(context: click.Context, parameter: click.Parameter, value: str | None) -> Any:
+        try:
+            return None if value is None else parse(value)
+        except CheckpointError as error:
+            raise click.BadParameter(str(error)) from None
+
+    return callback
 
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")

@@ -16,18 +16,25 @@ if TYPE_CHECKING:
 @click.argument("run")
 @json_option
 def list_run(run: str, as_json: bool) -> None:
-    """List the committed checkpoints of RUN, oldest first. RUN may be a job's snapshot_path.
+    """List the committed checkpoints of RUN, oldest first.
+
+    RUN may also be a job's snapshot_path, or a folder that a job publishes to.
 
     \b
     Example:
       orchestrator list /mnt/runs/demo --json
     """
+    from orchestrator.cli import versions
     from orchestrator.formats.detect import checkpoints_of, run_or_snapshots
     from orchestrator.formats.ours.history import History
     from orchestrator.formats.ours.manifest import Manifest
     from orchestrator.formats.ours.run import Run
+    from orchestrator.formats.published.versions import Publication
     from orchestrator.storage import locate
 
+    if (publication := Publication(locate(run))).exists():
+        versions.list_versions(publication, as_json)
+        return
     listed: list[dict[str, Any]] = []
     damage = []
     place = run_or_snapshots(locate(run))
@@ -107,19 +114,29 @@ def prune(
     """Delete the checkpoints of RUN that no rule keeps, and the incomplete ones.
 
     With no rule, only the incomplete ones go. The newest whole checkpoint always stays. It is safe
-    to run beside a live job.
+    to run beside a live job. Of published weights, the bases of those that are kept stay too.
 
     \b
     Example:
       orchestrator prune /mnt/runs/demo --keep-last 1 --keep-best loss:min --dry-run
     """
+    from orchestrator.cli import versions
     from orchestrator.formats.detect import run_at
+    from orchestrator.formats.published.versions import Publication
     from orchestrator.storage import locate
     from orchestrator.tiers.retention import Retention, prunable
 
-    retention = Retention(keep_last, keep_best, keep_every)
-    expired, incomplete = prunable(run_at(locate(run)), retention)
-    doomed = sorted([*expired, *incomplete])
+    doomed: list[Any]
+    incomplete: list[Any]
+    if not (publication := Publication(locate(run))).exists():
+        retention = Retention(keep_last, keep_best, keep_every)
+        expired, incomplete = prunable(run_at(locate(run)), retention)
+        doomed = sorted([*expired, *incomplete])
+    elif keep_best or keep_every:
+        raise click.UsageError("published weights are pruned by --keep-last alone")
+    else:
+        doomed, incomplete = versions.prunable(publication, keep_last)
+        doomed += incomplete
     for attempt in doomed:
         if not dry_run:
             attempt.delete()

@@ -21,7 +21,8 @@ from orchestrator.run.hooks import Commit
 from orchestrator.run.opening import StorageOptions
 from orchestrator.run.schedule import Due, Interval
 from orchestrator.save.exporting import ExportArguments
-from orchestrator.save.saver import Handle, Saver
+from orchestrator.save.handle import Handle
+from orchestrator.save.saver import Saver
 from orchestrator.save.workspace import StagingOptions
 from orchestrator.state.given import Given
 from orchestrator.storage import Address
@@ -160,6 +161,19 @@ class Checkpointer:
         return saver.export(ExportArguments.parse(state, dst, model, dtype, merge, max_shard_size))
 
     @public()
+    def publish(
+        self, step: int, dst: Address, model: str | None = None, dtype: Any = None
+    ) -> Handle:
+        """Hand the live weights to those who `follow` `dst`, mostly as a patch on the last version.
+
+        They get what `export` would have written. It waits for the previous version, but for no
+        save. `model` names one of several, and `dtype` casts floats.
+        """
+        state = self._saver_for("publish").workspace.state
+        arguments = ExportArguments.parse(state, dst, model, dtype, call="publish")
+        return self._rank.publish(_parse_step(step), arguments)
+
+    @public()
     def restore(
         self,
         source: Address | Mapping[str, Address] | None = None,
@@ -202,7 +216,7 @@ class Checkpointer:
     @public(takes_turns=False)
     def wait(self) -> None:
         """Wait for all that is in flight. Raises its failure, if nothing has."""
-        self._open_rank().saver.wait()
+        self._open_rank().wait()
         self._rank.hook.wait(self._rank.session.timeout)
 
     def close(self) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from orchestrator.context import RankContext
@@ -10,6 +11,7 @@ from orchestrator.control.world import RankInfo, World
 from orchestrator.errors import CheckpointError
 from orchestrator.launchers import alone
 from orchestrator.options import Options
+from orchestrator.publish.publisher import Publisher
 from orchestrator.restore.choosing import RestoreRequest
 from orchestrator.restore.plan import Restorer, Result
 from orchestrator.run.calls import Calls
@@ -19,6 +21,8 @@ from orchestrator.run.policy import Policy
 from orchestrator.run.schedule import Schedule
 from orchestrator.run.sigterm import Sigterm
 from orchestrator.run.writer import RunWriter
+from orchestrator.save.exporting import ExportArguments
+from orchestrator.save.handle import Handle
 from orchestrator.save.local import LocalSnapshots
 from orchestrator.save.memory import MemorySnapshots
 from orchestrator.save.saver import NO_TIER, Saver
@@ -51,11 +55,11 @@ class RankCheckpointer:
         session, workspace, opened = open_run(context, storage, timeout, prepare)
         workspace.state.job_models = opened.models if context.workers else None
         self.context, self.session, self.workspace = context, session, workspace
-        self.calls = Calls(is_first_rank=context.rank == 0)
         self.hook = CommitHook(options.on_commit if context.rank == 0 else None)
         self._tell_workers, self._closing = tell_workers, ExitStack()
         is_driver = bool(context.workers) and context.rank == 0
         is_worker = bool(context.workers) and not is_driver
+        self.calls = Calls(context.rank == 0, is_worker)
         self.policy = Policy(
             self._session_of_driver() if is_driver else session,
             context,
@@ -77,11 +81,23 @@ class RankCheckpointer:
         self._restorer = Restorer(session, writer)
         tier = next(iter(self._tiers), None)
         self.saver = Saver(session, workspace, writer, tier, self.policy, self.calls, tell_workers)
+        self._publisher = Publisher(session, workspace, self.calls)
 
     def saver_for(self, call: str) -> Saver:
         self._restorer.check_has_not_failed(call)
         self.workspace.state.watch_gradients()
         return self.saver
+
+    def publish(self, step: int, arguments: ExportArguments) -> Handle:
+        tell_workers = partial(self._tell_workers, RankCheckpointer.publish, step, arguments)
+        self.saver_for("publish")
+        return self._publisher.publish(step, arguments, tell_workers)
+
+    def wait(self) -> None:
+        """Wait for all that is in flight. If several have failed, a save's failure comes first."""
+        self._publisher.join()
+        self.saver.wait()
+        self._publisher.settle()
 
     def restore(self, requests: Sequence[RestoreRequest]) -> Result:
         saver = self.saver
@@ -110,14 +126,14 @@ class RankCheckpointer:
                 steps.callback(tier.close, has_ended_well=not failure)
             steps.callback(self.workspace.close)
             steps.callback(self.session.leave, reason)
-            self.saver.wait()
+            self.wait()
 
     def _free_memory(self) -> None:
         """The user may keep a closed Checkpointer, and these hold the copies of the state."""
-        del self.saver, self.workspace
+        del self.saver, self._publisher, self.workspace
 
     def _session_of_driver(self) -> Session:
-        """Open a session without the workers, so that a step with nothing due costs no message."""
+        """Open a session without the workers, so that a step with nothing due waits for none."""
         own = alone()
         session = own.open_session(World(own.nodes), "", self.session.timeout)
         self._closing.callback(own.release, "has closed its Checkpointer")

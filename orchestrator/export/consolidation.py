@@ -7,8 +7,8 @@ from orchestrator.errors import CheckpointError
 from orchestrator.export.completion import LibraryAnswer, ask, check_complete, onto_base
 from orchestrator.export.destination import Destination, old_shards
 from orchestrator.export.layout import ExportOptions, lay_out
+from orchestrator.export.opening import open_resolved, open_source
 from orchestrator.export.staging import Staging
-from orchestrator.formats.detect import open_resolved, open_source
 from orchestrator.formats.foreign.companions import Companions
 from orchestrator.formats.source import Model, select
 from orchestrator.libraries.hf_names import (

@@ -47,6 +47,7 @@ MAY_BE_A_BASE = {"merged": "false"}  # further metadata, which lets an adapter b
 T = TypeVar("T")
 
 DEFAULT_SHARD_SIZE = 5 * 10**9
+UNSHARDED = 1 << 62  # as a size of shards
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,11 @@ class Export:
     @property
     def size(self) -> int:
         return sum(file.size for file in self.weights)
+
+    @property
+    def main_file(self) -> WeightFile:
+        """Of an unsharded export, the weights that a loader of the folder takes."""
+        return min(self.weights, key=lambda file: file.name.count("/"))
 
     def share(self, index: int, writers: int, workers: int) -> dict[str, Iterable[Bytes]]:
         """Return the files of writer `index`. With more writers than files, some get none."""

@@ -22,6 +22,7 @@ from orchestrator.export.destination import (
 from orchestrator.export.layout import Export, WeightFile
 from orchestrator.formats.detect import is_ours
 from orchestrator.formats.ours.shard import checksum
+from orchestrator.formats.published.versions import Publication, is_version
 from orchestrator.libraries.hf_names import (
     ADAPTER_CONFIG,
     DIFFUSERS_WEIGHTS,
@@ -65,6 +66,10 @@ class Staging:
                 raise CheckpointError(f"{place} is a file; export to a folder")
         if is_ours(self.destination):
             raise CheckpointError(f"{self.destination} is a checkpoint; export to another folder")
+        if Publication(self.destination).exists() or is_version(self.destination):
+            raise CheckpointError(
+                f"{self.destination} holds published weights; export to another folder"
+            )
         self.delete_leftovers(self._home, but=self.name)
         (self.folder / str(rank)).write([])
 

@@ -19,7 +19,6 @@ from orchestrator.formats.foreign import (
 from orchestrator.formats.foreign.companions import with_companions
 from orchestrator.formats.limits import check_not_lfs_pointer, visible_names
 from orchestrator.formats.ours.catalog import CATALOG
-from orchestrator.formats.ours.checkpoint import Checkpoint
 from orchestrator.formats.ours.history import History
 from orchestrator.formats.ours.manifest import MANIFEST
 from orchestrator.formats.ours.run import (
@@ -30,6 +29,7 @@ from orchestrator.formats.ours.run import (
     SaveAttempt,
     snapshot_folders,
 )
+from orchestrator.formats.published.versions import Publication, Version, is_version
 from orchestrator.formats.source import Source
 from orchestrator.libraries.hf_names import ADAPTER_CONFIG
 from orchestrator.storage import Location
@@ -77,26 +77,22 @@ def run_at(folder: Location) -> Run:
     return Run(folder)
 
 
-def run_to_follow(folder: Location) -> Run:
-    """Return the run at `folder`, which need not exist yet. Refuse another tool's run."""
+def check_can_be_followed(folder: Location) -> None:
+    """Refuse all but a run or a publication of ours, which need not exist yet."""
+    if is_version(folder):
+        raise CheckpointError(f"{folder} is one version; name the folder above it, {folder.parent}")
     if is_ours(folder) or folder.is_file():
-        return run_at(folder)
+        run_at(folder)
     if not Run(folder).exists() and (_format_of(folder) or series.checkpoints_in(folder)):
         raise CheckpointError(
             f"{folder} is another tool's, whose saves do not show when they are whole; use read()"
         )
-    return Run(folder)
 
 
 def holds_checkpoint(folder: Location) -> bool:
     with suppress(CheckpointError):
         return bool(resolve_source(folder))
     return False
-
-
-def open_source(place: Location) -> Source:
-    """Open a checkpoint of any format. If `place` is a run, open its newest checkpoint."""
-    return open_resolved(resolve_source(place))
 
 
 def read_newest(place: Location, read: Callable[[PathChain], T], finite: bool = False) -> T:
@@ -106,23 +102,24 @@ def read_newest(place: Location, read: Callable[[PathChain], T], finite: bool = 
         try:
             return read(path_chain)
         except (CheckpointError, OSError):
-            attempt = SaveAttempt.named(path_chain[-1].name, path_chain[-1].parent)
+            named = path_chain[-1].name, path_chain[-1].parent
+            attempt = SaveAttempt.named(*named) or Version.named(*named)
             if len(path_chain) == 1 or not attempt or attempt.is_committed():
                 raise
     raise CheckpointError(f"cannot read {place}: {PRUNED_TOO_FAST}")
 
 
-def open_resolved(path_chain: Sequence[Location], hold: bool = False) -> Source:
-    """Open the checkpoint that ends `path_chain`. With `hold`, our own keeps its files open."""
-    if is_ours(path_chain[-1]):
-        return Checkpoint(checkpoints_of(path_chain[-1])[0], hold=hold).as_source()
+def open_foreign(path_chain: Sequence[Location]) -> Source:
+    """Open another tool's checkpoint, which ends `path_chain`."""
     return with_companions(_read_foreign(path_chain[-1]), path_chain)
 
 
 def resolve_source(place: Location, finite: bool = False) -> PathChain:
     """Follow `place` down to one checkpoint: a run's newest or, with `finite`, newest finite."""
     path_chain = [place]
-    while not place.is_file() and not is_ours(place):
+    while not place.is_file() and not is_ours(place) and not is_version(place):
+        if Publication(place).exists():
+            return (*path_chain, Publication(place).newest().folder)
         if history := History(Run(place)):
             newest = (finite and history.newest_finite()) or next(history.line())
             return (*path_chain, newest.attempt.folder)
@@ -186,6 +183,8 @@ def _read_foreign(place: Location) -> Source:
 
 
 def _nothing_found(folder: Location) -> CheckpointError:
+    if is_version(folder) or Publication(folder).exists():
+        return CheckpointError(f"{folder} holds published weights, and is no run")
     if Run(folder).exists():
         return CheckpointError(f"the run {folder} has no committed checkpoint yet")
     if snapshot_folders(folder):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from orchestrator.errors import describe
+from orchestrator.errors import CheckpointError, describe
 from orchestrator.libraries import files_written_by, own_folder
 from orchestrator.libraries.hf_names import GENERATION_CONFIG
 from orchestrator.libraries.meta_copy import make_base_copy, make_meta_copy
@@ -77,6 +77,16 @@ class ModelFiles:
 
     def check_mergeable(self) -> None:
         (self.adapters.merge_recipe if self.adapters else self._without_merge).check_mergeable()
+
+    def check_has_recipe(self) -> None:
+        """Refuse a model whose folder only its own code can make."""
+        self.dry_run()
+        recipe, _ = self._from_dry_run or (Recipe(), {})
+        if writes_own_folder(self._module) and not recipe.files:
+            raise CheckpointError(
+                f"{type(self._module).__name__} has a save_pretrained of its own, which needs the "
+                "gathered model. Use export(), or give the Checkpointer the model inside it."
+            )
 
     def dry_run(self) -> None:
         """Learn what a model's own `save_pretrained` writes. Call it on the training thread."""

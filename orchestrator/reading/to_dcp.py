@@ -18,9 +18,9 @@ from torch.distributed.checkpoint.filesystem import CURRENT_DCP_VERSION, _Storag
 from orchestrator.errors import CheckpointError, format_names
 from orchestrator.export.completion import with_omitted
 from orchestrator.export.destination import FiniteCheck, check_nothing_is_lost
+from orchestrator.export.opening import open_source
 from orchestrator.export.staging import PREFIX, Staging
 from orchestrator.formats.containers.values import Opaque
-from orchestrator.formats.detect import open_source
 from orchestrator.formats.foreign import progress, trees
 from orchestrator.formats.foreign.progress import SavedOptimizer
 from orchestrator.formats.source import MASTER, select, usual_model

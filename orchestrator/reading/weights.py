@@ -1,12 +1,9 @@
 """`read` and `follow`: the weights of a checkpoint as torch tensors, outside a job."""
 
-import time
-import warnings
 from collections.abc import ItemsView, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import cached_property
-from itertools import takewhile
 from math import prod
 from operator import index as to_index
 from typing import Any
@@ -16,29 +13,26 @@ from torch import Tensor
 
 from orchestrator.errors import (
     CheckpointError,
-    CheckpointWarning,
     DamageError,
     format_names,
     parsing,
     reading,
 )
 from orchestrator.export.completion import check_complete
-from orchestrator.export.layout import ExportOptions, lay_out
+from orchestrator.export.following import Update, updates
+from orchestrator.export.opening import PUBLISHED, open_resolved
 from orchestrator.formats.detect import (
+    check_can_be_followed,
     checkpoints_of,
     is_ours,
-    open_resolved,
     read_newest,
-    run_to_follow,
 )
 from orchestrator.formats.foreign import progress, trees
 from orchestrator.formats.foreign.progress import SavedOptimizer
 from orchestrator.formats.ours.checkpoint import Checkpoint
-from orchestrator.formats.ours.history import History, Record
 from orchestrator.formats.ours.manifest import MANIFEST
-from orchestrator.formats.ours.run import Run, SaveAttempt
-from orchestrator.formats.source import Model, select
-from orchestrator.libraries.hf_names import set_of
+from orchestrator.formats.published.versions import VERSION_MANIFEST
+from orchestrator.formats.source import Model, Source, select
 from orchestrator.reading import optimizers
 from orchestrator.restore.upgrade import open_state
 from orchestrator.state.codec import Sharded
@@ -51,8 +45,6 @@ from orchestrator.tensors.regions import Box, chunks_of
 from orchestrator.util.threads import default_workers, prefetch_map
 from orchestrator.util.units import parse_duration
 
-_LOCAL_PAUSE, _REMOTE_PAUSE = 0.05, 1.0  # between looks, in seconds
-
 
 class NotThereError(CheckpointError, KeyError):
     def __str__(self) -> str:
@@ -62,16 +54,28 @@ class NotThereError(CheckpointError, KeyError):
 class OpenedModel:
     """One model of one checkpoint, with the training state that goes with it."""
 
-    def __init__(
-        self, path_chain: Sequence[Location], model: str | None, option: str = "model="
-    ) -> None:
-        self.place = path_chain[-1]
-        own = checkpoints_of(self.place)[0] if is_ours(self.place) else None
-        self.checkpoint = own and Checkpoint(own, hold=True)
-        self.source = self.checkpoint.as_source() if self.checkpoint else open_resolved(path_chain)
-        is_state_alone = self.checkpoint and not self.source.models and model is None
-        self.model = Model({}) if is_state_alone else select(self.source, model, option)
-        check_complete(self.source)
+    def __init__(self, source: Source, model: Model, checkpoint: Checkpoint | None) -> None:
+        self.source, self.model, self.checkpoint = source, model, checkpoint
+        self.place = source.place
+
+    @classmethod
+    def at(
+        cls, path_chain: Sequence[Location], model: str | None, option: str = "model="
+    ) -> "OpenedModel":
+        own = checkpoints_of(path_chain[-1])[0] if is_ours(path_chain[-1]) else None
+        checkpoint = Checkpoint(own, hold=True) if own else None
+        source = checkpoint.as_source() if checkpoint else open_resolved(path_chain, hold=True)
+        is_state_alone = checkpoint and not source.models and model is None
+        opened = cls(
+            source, Model({}) if is_state_alone else select(source, model, option), checkpoint
+        )
+        opened.place = path_chain[-1]
+        check_complete(source)
+        return opened
+
+    @property
+    def is_ours(self) -> bool:
+        return bool(self.checkpoint) or self.source.format == PUBLISHED
 
     @contextmanager
     def verified(self) -> Iterator[None]:
@@ -81,10 +85,12 @@ class OpenedModel:
                 yield
                 self.source.verify_reads()
         except DamageError:
-            if self.checkpoint and not (self.place / MANIFEST).is_still_file():
+            manifest = MANIFEST if self.checkpoint else VERSION_MANIFEST
+            if self.is_ours and not (self.place / manifest).is_still_file():
+                advice = "Have the job keep more checkpoints, with keep_last"
                 raise CheckpointError(
-                    f"{self.place} was deleted while it was read. Have the job keep more "
-                    "checkpoints, with keep_last."
+                    f"{self.place} was deleted while it was read. "
+                    f"{advice if self.checkpoint else 'Read it again, or use follow()'}."
                 ) from None
             raise
 
@@ -141,16 +147,23 @@ def read(source: Address, model: str | None = None) -> "Weights":
 
     `model` chooses among several, or takes the tensors under a prefix.
     """
-    opened = read_newest(locate(source), lambda found: OpenedModel(found, model), finite=True)
+    opened = read_newest(locate(source), lambda found: OpenedModel.at(found, model), finite=True)
     extra = {name: tensor for name, tensor in opened.model.extra_state().items() if tensor}
     return Weights(opened, {**opened.model.tensors, **extra})
 
 
 class Weights(Mapping[str, Tensor]):
-    """Whole tensors on the CPU, by name. Each access reads and verifies anew."""
+    """Whole tensors on the CPU, by name. They are verified, and each access makes a copy."""
 
-    def __init__(self, opened: OpenedModel, tensors: Mapping[str, Readable]) -> None:
+    def __init__(
+        self,
+        opened: OpenedModel,
+        tensors: Mapping[str, Readable],
+        changed: frozenset[str] | None = None,
+    ) -> None:
         self._opened, self._tensors = opened, tensors
+        # Of a published version, those that differ from the last that `follow` gave. Otherwise all.
+        self.changed = frozenset(tensors) if changed is None else changed
         self.path = str(opened.place)
 
     @property
@@ -207,7 +220,7 @@ class _Items(ItemsView[str, Tensor]):
 
     def __iter__(self) -> Iterator[tuple[str, Tensor]]:
         opened, tensors = self._mapping._opened, self._mapping._tensors
-        if not opened.checkpoint:  # checking a CRC would read what is half fetched a second time
+        if not opened.is_ours:  # checking a CRC would read what is half fetched a second time
             return super().__iter__()
         wanted = ((tensor, Box.whole(tensor.shape)) for tensor in tensors.values())
         workers = opened.place.readers(default_workers())
@@ -279,58 +292,18 @@ def follow(
     timeout: float | str | timedelta | None = None,
     newest_only: bool = False,
 ) -> Iterator[Weights]:
-    """Yield the weights of the run's newest checkpoint and of each later one, named as exported.
+    """Yield the newest weights and each later set, named as exported.
 
-    It ends once it has waited `timeout` seconds for one. With `newest_only`, a consumer that has
-    fallen behind skips those in between.
+    `run` is a run's folder, or one that a job publishes to. It ends once it has waited `timeout`
+    seconds. With `newest_only`, a consumer that has fallen behind skips those in between.
     """
     seconds = None if timeout is None else parse_duration("timeout", timeout)
-    return _follow(run_to_follow(locate(run)), model, seconds, newest_only)
+    check_can_be_followed(folder := locate(run))
+    return _follow(updates(folder, model, seconds, newest_only, "model="))
 
 
-def _follow(
-    run: Run, model: str | None, timeout: float | None, newest_only: bool
-) -> Iterator[Weights]:
-    last: SaveAttempt | None = None
-    skips, since = True, time.monotonic()
-    while True:
-        if not (new := _newer_than(last, run, skips)):
-            if timeout is not None and time.monotonic() - since >= timeout:
-                return
-            skips = newest_only
-            time.sleep(_LOCAL_PAUSE if run.folder.is_local else _REMOTE_PAUSE)
-            continue
-        last = new.attempt
-        if not new.is_finite:
-            warnings.warn(f"passed over {last.folder}, which is not finite", CheckpointWarning, 2)
-        elif weights := _open(last, model):
-            yield weights
-            del weights  # which holds files open
-            skips, since = newest_only, time.monotonic()
-
-
-def _newer_than(last: SaveAttempt | None, run: Run, skips: bool) -> Record | None:
-    """Return the current line's next commit or, with `skips`, its newest finite one."""
-    if last and not any(attempt > last for attempt in run.attempts()):
-        return None
-    history = History(run)
-    found: list[Record] = []
-    for commit in takewhile(lambda commit: not last or commit.attempt > last, history):
-        if history.is_current(commit):
-            if skips and commit.is_finite:
-                return commit
-            found.append(commit)
-    return found[0 if skips else -1] if found else None
-
-
-def _open(commit: SaveAttempt, model: str | None) -> Weights | None:
-    try:
-        opened = OpenedModel([commit.folder], model)
-        files = lay_out(opened.model, ExportOptions(live_dtypes=True)).weights
-    except (CheckpointError, OSError):
-        if commit.is_committed():
-            raise
-        return None  # a job has pruned it
-    main = min((set_of(file.name) or file.name for file in files), key=lambda n: n.count("/"))
-    own = (file for file in files if (set_of(file.name) or file.name) == main)
-    return Weights(opened, {name: tensor for file in own for name, tensor in file.tensors.items()})
+def _follow(found: Iterator[Update]) -> Iterator[Weights]:
+    for update in found:
+        opened = OpenedModel(update.source, update.model, update.checkpoint)
+        yield Weights(opened, update.export.main_file.tensors, update.changed)
+        del update, opened  # which hold files open

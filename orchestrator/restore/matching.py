@@ -7,7 +7,8 @@ from typing import Any
 
 from orchestrator.control.world import CALLERS, RankInfo
 from orchestrator.errors import CheckpointError, format_names, parsing, reading
-from orchestrator.formats.detect import is_ours, open_source
+from orchestrator.export.opening import open_source
+from orchestrator.formats.detect import is_ours
 from orchestrator.formats.ours.checkpoint import Checkpoint
 from orchestrator.formats.source import Model, Source, usual_model
 from orchestrator.restore import skipping, upgrade

@@ -24,7 +24,8 @@ SET_A_FLAG = (
 class Calls:
     """Keeps other threads, signal handlers and forked children from tangling one rank's calls."""
 
-    def __init__(self, is_first_rank: bool) -> None:
+    def __init__(self, is_first_rank: bool, is_worker: bool = False) -> None:
+        self.is_worker = is_worker
         self.turn = threading.Lock()
         self.threads: set[int] = set()  # those that are inside a call
         self.warnings: deque[str] = deque()

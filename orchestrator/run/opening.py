@@ -29,7 +29,9 @@ from orchestrator.errors import (
     describe,
     printable,
 )
-from orchestrator.formats.ours.run import CONTROL, Job, Run
+from orchestrator.formats.ours.generations import Job
+from orchestrator.formats.ours.run import CONTROL, Run
+from orchestrator.formats.published.versions import Publication
 from orchestrator.run.experts import ExpertSamples, check_experts
 from orchestrator.storage import (
     Address,
@@ -203,6 +205,8 @@ def place_probe(run: Location) -> Probe:
     # Listing comes first, because some object stores create a missing bucket on a write.
     if (is_first := not run.names()) and run.is_file():
         raise CheckpointError(f"{run} is a file; a run needs a folder")
+    if not is_first and Publication(run).exists():
+        raise CheckpointError(f"{run} holds published weights; a run needs a folder of its own")
     probe = Probe(new_token(), str(run), is_first)
     try:
         run.check_mount()

@@ -11,9 +11,10 @@ from typing import NamedTuple
 from orchestrator.control.dag import Decision, DecisionContext, from_own_main
 from orchestrator.control.world import RankInfo
 from orchestrator.errors import CheckpointError
+from orchestrator.formats.ours.generations import Job
 from orchestrator.formats.ours.history import History, Record, Records
 from orchestrator.formats.ours.manifest import Lineage, Manifest, Metric, Uptime
-from orchestrator.formats.ours.run import MARK, Job, Run, SaveAttempt
+from orchestrator.formats.ours.run import MARK, Run, SaveAttempt
 from orchestrator.formats.ours.shard import checksum
 from orchestrator.run.hooks import CommitHook
 from orchestrator.run.opening import OpenedRun, StorageOptions

@@ -29,7 +29,8 @@ from orchestrator.tensors.regions import Region
 
 T = TypeVar("T")
 
-SAVE, SNAPSHOT, EXPORT = "save", "snapshot", "export"  # what a local plan may be for
+# What a local plan may be for.
+PURPOSES = SAVE, SNAPSHOT, EXPORT, PUBLISH = "save", "snapshot", "export", "publish"
 
 
 class StateSample(NamedTuple):

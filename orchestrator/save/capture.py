@@ -19,7 +19,8 @@ from orchestrator.libraries.owners import (
     tuner_layers,
     writes_own_folder,
 )
-from orchestrator.save.assignment import Assignment, Holdings, PlanCache, StateSample
+from orchestrator.save.assignment import PUBLISH, Assignment, Holdings, PlanCache, StateSample
+from orchestrator.save.buffer import BufferPool
 from orchestrator.save.holders import PieceId
 from orchestrator.save.planning import Capacity, DiskSpace, LocalPlan
 from orchestrator.save.sketching import sample_state
@@ -46,7 +47,7 @@ from orchestrator.tensors.pieces import Omitted, Shares
 
 @dataclass(frozen=True)
 class CaptureRequest:
-    """What one call captures: the whole training state or, for an export, the model `only`."""
+    """What one call captures: the whole training state, or else the model `only`."""
 
     workspace: Workspace
     purpose: str
@@ -65,6 +66,10 @@ class CaptureRequest:
     @property
     def is_alone(self) -> bool:
         return self.workspace.ranks == 1
+
+    @property
+    def buffers(self) -> BufferPool:
+        return self.workspace.weight_buffers if self.purpose == PUBLISH else self.workspace.buffers
 
     @property
     def plan_cache(self) -> PlanCache:
@@ -116,6 +121,8 @@ def arrive(request: CaptureRequest) -> Capture:
     files = {n: workspace.model_files(m, m.outline(derived[n])) for n, m in models.items()}
     if only in files and request.merges:
         files[only].check_mergeable()
+    if only in files and request.purpose == PUBLISH:
+        files[only].check_has_recipe()
     tensors = [t for n in models for t in _tensors_of(request, models[n], derived[n], files[n])]
     omissible = request.omissible.keys() - {
         k for f in files.values() if f.adapters for k in f.adapters.needed

@@ -56,7 +56,7 @@ def _copy(capture: Capture, assignment: Assignment) -> Copy:
         if not live.info.in_adapter
         for piece in assignment.select(live.info.key, live.pieces)
     ]
-    buffer = workspace.buffers.take(capture.request.is_for_memory)
+    buffer = capture.request.buffers.take(capture.request.is_for_memory)
     targets = buffer.allocate(pieces)
     return Copy(assignment, pieces, buffer, targets, _fill(capture, assignment, buffer, targets))
 

@@ -25,7 +25,7 @@ from orchestrator.util.waiting import track_progress
 
 
 class ExportArguments(NamedTuple):
-    """Those of `export`, parsed."""
+    """Those of `export` or `publish`, parsed."""
 
     destination: Location
     elsewhere: str  # its path on other nodes
@@ -42,6 +42,7 @@ class ExportArguments(NamedTuple):
         dtype: Any = None,
         merge: bool = False,
         max_shard_size: int | str = DEFAULT_SHARD_SIZE,
+        call: str = "export",
     ) -> "ExportArguments":
         dtype = None if dtype is None else parse_float_type(dtype)
         options = ExportOptions(dtype, True, merge, parse_size(max_shard_size))
@@ -51,12 +52,14 @@ class ExportArguments(NamedTuple):
         if model is None and len(usual := state.main_models or [*choices]) == 1:
             model = usual[0]
         if not choices:
-            raise CheckpointError("there is nothing to export, since the Checkpointer has no model")
+            raise CheckpointError(
+                f"there is nothing to {call}, since the Checkpointer has no model"
+            )
         if model is None or model not in choices:
             names = format_names(choices)
             wrong = f"there is no model {model!r}; " if model else ""
             raise CheckpointError(
-                f"{wrong}say which model to export with export(model=...): {names}"
+                f"{wrong}say which model to {call} with {call}(model=...): {names}"
             )
         return cls(locate_for_writing(dst), path_on_other_nodes(dst), model, options, as_typed)
 

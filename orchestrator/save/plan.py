@@ -51,7 +51,7 @@ class OfSave(NamedTuple):
     streamed: Streamed | None
 
 
-class _Taken(NamedTuple):
+class Copied(NamedTuple):
     snapshot: Output[Leased[Snapshot]]
     agreed: Output[GlobalPlan]
     unbuffered: Output[LiveShards] | None  # what a memory budget has no room for
@@ -68,7 +68,7 @@ def save_plan(
 ) -> SavePlan:
     """Plan a save: copy, write and commit, and then export and prune, which cannot undo it."""
     plan = PlanBuilder(call, label=f"step-{request.step}")
-    taken, agreed, unbuffered = _add_snapshot(plan, rank, wanted)
+    taken, agreed, unbuffered = add_snapshot(plan, rank, wanted)
     snapshot, streamed, rendered = taken, None, add_describing(plan, rank, taken)
     if upload:
         room = [plan.step(upload.make_room, on=NODE, after=[taken])] if unbuffered else []
@@ -105,7 +105,7 @@ def snapshot_plan(
     """
     plan, agreed = PlanBuilder(call), None
     if isinstance(source, CaptureRequest):
-        snapshot, agreed, unbuffered = _add_snapshot(plan, rank, source)
+        snapshot, agreed, unbuffered = add_snapshot(plan, rank, source)
         staged = Staged(snapshot, add_describing(plan, rank, snapshot), unbuffered)
     else:
         snapshot = plan.step(_check_taken, source.snapshot, name=ARRIVE, thread=TRAINING)
@@ -118,7 +118,7 @@ def export_plan(
 ) -> SavePlan:
     """The ranks' pieces meet in a scratch checkpoint: in the staging folder, or else in the run."""
     plan = PlanBuilder(call, label="export")
-    snapshot, agreed, unbuffered = _add_snapshot(plan, rank, wanted)
+    snapshot, agreed, unbuffered = add_snapshot(plan, rank, wanted)
 
     def staged(_: object) -> Target:  # it asks the storage, which only a step may do
         return Target.scratch(export.staging.folder / f"checkpoint-{rank.main}")
@@ -148,7 +148,7 @@ def _check_taken(snapshot: Leased[Snapshot] | None) -> Leased[Snapshot]:
     return snapshot
 
 
-def _add_snapshot(plan: PlanBuilder, rank: RankInfo, wanted: CaptureRequest) -> _Taken:
+def add_snapshot(plan: PlanBuilder, rank: RankInfo, wanted: CaptureRequest) -> Copied:
     """Add the steps that hold up training."""
     traits = wanted.workspace.state.traits()
     models = [each for name, each in traits.items() if wanted.only in (None, name)]
@@ -175,7 +175,7 @@ def _add_snapshot(plan: PlanBuilder, rank: RankInfo, wanted: CaptureRequest) -> 
         plan.step(lambda: None, name="wait_for_workers", thread=TRAINING, after=[taken])
     has_budget = wanted.workspace.options.memory_budget is not None
     unbuffered = taken.map(lambda taken: taken.unbuffered) if has_budget else None
-    return _Taken(taken.map(lambda taken: taken.snapshot), agreed, unbuffered)
+    return Copied(taken.map(lambda taken: taken.snapshot), agreed, unbuffered)
 
 
 def _add_writes(

@@ -9,7 +9,7 @@ from orchestrator.control.sync_point import RestartReason, Stop
 from orchestrator.control.world import World
 from orchestrator.errors import CheckpointError
 from orchestrator.run.calls import SET_A_FLAG
-from orchestrator.save.assignment import EXPORT, Assignment, Assignments, Holdings, assign
+from orchestrator.save.assignment import SAVE, SNAPSHOT, Assignment, Assignments, Holdings, assign
 from orchestrator.tiers.agent import peers
 from orchestrator.util.units import format_size
 
@@ -63,7 +63,8 @@ def make_global_plan(
             {r: c for r, c in capacities.items() if isinstance(c, DiskSpace)}, sizes, world
         )
     is_signalled = any(plan.is_signalled for plan in reports.values())
-    restart = None if purpose == EXPORT else context.memory(Stop).ends_attempt(is_signalled)
+    is_resumable = purpose in (SAVE, SNAPSHOT)
+    restart = context.memory(Stop).ends_attempt(is_signalled) if is_resumable else None
     common = GlobalPlan(None, restart, reports[0].hook_failure)
     own = {rank: common._replace(assignment=each) for rank, each in assigned.by_rank.items()}
     return Decision(common, own)

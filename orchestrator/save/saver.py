@@ -1,9 +1,7 @@
 """Starts a Checkpointer's saves, snapshots and exports, and follows them to their end."""
 
-import logging
 import time
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -14,10 +12,10 @@ from orchestrator.control.plan import Plan, Results
 from orchestrator.control.runner import CallFuture
 from orchestrator.control.session import Session
 from orchestrator.control.sync_point import RestartReason
-from orchestrator.errors import CheckpointError, describe, format_names, printable
+from orchestrator.errors import CheckpointError, format_names
 from orchestrator.export.plan import ExportRequest
 from orchestrator.formats.ours.manifest import Metric, parse_metrics
-from orchestrator.run.calls import SET_A_FLAG, Calls, public
+from orchestrator.run.calls import Calls
 from orchestrator.run.policy import Policy
 from orchestrator.run.schedule import Due
 from orchestrator.run.writer import RunWriter, SaveRequest
@@ -25,6 +23,7 @@ from orchestrator.save import plan as plans
 from orchestrator.save.assignment import EXPORT, SAVE, SNAPSHOT
 from orchestrator.save.capture import CaptureRequest
 from orchestrator.save.exporting import ExportArguments
+from orchestrator.save.handle import Handle, log_failure
 from orchestrator.save.planning import GlobalPlan
 from orchestrator.save.reports import Outcome
 from orchestrator.save.tier import SnapshotRequest, SnapshotTier
@@ -32,8 +31,6 @@ from orchestrator.save.upload import Upload
 from orchestrator.save.workspace import Workspace
 from orchestrator.tensors.pieces import Shares
 from orchestrator.tiers.snapshots import Resumed
-
-log = logging.getLogger("orchestrator")
 
 NO_TIER = (
     "Name a folder on each node's own disk, such as snapshot_path='/dev/shm/snapshots', or start "
@@ -44,36 +41,6 @@ _GOES_ON = (
     "step {step} was saved because the job is asked to stop, but training goes on. Leave the loop "
     "once `checkpoints.stopped` is set."
 )
-
-
-class Handle:
-    """A save, a snapshot or an export that goes on in the background."""
-
-    def __init__(self, future: CallFuture[Outcome], calls: Calls) -> None:
-        self._future, self._calls = future, calls
-        self._has_warned = False
-        self._snapshot_call = future  # a save has its own, and `wait` covers that too
-
-    @public(takes_turns=False)
-    def wait(self) -> str:
-        """Return the folder once it is committed, or raise CheckpointError.
-
-        For a snapshot, it returns once that would survive the loss of a node.
-        """
-        self._snapshot_call.join()
-        return self._result()
-
-    def done(self) -> bool:
-        """Whether `wait` would return or raise at once."""
-        return self._future.done() and self._snapshot_call.done()
-
-    def _result(self) -> str:
-        outcome = self._future.result()
-        if reason := outcome.without_copy:
-            raise CheckpointError(f"{outcome.path} would not survive its node: {reason}")
-        has_warned, self._has_warned = self._has_warned, True
-        self._calls.warn(*() if has_warned else outcome.warnings)
-        return outcome.path
 
 
 class Saver:
@@ -121,7 +88,7 @@ class Saver:
         overlap: bool | None = None,
     ) -> Handle:
         """Start a save. Once snapshots are in use, its copy goes into their tier too."""
-        called_at = self._begin("save")
+        called_at = self.workspace.begin("save")
         self._wait_for_turn()
         self._tell_workers(Saver.save, step, None, export, overlap)
         tier = self._tier if self._tier and self._tier.is_in_use else None
@@ -149,7 +116,7 @@ class Saver:
 
     def snapshot(self, step: int, metrics: Any) -> Handle:
         """Start a snapshot, after waiting for the previous one."""
-        called_at, schedule = self._begin("snapshot"), self._policy.schedule
+        called_at, schedule = self.workspace.begin("snapshot"), self._policy.schedule
         if not (tier := self._tier):
             self._calls.warn_once(_DOES_NOTHING)
             error = CheckpointError(f"step {step} is not held: {_DOES_NOTHING}")
@@ -187,7 +154,7 @@ class Saver:
         return bool(results.get(planned.is_under_way))
 
     def export(self, arguments: ExportArguments) -> Handle:
-        called_at = self._begin("export")
+        called_at = self.workspace.begin("export")
         self._wait_for_turn()
         self._tell_workers(Saver.export, arguments)
         workspace, merges = self.workspace, arguments.options.merge
@@ -219,30 +186,16 @@ class Saver:
         if self._deferred:
             raise self._deferred.pop(0)
 
-    def forget_failures(self) -> None:
-        """For a worker, before it would wait for the last save. Its driver has raised those."""
-        with suppress(CheckpointError):
-            self._settle()
-
     def make_way_for_restore(self) -> None:
         self._settle()
         self.workspace.step_guard.wait()
         self.workspace.state.watch_gradients()
 
-    def _begin(self, call: str) -> float:
-        """Returns the time of the call."""
-        if self.workspace.state.accumulation.is_in_step():
-            raise CheckpointError(
-                f"{call}() was called in the middle of the optimizer's step, or after a step that "
-                f"raised. {SET_A_FLAG}"
-            )
-        return time.monotonic()
-
     def _settle(self) -> None:
         if self._tier:
             self._tier.settle()
-        if self._in_flight and not self._in_flight._future.raised_on:
-            self._in_flight._result()
+        if self._in_flight:
+            self._in_flight._settle()
 
     def _wait_for_turn(self) -> None:
         """No earlier failure cancels the save at a stop. It is raised by `wait` or `close`."""
@@ -337,7 +290,7 @@ class Saver:
 
         future, results = runner.start(self._session, plan, track)
         if self._session.rank.index == 0:
-            future.outcome.add_done_callback(_log_failure)
+            future.outcome.add_done_callback(log_failure)
         return cast(Handle, self._in_flight), results
 
     def _put_in_tier(
@@ -349,14 +302,8 @@ class Saver:
         future, results = runner.start(self._session, plan.steps, partial(tier.track, request))
         tier.taken = results.get(plan.snapshot)
         if self._session.rank.index == 0 and not tier.has_failed:  # not at every step
-            future.outcome.add_done_callback(_log_failure)
+            future.outcome.add_done_callback(log_failure)
         return future, results.get(plan.agreed)
 
     def _format_destination(self, request: ExportRequest) -> str:
         return self._session.rank.disks.format_path(request.staging.destination)
-
-
-def _log_failure(outcome: Future[Outcome]) -> None:
-    """Log a background failure now, since the call that raises it may come much later."""
-    if error := outcome.exception():
-        log.error("\n".join(map(printable, describe(error).splitlines())))

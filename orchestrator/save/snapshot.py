@@ -18,6 +18,7 @@ from orchestrator.formats.ours.manifest import NonFinite
 from orchestrator.libraries.model_files import ModelFiles, OtherStages
 from orchestrator.save.adapters import AdapterWeights
 from orchestrator.save.assignment import Assignment
+from orchestrator.save.buffer import LivePiece
 from orchestrator.save.capture import Capture, NonTensorState
 from orchestrator.save.comparing import Fingerprints, Unequal
 from orchestrator.save.copying import Copier
@@ -53,11 +54,11 @@ class Snapshot:
 
     assignment: Assignment
     stall: float  # seconds from the call until training could go on
+    pieces: Sequence[LivePiece]  # as they lie in the buffer
     _rank: int
     _purpose: str
     _host: HostBuffer | None  # None if some shard does not lie in it
     _buffered: Mapping[str, ShardFile]  # by kind
-    _tensors: Sequence[tuple[TensorInfo, Tensor]]  # the pieces in those, and the adapters' weights
     _copied: Future[dict[PieceId, Sketch]]  # gives the sketches of replicated pieces
     _states: Mapping[str, NonTensorState]
     _tokenizer_files: Mapping[str, bytes]
@@ -71,9 +72,7 @@ class Snapshot:
     def moved_to(self, shards: Mapping[str, ShardFile], written: Written) -> "Snapshot":
         """Return the same snapshot with its shards elsewhere, so that it needs no buffer."""
         moved = {**shards}, written.scanned
-        return replace(
-            self, stall=written.stall, _host=None, _buffered={}, _tensors=(), _moved=moved
-        )
+        return replace(self, stall=written.stall, _host=None, _buffered={}, pieces=(), _moved=moved)
 
     @property
     def shards(self) -> dict[str, ShardFile]:
@@ -149,7 +148,8 @@ class Snapshot:
         if self._moved:
             return self._moved[1]
         self._copied.result()
-        values = [(info.key, tensor) for info, tensor in self._tensors]
+        values = [(info.key, tensor) for info, _, tensor in self.pieces]
+        values += [(info.key, tensor) for info, tensor in self._adapters.pieces]
         users: list[tuple[str, Any]] = []
         for name, entry in self._states.items():
             encoded = entry.encoded
@@ -192,16 +192,14 @@ def take_snapshot(
         files.dry_run()
     models = {name: (files, files.freeze_configs()) for name, files in described.items()}
     streamed = buffer.streamed(pieces)
-    tensors = [(piece.info, target) for target, piece in copies]
-    tensors += adapters.pieces
     snapshot = Snapshot(
         assignment,
         stall=time.monotonic() - request.called_at,
+        pieces=[LivePiece(info, region, target) for target, (info, region, _) in copies],
         _rank=rank.index,
         _purpose=request.purpose,
         _host=None if streamed else buffer.host,
         _buffered=buffer.buffered(),
-        _tensors=tensors,
         _copied=copied,
         _states=capture.states,
         _tokenizer_files=workspace.tokenizer.files,

@@ -1,5 +1,6 @@
 """What a rank reuses from one save to the next."""
 
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -7,9 +8,10 @@ from typing import Any
 from orchestrator.control.world import RankInfo
 from orchestrator.errors import CheckpointError
 from orchestrator.libraries.model_files import ModelFiles, Outline, TokenizerFiles
+from orchestrator.run.calls import SET_A_FLAG
 from orchestrator.run.experts import ExpertSamples
 from orchestrator.run.opening import Introduction
-from orchestrator.save.assignment import EXPORT, SAVE, SNAPSHOT, PlanCache
+from orchestrator.save.assignment import PURPOSES, PlanCache
 from orchestrator.save.buffer import BufferPool
 from orchestrator.save.estimate import SizeEstimate
 from orchestrator.save.overlap import StepGuard
@@ -56,10 +58,21 @@ class Workspace:
         self.frozen = None if options.saves_frozen else FrozenWeights(state)
         self.tokenizer = TokenizerFiles(tokenizer)
         self.buffers = BufferPool(options.memory_budget)
+        # Apart, so that publishing never waits for a save, which may hold its buffer for minutes.
+        self.weight_buffers = BufferPool(options.memory_budget)
         self.step_guard = StepGuard()
         # An export has other tensors than a save, and a snapshot may overtake a save.
-        self.plan_caches = {purpose: PlanCache() for purpose in (SAVE, SNAPSHOT, EXPORT)}
+        self.plan_caches = {purpose: PlanCache() for purpose in PURPOSES}
         self._model_files: dict[str, ModelFiles] = {}
+
+    def begin(self, call: str) -> float:
+        """Check that the state can be copied now, and return the time."""
+        if self.state.accumulation.is_in_step():
+            raise CheckpointError(
+                f"{call}() was called in the middle of the optimizer's step, or after a step that "
+                f"raised. {SET_A_FLAG}"
+            )
+        return time.monotonic()
 
     def model_files(self, model: ModuleState, outline: Outline) -> ModelFiles:
         known = self._model_files

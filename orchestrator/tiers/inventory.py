@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from orchestrator.errors import DamageError
+from orchestrator.formats.ours.generations import Job
 from orchestrator.formats.ours.history import History
 from orchestrator.formats.ours.manifest import MANIFEST, Manifest
-from orchestrator.formats.ours.run import Job, SaveAttempt
+from orchestrator.formats.ours.run import SaveAttempt
 from orchestrator.tiers.agent import Agents
 from orchestrator.tiers.memory import MemoryTier, SnapshotId
 from orchestrator.tiers.remote import SnapshotFiles, SnapshotPath

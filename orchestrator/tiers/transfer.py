@@ -55,16 +55,7 @@ def commit(
     `check_current` raises if a newer job has taken over the run. `small_files` are those that
     this folder has, if not all.
     """
-
-    def check(name: str) -> None:
-        file = folder / name
-        if not (file.wait_until_visible() and file.size() == shards[name].size):
-            raise CheckpointError(f"{file} was written, but is missing or cut short")
-
-    listed = folder.sizes()
-    unseen = (name for name, digest in shards.items() if listed.get(name) != digest.size)
-    for _ in track_progress(prefetch_map(check, unseen, folder.readers(1))):
-        pass
+    check_written(folder, {name: digest.size for name, digest in shards.items()})
     for parent in {
         (folder / name).parent for name in (manifest.files if small_files is None else small_files)
     }:
@@ -72,6 +63,19 @@ def commit(
     check_current()
     (folder / MANIFEST).write_atomic(manifest.encode())
     check_current()
+
+
+def check_written(folder: Location, sizes: Mapping[str, int]) -> None:
+    """Wait until this host sees the files that other ranks have written, at their full sizes."""
+
+    def check(name: str) -> None:
+        file = folder / name
+        if not (file.wait_until_visible() and file.size() == sizes[name]):
+            raise CheckpointError(f"{file} was written, but is missing or cut short")
+
+    listed = folder.sizes()
+    unseen = (name for name, size in sizes.items() if listed.get(name) != size)
+    deque(track_progress(prefetch_map(check, unseen, folder.readers(1))), maxlen=0)
 
 
 def check_file(folder: Location, name: str, digest: FileDigest, in_full: bool = True) -> None:

@@ -14,7 +14,6 @@ from orchestrator.control.messages import Hello
 from orchestrator.errors import CheckpointError, describe, format_names
 from orchestrator.options import Options
 from orchestrator.rank import RankCheckpointer
-from orchestrator.save.saver import Saver
 from orchestrator.state.given import Named
 from orchestrator.storage import new_token
 from orchestrator.workers.attaching import attached
@@ -50,7 +49,7 @@ class Report(NamedTuple):
 class Call(NamedTuple):
     """A call of the driver's, once that has checked the arguments."""
 
-    method: Callable[..., object]  # of `Saver`, or else `RankCheckpointer.restore`
+    method: Callable[..., object]  # of `RankCheckpointer` or of `Saver`
     arguments: tuple[object, ...]
     plans_started: int  # before it, which is the same on all ranks
     tokenizer: dict[str, bytes] | None  # its files, if they have changed
@@ -91,10 +90,7 @@ class Worker:
                 )
             if call.tokenizer is not None:
                 rank.workspace.tokenizer.files = call.tokenizer
-            if method is not Saver.snapshot:  # which does not wait for the last save
-                rank.saver.forget_failures()
-            is_restore = method is RankCheckpointer.restore
-            method(rank if is_restore else rank.saver_for(name), *call.arguments)
+            method(rank if hasattr(rank, name) else rank.saver_for(name), *call.arguments)
         except Exception as error:
             if started == rank.session.plans_started or not isinstance(error, CheckpointError):
                 self._give_up(name, error)

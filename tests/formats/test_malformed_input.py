@@ -21,10 +21,10 @@ from safetensors.torch import load, load_file, save_file
 from orchestrator import Checkpointer
 from orchestrator.errors import CheckpointError, DamageError, parsing
 from orchestrator.export.layout import ExportOptions, lay_out
+from orchestrator.export.opening import open_source
 from orchestrator.formats.containers import pickles
 from orchestrator.formats.containers.crc import ZipRecord
 from orchestrator.formats.containers.torch_zip import Archive
-from orchestrator.formats.detect import open_source
 from orchestrator.formats.ours.shard import checksum
 from orchestrator.formats.source import select
 from orchestrator.storage import locate

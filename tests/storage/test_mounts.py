@@ -29,7 +29,8 @@ from training import Setup
 
 import orchestrator
 from orchestrator import Checkpointer, CheckpointError
-from orchestrator.formats.ours.run import Job, Run
+from orchestrator.formats.ours.generations import Job
+from orchestrator.formats.ours.run import Run
 from orchestrator.storage import locate
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*number of ranks has changed")]

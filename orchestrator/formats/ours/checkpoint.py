@@ -44,7 +44,13 @@ _A_TENSOR = re.compile(rb'\{"(cuda_)?tensor":(0|\[0,\d+\])\}')
 class Checkpoint:
     """One commit. A shard's header is read only when one of its pieces is wanted."""
 
-    def __init__(self, folder: Location, just_written: bool = False, hold: bool = False) -> None:
+    def __init__(
+        self,
+        folder: Location,
+        just_written: bool = False,
+        hold: bool = False,
+        manifest: Manifest | None = None,
+    ) -> None:
         """With `hold`, the files stay open, so a job may prune the checkpoint meanwhile."""
         self.folder = self._files = folder
         self._just_written = just_written
@@ -54,7 +60,7 @@ class Checkpoint:
         self._adapters: dict[str, dict[str, StoredTensor]] = {}
         self._rank: int | None = None
         with self._expecting(MANIFEST):
-            self.manifest = Manifest.read(folder)
+            self.manifest = manifest or Manifest.read(folder)
         if hold:
             shards = sorted(self.manifest.shards, key=lambda n: FILE_KINDS[TRAINABLE] not in n)
             self._files = folder.holding([*self.manifest.files, *shards])
@@ -141,6 +147,12 @@ class Checkpoint:
             notes=("this checkpoint is not finite",) if self.manifest.non_finite else (),
             read_rest=self._verify_rest,
         )
+
+    def verify_all(self) -> None:
+        for name in self.manifest.files:
+            self.read_file(name)
+        for name in self.manifest.shards:
+            self.shard(name).verify()
 
     def _extra_state(self, component: str) -> dict[str, Readable | None]:
         found: dict[str, Readable | None] = {}

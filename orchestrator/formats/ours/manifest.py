@@ -13,6 +13,7 @@ from orchestrator.formats import limits
 from orchestrator.formats.ours.shard import FileDigest, checksum
 from orchestrator.storage import Location
 from orchestrator.storage.pooled import from_any_copy
+from orchestrator.tensors.dtypes import parse_float_type
 from orchestrator.tensors.info import ParameterCount
 
 MANIFEST = "manifest.json"
@@ -95,6 +96,16 @@ class Origin(NamedTuple):
     is_save: bool  # whether it was to be uploaded
 
 
+class Published(NamedTuple):
+    """How a published version stores the files that its manifest lists."""
+
+    dtype: str | None  # as it was asked for
+    is_full: bool  # whether it has every file whole
+    base: str | None  # the name of the version that it is a patch on. A full one may be both.
+    patches: dict[str, FileDigest]  # by the name of the file that each changes
+    replaced: list[str]  # the files that it has whole in place of a patch. The rest are unchanged.
+
+
 @dataclass(frozen=True)
 class Manifest:
     step: int
@@ -124,6 +135,7 @@ class Manifest:
     origin: Origin | None = None
     # With `workers=`: the ranks that attached each name. Rank 0 is then the driver.
     workers: dict[str, list[int]] = field(default_factory=dict)
+    published: Published | None = None
     version: int = VERSION
 
     @property
@@ -138,8 +150,9 @@ class Manifest:
             "metrics": {name: _encode_metric(value) for name, value in self.metrics.items()},
             "parameters": self.parameters._asdict(),
             "lineage": asdict(self.lineage),
+            "published": self.published and self.published._asdict(),
         }
-        for optional in ("origin", "workers"):
+        for optional in ("origin", "workers", "published"):
             if not document[optional]:
                 del document[optional]
         fields = (f"\n {json.dumps(name)}: {json.dumps(value)}" for name, value in document.items())
@@ -147,8 +160,8 @@ class Manifest:
         return f'{{"checksum": "{checksum(body)}",'.encode() + body
 
     @classmethod
-    def read(cls, folder: Location) -> "Manifest":
-        return from_any_copy(folder / MANIFEST, cls._read)
+    def read(cls, folder: Location, name: str = MANIFEST) -> "Manifest":
+        return from_any_copy(folder / name, cls._read)
 
     @classmethod
     def _read(cls, file: Location) -> "Manifest":
@@ -197,6 +210,7 @@ class Manifest:
                 link_depth=int(document.get("link_depth", 0)),
                 origin=_origin(*document["origin"]) if "origin" in document else None,
                 workers=_workers(document),
+                published=_published(**document["published"]) if "published" in document else None,
                 version=document["version"],
             )
 
@@ -251,6 +265,16 @@ def _lineage(document: dict[str, Any]) -> Lineage:
 def _origin(newest_commit: Any, is_save: Any) -> Origin:
     generation, sequence = limits.integers(newest_commit)
     return Origin((generation, sequence), bool(is_save))
+
+
+def _published(dtype: Any, is_full: Any, base: Any, patches: Any, replaced: Any) -> Published:
+    return Published(
+        None if dtype is None else parse_float_type(dtype),
+        bool(is_full),
+        None if base is None else str(base),
+        {name: FileDigest(*digest) for name, digest in patches.items()},
+        [str(name) for name in replaced],
+    )
 
 
 def _workers(document: dict[str, Any]) -> dict[str, list[int]]:

@@ -1,4 +1,4 @@
-"""A run's folder: its attempts at checkpoints, their order, and the generations that fence jobs."""
+"""A run's folder: its attempts at checkpoints, and their order."""
 
 import json
 import os
@@ -13,6 +13,7 @@ from operator import attrgetter
 from typing import Any
 
 from orchestrator.errors import CheckpointError
+from orchestrator.formats.ours.generations import Fenced
 from orchestrator.formats.ours.manifest import FORMAT, MANIFEST, VERSION, Lineage, Manifest
 from orchestrator.formats.ours.shard import checksum
 from orchestrator.storage import Location
@@ -24,8 +25,6 @@ _DAMAGED = ".orchestrator-damaged"
 UPLOADED = ".orchestrator-uploaded"  # in a snapshot that has become a checkpoint
 _ATTEMPT = re.compile(r"step-([0-9]+)_e([0-9]+)_s([0-9]+)")
 _TRAINERS = re.compile(r"checkpoint-[0-9]+")  # a commit may be moved into such a folder
-_CLAIM = re.compile(r"epoch-([0-9]+)")
-_JOB = re.compile(r"job-([0-9]+)-([0-9]+)")
 _AWAITING_HOOK = "on-commit-"
 _IDENTITY = re.compile(r"run-([0-9a-f]{12})")
 _SNAPSHOTS = re.compile(r".*\.snapshots-[0-9a-f]{8}-[0-9a-f]{12}")
@@ -37,8 +36,8 @@ _ALWAYS_OURS = re.compile(
 # How often a reader moves on to a newer checkpoint, when a job prunes the one that it is reading.
 MOST_REREADS = 20
 PRUNED_TOO_FAST = (
-    "a job deletes these checkpoints faster than they can be read. "
-    "Have it keep more of them, with keep_last."
+    "a job deletes these faster than they can be read. Have it keep more checkpoints, with "
+    "keep_last, or publish less often."
 )
 
 
@@ -122,7 +121,7 @@ class SaveAttempt:
             self.folder.remove_files([MANIFEST])
             self.folder.sync()
             always = filter(_ALWAYS_OURS.fullmatch, map(self.folder.owner_of, self.folder.names()))
-            _remove_files(self.folder, {*files, *always})
+            remove_listed(self.folder, {*files, *always})
             self.folder.sync()
             is_empty = set(self.folder.names()) <= {MARK}
             self.folder.remove_files([MARK])
@@ -165,39 +164,27 @@ def snapshot_folders(place: Location) -> list[Location]:
     return [place / name for name in place.names() if _SNAPSHOTS.fullmatch(name)]
 
 
-def _remove_files(folder: Location, paths: Collection[str]) -> None:
+def remove_listed(folder: Location, paths: Collection[str]) -> None:
     """Remove `paths` under `folder`, and the folders that become empty. No link is followed."""
     inside = defaultdict(list)
     for name, _, rest in (path.partition("/") for path in paths if "/" in path):
         inside[name].append(rest)
     names = folder.names()
     for name in (name for name in names if name in inside and not (folder / name).is_link()):
-        _remove_files(folder / name, inside[name])
+        remove_listed(folder / name, inside[name])
         if not (folder / name).names():
             (folder / name).remove()
     folder.remove_files([name for name in names if folder.owner_of(name) in paths])
 
 
-@dataclass(frozen=True, order=True)
-class Job:
-    """Orders the jobs of a run by when they opened it."""
-
-    generation_seen: int
-    opened_at: int  # nanoseconds; clocks matter only between jobs that saw the same generation
-
-    @property
-    def name(self) -> str:
-        return f"job-{self.generation_seen}-{self.opened_at}"
-
-
 @dataclass(frozen=True)
-class Run:
-    folder: Location
+class Run(Fenced):
+    control_name = CONTROL
     # By name, since each save lists the run, which may hold thousands.
     _parsed: dict[str, SaveAttempt | None] = field(default_factory=dict, init=False, compare=False)
 
     def exists(self) -> bool:
-        return (self.folder / CONTROL).is_folder() or bool(self.attempts())
+        return self.control.is_folder() or bool(self.attempts())
 
     def attempts(self) -> list[SaveAttempt]:
         names = self.folder.names()
@@ -221,67 +208,26 @@ class Run:
 
     def awaiting_hook(self) -> set[str]:
         """Return the names of the attempts for which `on_commit` has yet to return."""
-        names = (self.folder / CONTROL).names()
+        names = self.control.names()
         return {n.removeprefix(_AWAITING_HOOK) for n in names if n.startswith(_AWAITING_HOOK)}
 
     def hook_marker(self, name: str) -> Location:
         """Return the marker of a pending `on_commit`. A copy of the checkpoint lacks it."""
-        return self.folder / CONTROL / (_AWAITING_HOOK + name)
+        return self.control / (_AWAITING_HOOK + name)
 
     def identity(self) -> str | None:
         """Return the random name that ties snapshots on the nodes' disks to this very folder."""
-        matches = map(_IDENTITY.fullmatch, (self.folder / CONTROL).names())
+        matches = map(_IDENTITY.fullmatch, self.control.names())
         return min((match[1] for match in matches if match), default=None)
 
     def identity_marker(self, identity: str) -> Location:
-        return self.folder / CONTROL / f"run-{identity}"
+        return self.control / f"run-{identity}"
 
-    def latest_generation(self) -> int:
-        # A run that was copied without its hidden files has generations in its folders' names.
-        named = [attempt.generation for attempt in self.attempts()]
-        return max([_last_claim((self.folder / CONTROL).names()), *named])
-
-    def claim_generation(self, job: Job, least: int = 1) -> int:
-        """Claim a generation, which fences older jobs. Raise if a newer job opened the run."""
-        self.folder.check_mount()
-        control = self.folder / CONTROL
-        (control / job.name).claim()
-        generation, is_claimed = max(job.generation_seen, least - 1), False
-        while True:
-            # A job announces itself before it claims, and looks for rivals afterwards too. So the
-            # older of two gives way even on Mountpoint, where both can win one claim.
-            names = control.names()
-            others = [Job(int(m[1]), int(m[2])) for m in map(_JOB.fullmatch, names) if m]
-            if any(other > job for other in others):
-                (control / job.name).remove()
-                raise self._superseded("this one")
-            if is_claimed:
-                break
-            generation = max(generation, _last_claim(names)) + 1
-            is_claimed = self._claim(generation).claim()
-        for older in (other for other in others if other < job):
-            (control / older.name).remove()
-        return generation
-
-    def has_generation(self, generation: int) -> bool:
-        return self._claim(generation).is_listed()
-
-    def reclaim_generation(self, generation: int) -> None:
-        self._claim(generation).claim()
-
-    def check_not_superseded(self, generation: int) -> None:
-        if _last_claim((self.folder / CONTROL).names()) > generation:
-            raise self._superseded(f"this one (generation {generation})")
+    def _generations_in_names(self) -> Iterable[int]:
+        return (attempt.generation for attempt in self.attempts())
 
     def _superseded(self, who: str) -> CheckpointError:
         return CheckpointError(
             f"a newer job is saving to {self.folder}, so {who} is superseded. Stop it, or give it "
             "a run folder of its own."
         )
-
-    def _claim(self, generation: int) -> Location:
-        return self.folder / CONTROL / f"epoch-{generation}"
-
-
-def _last_claim(names: Iterable[str]) -> int:
-    return max((int(claim[1]) for claim in map(_CLAIM.fullmatch, names) if claim), default=0)

@@ -113,7 +113,7 @@ class ShardReader:
         slot = self.slots[name]
         size, stop = slot.stop - slot.start, offset + len(out)
         if size <= SMALL_BYTES:
-            self._check(name, 0, data := self._bytes_of(slot))
+            self.check(name, 0, data := self._bytes_of(slot))
             out[:] = data[offset:stop]
             return
         inner_start = min(_blocks(offset) * BLOCK_BYTES, size)
@@ -162,9 +162,9 @@ class ShardReader:
 
     def _read_blocks(self, name: str, offset: int, out: memoryview) -> None:
         self.file.read_into(self.slots[name].start + offset, out)
-        self._check(name, offset, out)
+        self.check(name, offset, out)
 
-    def _check(self, name: str, offset: int, data: memoryview) -> None:
+    def check(self, name: str, offset: int, data: memoryview) -> None:
         first = (self._first_rows[name] + offset // BLOCK_BYTES) * _SUM_BYTES
         sums = b"".join(block_sums(data))
         if sums != self._table[first : first + len(sums)]:

@@ -1,0 +1,1 @@
+"""`Checkpointer.publish`: its plan, and the steps of that."""

@@ -1,0 +1,6 @@
+import pytest
+
+
+@pytest.fixture
+def dst(tmp_path):
+    return tmp_path / "published"

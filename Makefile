@@ -97,7 +97,7 @@ test-hosts: setup
 # libraries lack some models and loading rules, and the old PEFT, as the oracle, loses biases or ties.
 test-release: setup $(STORES) .venv-clients/.ready .venv-xla/.ready .venv-oldest/.ready
 	SIMULATIONS=2000 FUZZ_ROUNDS=2000 $(BIN)/python -m pytest -m '' tests/restore/test_resume_matrix.py \
-		tests/control/test_simulated.py tests/formats/test_malformed_input.py
+		tests/control/test_simulated.py tests/formats/test_malformed_input.py tests/publish/test_patch.py
 	$(BIN)/python -m pytest -m release --ignore tests/restore/test_resume_matrix.py
 	$(BIN)/python -m pytest -m release tests/hosts
 	$(BIN)/python -m pytest -m release tests/storage/stores
@@ -148,7 +148,7 @@ lint: setup
 	tools/check_types $(BIN)
 
 bench: setup .venv-s3/.ready
-	for name in saving scaling coordinating planning uploading consolidating replicating recovering rl; do \
+	for name in saving scaling coordinating planning uploading consolidating replicating recovering rl publishing; do \
 		$(LOCAL) $(BIN)/python benchmarks/$$name.py || exit; \
 	done
 	$(BIN)/python benchmarks/plot.py build/bench/ratios.png

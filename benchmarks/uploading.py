@@ -1,34 +1,12 @@
 """Saves and restores of 0.7 GiB on a local S3 server, beside boto3's parallel transfers."""
 
 import io
-import subprocess
-import sys
-import tempfile
-from pathlib import Path
 
-import boto3
 import torch
+from buckets import bucket
 from measuring import ROUNDS, Report, Stopwatch, change, llama, local_tensors, train_step
 
 from orchestrator import Checkpointer
-
-sys.path.append(str(Path(__file__).parent.parent / "tools"))
-import seaweedfs
-
-
-class Proxy:
-    def __init__(self, upstream):
-        (self.port,), script = seaweedfs.free_ports(1), Path(__file__).with_name("delaying.py")
-        command = [sys.executable, script, str(self.port), str(upstream)]
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        self._process = subprocess.Popen(command, text=True, **pipes)  # it ends with its input
-        self.delay = 0
-        self.requests()
-
-    def requests(self):
-        """So far. It also passes `delay` on."""
-        print(self.delay, file=self._process.stdin, flush=True)
-        return int(self._process.stdout.readline())
 
 
 def time_transfers(run, client):
@@ -67,10 +45,7 @@ def count_requests(run, proxy, **options):
 
 if __name__ == "__main__":
     report = Report("uploading")
-    with tempfile.TemporaryDirectory() as home, seaweedfs.serving(Path(home)) as port:
-        proxy = Proxy(port)
-        seaweedfs.point_clients_at(proxy.port)
-        (client := boto3.client("s3")).create_bucket(Bucket="bucket")
+    with bucket() as (proxy, client):
         saving = count_requests("s3://bucket/kept", proxy)
         pruning = count_requests("s3://bucket/pruned", proxy, keep_last=1) - saving
         report.figure("Requests of a small save, and its prune", f"{saving:9} and {pruning}")

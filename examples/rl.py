@@ -2,8 +2,9 @@
 
     python examples/rl.py --run /tmp/demo/rl
 
-The driver starts a policy group, a critic group and a rollout actor. Kill any of them, and the job
-goes on from its newest snapshot. Kill the driver, and run it again, with any number of ranks.
+The driver starts a policy group, a critic group and a rollout actor, which follows the weights that
+the policy publishes. Kill any of them, and the job goes on from its newest snapshot. Kill the
+driver, and run it again, with any number of ranks.
 """
 
 import argparse
@@ -69,9 +70,6 @@ class Policy(Member):
         state = {"scheduler": self.scheduler}
         orchestrator.attach("policy", self.model, self.optimizer, state=state)
 
-    def weights(self):
-        return {name: weight.full_tensor() for name, weight in self.model.state_dict().items()}
-
     def learn(self, episodes, values):
         own = Episodes(episodes.tokens, episodes.rewards - values).share()
         logits = self.model(own.tokens[:, :-1], use_cache=False).logits
@@ -99,15 +97,17 @@ class Critic(Member):
 
 @ray.remote(num_cpus=0)
 class Rollout:
-    def __init__(self):
+    def __init__(self, published):
         torch.manual_seed(1)
         self.model = language_model()
+        self.versions = orchestrator.follow(published, newest_only=True)
         # It gets the policy's weights at each step, so only its random state is saved.
         orchestrator.attach("rollout")
 
     @torch.no_grad()
-    def play(self, weights, tokens):
-        self.model.load_state_dict(weights)
+    def play(self, version, tokens):
+        weights = next(each for each in self.versions if each.path == version)
+        self.model.load_state_dict(dict(weights.items()), strict=False)  # a tied weight comes once
         for _ in range(LENGTH):
             odds = self.model(tokens, use_cache=False).logits[:, -1].softmax(-1)
             tokens = torch.cat([tokens, torch.multinomial(odds, 1)], 1)
@@ -134,9 +134,9 @@ def train(arguments, policy, critic, rollout):
         if checkpoints.restored:
             print(f"resumed at step {done} from {checkpoints.restored.tier}", flush=True)
         for step in range(done + 1, arguments.steps + 1):
-            weights, *_ = (member.weights.remote() for member in policy)
+            handle = checkpoints.publish(step - 1, f"{arguments.run}/published", "policy", "bf16")
             first = torch.randint(TOKENS, (BATCH, 1), generator=prompts)
-            episodes = ray.get(rollout.play.remote(weights, first))
+            episodes = ray.get(rollout.play.remote(handle.wait(), first))
             values = ray.get([member.values.remote(episodes) for member in critic])[0]
             replay.append(episodes)
             recalled = replay[int(torch.randint(len(replay), (), generator=prompts))]
@@ -164,7 +164,7 @@ def main():
     for restarts_left in range(arguments.max_restarts, -1, -1):
         policy = [Policy.remote() for _ in range(arguments.policy_ranks)]
         critic = [Critic.remote() for _ in range(arguments.critic_ranks)]
-        rollout = Rollout.remote()
+        rollout = Rollout.remote(f"{arguments.run}/published")
         try:
             return train(arguments, policy, critic, rollout)
         except (ray.exceptions.RayError, orchestrator.CheckpointError) as error:

@@ -1,4 +1,4 @@
-"""Serve a transformers model, with the newest weights of a run that is still training.
+"""Serve a transformers model, with the newest weights that a job has saved or published.
 
     python examples/serve.py /mnt/runs/demo /mnt/models/base
 
@@ -26,7 +26,7 @@ commits = orchestrator.follow(options.run, newest_only=True)
 
 def load(weights):
     global serving
-    # With vLLM or SGLang, this is `model.load_weights(weights.items())`.
+    # docs/publishing.md has the lines for vLLM and SGLang.
     model = kind.from_pretrained(None, config=config, state_dict=dict(weights.items()))
     serving = weights.step, model  # a request that is under way keeps the old one
     print(f"serving step {weights.step}", flush=True)

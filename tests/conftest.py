@@ -42,15 +42,16 @@ _LONG_FILES = (
     "tests/hf/test_checkpoint_folders.py",
     "tests/hf/test_subclasses.py",
     "tests/libraries/",
+    "tests/publish/test_models.py",
     "tests/restore/test_other_runs.py",
     "tests/run/test_stopping.py",
     "tests/test_lightning.py",
 )
 # `make test-release` runs these, which keeps CI short. CI has a shorter relative of each.
 _LONG_VARIANTS = re.compile(
-    r"""test_benchmarks.*(recovering|replicating|consolidating|saving|\[rl)
+    r"""test_benchmarks.*(recovering|replicating|consolidating|publishing|saving|\[rl)
     | test_crash_sweep.*\[(save.on.two.ranks|export.one.over|export.many.over.one)
-    | test_crash_sweep.*\[(save.by.way|snapshot-error)
+    | test_crash_sweep.*\[(save.by.way|snapshot-error|publish-error)
     | test_deepspeed_parallelism.*\[4-
     | test_example.py
     | test_five_ranks

@@ -17,6 +17,9 @@ from orchestrator.tensors.devices import dtype_name, raw_array, torch_dtype
 from orchestrator.tensors.dtypes import Array
 from orchestrator.tensors.info import TRAINABLE, TensorInfo
 
+# On more elements than this, torch would start a team of threads that spin beside training.
+_SERIAL = 1 << 15
+
 
 class CastShard:
     def __init__(self, pieces: Sequence[LivePiece]) -> None:
@@ -42,7 +45,8 @@ def _cast(info: TensorInfo, values: Tensor, raw: Array) -> None:
     if (source := dtype_name(values.dtype)) == info.dtype:
         raw[:] = raw_array(values)
     else:  # torch is many times faster than NumPy, and rounds alike
-        torch.from_numpy(raw.view(np.uint8)).view(torch_dtype(info.dtype)).copy_(values.float())
+        target = torch.from_numpy(raw.view(np.uint8)).view(torch_dtype(info.dtype))
+        torch._foreach_copy_(target.split(_SERIAL), values.float().split(_SERIAL))
     if dtypes.non_finite(raw, info.dtype):
         if source != info.dtype:  # a mask may have overflowed, which an export keeps finite
             numbers = dtypes.to_numbers(raw_array(values), source)

@@ -300,3 +300,14 @@ def test_a_model_may_be_moved_or_cast_during_an_overlapped_copy(run, move):
             moved.set()
             handle.wait()
     assert_same(dict(read(run)), expected)
+
+
+def test_published_weights_are_those_at_the_call(run, tmp_path):
+    model, optimizer = build(1, lr=1)  # so that no version is a patch, which would need zstandard
+    with Checkpointer(run, model, optimizer) as checkpoints:
+        for step in range(3):
+            steps(model, optimizer, 1)
+            handle = checkpoints.publish(step, tmp_path / "published", dtype="bf16")
+            expected = model[0].weight.detach().bfloat16().cpu()
+            steps(model, optimizer, 1)
+            assert torch.equal(read(handle.wait())["0.weight"], expected)

@@ -13,6 +13,7 @@ LAST_FIGURES = {
     "consolidating": "Peak memory, 10 GiB",
     "coordinating": "tensors.json",
     "planning": "First plan, DDP",
+    "publishing": "safetensors and boto3",
     "recovering restarts": "Tensor bytes read from storage",
     "recovering on_ray": "Steps made, Ray Train and DCP",
     "recovering under_torchrun": "Steps made, torchrun and DCP",
@@ -22,7 +23,7 @@ LAST_FIGURES = {
     "scaling": "Extra memory at saves",
     "uploading": "S3 restore, 30 ms away",
 }
-WITHOUT_RAY = ("planning", "uploading", "recovering under_torchrun")
+WITHOUT_RAY = ("planning", "publishing", "uploading", "recovering under_torchrun")
 
 
 def run_tiny(name, *arguments):

@@ -1,4 +1,4 @@
-"""Fail at every storage operation of a save, an export and a prune, in every way."""
+"""Fail at every storage operation of a save, an export, a publish and a prune, in every way."""
 
 import errno
 import itertools
@@ -12,7 +12,7 @@ import torch
 from disk_faults import CHANGES, READS, CrashStates, intercepted, plant
 from helpers import command, exported, fill, filled, on_threads, value_of
 
-from orchestrator import Checkpointer, CheckpointError
+from orchestrator import Checkpointer, CheckpointError, follow
 from orchestrator.formats.ours.run import name_for_snapshots
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*number of ranks has changed")]
@@ -157,12 +157,44 @@ class Exporting:
         assert self.outcome(root) == 2 and sorted(os.listdir(root)) == ["out", "run"]
 
 
+class Publishing:
+    """A full version, which prunes an earlier job's, and then a patch."""
+
+    old, new = {1}, 2
+
+    def prepare(self, root):
+        self.publish(root, 0)
+        self.publish(root, 1)
+
+    def act(self, root):
+        self.publish(root, 1, 2)
+
+    def publish(self, root, *steps):
+        with Checkpointer(root / "run", model := model_of(0)) as checkpoints:
+            for step in steps:
+                fill_trained(model, step)
+                checkpoints.publish(step, root / "weights")
+
+    def outcome(self, root):
+        weights = next(follow(root / "weights", timeout=0))
+        assert trained_value(dict(weights)) == weights.step
+        for manifest in root.glob("weights/*/published.json"):
+            assert command("verify", manifest.parent).exit_code == 0, "a version that is not whole"
+        return weights.step
+
+    def recover(self, root):
+        self.publish(root, 8)
+        self.publish(root, 9)
+        assert self.outcome(root) == 9 and len([*root.glob("weights/version-*")]) == 2
+
+
 CASES = {
     "save": Saving(),
     "save on two ranks": SavingOnTwoRanks(),
     "snapshot": Snapshotting(),
     "save by way of the disk": Uploading(),
     "prune": Pruning(),
+    "publish": Publishing(),
     "export one over many": Exporting(550, "1GB"),
     "export many over one": Exporting("1GB", 550),
     "export many over many": Exporting(550, 550),

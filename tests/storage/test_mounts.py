@@ -25,6 +25,7 @@ from helpers import (
     value_of,
 )
 from mounts import on_hosts, only_on, see_at
+from publishing import nudge, policy, weights_of
 from training import Setup
 
 import orchestrator
@@ -219,9 +220,24 @@ def test_a_follower_on_another_host_gets_each_commit_and_is_told_of_a_pruned_one
         first["0.weight"]
 
 
+def test_ranks_on_two_hosts_publish_to_a_follower_on_a_third(hosts):
+    versions, models = orchestrator.follow(hosts[2] / "weights", timeout=0), [policy(), policy()]
+
+    def train(rank):
+        with Checkpointer(hosts[0] / "run", model := models[rank]) as checkpoints:
+            for step, share in enumerate([0.01, 0.01, 1, 1, 0.01]):
+                nudge(model, step, share)
+                checkpoints.publish(step, hosts[0] / "weights").wait()
+                if rank == 0:
+                    assert_same(dict(next(versions)), weights_of(model))
+
+    on_hosts(hosts[:2], train)
+    assert steps_of(hosts[2] / "weights") == [2, 3, 4]
+
+
 def test_a_reader_moves_on_if_another_host_prunes_the_checkpoint_that_it_has_chosen(hosts):
     save_steps(hosts[0] / "run", [1])
-    opened, steps = orchestrator.reading.weights.OpenedModel, [2]
+    opened, steps = orchestrator.reading.weights.OpenedModel.at, [2]
 
     def after_a_save(*arguments):
         if steps:
@@ -229,7 +245,7 @@ def test_a_reader_moves_on_if_another_host_prunes_the_checkpoint_that_it_has_cho
             save_steps(hosts[0] / "run", [steps.pop()], resume=True, keep_last=1)
         return opened(*arguments)
 
-    with patch("orchestrator.reading.weights.OpenedModel", after_a_save):
+    with patch("orchestrator.reading.weights.OpenedModel.at", after_a_save):
         assert value_of(orchestrator.read(hosts[1] / "run").values()) == 2
 
 

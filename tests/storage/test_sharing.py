@@ -126,3 +126,14 @@ def test_a_failed_export_to_such_a_folder_leaves_nothing_in_the_run(disks, run):
     with on_write("model.", full), pytest.raises(CheckpointError, match="No space left"):
         on_hosts(disks, train)
     assert not list(run.parent.rglob(".orchestrator-export-*"))
+
+
+@pytest.mark.slow
+def test_publishing_to_a_folder_that_the_hosts_do_not_share_is_refused(disks, run):
+    def train(rank):
+        with Checkpointer(run, part_of_the_model(rank, 2)) as checkpoints:
+            checkpoints.publish(1, disks[0] / "weights")
+
+    with pytest.raises(CheckpointError, match="on rank 1.*storage that every node mounts"):
+        on_hosts(disks, train)
+    assert not [*disks[0].glob("weights/version-*")] and not os.listdir(disks[1])

@@ -29,6 +29,7 @@ def test_the_reward_rises(run):
     rewards = re.findall(r"reward ([0-9.]+)", example(run))
     assert float(rewards[0]) < 0.3 and float(rewards[-1]) > 0.9
     assert steps_of(run) == [40, 60] and (run / "policy/config.json").is_file()
+    assert steps_of(run / "published")[-1] == 59
 
 
 @pytest.mark.release

@@ -119,6 +119,31 @@ def test_each_group_resumes_at_any_size_under_any_engine_together_or_apart(own_a
     assert_same(job.state(), saved)
 
 
+def set_first_value(actor, value):
+    actor.policy.module.six.data.to_local()[0, 0] = value
+
+
+def test_a_driver_publishes_one_group_beside_its_saves(own_actors, run, tmp_path):
+    job, dst = two_groups(own_actors), tmp_path / "published"
+    versions = orchestrator.follow(dst, timeout=0)
+    with Checkpointer(run, workers=job.workers) as checkpoints:
+        job.steps(1, 1)
+        checkpoints.save(1)
+        for step in (1, 2):
+            each(job.groups["policy"][1:], set_first_value, step)
+            path = checkpoints.publish(step, dst, "policy").wait()
+            assert_same(dict(weights := next(versions)), job.state()["policy"]["weights"])
+        assert weights.changed == {"six"} and weights.path == path and path.endswith("_patch")
+        each(job.groups["policy"][1:], set_first_value, torch.nan)
+        with pytest.raises(CheckpointError, match="rank 1 of 'policy'.*'six' is not finite"):
+            checkpoints.publish(3, dst, "policy").wait()
+        each(job.groups["policy"][1:], set_first_value, 4)
+        checkpoints.publish(4, dst, "policy")
+        checkpoints.save(4)
+    assert_same(dict(next(versions)), job.state()["policy"]["weights"])
+    assert steps_of(dst) == [1, 2, 4] and steps_of(run) == [1, 4]
+
+
 def test_damage_to_one_group_moves_all_back(own_actors, run):
     job, position = two_groups(own_actors), {"step": 1}
     with Checkpointer(run, workers=job.workers, state={"position": position}) as checkpoints:

@@ -46,9 +46,9 @@ def update(old: Array, new: Array, offset: int) -> Change | None:
     if not (count := np.count_nonzero(differs)):
         return None
     if count <= len(after) // 2:  # beyond that, coding takes long and saves little
-        at = np.flatnonzero(differs)
-        values = after[at]
-        if len(data := _encode(at, values - before[at])) < len(new):
+        at = _where(differs, int(count))
+        values = after.take(at)
+        if len(data := _encode(at, values - before.take(at))) < len(new):
             before[at] = values
             return Change(offset, len(new), int(count), data)
     old[:] = new
@@ -100,6 +100,15 @@ class Patch:
                     target.view("<u2")[at] += differences
                 else:
                     target[:] = np.frombuffer(data, np.uint8)
+
+
+def _where(flags: Array, count: int) -> Array:
+    """Do `flatnonzero`, which is slow if under a tenth are set, on the groups that have any."""
+    if len(flags) % 8 or 10 * count > len(flags):
+        return np.flatnonzero(flags)
+    groups = np.flatnonzero(flags.view(np.uint64) != 0)
+    within = np.flatnonzero(flags.view(np.uint64).take(groups).view(bool))
+    return groups.take(within >> 3) << 3 | within & 7
 
 
 def _encode(at: Array, differences: Array) -> bytes:

@@ -27,6 +27,7 @@ from helpers import (
     steps_of,
     value_of,
 )
+from publishing import nudge, policy, redraw, weights_of
 from stores import download, in_ci, only_gs, only_s3, save, writes
 from training import Setup, restore_and_train, train_and_save
 
@@ -340,3 +341,26 @@ def test_a_zonal_bucket_is_refused_and_a_hierarchical_one_loses_its_empty_folder
     with patch.object(kind, "_hns_rmdir", AsyncMock()) as remove_folder:
         save(run, 1, 2, keep_last=1)
     assert any(call.args[0].endswith("step-00000001_e1_s1") for call in remove_folder.mock_calls)
+
+
+@in_ci("s3", "gs")
+def test_weights_are_published_followed_and_pruned_on_the_store(store, run, tmp_path):
+    model, versions = policy(), follow(run, timeout=0)
+    with Checkpointer(tmp_path / "run", model) as checkpoints:
+        for step, change in enumerate([nudge, nudge, redraw, redraw, nudge]):
+            change(model, step)
+            checkpoints.publish(step, run).wait()
+            assert_same(dict(next(versions).items()), weights_of(model))
+        assert [(v["step"], v["kind"]) for v in listed(run)] == [
+            (2, "full"),
+            (3, "full"),
+            (4, "patch"),
+        ]
+        assert len([name for name in locate(run).names() if name.startswith("version")]) == 3
+        assert_same(dict(read(run)), weights_of(model))
+        with Checkpointer(tmp_path / "other", model) as newer:
+            newer.publish(9, run)
+        with pytest.raises(CheckpointError, match="a newer job is publishing"):
+            checkpoints.publish(5, run).wait()
+    assert command("follow", run, tmp_path / "live", "--timeout", 0).exit_code == 0
+    assert_same(exported(tmp_path / "live/latest"), weights_of(model))

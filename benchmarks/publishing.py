@@ -1,9 +1,11 @@
 """Publishing distilgpt2 in bf16 at each step of AdamW, beside XOR with zstd and a full export."""
 
 import io
+import os
 import time
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -44,11 +46,21 @@ class Training:
         return values.bfloat16().view(torch.int16).numpy()
 
 
-def in_cpu_time(watch, name, work):
-    """All threads count, so this is the time on one core."""
-    began = time.process_time()
+@contextmanager
+def on_one_core():
+    """It holds for this thread, and for those that it starts."""
+    cores, threads = os.sched_getaffinity(0), torch.get_num_threads()
+    os.sched_setaffinity(0, [min(cores)])
+    torch.set_num_threads(1)
+    yield
+    os.sched_setaffinity(0, cores)
+    torch.set_num_threads(threads)
+
+
+def timed(watch, name, work):
+    began = time.perf_counter()
     result = work()
-    watch.add(name, time.process_time() - began)
+    watch.add(name, time.perf_counter() - began)
     return result
 
 
@@ -65,8 +77,8 @@ def measure_patches(report, folder, rate):
             watch.start()
             handle = checkpoints.publish(step, dst, dtype="bf16")
             watch.lap("stall")
-            version = Path(in_cpu_time(watch, "make", handle.wait))
-            served = in_cpu_time(watch, "apply", lambda: next(versions))
+            version = Path(timed(watch, "make", handle.wait))
+            served = timed(watch, "apply", lambda: next(versions))
             assert served.step == step
             watch.add("size", sum(file.stat().st_size for file in version.iterdir()) / MIB)
 
@@ -74,9 +86,9 @@ def measure_patches(report, folder, rate):
             for copy, weight in zip(copies, weights, strict=True):
                 copy.copy_(weight.detach())
             watch.lap("copy")
-            xor = in_cpu_time(watch, "xor", lambda: zstandard.compress(training.bits() ^ old))  # noqa: B023
+            xor = timed(watch, "xor", lambda: zstandard.compress(training.bits() ^ old))  # noqa: B023
             undo = lambda: np.frombuffer(zstandard.decompress(xor), np.int16) ^ old  # noqa: B023, E731
-            in_cpu_time(watch, "undo", undo)
+            timed(watch, "undo", undo)
             watch.add("xor size", len(xor) / MIB)
             watch.add("changed", np.mean(old != new))
     took, gib = watch.medians(), new.nbytes / GIB
@@ -86,7 +98,7 @@ def measure_patches(report, folder, rate):
     report.ratio("Patch", took["size"], "XOR with zstd", took["xor size"], 0.6, unit="MiB")
     report.ratio("Stall", took["stall"], "a warm copy", took["copy"])
     for title, ours, peer in (("Making", "make", "xor"), ("Applying", "apply", "undo")):
-        report.ratio(f"{title}, in CPU time", took[ours], "XOR with zstd", took[peer])
+        report.ratio(f"{title}, on one core", took[ours], "XOR with zstd", took[peer])
         report.ratio("", took[ours], "1 GiB a second", gib, 1)
 
 
@@ -135,6 +147,7 @@ if __name__ == "__main__":
     report = Report("publishing")
     with scratch() as folder:
         for rate in (1e-6, 1e-5):
-            measure_patches(report, folder, rate)
+            with on_one_core():
+                measure_patches(report, folder, rate)
         with bucket() as (proxy, client):
             measure_bucket(report, folder, proxy, client)

@@ -170,7 +170,7 @@ def _last_of(run: "Location", count: int) -> list["PathChain"]:
     line = [*History(Run(run)).line()][::-1]
     # A step that was saved again counts once.
     found = [*{c.step: c.attempt.folder for c in line if c.is_finite}.values()]
-    found = found or [version.folder for version in Publication(run).commits()]
+    found = found or [version.folder for version in Publication(run).line()]
     found = found if line or found else series.checkpoints_in(run)
     if len(found) < count:
         raise CheckpointError(

@@ -42,14 +42,16 @@ def follow(src: str, dst: str, select: str | None, keep: int, timeout: float | N
     from orchestrator.export.following import updates
     from orchestrator.export.latest import Latest
     from orchestrator.formats.detect import check_can_be_followed
+    from orchestrator.formats.ours.run import Run
+    from orchestrator.formats.published.versions import Publication
     from orchestrator.storage import locate, locate_for_writing
 
     check_can_be_followed(source := locate(src))
     latest, has_switched = Latest(locate_for_writing(dst), keep), False
     with suppress(KeyboardInterrupt), latest.locked(), warnings.catch_warnings():
         warnings.showwarning = lambda message, *_: echo(f"note: {message}", error=True)
-        if not source.names():
-            echo(f"waiting for {source}, which is empty or does not exist yet", error=True)
+        if not (Publication(source).exists() or Run(source).exists()):
+            echo(f"waiting for a job to save or to publish to {source}", error=True)
         for update in updates(source, select, timeout, True, "--select"):
             step, size = update.source.step or 0, format_size(update.export.size)
             echo(f"step {step}: {size} in {latest.switch_to(update.export, step)}")

@@ -29,11 +29,11 @@ def list_run(run: str, as_json: bool) -> None:
     from orchestrator.formats.ours.history import History
     from orchestrator.formats.ours.manifest import Manifest
     from orchestrator.formats.ours.run import Run
-    from orchestrator.formats.published.versions import Publication
+    from orchestrator.formats.published.versions import versions_at
     from orchestrator.storage import locate
 
-    if (publication := Publication(locate(run))).exists():
-        versions.list_versions(publication, as_json)
+    if found := versions_at(locate(run)):
+        versions.list_versions(found, as_json)
         return
     listed: list[dict[str, Any]] = []
     damage = []
@@ -120,7 +120,6 @@ def prune(
     Example:
       orchestrator prune /mnt/runs/demo --keep-last 1 --keep-best loss:min --dry-run
     """
-    from orchestrator.cli import versions
     from orchestrator.formats.detect import run_at
     from orchestrator.formats.published.versions import Publication
     from orchestrator.storage import locate
@@ -135,7 +134,7 @@ def prune(
     elif keep_best or keep_every:
         raise click.UsageError("published weights are pruned by --keep-last alone")
     else:
-        doomed, incomplete = versions.prunable(publication, keep_last)
+        doomed, incomplete = publication.prunable(keep_last)
         doomed += incomplete
     for attempt in doomed:
         if not dry_run:

@@ -1,18 +1,19 @@
-"""What `list` and `prune` do with a folder that a job publishes to."""
+"""What `list` shows of a folder that a job publishes to."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from orchestrator.cli.output import echo, echo_json, echo_table
 from orchestrator.errors import DamageError
 from orchestrator.formats.published.chain import Link
-from orchestrator.formats.published.versions import Publication, Version, unneeded
+from orchestrator.formats.published.versions import Version
 from orchestrator.util.units import format_size
 
 
-def list_versions(publication: Publication, as_json: bool) -> None:
+def list_versions(versions: Sequence[Version], as_json: bool) -> None:
     listed: list[dict[str, Any]] = []
     damage = []
-    for version in publication.commits() or [publication.newest()]:
+    for version in versions:
         try:
             link = Link.read(version.folder)
         except DamageError as error:
@@ -42,15 +43,3 @@ def list_versions(publication: Publication, as_json: bool) -> None:
         echo(f"error: {fault}", error=True)
     if damage:
         raise SystemExit(1)
-
-
-def prunable(
-    publication: Publication, keep_last: int | None
-) -> tuple[list[Version], list[Version]]:
-    """Return the versions that no kept one builds on, and the incomplete ones."""
-    versions, commits = publication.versions(), publication.commits()
-    incomplete = [
-        each for each in versions if commits and each < commits[-1] and not each.is_committed()
-    ]
-    expired = unneeded(commits, commits[-keep_last:][0]) if commits and keep_last else []
-    return expired, incomplete

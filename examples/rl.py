@@ -100,14 +100,14 @@ class Rollout:
     def __init__(self, published):
         torch.manual_seed(1)
         self.model = language_model()
-        self.versions = orchestrator.follow(published, newest_only=True)
+        self.versions = orchestrator.follow(published)
         # It gets the policy's weights at each step, so only its random state is saved.
         orchestrator.attach("rollout")
 
     @torch.no_grad()
-    def play(self, version, tokens):
-        weights = next(each for each in self.versions if each.path == version)
-        self.model.load_state_dict(dict(weights.items()), strict=False)  # a tied weight comes once
+    def play(self, tokens):
+        weights = dict(next(self.versions).items())
+        self.model.load_state_dict(weights, strict=False)  # a tied weight comes only once
         for _ in range(LENGTH):
             odds = self.model(tokens, use_cache=False).logits[:, -1].softmax(-1)
             tokens = torch.cat([tokens, torch.multinomial(odds, 1)], 1)
@@ -134,9 +134,9 @@ def train(arguments, policy, critic, rollout):
         if checkpoints.restored:
             print(f"resumed at step {done} from {checkpoints.restored.tier}", flush=True)
         for step in range(done + 1, arguments.steps + 1):
-            handle = checkpoints.publish(step - 1, f"{arguments.run}/published", "policy", "bf16")
+            checkpoints.publish(step - 1, f"{arguments.run}/published", "policy", "bf16").wait()
             first = torch.randint(TOKENS, (BATCH, 1), generator=prompts)
-            episodes = ray.get(rollout.play.remote(handle.wait(), first))
+            episodes = ray.get(rollout.play.remote(first))
             values = ray.get([member.values.remote(episodes) for member in critic])[0]
             replay.append(episodes)
             recalled = replay[int(torch.randint(len(replay), (), generator=prompts))]

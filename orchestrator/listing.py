@@ -7,6 +7,7 @@ from orchestrator.formats.detect import is_ours, run_or_snapshots
 from orchestrator.formats.ours.history import History, Record, records_of
 from orchestrator.formats.ours.manifest import MANIFEST, Manifest, Metric
 from orchestrator.formats.ours.run import Run, SaveAttempt
+from orchestrator.formats.published.versions import versions_at
 from orchestrator.launchers import find_mounts
 from orchestrator.storage import Address, locate, path_on_other_nodes
 from orchestrator.storage.pooled import Disks
@@ -27,13 +28,15 @@ class ListedCheckpoint:
 def list_checkpoints(path: Address, *, shared_storage: bool = True) -> list[ListedCheckpoint]:
     """Return the committed checkpoints of the run at `path`, oldest first, or none without a run.
 
-    One checkpoint counts as a run of one. With `shared_storage=False`, a rank also finds those
-    on the other nodes' disks.
+    One checkpoint counts as a run of one, and published versions count as checkpoints. With
+    `shared_storage=False`, a rank also finds those on the other nodes' disks.
     """
     disks = Disks(None if shared_storage else find_mounts())
     folder = disks.pool(locate(path), {}, path_on_other_nodes(path))
     if itself := SaveAttempt.named(folder.name, folder.parent):
         return [_listed(record) for record in records_of(itself)[:1]]
+    if versions := versions_at(folder):
+        return [ListedCheckpoint(v.step, str(v.folder), v.name, None, {}, True) for v in versions]
     if is_ours(folder) and (folder / MANIFEST).is_file():  # it was renamed
         own = Manifest.read(folder)
         ids, is_finite = (own.lineage.id, own.lineage.parent), not own.non_finite

@@ -102,6 +102,7 @@ class RankCheckpointer:
     def restore(self, requests: Sequence[RestoreRequest]) -> Result:
         saver = self.saver
         saver.make_way_for_restore()
+        self._publisher.forget()  # a restore is the cure for weights that were refused
         self._tell_workers(RankCheckpointer.restore, requests)
         sources = [each for tier in self._tiers if (each := tier.source)]
         result = self._restorer.restore(self.workspace.state, sources, requests)

@@ -10,7 +10,9 @@ from contextlib import contextmanager, suppress
 from orchestrator.errors import CheckpointError, parsing
 from orchestrator.export.layout import Export
 from orchestrator.formats import limits
+from orchestrator.formats.detect import is_taken
 from orchestrator.formats.ours.run import remove_listed
+from orchestrator.formats.published.versions import Publication
 from orchestrator.storage import Location, new_token
 from orchestrator.util.threads import default_workers
 
@@ -30,6 +32,10 @@ class Latest:
         """Keep a second process from writing to the folder."""
         if not self._folder.is_local or self._folder.is_file():
             raise CheckpointError(f"{self._folder} is no folder of this machine; name one")
+        if is_taken(self._folder) or Publication(self._folder).exists():
+            raise CheckpointError(
+                f"{self._folder} holds a run, a model or published weights; name another folder"
+            )
         self._folder.make_folder()
         with open((self._folder / _LOCK).path, "a") as lock:
             try:

@@ -35,7 +35,6 @@ def as_exported(link: Link, version: Checkpoint) -> tuple[Source, Export]:
     with parsing(link.folder / VERSION_MANIFEST):
         (name,) = link.manifest.models
     stored = version.model(name)
-    del version.entries  # they refer back to it, so only the collector would free its memory
     export = lay_out(stored, ExportOptions(link.published.dtype, True, max_shard_size=UNSHARDED))
     main = export.main_file
     others = (file for file in export.weights if file is not main)
@@ -54,6 +53,6 @@ def as_exported(link: Link, version: Checkpoint) -> tuple[Source, Export]:
         {name: model},
         step=link.manifest.step,
         ranks=len(link.manifest.nodes),
-        read_rest=version.verify_all,
+        read_rest=partial(version.verify_files, all_shards=True),
     )
     return source, export

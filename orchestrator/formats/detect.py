@@ -85,7 +85,8 @@ def check_can_be_followed(folder: Location) -> None:
         run_at(folder)
     if not Run(folder).exists() and (_format_of(folder) or series.checkpoints_in(folder)):
         raise CheckpointError(
-            f"{folder} is another tool's, whose saves do not show when they are whole; use read()"
+            f"{folder} is a model's folder or another tool's run, whose saves do not show when "
+            "they are whole. Follow a run of ours or published weights, or use read()."
         )
 
 
@@ -93,6 +94,11 @@ def holds_checkpoint(folder: Location) -> bool:
     with suppress(CheckpointError):
         return bool(resolve_source(folder))
     return False
+
+
+def is_taken(folder: Location) -> bool:
+    """Return whether readers take the folder for a run or a checkpoint, committed or not."""
+    return is_ours(folder) or Run(folder).exists() or holds_checkpoint(folder)
 
 
 def read_newest(place: Location, read: Callable[[PathChain], T], finite: bool = False) -> T:
@@ -184,7 +190,7 @@ def _read_foreign(place: Location) -> Source:
 
 def _nothing_found(folder: Location) -> CheckpointError:
     if is_version(folder) or Publication(folder).exists():
-        return CheckpointError(f"{folder} holds published weights, and is no run")
+        return CheckpointError(f"{folder} is for published weights, and has no whole version yet")
     if Run(folder).exists():
         return CheckpointError(f"the run {folder} has no committed checkpoint yet")
     if snapshot_folders(folder):

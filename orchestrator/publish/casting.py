@@ -15,10 +15,12 @@ from orchestrator.save.buffer import LivePiece
 from orchestrator.tensors import dtypes
 from orchestrator.tensors.devices import dtype_name, raw_array, torch_dtype
 from orchestrator.tensors.dtypes import Array
-from orchestrator.tensors.info import TRAINABLE, TensorInfo
+from orchestrator.tensors.info import BUFFER, FROZEN, TensorInfo
 
 # On more elements than this, torch would start a team of threads that spin beside training.
 _SERIAL = 1 << 15
+# Masks hold these, and so do the bounds that a quantizer has yet to observe.
+_MAY_HOLD = {FROZEN: {"-inf"}, BUFFER: {"-inf", "inf"}}
 
 
 class CastShard:
@@ -51,11 +53,11 @@ def _cast(info: TensorInfo, values: Tensor, raw: Array) -> None:
         if source != info.dtype:  # a mask may have overflowed, which an export keeps finite
             numbers = dtypes.to_numbers(raw_array(values), source)
             raw[:] = dtypes.round_to(numbers, info.dtype, info.name, [source])
-        check_finite(info.name, raw, info.dtype, may_be_a_mask=info.role != TRAINABLE)
+        check_finite(info.name, raw, info.dtype, info.role)
 
 
-def check_finite(name: str, raw: Array, dtype: str, may_be_a_mask: bool) -> None:
-    if kinds := dtypes.non_finite(raw, dtype) - ({"-inf"} if may_be_a_mask else set()):
+def check_finite(name: str, raw: Array, dtype: str, role: str) -> None:
+    if kinds := dtypes.non_finite(raw, dtype) - _MAY_HOLD.get(role, set()):
         raise CheckpointError(
             f"{name!r} is not finite (it holds {' and '.join(sorted(kinds))}), so followers keep "
             "the last version. Go back to a finite checkpoint."

@@ -35,19 +35,18 @@ class Copies:
     def __init__(self, workers: int) -> None:
         self._workers = workers
         self._files: dict[str, Array] = {}
-        self._earlier: dict[str, Array] = {}
-        self._sequence: int | None = None  # of the version that the files are of
+        self._sequence: int | None = None  # of the version that the files are of, if all are
+        self._are_base = False
 
     def begin(self, base: int | None) -> None:
         """Begin the next version. Files get patches only if they are still those of `base`."""
-        self._earlier = self._files if base is not None and base == self._sequence else {}
-        self._files, self._sequence = {}, None
+        self._are_base, self._sequence = base is not None and base == self._sequence, None
 
-    def end(self, sequence: int) -> None:
-        self._earlier, self._sequence = {}, sequence
+    def end(self, sequence: int, names: Iterable[str]) -> None:
+        self._files, self._sequence = {name: self._files[name] for name in names}, sequence
 
     def clear(self) -> None:
-        self.begin(None)
+        self._files, self._sequence = {}, None
 
     def update_shard(self, name: str, shard: CastShard) -> Updated:
         header = shard.header
@@ -68,11 +67,9 @@ class Copies:
 
     def _take(self, name: str, size: int) -> tuple[Array, list[Change] | None]:
         """Give the file's memory and, if that holds its last version, a list for the changes."""
-        data = self._earlier.pop(name, None)
-        if data is not None and len(data) == size:
-            self._files[name] = data
-            return data, []
-        del data  # so that there are never two
+        if name in self._files and len(self._files[name]) == size:
+            return self._files[name], [] if self._are_base else None
+        self._files.pop(name, None)  # first, so that there are never two
         self._files[name] = np.frombuffer(HostBuffer(size).view, np.uint8, size)
         return self._files[name], None
 

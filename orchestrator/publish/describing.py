@@ -15,7 +15,7 @@ from orchestrator.publish.choosing import Narrowing
 from orchestrator.save.describing import Rendered
 from orchestrator.save.exporting import ExportArguments
 from orchestrator.save.snapshot import Snapshot
-from orchestrator.tensors.info import ParameterCount
+from orchestrator.tensors.info import TRAINABLE, ParameterCount
 from orchestrator.tensors.pieces import chunk_boxes, read_raw, zeros
 from orchestrator.util.lease import Leased
 
@@ -50,7 +50,7 @@ def _of_adapter(files: Mapping[str, bytes], options: ExportOptions) -> dict[str,
     export = lay_out(Model({}, files={n: data.__bytes__ for n, data in files.items()}), options)
     for name, tensor in (item for file in export.weights for item in file.tensors.items()):
         for box in chunk_boxes(tensor):
-            check_finite(name, read_raw(tensor, box), tensor.dtype, may_be_a_mask=False)
+            check_finite(name, read_raw(tensor, box), tensor.dtype, TRAINABLE)
     weights = {file.name: b"".join(map(bytes, file.chunks(1))) for file in export.weights}
     return weights | {name: files[name] for name in (*export.small_files, RECIPE)}
 
@@ -65,9 +65,7 @@ def _narrow(stored: bytes, recipe_file: bytes, dtype: str | None) -> tuple[Narro
     for note in lay_out(model, ExportOptions(dtype)).notes:  # it refuses what an export would
         log.warning("publishing: %s", printable(note))
     recipe = read_recipe(model)
-    # Whether these are still tied is told by their bits before the cast.
-    apart = (tie for tie in recipe.tied.items() if tensors.get(tie[0]) is not tensors.get(tie[1]))
-    uncast = frozenset((recipe.uncast or {}).get(str(dtype), ())).union(*apart)
+    uncast = frozenset((recipe.uncast or {}).get(str(dtype), ()))
     narrowing = Narrowing(dtype, uncast, frozenset(recipe.ignored))
     kept = [(new, layout) for info, layout in catalog.tensors if (new := narrowing.apply(info))]
     return narrowing, Catalog(kept, catalog.layouts).encode()

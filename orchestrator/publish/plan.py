@@ -8,6 +8,7 @@ from orchestrator.control.dag import from_first_rank
 from orchestrator.control.plan import Plan, PlanBuilder, combine
 from orchestrator.control.world import FIRST, RankInfo
 from orchestrator.errors import CheckpointError
+from orchestrator.formats.containers.safetensors import tensors_in
 from orchestrator.formats.ours.catalog import CATALOG, FILE_KINDS, shard_name
 from orchestrator.formats.ours.checkpoint import STATE
 from orchestrator.formats.ours.run import SaveAttempt
@@ -31,8 +32,12 @@ from orchestrator.save.reports import Outcome, Scanned, StoredFiles
 from orchestrator.save.snapshot import LiveShards, Snapshot, fingerprint
 from orchestrator.save.writing import SmallFiles
 from orchestrator.storage.base import COPY_BYTES, Bytes
+from orchestrator.tensors.derived import cast
+from orchestrator.tensors.pieces import read_raw
+from orchestrator.tensors.regions import Box
 from orchestrator.util.lease import Leased
 from orchestrator.util.threads import prefetch_map
+from orchestrator.util.units import format_size
 from orchestrator.util.waiting import track_progress
 
 
@@ -75,7 +80,7 @@ class PublishRequest:
             written = snapshot.report(shards, snapshot.stall, Scanned({}, {}), unequal)
         for name, data in described.files.items() if described else ():
             files[name] = self.copies.update_file(name, data, SmallFile(data).digest())
-        self.copies.end(begun.sequence)
+        self.copies.end(begun.sequence, files)
         sizes = {name: len(file.data) for name, file in files.items()}
         patches = {name: file.patch_digest() for name, file in files.items() if file.patch}
         replaced = [name for name, file in files.items() if file.patch is None]
@@ -123,6 +128,10 @@ class PublishRequest:
         name = shard_name(self.rank.index, STATE)  # with the modules' extra state
         if not self.is_adapter and (state := snapshot.shards.get(name)):
             data = b"".join(map(bytes, state.chunks()))
+            for entry, tensor in tensors_in(name, data).items():  # readers cast these, so try it
+                read_raw(
+                    cast(tensor, narrowing.dtype, entry.partition(":")[2]), Box.whole(tensor.shape)
+                )
             files[name] = self.copies.update_file(name, data, state.digest())
         return files
 
@@ -150,7 +159,6 @@ def publish_plan(call: str, wanted: CaptureRequest, request: PublishRequest) -> 
     committed = plan.step(
         request.commit_version, described, files, choice, version, on=FIRST, after=[written]
     )
-    plan.milestone(committed, "The version itself is published.")
     outcome = plan.decide(from_first_rank, committed)
     plan.step(writer.prune, version, on=FIRST, after=[committed])
     return plan.build(outcome)
@@ -158,4 +166,5 @@ def publish_plan(call: str, wanted: CaptureRequest, request: PublishRequest) -> 
 
 def check_budget(unbuffered: LiveShards) -> None:
     if unbuffered.files:
-        raise CheckpointError("this rank's weights do not fit memory_budget; raise that")
+        size = format_size(sum(file.size for file in unbuffered.files.values()))
+        raise CheckpointError(f"{size} of this rank's weights do not fit memory_budget; raise that")

@@ -56,6 +56,11 @@ class Publisher:
         if self._in_flight:
             self._in_flight._future.join()
 
+    def forget(self) -> None:
+        """Wait for the version in flight. Its failure has been logged, and is not raised later."""
+        self.join()
+        self._in_flight = None
+
     def settle(self) -> None:
         """Wait for the version in flight, and raise its failure unless some call has."""
         if self._in_flight:

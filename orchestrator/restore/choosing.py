@@ -14,6 +14,7 @@ from orchestrator.formats.ours.catalog import CATALOG
 from orchestrator.formats.ours.history import History, Record, records_of
 from orchestrator.formats.ours.manifest import MANIFEST, UNRECORDED, Lineage, Manifest
 from orchestrator.formats.ours.run import Run, SaveAttempt, holds_commits
+from orchestrator.formats.published.versions import versions_at
 from orchestrator.run.writer import RunWriter
 from orchestrator.storage import Location, locate
 from orchestrator.storage.pooled import Disks
@@ -222,6 +223,13 @@ def _warm_start(source: Location, request: RestoreRequest, tried: Tried) -> Choi
         return replace(
             _best(history, request.step, tried), source_generation=history.run.latest_generation()
         )
+    if request.step is not None and (versions := versions_at(source)):
+        if not (named := [version for version in versions if version.step == request.step]):
+            steps = format_list([str(version.step) for version in versions])
+            raise CheckpointError(
+                f"{source} has no version of step {request.step}; it has: {steps}"
+            )
+        return Choice(named[-1].folder)
     if request.step is not None and not (request.resume and not is_ours(source)):
         raise CheckpointError(f"step= picks among a run's checkpoints, but {source} is no run")
     place = resolve_source(source)[-1]

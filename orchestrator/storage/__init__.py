@@ -25,7 +25,8 @@ _RAYS_OWN = re.compile(r"/runtime_resources/working_dir_files/|/session_[0-9_-]+
 def locate(address: Address) -> Location:
     """Return the location that a user means by a path or a URI."""
     if not isinstance(address, str | os.PathLike):
-        raise CheckpointError(f"{address!r} is not a path or a URI. To name a step, pass step=.")
+        advice = " To name a step, pass step=." if isinstance(address, int) else ""
+        raise CheckpointError(f"{address!r} is not a path or a URI.{advice}")
     text = os.fspath(address)
     if uri := _FILE_URI.fullmatch(text):
         text = _path_in_uri(uri)

@@ -14,6 +14,7 @@ from orchestrator.control.messages import Hello
 from orchestrator.errors import CheckpointError, describe, format_names
 from orchestrator.options import Options
 from orchestrator.rank import RankCheckpointer
+from orchestrator.save.saver import Saver
 from orchestrator.state.given import Named
 from orchestrator.storage import new_token
 from orchestrator.workers.attaching import attached
@@ -90,7 +91,8 @@ class Worker:
                 )
             if call.tokenizer is not None:
                 rank.workspace.tokenizer.files = call.tokenizer
-            method(rank if hasattr(rank, name) else rank.saver_for(name), *call.arguments)
+            is_savers = method is getattr(Saver, name, None)
+            method(rank.saver_for(name) if is_savers else rank, *call.arguments)
         except Exception as error:
             if started == rank.session.plans_started or not isinstance(error, CheckpointError):
                 self._give_up(name, error)

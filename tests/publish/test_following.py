@@ -31,6 +31,7 @@ from orchestrator import Checkpointer, CheckpointError, CheckpointWarning, follo
 from orchestrator.export import following
 from orchestrator.export.latest import Latest
 from orchestrator.publish import choosing
+from orchestrator.publish.writer import VersionWriter
 from orchestrator.storage import locate
 
 
@@ -119,6 +120,21 @@ def test_a_slow_follower_catches_up(job, dst, newest_only):
         job.publish(*range(6, 15))
     assert not job.folders[6].exists()
     job.check(next(versions), 14)
+
+
+def test_a_late_follower_reads_no_more_than_a_newcomer(job, dst):
+    job.publish(1)
+    next(late := follow(dst, newest_only=True))
+    job.publish(2, change=redraw)
+    with (
+        patch.object(choosing, "MOST_PATCHES", 2),
+        patch.object(VersionWriter, "prune", lambda *_: None),
+    ):
+        job.publish(3, 4, 5, 6)
+    with counting_reads() as reads:
+        job.check(next(late), 6)
+    fetched = {file.parent for file, _ in reads if file.suffix != ".json"}
+    assert fetched == {job.folders[5], job.folders[6]}
 
 
 def test_a_follower_beside_a_fast_job_never_gets_wrong_weights(job, dst):
@@ -227,6 +243,23 @@ def test_every_command_takes_published_weights(job, dst, run, tmp_path):
     assert_refused(command("consolidate", tmp_path / "out", dst), "holds published weights")
 
 
+def test_a_version_is_found_by_its_step_and_an_average_passes_over_a_rollback(job, dst, tmp_path):
+    job.publish(1, 8, 9, 2)
+    assert [each.step for each in orchestrator.list_checkpoints(dst)] == [1, 8, 9, 2]
+    assert steps_of(job.folders[8]) == [8]
+    assert_same(weights_of(warm_start(tmp_path / "warm", policy(5), dst, step=8)), job.weights[8])
+    said = command("average", dst, tmp_path / "mean", "--last", 2).stdout
+    assert f"reading {job.folders[1]}\nreading {job.folders[2]}\n" in said
+
+
+def test_a_models_folder_may_have_a_file_of_our_manifests_name(job, dst, tmp_path):
+    job.publish(1)
+    consolidate(dst, tmp_path / "out")
+    (tmp_path / "out/published.json").write_text("{}")
+    assert_same(read(tmp_path / "out"), job.weights[1])
+    assert_same(read(shutil.copytree(job.folders[1], tmp_path / "renamed")), job.weights[1])
+
+
 def test_prune_keeps_the_bases(job, dst):
     with patch.object(choosing, "MOST_PATCHES", 2):
         job.publish(1, 2, 3, 4, 5)
@@ -289,6 +322,9 @@ def test_the_commands_refusals(job, dst, tmp_path):
     assert_refused(command("follow", dst, live, "--select", "critic"), "Leave out --select")
     assert_refused(command("follow", job.folders[1], live), "is one version")
     assert_refused(command("follow", dst, "memory://live"), "no folder of this machine")
+    follow_once(dst, other := tmp_path / "other")
+    for taken in (dst, other / "latest"):
+        assert_refused(command("follow", dst, taken), "name another folder")
     (live / "latest").mkdir()
     assert_refused(command("follow", dst, live), "is not ours to replace")
     assert command("follow", dst, live, "--timeout", "soon").exit_code == 2

@@ -75,16 +75,16 @@ def test_a_version_is_what_save_pretrained_writes(run, dst, tmp_path, kind):
 
 def test_a_broken_tie_ignored_weights_and_a_changed_config(run, dst, tmp_path):
     model = transformer("gpt2")
-    model.lm_head.weight = nn.Parameter(model.lm_head.weight.bfloat16().float())
-    model.transformer.wte.weight.data = model.lm_head.weight.detach() * (1 + 2**-12)
+    model.lm_head.weight = nn.Parameter(model.lm_head.weight + 1)
     model._keys_to_ignore_on_save = ["transformer.ln_f.bias"]
     with Checkpointer(run, model) as checkpoints:
         checkpoints.publish(1, dst, dtype="bf16")
         model.generation_config.max_length = 77
+        model.lm_head.weight.data *= 1 + 2**-16
         checkpoints.publish(2, dst, dtype="bf16")
         checkpoints.export(tmp_path / "out", dtype="bf16")
     assert_like_the_export(dst, tmp_path / "out")
-    assert "lm_head.weight" in read(dst)
+    assert "lm_head.weight" in read(dst) and kinds(dst) == ["full", "patch"]
     assert not any(b"ln_f.bias" in file.read_bytes() for file in dst.glob("*/rank-*"))
 
 
@@ -141,6 +141,14 @@ def test_models_with_rules_of_their_own(run, dst, tmp_path, make):
     publish_twice(make(), run, dst, tmp_path / "out")
     assert_same(read(dst), exported(tmp_path / "out"))
     assert_same(dict(next(follow(dst))), exported(tmp_path / "out"))
+
+
+def test_extra_state_that_would_overflow_for_a_reader_is_refused(run, dst):
+    model = WithExtraState(4, 4)
+    model.get_extra_state = lambda: torch.tensor(1e9)
+    with Checkpointer(run, model) as checkpoints:
+        with pytest.raises(CheckpointError, match="_extra_state' holds 1e.09"):
+            checkpoints.publish(1, dst, dtype="fp16").wait()
 
 
 def test_a_model_whose_own_code_makes_its_folder_is_refused(run, dst):

@@ -13,7 +13,8 @@ from publishing import counting_reads, kinds, nudge, policy, read, redraw, size_
 from torch import nn
 
 from orchestrator import Checkpointer, CheckpointError, declare, follow
-from orchestrator.publish import choosing
+from orchestrator.formats.published.versions import Version
+from orchestrator.publish import choosing, copies
 
 
 @pytest.mark.parametrize("width", [127, 1500])  # within one frame, and across several
@@ -41,7 +42,9 @@ def test_a_cast_has_the_bits_of_an_export(run, dst, tmp_path, live, dtype):
     model = policy(dtype=live)
     edges = [1e-40, -1e-39, 6e-8, 1 + 2**-8, 1 + 3 * 2**-8, 1 + 2**-11 + 2**-30, -0.0]
     model[0].weight.data[0, :70] = torch.tensor(edges * 10, dtype=torch.float64)
-    model.register_buffer("mask", torch.tensor([0, torch.finfo(live).min, -torch.inf], dtype=live))
+    model.register_buffer(
+        "mask", torch.tensor([0, torch.finfo(live).min, -torch.inf, torch.inf], dtype=live)
+    )
     model.register_buffer("count", torch.tensor(3))
     with Checkpointer(run, model) as checkpoints:
         for step in range(2):
@@ -81,7 +84,8 @@ def test_no_version_costs_more_than_a_copy_nor_a_newcomer_more_than_two(run, dst
             with counting_reads() as reads:
                 assert_same(dict(next(follow(dst))), weights_of(model))
             assert sum(length for _, length in reads) <= 2 * size
-            assert kinds(dst)[0] == "full" and kinds(dst).count("full") <= 2
+            # A chain of these lengths is deleted within two versions.
+            assert kinds(dst)[0] == "full" and kinds(dst)[:-1].count("full") <= 2
     assert steps_of(dst)[0] > 0
     for folder in dst.glob("version-*"):  # no base has been pruned
         assert read(folder).keys() == model.state_dict().keys()
@@ -205,16 +209,78 @@ def test_a_second_publisher_takes_over_and_the_first_is_refused(tmp_path, dst):
             assert_same(read(dst), weights_of(new))
 
 
-@pytest.mark.parametrize("victim", ["*_full", "*step-2_*", ""])
+@pytest.mark.parametrize(
+    "victim", ["*_full", "*step-2_*", "", "*_full/*.json", "*step-3_*/*.zpatch"]
+)
 def test_the_version_after_a_base_was_deleted_is_a_full_one(run, dst, victim):
     model = policy()
     with Checkpointer(run, model) as checkpoints:
         for step in (1, 2, 3):
             nudge(model, step)
             checkpoints.publish(step, dst).wait()
-        shutil.rmtree(next(dst.glob(victim)) if victim else dst)
+        lost = next(dst.glob(victim)) if victim else dst
+        shutil.rmtree(lost) if lost.is_dir() else lost.unlink()
         assert checkpoints.publish(4, dst).wait().endswith("_full")
     assert_same(read(dst), weights_of(model))
+
+
+def test_a_file_that_is_lost_in_the_middle_is_found_soon(run, dst):
+    with Checkpointer(run, model := policy(width=512)) as checkpoints:
+        for step in range(30):
+            nudge(model, step, share=0.0001)
+            checkpoints.publish(step, dst).wait()
+            if step == 5:
+                next(dst.glob("*step-2_*/*.zpatch")).unlink()
+    assert_same(read(dst), weights_of(model))
+
+
+def test_refused_weights_cost_no_memory_and_a_restore_is_the_cure(run, dst):
+    model = policy()
+    with Checkpointer(run, model) as checkpoints:
+        checkpoints.save(1)
+        checkpoints.publish(1, dst).wait()
+        model[2].bias.data[0] = torch.nan
+        with patch.object(copies, "HostBuffer", wraps=copies.HostBuffer) as allocating:
+            for _ in range(3):
+                with pytest.raises(CheckpointError, match="not finite"):
+                    checkpoints.publish(2, dst).wait()
+            checkpoints.publish(2, dst)
+            checkpoints.publish(checkpoints.restore(), dst).wait()
+        assert not allocating.called
+    assert_same(read(dst), weights_of(model))
+
+
+def test_a_takeover_just_before_a_commit_leaves_no_version_without_its_files(tmp_path, dst):
+    def take_over(chunks):
+        with on_write("rank-00000", lambda chunks: 1 / 0), pytest.raises(CheckpointError):
+            second.publish(1, dst).wait()
+        return chunks
+
+    model = policy()
+    with (
+        Checkpointer(tmp_path / "a", model) as first,
+        Checkpointer(tmp_path / "b", policy(1)) as second,
+    ):
+        first.publish(1, dst).wait()
+        nudge(model, 1)
+        with on_write("published.json", take_over):
+            first.publish(2, dst).wait()
+    assert_same(read(dst), weights_of(model))
+
+
+def test_a_long_chain_is_pruned_a_little_at_a_time_and_a_failure_to_only_warns(run, dst, caplog):
+    with Checkpointer(run, model := policy(width=512)) as checkpoints:
+        counts = []
+        for step in range(44):
+            if step in (39, 40):
+                redraw(model, step)
+            checkpoints.publish(step, dst).wait()
+            counts.append(len(kinds(dst)))
+        assert counts[39:] == [40, 25, 10, 4, 5]
+        redraw(model, 0)
+        with patch.object(Version, "delete", side_effect=PermissionError("not yours")):
+            checkpoints.publish(44, dst).wait()
+    assert "could not delete an old version: PermissionError: not yours" in caplog.text
 
 
 def test_pruning_leaves_what_is_not_ours(run, dst):

@@ -145,14 +145,17 @@ class Checkpoint:
             step=self.manifest.step,
             ranks=len(self.manifest.nodes),
             notes=("this checkpoint is not finite",) if self.manifest.non_finite else (),
-            read_rest=self._verify_rest,
+            read_rest=self.verify_files,
         )
 
-    def verify_all(self) -> None:
+    def verify_files(self, all_shards: bool = False) -> None:
+        """Check the small files, and the shards that reading every tensor does not cover."""
         for name in self.manifest.files:
             self.read_file(name)
         for name in self.manifest.shards:
-            self.shard(name).verify()
+            reader = self.shard(name)
+            if all_shards or name.endswith(f"-{STATE}.safetensors") or self.manifest.per_rank:
+                reader.verify()
 
     def _extra_state(self, component: str) -> dict[str, Readable | None]:
         found: dict[str, Readable | None] = {}
@@ -165,14 +168,6 @@ class Checkpoint:
                 )
                 found[name] = _whole(reader, f"0:{entry}") if is_tensor else None
         return found
-
-    def _verify_rest(self) -> None:
-        for name in self.manifest.files:
-            self.read_file(name)
-        for name in self.manifest.shards:
-            reader = self.shard(name)
-            if name.endswith(f"-{STATE}.safetensors") or self.manifest.per_rank:
-                reader.verify()
 
     def _in_adapter(self, info: TensorInfo) -> StoredTensor:
         file, name = info.in_adapter

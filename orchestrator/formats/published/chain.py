@@ -13,6 +13,7 @@ from orchestrator.formats.ours.shard import FileDigest, ShardReader, checksum
 from orchestrator.formats.published.files import Folder, InMemory, Patched, Patching
 from orchestrator.formats.published.patch import FRAME_BYTES
 from orchestrator.formats.published.versions import VERSION_MANIFEST, Version, stored_name
+from orchestrator.formats.source import Model
 from orchestrator.storage import Location
 from orchestrator.util.threads import default_workers, prefetch_map
 
@@ -55,6 +56,11 @@ class Loaded(Checkpoint):
         super().__init__(Folder(str(link.folder), files), manifest=link.manifest)
         self.link, self.files = link, files
         self._readers = {n: _LoadedShard(files[n], d) for n, d in link.manifest.shards.items()}
+
+    def model(self, component: str) -> Model:
+        model = super().model(component)
+        del self.entries  # they refer back to this, so only the collector would free its memory
+        return model
 
     def verify(self, names: set[str]) -> None:
         for name in names & self.manifest.files.keys():
@@ -130,15 +136,20 @@ def _chain(link: Link, held: Location | None) -> tuple[list[Link], bool]:
     """List a version and its bases, newest first. Also tell whether they end at `held`."""
     chain, home = [link], link.folder.parent
     goal = Version.named(held.name, home) if held else None
+    to_full: list[Link] = []
+    allowed = 0  # in bytes: what that full version would cost
     while len(chain) <= 4 * MOST_PATCHES:
-        published = chain[-1].published
-        base = Version.named(published.base or "", home)
+        last = chain[-1]
+        base = Version.named(last.published.base or "", home)
         if base and base == goal:
             return chain, True
+        if last.published.is_full and not to_full:
+            to_full, allowed = [*chain], last.manifest.size
+        allowed -= sum(file.size for file in last.published.patches.values())
         is_on_the_way = base and goal and base.publisher == goal.publisher and base > goal
-        if published.is_full and not is_on_the_way:
-            return chain, False
-        if not base:
+        if not base or (to_full and not (is_on_the_way and allowed > 0)):
             break
         chain.append(Link.read(base.folder))
-    raise DamageError(f"the bases of {link.folder} lead to no full version")
+    if not to_full:
+        raise DamageError(f"the bases of {link.folder} lead to no full version")
+    return to_full, False

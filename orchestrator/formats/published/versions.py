@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from urllib.parse import quote
 
 from orchestrator.errors import CheckpointError
+from orchestrator.formats.ours.catalog import CATALOG
 from orchestrator.formats.ours.generations import Fenced
 from orchestrator.storage import Location
 
@@ -66,7 +67,9 @@ def stored_name(name: str, is_patch: bool = False) -> str:
 
 
 def is_version(folder: Location) -> bool:
-    return bool(Version.named(folder.name, folder.parent)) or VERSION_MANIFEST in folder.names()
+    """Tell it by its name or, if it is a full one that was renamed, by its files."""
+    is_named = bool(Version.named(folder.name, folder.parent))
+    return is_named or {VERSION_MANIFEST, stored_name(CATALOG)} <= {*folder.names()}
 
 
 @dataclass(frozen=True)
@@ -91,6 +94,21 @@ class Publication(Fenced):
             listed, versions = versions, self.versions()
         raise CheckpointError(f"nothing has been published to {self.folder} yet")
 
+    def line(self) -> list[Version]:
+        """List the committed versions, oldest first, without those that a rollback went behind."""
+        line: list[Version] = []
+        for version in self.commits():
+            line = [*(each for each in line if each.step < version.step), version]
+        return line
+
+    def prunable(self, keep_last: int | None) -> tuple[list[Version], list[Version]]:
+        """Return the versions that no kept one builds on, and the incomplete ones."""
+        if not (commits := self.commits()):
+            return [], []
+        earlier = (each for each in self.versions() if each < commits[-1])
+        expired = unneeded(commits, commits[-keep_last:][0]) if keep_last else []
+        return expired, [each for each in earlier if not each.is_committed()]
+
     def _generations_in_names(self) -> Iterable[int]:
         return (version.generation for version in self.versions())
 
@@ -112,3 +130,9 @@ def unneeded(versions: Sequence[Version], oldest_kept: Version) -> list[Version]
     """
     full = newest_committed([each for each in versions if each.is_full and each <= oldest_kept])
     return [each for each in reversed(versions) if full and each < full]
+
+
+def versions_at(folder: Location) -> list[Version]:
+    """Return the committed versions of a publication, or the one that `folder` is."""
+    itself = Version.named(folder.name, folder.parent)
+    return [*filter(Version.is_committed, [itself] if itself else Publication(folder).versions())]

@@ -44,6 +44,7 @@ class Events(NamedTuple):
     """What the driver learns when it checks on the coordinator."""
 
     deadlock: str | None
+    culprits: list[int]  # of that, if it is a step past `step_timeout`
     is_polled: bool  # whether the job asks for requests to stop
     is_draining: bool
     is_stopping: bool  # asked to stop, and known to make a call soon at which it would
@@ -103,9 +104,12 @@ class Coordinator:
         sessions.stop.can_grow = can_grow
         if should_stop:
             sessions.stop.is_requested, sessions.stop.can_restart = True, False
+        deadlock = sessions.deadlock()
         alive_at = time.time() - sessions.silence()
+        self._look_at_steps(sessions)
         return Events(
-            sessions.deadlock(),
+            deadlock,
+            sessions.culprits(),
             sessions.stop.is_polled,
             self._is_draining,
             sessions.stop.is_requested and (sessions.stop.is_polled or self._agents is not None),
@@ -171,7 +175,7 @@ class Coordinator:
         silent: dict[str, list[int]] = {}
         for session, scheduler in self._sessions.by_session.items() if self._sessions else ():
             ranks = scheduler.silent_ranks(time.monotonic(), 3 * HEARTBEAT_SECONDS)
-            silent[self._history.run_of(session)] = ranks
+            silent[self._history.of_session(session).run] = ranks
         return [
             health.report()
             | self._history.report()
@@ -192,7 +196,7 @@ class Coordinator:
         sessions = Schedulers(
             tuple(node.name for node in attempt.nodes), self._watch, workers=attempt.workers
         )
-        sessions.stop.can_restart = attempt.can_restart
+        sessions.stop.can_restart, sessions.stop.has_driver = attempt.can_restart, self._has_driver
         server = CoordinatorServer(sessions, asyncio.get_running_loop())
         self._endpoint: Endpoint = server.listen(Node.here().address)
         self._attempt, self._server = attempt, server
@@ -227,12 +231,23 @@ class Coordinator:
     def _tick(self) -> None:
         """A callback and not a task, which would complain when Ray ends the actor."""
         self._ticker = asyncio.get_running_loop().call_later(_TICK_SECONDS, self._tick)
+        if self._sessions:
+            self._look_at_steps(self._sessions)
         self._publish()
         stop = self._sessions.stop if self._sessions else None
         if stop and (stop.is_polled or stop.can_restart) and self._draining.done():
             if not self._draining.exception() and self._draining.result() & {*self._attempt.nodes}:
                 stop.is_requested = self._is_draining = True
             self._draining = spawn(partial(draining_among, self._attempt.nodes))
+
+    def _look_at_steps(self, sessions: Schedulers) -> None:
+        """A rank logs the notice if it asks first, but all of them may be frozen."""
+        for session, scheduler in sessions.by_session.items():
+            steps = scheduler.look_at_steps(now := time.monotonic())
+            stuck = steps.describe(now) if steps.is_stuck else None
+            self._history.of_session(session).note_steps(steps.seconds, stuck)
+            if self._has_driver and (notice := steps.take_notice()):
+                print(notice, flush=True)
 
     def _publish(self) -> None:
         live = self._history.live(self._sessions.by_session if self._sessions else ())

@@ -2,6 +2,7 @@
 
 import secrets
 import time
+from collections import Counter
 from typing import Any, Self
 
 from orchestrator.actors import cluster, emergency
@@ -26,6 +27,7 @@ from orchestrator.run.sigterm import Sigterm
 
 # After a SIGTERM, how long a job that takes snapshots gets to show that it calls `should_stop`.
 _STOP_SECONDS = 1.0
+_MOST_HANGS = 2  # on one node, after which the job moves off it
 
 
 class Driver:
@@ -56,6 +58,7 @@ class Driver:
         self._ranks: RankGroup | None = None
         self._last_ranks: RankGroup | None = None
         self._recovery: Recovery | None = None
+        self._hangs = Counter[Node]()  # how often each has had the ranks that held up a step
         self._has_finished = False
         self._stopped_at: float | None = None
 
@@ -63,7 +66,7 @@ class Driver:
         """Return one value for each rank, or raise the failure that caused the others."""
         while True:
             ending = self.attempt(packed)
-            step = self._coordinator.step() if ending.has_stopped else None
+            step = self._coordinator.step() if ending.has_stopped or ending.is_rolled_back else None
             if not (cause := self._restarts.after(ending, step)):
                 self._has_finished = not (ending.error or ending.has_stopped)
                 return ending.results()
@@ -107,6 +110,8 @@ class Driver:
             try:
                 self._save_before_drain()
                 placement = self._reservation.renew()
+                if self._leave_suspects():
+                    placement = self._reservation.renew()
                 self._end_phase("place")
                 return self._start_ranks(placement)
             except NodeLost as error:
@@ -176,6 +181,8 @@ class Driver:
         """Raise if the attempt must end."""
         events = self._coordinator.check(should_stop, can_grow)
         if events and events.deadlock:
+            nodes = self._ranks.placement.nodes if self._ranks else ()
+            self._hangs.update({nodes[rank] for rank in events.culprits})
             raise CheckpointError(events.deadlock)
         if events and events.partition:
             self._nodes.partition = events.partition
@@ -202,6 +209,15 @@ class Driver:
         if leaving := draining_among(self._agents.nodes):
             emergency.commit_endangered(self._agents, leaving)
             self._agents.retire(leaving)
+
+    def _leave_suspects(self) -> bool:
+        """A TPU slice is held as a whole, so it stays."""
+        suspects = {node for node, count in self._hangs.items() if count >= _MOST_HANGS}
+        held = self._reservation
+        left = held.move_off(suspects) if isinstance(held, Reservation) else []
+        for node in left:
+            say(f"leaving {node.name}, whose ranks have been stuck {self._hangs[node]} times")
+        return bool(left)
 
     def _end_ranks(self) -> None:
         if self._ranks:

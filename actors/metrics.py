@@ -23,6 +23,9 @@ _GAUGES = {
     "last_snapshot_step": "The training step of the newest snapshot.",
     "last_snapshot_age_seconds": "Time since the newest snapshot.",
     "steps_at_risk": "Steps that storage does not have, as of the last save or snapshot.",
+    "step_age_seconds": "For how long some rank has made no step.",
+    "stuck": "1 while a step takes far longer than the run's steps do.",
+    "stuck_rank": "The first of the ranks that hold up that step, or -1.",
     "goodput": "The share of wall time that went into steps that were kept.",
 }
 _COUNTERS = {
@@ -63,6 +66,7 @@ class Metrics:
 
     def _publish(self, health: Health, is_open: bool, restarts: int) -> None:
         since = health.committed_at or health.opened_at
+        stuck = health.stuck if is_open else None
         values = {
             "open": int(is_open),
             "restarts": restarts,
@@ -75,7 +79,10 @@ class Metrics:
             "last_snapshot_step": health.snapshot_step,
             "last_snapshot_age_seconds": health.snapshot_at and time.time() - health.snapshot_at,
             "steps_at_risk": health.steps_at_risk,
-            "goodput": health.goodput.share(time.monotonic()),
+            "goodput": health.useful_share,
+            "step_age_seconds": health.step_age if is_open else 0,
+            "stuck": int(bool(stuck)),
+            "stuck_rank": stuck.culprits[0] if stuck and stuck.culprits else -1,
         }
         for name, value in values.items():
             if value is not None:

@@ -10,10 +10,9 @@ import ray
 from ray.exceptions import GetTimeoutError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from orchestrator.control.link import abort
 from orchestrator.control.liveness import HostPort, node_timeout, unreachable, wait_for_loss
 from orchestrator.errors import CheckpointError, UnusableAccelerator, format_list
-from orchestrator.util.threads import spawn
+from orchestrator.util.threads import abort, spawn
 from orchestrator.util.waiting import wait_with_notices
 
 _LOOK_SECONDS = 1.0

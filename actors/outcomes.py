@@ -11,7 +11,7 @@ from ray import cloudpickle
 from ray.exceptions import RayActorError, RayError
 
 from orchestrator.control.world import World
-from orchestrator.errors import CheckpointError
+from orchestrator.errors import ROLLED_BACK, CheckpointError
 
 
 class Returned(NamedTuple):
@@ -82,6 +82,7 @@ class Ending:
     values: tuple[Any, ...] = ()
     has_stopped: bool = False
     is_resized: bool = False
+    is_rolled_back: bool = False
 
     @classmethod
     def of(cls, outcomes: Mapping[int, Outcome], world: World, at: float) -> "Ending":
@@ -92,7 +93,11 @@ class Ending:
             error = CheckpointError("the job was stopped before its end")
         has_stopped = any(getattr(each, "has_stopped", False) for each in outcomes.values())
         is_resized = any(each.is_resized for each in returned)
-        return cls(error, at, tuple(each.value for each in returned), has_stopped, is_resized)
+        is_rolled_back = any(
+            ROLLED_BACK in getattr(each, "trace", "") for each in outcomes.values()
+        )
+        values = tuple(each.value for each in returned)
+        return cls(error, at, values, has_stopped, is_resized, is_rolled_back)
 
     def results(self) -> list[Any]:
         if self.error:

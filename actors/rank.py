@@ -23,14 +23,14 @@ from orchestrator.actors.outcomes import RankFailed, RemoteError, Returned
 from orchestrator.actors.partitions import Partition
 from orchestrator.actors.variables import Variables
 from orchestrator.context import RankContext
-from orchestrator.control.link import Link, abort
+from orchestrator.control.link import Link
 from orchestrator.control.liveness import HostPort, node_timeout, wait_for_loss
 from orchestrator.control.rpc import Endpoint
 from orchestrator.control.world import NO_WORKERS, Groups
 from orchestrator.run.policy import Restarting
 from orchestrator.tiers.agent import Agents, AgentService
 from orchestrator.util.shared_memory import Reference
-from orchestrator.util.threads import spawn
+from orchestrator.util.threads import abort, spawn
 
 _EXIT_SECONDS = 10
 _GRACE_SECONDS = 2.0  # without a coordinator. A driver that lives ends the rank sooner.
@@ -76,6 +76,7 @@ class Contacts(NamedTuple):
             writers=WritersOnHead(),
             workers=self.workers,
             agents=agents,
+            is_supervised=not self.workers,
         )
 
     def watch_nodes(self) -> None:

@@ -6,6 +6,7 @@ may be placed again holds a group on each node, and gives up only those of the n
 
 import time
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -61,6 +62,21 @@ class Reservation:
             self._find_gpus()
         return Placement(self._resources, sorted(self._held, key=lambda b: (b.node, b.gpu)))
 
+    def move_off(self, nodes: set[Node]) -> list[Node]:
+        """Move the places on those nodes to others that are free now. Return the nodes left."""
+        left = []
+        for node in sorted(nodes):
+            if not (own := [bundle for bundle in self._held if bundle.node == node]):
+                continue
+            if placement.is_granted(group := self._ask_for(len(own), but=nodes)):
+                self._held = [bundle for bundle in self._held if bundle.node != node]
+                self._hold(group)
+                self._give_back({bundle.group for bundle in own})
+                left.append(node)
+            else:
+                self._give_back({group})
+        return left
+
     def can_grow(self) -> bool:
         now = time.monotonic()
         if self._wishes and self._nodes.has_one_returned():
@@ -82,9 +98,9 @@ class Reservation:
     def _missing(self) -> int:
         return self._most - len(self._held)
 
-    def _ask_for(self, ranks: int, node: Node | None = None) -> Any:
+    def _ask_for(self, ranks: int, node: Node | None = None, but: Iterable[Node] = ()) -> Any:
         """A try on a node that has lost power would hold up all of Ray's placing for a minute."""
-        avoided = ",".join(each.id for each in self._nodes.avoided)
+        avoided = ",".join(each.id for each in self._nodes.avoided.union(but))
         rule = node.id if node else avoided and f"!in({avoided})"
         options: Any = {"bundle_label_selector": [{"ray.io/node-id": rule}] * ranks} if rule else {}
         group = placement_group([self._resources] * ranks, strategy="PACK", **options)

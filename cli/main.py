@@ -9,6 +9,7 @@ import click
 from orchestrator.cli.examine import diff, inspect, verify
 from orchestrator.cli.exporting import average, consolidate
 from orchestrator.cli.following import follow
+from orchestrator.cli.marking import annotate, rollback
 from orchestrator.cli.output import echo
 from orchestrator.cli.run import run
 from orchestrator.cli.runs import list_run, prune
@@ -35,7 +36,20 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[run, consolidate, average, follow, list_run, inspect, verify, diff, prune, status],
+    commands=[
+        run,
+        consolidate,
+        average,
+        follow,
+        list_run,
+        inspect,
+        verify,
+        diff,
+        annotate,
+        rollback,
+        prune,
+        status,
+    ],
 )
 @click.version_option(package_name="ray-checkpoint-orchestrator")
 def main() -> None:

@@ -1,5 +1,6 @@
 """Commands on a whole run."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -36,7 +37,7 @@ def list_run(run: str, as_json: bool) -> None:
         versions.list_versions(found, as_json)
         return
     listed: list[dict[str, Any]] = []
-    damage = []
+    damage, lines = [], dict[object, int]()
     place = run_or_snapshots(locate(run))
     folders, history = checkpoints_of(place), History(Run(place))
     records = {record.attempt.folder: record for record in history.oldest_first()}
@@ -49,6 +50,7 @@ def list_run(run: str, as_json: bool) -> None:
         except DamageError as error:
             damage.append(error)
             continue
+        lineage, fork = manifest.lineage, manifest.lineage.forked_from
         files = [*manifest.shards, *manifest.files] if manifest.origin else []
         listed.append(
             {
@@ -58,19 +60,24 @@ def list_run(run: str, as_json: bool) -> None:
                 "ranks": len(manifest.nodes),
                 "bytes": manifest.size,
                 "parameters": manifest.parameters._asdict(),
-                "metrics": manifest.metrics,
+                "metrics": dict(record.metrics if record else manifest.metrics),
                 "finite": not manifest.non_finite,
                 "id": manifest.lineage.id,
                 "parent": record.parent if record else manifest.lineage.parent,
                 "current": not record or history.is_current(record),
                 "abandoned": bool(record and history.is_abandoned(record)),
+                "pinned": bool(record and record.is_pinned),
+                "line": lines.setdefault((lineage.run, fork and fork.branch), len(lines) + 1),
+                "forked_from": fork and {"path": fork.path, "step": fork.step, "id": fork.id},
                 "files_elsewhere": sum(not (folder / name).is_file() for name in files),
             }
         )
     if as_json:
         echo_json(listed)
     elif listed:
-        echo_table(["STEP", "CREATED", "RANKS", "SIZE", "METRICS", "PATH"], list(map(_row, listed)))
+        _show(listed, f"{place}/")
+        if rolled := history.rollback:
+            echo(f"rolled back to step {rolled.step}, from which the next job resumes")
     for fault in damage:
         echo(f"error: {fault}", error=True)
     if damage:
@@ -113,32 +120,36 @@ def prune(
 ) -> None:
     """Delete the checkpoints of RUN that no rule keeps, and the incomplete ones.
 
-    With no rule, only the incomplete ones go. The newest whole checkpoint always stays. It is safe
-    to run beside a live job. Of published weights, the bases of those that are kept stay too.
+    With no rule, only the incomplete ones go. Pinned checkpoints and the newest whole one stay. It
+    is safe to run beside a live job. Of published weights, the bases of those that are kept stay
+    too.
 
     \b
     Example:
       orchestrator prune /mnt/runs/demo --keep-last 1 --keep-best loss:min --dry-run
     """
     from orchestrator.formats.detect import run_at
+    from orchestrator.formats.ours.annotations import delete_unless_pinned
     from orchestrator.formats.published.versions import Publication
     from orchestrator.storage import locate
     from orchestrator.tiers.retention import Retention, prunable
 
     doomed: list[Any]
     incomplete: list[Any]
+    delete: Callable[[Any], bool]
     if not (publication := Publication(locate(run))).exists():
         retention = Retention(keep_last, keep_best, keep_every)
         expired, incomplete = prunable(run_at(locate(run)), retention)
-        doomed = sorted([*expired, *incomplete])
+        doomed, delete = sorted([*expired, *incomplete]), delete_unless_pinned
     elif keep_best or keep_every:
         raise click.UsageError("published weights are pruned by --keep-last alone")
     else:
         doomed, incomplete = publication.prunable(keep_last)
-        doomed += incomplete
-    for attempt in doomed:
-        if not dry_run:
-            attempt.delete()
+        doomed, delete = doomed + incomplete, lambda version: version.delete() is None
+    for attempt in [*doomed]:
+        if not dry_run and not delete(attempt):
+            doomed.remove(attempt)  # it was pinned just now
+            continue
         if not as_json:
             kind = " (incomplete)" if attempt in incomplete else ""
             echo(f"{'would delete' if dry_run else 'deleted'} {attempt.folder}{kind}")
@@ -150,6 +161,19 @@ def prune(
         echo("nothing to delete")
 
 
+def _show(listed: list[dict[str, Any]], run: str) -> None:
+    """Number the lines if there are several, and say where each was forked."""
+    forks = {entry["line"]: entry["forked_from"] for entry in listed}
+    headings = ["LINE", "STEP", "CREATED", "RANKS", "SIZE", "METRICS", "PATH"]
+    rows, first = [[entry["line"], *_row(entry)] for entry in listed], int(len(forks) == 1)
+    echo_table(headings[first:], [row[first:] for row in rows])
+    for line, fork in forks.items():
+        if fork:
+            step = "" if fork["step"] is None else f"step {fork['step']}, "
+            which = f"line {line}" if len(forks) > 1 else "it"
+            echo(f"{which} was forked from {step}{fork['path'].removeprefix(run)}")
+
+
 def _row(entry: dict[str, Any]) -> list[object]:
     metrics = " ".join(
         f"{name}={value:.4g}" if isinstance(value, float) else f"{name}={value}"
@@ -159,6 +183,8 @@ def _row(entry: dict[str, Any]) -> list[object]:
     remarks = [] if entry["finite"] else ["not finite"]
     if not entry["current"]:
         remarks.append("abandoned" if entry["abandoned"] else "another line")
+    if entry["pinned"]:
+        remarks.append("pinned")
     if elsewhere := entry["files_elsewhere"]:
         remarks.append(f"{elsewhere} file(s) on other nodes")
     step = f"{entry['step']} ({', '.join(remarks)})" if remarks else entry["step"]

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 _WATCH_SECONDS = 1.0
 _SHOWN_RECOVERIES = 3
+_SHOWN_STACKS = 4
 Report = dict[str, Any]
 
 
@@ -86,6 +87,11 @@ def _describe(run: Report) -> Iterator[str]:
         yield f"  failures:     {run['failures']}; {age} ago: {reason}"
     if run["silent_ranks"]:
         yield f"  SILENT:       {world.name(run['silent_ranks'])}"
+    if stuck := run.get("stuck"):
+        yield f"  STUCK:        {stuck['message']}"
+        for each in stuck["stacks"][:_SHOWN_STACKS]:
+            yield f"    {world.name(each['ranks'])}:"
+            yield from (f"    {line}" for line in each["stack"].splitlines())
     for call in run["in_flight"]:
         yield f"  in flight:    {call['call']}"
         rows = [_row(step, world) for step in call["steps"]]

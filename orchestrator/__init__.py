@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from orchestrator.checkpointer import Checkpointer
     from orchestrator.engines import count_parameters
     from orchestrator.errors import CheckpointError, CheckpointWarning
-    from orchestrator.listing import list_checkpoints
+    from orchestrator.listing import annotate, list_checkpoints
     from orchestrator.reading.weights import follow, read
     from orchestrator.sampler import ElasticSampler
     from orchestrator.state.extras import MainRankState
@@ -21,6 +21,7 @@ __all__ = [
     "Checkpointer",
     "ElasticSampler",
     "MainRankState",
+    "annotate",
     "attach",
     "count_parameters",
     "declare",
@@ -37,6 +38,7 @@ _HOMES = {
     "Checkpointer": "checkpointer",
     "ElasticSampler": "sampler",
     "MainRankState": "state.extras",
+    "annotate": "listing",
     "attach": "workers.attaching",
     "count_parameters": "engines",
     "declare": "tensors.live",

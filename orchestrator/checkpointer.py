@@ -55,12 +55,14 @@ class Checkpointer:
         keep_every: Keep the first save at or past each multiple. With no `keep_*`, all are kept.
         keep_total: Like `keep_last`, but the checkpoints of `keep_best` count towards it.
         timeout: The time without progress after which any wait fails: seconds, or like `"10min"`.
+        step_timeout: A step that takes longer ends the attempt. Without it, such a step is logged.
         shared_storage: False if each node has a disk of its own at `path`.
         replicate: With such disks, keep a copy of each file on a second node.
         reuse: Link a file that is unchanged since the last save, in place of writing it again.
         overlap: Return from `save` at once, and copy until the optimizer's next step.
         memory_budget: The most that a rank's snapshot may take, such as `"8GiB"`. What does not
             fit is written before `save` returns.
+        report: Under Ray Train or Tune, report each commit and its metrics to them.
     """
 
     def __init__(
@@ -82,11 +84,13 @@ class Checkpointer:
         keep_every: int | None = None,
         keep_total: int | None = None,
         timeout: float | str | timedelta = DEFAULT_TIMEOUT,
+        step_timeout: float | str | timedelta | None = None,
         shared_storage: bool = True,
         replicate: bool = False,
         reuse: bool = True,
         overlap: bool = False,
         memory_budget: int | str | None = None,
+        report: bool = True,
     ) -> None:
         options = Options(
             parse_timeout("timeout", timeout),
@@ -96,6 +100,8 @@ class Checkpointer:
             Interval.parse("save_every", save_every),
             Interval.parse("snapshot_every", snapshot_every),
             on_commit,
+            None if step_timeout is None else parse_timeout("step_timeout", step_timeout),
+            bool(report),
         )
         self.restored: Restored | None = None
         self._open(options, Given(model, optimizer, state), workers, tokenizer)
@@ -114,7 +120,7 @@ class Checkpointer:
         The main rank's `metrics` are recorded. With `export`, the model is exported there too.
         `overlap` overrides the Checkpointer's setting.
         """
-        saver, step = self._saver_for("save"), _parse_step(step)
+        saver, step = self._saver_for("save"), self._note_step(step)
         exporting = None if export is None else ExportArguments.parse(saver.workspace.state, export)
         return saver.save(step, metrics, exporting, saver.workspace.options.overlaps(overlap))
 
@@ -124,7 +130,7 @@ class Checkpointer:
 
         Leave the loop once `stopped` is set. A snapshot is skipped while the last is in flight.
         """
-        if not (due := self._due(step := _parse_step(step))):
+        if not (due := self._due(step := self._note_step(step))):
             return None
         saver = self._rank.saver
         return saver.save(step, metrics) if due == "save" else saver.snapshot(step, metrics)
@@ -132,7 +138,7 @@ class Checkpointer:
     @public()
     def due(self, step: int) -> Due | None:
         """What `maybe_save` would do, alike on all ranks. You must then make that call yourself."""
-        return self._due(_parse_step(step))
+        return self._due(self._note_step(step))
 
     @public()
     def snapshot(self, step: int, metrics: Mapping[str, Any] | None = None) -> Handle:
@@ -141,7 +147,7 @@ class Checkpointer:
         That is `snapshot_path`, or else the nodes' memory. It waits for the previous snapshot, but
         not for the run's storage.
         """
-        return self._saver_for("snapshot").snapshot(_parse_step(step), metrics)
+        return self._saver_for("snapshot").snapshot(self._note_step(step), metrics)
 
     @public()
     def export(
@@ -171,7 +177,7 @@ class Checkpointer:
         """
         state = self._saver_for("publish").workspace.state
         arguments = ExportArguments.parse(state, dst, model, dtype, call="publish")
-        return self._rank.publish(_parse_step(step), arguments)
+        return self._rank.publish(self._note_step(step), arguments)
 
     @public()
     def restore(
@@ -197,6 +203,7 @@ class Checkpointer:
         if self._workers and not result.is_own:
             self._workers.check_are_untrained()
         self.restored = result.restored
+        self._calls.clock.start()
         return result.done
 
     @public()
@@ -261,6 +268,10 @@ class Checkpointer:
         atexit.register(self._close_at_exit)
         self._rank.saver.open()
 
+    def _note_step(self, step: Any) -> int:
+        self._calls.clock.note(parsed := parse_count("step", step, least=0))
+        return parsed
+
     def _due(self, step: int) -> Due | None:
         due = self._saver_for("maybe_save").due(step)
         if self._workers and not due:
@@ -301,7 +312,3 @@ class Checkpointer:
                 handled = sys.exception()
                 error = error or (None if isinstance(handled, SystemExit) else handled)
                 self._workers.close(describe(error) if error else None)
-
-
-def _parse_step(step: Any) -> int:
-    return parse_count("step", step, least=0)

@@ -1,15 +1,18 @@
 """What a launcher gives each rank."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from itertools import count
+from typing import Protocol
 
 from orchestrator.control.link import Link
 from orchestrator.control.session import Session
 from orchestrator.control.world import Groups, RankInfo, World
+from orchestrator.formats.ours.manifest import Metric
+from orchestrator.formats.ours.pointer import Pointer
 from orchestrator.storage.pooled import Disks, MountNodes, Writers, mount_this_machine
 from orchestrator.tiers.agent import AgentService
 from orchestrator.util.threads import Runtime
@@ -27,6 +30,15 @@ def _forget_ranks() -> None:
 os.register_at_fork(after_in_child=_forget_ranks)
 
 
+class Reporter(Protocol):
+    """Ray Train or Tune, to which a job reports its commits."""
+
+    def report(self, commit: Pointer | None, step: int, metrics: Mapping[str, Metric]) -> None: ...
+
+    def given(self) -> Pointer | None:
+        """Return the commit that the job is told to start from."""
+
+
 @dataclass(eq=False)
 class RankContext:
     rank: int
@@ -39,15 +51,19 @@ class RankContext:
     agents: AgentService | None = None  # if the launcher has any that outlive the ranks
     is_preempted: Callable[[], bool] = lambda: False  # by the launcher's own notice
     release: Callable[[str], None] = lambda reason: None  # for a Checkpointer that is done
+    is_supervised: bool = False  # by a driver of ours, which ends and restarts the ranks
     has_stopped: bool = False  # early, because it was asked to
     # A rank numbers its sessions as it opens them, which all ranks do in the same order.
     session_numbers: Iterator[int] = field(default_factory=count)
     on_exit: list[Callable[[], None]] = field(default_factory=list)  # closes what was left open
 
-    def open_session(self, world: World, run: str, timeout: float) -> Session:
+    def open_session(
+        self, world: World, run: str, timeout: float, step_timeout: float | None = None
+    ) -> Session:
         disks = Disks(self.mount_nodes, self.writers) if world.mains else Disks()
         rank = RankInfo(self.rank, world, disks)
-        return Session(self.link, self.runtime, rank, next(self.session_numbers), run, timeout)
+        number, limits = next(self.session_numbers), (timeout, step_timeout, self.is_supervised)
+        return Session(self.link, self.runtime, rank, number, run, *limits)
 
     @staticmethod
     def active() -> "RankContext | None":

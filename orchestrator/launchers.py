@@ -13,7 +13,7 @@ from dataclasses import astuple
 from functools import partial
 from typing import Any
 
-from orchestrator.context import RankContext
+from orchestrator.context import RankContext, Reporter
 from orchestrator.control.coordinator import CoordinatorServer, Schedulers
 from orchestrator.control.link import Link
 from orchestrator.control.liveness import node_timeout
@@ -49,6 +49,15 @@ def find_context(timeout: float, serves_disk: bool) -> RankContext:
 
         heed_preemption(context)
     return context
+
+
+def find_reporter(callers: int) -> Reporter | None:
+    """Ray Train or Tune, if one of them has started these ranks."""
+    if not node_of_ray_actor():
+        return None
+    from orchestrator.actors import reporting
+
+    return reporting.find_reporter(callers)
 
 
 def find_mounts() -> MountNodes:

@@ -22,6 +22,8 @@ class Options:
     save_every: Interval
     snapshot_every: Interval
     on_commit: Callable[[Commit], object] | None
+    step_timeout: float | None
+    reports: bool  # to Ray Train or Tune
 
     def __post_init__(self) -> None:
         hook: Any = self.on_commit

@@ -7,9 +7,9 @@ from typing import Any
 
 from orchestrator.context import RankContext
 from orchestrator.control.session import Session
-from orchestrator.control.world import RankInfo, World
+from orchestrator.control.world import CALLERS, RankInfo, World
 from orchestrator.errors import CheckpointError
-from orchestrator.launchers import alone
+from orchestrator.launchers import alone, find_reporter
 from orchestrator.options import Options
 from orchestrator.publish.publisher import Publisher
 from orchestrator.restore.choosing import RestoreRequest
@@ -18,6 +18,8 @@ from orchestrator.run.calls import Calls
 from orchestrator.run.hooks import CommitHook
 from orchestrator.run.opening import Introduction, open_run
 from orchestrator.run.policy import Policy
+from orchestrator.run.reporting import CommitReports
+from orchestrator.run.rollbacks import RollbackWatch
 from orchestrator.run.schedule import Schedule
 from orchestrator.run.sigterm import Sigterm
 from orchestrator.run.writer import RunWriter
@@ -49,26 +51,33 @@ class RankCheckpointer:
         def prepare(rank: RankInfo) -> tuple[Workspace, Introduction]:
             if schedule.has_snapshots and not (has_disks or context.agents):
                 raise CheckpointError(f"snapshot_every needs a place for snapshots. {NO_TIER}")
-            alike = (*schedule.steps, has_disks)
+            alike = (*schedule.steps, has_disks, options.step_timeout)
             return open_workspace(given, tokenizer, options.staging, alike, rank)
 
-        session, workspace, opened = open_run(context, storage, timeout, prepare)
+        session, workspace, opened = open_run(
+            context, storage, timeout, options.step_timeout, prepare
+        )
         workspace.state.job_models = opened.models if context.workers else None
         self.context, self.session, self.workspace = context, session, workspace
         self.hook = CommitHook(options.on_commit if context.rank == 0 else None)
         self._tell_workers, self._closing = tell_workers, ExitStack()
         is_driver = bool(context.workers) and context.rank == 0
         is_worker = bool(context.workers) and not is_driver
-        self.calls = Calls(context.rank == 0, is_worker)
+        self.calls = Calls(context.rank == 0, is_worker, session.clock)
+        writer = RunWriter.of(session.rank, storage, opened, options.retention, self.hook)
+        callers = len(session.rank.world.groups[CALLERS])
+        reporter = find_reporter(callers) if options.reports and not is_worker else None
+        self._reports = CommitReports(reporter, opened.elsewhere, workspace.state.torch_optimizers)
+        self._run = storage.run
         self.policy = Policy(
             self._session_of_driver() if is_driver else session,
             context,
             schedule,
             self.hook,
+            RollbackWatch(writer.pooled, opened.job) if context.rank == 0 else None,
             workspace.state.accumulation,
             Sigterm() if is_worker else Sigterm.listen(),  # an actor's signals are its own
         )
-        writer = RunWriter.of(session.rank, storage, opened, options.retention, self.hook)
         settings = opened.settings(storage, options.retention, bool(options.on_commit))
         # A restore looks in all of these, and snapshots go to the first.
         self._tiers: list[SnapshotTier[Any]] = []
@@ -80,7 +89,9 @@ class RankCheckpointer:
             self._tiers.append(MemorySnapshots(*common, context.agents, settings, opened.is_new))
         self._restorer = Restorer(session, writer)
         tier = next(iter(self._tiers), None)
-        self.saver = Saver(session, workspace, writer, tier, self.policy, self.calls, tell_workers)
+        self.saver = Saver(
+            session, workspace, writer, tier, self.policy, self.calls, self._reports, tell_workers
+        )
         self._publisher = Publisher(session, workspace, self.calls)
 
     def saver_for(self, call: str) -> Saver:
@@ -103,6 +114,8 @@ class RankCheckpointer:
         saver = self.saver
         saver.make_way_for_restore()
         self._publisher.forget()  # a restore is the cure for weights that were refused
+        given, changed = self._reports.take_given()
+        requests = [requests[0].for_trial(self._run, given, changed)] if given else requests
         self._tell_workers(RankCheckpointer.restore, requests)
         sources = [each for tier in self._tiers if (each := tier.source)]
         result = self._restorer.restore(self.workspace.state, sources, requests)
@@ -117,6 +130,8 @@ class RankCheckpointer:
     def close(self, failure: str | None) -> None:
         """Wait for all that is in flight, and free the rest. `failure` ended the user's block."""
         reason = f"raised {failure}" if failure else "has closed its Checkpointer"
+        if failure:  # the other ranks may not come to Ray's barrier
+            self._reports.cancel()
         # These run from last to first, each whatever becomes of the others.
         with self._closing as steps:
             steps.callback(self._free_memory)

@@ -4,7 +4,7 @@ import operator
 import os
 import random
 import sys
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from functools import lru_cache
 from itertools import count
 from types import SimpleNamespace
@@ -33,6 +33,7 @@ class ElasticSampler:
         shuffle: False keeps the dataset's order.
         start: How many steps are done, as `restore()` returns it.
         stop: The last step. By default the batches never end.
+        skip: Batches to leave out. `{60: 20}` passes over the 20 that would have followed step 60.
         rank: With `world_size`, the place in the data parallel group, if that is not all ranks.
     """
 
@@ -45,6 +46,7 @@ class ElasticSampler:
         start: int = 0,
         *,
         stop: int | None = None,
+        skip: Mapping[int, int] | None = None,
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
@@ -68,6 +70,15 @@ class ElasticSampler:
         self._seed, self._shuffles = _whole_number("seed", seed, 0), shuffle
         self._start = _whole_number("start", start, 0)
         self._stop = None if stop is None else _whole_number("stop", stop, 0)
+        if not isinstance(skip := skip or {}, Mapping):
+            raise CheckpointError(
+                f"skip must say how many batches to leave out after which step, as {{60: 20}} "
+                f"does, not {skip!r}"
+            )
+        self._skips = {
+            _whole_number("a step in skip", step, 0): _whole_number("a count in skip", batches, 0)
+            for step, batches in skip.items()
+        }
 
     def __iter__(self) -> Iterator[list[int]]:
         if self._is_prepared():  # Accelerate deals the batches out to the ranks in turn
@@ -121,11 +132,12 @@ class ElasticSampler:
         _loader_seed.take_back()
         order, size = lru_cache(maxsize=1)(self._order), self._batch_size
         for step in count(self._start) if self._stop is None else range(self._start, self._stop):
+            first = size * (step + sum(n for after, n in self._skips.items() if after <= step))
             for rank in ranks:
                 share = range(rank * size // self._ranks, (rank + 1) * size // self._ranks)
-                places = (divmod(step * size + at, self._samples) for at in share)
+                places = (divmod(first + at, self._samples) for at in share)
                 batch = _Batch(int(order(epoch)[index]) for epoch, index in places)
-                batch.entropy = [self._seed, step * size + share.start]
+                batch.entropy = [self._seed, first + share.start]
                 yield batch
 
     def _order(self, epoch: int) -> Any:

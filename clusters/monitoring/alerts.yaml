@@ -22,3 +22,11 @@ groups:
         annotations:
           summary: "{{ $labels.run }} has restarted {{ $value }} times within an hour"
           description: "The job's log gives the cause of each restart."
+      - alert: TrainingStuck
+        # The first long evaluation of a job counts too. Raise `for` to outlast yours.
+        expr: max by (run) (ray_orchestrator_stuck) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "A step of {{ $labels.run }} is taking far longer than its steps do"
+          description: "`orchestrator status` names the ranks that hold it up, and shows their stacks."

@@ -67,7 +67,7 @@ class Schedulers:
             context = DecisionContext(replace(self.world, mains=message.mains), self.stop)
             watch = self._watch(message) if self._watch else lambda call, passed: None
             scheduler = self.by_session[message.session] = Scheduler(
-                context, message.timeout, watch
+                context, message.timeout, watch, message.step_timeout
             )
         before = scheduler.changes
         scheduler.receive(message, self.clock())
@@ -92,6 +92,11 @@ class Schedulers:
             return f"{self.world.name([*self.cut_off])} {format_cut_off()}"
         now = self.clock()
         return next(filter(None, (s.deadlock(now) for s in self.by_session.values())), None)
+
+    def culprits(self) -> list[int]:
+        """List the ranks that have made a step outlast `step_timeout`."""
+        endings = (scheduler.steps.ending for scheduler in self.by_session.values())
+        return [rank for ending in endings if ending for rank in ending.culprits]
 
     def silence(self) -> float:
         """Return how long ago the last sign of life came from a rank that is lost or frozen."""

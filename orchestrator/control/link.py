@@ -1,11 +1,9 @@
 """A rank's link to its coordinator. It carries messages, and no tensor bytes."""
 
-import os
 import socket
-import sys
 from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, wait
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import Any
 
 from orchestrator.control.liveness import format_cut_off, is_cut_off, is_loopback, keep_alive
 from orchestrator.control.messages import (
@@ -21,6 +19,7 @@ from orchestrator.control.messages import (
 )
 from orchestrator.control.rpc import Client, Endpoint, connect
 from orchestrator.errors import WAIT_LONGER, CheckpointError
+from orchestrator.util.threads import abort
 from orchestrator.util.waiting import wait_with_notices
 
 _COORDINATOR = "the coordinator"
@@ -106,9 +105,3 @@ class Link:
 
 def format_silence(seconds: float) -> str:
     return f"has not answered for {seconds:g} s. {WAIT_LONGER}"
-
-
-def abort(reason: str) -> NoReturn:
-    """End the process, since no exception reaches a thread that is inside a collective."""
-    print(f"error: {reason}", file=sys.stderr, flush=True)
-    os._exit(1)

@@ -1,9 +1,10 @@
 """The messages between a rank and its coordinator. None of them carries tensor bytes."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from orchestrator.control.dag import Dag
+from orchestrator.control.pace import Collectives, Pace
 
 DEFAULT_TIMEOUT = 600  # of a Checkpointer
 POLL_SECONDS = 2.0  # the longest wait for what should come at once, and the pace of asking again
@@ -13,6 +14,10 @@ SYNC_CALL = "sync call"  # among the decisions of the answer to `Propose`
 
 # By step: when it was released, and each rank that finished it and when, in milliseconds.
 Timeline = dict[str, tuple[int, list[tuple[int, int]]]]
+
+
+def heartbeat_interval(timeout: float, step_timeout: float | None) -> float:
+    return min(HEARTBEAT_SECONDS, timeout / 10, (step_timeout or timeout) / 5)
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,7 @@ class Join(Message):
     run: str
     timeout: float
     mains: tuple[int, ...]
+    step_timeout: float | None = None
 
 
 @dataclass(frozen=True)
@@ -77,13 +83,22 @@ class Abandon(Message):
     reason: str
 
 
+class Position(NamedTuple):
+    """Where a rank's training is just now."""
+
+    stack: str
+    collectives: Collectives
+
+
 @dataclass(frozen=True)
 class Heartbeat(Message):
     """A sign of life. Answered by a `HeartbeatReply`."""
 
     progress: int  # grows while the rank moves bytes
     blocked_on: tuple[int, ...]  # the calls that training is waiting for
-    stacks: str | None
+    stacks: str | None = None  # of its background threads, if the coordinator has asked
+    position: Position | None = None  # with those
+    pace: Pace | None = None  # None before training, and in a driver's workers
 
 
 @dataclass(frozen=True)
@@ -148,6 +163,8 @@ class Reply:
 class HeartbeatReply:
     wants_stacks: bool = False  # with the next heartbeat
     notices: tuple[str, ...] = ()  # of long waits, for this rank to log
+    is_timed: bool = False  # whether training has begun, so that `step_timeout` applies
+    abort: str | None = None  # why this process is to end
 
 
 @dataclass(frozen=True)

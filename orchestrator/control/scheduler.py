@@ -21,7 +21,9 @@ from orchestrator.control.messages import (
     Propose,
     Reply,
 )
+from orchestrator.control.stuck import StepWatch
 from orchestrator.control.sync_point import Stop, SyncPoints
+from orchestrator.control.world import CALLERS
 from orchestrator.errors import describe
 from orchestrator.util.collector import without_collector
 from orchestrator.util.waiting import NOTICE_SECONDS
@@ -40,7 +42,14 @@ class _Liveness:
 class Scheduler:
     """Runs the plans of one Checkpointer."""
 
-    def __init__(self, context: DecisionContext, timeout: float, watch: Watch) -> None:
+    def __init__(
+        self,
+        context: DecisionContext,
+        timeout: float,
+        watch: Watch,
+        step_timeout: float | None = None,
+    ) -> None:
+        self.steps = StepWatch(context.world, timeout, step_timeout)
         self.world = context.world
         self.timeout = timeout
         self.changes = 0  # grows whenever a waiting rank may have an answer
@@ -62,6 +71,7 @@ class Scheduler:
         rank = message.rank
         if rank not in self._liveness:
             self._liveness[rank] = _Liveness(now)
+            self.steps.hear(Heartbeat(message.session, rank, 0, ()), now)  # it may send no other
         liveness = self._liveness[rank]
         liveness.heard_at = now
         match message:
@@ -79,7 +89,10 @@ class Scheduler:
                 for call in self._calls.values():
                     if message.progress != liveness.progress and call.awaits(rank):
                         call.progressed_at = now
-                liveness.progress, liveness.stacks = message.progress, message.stacks
+                stacks = message.position and f"{message.position.stack}\n{message.stacks}".rstrip()
+                liveness.progress, liveness.stacks = message.progress, stacks
+                if rank not in self.left:
+                    self.steps.hear(message, now)
             case Listen():
                 self._context.memory(Stop).is_polled = True
             case Propose():
@@ -87,6 +100,7 @@ class Scheduler:
             case Leave():
                 self.left[rank] = message.reason
                 self.sync_points.leave(message, now)
+                self.steps.forget(rank)
                 self.changes += 1
                 for call in self._calls.values():
                     self._fail_if_abandoned(call)
@@ -116,12 +130,18 @@ class Scheduler:
             is_held = call.in_collective and now - call.progressed_at > self.timeout
             if is_held and (failure := call.failure):
                 return failure.message
+        if ending := self.look_at_steps(now).ending:
+            return ending.summary
         if silent := self.silent_ranks(now, 1.5 * self.timeout):
             return (
                 f"{self.world.name(silent)} froze: no sign of life for over {self.timeout:g} s. "
                 "If such pauses are expected, raise Checkpointer(timeout=...)."
             )
         return None
+
+    def look_at_steps(self, now: float) -> StepWatch:
+        self.steps.look(now, any(ARRIVE in call.remaining for call in self._calls.values()))
+        return self.steps
 
     def silent_ranks(self, now: float, seconds: float) -> list[int]:
         return [
@@ -131,7 +151,9 @@ class Scheduler:
         ]
 
     def silence(self, now: float) -> float:
-        """Return the longest silence among the ranks that have missed a heartbeat."""
+        """Return how long ago the job last lived: by its steps, or by a missed heartbeat."""
+        if self.steps.ending:
+            return self.steps.seconds
         silent = self.silent_ranks(now, min(self.timeout / 2, 2 * HEARTBEAT_SECONDS))
         return max((now - self._liveness[rank].heard_at for rank in silent), default=0)
 
@@ -216,7 +238,9 @@ class Scheduler:
         return call.ending(request.rank)
 
     def _reply_to_heartbeat(self, heartbeat: Heartbeat, now: float) -> HeartbeatReply:
-        wants_stacks, notices = False, []
+        steps, is_caller = self.look_at_steps(now), CALLERS in self.world.places_of(heartbeat.rank)
+        wants_stacks = steps.wants_stacks
+        notices = [notice] if is_caller and (notice := steps.take_notice()) else []
         for number, call in self._calls.items():
             idle, age = now - call.progressed_at, now - call.began_at
             wants_stacks |= idle > self.timeout / 3 and call.awaits(heartbeat.rank)
@@ -225,7 +249,11 @@ class Scheduler:
             if is_a_wait and age >= call.notice_after and not call.ended:
                 call.notice_after = 2 * age  # and only the first rank to ask gets to say it
                 notices.append(self._notice(call, age, idle))
-        return HeartbeatReply(wants_stacks, tuple(notices))
+        # The user's driver has the restarts in hand, and gets to hear of its workers' end first.
+        is_spared = self.world.workers and is_caller and not steps.is_overdue_again()
+        has_driver = self._context.memory(Stop).has_driver
+        abort = steps.ending.summary if steps.ending and not (is_spared or has_driver) else None
+        return HeartbeatReply(wants_stacks, tuple(notices), steps.is_running, abort)
 
     def _notice(self, call: Call, age: float, idle: float) -> str:
         awaited = " and ".join(

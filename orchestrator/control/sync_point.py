@@ -34,6 +34,7 @@ class Stop:
 
     is_requested: bool = False
     is_polled: bool = False  # whether the job ever asks
+    has_driver: bool = False  # of ours, which ends the ranks if they are stuck
     can_restart: bool = False
     can_grow: bool = False  # whether the cluster has capacity for more ranks
 

@@ -3,9 +3,10 @@
 import time
 
 from orchestrator.control.coordinator import CoordinatorServer
-from orchestrator.control.link import Link, abort, format_silence
+from orchestrator.control.link import Link, format_silence
 from orchestrator.control.messages import Abort, Goodbye
 from orchestrator.control.rpc import background_loop
+from orchestrator.util.threads import abort
 
 _TICK_SECONDS = 0.2
 _LONGEST_TICK = 1.0

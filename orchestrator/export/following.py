@@ -13,6 +13,7 @@ from orchestrator.export.layout import UNSHARDED, Export, ExportOptions, lay_out
 from orchestrator.export.opening import as_exported
 from orchestrator.formats.ours.checkpoint import Checkpoint
 from orchestrator.formats.ours.history import History, Record
+from orchestrator.formats.ours.rollback import last_rollback
 from orchestrator.formats.ours.run import MOST_REREADS, PRUNED_TOO_FAST, Run, SaveAttempt
 from orchestrator.formats.published.chain import Link, Loaded, load_version
 from orchestrator.formats.published.versions import Publication, Version, newest_committed
@@ -24,7 +25,7 @@ from orchestrator.tensors.regions import Box, chunks_of
 _LOCAL_PAUSE = 0.05  # between looks, in seconds
 _RUN_PAUSE, _PUBLISHED_PAUSE = 1.0, 0.2  # in a bucket
 _SAMPLE = 1 << 14  # elements, among which a trained tensor nearly always shows a change
-_STACK_LEVEL = 4  # of the loop over `orchestrator.follow`
+_STACK_LEVEL = 5  # of the loop over `orchestrator.follow`
 
 
 @dataclass(frozen=True)
@@ -65,30 +66,44 @@ def _follower_of(folder: Location, model: str | None, option: str) -> "_Commits 
 class _Commits:
     def __init__(self, run: Run, model: str | None, option: str) -> None:
         self._run, self._model, self._option = run, model, option
-        self._last: SaveAttempt | None = None
+        self._last: Record | None = None
+        self._seen: tuple[SaveAttempt, int] | None = None  # the last commit and rollback
 
     def next(self, skips: bool) -> Update | None:
         while new := self._newer(skips):
-            self._last = new.attempt
+            last, self._last = self._last, new
+            if not skips and last and _has_gap(last, new):
+                _warn(
+                    f"missed what was saved between steps {last.step} and {new.step}: it was pruned"
+                )
             if not new.is_finite:
-                note = f"passed over {new.attempt.folder}, which is not finite"
-                warnings.warn(note, CheckpointWarning, _STACK_LEVEL)
+                _warn(f"passed over {new.attempt.folder}, which is not finite")
             elif update := self._open(new.attempt):
                 return update
+            elif not skips:
+                _warn(f"missed step {new.step}: it was pruned")
         return None
 
     def _newer(self, skips: bool) -> Record | None:
         """Return the current line's next commit or, with `skips`, its newest finite one."""
-        if (last := self._last) and not any(attempt > last for attempt in self._run.attempts()):
+        names, seen = self._run.folder.names(), self._seen
+        attempts, rollback = self._run.attempts(names), last_rollback(names)
+        if seen and rollback == seen[1] and not any(each > seen[0] for each in attempts):
             return None
         history = History(self._run)
+        later = takewhile(lambda commit: not seen or commit.attempt > seen[0], history)
+        if history.rollback and (not seen or rollback != seen[1]):
+            self._seen, target = (next(iter(history)).attempt, rollback), history.newest_finite()
+            return None if target == self._last else target
         found: list[Record] = []
-        for commit in takewhile(lambda commit: not last or commit.attempt > last, history):
-            if history.is_current(commit):
-                if skips and commit.is_finite:
-                    return commit
-                found.append(commit)
-        return found[0 if skips else -1] if found else None
+        for commit in filter(history.is_current, later):
+            found = [commit] if skips and commit.is_finite else [*found, commit]
+            if skips and commit.is_finite:
+                break
+        if found:
+            self._seen = (chosen := found[0 if skips else -1]).attempt, rollback
+            return chosen
+        return None
 
     def _open(self, commit: SaveAttempt) -> Update | None:
         try:
@@ -125,6 +140,14 @@ class _Versions:
                 if wanted.is_committed():  # or else it has been pruned meanwhile
                     self._pass_over(wanted, error)
             else:
+                if (
+                    not skips
+                    and (last := self._last)
+                    and last not in listed
+                    and wanted.sequence != last.sequence + 1
+                    and wanted.publisher == last.publisher
+                ):
+                    _warn(f"missed what was published between steps {last.step} and {wanted.step}")
                 self._last, self._passed = wanted, {each for each in listed if each <= wanted}
                 return self._update(loaded)
         raise CheckpointError(f"cannot follow {self._publication.folder}: {PRUNED_TOO_FAST}")
@@ -156,7 +179,7 @@ class _Versions:
             raise DamageError(
                 f"{error}. Delete {version.folder}, and the job's next version is a full one."
             ) from error
-        warnings.warn(f"passed over {version.folder}: {error}", CheckpointWarning, _STACK_LEVEL + 1)
+        _warn(f"passed over {version.folder}: {error}")
 
     def _update(self, loaded: Loaded) -> Update:
         source, export = as_exported(loaded.link, loaded)
@@ -168,6 +191,16 @@ class _Versions:
         old, self._held, self._tensors = self._tensors, loaded, source.tensors
         changed = (n for n, new in source.tensors.items() if n not in old or _differ(old[n], new))
         return Update(source, select(source, None), export, changed=frozenset(changed))
+
+
+def _has_gap(last: Record, new: Record) -> bool:
+    """Whether commits lay between two of one line. Formats 1 and 2 do not tell."""
+    is_descendant = new.lineage and last.lineage and new.lineage.descends_from(last.lineage)
+    return bool(is_descendant and new.parent and new.parent != last.id)
+
+
+def _warn(note: str) -> None:
+    warnings.warn(note, CheckpointWarning, _STACK_LEVEL)
 
 
 def _differ(old: Readable, new: Readable) -> bool:

@@ -21,6 +21,7 @@ from orchestrator.formats.limits import check_not_lfs_pointer, visible_names
 from orchestrator.formats.ours.catalog import CATALOG
 from orchestrator.formats.ours.history import History
 from orchestrator.formats.ours.manifest import MANIFEST
+from orchestrator.formats.ours.pointer import POINTER, pointed_at
 from orchestrator.formats.ours.run import (
     MARK,
     MOST_REREADS,
@@ -141,6 +142,8 @@ def _inner(folder: Location) -> Location | None:
     if (snapshots := run_or_snapshots(folder)) != folder:
         return snapshots
     names = visible_names(folder)
+    if POINTER in names:
+        return pointed_at(folder)
     for pointer in series.POINTERS:
         if pointer in names and (folder / pointer).is_file():
             return series.pointed_at(folder / pointer)

@@ -27,6 +27,7 @@ class TrainerWithRun(Trainer):
     save_every: Any = None
     snapshot_every: Any = None
     snapshot_path: Any = None
+    step_timeout: Any = None
     save_frozen = True
     resume_skip: Sequence[str] = ()  # as `skip` of `restore`
     exact_data = True  # False accepts a resume that repeats or leaves out samples of its epoch

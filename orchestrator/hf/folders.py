@@ -98,7 +98,7 @@ class Folders:
                 is_replaced = each.step == step and locate(each.path).name != moved.name
                 if is_replaced and each.is_current:
                     self._copy_linked_files(moved)
-                if is_replaced and _is_this_jobs(each):
+                if is_replaced and _is_this_jobs(each) and not each.is_pinned:
                     self._delete(self._within(each))
         self._deleted.remove()  # only now, since freeing large files takes long
 
@@ -111,9 +111,9 @@ class Folders:
     ) -> None:
         """Delete down to `limit`: first what a rollback has abandoned, and then the oldest.
 
-        Symbolic links, and checkpoints of a job that this one did not resume, stay and do not
-        count. For a folder with no commit, `is_own_step` tells whose it is. A commit with no
-        folder counts as the oldest.
+        Symbolic links, pinned checkpoints, and those of a job that this one did not resume, stay
+        and do not count. For a folder with no commit, `is_own_step` tells whose it is. A commit
+        with no folder counts as the oldest.
         """
         commits = list_checkpoints(str(self._home))
         held: dict[Location, list[Any]] = {self._within(commit): [commit] for commit in commits}
@@ -121,7 +121,11 @@ class Folders:
             inside = [place for place in held if place.parent == folder]
             if not folder.is_link() and (inside or is_own_step(step)):
                 held[folder] = [commit for place in inside for commit in held.pop(place)]
-        counted = [place for place, inner in held.items() if all(map(_is_this_jobs, inner))]
+        counted = [
+            place
+            for place, inner in held.items()
+            if all(_is_this_jobs(c) and not c.is_pinned for c in inner)
+        ]
         counted.sort(key=lambda place: not held[place] or any(c.is_current for c in held[place]))
         finite = [c for c in commits if spares_finite and c.is_current and c.is_finite][-1:]
         kept = {locate(each) for each in spared if each}

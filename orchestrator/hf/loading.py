@@ -116,7 +116,7 @@ class LoadHooks(TrainerWithRun):
         if self._may_write:
             self._folders.clear_leftovers()
         options = options | {"save_every": self.save_every, "snapshot_every": self.snapshot_every}
-        options["snapshot_path"] = self.snapshot_path
+        options |= {"snapshot_path": self.snapshot_path, "step_timeout": self.step_timeout}
         is_remote = self._folders.is_remote
         options |= retention_of(self.args) if is_remote else {"reuse": may_reuse(self.args)}
         self._checkpoints = self._open(run, save_frozen=self.save_frozen, **options)

@@ -25,9 +25,9 @@ class Goodput:
         self._recent: deque[_Mark] = deque(maxlen=8)
         self._saved: deque[_Mark] = deque(maxlen=1000)
 
-    def share(self, now: float) -> float:
+    def share(self, now: float, stuck_for: float = 0) -> float:
         wall = now - self._opened_at
-        return min(self._useful_at(now) / wall, 1.0) if wall > 0 else 1.0
+        return min(self._useful_at(now - stuck_for) / wall, 1.0) if wall > 0 else 1.0
 
     def pause(self, step: int, stall: float, is_saved: bool, now: float) -> None:
         """Training goes on, after it has stalled for a save or a snapshot."""

@@ -9,6 +9,7 @@ from typing import Any
 from orchestrator.control.call import Call
 from orchestrator.control.dag import Step
 from orchestrator.control.messages import DEFAULT_TIMEOUT
+from orchestrator.control.stuck import Stuck
 from orchestrator.formats.ours.run import SaveAttempt
 from orchestrator.monitoring.goodput import Goodput, Recovery
 from orchestrator.restore.choosing import Choice
@@ -46,6 +47,8 @@ class Health:
     recovery: Recovery | None = None  # the one that this run's next restore ends
     trained: int = 0  # the newest step that the run is known to have reached
     step_seconds: float = 0  # on average, up to its last save or snapshot
+    step_age: float = 0  # for how long some rank has made no step
+    stuck: Stuck | None = None
     _trained_at: float = field(default_factory=time.monotonic)
     _stored: int = 0
     _choice: Choice | None = None  # of the restore under way
@@ -55,6 +58,14 @@ class Health:
     def steps_at_risk(self) -> int:
         """Those that storage does not have, as of the last save or snapshot."""
         return max(self.trained - self._stored, 0)
+
+    @property
+    def useful_share(self) -> float:
+        """The goodput. A step that is stuck counts against it for as long as that lasts."""
+        return self.goodput.share(time.monotonic(), self.step_age if self.stuck else 0)
+
+    def note_steps(self, age: float, stuck: Stuck | None) -> None:
+        self.step_age, self.stuck = age, stuck
 
     def watch(self, call: Call, passed: str | None) -> None:
         self.watched_at = time.monotonic()
@@ -91,6 +102,7 @@ class Health:
         if failure and any(call.dag.label for call in self.in_flight):
             self._note_failure(failure)
         self.in_flight.clear()
+        self.note_steps(0, None)
         self.goodput.stop(time.monotonic() - ago)
 
     def take_counts(self) -> Counter[str]:
@@ -119,7 +131,8 @@ class Health:
             "last_commit": commit,
             "last_snapshot": snapshot,
             "steps_at_risk": self.steps_at_risk,
-            "goodput": self.goodput.share(time.monotonic()),
+            "goodput": self.useful_share,
+            "stuck": self.stuck and self.stuck.report(),
             "failures": self.failures,
             "last_failure": failure,
             "in_flight": [
@@ -248,8 +261,8 @@ class JobHistory:
             del self.runs[next(iter(self.runs))]
         return health
 
-    def run_of(self, session: int) -> str:
-        return self._of_session[session].run
+    def of_session(self, session: int) -> Health:
+        return self._of_session[session]
 
     def live(self, open_sessions: Iterable[int]) -> Collection[Health]:
         healths = (*(self._of_session[session] for session in open_sessions), *self._awaited)

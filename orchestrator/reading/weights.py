@@ -29,8 +29,10 @@ from orchestrator.formats.detect import (
 )
 from orchestrator.formats.foreign import progress, trees
 from orchestrator.formats.foreign.progress import SavedOptimizer
+from orchestrator.formats.ours.annotations import Annotations
 from orchestrator.formats.ours.checkpoint import Checkpoint
-from orchestrator.formats.ours.manifest import MANIFEST
+from orchestrator.formats.ours.manifest import MANIFEST, Metric
+from orchestrator.formats.ours.run import Run, SaveAttempt
 from orchestrator.formats.published.versions import VERSION_MANIFEST
 from orchestrator.formats.source import Model, Source, select
 from orchestrator.reading import optimizers
@@ -169,6 +171,15 @@ class Weights(Mapping[str, Tensor]):
     @property
     def step(self) -> int | None:
         return self._opened.step
+
+    @property
+    def metrics(self) -> dict[str, Metric]:
+        """Those of the save, with what `annotate` has added by now."""
+        if not (checkpoint := self._opened.checkpoint):
+            return {}
+        commit = SaveAttempt.at(checkpoint.folder)
+        added = Annotations(Run(commit.run)).metrics(commit) if commit else {}
+        return checkpoint.manifest.metrics | added
 
     def __getitem__(self, name: str) -> Tensor:
         return self.get_slice(name)[...]

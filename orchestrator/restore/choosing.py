@@ -13,6 +13,7 @@ from orchestrator.formats.detect import is_ours, resolve_source
 from orchestrator.formats.ours.catalog import CATALOG
 from orchestrator.formats.ours.history import History, Record, records_of
 from orchestrator.formats.ours.manifest import MANIFEST, UNRECORDED, Lineage, Manifest
+from orchestrator.formats.ours.pointer import Pointer
 from orchestrator.formats.ours.run import Run, SaveAttempt, holds_commits
 from orchestrator.formats.published.versions import versions_at
 from orchestrator.run.writer import RunWriter
@@ -35,6 +36,7 @@ class RestoreRequest:
     resume: bool = False
     skip: frozenset[str] = frozenset()
     group: str | None = None  # of a driver's workers, if the source is for that alone
+    clone: str | None = None  # the commit of `source` that takes the place of the run's own
 
     @classmethod
     def parse_all(cls, source: Any, workers: Groups, *options: Any) -> list["RestoreRequest"]:
@@ -61,6 +63,17 @@ class RestoreRequest:
             if all(isinstance(name, str) for name in names):
                 return cls(source, step, bool(weights_only), bool(strict), bool(resume), names)
         raise CheckpointError(f"skip must be a list of names, such as ['loader'], not {skip!r}")
+
+    def for_trial(self, run: Location, given: Pointer, changed: set[str]) -> "RestoreRequest":
+        """Start from the commit that Tune has given, but with the settings that it has changed."""
+        is_plain = self.source is None or self.source.is_same(run)
+        if is_plain and (self.step is not None or self.weights_only):
+            return self
+        request = self if is_plain else RestoreRequest()  # the warm start is behind the trial
+        request = replace(request, skip=request.skip | changed)
+        if (donor := locate(given.run)).is_same(run):
+            return request
+        return replace(request, source=donor, clone=given.name)
 
     def format_call(self, disks: Disks) -> str:
         given = {
@@ -91,6 +104,7 @@ class Choice:
     notes: Sequence[str] = ()
     outdated_snapshots: int = 0  # as in `Found`
     groups: Collection[str] = ()  # of a warm start: the names that its job's workers had attached
+    goes_back: bool = False  # to one of the run's commits that is not its last
 
 
 def choose(
@@ -103,6 +117,9 @@ def choose(
     """Pick the best state that is not in `tried`. Another job may be saving to the run."""
     history = History(writer.pooled())
     writer.newest_commit = next((commit.attempt.position for commit in history), (0, 0))
+    if request.source and request.clone:
+        donor = Run(rank.disks.pool(request.source, {}, str(request.source)))
+        return _clone(History(donor), request.clone, history, tried)
     if not tiers or _names_a_commit(request.source, writer):
         return _choose_stored(rank, writer, history, request, tried)
     is_own = request.source is None or request.source.is_same(writer.run.folder)
@@ -126,6 +143,23 @@ def choose(
         notes=[note for each in found for note in each.notes],
         outdated_snapshots=max(each.outdated for each in found) if step is None else 0,
     )
+
+
+def _clone(donor: History, name: str, own: History, tried: Tried) -> Choice:
+    """Take another trial's commit or, if that trial has pruned it since, its newest."""
+    named = [
+        commit for commit in donor if commit.attempt.name == name and commit.attempt not in tried
+    ]
+    choice = _best(donor, None, tried, among=named or None)
+    if not (choice.lineage or tried):
+        raise CheckpointError(
+            f"Tune starts this trial from {donor.run.folder}, which has no checkpoint here. Put "
+            "the trials' runs on storage that all nodes share."
+        )
+    # As part of this run, it abandons the earlier commits, which retention can then give up.
+    lineage = choice.lineage and replace(choice.lineage, run=(own.head or choice.lineage).run)
+    notes = [] if named else [f"the trial to be cloned no longer has {name}, so this is its newest"]
+    return replace(choice, lineage=lineage, is_warm_start=True, notes=notes)
 
 
 def _names_a_commit(source: Location | None, writer: RunWriter) -> bool:
@@ -264,7 +298,11 @@ def _best(
     for commit in track_progress(candidates):
         if commit.attempt not in tried:
             if is_named or commit.is_finite:
-                return Choice(commit.attempt, commit.lineage, diverged=diverged, pruned=pruned)
+                own, newest = commit.lineage, history.newest
+                goes_back = bool(own and newest and not own.descends_from(newest))
+                return Choice(
+                    commit.attempt, own, diverged=diverged, pruned=pruned, goes_back=goes_back
+                )
             diverged.append(commit.attempt)
     return Choice(None, diverged=diverged, pruned=pruned)
 

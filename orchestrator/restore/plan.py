@@ -11,7 +11,7 @@ from orchestrator.control.plan import Plan, PlanBuilder, combine
 from orchestrator.control.session import Session
 from orchestrator.control.world import FIRST, RankInfo
 from orchestrator.errors import CheckpointError, DamageError, format_list
-from orchestrator.formats.ours.manifest import Uptime
+from orchestrator.formats.ours.manifest import Fork, Uptime
 from orchestrator.formats.ours.run import MOST_REREADS, PRUNED_TOO_FAST, SaveAttempt
 from orchestrator.restore.choosing import Choice, RestoreRequest, choose
 from orchestrator.restore.loading import apply, load
@@ -172,8 +172,11 @@ class Restorer:
     def _go_on_from(self, choice: Choice, loaded: Match, notes: list[str]) -> Result:
         writer, lineage, done = self._writer, choice.lineage, loaded.restored.step or 0
         resumed = Resumed(loaded.restored.path, outdated=choice.outdated_snapshots)
+        source, fork = loaded.restored, None
+        if choice.is_warm_start or choice.goes_back:
+            fork = Fork(source.path, source.step, lineage.id if lineage else None, "")
         if choice.is_warm_start and loaded.is_weights_only:
-            writer.descend_from(None, None)
+            writer.descend_from(None, None, fork)
             return Result(0, loaded.restored, notes, resumed)
         own = None if choice.is_warm_start else loaded.manifest
         result = Result(
@@ -189,7 +192,7 @@ class Restorer:
             result = result._replace(restored=restored, for_tiers=resumed, committed=committed)
         # To load the best weights at the end of training is no rollback.
         if not (loaded.is_weights_only and writer.has_history):
-            writer.descend_from(lineage, parent)
+            writer.descend_from(lineage, parent, fork)
         writer.sort_after(*position)
         return result
 

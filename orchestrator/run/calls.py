@@ -10,6 +10,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Concatenate, ParamSpec, Protocol, TypeVar
 
+from orchestrator.control.pace import StepClock
 from orchestrator.errors import CheckpointError, CheckpointWarning
 
 P = ParamSpec("P")
@@ -24,8 +25,8 @@ SET_A_FLAG = (
 class Calls:
     """Keeps other threads, signal handlers and forked children from tangling one rank's calls."""
 
-    def __init__(self, is_first_rank: bool, is_worker: bool = False) -> None:
-        self.is_worker = is_worker
+    def __init__(self, is_first_rank: bool, is_worker: bool, clock: StepClock) -> None:
+        self.is_worker, self.clock = is_worker, clock
         self.turn = threading.Lock()
         self.threads: set[int] = set()  # those that are inside a call
         self.warnings: deque[str] = deque()
@@ -80,9 +81,11 @@ def public(
             calls.check(method.__name__.strip("_"))
             try:
                 calls.threads.add(thread)
+                calls.clock.enter()
                 with calls.turn if takes_turns else nullcontext():
                     return method(self, *arguments, **keywords)
             finally:
+                calls.clock.leave()
                 calls.threads.discard(thread)
                 while calls.warnings:
                     warnings.warn(calls.warnings.popleft(), CheckpointWarning, stacklevel)

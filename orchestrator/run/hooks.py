@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from orchestrator.errors import CheckpointError, describe, printable
+from orchestrator.formats.ours.annotations import delete_unless_pinned
 from orchestrator.formats.ours.history import records_of
 from orchestrator.formats.ours.manifest import Lineage, Metric
 from orchestrator.formats.ours.run import Run, SaveAttempt
@@ -128,7 +129,7 @@ class CommitHook:
         with self._lock:
             is_expired = self._held.pop(attempt)
         if is_expired:
-            attempt.delete()  # if this fails, so will the next save's pruning
+            delete_unless_pinned(attempt)  # if this fails, so will the next save's pruning
 
 
 def _forget(run: Run, name: str) -> None:

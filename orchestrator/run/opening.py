@@ -135,17 +135,19 @@ def open_run(
     context: RankContext,
     storage: StorageOptions,
     timeout: float,
+    step_timeout: float | None,
     prepare: Prepare[T],
 ) -> tuple[Session, T, OpenedRun]:
     world, run, session = World(context.nodes, workers=context.workers), storage.run, None
     world = world if storage.is_shared else world.with_a_disk_per_node()
     try:
-        session = context.open_session(world, str(run), timeout)
+        session = context.open_session(world, str(run), timeout, step_timeout)
         plan = open_plan(session.rank, run, storage.elsewhere, timeout, prepare)
         prepared, opened = runner.run(session, plan)
         if opened.mains != world.mains:
             session.leave("has found that nodes share a disk")
-            session = context.open_session(replace(world, mains=opened.mains), str(run), timeout)
+            world = replace(world, mains=opened.mains)
+            session = context.open_session(world, str(run), timeout, step_timeout)
         if root := storage.snapshot_root:
             opened = replace(opened, local=_open_disks(session, storage, opened, root))
     except BaseException as error:
@@ -192,8 +194,8 @@ def check_ranks(
     for rank, own in reports.items():
         if own.settings != reports[0].settings:
             raise CheckpointError(
-                f"ranks 0 and {rank} differ in save_every, snapshot_every or snapshot_path; give "
-                "all the same"
+                f"ranks 0 and {rank} differ in save_every, snapshot_every, snapshot_path or "
+                "step_timeout; give all the same"
             )
     models, world = {rank: own.models for rank, own in reports.items()}, context.world
     check_models(models, world)

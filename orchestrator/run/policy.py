@@ -13,6 +13,7 @@ from orchestrator.control.session import Session
 from orchestrator.control.sync_point import RestartReason, Stop, SyncPointClient
 from orchestrator.formats.ours.manifest import Uptime
 from orchestrator.run.hooks import CommitHook
+from orchestrator.run.rollbacks import RollbackWatch
 from orchestrator.run.schedule import Due, Schedule
 from orchestrator.run.sigterm import Sigterm
 
@@ -45,8 +46,8 @@ class SyncState(NamedTuple):
 
     should_stop: bool
     due: Due | None = None
-    has_failed: bool = False  # the save in flight
-    hook_failure: str | None = None
+    has_ended: bool = False  # the save in flight, with a failure to raise or a commit to report
+    notice: str | None = None
     gradients: Gradients = Gradients.USED
     is_busy: bool = False  # with a snapshot, so that the next would have to wait
 
@@ -60,13 +61,11 @@ def _combine(states: Mapping[int, SyncState], context: DecisionContext) -> Decis
     stop = context.memory(Stop)
     stop.is_polled = True
     stop.is_requested |= any(each.should_stop for each in states.values())
-    has_failed = any(each.has_failed for each in states.values())
+    has_ended = any(each.has_ended for each in states.values())
     gradients, first = max(each.gradients for each in states.values()), states[0]
     is_busy = any(each.is_busy for each in states.values())
     due = None if is_busy and first.due == "snapshot" else first.due
-    return Decision(
-        SyncState(stop.is_requested, due, has_failed, first.hook_failure, gradients, is_busy)
-    )
+    return Decision(SyncState(stop.is_requested, due, has_ended, first.notice, gradients, is_busy))
 
 
 class AccumulationView(Protocol):
@@ -88,42 +87,44 @@ class Policy:
         context: RankContext,
         schedule: Schedule,
         hook: CommitHook,
+        rollbacks: RollbackWatch | None,
         accumulation: AccumulationView,
         sigterm: Sigterm,
     ) -> None:
         """`session` is that of the ranks that make the calls. A driver decides alone."""
         self._session, self._context, self._hook = session, context, hook
-        self._accumulation = accumulation
+        self._rollbacks, self._accumulation = rollbacks, accumulation
         self._waits = 0  # calls in a row at which a save or a stop has waited for the optimizer
         self.schedule, self.sigterm = schedule, sigterm
         self.is_stopped = False
         self.stop_step: int | None = None  # at which `settle` found the stop
         self._sync_points = SyncPointClient(session, self._wants_sync)
 
-    def check(self, call: str, step: int, has_failed: bool, is_busy: bool) -> SyncState:
+    def check(self, call: str, step: int, has_ended: bool, is_busy: bool) -> SyncState:
         """Like `sync`, but the ranks meet only if something is due, or one of them wants to."""
         self.sigterm.is_polled = True
         self.schedule.add_step()
+        self.notice()
         by_steps = self.schedule.due(step, by_clock=False)
         due = self.schedule.due(step) if self._session.rank.index == 0 else by_steps
         is_certain = bool(by_steps or self._waits)  # all ranks know of this sync point
         can_begin = due == "save" or (due == "snapshot" and not is_busy)
-        is_wanted = not is_certain and (can_begin or has_failed)
+        is_wanted = not is_certain and (can_begin or has_ended)
         if not (self._sync_points.is_sync_point(call, is_wanted) or is_certain):
             return SyncState(self.is_stopped)
-        agreed = self.sync(call, due, has_failed, is_busy)
+        agreed = self.sync(call, due, has_ended, is_busy)
         if by_steps == "snapshot" and agreed.is_busy:
             self.schedule.skip_snapshot(step)
         return agreed
 
     def sync(
-        self, call: str, due: Due | None = None, has_failed: bool = False, is_busy: bool = False
+        self, call: str, due: Due | None = None, has_ended: bool = False, is_busy: bool = False
     ) -> SyncState:
         """In the middle of gradient accumulation, nothing is due and nothing stops yet."""
 
         def own() -> SyncState:
-            failure, gradients = self._hook.failure(), self._gradients()
-            return SyncState(self._is_asked(), due, has_failed, failure, gradients, is_busy)
+            failure, gradients = self.notice(), self._gradients()
+            return SyncState(self._is_asked(), due, has_ended, failure, gradients, is_busy)
 
         self.sigterm.is_polled = True
         agreed = runner.run(self._session, sync_plan(call, own))
@@ -136,8 +137,14 @@ class Policy:
         self.is_stopped = agreed.should_stop
         self._context.has_stopped |= self.is_stopped
         if not (agreed.should_stop or agreed.due == "save"):  # or else that save comes first
-            self._hook.raise_failure(agreed.hook_failure)
+            self._hook.raise_failure(agreed.notice)
         return agreed
+
+    def notice(self) -> str | None:
+        """Give what rank 0 has found for all ranks to raise: a failed hook, or a rollback."""
+        if self._rollbacks:
+            self._rollbacks.poll()
+        return self._hook.failure() or (self._rollbacks.notice if self._rollbacks else None)
 
     def settle(self, step: int, due: Due | None, has_failed: Callable[[], bool]) -> Due | None:
         """What to do at `step`, once the ranks have agreed that `due` is.
@@ -177,4 +184,5 @@ class Policy:
         return self.sigterm.is_received or self._context.is_preempted()
 
     def _wants_sync(self) -> bool:
-        return bool(self._hook.failure()) or (self._is_asked() and not self.is_stopped)
+        has_notice = self._hook.failure() or (self._rollbacks and self._rollbacks.notice)
+        return bool(has_notice) or (self._is_asked() and not self.is_stopped)

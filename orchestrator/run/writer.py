@@ -11,9 +11,10 @@ from typing import NamedTuple
 from orchestrator.control.dag import Decision, DecisionContext, from_own_main
 from orchestrator.control.world import RankInfo
 from orchestrator.errors import CheckpointError
+from orchestrator.formats.ours.annotations import delete_unless_pinned
 from orchestrator.formats.ours.generations import Job
 from orchestrator.formats.ours.history import History, Record, Records
-from orchestrator.formats.ours.manifest import Lineage, Manifest, Metric, Uptime
+from orchestrator.formats.ours.manifest import Fork, Lineage, Manifest, Metric, Uptime
 from orchestrator.formats.ours.run import MARK, Run, SaveAttempt
 from orchestrator.formats.ours.shard import checksum
 from orchestrator.run.hooks import CommitHook
@@ -23,6 +24,7 @@ from orchestrator.tiers.retention import Retention, incomplete
 from orchestrator.util.waiting import track_progress
 
 _ALWAYS_REREAD = 16  # of the newest commits
+_SAVES_WITHOUT_RANK = 10
 
 
 @dataclass(frozen=True)
@@ -145,10 +147,12 @@ class RunWriter:
         self._lineage = self._lineage.child(self.parent)
         return self._lineage
 
-    def descend_from(self, restored: Lineage | None, parent: str | None) -> None:
+    def descend_from(self, restored: Lineage | None, parent: str | None, fork: Fork | None) -> None:
         """Begin a branch after a restore. After one of weights alone, begin a line."""
         branch, self.parent = self.next_token(), parent
         self._lineage = restored.fork(branch) if restored else Lineage.start(branch)
+        if fork:
+            self._lineage = replace(self._lineage, forked_from=replace(fork, branch=branch))
 
     def note_commit(self, attempt: SaveAttempt, manifest: Manifest) -> None:
         """Go on from a commit that this job has just made."""
@@ -204,9 +208,22 @@ class RunWriter:
             _now(),
             source.attempt.path if source else None,
             source.link_group if source else None,
-            tuple(_warnings(history, request, was_deleted)),
+            (*_warnings(history, request, was_deleted), *self._unranked(history, request)),
             source.link_depth + 1 if source else 0,
         )
+
+    def _unranked(self, history: History, request: SaveRequest) -> Iterator[str]:
+        """Warn once if no metric comes for `keep_best`, neither with a save nor later."""
+        best = self.retention.best
+        if (
+            best
+            and request.sequence == _SAVES_WITHOUT_RANK
+            and not best.pick(history.oldest_first())
+        ):
+            yield (
+                f"keep_best goes by {best.metric!r}, which no checkpoint has yet, so all of them "
+                "stay. Pass it to save(), or add it with annotate()."
+            )
 
     def _link_source(self, history: History, new: Record, lineage: Lineage) -> Record | None:
         """The new commit shares no file with the newest other one that is to be kept."""
@@ -247,7 +264,8 @@ class RunWriter:
         )
 
     def prune(self, committed: Target, held: Collection[str]) -> None:
-        self.run.check_not_superseded(committed.attempt.generation)
+        check = partial(self.run.check_not_superseded, committed.attempt.generation)
+        check()
         # The newest and the best are why others may go, so those are read again each time.
         known, best = [*self._known.values()], self.retention.best
         for commit in (*known[-_ALWAYS_REREAD:], *(best.pick(known) if best else ())):
@@ -261,8 +279,8 @@ class RunWriter:
 
         emptied, self._emptied = self._emptied, []
         for expired in track_progress(chain(emptied, self.retention.deletable(history, is_held))):
-            expired.delete()
-            if expired.folder.is_local and expired.is_ours():
+            is_deleted = delete_unless_pinned(expired, check)
+            if is_deleted and expired.folder.is_local and expired.is_ours():
                 self._emptied.append(expired)
 
 

@@ -59,7 +59,7 @@ class CaptureRequest:
     omissible: Mapping[str, Shares] = field(default_factory=dict)  # frozen weights, by key
     is_for_memory: bool = False  # whether the node's agent is to hold the snapshot
     is_signalled: bool = False
-    hook_failure: str | None = None
+    notice: str | None = None
     measure_capacity: Callable[[], Capacity | DiskSpace | None] | None = None
     refusal: CheckpointError | None = None  # of an argument, for the first step to raise
 
@@ -154,7 +154,7 @@ def arrive(request: CaptureRequest) -> Capture:
         Holdings(request.purpose, pieces, sample, tuple(models)),
         request.is_signalled,
         request.measure_capacity() if pieces and request.measure_capacity else None,
-        request.hook_failure,
+        request.notice,
         state.count_steps(),
     )
     return Capture(

@@ -37,14 +37,14 @@ class LocalPlan(NamedTuple):
     holdings: Holdings
     is_signalled: bool = False
     capacity: Capacity | DiskSpace | None = None  # for a snapshot whose pieces have changed
-    hook_failure: str | None = None
+    notice: str | None = None
     steps: int | None = None  # see `TrainingState.count_steps`
 
 
 class GlobalPlan(NamedTuple):
     assignment: Assignment | None  # None if it is as it was
     restart: RestartReason | None
-    hook_failure: str | None  # of rank 0
+    notice: str | None  # of rank 0
 
 
 def make_global_plan(
@@ -65,7 +65,7 @@ def make_global_plan(
     is_signalled = any(plan.is_signalled for plan in reports.values())
     is_resumable = purpose in (SAVE, SNAPSHOT)
     restart = context.memory(Stop).ends_attempt(is_signalled) if is_resumable else None
-    common = GlobalPlan(None, restart, reports[0].hook_failure)
+    common = GlobalPlan(None, restart, reports[0].notice)
     own = {rank: common._replace(assignment=each) for rank, each in assigned.by_rank.items()}
     return Decision(common, own)
 

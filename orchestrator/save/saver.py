@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from difflib import get_close_matches
 from functools import partial
 from typing import Any, cast
 
@@ -17,6 +18,7 @@ from orchestrator.export.plan import ExportRequest
 from orchestrator.formats.ours.manifest import Metric, parse_metrics
 from orchestrator.run.calls import Calls
 from orchestrator.run.policy import Policy
+from orchestrator.run.reporting import CommitReports
 from orchestrator.run.schedule import Due
 from orchestrator.run.writer import RunWriter, SaveRequest
 from orchestrator.save import plan as plans
@@ -54,10 +56,11 @@ class Saver:
         tier: SnapshotTier[Any] | None,
         policy: Policy,
         calls: Calls,
+        reports: CommitReports,
         tell_workers: Callable[..., None],
     ) -> None:
         """`tell_workers(method, *arguments)` has a driver's workers make the same call."""
-        self._tell_workers = tell_workers
+        self._reports, self._tell_workers = reports, tell_workers
         self.workspace, self._tier = workspace, tier
         self._session, self._writer, self._policy, self._calls = session, writer, policy, calls
         self._in_flight: Handle | None = None
@@ -90,6 +93,7 @@ class Saver:
         """Start a save. Once snapshots are in use, its copy goes into their tier too."""
         called_at = self.workspace.begin("save")
         self._wait_for_turn()
+        self._reports.send()
         self._tell_workers(Saver.save, step, None, export, overlap)
         tier = self._tier if self._tier and self._tier.is_in_use else None
         capture, metrics = self._capture(SAVE, called_at, step, metrics, tier, overlap)
@@ -107,11 +111,12 @@ class Saver:
         plan = plans.save_plan(call, rank, capture, self._writer, request, exporting, upload)
         handle, agreed = self._start(plan, called_at, in_tier)
         self._policy.schedule.mark("save", step)
+        self._reports.expect(handle._future.outcome, step, metrics)
         if agreed and agreed.restart:
             self._settle()
             self._policy.end_attempt(agreed.restart)
         if agreed and not self._policy.is_stopped:
-            self._writer.hook.raise_failure(agreed.hook_failure)
+            self._writer.hook.raise_failure(agreed.notice)
         return handle
 
     def snapshot(self, step: int, metrics: Any) -> Handle:
@@ -136,7 +141,7 @@ class Saver:
         schedule.mark("snapshot", step)
         if is_typical:
             schedule.measure("snapshot", time.monotonic() - called_at, future.outcome)
-        self._writer.hook.raise_failure(agreed.hook_failure if agreed else None)
+        self._writer.hook.raise_failure(agreed.notice if agreed else None)
         if agreed and agreed.restart is RestartReason.STOP and not tier.has_emergency_save:
             return self.save(step, metrics)  # the nodes may be about to go, with their disks
         if agreed and agreed.restart:
@@ -172,9 +177,13 @@ class Saver:
         unseen = last if last and last._future.is_unseen() else None
         has_failed = bool(unseen and unseen._future.has_failed())
         is_busy = bool(self._tier and self._tier.is_busy)
-        agreed = policy.check(f"maybe_save(step={step})", step, has_failed, is_busy)
-        if unseen and agreed.has_failed and not policy.is_stopped:
-            unseen._result()
+        has_ended = has_failed or self._reports.is_due
+        agreed = policy.check(f"maybe_save(step={step})", step, has_ended, is_busy)
+        if agreed.has_ended and not policy.is_stopped:
+            if self._reports.is_pending:  # of an earlier save, or of that in flight
+                self._reports.send()
+            elif unseen:
+                unseen._result()
         due = policy.settle(step, agreed.due, self._has_last_call_failed)
         if policy.stop_step is not None and step > policy.stop_step:
             self._calls.warn_once(_GOES_ON.format(step=policy.stop_step))
@@ -183,6 +192,7 @@ class Saver:
     def wait(self) -> None:
         """Wait for all that is in flight, and raise the first failure that no call has raised."""
         self._settle()
+        self._reports.send()
         if self._deferred:
             raise self._deferred.pop(0)
 
@@ -220,10 +230,10 @@ class Saver:
         return frozen.shares
 
     def _check_best_metric(self, metrics: Mapping[str, Metric]) -> None:
-        """A typo in `keep_best` would cost the best checkpoint, so look at the first metrics."""
+        """Point out what looks like a typo. Any other metric may come later, by `annotate`."""
         if metrics and (wanted := self._unseen_metric):
             self._unseen_metric = None
-            if wanted not in metrics:
+            if wanted not in metrics and get_close_matches(wanted, metrics, cutoff=0.7):
                 note = f"keep_best goes by {wanted!r}, but this save has {format_names(metrics)}"
                 self._calls.warn(note)
 
@@ -244,7 +254,7 @@ class Saver:
             overlap=self.workspace.options.overlaps(overlap),
             is_for_memory=bool(tier and tier.shares_memory),
             is_signalled=self._policy.sigterm.is_received,
-            hook_failure=self._writer.hook.failure(),
+            notice=self._policy.notice(),
         )
         try:
             self.workspace.state.refresh()

@@ -4,6 +4,7 @@ import os
 import re
 import secrets
 import socket
+from typing import Any
 from urllib.parse import unquote
 
 from orchestrator.errors import CheckpointError
@@ -24,6 +25,9 @@ _RAYS_OWN = re.compile(r"/runtime_resources/working_dir_files/|/session_[0-9_-]+
 
 def locate(address: Address) -> Location:
     """Return the location that a user means by a path or a URI."""
+    is_path = isinstance(address, str | os.PathLike) and not hasattr(address, "filesystem")
+    if not is_path and hasattr(address, "path"):
+        address = _path_of(address)
     if not isinstance(address, str | os.PathLike):
         advice = " To name a step, pass step=." if isinstance(address, int) else ""
         raise CheckpointError(f"{address!r} is not a path or a URI.{advice}")
@@ -56,6 +60,12 @@ def locate(address: Address) -> Location:
         if (scheme := text.partition(":/")[0]) in fsspec.available_protocols():
             raise CheckpointError(f"{text!r} has lost a slash; write {scheme}://, as a string")
     return LocalPath(os.path.realpath(os.path.expanduser(text)))
+
+
+def _path_of(checkpoint: Any) -> Any:
+    """Take one of our commits, or a `Checkpoint` of Ray's, whose path lacks its store's scheme."""
+    kind = getattr(getattr(checkpoint, "filesystem", None), "type_name", "local")
+    return checkpoint.path if kind == "local" else f"{kind}://{checkpoint.path}"
 
 
 def _path_in_uri(uri: re.Match[str]) -> str:

@@ -5,8 +5,9 @@ from functools import wraps
 from typing import TypeVar, cast
 
 from orchestrator.errors import CheckpointError
+from orchestrator.formats.ours.annotations import delete_unless_pinned
 from orchestrator.formats.ours.history import History
-from orchestrator.formats.ours.manifest import Manifest
+from orchestrator.formats.ours.manifest import Lineage, Manifest
 from orchestrator.formats.ours.run import MARK, Run, SaveAttempt
 from orchestrator.storage import Location, locate
 from orchestrator.tiers.inventory import RunSettings
@@ -40,6 +41,10 @@ class RunOnNode:
         if not (newest and newest.is_finite):
             return None
         return newest.attempt, Manifest.read(newest.attempt.folder).nodes
+
+    @_retrying
+    def has_abandoned(self, generation: int, lineage: Lineage) -> bool:
+        return History(self._run).abandons_snapshot(generation, lineage)
 
     @_retrying
     def claim_generation(self, least: int) -> int:
@@ -82,7 +87,7 @@ class RunOnNode:
         """The job's own last save stays, since its script may look for that."""
         spared = self._run.commits()[-2:]
         for expired in self._settings.retention.deletable(History(self._run), spared.__contains__):
-            expired.delete()
+            delete_unless_pinned(expired)
 
     @property
     def _run(self) -> Run:

@@ -42,6 +42,9 @@ def commit_newest(
     disks = list(shares)[:1] if settings.is_shared else list(shares)
     if _is_committed(snapshot, agents.only(disks) if settings.is_shared else agents, settings):
         return None
+    generation, lineage = snapshot.after[0], snapshot.lineage
+    if any(agents.ask(node, _call, on[node].has_abandoned, generation, lineage) for node in disks):
+        return None
 
     if may_have_successor:  # it keeps the snapshot's own place, which a dead save may have taken
         agents.collect({n: agents.handles[n].submit(_call, on[n].clear, manifest) for n in disks})

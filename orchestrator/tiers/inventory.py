@@ -79,6 +79,8 @@ class MemorySource(NamedTuple):
             )
         if not snapshot or (rival and not snapshot.is_at_least_as_new_as(rival.attempt)):
             return Found(None, notes)
+        if step is None and history.abandons_snapshot(snapshot.after[0], snapshot.lineage):
+            return Found(None, notes)
         return Found(snapshot if step is not None or snapshot.is_current(history) else None, notes)
 
 

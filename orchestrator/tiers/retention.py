@@ -98,7 +98,7 @@ class Retention:
         is_spared: Callable[[SaveAttempt], bool] = lambda attempt: False,
         corrupt: Collection[Record] = (),
     ) -> Iterator[SaveAttempt]:
-        """The commits that no rule keeps, and for which no call of `on_commit` is owed.
+        """The commits that no rule or pin keeps, and for which no call of `on_commit` is owed.
 
         `corrupt` are commits that the caller has found damaged.
         """
@@ -130,7 +130,7 @@ class Retention:
         diverged = [commit for commit in readable if commit not in judged][-last:]
         oldest_recent = sound[-last:][0].attempt
         kept.update(c for c in (*damaged, *diverged) if c.attempt > oldest_recent)
-        return [c.attempt for c in own if c not in kept and _is_ours(c.attempt)]
+        return [c.attempt for c in own if not (c in kept or c.is_pinned) and _is_ours(c.attempt)]
 
     def _milestones(self, line: Sequence[Record]) -> Collection[Record]:
         """For each multiple of `every`, the first commit at or past it."""

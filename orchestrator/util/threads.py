@@ -6,6 +6,7 @@ process that has already failed from ending.
 
 import _thread
 import atexit
+import faulthandler
 import os
 import sys
 import time
@@ -15,7 +16,7 @@ from concurrent.futures import Future, wait
 from contextvars import copy_context
 from functools import partial
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -60,8 +61,27 @@ def _let_threads_end() -> None:
         time.sleep(0.005)
 
 
+def abort(reason: str) -> NoReturn:
+    """End the process, since no exception reaches a thread that is inside a collective."""
+    print(f"error: {reason}", file=sys.stderr, flush=True)
+    os._exit(1)
+
+
+_alarms: set[object] = set()
+
+
+def _cancel_alarm() -> None:
+    """Also before a fork, since the child would wait for the alarm's thread as it exits."""
+    if _alarms:  # or it may be the program's own
+        _alarms.clear()
+        faulthandler.cancel_dump_traceback_later()
+
+
+os.register_at_fork(before=_cancel_alarm)
+
+
 class Runtime:
-    """Every way in which a rank's side of a call starts a thread, or waits for one.
+    """Every way in which a rank's side of a call starts a thread, waits, or ends the process.
 
     Simulations put a fake clock behind it.
     """
@@ -72,6 +92,20 @@ class Runtime:
     def wait(self, futures: Collection[Future[Any]], timeout: float | None = None) -> bool:
         """Whether all were done in time."""
         return not wait(futures, timeout).not_done
+
+    def now(self) -> float:
+        return time.monotonic()
+
+    def abort(self, reason: str) -> None:
+        abort(reason)
+
+    def set_alarm(self, seconds: float, exits: bool) -> None:
+        """Print all threads' stacks unless this is called again in time. That takes no GIL."""
+        _alarms.add(self)
+        faulthandler.dump_traceback_later(seconds, file=2, exit=exits)
+
+    def cancel_alarm(self) -> None:
+        _cancel_alarm()
 
 
 def prefetch_map(

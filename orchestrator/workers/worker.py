@@ -73,6 +73,8 @@ class Worker:
         try:
             self._rank = RankCheckpointer(self.context, self._options, attached.given)
             self._rank.saver.open()
+            loops = (t for t in threading.enumerate() if t.name.startswith("AsyncIO"))  # of Ray's
+            self._rank.session.training_threads |= {t.name: t.ident or 0 for t in loops}
         except Exception as error:
             self._give_up("Checkpointer", error)
 

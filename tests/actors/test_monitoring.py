@@ -52,7 +52,8 @@ def job(head, prometheus, tmp_path_factory):
     status = ("orchestrator", "status", "--address", head.address)
     eventually(lambda: re.search("snapshot: +step 600", head.call(*status).stdout))
     yield SimpleNamespace(folder=folder, run=str(folder / "run"))
-    (folder / "hang").unlink(missing_ok=True)
+    for fault in ("hang", "sleep"):
+        (folder / fault).unlink(missing_ok=True)
     head.call("ray", "job", "stop", "--address", head.url, "watched")
 
 
@@ -109,7 +110,8 @@ def test_every_query_of_the_dashboard_and_the_alerts_has_an_answer(prometheus, j
 
     (group,) = yaml.safe_load((MONITORING / "alerts.yaml").read_text())["groups"]
     for rule in group["rules"]:  # the job is too young to pass the bounds that are shipped
-        assert values(re.sub(r"> \d+$", "> 0", rule["expr"])), rule["alert"]
+        bound = ">= 0" if rule["alert"] == "TrainingStuck" else "> 0"  # it is raised below
+        assert values(re.sub(r"> \d+$", bound, rule["expr"])), rule["alert"]
     (alert,) = eventually(lambda: prometheus("alerts")["alerts"])
     assert (alert["labels"]["alertname"], alert["labels"]["run"]) == ("SavesFailing", job.run)
 
@@ -148,8 +150,19 @@ def test_the_dashboard_in_a_browser(head, job):
             page.screenshot(path=file, clip={"x": 66, "y": top, "width": 1330, "height": 470})
 
 
-def test_ray_job_stop_makes_it_save_once_more(head, job):
+def test_a_stuck_rank_shows_in_the_status_the_metrics_and_the_alerts(head, prometheus, job):
+    (job.folder / "sleep").touch()
     (job.folder / "hang").unlink()
+    eventually(lambda: "TrainingStuck" in str(prometheus("alerts")))
+    (series,) = prometheus("query", query="ray_orchestrator_stuck_rank")["result"]
+    shown = head.call("orchestrator", "status", RAY_ADDRESS=head.address).stdout
+    (job.folder / "sleep").unlink()
+    assert series["value"][1] == "1"
+    assert re.search(r"STUCK: .*since step 600.*: rank 1 .*\n +rank 1 (.*\n)+?.*watched_job.py", shown)
+
+
+def test_ray_job_stop_makes_it_save_once_more(head, job):
+    (job.folder / "hang").unlink(missing_ok=True)
     head.call("ray", "job", "stop", "--address", head.url, "watched")
     assert steps_of(job.run)[-1] % 100 == 1
     logs = get(head, "/api/jobs/watched/logs")["logs"]

@@ -35,4 +35,6 @@ with orchestrator.Checkpointer(folder / "run", model, keep_last=2) as checkpoint
         step += 100
         checkpoints.save(step).wait()
         time.sleep(0.5)
+        while os.environ["RANK"] == "1" and (folder / "sleep").exists():
+            time.sleep(0.1)
     checkpoints.save(step + 1)

@@ -1,4 +1,4 @@
-"""Signals, power cuts and partitions at random moments. `make chaos` runs the long version."""
+"""Signals, hangs, power cuts and partitions at random. `make chaos` runs the long version."""
 
 import json
 import os
@@ -18,7 +18,7 @@ import xxhash
 from agents import flip_byte_in
 from helpers import eventually, flip_byte
 from nodes import is_alive_to_ray
-from recovering import coordinator_actor, our_actors
+from recovering import coordinator_actor, hold_the_gil, our_actors
 
 import orchestrator
 from orchestrator.util.threads import spawn
@@ -47,12 +47,14 @@ KINDS = {
     "stop standby": 4,
     "stop coordinator": 3,
     "stop node": 2,
+    "hang python": 3,
+    "hang native": 3,
 }
 LEAVE_SNAPSHOTS_WHOLE = {
     f"{action} {target}"
     for action in ("kill", "stop")
     for target in ("rank", "agent", "standby", "coordinator")
-}
+} | {"hang python", "hang native"}
 STRIKES = int(os.environ.get("CHAOS_STRIKES", len(KINDS)))
 SEED = int(os.environ.get("CHAOS_SEED", 0))
 
@@ -85,6 +87,7 @@ def train(folder, snapshot_path):
 
     run, step = Run(seed=1), 0
     options = {"keep_last": 2, "timeout": TIMEOUT, "snapshot_path": snapshot_path}
+    options["step_timeout"] = 2 * TIMEOUT
     with orchestrator.Checkpointer(
         folder / "run", run.model, run.optimizer, **options
     ) as checkpoints:
@@ -95,6 +98,8 @@ def train(folder, snapshot_path):
         tier = checkpoints.restored and checkpoints.restored.tier
         note("restored", step=step, digest=run.digest(), tier=tier)
         while not has_had_enough(folder):
+            if (hang := folder / f"hang-{node}-{os.getpid()}").exists():
+                hold_the_gil(3600) if hang.read_text() == "native" else time.sleep(3600)
             run.step()
             step += 1
             if step % 4 == 1:
@@ -165,6 +170,9 @@ class Striker:
             case "pause", "network":
                 hosts[0].cut(), time.sleep(TIMEOUT / 4), hosts[0].heal()
                 return False
+            case "hang", _:
+                (self.folder / "how").write_text(target)
+                (self.folder / "how").rename(self.folder / "hang-{node}-{pid}".format(**ranks[0]))
             case "unplug", _:
                 for host in hosts[: 1 + (target == "nodes")]:
                     host.power_off()

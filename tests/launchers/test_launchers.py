@@ -9,11 +9,15 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 from helpers import ROOT, free_port, listed, steps_of
+
+from orchestrator import Checkpointer
 
 pytestmark = pytest.mark.slow
 
 JOB = Path(__file__).with_name("faulty_job.py")
+STUCK = Path(__file__).with_name("stuck_job.py")
 LOOP = ROOT / "examples/loop.py"
 
 
@@ -37,8 +41,8 @@ def started(*command, cwd=None, **variables):
         process.wait()
 
 
-def output_of(process, status=0):
-    output = process.communicate(timeout=300)[0]
+def output_of(process, status=0, seconds=300):
+    output = process.communicate(timeout=seconds)[0]
     assert process.returncode == status, output
     return output
 
@@ -110,6 +114,38 @@ def test_a_lost_rank_0_fails_the_others_by_name(run, fault, words):
         output = output_of(other, status=1)
     assert all(word in output for word in (*words, "rank 0 (on ", "runs the coordinator")), output
     assert steps_of(run) == [2]
+
+
+def test_by_default_a_stuck_rank_is_named_with_its_stack_and_the_job_goes_on(run):
+    output = succeed(*torchrun(3), STUCK, run, "plain", 1, "sleep")
+    _, warning = output.split("training has made no step")
+    assert re.search(r"since step 5.*: rank 1 .* did not enter the collective", warning)
+    assert re.search(
+        r"Stack of rank 1 .*load_batch.*Stack of ranks 0, 2 .*all_reduce", warning, re.S
+    )
+
+
+@pytest.mark.parametrize(("culprit", "how"), [(1, "sleep"), (1, "gil"), (0, "gil")])
+def test_past_step_timeout_all_ranks_exit_and_the_snapshot_is_kept(run, culprit, how):
+    with bare_ranks(sys.executable, STUCK, run, "plain", culprit, how, 2) as ranks:
+        outputs = [output_of(rank, 1, seconds=60) for rank in ranks]
+    assert "step_timeout" in outputs[1 - culprit] and f"rank {culprit} (on" in outputs[1 - culprit]
+    assert "in load_batch" in "".join(outputs)
+    assert restored_step(run) == 5
+
+
+def restored_step(run):
+    with Checkpointer(run, torch.nn.Linear(1, 1), snapshot_path=f"{run}-disk") as checkpoints:
+        return checkpoints.restore()
+
+
+@pytest.mark.parametrize("loop", ["trainer", "lightning"])
+def test_the_trainer_and_lightning_have_step_timeout(run, loop):
+    path = f"{ROOT}/tests/support{os.pathsep}{os.environ['PYTHONPATH']}"
+    with started(*torchrun(), STUCK, run, loop, 1, "sleep", 5, PYTHONPATH=path) as process:
+        output = output_of(process, 1, seconds=90)
+    assert re.search(r"since step 5, which is past step_timeout \(5 s\): rank 1 ", output), output
+    assert steps_of(run) == [4]
 
 
 def test_two_nodes_with_a_disk_each_swap_their_ranks(tmp_path):

@@ -58,7 +58,11 @@ def test_the_reference_has_the_whole_public_surface():
 def test_each_command_has_an_example_and_its_options_are_in_the_reference(name):
     assert f"Example:\n    orchestrator {name} " in command(name, "--help").stdout
     (row,) = re.findall(rf"^\| `orchestrator {name}\b.*", page("reference"), re.MULTILINE)
-    options = {flag for option in main.commands[name].params for flag in option.opts}
+    options = {
+        flag
+        for option in main.commands[name].params
+        for flag in (*option.opts, *option.secondary_opts)
+    }
     assert set(re.findall(r"`(--?[a-z-]+)", row)) == {flag for flag in options if flag[0] == "-"}
 
 

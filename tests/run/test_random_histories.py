@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from torch import nn
 
-from orchestrator import Checkpointer, CheckpointError, list_checkpoints
+from orchestrator import Checkpointer, CheckpointError, annotate, list_checkpoints
 
 pytestmark = pytest.mark.filterwarnings("ignore::orchestrator.CheckpointWarning")
 
@@ -27,9 +27,12 @@ class Commit:
     name: str
     step: int
     value: float  # of every trained weight
+    saved_loss: int | None
     loss: int | None
     parent: "Commit | None"
     is_damaged: bool = False
+    is_pinned: bool = False
+    is_rolled_back_to: bool = False  # and nothing was saved since
 
     @property
     def ancestry(self):
@@ -40,13 +43,17 @@ class Commit:
         return math.isfinite(self.value) and not self.is_damaged
 
 
+def head(commits):
+    return next((c for c in commits if c.is_rolled_back_to), commits[-1])
+
+
 def sound_line(commits):
-    """What may be restored: the newest commit and its ancestors, oldest first."""
-    return [c for c in commits if c in commits[-1].ancestry and c.is_sound]
+    """What may be restored: the head and its ancestors, oldest first."""
+    return [c for c in commits if c in head(commits).ancestry and c.is_sound]
 
 
 def of_other_starts(commits):
-    return {c for c in commits if c.ancestry[0] is not commits[-1].ancestry[0]}
+    return {c for c in commits if c.ancestry[0] is not head(commits).ancestry[0]}
 
 
 def promised(commits, keep_last=None, keep_best=None, keep_every=None):
@@ -119,10 +126,28 @@ class Histories(RuleBasedStateMachine):
 
     @has_sound_commits
     @rule(data=st.data())
-    def roll_back(self, data):
+    def restore_an_earlier_step(self, data):
         target = data.draw(st.sampled_from(sound_line(self.commits)))
         self.check_restore(target, step=target.step)
         self.save([(1, None)])
+
+    @has_sound_commits
+    @rule(data=st.data(), is_job_told=st.booleans())
+    def roll_back_or_forward(self, data, is_job_told):
+        target = data.draw(st.sampled_from([c for c in self.commits if c.is_sound]))
+        assert command("rollback", self.run, "--to", target.name).exit_code == 0
+        self.note_rollback(target)
+        if not is_job_told:
+            with pytest.raises(CheckpointError, match="rolled back"):
+                self.job.save(999).wait()
+        self.restart()
+
+    @has_sound_commits
+    @rule(data=st.data(), loss=LOSSES, is_pinned=st.booleans())
+    def annotate(self, data, loss, is_pinned):
+        commit = data.draw(st.sampled_from([c for c in self.commits if c.is_sound]))
+        annotate(self.run / commit.name, {} if loss is None else {"loss": loss}, is_pinned)
+        commit.loss, commit.is_pinned = commit.loss if loss is None else loss, is_pinned
 
     @rule(saves=st.lists(st.tuples(st.integers(1, 5), LOSSES), min_size=1, max_size=4))
     def save(self, saves):
@@ -153,6 +178,8 @@ class Histories(RuleBasedStateMachine):
         run, self.run = self.run, self.root / f"copy-{next(self.serial)}"
         for commit in self.commits:
             shutil.copytree(run / commit.name, self.run / commit.name)
+            commit.loss, commit.is_pinned = commit.saved_loss, False  # those stay with the run
+        self.note_rollback(None)
         self.restart()
 
     @precondition(lambda self: self.commits)
@@ -167,15 +194,18 @@ class Histories(RuleBasedStateMachine):
     def the_listing_tells_the_line(self):
         others = of_other_starts(self.commits)
         for listed, commit in zip(list_checkpoints(self.run), self.commits, strict=True):
-            is_current = commit in self.commits[-1].ancestry
+            is_current = commit in head(self.commits).ancestry
             assert (Path(listed.path).name, listed.is_current) == (commit.name, is_current)
             assert listed.is_abandoned == (not is_current and commit not in others)
+            assert listed.is_pinned == commit.is_pinned
+            assert commit.is_damaged or listed.metrics.get("loss") == commit.loss
 
     def commit(self, steps, loss, value):
         step = (self.at.step if self.at else 0) + steps
         fill(self.model[1], value)
         path = self.job.save(step, {} if loss is None else {"loss": loss}).wait()
-        self.at = Commit(Path(path).name, step, value, loss, self.at)
+        self.at = Commit(Path(path).name, step, value, loss, loss, self.at)
+        self.note_rollback(None)
         self.commits.append(self.at)
         self.check_retention(self.rules, has_pruned=True)
         for kept in (sound_line(self.commits), [c for c in self.commits if c.is_sound]):
@@ -183,14 +213,18 @@ class Histories(RuleBasedStateMachine):
             if len(kept) > 1 and self.at.is_sound:
                 assert not set.intersection(*files), "damage to one file would take them all"
 
+    def note_rollback(self, target):
+        for commit in self.commits:
+            commit.is_rolled_back_to = commit is target
+
     def check_restore(self, commit, **options):
         assert self.job.restore(**options) == commit.step
         assert value_of(self.model[1].parameters()) == commit.value
         self.at = commit
 
     def check_retention(self, rules, has_pruned):
-        must_stay = promised(self.commits, **rules)
-        others, newest = of_other_starts(self.commits), self.commits[-1]
+        must_stay = promised(self.commits, **rules) | {c for c in self.commits if c.is_pinned}
+        others, newest = of_other_starts(self.commits), head(self.commits)
         self.commits = [c for c in self.commits if (self.run / c.name / "manifest.json").exists()]
         assert {*must_stay, *others, newest} <= set(self.commits)
         if has_pruned:  # one more may stay so that not all share their files

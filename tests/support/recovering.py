@@ -43,6 +43,10 @@ def count_up(folder, run=None, polls=False, saves=(), **options):
             if (folder / "hold").exists() and rank == 1:
                 hold_the_gil(int((folder / "hold").read_text()))
                 (folder / "hold").unlink()
+            if (hang := folder / f"hang-{start['node']}").exists():
+                hold = hang.read_text() == "gil"
+                hang.unlink()
+                hold_the_gil(600) if hold else time.sleep(600)
             step += 1
             fill(model, step)
             checkpoints.save(step).wait() if step in saves else checkpoints.snapshot(step).wait()
@@ -78,6 +82,10 @@ class Watched:
         first = eventually(lambda: of(0), what=f"attempt {attempt}")
         eventually(lambda: of(0) and self.kept > first["step"] + 3)
         return [of(rank) for rank in range(first["size"])]
+
+    def hang(self, rank, how="sleep"):
+        (self.folder / "how").write_text(how)
+        (self.folder / "how").rename(self.folder / f"hang-{rank['node']}")
 
     def finish(self):
         (self.folder / "enough").touch()

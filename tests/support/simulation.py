@@ -59,6 +59,7 @@ class Process(Runtime):
         self.simulation, self.rank, self.is_alive = simulation, rank, True
         self.context = RankContext(rank, nodes, Link(self), runtime=self)
         self._threads, self._frozen_until = [], 0
+        self.aborted = self._alarm = None
 
     @staticmethod
     def current():
@@ -91,6 +92,24 @@ class Process(Runtime):
                 self._wake(sleeper, deadline)
             clock.loop.switch()
         return not pending
+
+    def now(self):
+        return self.simulation.now
+
+    def abort(self, reason):
+        self.aborted = self.simulation.now, reason
+        self.die()
+
+    def set_alarm(self, seconds, exits):
+        def ring(own):
+            if self._alarm is own and self.is_alive and exits:
+                self.aborted, self.is_alive = (self.simulation.now, "the alarm"), False
+
+        self._alarm = object()
+        self.simulation.at(self.simulation.now + seconds, partial(ring, self._alarm))
+
+    def cancel_alarm(self):
+        self._alarm = None
 
     def sleep(self, seconds):
         """This thread alone, as on a slow disk."""

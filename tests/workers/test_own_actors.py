@@ -493,3 +493,27 @@ def test_a_save_never_sees_half_of_a_step(own_actors, run, kind, options, lock):
             time.sleep(0.1)
             assert (halves := saved(2))["first"] == halves["second"] > 1
     ray.kill(actor)
+
+
+def sleep_or_reduce(actor):
+    time.sleep(600) if torch.distributed.get_rank() else torch.distributed.barrier()
+
+
+def test_past_step_timeout_the_workers_exit_and_new_ones_go_on(own_actors, run, caplog):
+    (actors,) = own_actors.groups(2)
+    job, options = Job(policy=(actors, CRITIC)), {"step_timeout": 3}
+    with (
+        pytest.raises(ray.exceptions.RayError),
+        Checkpointer(run, workers=actors, **options) as checkpoints,
+    ):
+        job.steps(1, 1)
+        checkpoints.snapshot(1).wait()
+        state = job.state()
+        each(actors, sleep_or_reduce)
+    assert "rank 1 of 'policy'" in caplog.text and "in sleep_or_reduce" in caplog.text
+    for actor in actors:
+        own_actors.kill(actor)
+    job = Job(2, policy=(*own_actors.groups(2), CRITIC))
+    with Checkpointer(run, workers=job.workers, **options) as checkpoints:
+        assert checkpoints.restore() == 1
+    assert_same(job.state(), state)

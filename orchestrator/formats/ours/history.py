@@ -1,6 +1,7 @@
 """A run's commits, and which of them are on its current line.
 
-The current line is the newest commit and its ancestors. Whatever picks among commits goes by it.
+The current line is the newest commit and its ancestors, unless a rollback has named another since.
+Whatever picks among commits goes by it.
 """
 
 from collections.abc import Iterator, Mapping
@@ -9,7 +10,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from orchestrator.errors import CheckpointError
+from orchestrator.formats.ours.annotations import Annotations
 from orchestrator.formats.ours.manifest import UNRECORDED, Lineage, Manifest, Metric
+from orchestrator.formats.ours.rollback import Rollback, last_rollback
 from orchestrator.formats.ours.run import Run, SaveAttempt
 from orchestrator.storage.pooled import Pooled
 from orchestrator.util.threads import prefetch_map
@@ -28,6 +31,7 @@ class Record:
     link_depth: int = field(default=0, compare=False)
     created: str = field(default="", compare=False)
     lacks_gradients: bool = field(default=False, compare=False)
+    is_pinned: bool = field(default=False, compare=False)
 
     @property
     def step(self) -> int:
@@ -53,25 +57,48 @@ class History:
         self.run = run
         self._read = {path: [record] for path, record in (known or {}).items()}
         self.attempts: list[SaveAttempt] = []
-        # Those that were listed may have made way for a new one.
-        while not self and (listed := run.attempts()) != self.attempts:
-            self.attempts = listed
+        self._last_rollback = 0
+        while not self:  # those that were listed may have made way for a new one
+            if (listed := run.attempts(names := run.folder.names())) == self.attempts:
+                break
+            self.attempts, self._last_rollback = listed, last_rollback(names)
 
     def __iter__(self) -> Iterator[Record]:
         for attempt in reversed(self.attempts):
-            yield from self._records_of(attempt)
+            yield from self._annotated(attempt)
 
     def __bool__(self) -> bool:
-        return any(self)
+        return any(map(self._records_of, reversed(self.attempts)))
 
     @cached_property
-    def head(self) -> Lineage | None:
+    def newest(self) -> Lineage | None:
+        """That of the commit that was saved last."""
         return next((record.lineage for record in self if record.lineage), None)
+
+    @cached_property
+    def rollback(self) -> Rollback | None:
+        """The last rollback, unless a job has saved since, or nothing of its line is left."""
+        newest = next(iter(self), None) if self._last_rollback else None
+        if not newest or newest.attempt.generation > self._last_rollback:
+            return None
+        rollback = Rollback.read(self.run.folder, self._last_rollback)
+        has_line = any(
+            each.lineage and rollback.lineage.descends_from(each.lineage) for each in self
+        )
+        return rollback if has_line else None
+
+    @property
+    def head(self) -> Lineage | None:
+        """The end of the current line."""
+        return self.rollback.lineage if self.rollback else self.newest
+
+    def abandons_snapshot(self, generation: int, lineage: Lineage) -> bool:
+        return bool(self.rollback and self.rollback.abandons(generation, lineage))
 
     def oldest_first(self) -> list[Record]:
         """Return all commits, on any line, oldest first."""
-        unread = [attempt for attempt in self.attempts if attempt.path not in self._read]
-        for _ in prefetch_map(self._records_of, unread, self.run.folder.readers(1)):
+        unread = [a for a in self.attempts if a.path not in self._read or self._annotations.has(a)]
+        for _ in prefetch_map(self._annotated, unread, self.run.folder.readers(1)):
             pass
         records = [*self][::-1]
         for index in range(1, len(records)):
@@ -100,10 +127,25 @@ class History:
         own = record.lineage
         return bool(own and self.head and own.run == self.head.run and not self.is_current(record))
 
+    @cached_property
+    def _annotations(self) -> Annotations:
+        return Annotations(self.run)
+
+    def _annotated(self, attempt: SaveAttempt) -> list[Record]:
+        records = self._records_of(attempt)
+        return [annotated(each, self._annotations) for each in records]
+
     def _records_of(self, attempt: SaveAttempt) -> list[Record]:
         if attempt.path not in self._read:
             self._read[attempt.path] = records_of(attempt)
         return self._read[attempt.path]
+
+
+def annotated(record: Record, annotations: Annotations) -> Record:
+    if not annotations.has(attempt := record.attempt):
+        return record
+    metrics = {**record.metrics, **annotations.metrics(attempt)}
+    return replace(record, metrics=metrics, is_pinned=annotations.is_pinned(attempt))
 
 
 def records_of(attempt: SaveAttempt) -> list[Record]:

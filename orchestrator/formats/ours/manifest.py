@@ -33,6 +33,22 @@ _VERSION_FIELD = re.compile(rb'(?<="version": )[0-9]+')
 
 
 @dataclass(frozen=True)
+class Fork:
+    """Where a line begins: at a warm start, or at a checkpoint that was not the run's last."""
+
+    path: str
+    step: int | None
+    id: str | None  # if that checkpoint is ours
+    branch: str  # the first of the line
+
+    @classmethod
+    def decode(cls, document: Mapping[str, Any]) -> "Fork":
+        step, id = document["step"], document["id"]
+        step, id = None if step is None else int(step), None if id is None else str(id)
+        return cls(str(document["path"]), step, id, str(document["branch"]))
+
+
+@dataclass(frozen=True)
 class Lineage:
     """A checkpoint's identity and ancestry. A branch is what a job saves between two restores.
 
@@ -46,6 +62,7 @@ class Lineage:
     branch: str
     number: int  # counts the branch's saves and snapshots
     forks: Mapping[str, int] = field(default_factory=dict, compare=False)  # the last numbers
+    forked_from: Fork | None = field(default=None, compare=False)  # the latest of its ancestry
 
     @classmethod
     def start(cls, branch: str) -> "Lineage":
@@ -62,7 +79,8 @@ class Lineage:
         id, run, branch = (str(document[name]) for name in ("id", "run", "branch"))
         parent = None if document["parent"] is None else str(document["parent"])
         forks = {str(name): int(number) for name, number in document["forks"].items()}
-        return cls(id, parent, run, branch, int(document["number"]), forks)
+        fork = Fork.decode(document["forked_from"]) if document.get("forked_from") else None
+        return cls(id, parent, run, branch, int(document["number"]), forks, fork)
 
     def fork(self, branch: str) -> "Lineage":
         """Return the lineage of a job that has restored this checkpoint."""
@@ -147,7 +165,7 @@ class Manifest:
             "format": FORMAT,
             "version": VERSION,
             **{_STORED_AS.get(name, name): value for name, value in vars(self).items()},
-            "metrics": {name: _encode_metric(value) for name, value in self.metrics.items()},
+            "metrics": {name: encode_metric(value) for name, value in self.metrics.items()},
             "parameters": self.parameters._asdict(),
             "lineage": asdict(self.lineage),
             "published": self.published and self.published._asdict(),
@@ -186,7 +204,7 @@ class Manifest:
                 generation=generation,
                 sequence=sequence,
                 created=str(document["created"]),
-                metrics={name: _decode_metric(v) for name, v in document["metrics"].items()},
+                metrics={name: decode_metric(v) for name, v in document["metrics"].items()},
                 nodes=[str(node) for node in document["nodes"]],
                 parameters=ParameterCount(**document["parameters"]),
                 models={name: dict(files) for name, files in document["models"].items()},
@@ -290,10 +308,10 @@ def _state_ranks(document: dict[str, Any]) -> dict[str, list[int]]:
     return {name: [*limits.integers(ranks)] for name, ranks in document["state_ranks"].items()}
 
 
-def _encode_metric(value: Metric) -> Any:
+def encode_metric(value: Metric) -> Any:
     """Encode a metric. JSON has no NaN or infinity, but a diverged loss is worth recording."""
     return {"float": str(value)} if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _decode_metric(value: Any) -> Metric:
+def decode_metric(value: Any) -> Metric:
     return float(value["float"]) if isinstance(value, dict) else value

@@ -5,7 +5,7 @@ import os
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from itertools import compress
@@ -14,7 +14,8 @@ from typing import Any
 
 from orchestrator.errors import CheckpointError
 from orchestrator.formats.ours.generations import Fenced
-from orchestrator.formats.ours.manifest import FORMAT, MANIFEST, VERSION, Lineage, Manifest
+from orchestrator.formats.ours.manifest import FORMAT, MANIFEST, VERSION, Lineage, Manifest, Metric
+from orchestrator.formats.ours.rollback import Rollback, last_rollback
 from orchestrator.formats.ours.shard import checksum
 from orchestrator.storage import Location
 from orchestrator.util.threads import prefetch_map
@@ -56,6 +57,13 @@ class SaveAttempt:
         match = _ATTEMPT.fullmatch(name)
         attempt = cls(int(match[2]), int(match[3]), int(match[1]), run, within) if match else None
         return attempt if attempt and attempt.name == name else None
+
+    @classmethod
+    def at(cls, folder: Location) -> "SaveAttempt | None":
+        """Return the attempt that a folder is, by its name. It may lie in a `checkpoint-N`."""
+        if holds_commits(within := folder.parent):
+            return cls.named(folder.name, within.parent, within.name)
+        return cls.named(folder.name, within)
 
     @property
     def name(self) -> str:
@@ -182,12 +190,15 @@ class Run(Fenced):
     control_name = CONTROL
     # By name, since each save lists the run, which may hold thousands.
     _parsed: dict[str, SaveAttempt | None] = field(default_factory=dict, init=False, compare=False)
+    # The metrics of each file of annotations, which never changes.
+    annotated: dict[str, dict[str, Metric]] = field(default_factory=dict, init=False, compare=False)
 
     def exists(self) -> bool:
         return self.control.is_folder() or bool(self.attempts())
 
-    def attempts(self) -> list[SaveAttempt]:
-        names = self.folder.names()
+    def attempts(self, names: Sequence[str] | None = None) -> list[SaveAttempt]:
+        """`names` are the folder's, if the caller has listed it."""
+        names = self.folder.names() if names is None else names
         known = self._parsed
         found = [known.get(name) or SaveAttempt.named(name, self.folder) for name in names]
         known.clear()
@@ -224,9 +235,13 @@ class Run(Fenced):
         return self.control / f"run-{identity}"
 
     def _generations_in_names(self) -> Iterable[int]:
-        return (attempt.generation for attempt in self.attempts())
+        names = self.folder.names()
+        return [last_rollback(names), *(attempt.generation for attempt in self.attempts(names))]
 
     def _superseded(self, who: str) -> CheckpointError:
+        last = last_rollback(self.folder.names())
+        if last and last + 1 >= self.latest_generation():  # a rollback claims the one after its own
+            return CheckpointError(Rollback.read(self.folder, last).describe(self.folder))
         return CheckpointError(
             f"a newer job is saving to {self.folder}, so {who} is superseded. Stop it, or give it "
             "a run folder of its own."

@@ -129,6 +129,7 @@ def _line_of(newest_first: Sequence[_Listed], wanted: Wanted) -> Iterator[_Liste
     undone = [each.lineage for each, _ in newest_first if each.has_lost_commit(head)]
     for snapshot, lacking in newest_first:
         is_current = snapshot.is_current(head) and not any(map(snapshot.is_related_to, undone))
+        is_current &= not wanted.history.abandons_snapshot(snapshot.after[0], snapshot.lineage)
         if is_current and snapshot.is_at_least_as_new_as(wanted.rival):
             # A rollback that has not been saved yet shows only in the newest snapshot.
             newest = newest or snapshot.lineage

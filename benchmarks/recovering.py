@@ -1,6 +1,6 @@
 """What failures cost a job on two hosts, on Ray and under torchrun.
 
-Name parts to run only those: `python benchmarks/recovering.py restarts on_ray under_torchrun`.
+Name parts to run only those: `python benchmarks/recovering.py restarts hangs on_ray`.
 """
 
 import json
@@ -109,6 +109,14 @@ class Running:
         lost = before["step"] - restores[0]["restored"]
         return after["began"] - struck_at, lost, sum(restore["read"] for restore in restores)
 
+    def hang(self):
+        """Have rank 1 sleep in a step. Return the seconds from then to the next step."""
+        victim = self.events("restored")[-1]
+        (self._folder / "hang-{host}-{pid}".format(**victim)).touch()
+        self.wait_for_a_step(not_by=process_of(victim))
+        hung_at = self.events("hangs")[-1]["at"]
+        return next(s["began"] for s in self.events("step") if s["began"] > hung_at) - hung_at
+
     def end(self):
         (self._folder / "next").write_text(str(self.events("step")[-1]["step"] + 3))
         (self._folder / "next").replace(self._folder / "last")
@@ -140,6 +148,20 @@ def restarts(report, folder):
     every = [cost for own in costs.values() for cost in own]
     report.figure("Most steps lost", f"{max(cost[1] for cost in every):9}     target 1")
     report.figure("Tensor bytes read from storage", f"{sum(c[2] for c in every):9}     target 0")
+
+
+def hangs(report, folder):
+    with cluster_in(folder) as nodes:
+        nodes.add_several(2)
+        for name, rest in (("cold", sized(3, 0)), ("standby", sized(30, 0))):
+            start = on_ours(jobs.ours, name == "standby", snapshot_every=1, step_timeout="5s")
+            job, costs = Running(folder / name, start, nodes.workers), []
+            for _ in range(KILLS):
+                time.sleep(rest)
+                costs.append(job.hang())
+            job.end()
+            what = f"A hang to the next step, {name}"
+            report.ratio(what, statistics.median(costs), "step_timeout", 5, 3)
 
 
 def compare(report, folder, hosts, undisturbed, contenders):
@@ -198,7 +220,7 @@ def under_torchrun(report, folder):
 
 
 if __name__ == "__main__":
-    for part in (restarts, on_ray, under_torchrun):
+    for part in (restarts, hangs, on_ray, under_torchrun):
         if part.__name__ in sys.argv or len(sys.argv) == 1:
             with scratch() as home:
                 part(Report(f"recovering-{part.__name__}"), home)

@@ -41,6 +41,9 @@ def loop(folder, model, optimizer, done, keep, read=0):
     """The same for all contenders. It ends at the step that the file `last` names."""
     note(folder, restored=done, read=read)
     for step in count(done + 1):
+        if (folder / f"hang-{socket.gethostname()}-{os.getpid()}").exists():
+            note(folder, hangs=step)
+            time.sleep(3600)
         began = time.time()
         train_step(model, optimizer, TOKENS)
         note(folder, step=step, began=began)
@@ -53,7 +56,7 @@ def undisturbed(folder, storage=None):
     loop(folder, *build(), 0, lambda step: None)
 
 
-def ours(folder, storage=None, snapshot_every="auto", snapshot_path=None):
+def ours(folder, storage=None, snapshot_every="auto", **options):
     model, optimizer = build()
     read, read_into = [], LocalPath.read_into
 
@@ -62,10 +65,9 @@ def ours(folder, storage=None, snapshot_every="auto", snapshot_path=None):
         read_into(file, offset, out)
 
     LocalPath.read_into = counting
-    options = {"save_every": 10 * SAVE_STEPS, "snapshot_every": snapshot_every, "keep_last": 1}
-    with orchestrator.Checkpointer(
-        f"{storage or folder}/run", model, optimizer, snapshot_path=snapshot_path, **options
-    ) as checkpoints:
+    options |= {"save_every": 10 * SAVE_STEPS, "snapshot_every": snapshot_every, "keep_last": 1}
+    run = f"{storage or folder}/run"
+    with orchestrator.Checkpointer(run, model, optimizer, **options) as checkpoints:
         if not (done := checkpoints.restore()):
             checkpoints.save(0).wait()  # so that storage has something to be read
         loop(folder, model, optimizer, done, checkpoints.maybe_save, sum(read))

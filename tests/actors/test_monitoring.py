@@ -158,7 +158,9 @@ def test_a_stuck_rank_shows_in_the_status_the_metrics_and_the_alerts(head, prome
     shown = head.call("orchestrator", "status", RAY_ADDRESS=head.address).stdout
     (job.folder / "sleep").unlink()
     assert series["value"][1] == "1"
-    assert re.search(r"STUCK: .*since step 600.*: rank 1 .*\n +rank 1 (.*\n)+?.*watched_job.py", shown)
+    assert re.search(
+        r"STUCK: .*since step 600.*: rank 1 .*\n +rank 1 (.*\n)+?.*watched_job.py", shown
+    )
 
 
 def test_ray_job_stop_makes_it_save_once_more(head, job):

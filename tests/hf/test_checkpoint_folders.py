@@ -65,6 +65,15 @@ class Counter(transformers.TrainerCallback):
         self.steps.append(state.global_step)
 
 
+def test_the_trainer_resumes_from_a_rollback_and_spares_a_pin(stock, run):
+    train(Managed, LONE, run)
+    assert command("annotate", run / "checkpoint-2", "--pin").exit_code == 0
+    assert command("rollback", run, "--to", run / "checkpoint-4").exit_code == 0
+    counter = Counter()
+    assert train(Managed, LONE, run, 2, True, callbacks=[counter], save_total_limit=1) == stock[1]
+    assert counter.steps == [5, 6, 7, 8] and folders_in(run) == [2, 8]
+
+
 def test_deleting_it_rolls_back(stock, run):
     train(Managed, LONE, run)
     for step in (6, 8):

@@ -14,7 +14,7 @@ from unittest.mock import patch
 import pytest
 import torch
 from agents import HOME, JobWithAgents, flip_byte_in
-from helpers import Box, eventually, fill, filled, on_write, save_steps, steps_of, value_of
+from helpers import Box, command, eventually, fill, filled, on_write, save_steps, steps_of, value_of
 
 from orchestrator import Checkpointer, CheckpointError, CheckpointWarning
 from orchestrator.storage.local import LocalPath
@@ -150,6 +150,16 @@ def test_a_cut_off_nodes_commit_gives_way_to_the_attempt_that_goes_on(job, run, 
     assert restored(job, "a", run) == (4, "memory")
     job.attempt("a", training(run, ("save", 5)))
     assert steps_of(run) == [1, 3 if saves_first else 2, 5]
+
+
+def test_a_rollback_overrules_the_snapshots_before_it_and_their_emergency_save(job, run):
+    job.attempt("ab", training(run, ("save", 1), ("save", 2), 3))
+    assert command("rollback", run, "--to", 1).exit_code == 0
+    assert job.emergency_save() == [None] and restored(job, "ab", run) == (1, "storage")
+    job.attempt("ab", training(run, 7))
+    assert restored(job, "ab", run) == (7, "memory")
+    assert job.emergency_save()[0][0] == 7
+    assert restored(JobWithAgents(), "a", run) == (7, "storage")
 
 
 def test_a_snapshot_goes_before_a_warm_start(job, run, tmp_path):

@@ -31,7 +31,7 @@ from publishing import nudge, policy, redraw, weights_of
 from stores import download, in_ci, only_gs, only_s3, save, writes
 from training import Setup, restore_and_train, train_and_save
 
-from orchestrator import Checkpointer, CheckpointError, CheckpointWarning, follow, read
+from orchestrator import Checkpointer, CheckpointError, CheckpointWarning, annotate, follow, read
 from orchestrator.formats.limits import read_small
 from orchestrator.storage import locate
 from orchestrator.storage.objects import PART_BYTES
@@ -64,6 +64,20 @@ def test_another_tools_checkpoint_consolidates_from_the_store(store, run, tmp_pa
         store.client.pipe_file(f"{run}/{file.relative_to(local)}", file.read_bytes())
     assert command("consolidate", run, tmp_path / "out").exit_code == 0
     assert command("diff", local, tmp_path / "out").exit_code == 0
+
+
+@in_ci("s3", "gs")
+def test_scores_pins_and_rollbacks_reach_a_live_job(store, run):
+    with Checkpointer(run, filled(1), keep_best="score:max") as checkpoints:
+        paths = [checkpoints.save(step).wait() for step in (1, 2, 3)]
+        for path, score in zip(paths, [1, 3, 2], strict=True):
+            annotate(path, {"score": score}, pinned=score == 1)
+        checkpoints.save(4).wait()
+        assert steps_of(run) == [1, 2, 4]
+        assert command("rollback", run, "--to", 2).exit_code == 0
+        with pytest.raises(CheckpointError, match="rolled back to step 2"):
+            checkpoints.save(5).wait()
+    assert restored_value(run)[0] == 2 and read(run).metrics == {"score": 3}
 
 
 @in_ci("s3", "gs")

@@ -44,12 +44,11 @@ class _Tune:
         self._metrics: Mapping[str, Metric] = {}
 
     def report(self, commit: Pointer | None, step: int, metrics: Mapping[str, Metric]) -> None:
-        """Tune fails a trial whose report lacks its metric, so a save without any has the last."""
+        """Tune fails a trial whose report lacks its metric, which only the script knows."""
         from ray import tune
 
         self._metrics = metrics or self._metrics
-        has_own_reports = self._session.iteration > self._reports
-        if (self._metrics or not has_own_reports) and not _is_the_scripts(tune.get_checkpoint()):
+        if self._metrics and self._session.iteration == self._reports:  # it has made none itself
             self._reports += 1
             with _checkpoint(tune.Checkpoint, commit) as checkpoint:
                 tune.report({"step": step, **self._metrics}, checkpoint=checkpoint)

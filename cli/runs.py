@@ -1,6 +1,5 @@
 """Commands on a whole run."""
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -130,24 +129,28 @@ def prune(
     """
     from orchestrator.formats.detect import run_at
     from orchestrator.formats.ours.annotations import delete_unless_pinned
+    from orchestrator.formats.ours.rollback import rollback_check
     from orchestrator.formats.published.versions import Publication
     from orchestrator.storage import locate
     from orchestrator.tiers.retention import Retention, prunable
 
     doomed: list[Any]
     incomplete: list[Any]
-    delete: Callable[[Any], bool]
+    check = None
     if not (publication := Publication(locate(run))).exists():
         retention = Retention(keep_last, keep_best, keep_every)
-        expired, incomplete = prunable(run_at(locate(run)), retention)
-        doomed, delete = sorted([*expired, *incomplete]), delete_unless_pinned
+        check = rollback_check((own := run_at(locate(run))).folder)
+        expired, incomplete = prunable(own, retention)
+        doomed = sorted([*expired, *incomplete])
     elif keep_best or keep_every:
         raise click.UsageError("published weights are pruned by --keep-last alone")
     else:
         doomed, incomplete = publication.prunable(keep_last)
-        doomed, delete = doomed + incomplete, lambda version: version.delete() is None
+        doomed += incomplete
     for attempt in [*doomed]:
-        if not dry_run and not delete(attempt):
+        if not (dry_run or check):
+            attempt.delete()
+        elif check and not (dry_run or delete_unless_pinned(attempt, check)):
             doomed.remove(attempt)  # it was pinned just now
             continue
         if not as_json:

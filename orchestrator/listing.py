@@ -6,7 +6,7 @@ from typing import Any
 
 from orchestrator.errors import CheckpointError
 from orchestrator.formats.detect import is_ours, run_or_snapshots
-from orchestrator.formats.ours.annotations import Annotations, outlasts_deletion
+from orchestrator.formats.ours.annotations import Annotations, is_in_its_run, outlasts_deletion
 from orchestrator.formats.ours.history import History, Record, annotated, records_of
 from orchestrator.formats.ours.manifest import MANIFEST, Fork, Manifest, Metric, parse_metrics
 from orchestrator.formats.ours.pointer import POINTER, pointed_at
@@ -62,7 +62,7 @@ def annotate(
     parsed, commit = parse_metrics(metrics), _commit_at(locate(checkpoint))
     if not parsed and pinned is None:
         raise CheckpointError("annotate() needs metrics, or pinned=True or False")
-    if commit.is_committed():
+    if is_in_its_run(commit):
         Annotations(Run(commit.run)).add(commit, parsed, None if pinned is None else bool(pinned))
         if outlasts_deletion(commit):
             return
@@ -74,10 +74,9 @@ def annotate(
 
 
 def _commit_at(folder: Location) -> SaveAttempt:
-    """Find the commit by its name in its run, since the Trainer moves it into `checkpoint-N`."""
     folder = pointed_at(folder) if POINTER in folder.names() else folder
     if named := SaveAttempt.at(folder):
-        return next((each for each in Run(named.run).attempts() if each == named), named)
+        return named
     inside = Run(folder).commits()
     if holds_commits(folder) and inside:
         return _commit_at(inside[-1].folder)

@@ -67,7 +67,12 @@ class RankCheckpointer:
         writer = RunWriter.of(session.rank, storage, opened, options.retention, self.hook)
         callers = len(session.rank.world.groups[CALLERS])
         reporter = find_reporter(callers) if options.reports and not is_worker else None
-        self._reports = CommitReports(reporter, opened.elsewhere, workspace.state.torch_optimizers)
+        self._reports = CommitReports(
+            reporter,
+            None if is_driver else session,
+            opened.elsewhere,
+            workspace.state.torch_optimizers,
+        )
         self._run = storage.run
         self.policy = Policy(
             self._session_of_driver() if is_driver else session,
@@ -143,6 +148,7 @@ class RankCheckpointer:
             steps.callback(self.workspace.close)
             steps.callback(self.session.leave, reason)
             self.wait()
+            self._reports.send()
 
     def _free_memory(self) -> None:
         """The user may keep a closed Checkpointer, and these hold the copies of the state."""

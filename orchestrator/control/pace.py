@@ -36,6 +36,7 @@ class StepClock:
     def __init__(self, now: Callable[[], float], on_start: Callable[[], None]) -> None:
         self._now, self._on_start = now, on_start
         self._callers: set[int] = set()  # the threads that are in a call
+        self._training_thread = threading.get_ident()
         self._left_at = now()
         self._step: int | None = None
         self._steps = 0
@@ -43,7 +44,11 @@ class StepClock:
         self._seconds = self._longest = 0.0  # of this step so far, and of any pause
         self._recent: deque[float] = deque(maxlen=31)
 
-    def enter(self) -> None:
+    def enter(self, is_wait: bool) -> None:
+        """Training goes on while another thread waits for a save, so that is no call."""
+        if is_wait and threading.get_ident() != self._training_thread:
+            return
+        self._training_thread = threading.get_ident()
         if not self._callers:
             self._seconds += (pause := self._now() - self._left_at)
             if self._steps:  # the first step's compile does not come again
@@ -51,8 +56,9 @@ class StepClock:
         self._callers.add(threading.get_ident())
 
     def leave(self) -> None:
-        self._left_at = self._now()
-        self._callers.discard(threading.get_ident())
+        if threading.get_ident() in self._callers:
+            self._left_at = self._now()
+            self._callers.discard(threading.get_ident())
 
     def start(self) -> None:
         """Note that training is about to begin. What comes before that may take any time."""

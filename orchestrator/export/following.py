@@ -91,19 +91,23 @@ class _Commits:
         if seen and rollback == seen[1] and not any(each > seen[0] for each in attempts):
             return None
         history = History(self._run)
-        later = takewhile(lambda commit: not seen or commit.attempt > seen[0], history)
+        if not history:
+            return None
+        newest, after = next(iter(history)).attempt, seen and seen[0]
         if history.rollback and (not seen or rollback != seen[1]):
-            self._seen, target = (next(iter(history)).attempt, rollback), history.newest_finite()
-            return None if target == self._last else target
+            if skips or not (self._last and history.is_current(self._last)):
+                self._seen, target = (newest, rollback), history.newest_finite()
+                return None if target == self._last else target
+            after = self._last.attempt  # this reader has not come to what was abandoned
+        later = takewhile(lambda commit: not after or commit.attempt > after, history)
         found: list[Record] = []
         for commit in filter(history.is_current, later):
             found = [commit] if skips and commit.is_finite else [*found, commit]
             if skips and commit.is_finite:
                 break
-        if found:
-            self._seen = (chosen := found[0 if skips else -1]).attempt, rollback
-            return chosen
-        return None
+        chosen = found[0 if skips else -1] if found else None
+        self._seen = chosen.attempt if chosen else max(newest, after or newest), rollback
+        return chosen
 
     def _open(self, commit: SaveAttempt) -> Update | None:
         try:

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from transformers import Trainer, TrainerCallback
 
-from orchestrator import Checkpointer, list_checkpoints
+from orchestrator import Checkpointer, CheckpointError, list_checkpoints
 from orchestrator.hf.folders import Folders
 from orchestrator.hf.progress import TrainerProgress
 from orchestrator.hf.resuming import Resume
@@ -18,7 +19,15 @@ from orchestrator.util.waiting import retrying_for
 
 class InFlight(NamedTuple):
     state: Any  # the Trainer's, at the save
+    handle: Any
     published: Future[None]
+
+    def join(self) -> Future[None]:
+        """Wait in a call of the Checkpointer, so that a slow save is not taken for a slow step."""
+        with suppress(CheckpointError):  # `published` has it
+            if self.handle:
+                self.handle.wait()
+        return self.published
 
 
 class TrainerWithRun(Trainer):
@@ -29,6 +38,7 @@ class TrainerWithRun(Trainer):
     snapshot_path: Any = None
     step_timeout: Any = None
     save_frozen = True
+    report_commits = True  # to Ray Train or Tune
     resume_skip: Sequence[str] = ()  # as `skip` of `restore`
     exact_data = True  # False accepts a resume that repeats or leaves out samples of its epoch
     stopped = False  # whether `train` has returned early, because it was asked to stop
@@ -118,7 +128,7 @@ class TrainerWithRun(Trainer):
         checkpoints, self._checkpoints = self._checkpoints, None
         in_flight, self._in_flight = self._in_flight, None
         if checkpoints:
-            failure = in_flight.published.exception() if in_flight else None
+            failure = in_flight.join().exception() if in_flight else None
             if error and failure and failure is not error:
                 error.add_note(f"Also, {failure}")
             checkpoints.__exit__(type(error) if error else None, error, None)

@@ -98,8 +98,8 @@ class Folders:
                 is_replaced = each.step == step and locate(each.path).name != moved.name
                 if is_replaced and each.is_current:
                     self._copy_linked_files(moved)
-                if is_replaced and _is_this_jobs(each) and not each.is_pinned:
-                    self._delete(self._within(each))
+                if is_replaced and _is_this_jobs(each):
+                    self._delete_unless_pinned(self._within(each), [each])
         self._deleted.remove()  # only now, since freeing large files takes long
 
     def rotate(
@@ -135,7 +135,7 @@ class Folders:
             if locate(str(place)) not in kept and not any(c in finite for c in held[place])
         ]
         for place in doomed[: max(len(counted) - limit, 0)]:
-            self._delete(place)
+            self._delete_unless_pinned(place, held[place])
         self._deleted.remove()
 
     def clear_leftovers(self) -> None:
@@ -171,6 +171,16 @@ class Folders:
             if file.has_other_names():
                 (own := self._work / new_token()).write(file.chunks())
                 own.move_to(file)
+
+    def _delete_unless_pinned(self, place: Location, commits: Collection[Any]) -> None:
+        """Announce it before the look for a pin, as docs/format.md asks of any deletion."""
+        names = [f"deleting-{PurePath(commit.path).name}" for commit in commits]
+        with suppress(OSError):  # a full disk needs the deletion most
+            for name in names:
+                (self._home / ".orchestrator" / name).write([])
+        if not any(now.is_pinned for commit in commits for now in list_checkpoints(commit.path)):
+            self._delete(place)
+        (self._home / ".orchestrator").remove_files(names)
 
     def _delete(self, place: Location) -> None:
         """Move it away at once if possible, so that half a folder is never seen."""

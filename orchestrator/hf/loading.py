@@ -117,6 +117,7 @@ class LoadHooks(TrainerWithRun):
             self._folders.clear_leftovers()
         options = options | {"save_every": self.save_every, "snapshot_every": self.snapshot_every}
         options |= {"snapshot_path": self.snapshot_path, "step_timeout": self.step_timeout}
+        options["report"] = self.report_commits and self.hp_search_backend is None
         is_remote = self._folders.is_remote
         options |= retention_of(self.args) if is_remote else {"reuse": may_reuse(self.args)}
         self._checkpoints = self._open(run, save_frozen=self.save_frozen, **options)

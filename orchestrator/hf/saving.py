@@ -93,7 +93,7 @@ class SaveHooks(TrainerWithRun):
                 spared = [folders.path_of(step), state.best_model_checkpoint]
                 folders.rotate(limit, spared, self._is_own_step)
 
-        self._in_flight = InFlight(state, self._worker.submit(publish))
+        self._in_flight = InFlight(state, handle, self._worker.submit(publish))
         if self._uses_folders:
             self._wait_for_folder()
 
@@ -122,12 +122,12 @@ class SaveHooks(TrainerWithRun):
 
     def _wait_for_folder(self) -> None:
         if self._in_flight:
-            self._in_flight.published.result()
+            self._in_flight.join().result()
         self._barrier()
 
     def _finish_save(self) -> None:
         in_flight, self._in_flight = self._in_flight, None
-        if in_flight and (failure := in_flight.published.exception()):
+        if in_flight and (failure := in_flight.join().exception()):
             if not (self._checkpoints and self._checkpoints.stopped):
                 raise failure
             self._deferred = self._deferred or failure

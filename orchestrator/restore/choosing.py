@@ -14,6 +14,7 @@ from orchestrator.formats.ours.catalog import CATALOG
 from orchestrator.formats.ours.history import History, Record, records_of
 from orchestrator.formats.ours.manifest import MANIFEST, UNRECORDED, Lineage, Manifest
 from orchestrator.formats.ours.pointer import Pointer
+from orchestrator.formats.ours.rollback import last_rollback
 from orchestrator.formats.ours.run import Run, SaveAttempt, holds_commits
 from orchestrator.formats.published.versions import versions_at
 from orchestrator.run.writer import RunWriter
@@ -243,6 +244,8 @@ def _goes_further(source: Location, own: History, request: RestoreRequest, tried
     if request.weights_only or request.step is not None or not own.head:
         return False
     with suppress(CheckpointError, OSError):  # a warm start's source may be long gone
+        if own.rollback and last_rollback(source.names()) < own.rollback.generation:
+            return False  # what it has beyond that step is what the rollback has abandoned
         history = History(Run(source))
         # All runs of formats 1 and 2 have the same branch, so there only a common commit tells.
         if own.head.branch == UNRECORDED and own.head.id not in (commit.id for commit in history):

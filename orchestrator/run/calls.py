@@ -81,7 +81,7 @@ def public(
             calls.check(method.__name__.strip("_"))
             try:
                 calls.threads.add(thread)
-                calls.clock.enter()
+                calls.clock.enter(is_wait=not takes_turns)
                 with calls.turn if takes_turns else nullcontext():
                     return method(self, *arguments, **keywords)
             finally:

@@ -39,7 +39,7 @@ class CommitHook:
     def __init__(self, function: Callable[[Commit], object] | None = None) -> None:
         self._function = function
         self._lock = threading.Lock()  # for the next two
-        self._held: dict[SaveAttempt, bool] = {}  # and whether it has expired meanwhile
+        self._held: dict[SaveAttempt, Callable[[], object] | None] = {}  # with its deletion, if due
         self._calls: dict[Future[None], int] = {}  # with their steps, oldest first
         self._failures: list[CheckpointError] = []
 
@@ -73,21 +73,21 @@ class CommitHook:
         with self._lock:
             if sum(not each.done() for each in self._calls) == _BACKLOG:
                 log.warning("on_commit is slower than saving: %d checkpoints wait for it", _BACKLOG)
-            self._held[attempt] = False
+            self._held[attempt] = None
             self._calls = {each: step for each, step in self._calls.items() if not each.done()}
             self._calls[spawn(partial(self._run, attempt, call, [*self._calls]))] = attempt.step
 
-    def delete_later(self, attempt: SaveAttempt) -> bool:
+    def delete_later(self, attempt: SaveAttempt, check: Callable[[], None]) -> bool:
         """False if nothing holds it."""
         with self._lock:
             if attempt in self._held:
-                self._held[attempt] = True
+                self._held[attempt] = partial(delete_unless_pinned, attempt, check)
             return attempt in self._held
 
     def cancel_deletions(self) -> None:
         """The next pruning decides anew."""
         with self._lock:
-            self._held = dict.fromkeys(self._held, False)
+            self._held = dict.fromkeys(self._held)
 
     def failure(self) -> str | None:
         """The oldest that has not been raised, for the other ranks."""
@@ -127,9 +127,9 @@ class CommitHook:
             return
         _forget(Run(attempt.run), attempt.name)
         with self._lock:
-            is_expired = self._held.pop(attempt)
-        if is_expired:
-            delete_unless_pinned(attempt)  # if this fails, so will the next save's pruning
+            delete = self._held.pop(attempt)
+        if delete:
+            delete()  # if this fails, so will the next save's pruning
 
 
 def _forget(run: Run, name: str) -> None:

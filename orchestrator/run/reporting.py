@@ -5,6 +5,10 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from orchestrator.context import Reporter
+from orchestrator.control import runner
+from orchestrator.control.dag import ARRIVE, TRAINING
+from orchestrator.control.plan import PlanBuilder
+from orchestrator.control.session import Session
 from orchestrator.formats.ours.manifest import Metric
 from orchestrator.formats.ours.pointer import Pointer
 from orchestrator.storage import locate
@@ -19,8 +23,15 @@ class _Pending(NamedTuple):
 class CommitReports:
     """Ray wants a report from every rank's training thread, so it is sent from a later call."""
 
-    def __init__(self, reporter: Reporter | None, run: str, optimizers: Iterable[Any]) -> None:
-        self._reporter, self._run = reporter, run
+    def __init__(
+        self,
+        reporter: Reporter | None,
+        session: Session | None,
+        run: str,
+        optimizers: Iterable[Any],
+    ) -> None:
+        """`session` is that of the ranks that report. A driver of workers reports alone."""
+        self._reporter, self._session, self._run = reporter, session, run
         self._settings = _settings_of(optimizers) if reporter else {}
         self._pending: _Pending | None = None
         self._has_restored = False
@@ -43,6 +54,11 @@ class CommitReports:
         """Call it on all ranks, once the last save has ended on some."""
         pending, self._pending = self._pending, None
         if self._reporter and pending and not pending.outcome.exception():
+            if self._session:  # Ray's own barrier has no time-out, and names no rank
+                plan = PlanBuilder(f"the report of step {pending.step}")
+                runner.run(
+                    self._session, plan.build(plan.step(lambda: None, name=ARRIVE, thread=TRAINING))
+                )
             outcome, (_, step, metrics) = pending.outcome.result(), pending
             pointer = Pointer(self._run, locate(outcome.path).name, step, self._settings)
             self._reporter.report(pointer if outcome.is_finite else None, step, metrics)

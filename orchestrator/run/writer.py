@@ -275,7 +275,7 @@ class RunWriter:
         self.hook.cancel_deletions()
 
         def is_held(attempt: SaveAttempt) -> bool:
-            return attempt.name in held or self.hook.delete_later(attempt)
+            return attempt.name in held or self.hook.delete_later(attempt, check)
 
         emptied, self._emptied = self._emptied, []
         for expired in track_progress(chain(emptied, self.retention.deletable(history, is_held))):

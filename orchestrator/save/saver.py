@@ -192,7 +192,6 @@ class Saver:
     def wait(self) -> None:
         """Wait for all that is in flight, and raise the first failure that no call has raised."""
         self._settle()
-        self._reports.send()
         if self._deferred:
             raise self._deferred.pop(0)
 

@@ -8,6 +8,7 @@ from orchestrator.errors import CheckpointError
 from orchestrator.formats.ours.annotations import delete_unless_pinned
 from orchestrator.formats.ours.history import History
 from orchestrator.formats.ours.manifest import Lineage, Manifest
+from orchestrator.formats.ours.rollback import rollback_check
 from orchestrator.formats.ours.run import MARK, Run, SaveAttempt
 from orchestrator.storage import Location, locate
 from orchestrator.tiers.inventory import RunSettings
@@ -85,9 +86,9 @@ class RunOnNode:
     @_retrying
     def prune(self) -> None:
         """The job's own last save stays, since its script may look for that."""
-        spared = self._run.commits()[-2:]
+        check, spared = rollback_check(self._run.folder), self._run.commits()[-2:]
         for expired in self._settings.retention.deletable(History(self._run), spared.__contains__):
-            delete_unless_pinned(expired)
+            delete_unless_pinned(expired, check)
 
     @property
     def _run(self) -> Run:

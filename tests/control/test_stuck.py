@@ -1,7 +1,10 @@
 """Steps that take too long, with real ranks and a real coordinator on a fake clock."""
 
 import random
+from collections import defaultdict
 from concurrent.futures import Future
+from itertools import count
+from unittest.mock import Mock
 
 import pytest
 from dict_storage import DictPath, stored_in
@@ -9,7 +12,9 @@ from helpers import NODES, filled
 from simulation import Process, Simulation
 
 from orchestrator import Checkpointer, CheckpointError
+from orchestrator.control.pace import StepClock
 from orchestrator.run.writer import RunWriter
+from orchestrator.util.threads import spawn
 
 HOUR = 3600
 
@@ -107,6 +112,38 @@ def test_a_slow_save_is_not_a_slow_step(monkeypatch):
     monkeypatch.setattr(RunWriter, "begin", begin_slowly)
     job = Job(lambda process, step: process.sleep(1), 4, step_timeout=5, save_every=1)
     assert job.ends == dict.fromkeys(range(3), 4) and job.simulation.now > 300
+
+
+def test_a_wait_on_another_thread_does_not_stop_the_clock():
+    clock = StepClock(count(0, 500).__next__, on_start=lambda: None)
+    clock.note(1)
+    spawn(lambda: clock.enter(is_wait=True)).result()
+    assert clock.read().idle == 500
+    clock.enter(is_wait=True)
+    assert clock.read().idle == 0
+
+
+def test_a_rank_that_never_comes_to_a_report_is_named(monkeypatch):
+    """As Ray Train's does, this report waits for all ranks, with no time-out."""
+    arrivals = defaultdict(lambda: [Future() for _ in NODES])
+
+    def report(commit, step, metrics):
+        arrivals[step][Process.current().rank].set_result(None)
+        Process.current().wait(arrivals[step])
+
+    def train(process):
+        with Checkpointer("run", filled(1), step_timeout=5) as checkpoints:
+            checkpoints.save(1)
+            if process.rank == 0:
+                checkpoints.wait()
+            checkpoints.save(2)
+            process.sleep(HOUR * (process.rank == 1))
+
+    monkeypatch.setattr("orchestrator.rank.find_reporter", lambda callers: Mock(report=report))
+    with stored_in(DictPath("store")):
+        (simulation := Simulation(0, NODES)).run(train)
+    assert [*arrivals] == [1]
+    assert all("rank 1 (on beta) did not" in each.aborted[1] for each in simulation.processes)
 
 
 @pytest.mark.parametrize("wrong", [0, -1, "soon", True])

@@ -134,3 +134,13 @@ def test_the_example_evaluator_scores_what_has_no_score(run, monkeypatch, capsys
     assert capsys.readouterr().out.count("validation_loss") == 3
     assert command("prune", run, "--keep-best", "validation_loss:min").exit_code == 0
     assert steps_of(run) == [2, 3]
+
+
+def test_a_commit_is_found_after_a_move_and_in_a_run_that_is_named_like_the_trainers(run, tmp_path):
+    (folder,) = save_steps(run, [1])
+    (run / "checkpoint-1").mkdir()
+    folder.rename(run / "checkpoint-1" / folder.name)
+    (other,) = save_steps(tmp_path / "checkpoint-5", [1])
+    for commit in (folder, other):
+        annotate(commit, pinned=True)
+        assert list_checkpoints(commit.parent)[0].is_pinned

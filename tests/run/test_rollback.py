@@ -2,6 +2,7 @@
 
 import math
 import shutil
+import threading
 import time
 
 import pytest
@@ -24,6 +25,8 @@ from torch.utils.data import DataLoader
 
 import orchestrator
 from orchestrator import Checkpointer, CheckpointError, ElasticSampler, list_checkpoints
+from orchestrator.run import rollbacks
+from orchestrator.tiers import retention
 
 
 def roll_back(run, to):
@@ -172,3 +175,42 @@ def test_after_a_spike_the_skipped_batches_and_the_new_rate_survive_restarts(run
         if number not in (7, 8, 9):
             learn(model, optimizer, data[indices])
     assert_same(last, model.state_dict())
+
+
+def test_a_follower_that_is_behind_misses_nothing_of_the_line(run):
+    save_steps(run, [20])
+    assert next(following := orchestrator.follow(run, timeout=0.2)).step == 20
+    save_steps(run, [40, 60, 100], resume=True)
+    roll_back(run, 60)
+    assert [next(following).step for _ in range(2)] == [40, 60]
+    roll_back(run, 100)
+    assert [weights.step for weights in following] == [100]
+
+
+def test_a_deletion_that_waited_for_on_commit_does_not_take_the_target(run):
+    may_return = threading.Event()
+    options = {"keep_last": 1, "on_commit": lambda commit: may_return.wait()}
+    with Checkpointer(run, filled(1), **options) as checkpoints:
+        checkpoints.save(60), checkpoints.save(100).wait()
+        roll_back(run, 60)
+        may_return.set()
+    assert restored_value(run)[0] == 60
+
+
+def test_a_prune_that_has_chosen_already_does_not_take_the_target(run, monkeypatch):
+    def choose(*arguments, prunable=retention.prunable):
+        chosen = prunable(*arguments)
+        rollbacks.roll_back(arguments[0], 60)
+        return chosen
+
+    save_steps(run, [60, 100])
+    monkeypatch.setattr(retention, "prunable", choose)
+    assert_refused(command("prune", run, "--keep-last", 1), "rolled back")
+    assert restored_value(run) == (60, 60)
+
+
+@pytest.mark.filterwarnings("ignore::orchestrator.CheckpointWarning")
+def test_the_run_that_this_one_was_copied_from_does_not_undo_it(run, tmp_path):
+    save_steps(old := tmp_path / "old", [60, 100])
+    roll_back(shutil.copytree(old, run), 60)
+    assert restored_value(run, source=old) == (60, 60)

@@ -78,8 +78,8 @@ class Annotations:
         return known[name]
 
 
-def delete_unless_pinned(commit: SaveAttempt, check: Callable[[], None] = lambda: None) -> bool:
-    """Delete a commit that has expired. `check` may raise to keep it.
+def delete_unless_pinned(commit: SaveAttempt, check: Callable[[], None]) -> bool:
+    """Delete a commit that has expired. `check` raises if a rollback has come since then.
 
     This announces itself and then looks for a pin, and `outlasts_deletion` comes after a pin and
     looks for the announcement. So one of the two sees the other.
@@ -101,11 +101,16 @@ def delete_unless_pinned(commit: SaveAttempt, check: Callable[[], None] = lambda
 def outlasts_deletion(commit: SaveAttempt) -> bool:
     """Wait for a deletion that may be under way, and return whether the commit is still there."""
     deadline = time.monotonic() + _DELETION_SECONDS
-    while _announcement(commit).is_listed() and commit.is_committed():
+    while _announcement(commit).is_listed() and is_in_its_run(commit):
         if time.monotonic() > deadline:
             _announcement(commit).remove()
         time.sleep(0.05)
-    return commit.is_committed()
+    return is_in_its_run(commit)
+
+
+def is_in_its_run(commit: SaveAttempt) -> bool:
+    """The Trainer may move a commit into `checkpoint-N` at any time."""
+    return commit.is_committed() or commit in Run(commit.run).commits()
 
 
 def _announcement(commit: SaveAttempt) -> Location:

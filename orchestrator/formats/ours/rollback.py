@@ -2,10 +2,10 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass
 
-from orchestrator.errors import ROLLED_BACK, DamageError, parsing
+from orchestrator.errors import ROLLED_BACK, CheckpointError, DamageError, parsing
 from orchestrator.formats import limits
 from orchestrator.formats.ours.manifest import Lineage
 from orchestrator.storage import Location
@@ -47,6 +47,17 @@ class Rollback:
 def last_rollback(names: Iterable[str]) -> int:
     """Give the generation of the last rollback among a run's entries, or 0."""
     return max((int(match[1]) for match in map(_NAME.fullmatch, names) if match), default=0)
+
+
+def rollback_check(run: Location) -> Callable[[], None]:
+    """Make a function that raises if the run has been rolled back since this call."""
+    seen = last_rollback(run.names())
+
+    def check() -> None:
+        if last_rollback(run.names()) != seen:
+            raise CheckpointError(f"{run} has just been rolled back, so pruning has stopped")
+
+    return check
 
 
 def _file(run: Location, generation: int) -> Location:

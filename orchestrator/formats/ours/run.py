@@ -61,7 +61,7 @@ class SaveAttempt:
     @classmethod
     def at(cls, folder: Location) -> "SaveAttempt | None":
         """Return the attempt that a folder is, by its name. It may lie in a `checkpoint-N`."""
-        if holds_commits(within := folder.parent):
+        if holds_commits(within := folder.parent) and not Run(within).control.is_folder():
             return cls.named(folder.name, within.parent, within.name)
         return cls.named(folder.name, within)
 

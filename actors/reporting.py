@@ -37,21 +37,56 @@ class _Train:
     def given(self) -> None:
         """After a failure, the run's own newest state is at least as new as Ray Train's."""
 
+    def close(self, has_ended_well: bool) -> None:
+        pass
+
 
 class _Tune:
+    """If the script makes reports of its own, each commit goes with the next of those.
+
+    A further report would count as an iteration, and might lack the metric that Tune insists on.
+    Tune has no hook for a trial's reports, so this stands in for its session's method.
+    """
+
     def __init__(self, session: Any) -> None:
-        self._session, self._reports = session, session.iteration
-        self._metrics: Mapping[str, Metric] = {}
+        self._session, self._report = session, session.report
+        self._is_script_reporting = self._is_ended = False
+        self._metrics: Mapping[str, Any] = {}  # of the last report
+        self._unsent: Pointer | None = None
+        session.report = self._pass_on
 
     def report(self, commit: Pointer | None, step: int, metrics: Mapping[str, Metric]) -> None:
-        """Tune fails a trial whose report lacks its metric, which only the script knows."""
+        self._unsent = commit or self._unsent
+        if not self._is_script_reporting and (known := metrics or self._metrics):
+            # Tune's error for a missing metric shows the report, and so where it came from.
+            self._metrics = {**known, "step": step, "reported_by": "Checkpointer(report=True)"}
+            self._flush()
+
+    def close(self, has_ended_well: bool) -> None:
+        self._session.report = self._report
+        if has_ended_well and self._unsent and self._metrics:
+            self._flush()
+
+    def _pass_on(self, metrics: Mapping[str, Any], checkpoint: Any = None) -> None:
+        self._is_script_reporting, self._metrics = True, {**metrics}
+        self._send(metrics, checkpoint) if checkpoint else self._flush()
+
+    def _flush(self) -> None:
         from ray import tune
 
-        self._metrics = metrics or self._metrics
-        if self._metrics and self._session.iteration == self._reports:  # it has made none itself
-            self._reports += 1
-            with _checkpoint(tune.Checkpoint, commit) as checkpoint:
-                tune.report({"step": step, **self._metrics}, checkpoint=checkpoint)
+        commit, self._unsent = self._unsent, None
+        is_wanted = commit and not _is_the_scripts(tune.get_checkpoint())
+        with _checkpoint(tune.Checkpoint, commit if is_wanted else None) as checkpoint:
+            self._send({**self._metrics}, checkpoint)
+
+    def _send(self, metrics: Mapping[str, Any], checkpoint: Any) -> None:
+        """Tune ends a trial by `sys.exit` in a report, and would never answer another."""
+        if not self._is_ended:
+            try:
+                self._report(metrics, checkpoint=checkpoint)
+            except SystemExit:
+                self._is_ended = True
+                raise
 
     def given(self) -> Pointer | None:
         from ray import tune

@@ -47,8 +47,8 @@ def _parse_metrics(
     metrics: dict[str, int | float | str] = {}
     for pair in pairs:
         name, _, text = (part.strip() for part in pair.rpartition("="))
-        if not (name and text):
-            raise click.BadParameter(f"write it like accuracy=0.9, not {pair!r}")
+        if not (name and text) or "=" in name:
+            raise click.BadParameter(f"write one like accuracy=0.9 for each, not {pair!r}")
         metrics[name] = text
         for kind in (float, int):
             with suppress(ValueError):

@@ -38,6 +38,8 @@ class Reporter(Protocol):
     def given(self) -> Pointer | None:
         """Return the commit that the job is told to start from."""
 
+    def close(self, has_ended_well: bool) -> None: ...
+
 
 @dataclass(eq=False)
 class RankContext:

@@ -59,6 +59,8 @@ def annotate(
     `checkpoint` is the commit's path, or something that has it as `.path`. A metric that the
     commit has is replaced. `pinned=False` takes a pin away.
     """
+    if isinstance(checkpoint, int):
+        raise CheckpointError("annotate() takes a checkpoint's path, as list_checkpoints gives it")
     parsed, commit = parse_metrics(metrics), _commit_at(locate(checkpoint))
     if not parsed and pinned is None:
         raise CheckpointError("annotate() needs metrics, or pinned=True or False")

@@ -135,10 +135,9 @@ class RankCheckpointer:
     def close(self, failure: str | None) -> None:
         """Wait for all that is in flight, and free the rest. `failure` ended the user's block."""
         reason = f"raised {failure}" if failure else "has closed its Checkpointer"
-        if failure:  # the other ranks may not come to Ray's barrier
-            self._reports.cancel()
         # These run from last to first, each whatever becomes of the others.
         with self._closing as steps:
+            steps.callback(self._reports.close, has_ended_well=not failure)
             steps.callback(self._free_memory)
             steps.callback(self.policy.close)
             steps.callback(self.hook.wait, self.session.timeout)  # no other rank waits for it
@@ -148,7 +147,8 @@ class RankCheckpointer:
             steps.callback(self.workspace.close)
             steps.callback(self.session.leave, reason)
             self.wait()
-            self._reports.send()
+            if not failure:  # or the other ranks may not come to the report
+                self._reports.send()
 
     def _free_memory(self) -> None:
         """The user may keep a closed Checkpointer, and these hold the copies of the state."""

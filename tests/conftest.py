@@ -67,6 +67,9 @@ _LONG_VARIANTS = re.compile(
     | test_package.*from_git\[True
     | test_peft.*what_peft_saves.*fsdp1
     | test_recovery.*(tpu_slice|no_restart|frees_the_memory\[[29]|with_copies)
+    | test_stuck_jobs.*hangs_twice
+    | test_launchers.*(have_step_timeout.lightning|by_default_a_stuck|snapshot_is_kept.1-gil)
+    | test_train_and_tune.*(script|ray_train)
     | test_stores.*(first_page|lasting_failure.*gs)
     | test_xla.*(other_environment|tpu_example)
     """,

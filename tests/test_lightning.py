@@ -231,10 +231,18 @@ def test_deepspeed_may_accumulate_over_an_epochs_end(on_ranks, run):
         assert resumed == finished == unbroken
 
 
-def test_resume_skip_keeps_a_new_learning_rate(run):
-    fit(ManagedCheckpoint(run), max_epochs=1, interval="epoch")
-    entries = fit(ManagedCheckpoint(run, resume_skip=["lr"]), max_epochs=2, interval="epoch")
-    assert entries[entries.index("epoch 1 begins") + 1][4] == 0.02
+def test_with_resume_skip_the_schedule_goes_on_from_a_new_learning_rate(run):
+    class Slower(Module):
+        def configure_optimizers(self):
+            optimizer = torch.optim.AdamW(self.parameters(), lr=0.001)
+            return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)]
+
+    def first_rate(entries):
+        return entries[entries.index("epoch 2 begins") + 1][4]
+
+    fit(ManagedCheckpoint(run), max_epochs=2, interval="epoch")
+    resumed = fit(ManagedCheckpoint(run, resume_skip=["lr"]), kind=Slower)
+    assert first_rate(resumed) == pytest.approx(first_rate(fit(kind=Slower)))
 
 
 def test_a_stateful_loader_is_not_replayed(run):

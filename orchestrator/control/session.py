@@ -84,7 +84,7 @@ class Session:
         reply, is_owed = HeartbeatReply(), False
         interval, limit = heartbeat_interval(self.timeout, self._step_timeout), self._step_timeout
         patience = limit + interval if limit else self.timeout + POLL_SECONDS
-        while not self.runtime.wait([self._has_left], 0 if is_owed else interval):
+        while not self.runtime.wait([self._has_left], 0 if is_owed else self._pause(interval)):
             if reply.is_timed or self.clock.read():
                 self._set_alarm()
             heartbeat, is_owed = self._heartbeat(reply.wants_stacks), False
@@ -102,6 +102,12 @@ class Session:
                 self.runtime.abort(reply.abort)
         if limit:
             self.runtime.cancel_alarm()
+
+    def _pause(self, interval: float) -> float:
+        """Heartbeats come faster around the time for a warning, so that it is not late."""
+        pace = self.clock.read()
+        is_near = pace and pace.limit and -interval < pace.idle - pace.limit < _GRACE_SECONDS
+        return min(interval, 1) if is_near else interval
 
     def _set_alarm(self) -> None:
         """Unless a driver will, end the process after the others have had their say."""

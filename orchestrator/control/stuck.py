@@ -17,6 +17,10 @@ _MAY_BE_FINE = (
     "If this is an evaluation or a compile, all is well, and pauses of its length are not reported "
     "again. To have a stuck job restart, set Checkpointer(step_timeout=...)."
 )
+_WAS_FINE = (
+    "If this is an evaluation or a compile, raise step_timeout. If training is over, close the "
+    "Checkpointer before other work."
+)
 
 
 class _Heard(NamedTuple):
@@ -118,7 +122,7 @@ class StepWatch:
         lines += (f"Stack of {self._world.name(r)}:\n{stack}" for r, stack in stacks[:_MOST_STACKS])
         if others := [rank for ranks, _ in stacks[_MOST_STACKS:] for rank in ranks]:
             lines.append(f"Other stacks are those of {self._world.label(others)}.")
-        lines += [] if is_over or self._step_timeout < math.inf else [_MAY_BE_FINE]
+        lines += [_WAS_FINE] if is_over else [_MAY_BE_FINE] * (self._step_timeout == math.inf)
         return Stuck(step, self.seconds, culprits, stacks, summary, "\n".join(lines))
 
     def _without_a_step(self, heard: _Heard, now: float) -> tuple[float, float]:

@@ -95,10 +95,9 @@ class Folders:
         if commit:
             _move(locate(commit), moved := folder / locate(commit).name)
             for each in list_checkpoints(str(self._home)):
-                is_replaced = each.step == step and locate(each.path).name != moved.name
-                if is_replaced and each.is_current:
+                # One that is abandoned stays for the rotation, so that a rollback can be undone.
+                if each.is_current and each.step == step and locate(each.path).name != moved.name:
                     self._copy_linked_files(moved)
-                if is_replaced and _is_this_jobs(each):
                     self._delete_unless_pinned(self._within(each), [each])
         self._deleted.remove()  # only now, since freeing large files takes long
 

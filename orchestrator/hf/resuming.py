@@ -2,10 +2,11 @@
 
 import json
 import os
+import warnings
 from fnmatch import filter as matching
 from typing import Any, NamedTuple
 
-from orchestrator import CheckpointError, list_checkpoints
+from orchestrator import CheckpointError, CheckpointWarning, list_checkpoints
 from orchestrator.hf.folders import MANIFEST, TRAINER_STATE, Folders, is_whole
 from orchestrator.storage import Location, locate
 
@@ -45,8 +46,17 @@ def resolve_resume(output_dir: str, wanted: Any, shared_storage: bool) -> Resume
     own = commits_at(wanted, commits)
     # `get_last_checkpoint` gives the last folder, be it sound or not. An emergency save has none.
     last = max(folders, default=0)
-    is_last = bool(folders and commits and commits[-1].step >= last)
-    is_last = is_last and path == locate(str(folders[last]))
+    is_last = bool(folders and commits) and path == locate(str(folders[last]))
+    is_rolled_back = is_last and bool(matching(locate(output_dir).names(), "rollback-e*.json"))
+    if is_rolled_back and own and own[-1].is_abandoned:
+        warnings.warn(
+            f"passed over {wanted}, which a rollback has abandoned. To go on from it, run "
+            f"`orchestrator rollback` with --to {own[-1].path}",
+            CheckpointWarning,
+            stacklevel=1,
+        )
+        return Resume(newest=True)
+    is_last = is_last and commits[-1].step >= last
     if own and (is_last or own[-1] == commits[-1]):
         return Resume(newest=True)
     if own:

@@ -68,7 +68,7 @@ class FitProgress(MainRankState):
             "loops": {"fit_loop": loop},
             "callbacks": call._call_callbacks_state_dict(trainer),
             "callback_metrics": dict(trainer.callback_metrics),
-            "lr_schedulers": [each.scheduler.state_dict() for each in trainer.lr_scheduler_configs],
+            "lr_schedulers": [each.state_dict() for each in self.lr_schedulers],
         }
         builtin_callbacks.drop_swa_functions(trainer, checkpoint)
         for owner in filter(None, (trainer.precision_plugin, trainer.datamodule)):
@@ -83,6 +83,11 @@ class FitProgress(MainRankState):
             "gathered": self.metrics.state_dict(),
             "pruning": builtin_callbacks.pruning_state(trainer),
         }
+
+    @property
+    def lr_schedulers(self) -> list[Any]:
+        """By this name, `restore(skip=["lr"])` finds them."""
+        return [each.scheduler for each in self._trainer.lr_scheduler_configs]
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.saved = state

@@ -20,6 +20,7 @@ _IN_SCHEDULER = {
     "momentum": {"base_momentums", "max_momentums"},
 }
 _IN_SCHEDULER["betas"] = _IN_SCHEDULER["momentum"]
+_INNER = "lr_schedulers"  # the attribute, and the key of its state, in an object that holds some
 
 
 def choices(targets: Targets) -> set[str]:
@@ -72,19 +73,22 @@ def keep_base_values(found: Match, targets: Targets) -> None:
             kept["_schedulers"] = [*map(mixed, saved["_schedulers"], live["_schedulers"])]
         return saved | kept
 
+    def continued(scheduler: Any, saved: Any) -> Any:
+        state = mixed(saved, live := scheduler.state_dict())
+        groups = _groups_of(scheduler) if "lr" in found.skip else []
+        # A rate that the script has set by hand stays as it is.
+        is_scheduled = groups and live.get("_last_lr") == [each["lr"] for each in groups]
+        if is_scheduled and (rates := _rates_from_live_base(saved, live)):
+            state["_last_lr"] = rates
+            found.rates += zip(groups, rates, strict=True)
+        return state
+
     for name, saved in found.states.items() if keys else ():
-        items = items_of(targets.statefuls[name])
+        items = items_of(value := targets.statefuls[name])
         if name.startswith("state/") and all(map(_is_scheduler, items)):
-            states = []
-            for item, state in zip(items, states_in(saved, len(items)), strict=True):
-                states.append(mixed(state, live := item.state_dict()))
-                groups = _groups_of(item) if "lr" in found.skip else []
-                # A rate that the script has set by hand stays as it is.
-                is_scheduled = groups and live.get("_last_lr") == [each["lr"] for each in groups]
-                if is_scheduled and (rates := _rates_from_live_base(state, live)):
-                    states[-1]["_last_lr"] = rates
-                    found.rates += zip(groups, rates, strict=True)
-            found.states[name] = as_one(states)
+            found.states[name] = as_one([*map(continued, items, states_in(saved, len(items)))])
+        elif isinstance(inner := getattr(value, _INNER, None), list) and _INNER in saved:
+            saved[_INNER][: len(inner)] = map(continued, inner, saved[_INNER])
 
 
 def _groups_of(scheduler: Any) -> list[dict[str, Any]]:

@@ -47,8 +47,9 @@ class CommitReports:
     def expect(self, outcome: Future[Any], step: int, metrics: Mapping[str, Metric]) -> None:
         self._pending = _Pending(outcome, step, metrics) if self._reporter else None
 
-    def cancel(self) -> None:
-        self._pending = None
+    def close(self, has_ended_well: bool) -> None:
+        if self._reporter:
+            self._reporter.close(has_ended_well)
 
     def send(self) -> None:
         """Call it on all ranks, once the last save has ended on some."""

@@ -45,7 +45,8 @@ def test_the_result_of_ray_train_loads_and_holds_no_copy(run, tmp_path):
         orchestrator.read(result.best_checkpoints[0][0])
 
 
-def test_population_based_training_clones_a_trial_with_a_new_rate(tmp_path):
+@pytest.mark.parametrize("reporter", ["checkpointer", "script"])
+def test_population_based_training_clones_a_trial_with_a_new_rate(tmp_path, reporter):
     """Each step adds the rate to the weight, so a clone shows in the weight."""
 
     def trial(config):
@@ -57,7 +58,13 @@ def test_population_based_training_clones_a_trial_with_a_new_rate(tmp_path):
             for step in range(checkpoints.restore() + 1, 7):
                 model.weight.grad = -torch.ones(1, 1)
                 optimizer.step()
-                checkpoints.save(step, {"weight": model.weight.item()})
+                metrics = {"weight": model.weight.item()}
+                if reporter == "script":
+                    checkpoints.save(step).wait()
+                    checkpoints.maybe_save(step)  # a later call, which finds the commit
+                    tune.report(metrics)
+                else:
+                    checkpoints.save(step, metrics)
 
     scheduler = PopulationBasedTraining(
         "training_iteration",

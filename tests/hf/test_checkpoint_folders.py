@@ -14,7 +14,7 @@ from helpers import ROOT, assert_same, command, exported, on_write, steps_of
 from trainers import DATA, LONE, Managed, folders_in, make_trainer, train
 from training import Setup
 
-from orchestrator import CheckpointError, list_checkpoints
+from orchestrator import CheckpointError, CheckpointWarning, list_checkpoints
 
 
 @pytest.fixture(scope="module")
@@ -72,6 +72,19 @@ def test_the_trainer_resumes_from_a_rollback_and_spares_a_pin(stock, run):
     counter = Counter()
     assert train(Managed, LONE, run, 2, True, callbacks=[counter], save_total_limit=1) == stock[1]
     assert counter.steps == [5, 6, 7, 8] and folders_in(run) == [2, 8]
+
+
+def test_a_rollback_outlasts_get_last_checkpoint_and_can_be_undone_after_new_saves(stock, run):
+    train(Managed, LONE, run)
+    old = list_checkpoints(run)[2]
+    assert command("rollback", run, "--to", 4).exit_code == 0
+    for last, steps in ((6, [5, 6]), (7, [7])):
+        with pytest.warns(CheckpointWarning, match="which a rollback has abandoned"):
+            newest, counter = str(run / "checkpoint-8"), Counter()
+            train(Managed, LONE, run, 2, newest, callbacks=[counter], max_steps=last)
+        assert counter.steps == steps
+    assert command("rollback", run, "--to", old.path).exit_code == 0
+    assert train(Managed, LONE, run, 3, True) == stock[1]
 
 
 def test_deleting_it_rolls_back(stock, run):

@@ -239,8 +239,7 @@ def parse_metrics(metrics: Any) -> dict[str, Metric]:
         return {}
     if not hasattr(metrics, "items"):
         raise CheckpointError(
-            f"metrics must be a dict, not a {type(metrics).__name__}; write "
-            "save(step, {'loss': loss})"
+            f"metrics must be a dict, not a {type(metrics).__name__}; write {{'loss': loss}}"
         )
     return {str(name): _parse_metric(name, value) for name, value in metrics.items()}
 

@@ -31,6 +31,8 @@ WORKERS = 4
 # How often each kind comes, after once in this order. A pause ends within the time-out.
 KINDS = {
     "kill rank": 22,
+    "hang python": 3,
+    "hang native": 3,
     "kill agent": 8,
     "flip agent": 6,
     "kill standby": 6,
@@ -47,8 +49,6 @@ KINDS = {
     "stop standby": 4,
     "stop coordinator": 3,
     "stop node": 2,
-    "hang python": 3,
-    "hang native": 3,
 }
 LEAVE_SNAPSHOTS_WHOLE = {
     f"{action} {target}"

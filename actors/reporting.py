@@ -4,13 +4,13 @@ import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Any
 
 from orchestrator.actors.workers import train_context
 from orchestrator.context import Reporter
 from orchestrator.formats.ours.manifest import Metric
 from orchestrator.formats.ours.pointer import POINTER, Pointer
+from orchestrator.storage import locate
 
 
 def find_reporter(callers: int) -> Reporter | None:
@@ -98,7 +98,7 @@ class _Tune:
 def _checkpoint(kind: Any, commit: Pointer | None) -> Iterator[Any]:
     with tempfile.TemporaryDirectory() as folder:
         if commit:
-            Path(folder, POINTER).write_bytes(commit.encode())
+            (locate(folder) / POINTER).write([commit.encode()])
         yield kind.from_directory(folder) if commit else None
 
 

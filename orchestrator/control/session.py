@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Mapping
 from concurrent.futures import Future
 from contextlib import suppress
-from pathlib import Path
+from pathlib import PurePath
 from typing import Any
 
 from orchestrator.control.link import Link
@@ -29,7 +29,7 @@ from orchestrator.util.threads import Runtime
 log = logging.getLogger("orchestrator")
 
 _FRAMES = 12
-_CALLS = str(Path(__file__).parents[1] / "run/calls.py")  # where every public call begins
+_CALLS = str(PurePath(__file__).parents[1] / "run/calls.py")  # where every public call begins
 _GRACE_SECONDS = 3.0
 
 

@@ -1,8 +1,6 @@
 """A folder on this machine whose link `latest` always leads to a whole model."""
 
-import fcntl
 import json
-import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -14,6 +12,7 @@ from orchestrator.formats.detect import is_taken
 from orchestrator.formats.ours.run import remove_listed
 from orchestrator.formats.published.versions import Publication
 from orchestrator.storage import Location, new_token
+from orchestrator.storage.local import LocalPath
 from orchestrator.util.threads import default_workers
 
 LATEST = "latest"
@@ -24,26 +23,23 @@ _LISTING = re.compile(rf"\.({_MODEL})\.json")  # of a model's files, so that we 
 
 class Latest:
     def __init__(self, folder: Location, keep: int) -> None:
-        self._folder, self._keep = folder, keep
-        self._link = (folder / LATEST).path
+        if not isinstance(folder, LocalPath) or folder.is_file():
+            raise CheckpointError(f"{folder} is no folder of this machine; name one")
+        self._folder, self._link, self._keep = folder, folder / LATEST, keep
 
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keep a second process from writing to the folder."""
-        if not self._folder.is_local or self._folder.is_file():
-            raise CheckpointError(f"{self._folder} is no folder of this machine; name one")
         if is_taken(self._folder) or Publication(self._folder).exists():
             raise CheckpointError(
                 f"{self._folder} holds a run, a model or published weights; name another folder"
             )
         self._folder.make_folder()
-        with open((self._folder / _LOCK).path, "a") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
+        with (self._folder / _LOCK).try_lock() as is_ours:
+            if not is_ours:
                 raise CheckpointError(
                     f"another `orchestrator follow` keeps {self._link} current; name another folder"
-                ) from None
+                )
             self._prune()
             yield
 
@@ -56,8 +52,9 @@ class Latest:
                 (self._folder / name / file).write(chunks)
             for parent in {(self._folder / name / file).parent for file in export.names}:
                 parent.sync()
-            os.symlink(name, link := (self._folder / f".{name}.link").path)
-            os.replace(link, self._link)
+            (link := self._folder / f".{name}.link").make_link(name)
+            if not link.rename(self._link):
+                raise CheckpointError(f"{self._folder} cannot rename; name a folder on a disk")
             self._folder.sync()
         finally:
             self._prune()
@@ -65,13 +62,10 @@ class Latest:
 
     def _current(self) -> int:
         """Give the number of the model that the link leads to."""
-        if not os.path.lexists(self._link):
+        if LATEST not in self._folder.names():
             return 0
-        if not (
-            match := re.fullmatch(
-                _MODEL, os.readlink(self._link) if os.path.islink(self._link) else ""
-            )
-        ):
+        target = self._link.link_target() if self._link.is_link() else ""
+        if not (match := re.fullmatch(_MODEL, target)):
             raise CheckpointError(f"{self._link} is not ours to replace; name another folder")
         return int(match[1])
 

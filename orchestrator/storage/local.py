@@ -63,6 +63,24 @@ class LocalPath(Location):
     def is_link(self) -> bool:
         return os.path.islink(self.path)
 
+    def link_target(self) -> str:
+        return os.readlink(self.path)
+
+    def make_link(self, target: str) -> None:
+        """Make this a symbolic link."""
+        os.symlink(target, self.path)
+
+    @contextmanager
+    def try_lock(self) -> Iterator[bool]:
+        """Yield whether this process has the file's lock, which its death would release."""
+        with open(self.path, "a") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                is_ours = True
+            except BlockingIOError:
+                is_ours = False
+            yield is_ours
+
     def _status(self) -> os.stat_result:
         """Return this file's attributes. NFS asks its server for them only on an `open`."""
         cached = self._fresh(os.stat)

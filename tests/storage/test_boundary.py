@@ -18,6 +18,7 @@ DIRECT = re.compile(
 # None of these reaches a run, a checkpoint or an export.
 ELSEWHERE = {
     # A temporary folder, for a library that writes only to a disk.
+    "actors/reporting.py": {"tempfile.TemporaryDirectory"},
     "orchestrator/hf/hub.py": {"tempfile.TemporaryDirectory", "torch.save"},
     "orchestrator/hf/trainer.py": {"tempfile.TemporaryDirectory"},
     "orchestrator/libraries/__init__.py": {"tempfile.TemporaryDirectory", "pathlib.Path"},

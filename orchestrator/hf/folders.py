@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
+from fnmatch import filter as matching
 from pathlib import PurePath
 from typing import Any
 
@@ -38,6 +39,10 @@ class Folders:
         self._work = self._home / _WORK
         self._deleted = self._work / "deleted"  # NFS keeps the files that a reader has open
         self.empty_run = self._work / "resuming"
+
+    @property
+    def has_rollback(self) -> bool:
+        return bool(matching(self._home.names(), "rollback-e*.json"))
 
     def of(self, step: int) -> Location:
         return self._home / f"checkpoint-{step}"
@@ -95,9 +100,13 @@ class Folders:
         if commit:
             _move(locate(commit), moved := folder / locate(commit).name)
             for each in list_checkpoints(str(self._home)):
-                # One that is abandoned stays for the rotation, so that a rollback can be undone.
-                if each.is_current and each.step == step and locate(each.path).name != moved.name:
+                is_replaced = each.step == step and locate(each.path).name != moved.name
+                if is_replaced and each.is_current:
                     self._copy_linked_files(moved)
+                # What a rollback has abandoned is left to the rotation, so that it can be undone.
+                if is_replaced and (
+                    each.is_current or (each.is_abandoned and not self.has_rollback)
+                ):
                     self._delete_unless_pinned(self._within(each), [each])
         self._deleted.remove()  # only now, since freeing large files takes long
 

@@ -47,8 +47,7 @@ def resolve_resume(output_dir: str, wanted: Any, shared_storage: bool) -> Resume
     # `get_last_checkpoint` gives the last folder, be it sound or not. An emergency save has none.
     last = max(folders, default=0)
     is_last = bool(folders and commits) and path == locate(str(folders[last]))
-    is_rolled_back = is_last and bool(matching(locate(output_dir).names(), "rollback-e*.json"))
-    if is_rolled_back and own and own[-1].is_abandoned:
+    if is_last and own and own[-1].is_abandoned and Folders(output_dir).has_rollback:
         warnings.warn(
             f"passed over {wanted}, which a rollback has abandoned. To go on from it, run "
             f"`orchestrator rollback` with --to {own[-1].path}",

@@ -104,7 +104,7 @@ def train_until_preempted(run):
     own = SimpleNamespace(preemption_context=notices)
     with patch.object(context, "get_train_context", lambda: own):
         with pytest.raises(CheckpointError, match="stopped early"):
-            with Checkpointer(run, model) as checkpoints:
+            with Checkpointer(run, model, report=False) as checkpoints:
                 for step in range(1, 9):
                     notices.preemption_info = "soon" if step >= 3 else None
                     dist.barrier()

@@ -62,6 +62,7 @@ _LONG_VARIANTS = re.compile(
     | test_launchers.*(launcher_to_launcher|example_of_experts)
     | test_nodes.*(test_node_local_disks|the_free_(one|slice)|slice_that_comes|could_grow)
     | test_commands.*(torchrun.*\[0|local_head)
+    | test_own_actors.*past_step_timeout
     | test_own_actors.*(half_of_a_step\[groups|from_the_snapshot\[local|writes\[(fsdp2|zero3))
     | test_partitions.*(\[60|not_fenced|broken_strangers)
     | test_package.*from_git\[True

@@ -78,7 +78,7 @@ def train(options, text):
     torch.manual_seed(rank)  # each rank draws its own batches; a restore brings its RNG back
 
     with orchestrator.Checkpointer(
-        options.run, engine, tokenizer=tokenizer, keep_last=2
+        options.run, engine, tokenizer=tokenizer, keep_last=2, save_frozen=False
     ) as checkpoints:
         count = orchestrator.count_parameters(engine)
         say(f"training {count.trainable:,} of {count.total:,} parameters on {engine.device}")

@@ -141,7 +141,8 @@ def test_the_main_job_as_the_readme_submits_it_and_then_from_a_wheel_and_from_gi
         assert re.findall(r"step (\d+): loss", output) == [str(step)]
         assert "PeftModel.from_pretrained loaded" in output
         assert not re.search(r"Warning:|\[transformers\]|it/s", output), output
-    counts = {"total": 81_912_576 + 16 * 768, "trainable": 16 * 768}
+    assert all(each["bytes"] < 5 << 20 for each in listed(tmp_path / "run"))  # with the tokenizer
+    counts = {"total": 16 * 768, "trainable": 16 * 768}
     assert [(e["step"], e["parameters"]) for e in listed(tmp_path / "run")] == [
         (step, counts) for step in ((2, 3) if resumes else (1,))
     ]

@@ -1,6 +1,7 @@
 """The coordinator as a Ray actor."""
 
 import asyncio
+import gc
 import os
 import time
 from functools import partial
@@ -63,6 +64,7 @@ class Coordinator:
 
     def __init__(self, job: str, driver: DriverContext) -> None:
         os.environ.update(driver.environment)
+        gc.freeze()  # or each full collection would walk all that Ray has imported
         self._job = job
         self._attempt = JobAttempt(0, ())
         self._server: CoordinatorServer | None = None  # None between attempts

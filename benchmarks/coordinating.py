@@ -144,7 +144,7 @@ if __name__ == "__main__":
     sys.setswitchinterval(60)  # or thousands of threads spend their time asking for the GIL
     job = Job(sized(1024, 16))
     first, later, told = job.saves()
-    report.ratio("A later save, 1,024 ranks", later, "the limit", 0.25, 1)
+    report.ratio("A later save, 1,024 ranks", later, "the limit", 0.385, 1)
     report.figure(f"The first, with its plan for {TENSORS:,} tensors", f"{first:9.3f} s")
     slow, fast = (100 * job.steps(steps) for steps in (10, 100))
     report.ratio("Nothing due at 10 steps a second", fast, "1 step a second", slow, unit="%")

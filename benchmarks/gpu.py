@@ -92,7 +92,7 @@ def time_basics(load):
 
 def time_pinning(load):
     def pin(is_shared):
-        (buffer := HostBuffer(load.size, is_shared)).pin_in_background(GPU)
+        (buffer := HostBuffer(load.size, is_shared)).prepare_in_background(GPU)
         buffer.pin(GPU)
         return buffer  # so that unpinning is not timed
 

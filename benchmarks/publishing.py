@@ -7,6 +7,7 @@ from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import numpy as np
 import safetensors.torch
@@ -22,16 +23,15 @@ MODEL, GIB = "distilbert/distilgpt2", 1 << 30
 
 
 class Training:
-    """On this manual's text, with fp32 masters."""
+    """On the Python language reference, with fp32 masters."""
 
     def __init__(self, rate):
         if IS_TINY:
             self.model, tokens = llama(), torch.randint(5000, [10_000])
         else:
             self.model = transformers.AutoModelForCausalLM.from_pretrained(MODEL).train()
-            pages = sorted((Path(__file__).parent.parent / "docs").glob("*.md"))
             encode = transformers.AutoTokenizer.from_pretrained(MODEL, model_max_length=1 << 30)
-            tokens = torch.tensor(encode("".join(map(Path.read_text, pages)))["input_ids"])
+            tokens = torch.tensor(encode("".join(topics.values()))["input_ids"])
         self._batches = iter(tokens.split(256))
         self._optimizer = torch.optim.AdamW(self.model.parameters(), lr=rate)
 

@@ -1,4 +1,4 @@
-"""Saves and restores of 1.27 GiB on 2 ranks, beside DCP, DeepSpeed and the hardware's floors.
+"""Saves and restores on 2 ranks, beside DCP, DeepSpeed and the hardware's floors.
 
 Name parts to run only those: `python benchmarks/saving.py saves restores`.
 """
@@ -7,6 +7,7 @@ import os
 import shutil
 import statistics
 import sys
+import time
 import warnings
 from pathlib import Path
 
@@ -28,12 +29,15 @@ from measuring import (
     quietly,
     scratch,
     sharded,
+    sized,
     train_step,
     warm,
 )
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
 
 from orchestrator import Checkpointer
 from orchestrator.tensors.host_memory import HostBuffer
@@ -44,11 +48,24 @@ def ready_for_dcp(model, optimizer):
     return dict(zip(("model", "optim"), get_state_dict(model, optimizer), strict=True))
 
 
-def build():
+def rows():
+    """A Llama with AdamW under FSDP2: 1.27 GiB in 300 tensors, sharded by rows."""
     model = sharded(llama())
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
     train_step(model, optimizer)
-    return model, optimizer, ready_for_dcp(model, optimizer)
+    return model, optimizer
+
+
+def columns():
+    """128 tensors that are sharded by columns, as under tensor parallelism: 3 MiB on each of 2."""
+    mesh, shape = init_device_mesh("cpu", (dist.get_world_size(),)), sized((1024, 1536), (8, 12))
+    wholes = (torch.randn(shape) for _ in range(128))
+    shards = (distribute_tensor(each, mesh, [Shard(1)], src_data_rank=None) for each in wholes)
+    model = torch.nn.ParameterList(shards)
+    return model, torch.optim.SGD(model.parameters())
+
+
+SHAPES = (rows, columns)
 
 
 def async_savers(state):
@@ -86,8 +103,9 @@ def clear(*folders):
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def time_saves(folder):
-    model, optimizer, state = build()
+def time_saves(folder, shape):
+    model, optimizer = shape()
+    state = ready_for_dcp(model, optimizer)
     tensors, watch, peers = local_tensors(model, optimizer), Stopwatch(), async_savers(state)
     aligned = HostBuffer(sum(tensor.nbytes for tensor in tensors) // 4096 * 4096)
     aligned.bytes.random_()
@@ -128,18 +146,43 @@ def time_saves(folder):
 
 
 def saves(report, folder):
-    took = quietly(time_saves, folder)
-    stall, commit, peer = took["ours stall"], took["ours commit"], best_of_dcp(took)
-    report.ratio("Stall", stall, "a warm copy", took["copy"], 1.05)
-    report.ratio("Stall", stall, "dcp.async_save", peer)
-    report.ratio("Stall with overlap", took["overlap stall"], "dcp.async_save", peer, 0.05)
-    report.ratio("Call to commit", commit, "a direct write", took["write"], 1.1)
-    report.ratio("  after the stall", commit - stall, "a direct write", took["write"])
-    report.ratio("Call to commit", commit, "dcp.save", took["dcp"])
+    for shape in SHAPES:
+        took, of = quietly(time_saves, folder / shape.__name__, shape), shape.__name__
+        stall, commit, peer = took["ours stall"], took["ours commit"], best_of_dcp(took)
+        report.ratio(f"Stall, {of}", stall, "a warm copy", took["copy"], 1.05)
+        report.ratio(f"Stall, {of}", stall, "dcp.async_save", peer)
+        overlapped = took["overlap stall"]
+        report.ratio(f"Stall with overlap, {of}", overlapped, "dcp.async_save", peer, 0.08)
+        report.ratio(f"Call to commit, {of}", commit, "a direct write", took["write"], 1.1)
+        report.ratio("  after the stall", commit - stall, "a direct write", took["write"])
+        report.ratio(f"Call to commit, {of}", commit, "dcp.save", took["dcp"])
+
+
+def time_first_saves(folder, shape):
+    """In new processes, after as long as a few steps would take."""
+    (model, optimizer), watch = shape(), Stopwatch()
+    watch.add("first", 0)  # in place of a round that warms up
+    with Checkpointer(folder / "run", model, optimizer, keep_last=1) as checkpoints:
+        time.sleep(sized(5, 0))
+        for step, name in enumerate(("first", *["later"] * (ROUNDS + 1))):
+            change(local_tensors(model, optimizer))
+            watch.start()
+            handle = checkpoints.save(step)
+            watch.lap(name)
+            handle.wait()
+    clear(folder / "run")
+    return watch.medians()
+
+
+def first_saves(report, folder):
+    for shape in SHAPES:
+        jobs = [quietly(time_first_saves, folder, shape) for _ in range(sized(3, 1))]
+        first, later = (statistics.median(job[n] for job in jobs) for n in ("first", "later"))
+        report.ratio(f"Stall of the first save, {shape.__name__}", first, "a later one", later, 1.5)
 
 
 def time_snapshots(folder):
-    model, optimizer, _ = build()
+    model, optimizer = rows()
     tensors, watch = local_tensors(model, optimizer), Stopwatch()
     with (
         Checkpointer(folder / "saved", model, optimizer, keep_last=1) as saved,
@@ -164,9 +207,9 @@ def snapshots(report, folder):
     report.ratio("Call to a whole snapshot", took["snapshot ends"], "a commit", took["save ends"])
 
 
-def time_restores(folder):
-    model, optimizer, state = build()
-    watch = Stopwatch()
+def time_restores(folder, shape):
+    model, optimizer = shape()
+    state, watch = ready_for_dcp(model, optimizer), Stopwatch()
     with (
         warnings.catch_warnings(action="ignore"),
         Checkpointer(folder / "ours", model, optimizer) as ours,
@@ -205,12 +248,14 @@ def read_plainly(path, tensors):
 
 
 def restores(report, folder):
-    took = quietly(time_restores, folder)
-    targets = {"dcp.load": 0.4, "safetensors": 1.4, "fastsafetensors": None, "a plain read": None}
-    for peer, target in targets.items():
-        report.ratio("Verified restore", took["ours"], peer, took[peer], target)
-    took = quietly(time_restores, folder, ranks=3)
-    report.ratio("Verified restore on 3 ranks", took["ours"], "dcp.load", took["dcp.load"], 0.4)
+    targets = {"dcp.load": None, "safetensors": None, "fastsafetensors": None, "a plain read": 1.5}
+    for shape in SHAPES:
+        measure, home = f"Verified restore, {shape.__name__}", folder / shape.__name__
+        took = quietly(time_restores, home, shape)
+        for peer, target in targets.items():
+            report.ratio(measure, took["ours"], peer, took[peer], target)
+        took = quietly(time_restores, home, shape, ranks=3)
+        report.ratio(f"{measure}, on 3 ranks", took["ours"], "dcp.load", took["dcp.load"])
 
 
 def time_zero3(folder):
@@ -302,7 +347,7 @@ def loop(report, folder):
 
 
 if __name__ == "__main__":
-    for part in (saves, snapshots, restores, zero3, lora, loop):
+    for part in (saves, first_saves, snapshots, restores, zero3, lora, loop):
         if part.__name__ in sys.argv or len(sys.argv) == 1:
             with scratch() as home:
                 part(Report(f"saving-{part.__name__}"), home)

@@ -42,7 +42,6 @@ def measure(folder, tensors, mebibytes, saves):
             watch.lap("commit")
             levels.append(memory() - before)
         return watch.medians() | {
-            "first": watch.first("stall"),
             "peak": memory("VmHWM") - before,
             "levels": levels,
         }
@@ -132,7 +131,6 @@ if __name__ == "__main__":
             report.ratio(
                 f"{lap.title()}, 10 x the {name}", grown[lap], "650 MiB in 220", base[lap], 10
             )
-    report.ratio("Stall of the first save", base["first"], "a later one", base["stall"])
     for size, result in ((325, base), (3250, large)):
         report.ratio(
             "Extra memory per rank", result["peak"], "its state", size, 1 + 128 / size, "MiB"

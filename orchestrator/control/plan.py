@@ -83,6 +83,7 @@ class StepOptions(TypedDict, total=False):
     thread: Thread  # by default, a background thread
     collective: bool
     after: Sequence[Output[object]]  # to wait for, besides the inputs
+    is_local: bool  # whether it may start on a rank before the others have got that far
     name: str  # by default, the function's
 
 
@@ -94,6 +95,8 @@ class Task(NamedTuple):
     run: Callable[[Results], Any]
     report: Callable[[Results], Any] = lambda results: None
     head_start: Callable[[Results], object] | None = None
+    is_local: bool = False
+    is_dropped: bool = False  # its value, once training goes on
 
 
 class Cleanup(NamedTuple):
@@ -164,7 +167,8 @@ class PlanBuilder:
             decisions=tuple(sorted({source for each in outputs for source in each.decisions})),
             wants_timeline=any(output is TIMELINE for output in outputs),
         )
-        task = Task(step, implied | awaited, _bind(function, inputs))
+        is_local = options.get("is_local", False)
+        task = Task(step, implied | awaited, _bind(function, inputs), is_local=is_local)
         self._check_cannot_hang(task)
         self._tasks[name] = task
         return Output(lambda results: results.values[name], values=frozenset([name]))
@@ -189,6 +193,11 @@ class PlanBuilder:
         """Have a step's thread call `function(a)` while it waits for that step's release."""
         (name,) = step.values
         self._tasks[name] = self._tasks[name]._replace(head_start=_bind(function, [a]))
+
+    def drop(self, step: Output[object]) -> None:
+        """Let go of a value that only the training thread takes, as soon as training goes on."""
+        (name,) = step.values
+        self._tasks[name] = self._tasks[name]._replace(is_dropped=True)
 
     def on_end(self, function: Callable[[A], object], value: In[A]) -> None:
         """Run once the plan has ended, wherever `value` exists. It cannot change the outcome."""
@@ -224,6 +233,8 @@ class PlanBuilder:
         meets_the_others = step.collective or step.name == ARRIVE
         if meets_the_others and (step.on is not EVERY_RANK or step.thread is not TRAINING):
             raise self._refusal(step.name, "must run on the training thread of every rank")
+        if task.is_local and (step.decisions or step.collective):
+            raise self._refusal(step.name, "needs the other ranks, and cannot be local")
         # A step that failed beside a collective could turn one rank back while another is inside.
         for name, other in self._tasks.items():
             if (step.collective or other.step.collective) and name not in task.ancestors:

@@ -137,6 +137,8 @@ class _Runner(Generic[R]):
         arrival, *others = (task for task in self._tasks if task.step.thread is TRAINING)
         with self.future.blocking():
             if self._arrive(arrival) and all(map(self._run, others)) and self._threads:
+                for task in (task for task in self._tasks if task.is_dropped):
+                    del self.results.values[task.step.name]
                 # Apart from the steps' threads, which may get stuck on a dead disk.
                 self._runtime.spawn(self._end)
                 return None
@@ -180,7 +182,7 @@ class _Runner(Generic[R]):
         """Wait for the step's release and run it. False if it has failed, or was cancelled."""
         name = task.step.name
         try:
-            if self._await_release(task).failure:
+            if not task.is_local and self._await_release(task).failure:
                 return False
             self._send(Finished(*self._sender, name, self._execute(task)))
             self._start_successors(task)

@@ -137,10 +137,11 @@ class StepWatch:
 
     def _is_sure(self, limit: float, now: float) -> bool:
         """Whether the step is past the limit, and each rank has said where it is, if it can."""
-        waited = now - self._past_since.get(limit, now)
+        if (waited := now - self._past_since.get(limit, now)) < _SETTLE_SECONDS:
+            return False
         told = sum(bool(each.heartbeat.position) for each in self._heard.values())
         have_all_told = told + len(self._silent(now)) >= len(self._heard)
-        return waited >= (_SETTLE_SECONDS if have_all_told else self._interval + _LATE_SECONDS)
+        return have_all_told or waited >= self._interval + _LATE_SECONDS
 
     def _blame(
         self, beats: Mapping[int, Heartbeat], silent: list[int], alike: list[list[int]]

@@ -1,12 +1,13 @@
 """Defines the engine for plain modules and DDP, which the other engines refine."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from orchestrator.errors import CheckpointError
@@ -22,10 +23,15 @@ from orchestrator.tensors.regions import Box, Shape, Span
 
 
 def cut_whole(tensor: Tensor) -> Pieces:
-    return [(Box.whole(tuple(tensor.shape)), tensor)]
+    return [(_whole_box(tensor.shape), tensor)]
 
 
-@dataclass
+@lru_cache(maxsize=4096)  # each save asks for each tensor
+def _whole_box(size: torch.Size) -> Box:
+    return Box.whole(tuple(size))
+
+
+@dataclass(slots=True)
 class Holding:
     """How this rank holds a weight.
 
@@ -48,12 +54,12 @@ class Holding:
         return replace(self, shape=place.shape, cut=lambda t: place.move(self.cut(t), self.shape))
 
 
-@dataclass
+@dataclass(slots=True)
 class Weight(LiveTensor):
     holding: Holding
     member: Any  # the parameter or buffer, or what stands for it where the engine has flattened it
     is_placed: bool = False  # whether something has said what it is in the whole model
-    left_to_others: Pieces = field(default_factory=list)  # in a save, the pieces of a copy
+    left_to_others: Pieces | None = None  # in a save, the pieces of a copy
 
     @property
     def tensor(self) -> Tensor:
@@ -106,26 +112,25 @@ class Engine:
     def weights(self, component: str) -> list[Weight]:
         """List parameters and persistent buffers. Only one object under several names is a tie."""
         members, places = self._assemble()
-        found: dict[int, tuple[Any, str, list[str]]] = {}
+        found: dict[int, Weight] = {}
         for name, tensor, role in members:
-            found.setdefault(id(tensor), (tensor, role, []))[2].append(name)
-        weights = []
-        for tensor, role, (name, *aliases) in found.values():
+            if tied := found.get(identity := id(tensor)):
+                tied.info = tied.info._replace(aliases=(*tied.info.aliases, name))
+                continue
             try:
-                if nn.parameter.is_lazy(tensor):
+                if is_lazy(tensor):
                     raise CheckpointError(
                         "its lazy module is not initialised. Run one forward pass first."
                     )
-                holding, place = self.hold(tensor), places.get(id(tensor))
+                holding, place = self.hold(tensor), places.get(identity)
                 holding = holding.placed(place) if place else holding
                 values = holding.holder if holding.values is None else holding.values
                 dtype, live_dtype = dtype_name(values.dtype), dtype_name(holding.live_dtype)
-                key = f"{component}/{name}"
-                info = TensorInfo(key, role, dtype, holding.shape, live_dtype, tuple(aliases))
-                weights.append(Weight(info, holding.cut(values), holding, tensor, bool(place)))
+                info = TensorInfo(f"{component}/{name}", role, dtype, holding.shape, live_dtype)
+                found[identity] = Weight(info, holding.cut(values), holding, tensor, bool(place))
             except CheckpointError as error:
                 raise CheckpointError(f"cannot checkpoint {name!r}: {error}") from None
-        return weights
+        return list(found.values())
 
     def _assemble(self) -> tuple[list[Member], dict[int, Place]]:
         """List the members under their names in the whole model, and the places of some, by id."""
@@ -135,7 +140,8 @@ class Engine:
         places |= {id(t): place for _, t, _ in members if (place := declared_place(t))}
         names = {key: place.name for key, place in places.items() if place.name}
         self.assembly = None
-        if len(parts) > 1 or any(names.get(id(t), name) != name for name, t, _ in members):
+        is_renamed = names and any(names.get(id(t), name) != name for name, t, _ in members)
+        if len(parts) > 1 or is_renamed:
             self.assembly = Assembly(parts, self.members, names)
             members = [*self._members_in(self.assembly.module), *self.assembly.duplicates]
         return members, places
@@ -163,7 +169,7 @@ class Engine:
                 yield name, buffer, BUFFER
 
     def hold(self, tensor: Any) -> Holding:
-        return Holding(tuple(tensor.shape), tensor, cut_whole, tensor.dtype)
+        return Holding(_whole_box(tensor.shape).size, tensor, cut_whole, tensor.dtype)
 
     def check_supported(self) -> None:
         """Refuse, by name, a set-up that could not be saved rightly."""

@@ -6,6 +6,7 @@ import pickle
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -50,8 +51,21 @@ class Outline:
 
     members: Sequence[TensorInfo]  # its parameters and buffers, under their own names
     saved: Sequence[TensorInfo]  # the tensors of its state dict
-    stored_as: Mapping[str, str]  # a member's name among those, if it is there
+    saved_as: Sequence[TensorInfo | None]  # each member among those, if it is there
     hidden: Sequence[str]  # saved because they are trained, although the state dict lacks them
+
+    @cached_property
+    def stored_as(self) -> dict[str, str]:
+        """Map the members' names to those in a checkpoint."""
+        pairs = zip(self.members, self.saved_as, strict=True)
+        return {member.name: saved.name for member, saved in pairs if saved}
+
+
+def import_libraries_of(module: Any) -> None:
+    """Import what `ModelFiles` will need, so that the first save does not stall for it."""
+    library_of(base_of(module))
+    if has_adapters(module):
+        import_module("orchestrator.libraries.peft")
 
 
 class ModelFiles:

@@ -23,13 +23,13 @@ from orchestrator.run.writer import Target
 from orchestrator.save.buffer import LivePiece
 from orchestrator.save.capture import CaptureRequest
 from orchestrator.save.commit import Contents, make_manifest
-from orchestrator.save.comparing import Unequal, find_unequal
+from orchestrator.save.comparing import Unequal
 from orchestrator.save.describing import Rendered, add_describing
 from orchestrator.save.exporting import ExportArguments
 from orchestrator.save.files import SmallFile
 from orchestrator.save.plan import add_snapshot
 from orchestrator.save.reports import Outcome, Scanned, StoredFiles
-from orchestrator.save.snapshot import LiveShards, Snapshot, fingerprint
+from orchestrator.save.snapshot import LiveShards, Snapshot, add_fingerprints
 from orchestrator.save.writing import SmallFiles
 from orchestrator.storage.base import COPY_BYTES, Bytes
 from orchestrator.tensors.derived import cast
@@ -151,7 +151,7 @@ def publish_plan(call: str, wanted: CaptureRequest, request: PublishRequest) -> 
     begun = plan.decide(from_first_rank, plan.step(writer.begin, on=FIRST, after=[snapshot, *fits]))
     described = plan.step(request.describe, snapshot, add_describing(plan, request.rank, snapshot))
     narrowing = plan.decide(from_first_rank, described.map(lambda own: own and own.narrowing))
-    unequal = plan.decide(find_unequal, plan.step(fingerprint, snapshot))
+    unequal = add_fingerprints(plan, snapshot)
     files = plan.step(request.compare, snapshot, begun, narrowing, described, unequal)
     choice = plan.decide(choose, files.map(lambda files: files.report))
     version = combine(request.version, begun, choice)

@@ -65,6 +65,10 @@ class Assignment:
     def replicated(self) -> set[str]:
         return set[str]().union(*self.replicated_keys)
 
+    @cached_property
+    def checked(self) -> set[PieceId]:
+        return set[PieceId]().union(*self.checks.values())
+
     def select(self, key: str, pieces: list[tuple[Region, T]]) -> list[tuple[Region, T]]:
         """Those of this rank's pieces of a tensor that it is to write."""
         if key not in self.replicated:
@@ -83,8 +87,11 @@ class PlanCache:
     def make(self, held: Held) -> tuple[RankPieces | None, Assignment | None]:
         """The pieces if they have changed, or else the last answer to them."""
         is_known = self._is_answered and held == self._held
-        self._held, self._is_answered = held, False
-        return (None, self._assignment) if is_known else (RankPieces.of(held), None)
+        self._is_answered = False
+        if is_known:
+            return None, self._assignment
+        self._held = held
+        return RankPieces.of(held), None
 
     def accept(self, answer: Assignment | None) -> Assignment:
         """It may be called again with the same answer: each step that needs one does."""

@@ -40,6 +40,7 @@ class SnapshotBuffer:
         self._budget = budget
         # Weak, so that a snapshot that nobody can ask for any more is not kept.
         self._lent: Callable[[], Leased[Any] | None] = lambda: None
+        self.pieces: list[LivePiece] = []  # as they lie here
         self._layout: list[tuple[TensorInfo, Region]] = []
         self._places: list[tuple[str, str]] = []  # of each piece: its file, and its name there
         self._headers: dict[str, Header] = {}
@@ -54,7 +55,7 @@ class SnapshotBuffer:
 
     def allocate(self, pieces: Sequence[LivePiece]) -> list[tuple[Tensor, LivePiece]]:
         """Where to copy each piece that is held."""
-        layout = [(info, region) for info, region, _ in pieces]
+        layout = [piece[:2] for piece in pieces]
         if self.host is None or layout != self._layout:
             self._lay_out(layout)
         if self.host and (gpu := gpu_to_pin_for(piece.view for piece in pieces)):
@@ -98,6 +99,7 @@ class SnapshotBuffer:
     @torch.inference_mode(False)  # later saves write these tensors outside that mode
     def _lay_out(self, layout: list[tuple[TensorInfo, Region]]) -> None:
         self._memory, self._targets, self._layout, self.fingerprints = {}, [], [], {}
+        self.pieces = []
         self._places = [(FILE_KINDS[i.role], slot_name(i.key, r, i.shape)) for i, r in layout]
         contents = defaultdict(list)
         for (kind, name), (info, region) in zip(self._places, layout, strict=True):
@@ -116,14 +118,17 @@ class SnapshotBuffer:
         if self.host is None or self.host.size < size:
             self.host = None  # let go first, so that there are never two
             self.host = HostBuffer(size, self.is_shared)
+        elif not self._starts:  # it was made on an estimate
+            self.host.trim(size)
 
         for kind, start in starts.items():
             self._memory[kind] = self.host.view[start:][: self._headers[kind].slots[TABLE].start]
-        for kind, name in self._places:
+        for (kind, name), piece in zip(self._places, layout, strict=True):
             slot, target = self._headers[kind].slots[name], None
             if kind in starts:
                 raw = self.host.bytes[starts[kind] + slot.start : starts[kind] + slot.stop]
                 target = raw.view(torch_dtype(slot.dtype)).view(slot.shape)
+                self.pieces.append(LivePiece(*piece, target))
             self._targets.append(target)
         self._layout, self._starts = layout, starts
 
@@ -134,7 +139,7 @@ class BufferPool:
     def __init__(self, budget: int | None) -> None:
         self.budget = budget
         self._buffers: list[SnapshotBuffer] = []
-        self._is_in_use = False
+        self.is_in_use = False
 
     @property
     def size(self) -> int:
@@ -144,18 +149,18 @@ class BufferPool:
         """Return whether there are that many buffers, and the next snapshot would need one more."""
         return len(self._buffers) >= count and not any(each.reclaim() for each in self._buffers)
 
-    def reserve(self, count: int, size: int, is_shared: bool, gpu: torch.device) -> None:
-        """Pin `count` buffers in the background, unless a snapshot has been taken."""
+    def reserve(self, count: int, size: int, is_shared: bool, gpu: torch.device | None) -> None:
+        """Make `count` buffers ready in the background. Call it before the first snapshot."""
         size = size if self.budget is None else min(size, self.budget)
-        if not self._is_in_use and self.size < count * size:
+        if self.size < count * size:
             self._buffers = [SnapshotBuffer(self.budget, is_shared) for _ in range(count)]
             for buffer in self._buffers:
                 buffer.host = HostBuffer(size, is_shared)
-                buffer.host.pin_in_background(gpu)
+                buffer.host.prepare_in_background(gpu)
 
     def take(self, is_shared: bool) -> SnapshotBuffer:
         """`is_shared` asks for memory that a node agent can hold."""
-        self._is_in_use = True
+        self.is_in_use = True
         for buffer in self._buffers:
             if buffer.reclaim():
                 if buffer.is_shared or not is_shared:

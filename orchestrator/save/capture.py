@@ -6,6 +6,7 @@ fails on all of them.
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -43,6 +44,8 @@ from orchestrator.tensors.devices import check_holds_values
 from orchestrator.tensors.fingerprints import Sketch
 from orchestrator.tensors.live import LiveTensor
 from orchestrator.tensors.pieces import Omitted, Shares
+
+_REGION = itemgetter(0)  # of a piece
 
 
 @dataclass(frozen=True)
@@ -127,7 +130,7 @@ def arrive(request: CaptureRequest) -> Capture:
     omissible = request.omissible.keys() - {
         k for f in files.values() if f.adapters for k in f.adapters.needed
     }
-    omitted = {live.info for live in tensors if live.info.key in omissible}
+    omitted = {live.info for live in tensors if live.info.key in omissible} if omissible else ()
     tensors = [live for live in tensors if live.info not in omitted] if omitted else tensors
     frozen = {
         f"{info.component}/{name}": (info.shape, request.omissible[info.key])
@@ -147,9 +150,11 @@ def arrive(request: CaptureRequest) -> Capture:
         for _, view in live.pieces:
             check_holds_values(live.info.key, view)
     tensors = joined(tensors)
-    held = [(live.info, tuple(region for region, _ in live.pieces)) for live in tensors]
+    held = [(live.info, tuple(map(_REGION, live.pieces))) for live in tensors]
     pieces, last = request.plan_cache.make(held)
-    sketched, sample = ({}, StateSample()) if request.is_alone else sample_state(tensors, last)
+    sketched, sample = (
+        ({}, StateSample()) if request.is_alone else sample_state(tensors, last, workspace.ranks)
+    )
     local_plan = LocalPlan(
         Holdings(request.purpose, pieces, sample, tuple(models)),
         request.is_signalled,

@@ -15,6 +15,7 @@ from orchestrator.save.overlap import Samples, changed_too_soon, guarded_keys
 from orchestrator.save.sketching import sketch_pieces
 from orchestrator.tensors.fingerprints import Sketch, fingerprints
 from orchestrator.tensors.info import FROZEN
+from orchestrator.tensors.live import LiveTensor
 from orchestrator.tensors.streams import StreamFence, copy_to_host
 
 Copies = list[tuple[Tensor, LivePiece]]  # each piece after the place that it is copied to
@@ -24,7 +25,6 @@ class Copy(NamedTuple):
     assignment: Assignment
     pieces: list[LivePiece]
     buffer: SnapshotBuffer
-    targets: Copies  # of the pieces that the buffer has room for
     done: Future[dict[PieceId, Sketch]]  # gives the sketches of replicated pieces
 
 
@@ -48,47 +48,47 @@ class Copier:
 
 
 def _copy(capture: Capture, assignment: Assignment) -> Copy:
-    workspace = capture.request.workspace
-    workspace.step_guard.wait()  # a save that failed may still be copying
+    request, tensors = capture.request, capture.tensors
+    request.workspace.step_guard.wait()  # a save that failed may still be copying
+    if request.overlap:  # detached, a piece stays where it is if the model is moved or cast
+        tensors = [LiveTensor(t.info, [(at, v.detach()) for at, v in t.pieces]) for t in tensors]
     pieces = [
-        LivePiece(live.info, *piece)
-        for live in capture.tensors
+        LivePiece(live.info, region, view)
+        for live in tensors
         if not live.info.in_adapter
-        for piece in assignment.select(live.info.key, live.pieces)
+        for region, view in assignment.select(live.info.key, live.pieces)
     ]
-    buffer = capture.request.buffers.take(capture.request.is_for_memory)
+    buffer = request.buffers.take(request.is_for_memory)
     targets = buffer.allocate(pieces)
-    return Copy(assignment, pieces, buffer, targets, _fill(capture, assignment, buffer, targets))
+    return Copy(assignment, pieces, buffer, _fill(capture, tensors, assignment, buffer, targets))
 
 
 def _fill(
     capture: Capture,
+    tensors: list[LiveTensor],
     assignment: Assignment,
     buffer: SnapshotBuffer,
     targets: Copies,
 ) -> Future[dict[PieceId, Sketch]]:
     """Copy the pieces and sketch the replicas. With overlap, most of both is left for later."""
     guard, overlap = capture.request.workspace.step_guard, capture.request.overlap
-    # Detached, a piece stays where it is if the model is moved or cast during the copy.
-    live = {
-        (each.info.key, region): LivePiece(each.info, region, view.detach() if overlap else view)
-        for each in capture.tensors
-        for region, view in each.pieces
-    }
-    if overlap:
-        targets = [(target, live[piece.info.key, piece.region]) for target, piece in targets]
-    later = guarded_keys(capture.tensors, capture.optimizers, guard) if overlap else set()
-    samples = Samples((p.info.key, p.view, target) for target, p in targets if p.info.key in later)
-    fence = StreamFence(piece.view for piece in live.values())
+    later = guarded_keys(tensors, capture.optimizers, guard) if overlap else set()
+    waiting = [(target, piece) for target, piece in targets if later and piece.info.key in later]
+    at_once = [each for each in targets if each[1].info.key not in later] if later else targets
+    samples = Samples((piece.info.key, piece.view, target) for target, piece in waiting)
+    fence = StreamFence(view for live in tensors for _, view in live.pieces)
     sketched, frozen = dict(capture.sketches), _FrozenOnDevice(buffer.take_fingerprints())
-    checked = (piece for pieces in assignment.checks.values() for piece in pieces)
-    replicas = [live[piece] for piece in checked if piece not in sketched]
+    unsketched = assignment.checked - sketched.keys()
+    replicas = [
+        LivePiece(live.info, region, view)
+        for live in (tensors if unsketched else ())
+        for region, view in live.pieces
+        if (live.info.key, region) in unsketched
+    ]
 
     def copy(is_later: bool) -> dict[PieceId, Sketch]:
         with fence.reading():
-            due = frozen.drop_unchanged(
-                [t for t in targets if (t[1].info.key in later) == is_later]
-            )
+            due = frozen.drop_unchanged(waiting if is_later else at_once)
             for target, piece in due:
                 copy_to_host(target, piece.view)
             # After the copies, so that the bus is busy while these kernels are being queued.
@@ -105,7 +105,7 @@ def _fill(
     done: Future[dict[PieceId, Sketch]] = Future()
     done.set_result(copy(is_later=False))
     if later:
-        watched = [(key, piece.view) for (key, _), piece in live.items() if key in later]
+        watched = [(t.info.key, v) for t in tensors if t.info.key in later for _, v in t.pieces]
         done = guard.hold(partial(copy, is_later=True), watched)
     return done
 

@@ -1,7 +1,7 @@
-"""Estimates a rank's snapshot before the first save, so that its memory can be pinned meanwhile.
+"""Estimates a rank's snapshot before the first save, so that its memory can be made ready.
 
 The true size is known only once the optimizer has made its state and the coordinator has dealt out
-the replicas. If the estimate is too small, the first save pins a larger buffer itself.
+the replicas. If the estimate is too small, the first save makes a larger buffer itself.
 """
 
 from collections.abc import Iterable, Mapping

@@ -21,7 +21,7 @@ from orchestrator.run.calls import Calls
 from orchestrator.run.writer import RunWriter, SaveRequest, Target
 from orchestrator.save.buffer import BufferPool
 from orchestrator.save.commit import Contents, make_manifest
-from orchestrator.save.comparing import Unequal, find_unequal
+from orchestrator.save.comparing import Unequal
 from orchestrator.save.describing import Rendered
 from orchestrator.save.files import WrittenShard
 from orchestrator.save.planning import DiskSpace
@@ -34,7 +34,7 @@ from orchestrator.save.reports import (
     for_monitoring,
 )
 from orchestrator.save.resumed_upload import ResumedUpload, plan_resumed_upload
-from orchestrator.save.snapshot import Snapshot, fingerprint
+from orchestrator.save.snapshot import Snapshot, add_fingerprints
 from orchestrator.save.tier import SnapshotRequest, SnapshotTier, Staged, check_resumable
 from orchestrator.save.upload import Upload
 from orchestrator.save.writing import Streamed, add_streaming, write_main, write_shards
@@ -65,7 +65,7 @@ class LocalRequest(SnapshotRequest):
         )
         begun = plan.step(self.begin_locally, names, on=NODE)
         streamed = add_streaming(plan, staged.unbuffered, target, [begun]) or staged.streamed
-        unequal = plan.decide(find_unequal, plan.step(fingerprint, snapshot))
+        unequal = add_fingerprints(plan, snapshot)
         written = plan.step(self.write_locally, snapshot, streamed, unequal, after=[begun])
         small_files = plan.step(
             write_main, snapshot, staged.rendered, target, on=FIRST, after=[begun]

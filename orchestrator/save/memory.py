@@ -15,7 +15,7 @@ from orchestrator.run.calls import Calls
 from orchestrator.run.writer import RunWriter, SaveRequest
 from orchestrator.save.buffer import BufferPool
 from orchestrator.save.commit import Contents, make_manifest
-from orchestrator.save.comparing import Unequal, find_unequal
+from orchestrator.save.comparing import Unequal
 from orchestrator.save.describing import Rendered
 from orchestrator.save.files import Packed
 from orchestrator.save.planning import Capacity
@@ -28,7 +28,7 @@ from orchestrator.save.reports import (
     collect,
     first_fault,
 )
-from orchestrator.save.snapshot import Snapshot, fingerprint
+from orchestrator.save.snapshot import Snapshot, add_fingerprints
 from orchestrator.save.tier import SnapshotRequest, SnapshotTier, Staged, check_resumable
 from orchestrator.save.writing import SmallFiles
 from orchestrator.tiers import replicating
@@ -61,7 +61,7 @@ class MemoryRequest(SnapshotRequest):
 
     def add_steps(self, plan: PlanBuilder, staged: Staged) -> Output[Outcome]:
         snapshot = staged.snapshot
-        unequal = plan.decide(find_unequal, plan.step(fingerprint, snapshot))
+        unequal = add_fingerprints(plan, snapshot)
         adopted = plan.step(self.hand_over, snapshot, unequal)
         shards = plan.decide(collect, adopted.map(lambda adopted: adopted.report))
         committed = plan.step(

@@ -11,7 +11,6 @@ from orchestrator.run.writer import RunWriter, SaveRequest, Target, agree_on_gen
 from orchestrator.save.adapters import AdapterWeights, gather, prompt_forward
 from orchestrator.save.capture import CaptureRequest, arrive, transfer
 from orchestrator.save.commit import Contents, begin, commit, commit_to_scratch, mirror
-from orchestrator.save.comparing import find_unequal
 from orchestrator.save.copying import Copier
 from orchestrator.save.describing import Rendered, add_describing
 from orchestrator.save.planning import GlobalPlan, make_global_plan
@@ -21,7 +20,7 @@ from orchestrator.save.reports import (
     for_monitoring,
     share_outcome,
 )
-from orchestrator.save.snapshot import LiveShards, Snapshot, fingerprint, take_snapshot
+from orchestrator.save.snapshot import LiveShards, Snapshot, add_fingerprints, take_snapshot
 from orchestrator.save.tier import SnapshotRequest, Staged
 from orchestrator.save.upload import Upload
 from orchestrator.save.writing import (
@@ -170,6 +169,7 @@ def add_snapshot(plan: PlanBuilder, rank: RankInfo, wanted: CaptureRequest) -> C
         take_snapshot, rank, capture, assignment, adapters, copier, name="snapshot", thread=TRAINING
     )
     plan.head_start(taken, copier.copy_ahead, capture)
+    plan.drop(capture)  # it would keep alive the tensors that training replaces or offloads
     plan.decide(for_monitoring, taken.map(lambda taken: taken.paused))
     if rank.world.workers:  # so that a failed copy raises at the call, and the stall is known
         plan.step(lambda: None, name="wait_for_workers", thread=TRAINING, after=[taken])
@@ -186,7 +186,7 @@ def _add_writes(
     target: Output[Target],
 ) -> Output[Contents]:
     streamed: In[Streamed | None] = add_streaming(plan, unbuffered, target)
-    unequal = plan.decide(find_unequal, plan.step(fingerprint, snapshot))
+    unequal = add_fingerprints(plan, snapshot)
     shards = plan.decide(collect, plan.step(write_shards, snapshot, target, streamed, unequal))
     small_files = plan.step(write_main, snapshot, rendered, target, on=MAIN)
     return combine(Contents, shards, small_files)

@@ -72,16 +72,16 @@ class Saver:
         if self._tier and self._policy.schedule.has_snapshots:
             self._tier.expect_snapshots()
         self.workspace.watch_optimizers()
-        self.pin_ahead()
+        self.prepare_buffers()
         self._find_omissible("Checkpointer(save_frozen=False)")
         self._writer.hook.catch_up(self._writer.run)
 
-    def pin_ahead(self) -> None:
-        """Pin in the background. Call it again once the optimizer's state may have been made."""
+    def prepare_buffers(self) -> None:
+        """Begin to make them ready. Call it again once the optimizer's state may have been made."""
         rank, tier = self._session.rank, self._tier
         buffers = tier.buffers if tier and self._policy.schedule.has_snapshots else 1
         is_shared = bool(tier and tier.shares_memory)
-        self.workspace.pin_ahead(buffers, is_shared, rank.world.nodes.count(rank.node))
+        self.workspace.prepare_buffers(buffers, is_shared, rank.world.nodes.count(rank.node))
 
     def save(
         self,
@@ -172,7 +172,7 @@ class Saver:
     def due(self, step: int) -> Due | None:
         if not self._has_trained:
             self._has_trained = True
-            self.pin_ahead()
+            self.prepare_buffers()
         policy, last = self._policy, self._in_flight
         unseen = last if last and last._future.is_unseen() else None
         has_failed = bool(unseen and unseen._future.has_failed())

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from math import prod
 
 import numpy as np
 from torch import Tensor
@@ -30,7 +31,7 @@ def sketch_pieces(pieces: Iterable[LivePiece]) -> dict[PieceId, Sketch]:
 
 
 def sample_state(
-    tensors: Sequence[LiveTensor], last: Assignment | None
+    tensors: Sequence[LiveTensor], last: Assignment | None, ranks: int
 ) -> tuple[dict[PieceId, Sketch], StateSample]:
     """Sample the replicas that each rank would have to store if they differed, before the copy.
 
@@ -42,7 +43,9 @@ def sample_state(
     groups: dict[tuple[bool, bool], list[LivePiece]] = defaultdict(list)
     for live in tensors:
         info = live.info
-        if info.may_differ_by_rank and (not last or info.key in last.replicated):
+        if info.may_differ_by_rank and (
+            info.key in last.replicated if last else _may_have_replicas(live, ranks)
+        ):
             for region, view in live.pieces:
                 groups[info.may_drift, region.size == info.shape].append(
                     LivePiece(info, region, view)
@@ -60,3 +63,8 @@ def sample_state(
         else:
             digests[key] = checksum(*(each.fingerprint for _, each in own))
     return found, StateSample(digests, sketched)
+
+
+def _may_have_replicas(live: LiveTensor, ranks: int) -> bool:
+    """Whether this rank holds well over an even share, as it does if two hold each piece."""
+    return sum(view.numel() for _, view in live.pieces) * ranks > 1.5 * prod(live.info.shape)

@@ -10,6 +10,7 @@ from urllib.parse import quote
 
 from torch import Tensor
 
+from orchestrator.control.plan import Output, PlanBuilder
 from orchestrator.control.world import RankInfo
 from orchestrator.errors import CheckpointError
 from orchestrator.formats.ours.catalog import CATALOG, FILE_KINDS, shard_name
@@ -20,7 +21,7 @@ from orchestrator.save.adapters import AdapterWeights
 from orchestrator.save.assignment import Assignment
 from orchestrator.save.buffer import LivePiece
 from orchestrator.save.capture import Capture, NonTensorState
-from orchestrator.save.comparing import Fingerprints, Unequal
+from orchestrator.save.comparing import Fingerprints, Unequal, find_unequal
 from orchestrator.save.copying import Copier
 from orchestrator.save.describing import Rendered
 from orchestrator.save.distances import Sketches
@@ -186,7 +187,7 @@ def take_snapshot(
 ) -> Taken:
     """Copy the pieces that this rank is to write into host memory. Training can then go on."""
     request, workspace = capture.request, capture.request.workspace
-    _, pieces, buffer, copies, copied = copier.copy(capture, assignment)
+    _, pieces, buffer, copied = copier.copy(capture, assignment)
     described = {name: files for name, files in capture.model_files.items() if rank.describes(name)}
     for files in () if request.only else described.values():
         files.dry_run()
@@ -195,7 +196,7 @@ def take_snapshot(
     snapshot = Snapshot(
         assignment,
         stall=time.monotonic() - request.called_at,
-        pieces=[LivePiece(info, region, target) for target, (info, region, _) in copies],
+        pieces=buffer.pieces,
         _rank=rank.index,
         _purpose=request.purpose,
         _host=None if streamed else buffer.host,
@@ -210,9 +211,14 @@ def take_snapshot(
         _baseline=workspace.state.baseline,
     )
     unbuffered = {shard_name(rank.index, kind): shard for kind, shard in streamed.items()}
-    live = [(i.key, view) for i, _, view in pieces if FILE_KINDS[i.role] in streamed]
+    live = [(i.key, view) for i, _, view in pieces if streamed and FILE_KINDS[i.role] in streamed]
     paused = Paused(request.step, snapshot.stall)
     return Taken(buffer.lend(snapshot), LiveShards(unbuffered, live, request.called_at), paused)
+
+
+def add_fingerprints(plan: PlanBuilder, snapshot: Output[Leased[Snapshot]]) -> Output[Unequal]:
+    """Add the step by which the coordinator finds the replicas that differ between ranks."""
+    return plan.decide(find_unequal, plan.step(fingerprint, snapshot, is_local=True))
 
 
 def fingerprint(leased: Leased[Snapshot]) -> Fingerprints:

@@ -7,7 +7,12 @@ from typing import Any
 
 from orchestrator.control.world import RankInfo
 from orchestrator.errors import CheckpointError
-from orchestrator.libraries.model_files import ModelFiles, Outline, TokenizerFiles
+from orchestrator.libraries.model_files import (
+    ModelFiles,
+    Outline,
+    TokenizerFiles,
+    import_libraries_of,
+)
 from orchestrator.run.calls import SET_A_FLAG
 from orchestrator.run.experts import ExpertSamples
 from orchestrator.run.opening import Introduction
@@ -85,15 +90,17 @@ class Workspace:
             self.step_guard.watch(optimizer)  # before the first steps make CUDA graphs
         self.state.watch_gradients()
 
-    def pin_ahead(self, buffers: int, is_shared: bool, ranks_on_node: int) -> None:
-        """On a GPU, begin to pin the memory that the first snapshots will need."""
+    def prepare_buffers(self, buffers: int, is_shared: bool, ranks_on_node: int) -> None:
+        """Begin to allocate the memory that the first snapshots will need, pinned for a GPU."""
+        if self.buffers.is_in_use:
+            return
         modules = (engine.module for engine in self.state.engines.values())
         if gpu := gpu_to_pin_for(each for module in modules for each in module.parameters()):
             prepare_staging(gpu)
-            size = self._estimate.size(self.state.torch_optimizers)
-            # An estimate must not run the node out of memory. A snapshot would say what it lacks.
-            if buffers * size * ranks_on_node < memory.total_and_free()[1] / 2:
-                self.buffers.reserve(buffers, size, is_shared, gpu)
+        size = self._estimate.size(self.state.torch_optimizers)
+        # An estimate must not run the node out of memory. A snapshot would say what it lacks.
+        if buffers * size * ranks_on_node < memory.total_and_free()[1] / 2:
+            self.buffers.reserve(buffers, size, is_shared, gpu)
 
     def close(self) -> None:
         self.step_guard.remove()
@@ -110,6 +117,8 @@ def open_workspace(
     """The first step of opening a Checkpointer. It refuses what a save would refuse."""
     state = TrainingState(given)
     models = state.inspect().values()
+    for model in models:
+        import_libraries_of(model.engine.module)
     samples = ExpertSamples(*sample_experts(models, rank.index))
     own = Introduction(samples, devices_of(models), settings, state.own_traits())
     to_write = tokenizer if rank.index == rank.main else None

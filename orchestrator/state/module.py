@@ -26,7 +26,7 @@ from orchestrator.libraries.owners import has_adapters
 from orchestrator.libraries.wrappers import has_own_rules, is_dtensor, unwrap, walk
 from orchestrator.state import codec, subclasses
 from orchestrator.state.buffers import are_close
-from orchestrator.state.subclasses import stored_parts
+from orchestrator.state.subclasses import split_subclasses
 from orchestrator.tensors.devices import dtype_name, placeholder, to_host, torch_dtype
 from orchestrator.tensors.info import BUFFER, FROZEN, TensorInfo
 from orchestrator.tensors.live import LiveTensor, Pieces
@@ -68,7 +68,7 @@ class ModuleState:
             self.derived = dict(bitsandbytes.scales(self.modules)) | self.derived
             if is_for_save and self._assembly:
                 _check_extra_states(self._assembly)
-        self.weights = [part for weight in self.weights for part in stored_parts(weight)]
+        self.weights = split_subclasses(self.weights)
 
     def keep(self, trained: Container[int]) -> None:
         """Also save the weights whose ids are in `trained`, if the state dict lacks any trace."""
@@ -83,6 +83,8 @@ class ModuleState:
 
     def derived_tensors(self) -> list[LiveTensor]:
         """List the derived tensors to save. One that stands in for a weight has its role."""
+        if not self.derived:
+            return []
         kept = {name for weight in self.weights for name in weight.info.names}
         quantized = tuple(prefix for prefix, m in self.modules if bitsandbytes.is_quantized(m))
         tensors = []
@@ -101,12 +103,12 @@ class ModuleState:
         return tensors
 
     def outline(self, derived: Sequence[LiveTensor] = ()) -> Outline:
-        names = {id(weight.member): weight.info.name for weight in self.weights}
+        saved = {id(weight.member): weight.info for weight in self.weights}
         return Outline(
             [member.info for member in self.members],
             [live.info for live in (*self.weights, *derived)],
-            {m.info.name: names[id(m.member)] for m in self.members if id(m.member) in names},
-            [w.info.name for w in self.left_out if id(w.member) in names],
+            [saved.get(id(member.member)) for member in self.members],
+            [w.info.name for w in self.left_out if id(w.member) in saved],
         )
 
     def allocate(self, name: str, stored: Readable) -> Tensor:

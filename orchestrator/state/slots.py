@@ -53,7 +53,7 @@ class Holder:
     @cached_property
     def layout(self) -> str:
         """A name that is the same on all ranks that hold the same pieces."""
-        held = ((w.info.key, w.pieces or w.left_to_others) for w in self.weights)
+        held = ((w.info.key, w.pieces or w.left_to_others or ()) for w in self.weights)
         regions = [(key, [(*region,) for region, _ in pieces]) for key, pieces in held]
         return layout_name(regions, self.local.numel())
 

@@ -4,7 +4,7 @@ Any subclass that torch can trace splits by its own `__tensor_flatten__`. To be 
 well, it needs a row in `_ARRANGEMENTS`.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -42,7 +42,7 @@ _ARRANGEMENTS = {
 
 
 def is_composite(value: object) -> bool:
-    return isinstance(value, Tensor) and hasattr(value, "__tensor_flatten__")
+    return hasattr(value, "__tensor_flatten__") and isinstance(value, Tensor)
 
 
 def split(tensor: Any) -> dict[str, Any]:
@@ -92,10 +92,18 @@ def join(parts: dict[str, Any], shape: torch.Size, packages: Collection[str]) ->
     return tensor
 
 
-def stored_parts(weight: Weight) -> list[Weight]:
-    """Split a weight of a tensor subclass into the plain tensors that are stored."""
-    if not (weight.pieces and is_composite(weight.pieces[0][1])):
-        return [weight]
+def split_subclasses(weights: Iterable[Weight]) -> list[Weight]:
+    """Replace each weight of a tensor subclass by the plain tensors that are stored."""
+    plain: list[Weight] = []
+    for weight in weights:
+        if weight.pieces and is_composite(weight.pieces[0][1]):
+            plain += _stored_parts(weight)
+        else:
+            plain.append(weight)
+    return plain
+
+
+def _stored_parts(weight: Weight) -> list[Weight]:
     info, local = weight.info, local_of(weight.member)
     inner = leaves(local)
     if [(each.shape, each.dtype) for each in inner.values()] == [(local.shape, local.dtype)]:

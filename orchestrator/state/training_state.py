@@ -226,7 +226,7 @@ class TrainingState:
     def optimizers(self, models: Models) -> list[OptimizerSet]:
         # A module that two models share is trained under the first of its names.
         owned: dict[tuple[int, Any], Weight] = {}
-        for weight in _members(models):
+        for weight in _members(models) if self._optimizers else ():
             holding = weight.holding
             is_flat = tuple(holding.holder.shape) != holding.shape
             owned.setdefault((id(holding.holder), is_flat and weight.info.key), weight)
@@ -266,13 +266,14 @@ class TrainingState:
         self.gpus = own or others
 
     def _find_loose_parameters(self, models: Models, group: str) -> Engine | None:
-        known = {id(each) for w in _members(models) for each in (w.member, w.holding.holder)}
         trained = {
             id(tensor): (name, tensor, engine)
             for name, listed in self._optimizers.items()
             for optimizer, engine in listed
             for tensor in engine.trained_by(optimizer)
         }
+        members = _members(models) if trained else ()
+        known = {id(each) for w in members for each in (w.member, w.holding.holder)}
         unknown = (found for key, found in trained.items() if key not in known)
         loose = [found for found in unknown if self.group_of(found[0]) == group]
         before = self.engines.pop(name := in_group(group, LOOSE), None)

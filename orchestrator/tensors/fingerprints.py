@@ -6,7 +6,7 @@ product with random numbers, which reads a tensor once and writes next to nothin
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, lru_cache
 from itertools import chain, islice
 from typing import NamedTuple
 
@@ -19,6 +19,7 @@ from orchestrator.tensors.devices import flat_parts, raw_array
 from orchestrator.tensors.dtypes import Array
 from orchestrator.tensors.host_memory import to_host_together
 from orchestrator.tensors.pieces import CHUNK_BYTES, bytes_of
+from orchestrator.tensors.regions import Shape
 
 _PART_BYTES = 64 << 20  # of a strided tensor, so much is copied on its device at a time
 # A changed row keeps all eight sums by a chance of 2^-64. No sum is too large for float32.
@@ -30,7 +31,7 @@ _FEWEST_BLOCKS, _SHORTEST_BLOCK, _LONGEST_BLOCK = 256, 16, 4096  # in a sketch
 def fingerprints(tensors: Sequence[Tensor]) -> list[bytes]:
     """Hash each tensor to eight bytes. A large one has another hash on a GPU than on the host."""
     on_devices = iter(_condense([each for each in tensors if not each.is_cpu], _sums_of_bytes))
-    return [_hash(flat_parts(t, CHUNK_BYTES) if t.is_cpu else next(on_devices)) for t in tensors]
+    return [_hash(_host_parts(t) if t.is_cpu else next(on_devices)) for t in tensors]
 
 
 class Sketch(NamedTuple):
@@ -52,8 +53,18 @@ def sketches(tensors: Sequence[Tensor]) -> list[Sketch]:
 
 def sample_view(tensor: Tensor) -> Tensor:
     """View a few values from all over a tensor."""
-    most = 16 if tensor.ndim == 1 else 4
-    return tensor.detach()[tuple(slice(None, None, size // most + 1) for size in tensor.shape)]
+    return tensor.detach().as_strided(*_sample_layout(tensor.shape, tensor.stride()))
+
+
+@lru_cache(maxsize=4096)
+def _sample_layout(shape: Shape, strides: Shape) -> tuple[list[int], list[int]]:
+    steps = [size // (16 if len(shape) == 1 else 4) + 1 for size in shape]
+    sizes = [-(-size // step) for size, step in zip(shape, steps, strict=True)]
+    return sizes, [stride * step for stride, step in zip(strides, steps, strict=True)]
+
+
+def _host_parts(tensor: Tensor) -> Iterable[Tensor]:
+    return flat_parts(tensor, CHUNK_BYTES) if tensor.ndim else [tensor]
 
 
 def _hash(parts: Iterable[Tensor]) -> bytes:

@@ -22,7 +22,7 @@ from orchestrator.util.threads import spawn
 from orchestrator.util.units import format_size
 
 STAGING_BYTES = 32 << 20
-_POPULATE_BYTES = 64 << 20
+_POPULATE_BYTES = 8 << 20  # training's own calls of mmap wait for each
 _MADV_POPULATE_WRITE = 23
 _ALIGNMENT = 16
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every GPU
@@ -53,16 +53,24 @@ class HostBuffer:
         for advice in ("MADV_HUGEPAGE", "MADV_DONTFORK"):
             with suppress(AttributeError, OSError):
                 memory.madvise(getattr(mmap, advice))
-        self.size = size
+        self.size, self._memory = size, memory
         self.view = memoryview(memory)
         with torch.inference_mode(False):  # it is written again after the caller has left that mode
             self.bytes = torch.from_numpy(np.frombuffer(memory, np.uint8))
         self._pinning: Future[str | None] | None = None  # gives the reason, if it has failed
         self._has_warned = False
 
-    def pin_in_background(self, gpu: torch.device) -> None:
-        """Begin to pin the memory. That ends early if the buffer is dropped."""
-        self._pinning = spawn(partial(_populate_and_pin, weakref.ref(self), self.size, gpu))
+    def prepare_in_background(self, gpu: torch.device | None) -> None:
+        """Begin to make the pages, and pin them for `gpu`. It ends early if this is dropped."""
+        preparing = spawn(partial(_prepare, weakref.ref(self), self.size, gpu))
+        self._pinning = preparing if gpu else None
+
+    def trim(self, size: int) -> None:
+        """Give back the pages past `size`, unless they are pinned."""
+        start = size + -size % mmap.PAGESIZE
+        if not self._pinning and start < self.size:
+            self.size = size
+            self._memory.madvise(mmap.MADV_REMOVE if self.shared else mmap.MADV_DONTNEED, start)
 
     def pin(self, gpu: torch.device) -> None:
         """Return once the memory is pinned, or warn that it cannot be."""
@@ -77,16 +85,16 @@ class HostBuffer:
             warnings.warn(note, CheckpointWarning, stacklevel=1)
 
 
-def _populate_and_pin(buffer: weakref.ref[HostBuffer], size: int, gpu: torch.device) -> str | None:
+def _prepare(buffer: weakref.ref[HostBuffer], size: int, gpu: torch.device | None) -> str | None:
     """Make the pages first, which is most of the work. The driver would hold up kernels for it."""
     for start in range(0, size, _POPULATE_BYTES):
-        if not (held := buffer()):
+        if not (held := buffer()) or start >= held.size:
             return None
         # Unlike `mmap.madvise`, this lets go of the GIL. It leaves the contents as they are.
-        address, length = held.bytes.data_ptr() + start, min(_POPULATE_BYTES, size - start)
+        address, length = held.bytes.data_ptr() + start, min(_POPULATE_BYTES, held.size - start)
         LIBC.madvise(ctypes.c_void_p(address), ctypes.c_size_t(length), _MADV_POPULATE_WRITE)
         del held
-    return _pin(held, gpu) if (held := buffer()) else None
+    return _pin(held, gpu) if gpu and (held := buffer()) else None
 
 
 def _pin(buffer: HostBuffer, gpu: torch.device) -> str | None:
@@ -130,7 +138,7 @@ def staging(device: torch.device) -> Iterator[Tensor]:
 
 def prepare_staging(gpu: torch.device) -> None:
     if not _spare_staging:
-        (buffer := HostBuffer(STAGING_BYTES)).pin_in_background(gpu)
+        (buffer := HostBuffer(STAGING_BYTES)).prepare_in_background(gpu)
         _spare_staging.append(buffer)
 
 

@@ -20,7 +20,7 @@ T = TypeVar("T", bound=Tensor)
 _DECLARED = "_orchestrator_place"
 
 
-@dataclass
+@dataclass(slots=True)
 class LiveTensor:
     """A tensor of the training state, and this rank's pieces of it."""
 

@@ -142,8 +142,10 @@ class StoredTensor:
     def fill(self, box: Box, out: Array) -> None:
         for index, held, position, common in self.tiling.search(box):
             piece = self.piece(index)
-            if held == box and not piece.strides and out.flags.c_contiguous:
-                piece.read(position * out.itemsize, bytes_of(out))
+            has_whole_rows = common == box and held.size[1:] == box.size[1:]
+            if has_whole_rows and not piece.strides and out.flags.c_contiguous:
+                before = (box.start[0] - held.start[0]) * prod(box.size[1:]) if box.size else 0
+                piece.read((position + before) * out.itemsize, bytes_of(out))
                 return
             strides = piece.strides or strides_of(held.size)
             within = common.slices_in(held)

@@ -1,6 +1,10 @@
 """The snapshot is an immutable value, with separate consumers."""
 
+import ctypes
+import mmap
 import os
+import threading
+import weakref
 from contextlib import contextmanager
 from unittest.mock import patch
 
@@ -11,15 +15,19 @@ from helpers import (
     fill,
     filled,
     on_threads,
+    on_write,
     restored_value,
     steps_of,
     value_of,
 )
 from safetensors.torch import load
 
+import orchestrator
 from orchestrator import Checkpointer, CheckpointError
 from orchestrator.formats.ours.run import SaveAttempt
 from orchestrator.save.buffer import SnapshotBuffer
+from orchestrator.tensors import host_memory
+from orchestrator.util.shared_memory import LIBC
 
 
 @contextmanager
@@ -87,3 +95,37 @@ def test_pruning_that_fails_does_not_stop_the_export(run, tmp_path):
             with pytest.raises(CheckpointError, match="(?s)'prune'.*not yours.*is committed"):
                 checkpoints.save(2, export=tmp_path / "out").wait()
     assert steps_of(run) == [1, 2] and value_of(exported(tmp_path / "out").values()) == 2
+
+
+def resident_bytes(host):
+    pages = (ctypes.c_ubyte * -(-len(host.view) // mmap.PAGESIZE))()
+    LIBC.mincore(ctypes.c_void_p(host.bytes.data_ptr()), ctypes.c_size_t(len(host.view)), pages)
+    return mmap.PAGESIZE * sum(page & 1 for page in pages)
+
+
+def test_the_first_save_finds_its_memory_ready_and_gives_back_what_it_does_not_need(run):
+    model = torch.nn.Linear(2048, 2048, bias=False)
+    optimizer, size = torch.optim.AdamW(model.parameters()), model.weight.nbytes
+    with (
+        patch.object(host_memory, "spawn", lambda work: work()),
+        Checkpointer(run, model, optimizer) as checkpoints,
+    ):
+        (buffer,) = checkpoints._rank.workspace.buffers._buffers
+        assert resident_bytes(host := buffer.host) >= 3 * size
+        checkpoints.save(0).wait()  # before the optimizer has any state
+        assert buffer.host is host and size <= resident_bytes(host) < 1.2 * size
+    assert torch.equal(orchestrator.read(run)["weight"], model.weight)
+
+
+def test_a_save_in_flight_keeps_no_replaced_weight_alive(run):
+    model, disk_is_back = torch.nn.Linear(4, 4), threading.Event()
+    old, values = weakref.ref(model.weight), model.weight.detach().clone()
+    with (
+        on_write("rank-", lambda chunks: disk_is_back.wait(60) and chunks),
+        Checkpointer(run, model) as checkpoints,
+    ):
+        checkpoints.save(1)
+        model.weight = torch.nn.Parameter(torch.zeros(4, 4))
+        is_alive = old() is not None
+        disk_is_back.set()
+    assert not is_alive and torch.equal(orchestrator.read(run)["weight"], values)

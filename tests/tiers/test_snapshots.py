@@ -323,12 +323,14 @@ def test_three_times_the_state_is_enough_to_begin(job, run):
     def train(rank):
         model = torch.nn.Sequential(*(torch.nn.Linear(500, 500, bias=False) for _ in range(2)))
         with Checkpointer(run, fill(model, 0)) as checkpoints:
+            job.free[0] = memory - min(checkpoints._rank.workspace.buffers.size, 2 * size)
             return checkpoints.snapshot(1).wait()
 
-    job.free[0] = 3 * 4 * 500 * 500 - 1
+    size = 4 * 500 * 500
+    memory, job.free_for_copies = 3 * size - 1, lambda node: 1.01 * size  # with its header
     with pytest.raises(CheckpointError, match="snapshots need"):
         job.attempt("ab", train)
-    job.free[0] += 1
+    memory += 1
     assert job.attempt("ab", train) == [f"memory:{run}/step-1"] * 2
 
 

@@ -1,8 +1,10 @@
 """Shows each DAG step as a named task. The ranks do the work; the task only lasts as long."""
 
 import asyncio
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -18,6 +20,9 @@ hidden_task: Callable[[Any], Any] = ray.method(enable_task_events=False)
 _MOST_LABELS = 20
 # Each task also leaves a few hundred bytes, so later calls show only steps that are slow or fail.
 _SLOW_SECONDS = 1.0
+# Submitting a task takes milliseconds, for which no rank gets an answer. So tasks start and end
+# this much later than their steps, when training has mostly stopped waiting.
+_DELAY_SECONDS = 0.25
 
 
 class StepTasks:
@@ -29,6 +34,7 @@ class StepTasks:
         self._running: dict[tuple[Call, str], asyncio.Future[str | None]] = {}
         self._outcomes: dict[int, asyncio.Future[str | None]] = {}
         self._shown: set[asyncio.Task[None]] = set()
+        self._delayed: deque[Callable[[], object]] = deque()
 
     def follow(self, call: Call) -> None:
         if not (label := call.dag.label):
@@ -40,30 +46,39 @@ class StepTasks:
         running = [step.name for step in call.running()]
         for name in call.steps:
             if name in running and (call, name) not in self._running:
-                self._running[call, name] = self._show(f"{label}/{name}", is_late)
+                outcome = self._running[call, name] = asyncio.get_running_loop().create_future()
+                self._delay(partial(self._show, f"{label}/{name}", outcome, is_late))
             elif name not in running and (call, name) in self._running:
                 failure = None if name in call.decisions else call.failure
-                self._running.pop((call, name)).set_result(failure.message if failure else None)
+                outcome = self._running.pop((call, name))
+                self._delay(partial(outcome.set_result, failure.message if failure else None))
 
     async def last(self, key: int) -> None:
         if failure := await self._outcomes.pop(key):
             raise CheckpointError(failure)
 
     async def finish(self, failure: str) -> None:
+        while self._delayed:
+            self._run_oldest()
         while self._running:
             self._running.popitem()[1].set_result(failure)
         await asyncio.gather(*self._shown)
 
-    def _show(self, name: str, unless_quick: bool) -> asyncio.Future[str | None]:
-        key = next(self._keys)
-        outcome = self._outcomes[key] = asyncio.get_running_loop().create_future()
+    def _delay(self, action: Callable[[], object]) -> None:
+        self._delayed.append(action)
+        asyncio.get_running_loop().call_later(_DELAY_SECONDS, self._run_oldest)
+
+    def _run_oldest(self) -> None:
+        if self._delayed:
+            self._delayed.popleft()()
+
+    def _show(self, name: str, outcome: asyncio.Future[str | None], unless_quick: bool) -> None:
+        self._outcomes[key := next(self._keys)] = outcome
         shown = asyncio.create_task(self._submit(name, key, unless_quick))
         self._shown.add(shown)
         shown.add_done_callback(self._shown.discard)
-        return outcome
 
     async def _submit(self, name: str, key: int, unless_quick: bool) -> None:
-        # In any case, the ranks that wait for this step get their answers first.
         outcome = self._outcomes[key]
         await asyncio.wait([outcome], timeout=_SLOW_SECONDS if unless_quick else 0)
         if unless_quick and outcome.done() and not outcome.result():

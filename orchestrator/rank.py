@@ -124,9 +124,9 @@ class RankCheckpointer:
         self._tell_workers(RankCheckpointer.restore, requests)
         sources = [each for tier in self._tiers if (each := tier.source)]
         result = self._restorer.restore(self.workspace.state, sources, requests)
-        saver.prepare_buffers()
         for tier in self._tiers:
             tier.go_on_from(result.for_tiers)
+        saver.prepare_buffers()
         committed = result.done if saver.resume_upload(result.for_tiers) else result.committed
         self.policy.schedule.resume(result.done, committed, result.uptime)
         self.calls.warn(*result.notes)

@@ -152,7 +152,7 @@ class BufferPool:
     def reserve(self, count: int, size: int, is_shared: bool, gpu: torch.device | None) -> None:
         """Make `count` buffers ready in the background. Call it before the first snapshot."""
         size = size if self.budget is None else min(size, self.budget)
-        if self.size < count * size:
+        if self.size < count * size or any(b.is_shared != is_shared for b in self._buffers):
             self._buffers = [SnapshotBuffer(self.budget, is_shared) for _ in range(count)]
             for buffer in self._buffers:
                 buffer.host = HostBuffer(size, is_shared)

@@ -80,7 +80,9 @@ class Saver:
         """Begin to make them ready. Call it again once the optimizer's state may have been made."""
         rank, tier = self._session.rank, self._tier
         buffers = tier.buffers if tier and self._policy.schedule.has_snapshots else 1
-        is_shared = bool(tier and tier.shares_memory)
+        # Shared memory has no huge pages, and so is slower to write to a disk.
+        has_snapshots = tier and (tier.is_in_use or self._policy.schedule.has_snapshots)
+        is_shared = bool(tier and has_snapshots and tier.shares_memory)
         self.workspace.prepare_buffers(buffers, is_shared, rank.world.nodes.count(rank.node))
 
     def save(

@@ -458,3 +458,13 @@ def test_a_closed_checkpointer_frees_the_model_without_the_cycle_collector(job, 
     finally:
         gc.enable()
     assert handle.done()
+
+
+@pytest.mark.parametrize("snapshot_every", [None, 100])
+def test_saves_use_shared_memory_only_beside_snapshots(job, run, snapshot_every):
+    def train(rank):
+        with Checkpointer(run, filled(1), snapshot_every=snapshot_every) as checkpoints:
+            checkpoints.save(1)
+            return checkpoints._rank.workspace.buffers._buffers[0].is_shared
+
+    assert job.attempt("a", train) == [bool(snapshot_every)]

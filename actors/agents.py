@@ -81,7 +81,7 @@ class RayAgent(AgentHandle):
 
     def endpoint(self) -> Endpoint:
         if not ray.is_initialized():  # any of Ray's calls would start a cluster
-            raise ConnectionError("this process has left the cluster")
+            raise ConnectionError("this process has disconnected from Ray")
         try:
             if self.starts_on_demand:
                 self.start("disk", driver_context())

@@ -170,7 +170,10 @@ class Driver:
         if sigterm.is_received or (events and events.is_stopping):
             self._stopped_at = self._stopped_at or time.time()
             if self._coordinator.is_stop_overdue(self._stopped_at):
-                say("the ranks make no progress towards the stop, so they are ended")
+                say(
+                    "the job was asked to stop, but its ranks make no progress, so the driver ends "
+                    "them"
+                )
                 return False
         # The emergency save covers such a job, and needs the time before a SIGKILL follows.
         return not (self._agents.is_in_use and sigterm.is_ignored_for(_STOP_SECONDS))
@@ -216,7 +219,10 @@ class Driver:
         held = self._reservation
         left = held.move_off(suspects) if isinstance(held, Reservation) else []
         for node in left:
-            say(f"leaving {node.name}, whose ranks have been stuck {self._hangs[node]} times")
+            say(
+                f"moving the ranks off {node.name}, where they have been stuck {self._hangs[node]} "
+                "times"
+            )
         return bool(left)
 
     def _end_ranks(self) -> None:

@@ -52,7 +52,7 @@ def launch(
         None if placement_timeout is None else parse_timeout("placement_timeout", placement_timeout)
     )
     if not max_restarts and (standby or least != most):
-        unused = "no standby takes over" if standby else "the job does not go on with fewer ranks"
+        unused = "no standby takes over" if standby else "the job cannot continue with fewer ranks"
         say(f"without max_restarts (--max-restarts), {unused} after a failure")
     packed = pack(function, *arguments, **keywords)
     cluster.connect()

@@ -66,8 +66,8 @@ def end_with_the_head() -> None:
 
 def format_lost_head() -> str:
     return (
-        f"this node has not reached Ray's head for {node_timeout()} s, so its part in the job "
-        "ends. If the head itself is lost, start the cluster anew and submit the job again."
+        f"this node has not reached Ray's head for {node_timeout()} s, so the job's processes on "
+        "it exit. If the head itself is lost, start the cluster anew and submit the job again."
     )
 
 

@@ -59,7 +59,7 @@ class Restarts:
         if self.is_draining and self.are_allowed:
             return "a node was drained"
         if ending.is_rolled_back and self._idle_stops < _MOST_IDLE_STOPS:
-            return "its run was rolled back"
+            return "the run was rolled back"
         if ending.is_resized:
             return "the cluster gained capacity for more ranks"
         is_free = ending.has_stopped and self.are_allowed and self._idle_stops < _MOST_IDLE_STOPS

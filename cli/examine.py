@@ -25,10 +25,12 @@ def _read(address: str, read: Callable[["Source"], T]) -> T:
 
 @click.command()
 @click.argument("src")
-@click.option("--timeline", is_flag=True, help="Draw how long each rank took over each DAG step.")
+@click.option(
+    "--timeline", is_flag=True, help="Draw how long each rank took for each step of the save."
+)
 @json_option
 def inspect(src: str, timeline: bool, as_json: bool) -> None:
-    """Show the format, step, ranks, parameter count and tensors of SRC.
+    """Show a checkpoint's format, step, ranks and tensors.
 
     \b
     Example:
@@ -89,7 +91,9 @@ def _show_timeline(source: "Source", as_json: bool) -> None:
 @click.argument("src")
 @json_option
 def verify(src: str, as_json: bool) -> None:
-    """Read all of SRC, and check all that its format allows. Of a run, the newest checkpoint.
+    """Read a checkpoint in full, and check it for damage.
+
+    If SRC is a run, its newest checkpoint is read.
 
     \b
     Example:
@@ -127,7 +131,9 @@ def verify(src: str, as_json: bool) -> None:
 )
 @json_option
 def diff(a: str, b: str, select: str | None, as_json: bool) -> None:
-    """Compare the models in A and B, which may differ in format. Exits with 1 if they differ.
+    """Compare the weights of two checkpoints.
+
+    A and B may be of different formats. The exit status is 1 if they differ.
 
     \b
     Example:

@@ -28,7 +28,9 @@ def _parse_dtype(text: str) -> str:
 
 _OPTIONS = (
     click.option(
-        "--dtype", callback=parsed(_parse_dtype), help="Cast floats, for example to bf16."
+        "--dtype",
+        callback=parsed(_parse_dtype),
+        help="Cast floating-point weights to this type, such as bf16.",
     ),
     click.option(
         "--max-shard-size",
@@ -39,7 +41,9 @@ _OPTIONS = (
         help="Split the weights into files of at most this size.",
     ),
     click.option(
-        "--select", metavar="PREFIX", help="Take this model, or the tensors under this name."
+        "--select",
+        metavar="PREFIX",
+        help="Take one model of several, or the tensors whose names start with PREFIX.",
     ),
     click.option(
         "--config",
@@ -47,10 +51,14 @@ _OPTIONS = (
         help="Take the config and tokenizer from here, and check shapes against the model.",
     ),
     click.option("--merge-adapter", is_flag=True, help="Fold LoRA into the base model."),
-    click.option("--base", metavar="DIR", help="Take the weights that SRC lacks from this model."),
+    click.option(
+        "--base", metavar="DIR", help="The base model, for frozen weights that SRC does not have."
+    ),
     click.option("--dry-run", is_flag=True, help="List the files, and write nothing."),
     click.option(
-        "--workers", type=click.IntRange(1, 64), help="Threads that read.  [default: up to 4]"
+        "--workers",
+        type=click.IntRange(1, 64),
+        help="The number of threads that read.  [default: up to 4]",
     ),
 )
 
@@ -82,14 +90,17 @@ def _request(path_chain: "PathChain", dst: str, flags: dict[str, Any]) -> "Conso
     type=click.Choice(["hf", "dcp"], case_sensitive=False),
     default="hf",
     show_default=True,
-    help="A Hugging Face folder, or weights and optimizer for torch.distributed.checkpoint.",
+    help=(
+        "hf writes a Hugging Face folder, and dcp the weights and the optimizer for "
+        "torch.distributed.checkpoint."
+    ),
 )
 @_export_options
-@click.option("--address", help="Spread the files over the Ray cluster at this address.")
+@click.option("--address", help="Write the files in parallel on the Ray cluster at this address.")
 def consolidate(
     src: str, dst: str, format: str, dry_run: bool, workers: int | None, **flags: Any
 ) -> None:
-    """Turn the checkpoint SRC into a Hugging Face folder, or a DCP checkpoint, DST.
+    """Convert a checkpoint to a Hugging Face folder or to DCP.
 
     SRC is a run or one checkpoint, from this tool, torch.save, DCP, DeepSpeed, Megatron, verl,
     XLA FSDP, Lightning, Accelerate or transformers.
@@ -121,7 +132,12 @@ def consolidate(
 @click.command()
 @click.argument("sources", metavar="SRC...", nargs=-1, required=True)
 @click.argument("dst")
-@click.option("--last", metavar="N", type=click.IntRange(1), help="Take the last N of the run SRC.")
+@click.option(
+    "--last",
+    metavar="N",
+    type=click.IntRange(1),
+    help="Average the last N checkpoints of the run SRC.",
+)
 @_export_options
 def average(
     sources: Sequence[str],
@@ -131,9 +147,9 @@ def average(
     workers: int | None,
     **flags: Any,
 ) -> None:
-    """Write the mean of the checkpoints SRC as a Hugging Face folder DST.
+    """Average checkpoints into a Hugging Face folder.
 
-    Config, tokenizer, counters and dtypes are those of the last.
+    DST gets the config, the tokenizer, the counters and the dtypes of the last SRC.
 
     \b
     Example:

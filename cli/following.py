@@ -27,13 +27,13 @@ from orchestrator.util.units import format_size, parse_duration
     "--timeout",
     metavar="TIME",
     callback=parsed(partial(parse_duration, "the timeout")),
-    help="End once nothing new has come for this long, such as 10min.  [default: never]",
+    help="Exit once no new weights have come for this long, such as 10min.  [default: never]",
 )
 def follow(src: str, dst: str, select: str | None, keep: int, timeout: float | None) -> None:
-    """Keep DST/latest a Hugging Face folder with the newest weights of SRC.
+    """Keep a Hugging Face folder up to date with a job's weights.
 
     SRC is a run, or a folder or bucket that a job publishes to. It need not exist yet. DST/latest
-    is a link, which is switched in one step.
+    is a link to the newest model's folder, and is replaced atomically.
 
     \b
     Example:

@@ -53,9 +53,10 @@ class _Commands(click.Group):
 )
 @click.version_option(package_name="ray-checkpoint-orchestrator")
 def main() -> None:
-    """Distributed PyTorch checkpoints on Ray.
+    """Run PyTorch jobs on Ray, and inspect, convert and manage their checkpoints.
 
-    Exit status: 0 done, 1 bad or differing checkpoint, 2 wrong usage.
+    RUN is a folder or URI that a Checkpointer saves to. SRC is a run, one checkpoint, or another
+    tool's checkpoint. The exit status is 0 on success, 1 on failure, and 2 for wrong usage.
 
     \b
     Example:

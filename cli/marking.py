@@ -13,9 +13,9 @@ from orchestrator.cli.output import echo
 @click.argument("run")
 @click.option("--to", required=True, metavar="STEP", help="A step, or a checkpoint's folder.")
 def rollback(run: str, to: str) -> None:
-    """Make RUN go on from an earlier checkpoint, at once and for every later job.
+    """Make a run resume from an earlier checkpoint.
 
-    Nothing is deleted, and --to a later step undoes it. A live job cannot save any more, and ends
+    Nothing is deleted, so --to a later step undoes it. A running job cannot save any more, and ends
     within a few steps. Under `orchestrator run` or `launch`, it then restarts by itself.
 
     \b
@@ -68,9 +68,13 @@ def _parse_metrics(
     callback=_parse_metrics,
     help="Add this metric, or replace it. It may be given several times.",
 )
-@click.option("--pin/--unpin", default=None, help="Keep it from being pruned, or no longer.")
+@click.option(
+    "--pin/--unpin", default=None, help="Protect it from pruning, or remove that protection."
+)
 def annotate(checkpoint: str, metrics: dict[str, int | float | str], pin: bool | None) -> None:
-    """Add metrics to CHECKPOINT, or pin it. Retention goes by both, also in a live job.
+    """Add metrics to a checkpoint, or pin it.
+
+    A job's keep_best uses the metrics, even while it runs. A pinned checkpoint is never pruned.
 
     \b
     Example:

@@ -17,7 +17,7 @@ def echo(text: object, *, error: bool = False) -> None:
 def echo_unchecked(faults: Sequence[str]) -> None:
     if faults:
         echo(
-            f"note: the files hold no evidence, so we could not check: {'; '.join(faults)}",
+            f"note: this format records too little, so we could not check: {'; '.join(faults)}",
             error=True,
         )
 

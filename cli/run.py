@@ -59,9 +59,17 @@ def _check_module(name: str) -> None:
     "--ranks",
     metavar="N|LEAST:MOST",
     callback=_parse_ranks,
-    help="With a range, as many as the cluster can hold.  [default: 1, or one per TPU host]",
+    help=(
+        "The number of ranks. With a range, the job takes as many as fit.  [default: 1, or one per "
+        "TPU host]"
+    ),
 )
-@click.option("--accelerator", type=click.Choice(["auto", "cpu", "gpu", "tpu"]), default="auto")
+@click.option(
+    "--accelerator",
+    type=click.Choice(["auto", "cpu", "gpu", "tpu"]),
+    default="auto",
+    help="What each rank trains on.  [default: what the cluster has]",
+)
 @click.option("--topology", help="The TPU slice to reserve, such as v6e:4x4.")
 @click.option(
     "--placement-timeout",
@@ -74,14 +82,21 @@ def _check_module(name: str) -> None:
     "--max-restarts",
     type=click.IntRange(min=0),
     default=0,
-    help="Start the script again this often after a failure.",
+    help="Restart the ranks after a failure, up to this many times.  [default: 0]",
 )
-@click.option("--standby", is_flag=True, help="Keep spare ranks, with their imports done.")
+@click.option(
+    "--standby",
+    is_flag=True,
+    help="Keep a spare process beside each rank, so that a restart skips the imports.",
+)
 @click.option("-m", "--module", is_flag=True, help="SCRIPT is a module, as for `python -m`.")
 @click.argument("script")
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
 def run(script: str, arguments: tuple[str, ...], module: bool, **options: Any) -> None:
-    """Run a torchrun-style SCRIPT on rank actors.
+    """Run a training script on Ray, in place of torchrun.
+
+    Each rank is a Ray actor. It joins the cluster that RAY_ADDRESS names or that runs on this node,
+    and otherwise starts its own. Options go before SCRIPT, and the script's arguments after it.
 
     \b
     Example:

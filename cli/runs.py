@@ -105,9 +105,12 @@ def _parse_best(context: click.Context, parameter: click.Parameter, text: str | 
     help="Keep the best by a recorded metric.",
 )
 @click.option(
-    "--keep-every", metavar="N", type=click.IntRange(min=1), help="Keep one for every N steps."
+    "--keep-every",
+    metavar="N",
+    type=click.IntRange(min=1),
+    help="Keep the first checkpoint at or past each multiple of N steps.",
 )
-@click.option("--dry-run", is_flag=True, help="Say what would go, and delete nothing.")
+@click.option("--dry-run", is_flag=True, help="List what would be deleted, and delete nothing.")
 @json_option
 def prune(
     run: str,
@@ -117,11 +120,11 @@ def prune(
     dry_run: bool,
     as_json: bool,
 ) -> None:
-    """Delete the checkpoints of RUN that no rule keeps, and the incomplete ones.
+    """Delete a run's old and incomplete checkpoints.
 
-    With no rule, only the incomplete ones go. Pinned checkpoints and the newest whole one stay. It
-    is safe to run beside a live job. Of published weights, the bases of those that are kept stay
-    too.
+    Without a --keep option, only incomplete ones are deleted. Pinned checkpoints and the newest
+    whole one always stay, and so does a published version that a kept one is a patch on. It is safe
+    to run while a job saves.
 
     \b
     Example:

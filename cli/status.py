@@ -22,11 +22,14 @@ Report = dict[str, Any]
 
 
 @click.command()
-@click.option("--address", help="As HOST:6379.  [default: RAY_ADDRESS, or this node's cluster]")
+@click.option(
+    "--address",
+    help="The cluster's head, as HOST:6379.  [default: RAY_ADDRESS, or this node's cluster]",
+)
 @click.option("--watch", is_flag=True, help="Refresh every second, until Ctrl-C.")
 @json_option
 def status(address: str | None, watch: bool, as_json: bool) -> None:
-    """Show the live runs of a cluster: the save in flight, and whom it waits for.
+    """Show a Ray cluster's running jobs and their saves.
 
     With --watch and --json, each refresh is one line.
 

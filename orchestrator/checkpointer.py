@@ -55,7 +55,7 @@ class Checkpointer:
         keep_every: Keep the first save at or past each multiple. With no `keep_*`, all are kept.
         keep_total: Like `keep_last`, but the checkpoints of `keep_best` count towards it.
         timeout: The time without progress after which any wait fails: seconds, or like `"10min"`.
-        step_timeout: A step that takes longer ends the attempt. Without it, such a step is logged.
+        step_timeout: A training step that takes longer ends the ranks, so that the job restarts.
         shared_storage: False if each node has a disk of its own at `path`.
         replicate: With such disks, keep a copy of each file on a second node.
         reuse: Link a file that is unchanged since the last save, in place of writing it again.
@@ -137,7 +137,7 @@ class Checkpointer:
 
     @public()
     def due(self, step: int) -> Due | None:
-        """What `maybe_save` would do, alike on all ranks. You must then make that call yourself."""
+        """Return what `maybe_save` would do, which is the same on all ranks, for you to call."""
         return self._due(self._note_step(step))
 
     @public()
@@ -170,9 +170,9 @@ class Checkpointer:
     def publish(
         self, step: int, dst: Address, model: str | None = None, dtype: Any = None
     ) -> Handle:
-        """Hand the live weights to those who `follow` `dst`, mostly as a patch on the last version.
+        """Write the live weights to `dst` for `follow`, mostly as a patch on the last version.
 
-        They get what `export` would have written. It waits for the previous version, but for no
+        Readers get what `export` would have written. It waits for the previous version, but for no
         save. `model` names one of several, and `dtype` casts floats.
         """
         state = self._saver_for("publish").workspace.state
@@ -192,8 +192,9 @@ class Checkpointer:
     ) -> int:
         """Load the newest whole snapshot or checkpoint and return its step, or 0 on a new run.
 
-        `source` is one of this run's checkpoints, or else a warm start. That is used only while
-        this run is empty, and the other arguments then apply to it. From weights alone, it gives 0.
+        `source` may be one of this run's checkpoints, or a checkpoint or model from elsewhere to
+        start from. The latter is used only while this run has no checkpoint. After that, `source`
+        and the other arguments are ignored. A source that has only weights gives step 0.
         With `resume`, another tool's optimizer, scheduler and step are taken over too.
         `skip` names entries of `state`, or keys of the parameter groups, to leave as they are.
         With `workers`, `source` may be a dict with a warm start for each attached name.
@@ -222,7 +223,7 @@ class Checkpointer:
 
     @public(takes_turns=False)
     def wait(self) -> None:
-        """Wait for all that is in flight. Raises its failure, if nothing has."""
+        """Wait for all background work, and raise any failure that no call has raised yet."""
         self._open_rank().wait()
         self._rank.hook.wait(self._rank.session.timeout)
 

@@ -9,8 +9,9 @@ from itertools import groupby
 WAIT_LONGER = "To wait longer, raise Checkpointer(timeout=...)."
 ROLLED_BACK = "has been rolled back to step"  # by which a driver knows to restart its job
 DECLARE = (
-    "Say what each is in the whole model, after sharding: orchestrator.declare(tensor, name=...), "
-    "or orchestrator.declare(tensor, shape=..., offset=...) for a slice."
+    "If each rank holds a different part of the model under this name, say which after sharding: "
+    "orchestrator.declare(tensor, name=...), or orchestrator.declare(tensor, shape=..., "
+    "offset=...) for a slice."
 )
 
 

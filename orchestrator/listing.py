@@ -70,8 +70,8 @@ def annotate(
             return
         Annotations(Run(commit.run)).remove(commit)
     raise CheckpointError(
-        f"{commit.folder} is no committed checkpoint. If the job has pruned it, have that keep "
-        "more, or pin a checkpoint before you evaluate it."
+        f"{commit.folder} is not a committed checkpoint. If the job has pruned it, raise its "
+        "keep_last, or pin a checkpoint before you evaluate it."
     )
 
 

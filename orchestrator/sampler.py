@@ -51,7 +51,9 @@ class ElasticSampler:
         world_size: int | None = None,
     ) -> None:
         if not isinstance(dataset, Sized) or not len(dataset):
-            raise CheckpointError("ElasticSampler needs a dataset with a length, and not empty")
+            raise CheckpointError(
+                "ElasticSampler needs a dataset that has a length and is not empty"
+            )
         if (rank is None) != (world_size is None):
             raise CheckpointError("give both rank and world_size, or neither")
         if rank is None:
@@ -62,7 +64,8 @@ class ElasticSampler:
         self._batch_size = _whole_number("batch_size", batch_size, 1)
         if self._batch_size < size:
             raise CheckpointError(
-                f"batch_size is that of all ranks together, and {batch_size} is too few for {size}"
+                f"batch_size is the global batch size, and {batch_size} is too small for {size} "
+                "ranks"
             )
         self._rank, self._ranks = own, size
         self._is_wrapped = False

@@ -87,7 +87,7 @@ def test_one_of_several_processes_never_acts_as_a_lone_rank(run, monkeypatch):
         ({"optimizer": torch.optim.SGD(filled(0).parameters())}, "belongs to none of the models"),
         ({"keep_last": 0}, "keep_last must be"),
         ({"keep_total": 0}, "keep_total must be"),
-        ({"keep_total": 2, "keep_last": 2}, "give one of them"),
+        ({"keep_total": 2, "keep_last": 2}, "pass only one of them"),
         ({"keep_best": ("loss", "lowest")}, "Write it like"),
         ({"timeout": 0}, "timeout must be"),
         ({"path": __file__}, "is a file"),

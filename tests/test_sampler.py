@@ -125,9 +125,9 @@ def test_a_rank_knows_its_place(on_ranks):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        ({"dataset": iter([1])}, "with a length"),
+        ({"dataset": iter([1])}, "that has a length"),
         ({"batch_size": 0}, "batch_size must be"),
-        ({"batch_size": 2, "rank": 0, "world_size": 3}, "all ranks together"),
+        ({"batch_size": 2, "rank": 0, "world_size": 3}, "the global batch size"),
         ({"rank": 1}, "both rank and world_size"),
         ({"start": -1}, "start must be"),
     ],

@@ -97,15 +97,15 @@ class Rendezvous:
                 return done.result()
         except RuntimeError as error:
             raise CheckpointError(
-                f"could not open the Checkpointer: {absent()} did not come, and "
+                f"could not open the Checkpointer: {absent()} did not open it, and "
                 "torch.distributed's store, on rank 0's node, has failed "
                 f"({describe(error).splitlines()[0]})"
             ) from error
         finally:
             self._is_over = True
         raise CheckpointError(
-            f"{absent()} did not open a Checkpointer within {self._timeout:g} s. Every rank must. "
-            f"{WAIT_LONGER}"
+            f"{absent()} did not open a Checkpointer within {self._timeout:g} s. Every rank must "
+            f"open it. {WAIT_LONGER}"
         )
 
     def _host(self) -> tuple[str, tuple[Member, ...]]:

@@ -332,4 +332,4 @@ def _authenticate(connected: socket.socket, secret: str, *steps: Callable[..., N
         wait_at_most(0)
     except Exception as error:
         connected.close()
-        raise ConnectionError("what answers there does not show the job's secret") from error
+        raise ConnectionError("the server at that port does not know this job's secret") from error

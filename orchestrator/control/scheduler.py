@@ -182,7 +182,7 @@ class Scheduler:
         who = self.world.name([message.rank])
         for name in call.steps:
             if name in call.remaining:
-                self._fail(call, name, f"was given up at {name!r} by {who}: {message.reason}")
+                self._fail(call, name, f"was abandoned at {name!r} by {who}: {message.reason}")
 
     def _refuse(self, call: Call, rank: int, dag: Dag) -> None:
         others = self.world.name(list(call.reports[ARRIVE]))

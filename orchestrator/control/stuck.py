@@ -14,8 +14,8 @@ _SETTLE_SECONDS = 0.5  # for messages that wait unread, as after a pause of the 
 _LATE_SECONDS = 1.0  # for a heartbeat
 _MOST_STACKS = 4
 _MAY_BE_FINE = (
-    "If this is an evaluation or a compile, all is well, and pauses of its length are not reported "
-    "again. To have a stuck job restart, set Checkpointer(step_timeout=...)."
+    "If this is an evaluation or a compile, nothing is wrong, and pauses of this length will not "
+    "be reported again. To have a stuck job restart, set Checkpointer(step_timeout=...)."
 )
 _WAS_FINE = (
     "If this is an evaluation or a compile, raise step_timeout. If training is over, close the "
@@ -156,7 +156,7 @@ class StepWatch:
             return late, "did not finish the step"
         smallest, *others = sorted(alike, key=len) or [[]]
         is_odd = others and len(smallest) < len(others[0]) and not self._world.workers
-        return smallest if is_odd else [], "stopped elsewhere than the others"
+        return smallest if is_odd else [], "stopped at another place in the code than the others"
 
     def _behind(self, beats: Mapping[int, Heartbeat]) -> list[int]:
         """A rank that waits in one group is behind in others, so those that wait nowhere count."""

@@ -85,7 +85,9 @@ class SyncPoints:
 
     def reply_to(self, message: Propose, now: float) -> Reply | None:
         if not (wanted := self._wanted.get(message.point)):
-            return Reply({}, Failure("the other ranks have long gone on without this one"))
+            return Reply(
+                {}, Failure("this rank is too many steps behind the others to save with them")
+            )
         if not wanted.reply and len(wanted.calls_passed) == self._world.size:
             wanted.reply = Reply({SYNC_CALL: max(wanted.calls_passed.values()) + 1})
         if not wanted.reply and now - wanted.since > self._timeout:

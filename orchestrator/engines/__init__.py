@@ -19,7 +19,9 @@ def as_module(model: Any) -> nn.Module:
         if not parts:
             raise CheckpointError("the list of the model's parts is empty")
         if len(parts) > 1 and any(is_a(part, "deepspeed", "DeepSpeedEngine") for part in parts):
-            raise CheckpointError("a DeepSpeed engine is a whole model; give several as a dict")
+            raise CheckpointError(
+                "a DeepSpeed engine cannot be one part of a model; pass several engines as a dict"
+            )
         return ModelParts(parts) if len(parts) > 1 else parts[0]
     if is_a(model, "torch.distributed.pipelining.stage", "_PipelineStageBase"):
         model = model.submod

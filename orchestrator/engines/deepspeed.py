@@ -45,7 +45,7 @@ class PartitionedEngine(Engine):
 
     def check_supported(self) -> None:
         raise CheckpointError(
-            "this model belongs to DeepSpeed, which keeps its true weights elsewhere. Pass the "
+            "this model belongs to DeepSpeed, which keeps the master weights outside it. Pass the "
             "engine that deepspeed.initialize returned."
         )
 

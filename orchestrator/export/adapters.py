@@ -78,7 +78,11 @@ def merge_recipe_by_names(model: Model) -> Recipe:
     downs = [match for name in model.tensors if (match := _DOWN.fullmatch(name))]
     if not downs:
         if ADAPTER_WEIGHTS in model.parts:
-            return Recipe(unmergeable="the adapter lies beside the model; use PEFT's own merge")
+            return Recipe(
+                unmergeable=(
+                    "the folder has a full model and a separate adapter; merge them with PEFT"
+                )
+            )
         if not any(".lora_" in name for name in model.tensors):
             return Recipe()
         return Recipe(
@@ -92,7 +96,9 @@ def merge_recipe_by_names(model: Model) -> Recipe:
     options = [option for option in _NEEDS_PEFT if config.get(option)]
     if options or config.get("peft_type", "LORA") != "LORA":
         what = format_names(options) or config["peft_type"]
-        return Recipe(unmergeable=f"{what} needs the base model's config, by --config")
+        return Recipe(
+            unmergeable=f"{what} needs the base model's config; pass its folder with --config"
+        )
     folds, is_conv1d, squares, is_mixed = {}, bool(config.get("fan_in_fan_out")), [], False
     with parsing(ADAPTER_CONFIG):
         for name, layer, is_embedding, _ in ((m[0], *m.groups()) for m in downs if m[3] == adapter):

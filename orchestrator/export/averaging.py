@@ -191,7 +191,7 @@ def _stack(adapters: Sequence[Adapter], dtype: str | None) -> Adapter:
             ranks[match[1].removeprefix(PREFIX)], stacked = _stack_layer(adapters, match, dtype)
             tensors |= stacked
         if odd := {name for name in last.tensors if ".lora_" in name} - tensors.keys():
-            _refuse(f"{format_names(odd)} are no factors of plain LoRA")
+            _refuse(f"{format_names(odd)} are not the A and B matrices of plain LoRA")
         # The scales are in the factors now, so each layer's alpha is its rank.
         usual = mode(ranks.values())
         pattern = {f"^{re.escape(layer)}": rank for layer, rank in ranks.items() if rank != usual}
@@ -260,6 +260,7 @@ def _check_has_a_mean(configs: Sequence[Mapping[str, Any]]) -> None:
 
 def _refuse(reason: str) -> NoReturn:
     raise CheckpointError(
-        f"no adapter is the mean of these, since {reason}. Average the merged models: add "
-        "--merge-adapter (and --base, for adapters' folders), or merge each with PEFT first."
+        f"these adapters cannot be averaged into one adapter, since {reason}. Average the merged "
+        "models: add --merge-adapter (and --base, for adapters' folders), or merge each with PEFT "
+        "first."
     )

@@ -74,10 +74,17 @@ def ask(model: Model, options: ExportOptions, must_fit: bool = False) -> Library
         if must_fit and not has_custom_code(config):
             raise CheckpointError(f"cannot use --config: {error}") from None
         reason = str(error)
-    effect = "Names and ties are as stored, and shapes are unchecked"
+    effect = (
+        "The tensors keep their stored names, tied weights are not detected, and shapes are not "
+        "checked"
+    )
     if configs:
-        effect = "The adapter goes by its tensors' names, which do not show grown embeddings"
-    return LibraryAnswer(notes=[f"no answer from the model's library: {reason}. {effect}."])
+        effect = (
+            "The adapter is found by its tensors' names, so resized embeddings are not detected"
+        )
+    return LibraryAnswer(
+        notes=[f"the model could not be rebuilt from its config: {reason}. {effect}."]
+    )
 
 
 def check_complete(source: Source) -> None:
@@ -147,7 +154,10 @@ def onto_base(model: Model, base: Model, is_merged: bool) -> tuple[Model, list[s
     left_out = {RECIPE, *recipe.base_files, *adapters}
     own = {name: read for name, read in model.files.items() if name not in left_out}
     files = {name: read for name, read in base.files.items() if name != RECIPE} | own
-    note = "this may be another base than it was trained on: only its names and shapes were checked"
+    note = (
+        "only the names and shapes of the base were checked, so make sure that the adapter was "
+        "trained on it"
+    )
     return Model(tensors, files=files), [note]
 
 
@@ -174,7 +184,7 @@ def with_omitted(model: Model, base: Model) -> Model:
     if others := [base_name(name) for name, tensor in found.items() if tensor is None]:
         raise CheckpointError(
             f"it was trained on a base with other values in {format_names(others)}. To merge into "
-            "this one all the same, consolidate the adapter alone, and then merge that folder."
+            "this base anyway, consolidate the adapter alone, and then merge that folder."
         )
     by_digest = {model.omitted[name]: tensor for name, tensor in found.items() if tensor}
     frozen = {name: found.get(name) or by_digest[digest] for name, digest in model.omitted.items()}

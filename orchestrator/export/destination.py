@@ -133,7 +133,7 @@ class Destination:
 def check_nothing_is_lost(folder: Location, old: Collection[str], new: Collection[str]) -> None:
     if lost := set(old) - set(new):
         raise CheckpointError(
-            f"{folder} holds another model, or more of this one: nothing would take the place of "
+            f"{folder} holds a model with tensors that this export lacks: "
             f"{format_names(lost)}. {_NEXT_STEP}"
         )
 

@@ -24,7 +24,7 @@ _LISTING = re.compile(rf"\.({_MODEL})\.json")  # of a model's files, so that we 
 class Latest:
     def __init__(self, folder: Location, keep: int) -> None:
         if not isinstance(folder, LocalPath) or folder.is_file():
-            raise CheckpointError(f"{folder} is no folder of this machine; name one")
+            raise CheckpointError(f"{folder} is not a local folder; name one")
         self._folder, self._link, self._keep = folder, folder / LATEST, keep
 
     @contextmanager
@@ -54,7 +54,10 @@ class Latest:
                 parent.sync()
             (link := self._folder / f".{name}.link").make_link(name)
             if not link.rename(self._link):
-                raise CheckpointError(f"{self._folder} cannot rename; name a folder on a disk")
+                raise CheckpointError(
+                    f"{self._folder} is on a mount that cannot rename files; name a folder on a "
+                    "disk"
+                )
             self._folder.sync()
         finally:
             self._prune()
@@ -66,7 +69,10 @@ class Latest:
             return 0
         target = self._link.link_target() if self._link.is_link() else ""
         if not (match := re.fullmatch(_MODEL, target)):
-            raise CheckpointError(f"{self._link} is not ours to replace; name another folder")
+            raise CheckpointError(
+                f"{self._link} exists, and `orchestrator follow` did not make it; name another "
+                "folder"
+            )
         return int(match[1])
 
     def _prune(self) -> None:

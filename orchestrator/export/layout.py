@@ -154,7 +154,7 @@ def _lay_out_full(model: Model, recipe: Recipe, options: ExportOptions) -> Expor
     extra, notes = model.extra_state(), list(recipe.notes)
     tensors |= {base_name(n) if options.merge else n: t for n, t in extra.items() if t}
     if objects := [name for name, tensor in extra.items() if not tensor]:
-        notes.append(f"left out what is no tensor: {format_names(objects)}")
+        notes.append(f"left out these entries, which are not tensors: {format_names(objects)}")
 
     ties = {
         alias: owner for alias, owner in recipe.tied.items() if {alias, owner} <= tensors.keys()

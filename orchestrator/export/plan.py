@@ -95,7 +95,7 @@ def consolidate(
             )
         return []
     if rank.index == rank.main and claim.share[1] < len(rank.on_same_disk):
-        note = "the nodes do not all share %s, so it is written as %s sees it"
+        note = "the nodes do not all share %s, so it is written by %s alone"
         log.warning(note, printable(request.staging.destination), printable(rank.node))
     folder = rank.disks.pool(checkpoint, claim.checkpoints)
     model = Checkpoint(folder, just_written=True).model(request.model)

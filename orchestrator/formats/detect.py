@@ -86,8 +86,9 @@ def check_can_be_followed(folder: Location) -> None:
         run_at(folder)
     if not Run(folder).exists() and (_format_of(folder) or series.checkpoints_in(folder)):
         raise CheckpointError(
-            f"{folder} is a model's folder or another tool's run, whose saves do not show when "
-            "they are whole. Follow a run of ours or published weights, or use read()."
+            f"{folder} is a model's folder or another tool's run, in which a finished save cannot "
+            "be told from one in progress. Follow a Checkpointer's run or published weights, or "
+            "use read()."
         )
 
 
@@ -209,8 +210,8 @@ def _nothing_found(folder: Location) -> CheckpointError:
         return CheckpointError(f"{folder} has models in folders; name one: {format_names(inside)}")
     elif files := [n for n in names if n.endswith(".safetensors") or torch_save.NAME.fullmatch(n)]:
         return CheckpointError(
-            f"{folder} holds no checkpoint that we know, but {format_names(files)}. Name the file "
-            "that has the weights."
+            f"{folder} holds no checkpoint of a known format, only {format_names(files)}. Name the "
+            "file that has the weights."
         )
     elif not folder.name.isdigit() and folder.name in series.numbered_names(folder.parent):
         return CheckpointError(

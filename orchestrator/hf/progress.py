@@ -157,7 +157,7 @@ class TrainerDataPosition:
 
     def _check_exact(self, samples: int, step_size: int) -> None:
         if step_size != self.step_size and samples % self.step_size:
-            reason = f"which is no whole number of steps of {self.step_size}"
+            reason = f"which is not a whole number of steps of {self.step_size}"
         elif samples and self.saved.get("order", self._order) != self._order:
             reason = "and its sampler's order depends on the batch size"
         else:

@@ -74,15 +74,15 @@ def dry_run(
     """Return the recipe and the small files. `stored_as` has each member's name in a checkpoint."""
     try:
         if not can_dry_run(module):
-            raise CheckpointError("a save never runs your code on stand-in weights")
+            raise CheckpointError("a save does not call a method that you wrote")
         first, second = (_dry_run(module, members, stored_as, sizes) for sizes in _SIZES)
         if first != second:
             raise CheckpointError("what it writes depends on the weights")
     except Exception as error:  # no reason to fail a save
         note = (
-            f"{type(module).__name__} has a save_pretrained of its own, which we cannot repeat "
-            f"without the model ({describe(error)[:200]}). For that folder, restore the model and "
-            "call export()."
+            f"{type(module).__name__} has a save_pretrained of its own, which cannot be run "
+            f"without the live model ({describe(error)[:200]}). For that folder, restore the model "
+            "and call export()."
         )
         return Recipe(notes=[note]), {}
     names = [info.name for info in members if info.name in stored_as]

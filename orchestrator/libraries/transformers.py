@@ -65,7 +65,10 @@ def describe(model: Any, tensors: Mapping[str, Readable]) -> Recipe:
         and (expression := to_expression(tensor)) != name
         and kept.isdisjoint(names_in(expression))
     }
-    note = f"only transformers can convert these, so they are as in memory: {format_names(kept)}"
+    note = (
+        "only transformers can convert these weights, so they keep the names and layout that they "
+        f"have in memory: {format_names(kept)}"
+    )
     return Recipe(
         tied={
             alias: owner for alias, owner in _ties(model).items() if {alias, owner} <= named.keys()

@@ -85,7 +85,7 @@ def of_another_tool(source: Source, model: Model) -> list[SavedOptimizer]:
     if sum(len(each.members) for each in found) > len({m for each in found for m in each.members}):
         raise _uncertain(source, "several optimizers fit this model")
     if saved and not found and is_usual:
-        raise _uncertain(source, "it fits neither the names nor the order of the weights")
+        raise _uncertain(source, "its state fits neither the names nor the order of the weights")
     return found
 
 
@@ -109,7 +109,7 @@ def _names(saved: SavedOptimizer, model: Model, source: Source) -> Mapping[Membe
         if by_name and by_name != found:  # as minGPT and its heirs list them
             raise UncertainError("it fits them both in the model's order and sorted by name")
     except UncertainError as error:
-        raise _uncertain(source, f"it has them only by position, and {error}") from None
+        raise _uncertain(source, f"it numbers them and has no names, and {error}") from None
     with suppress(UncertainError):
         return found and (positions.in_model_order(weights, unstepped=True) or found)
     return found
@@ -117,8 +117,8 @@ def _names(saved: SavedOptimizer, model: Model, source: Source) -> Mapping[Membe
 
 def _uncertain(source: Source, why: str) -> CheckpointError:
     return CheckpointError(
-        f"cannot tell which weights the optimizer in {source.place} trained: {why}. Your script "
-        "knows: restore it there with resume=True, and save."
+        f"cannot tell which weights the optimizer in {source.place} trained: {why}. Restore it in "
+        "your training script with resume=True, save, and use that checkpoint."
     )
 
 

@@ -146,7 +146,7 @@ def _optimizer(saved: Sequence[SavedOptimizer], weights: dict[str, Any]) -> dict
         names = {slot for own in optimizer.state.values() for slot in own}
         if optimizer.extras or optimizer.shared_state or any(map(slots.is_packed, names)):
             raise CheckpointError(
-                "its optimizer has state that is quantized, bound to a sharding or of no "
+                "its optimizer has state that is quantized, tied to one sharding, or not of any "
                 "parameter. Restore it in your script, and call dcp.save there."
             )
         for group in optimizer.groups:

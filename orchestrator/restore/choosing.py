@@ -56,7 +56,10 @@ class RestoreRequest:
         cls, source: Any, step: Any, weights_only: bool, strict: bool, resume: bool, skip: Any
     ) -> "RestoreRequest":
         if resume and weights_only:
-            raise CheckpointError("resume=True takes more than weights_only=True; pass one of them")
+            raise CheckpointError(
+                "resume=True also loads the optimizer, and weights_only=True does not; pass only "
+                "one of them"
+            )
         source = None if source is None else locate(source)
         step = None if step is None else parse_count("step", step, least=0)
         with suppress(TypeError):
@@ -159,7 +162,13 @@ def _clone(donor: History, name: str, own: History, tried: Tried) -> Choice:
         )
     # As part of this run, it abandons the earlier commits, which retention can then give up.
     lineage = choice.lineage and replace(choice.lineage, run=(own.head or choice.lineage).run)
-    notes = [] if named else [f"the trial to be cloned no longer has {name}, so this is its newest"]
+    notes = (
+        []
+        if named
+        else [
+            f"the trial to be cloned has pruned {name}, so its newest checkpoint is loaded instead"
+        ]
+    )
     return replace(choice, lineage=lineage, is_warm_start=True, notes=notes)
 
 
@@ -189,7 +198,7 @@ def _choose_stored(
     if _names_a_commit(source, writer):
         if not (named := [commit for commit in history if commit.attempt.name == source.name]):
             steps = _format_steps(history)
-            raise CheckpointError(f"{source} is no committed checkpoint; its run has: {steps}")
+            raise CheckpointError(f"{source} is not a committed checkpoint; its run has: {steps}")
         return _best(history, step, tried, among=named)
     source = rank.disks.pool(source, {}, str(source))
     if history and not _goes_further(source, history, request, tried):
@@ -228,8 +237,8 @@ def _check_has_no_checkpoint(history: History) -> None:
     for folder in compress(folders, prefetch_map(_is_checkpoint, folders, run.readers(1))):
         raise CheckpointError(
             f"{folder} is a checkpoint, but not one of a run. To go on from it, name a new run "
-            f"folder and call restore({str(folder)!r}). Copies make a run if they keep their "
-            "folders' names."
+            f"folder and call restore({str(folder)!r}). To make a run of copied checkpoints, keep "
+            "their folders' names."
         )
 
 
@@ -268,7 +277,7 @@ def _warm_start(source: Location, request: RestoreRequest, tried: Tried) -> Choi
             )
         return Choice(named[-1].folder)
     if request.step is not None and not (request.resume and not is_ours(source)):
-        raise CheckpointError(f"step= picks among a run's checkpoints, but {source} is no run")
+        raise CheckpointError(f"step= picks among a run's checkpoints, but {source} is not a run")
     place = resolve_source(source)[-1]
     if not (is_ours(place) and (place / MANIFEST).is_file()):
         return Choice(place)

@@ -283,7 +283,7 @@ def _state_for(name: str, value: Any, stored: StoredState, ranks: int, template:
             except CheckpointError as error:
                 what = str(error)
         if is_position or len(versions) != 1:
-            what = "is a position in each rank's data" if is_position else what
+            what = "holds each rank's own position in the data" if is_position else what
             saved = len(stored.ranks_with(entry))
             raise _CannotGoOnError(
                 f"{what}, and this rank did not save it (resume on the {saved} rank(s) of "
@@ -310,7 +310,7 @@ def _place_loader(
         return loaders.Placed(saved, stored.read(entry, rank))
     try:
         if others:
-            raise CheckpointError("was not equally far on all ranks")
+            raise CheckpointError("was at different positions on different ranks")
         return loaders.Placed(loaders.converted(saved, loader, layout))
     except CheckpointError as reason:
-        raise _CannotGoOnError(f"{reason} (build it, and the ranks, as they were)") from None
+        raise _CannotGoOnError(f"{reason} (build it as it was, on as many ranks)") from None

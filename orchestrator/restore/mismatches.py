@@ -93,7 +93,7 @@ def check_match(reports: Mapping[int, Mismatches], context: DecisionContext) -> 
         faults.append(f"of another shape: {format_list(wrong_shape)}")
     if first := _union(own.from_first_rank for own in ranks):
         faults.append(
-            f"{format_names(first)} differed by rank, and every rank would get the first one's "
+            f"{format_names(first)} differed by rank, and every rank would get rank 0's values "
             "(resume with the ranks as they were)"
         )
     is_strict = bool(faults) and reports[0].strict
@@ -101,7 +101,7 @@ def check_match(reports: Mapping[int, Mismatches], context: DecisionContext) -> 
         advice = ["Build the model as it was saved."] if wrong_shape or refusals else []
         if names := _union([set(stuck), *(own.to_skip for own in ranks if is_strict)]):
             skip = sorted({*names, *reports[0].skip})
-            advice.append(f"Pass skip={skip} to go on without what was saved of that.")
+            advice.append(f"Pass skip={skip} to keep the live values of those entries.")
         advice += [_LENIENT] if is_strict and not (wrong_shape or refusals) else []
         faults = [*stuck.values(), *faults]
         raise CheckpointError(
@@ -111,12 +111,13 @@ def check_match(reports: Mapping[int, Mismatches], context: DecisionContext) -> 
     warnings = [f"loaded only what matches; {'; '.join(faults)}"] if faults else []
     if any(own.has_new_seeds for own in ranks):
         warnings.append(
-            "the number of ranks has changed, so the random number generators go on from new seeds."
+            "the number of ranks has changed, so the random number generators are seeded anew."
         )
     if refilled := _union(own.refilled for own in ranks):
         warnings.append(
-            f"these buffers are not persistent, and were filled again, as they must be after "
-            f"to_empty(): {format_names(refilled)}. To keep yours, pass skip=['buffers']."
+            "these buffers are not persistent, and differed from the saved model's, as they do "
+            f"after to_empty(), so they were restored: {format_names(refilled)}. To keep yours, "
+            "pass skip=['buffers']."
         )
     if absent := _union(own.absent for own in ranks):
         warnings.append(

@@ -76,7 +76,10 @@ def _match_tensors(found: ModelMatch, mismatches: Mismatches) -> None:
                 mismatches.missing.add(prefix + info.name)
         elif info.role != BUFFER and _is_integer(saved[0].dtype) != _is_integer(info.dtype):
             dtypes = f"{saved[0].dtype} saved, {info.dtype} here"
-            mismatches.refusals.add(f"{prefix + info.name!r} is quantized on one side ({dtypes})")
+            mismatches.refusals.add(
+                f"{prefix + info.name!r} is quantized in only one of the model and the checkpoint "
+                f"({dtypes})"
+            )
         elif all(tensor.shape == info.shape for tensor in saved):
             found.weights.append((weight, saved[0]))
             if len(saved) > 1 and _differ(weight, saved):

@@ -71,7 +71,7 @@ class Pairing:
                 if key in own and takers.setdefault((name, member), key) != key:
                     raise CheckpointError(
                         f"the source's {name!r} fits both {takers[name, member]!r} and {key!r}, "
-                        "and nothing says whose it is. Resume one model at a time."
+                        "and does not record which it belongs to. Resume one model at a time."
                     )
         return [(name, renamed) for name, _, renamed in pairs]
 

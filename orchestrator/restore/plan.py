@@ -27,12 +27,12 @@ from orchestrator.tiers.snapshots import Resumed, SnapshotSource, WholeSnapshot
 Step = TypeVar("Step", bound=Callable[..., Any])
 
 _OTHER_WAYS = (
-    "Or restore one that `orchestrator list` shows off the current line by its path, or name a new "
-    "run folder to start over."
+    "You can also pass restore() the path of any other checkpoint that `orchestrator list` shows, "
+    "or name a new run folder to start over."
 )
 _LEAVE_OUT_THE_SOURCE = (
-    "This is the run's own checkpoint, to which restore() applies its other arguments only if you "
-    "leave out the source."
+    "The run has checkpoints of its own, so restore() ignored the source and the arguments that "
+    "came with it. To apply those arguments to this checkpoint, leave out the source."
 )
 
 
@@ -249,6 +249,6 @@ def _nothing_loads(call: str, faults: list[str]) -> CheckpointError:
 def _describe_diverged(choice: Choice) -> str:
     steps = format_list([str(attempt.step) for attempt in choice.diverged])
     return (
-        f"checkpoints that are not finite, of step {steps}. To load one all the same, pass "
+        f"checkpoints that are not finite, of step {steps}. To load one anyway, pass "
         f"step={choice.diverged[0].step}."
     )

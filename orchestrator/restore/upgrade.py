@@ -55,7 +55,10 @@ def check_optimizers(found: Match) -> None:
     for name, matched in found.states.items():
         for optimizer, saved in matched if name.startswith("optimizer/") else ():
             if saved["frame"] is None and has_own_state_dict(optimizer.optimizer):
-                fault = f"format 1 lacks whatever {optimizer.name!r} adds to its state_dict()"
+                fault = (
+                    f"this checkpoint has format 1, which did not store what {optimizer.name!r} "
+                    "adds to its state_dict()"
+                )
                 found.mismatches.conflict(fault, name.partition("/")[2])
 
 

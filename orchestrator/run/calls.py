@@ -17,8 +17,8 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 SET_A_FLAG = (
-    "Have a signal handler set a flag, and save from the training loop. For SIGTERM, should_stop() "
-    "does that, alike on all ranks."
+    "Have a signal handler set a flag, and save from the training loop. For SIGTERM, call "
+    "should_stop(), which gives all ranks the same answer."
 )
 
 
@@ -55,8 +55,8 @@ class Calls:
             )
         if threading.get_ident() in self.threads:
             raise CheckpointError(
-                f"{call}() was called from a signal handler or a hook, inside another call of the "
-                f"Checkpointer, which goes on. {SET_A_FLAG}"
+                f"{call}() was called from a signal handler or a hook, while another call of the "
+                f"Checkpointer was running. That call is not affected. {SET_A_FLAG}"
             )
 
 

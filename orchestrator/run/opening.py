@@ -72,7 +72,9 @@ class StorageOptions:
         snapshot_path: Address | None,
     ) -> "StorageOptions":
         if replicate and is_shared:
-            raise CheckpointError("replicate=True is for node-local disks: shared_storage=False")
+            raise CheckpointError(
+                "replicate=True is for node-local disks; pass shared_storage=False with it"
+            )
         flags = bool(is_shared), bool(replicate), bool(reuse)
         run = locate_for_writing(path)
         root = None if snapshot_path is None else SnapshotRoot.parse(snapshot_path, run)

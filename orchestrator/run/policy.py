@@ -29,7 +29,7 @@ class Restarting(BaseException):
     """
 
     def __init__(self, is_resize: bool) -> None:
-        super().__init__("the job is being placed again")
+        super().__init__("the job is restarting")
         self.is_resize = is_resize
 
 
@@ -160,7 +160,10 @@ class Policy:
 
     def close(self) -> None:
         if self.sigterm.is_received and self.sigterm.is_polled and not self._context.has_stopped:
-            log.warning("SIGTERM came after some rank's last check for it, so nothing was stopped")
+            log.warning(
+                "SIGTERM came after some rank's last call of maybe_save() or should_stop(), so it "
+                "caused no save"
+            )
         self.sigterm.release()
 
     def uptime(self) -> Uptime:

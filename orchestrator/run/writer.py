@@ -73,7 +73,7 @@ class Target:
 def agree_on_generation(reports: Mapping[int, Begun], context: DecisionContext) -> Decision[Begun]:
     if len({begun.generation for begun in reports.values()}) > 1:
         raise CheckpointError(
-            "the nodes claimed different generations: another job is using this run"
+            "another job began to save to this run at the same moment; stop one of them"
         )
     return from_own_main(reports, context)
 
@@ -221,7 +221,7 @@ class RunWriter:
             and not best.pick(history.oldest_first())
         ):
             yield (
-                f"keep_best goes by {best.metric!r}, which no checkpoint has yet, so all of them "
+                f"keep_best ranks by {best.metric!r}, which no checkpoint has yet, so all of them "
                 "stay. Pass it to save(), or add it with annotate()."
             )
 
@@ -292,15 +292,15 @@ def _warnings(history: History, request: SaveRequest, was_deleted: bool) -> Iter
     run, step = history.run.folder, request.step
     if was_deleted:
         yield (
-            f"the run {run} was deleted, moved or unmounted since the last save. Step {step} has "
-            "begun it anew."
+            f"the run {run} was deleted, moved or unmounted since the last save. Step {step} is "
+            "the first checkpoint in a new folder at that path."
         )
     if not request.lineage.forks and history.head and history.head.run != request.lineage.run:
         last = str(next(history.line()).attempt.folder)
         yield (
-            f"this job has not restored from {run}, so step {step} begins a new line, which "
-            f"restore() takes from now on. The earlier checkpoints stay; restore({last!r}) "
-            "goes back to them."
+            f"this job has not restored from {run}, so step {step} begins a new line of "
+            "checkpoints, which restore() resumes from now on. The earlier checkpoints stay; "
+            f"restore({last!r}) goes back to them."
         )
 
 

@@ -181,7 +181,7 @@ def _check_as_on_opening(state: TrainingState) -> None:
     for name, traits in state.own_traits().items():
         if traits.has_adapters != state.traits().get(name, Traits(False)).has_adapters:
             raise CheckpointError(
-                f"{name!r} has got or lost its adapters since the Checkpointer was opened. Open a "
+                f"{name!r} has gained or lost adapters since the Checkpointer was opened. Open a "
                 "new Checkpointer."
             )
 

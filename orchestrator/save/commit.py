@@ -76,8 +76,8 @@ def _warnings(target: Target, manifest: Manifest) -> Iterator[str]:
     if manifest.non_finite:
         yield (
             f"step {manifest.step} has diverged: {format_names(manifest.non_finite)} are not "
-            "finite (NaN or infinite). It is saved and marked so. It displaces no finite "
-            f"checkpoint, and restore() passes over it unless given step={manifest.step}."
+            "finite (NaN or infinite). The checkpoint is saved and marked. No finite checkpoint is "
+            f"pruned for it, and restore() skips it unless you pass step={manifest.step}."
         )
 
 

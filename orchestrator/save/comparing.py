@@ -78,8 +78,8 @@ def compare_replicas(
     if differing and not assigned.is_per_rank:
         assigned.have_differed = True
         raise CheckpointError(
-            f"in {differing[0][0].key!r}, {differing[0][1]}, which was seen only after the "
-            "snapshot. Save again: from now on, each rank stores its own."
+            f"in {differing[0][0].key!r}, {differing[0][1]}, which was found too late for this "
+            "save. Save again: from now on, each rank stores its own copy of that state."
         )
     return sorted({info.component for info, _ in differing})
 
@@ -94,6 +94,6 @@ def _name_ranks(
 
 def _refusal(key: str, fault: str) -> CheckpointError:
     return CheckpointError(
-        f"{key!r} should be the same on every rank that holds it, but {fault}. Keep replicas in "
-        f"step. Or are they experts, stages or slices? {DECLARE}"
+        f"{key!r} should be the same on every rank that holds it, but {fault}. Check that their "
+        f"gradients are averaged, as DDP does. {DECLARE}"
     )

@@ -38,7 +38,9 @@ NO_TIER = (
     "Name a folder on each node's own disk, such as snapshot_path='/dev/shm/snapshots', or start "
     "the job with `orchestrator run`."
 )
-_DOES_NOTHING = f"snapshot() does nothing here, since nothing outlives this process. {NO_TIER}"
+_DOES_NOTHING = (
+    f"snapshot() does nothing here, since it has no place that outlives this process. {NO_TIER}"
+)
 _GOES_ON = (
     "step {step} was saved because the job is asked to stop, but training goes on. Leave the loop "
     "once `checkpoints.stopped` is set."
@@ -235,7 +237,7 @@ class Saver:
         if metrics and (wanted := self._unseen_metric):
             self._unseen_metric = None
             if wanted not in metrics and get_close_matches(wanted, metrics, cutoff=0.7):
-                note = f"keep_best goes by {wanted!r}, but this save has {format_names(metrics)}"
+                note = f"keep_best ranks by {wanted!r}, but this save has {format_names(metrics)}"
                 self._calls.warn(note)
 
     def _capture(

@@ -46,7 +46,9 @@ class StagingOptions:
     def overlaps(self, wanted: bool | None) -> bool:
         """Whether a call overlaps its copy with training, given its own argument."""
         if wanted and self.memory_budget is not None:
-            raise CheckpointError("overlap=True needs a whole snapshot; leave out memory_budget")
+            raise CheckpointError(
+                "overlap=True needs memory for a copy of the whole state; leave out memory_budget"
+            )
         return self.overlap if wanted is None else bool(wanted)
 
 

@@ -177,8 +177,8 @@ class TrainingState:
                 raise
             except Exception as error:
                 raise CheckpointError(
-                    f"the state_dict() of {name!r} fails ({describe(error)}). Mend it. Under "
-                    "FSDP1, ZeRO-3 and XLA, it must do without the weights' values."
+                    f"the state_dict() of {name!r} fails ({describe(error)}). Fix that method. "
+                    "Under FSDP1, ZeRO-3 and XLA, it must work with weights on the meta device."
                 ) from error
         models = self.models()
         with leaving_unstepped(self.torch_optimizers):
@@ -357,8 +357,8 @@ def _check_not_stale(loose: list[tuple[str, Tensor, Engine]], others: Iterable[W
         if tensor.ndim and tensor.shape in untrained and not engine.own_optimizer():
             raise CheckpointError(
                 f"{name!r} has a parameter of shape {list(tensor.shape)} that belongs to none of "
-                "the models, and leaves their own untrained. Build the optimizer after sharding, "
-                "and pass every module that it trains."
+                "the models, while a parameter of that shape in the models is untrained. Build the "
+                "optimizer after sharding, and pass every module that it trains."
             )
 
 

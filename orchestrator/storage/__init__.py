@@ -58,7 +58,9 @@ def locate(address: Address) -> Location:
         import fsspec
 
         if (scheme := text.partition(":/")[0]) in fsspec.available_protocols():
-            raise CheckpointError(f"{text!r} has lost a slash; write {scheme}://, as a string")
+            raise CheckpointError(
+                f"{text!r} has one slash where a URI has two; write {scheme}://, as a string"
+            )
     return LocalPath(os.path.realpath(os.path.expanduser(text)))
 
 

@@ -82,7 +82,7 @@ class Part:
     def __post_init__(self) -> None:
         kept = {dim for dim, size in enumerate(self.box.size) if size != 1 or dim in self.dims}
         if not fits(self.box, self.source.shape) or sorted(self.dims) != sorted(kept):
-            raise ValueError(f"{self.box} is no part of a shape {list(self.source.shape)}")
+            raise ValueError(f"{self.box} is not a part of the shape {list(self.source.shape)}")
 
     @property
     def dtype(self) -> str:

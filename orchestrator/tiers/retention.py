@@ -68,7 +68,7 @@ class Retention:
     def parse(cls, last: Any, total: Any, best: Any, every: Any) -> "Retention":
         """From the `keep_*` arguments."""
         if last is not None and total is not None:
-            raise CheckpointError("keep_total takes the place of keep_last; give one of them")
+            raise CheckpointError("keep_total replaces keep_last; pass only one of them")
         given = {"keep_last": last, "keep_total": total, "keep_every": every}
         last, total, every = (None if v is None else parse_count(k, v) for k, v in given.items())
         return cls(last or total, None if best is None else Best.parse(best), every, bool(total))
@@ -190,7 +190,9 @@ def _corrupt(line: Sequence[Record], best: Best | None) -> list[Record]:
         except (DamageError, FileNotFoundError) as error:
             corrupt.append(commit)
             if len(sound) == 1 and commit.attempt.is_committed():
-                raise CheckpointError(f"no commit is whole, so all of them stay: {error}") from None
+                raise CheckpointError(
+                    f"every checkpoint is damaged, so none is deleted: {error}"
+                ) from None
 
 
 def _is_ours(attempt: SaveAttempt) -> bool:

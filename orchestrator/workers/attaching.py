@@ -59,7 +59,7 @@ def attach(
     """
     if not isinstance(name, str) or not name or "/" in name or "." in name:
         raise CheckpointError(
-            "attach() takes a name without a dot or a slash first, as in "
+            "the first argument of attach() is a name without a dot or a slash, as in "
             f"attach('policy', model, optimizer), and not {name!r:.80}"
         )
     if not node_of_ray_actor():
@@ -71,7 +71,10 @@ def attach(
         kind = type(lock).__name__
         raise CheckpointError(f"lock= must be a threading.Lock or an asyncio.Lock, not a {kind}")
     if lock and any(lock is not other for n, other in attached.locks.items() if n != name):
-        raise CheckpointError("a save covers all that an actor has attached; give all one lock")
+        raise CheckpointError(
+            "a save covers everything that an actor has attached, so pass the same lock to each "
+            "attach()"
+        )
     loop = asyncio._get_running_loop()
     if isinstance(lock, asyncio.Lock) and not loop:
         raise CheckpointError("an asyncio.Lock needs an async actor; give a threading.Lock")

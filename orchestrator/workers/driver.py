@@ -64,8 +64,9 @@ class Workers:
         """Refuse to begin the run anew with workers that have outlived a failure."""
         if self._trained:
             raise CheckpointError(
-                f"restore() found nothing of this run, but {format_names(self._trained)} has "
-                "trained in it under an earlier Checkpointer. Build and attach it anew."
+                f"restore() found nothing of this run, but {format_names(self._trained)} was "
+                "trained under an earlier Checkpointer of this run. Build that model again, and "
+                "attach it."
             )
 
     def close(self, failure: str | None) -> None:

@@ -85,7 +85,9 @@ class Worker:
         method, name, started = call.method, call.method.__name__, rank.session.plans_started
         try:
             if started != call.plans_started:
-                raise CheckpointError("it is out of step with the driver. Open a new Checkpointer.")
+                raise CheckpointError(
+                    "it has missed one of the driver's calls. Open a new Checkpointer."
+                )
             if added := attached.given.keys() - self.context.workers.keys():
                 raise CheckpointError(
                     f"it has attached {format_names(added)} since the Checkpointer was opened. "

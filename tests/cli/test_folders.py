@@ -144,7 +144,7 @@ def test_a_processor_that_stays_keeps_its_template(run, tmp_path):
 def test_a_config_that_makes_no_sense_gives_no_traceback(samples, tmp_path, config):
     shutil.copytree(samples / "dcp", tmp_path / "dcp")
     (tmp_path / "dcp/config.json").write_text(json.dumps({"model_type": "gpt2"} | config))
-    assert "no answer from" in consolidate(tmp_path / "dcp", tmp_path / "out")
+    assert "could not be rebuilt" in consolidate(tmp_path / "dcp", tmp_path / "out")
     result = command(
         "consolidate", tmp_path / "dcp", tmp_path / "out", "--config", tmp_path / "dcp"
     )
@@ -250,7 +250,7 @@ def test_torch_is_imported_only_for_a_librarys_word(tmp_path):
     for source, *options in [("run", "--dtype", "bf16"), ("stock",), ("dcp",)]:
         call = [sys.executable, "-c", code, "consolidate", source, "out", *options]
         done = subprocess.run(call, cwd=tmp_path, capture_output=True, text=True, check=True)
-        assert ("no answer from" in done.stderr) == (source == "dcp")
+        assert ("could not be rebuilt" in done.stderr) == (source == "dcp")
     assert_same(exported(Path(tmp_path, "out")), dict(model.state_dict()))
 
 

@@ -70,7 +70,7 @@ def test_ctrl_c_on_one_rank_fails_the_others_at_once(run):
         return raised.value
 
     first, second = on_threads(2, train)
-    assert "given up at 'arrive' by rank 1 (on here): KeyboardInterrupt" in str(first)
+    assert "abandoned at 'arrive' by rank 1 (on here): KeyboardInterrupt" in str(first)
     assert isinstance(second, KeyboardInterrupt) and steps_of(run) == [2]
 
 
@@ -90,7 +90,7 @@ def test_a_signal_handler_saves_unless_the_state_is_in_use(run):
             optimizer.step(send)
             send()
     inside, stepping = refusals
-    assert "inside another call" in inside and "middle of the optimizer's step" in stepping
+    assert "while another call" in inside and "middle of the optimizer's step" in stepping
     assert steps_of(run) == [1, 100]
 
 

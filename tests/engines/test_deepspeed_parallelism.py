@@ -248,7 +248,7 @@ def test_deepspeeds_own_checkpoint(on_ranks, tmp_path, kind, engine, lost):
     elif has_zero:
         check_export(tmp_path, Unsplit(), unbroken[0])
     if not has_zero:
-        with pytest.raises(CheckpointError, match="does not say whose it is"):
+        with pytest.raises(CheckpointError, match="does not say which weight"):
             on_ranks(2, take_over, theirs, tmp_path / "run", True, *other)
     next(theirs.glob(f"*/{lost}")).unlink()
     assert_refused(command("inspect", theirs), lost if has_zero else "layer_")

@@ -191,7 +191,7 @@ def test_a_change_of_world_size_refuses_what_cannot_carry_over(on_ranks, run):
     firsts, epochs, caught = zip(*results, strict=True)
     assert (firsts, epochs) == ((0, 1, 2), (1, 1, 1))
     ((warning,), *others) = caught
-    assert "new seeds" in warning and others == [[], []]
+    assert "seeded anew" in warning and others == [[], []]
 
 
 def bytes_read_of_a_large_weight(run, save):

@@ -101,7 +101,7 @@ def test_an_adapter_is_pefts_own_and_loads_back(run, tmp_path, method):
         checkpoints.export(tmp_path / "live")
     model.save_pretrained(tmp_path / "stock")
     consolidate(run, tmp_path / "ours")
-    assert "no answer" not in consolidate(
+    assert "could not be rebuilt" not in consolidate(
         as_another_tool(model, tmp_path / "shards"), tmp_path / "dcp"
     )
     for folder in ("live", "ours", "dcp"):
@@ -166,7 +166,7 @@ def test_without_the_base_models_config_lora_goes_by_its_names(tmp_path, method)
     model.save_pretrained(source)
     model.save_pretrained(tmp_path / "stock")
     shutil.move(tmp_path / "base", tmp_path / "gone")
-    assert "no answer" in consolidate(source, tmp_path / "adapter")
+    assert "could not be rebuilt" in consolidate(source, tmp_path / "adapter")
     assert_same_folder(tmp_path / "adapter", tmp_path / "stock")
     consolidate(source, tmp_path / "merged", "--merge-adapter")
     merged = model.merge_and_unload().state_dict()

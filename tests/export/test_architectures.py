@@ -110,7 +110,7 @@ def test_a_config_cannot_have_anything_fetched(tmp_path, monkeypatch):
     monkeypatch.setattr("socket.getaddrinfo", lambda *call, **_: attempts.append(call) or [])
     assert "note" not in consolidate(tmp_path / "shards", tmp_path / "out")
     file.write_text('{"model_type": "dpt", "backbone": "a/backbone"}')
-    assert "no answer" in consolidate(tmp_path / "shards", tmp_path / "other")
+    assert "could not be rebuilt" in consolidate(tmp_path / "shards", tmp_path / "other")
     assert not attempts
     assert_same(exported(tmp_path / "out"), dict(model.state_dict()))
 

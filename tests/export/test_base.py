@@ -46,7 +46,7 @@ def test_the_merge_is_that_of_peft(base_of, tmp_path, source, kind, method):
     save(tmp_path / "run", model)
     model.save_pretrained(tmp_path / "adapter")
     said = consolidate(tmp_path / source, tmp_path / "ours", "--merge-adapter", "--base", base)
-    assert ("only its names and shapes" in said) == (source == "adapter")
+    assert ("only the names and shapes" in said) == (source == "adapter")
     model.merge_and_unload().save_pretrained(tmp_path / "theirs")
     assert contents(tmp_path / "ours").keys() == contents(tmp_path / "theirs").keys()
     torch.testing.assert_close(exported(tmp_path / "ours"), exported(tmp_path / "theirs"))

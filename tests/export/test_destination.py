@@ -213,14 +213,14 @@ def test_a_part_does_not_replace_the_whole(run, tmp_path, options):
         checkpoints.save(1)
     consolidate(run, out := tmp_path / "out", *options[: 2 * ("dcp" in options)])
     part = ["--select", "model.model.layers", *options]
-    assert_fails(out, "nothing would take the place of", "consolidate", run, out, *part)
+    assert_fails(out, "tensors that this export lacks", "consolidate", run, out, *part)
 
 
 @pytest.mark.parametrize("variant", [None, "fp16"])
 def test_a_model_of_another_class_is_not_replaced(tmp_path, variant):
     (model := transformer("llama")).save_pretrained(out := tmp_path / "out", variant=variant)
     for other in (transformer("gpt2"), transformers.LlamaForSequenceClassification(model.config)):
-        with refused(out, "holds another model.*'lm_head.weight'"):
+        with refused(out, "tensors that this export lacks.*'lm_head.weight'"):
             export(other, out)
 
 

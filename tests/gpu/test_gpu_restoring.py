@@ -223,7 +223,7 @@ def test_ranks_that_differ_only_by_gpu_resume_on_one_rank_with_new_random_number
     found = []
     for seed in (1, 1, 2):
         model = Spanning(seed, (3, 1))
-        with pytest.warns(CheckpointWarning, match="new seeds"):
+        with pytest.warns(CheckpointWarning, match="seeded anew"):
             restore(run, model, own=(own := {}))
         found.append(draws())
         assert own.pop("on") == gpu(1)

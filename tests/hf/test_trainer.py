@@ -152,7 +152,7 @@ def test_another_batch_size_trains_the_epochs_that_are_left(run, before, now, st
 @pytest.mark.filterwarnings("ignore:the global batch size")
 @pytest.mark.parametrize(
     ("size", "order", "reason"),
-    [(5, "random", "no whole number of steps of 5"), (2, "group_by_length", "order depends")],
+    [(5, "random", "not a whole number of steps of 5"), (2, "group_by_length", "order depends")],
 )
 def test_a_place_that_other_batches_cannot_go_on_from_is_refused(run, size, order, reason):
     options = {"train_sampling_strategy": order, "resume": True}

@@ -95,7 +95,7 @@ def test_a_job_on_one_machine_stays_on_loopback_and_stops_with_a_stuck_rank(add_
     eventually((tmp_path / "stuck").exists)
     (driver,) = psutil.Process(job.pid).children()
     driver.send_signal(signal.SIGTERM)
-    assert "the ranks make no progress towards the stop" in output_of(job, 1)
+    assert "its ranks make no progress" in output_of(job, 1)
     assert steps_of(tmp_path / "run") == [kept_in(tmp_path)]
 
 

@@ -321,10 +321,10 @@ def test_the_commands_refusals(job, dst, tmp_path):
         assert_refused(command("follow", dst, live), "another `orchestrator follow`")
     assert_refused(command("follow", dst, live, "--select", "critic"), "Leave out --select")
     assert_refused(command("follow", job.folders[1], live), "is one version")
-    assert_refused(command("follow", dst, "memory://live"), "no folder of this machine")
+    assert_refused(command("follow", dst, "memory://live"), "not a local folder")
     follow_once(dst, other := tmp_path / "other")
     for taken in (dst, other / "latest"):
         assert_refused(command("follow", dst, taken), "name another folder")
     (live / "latest").mkdir()
-    assert_refused(command("follow", dst, live), "is not ours to replace")
+    assert_refused(command("follow", dst, live), "did not make it")
     assert command("follow", dst, live, "--timeout", "soon").exit_code == 2

@@ -80,7 +80,7 @@ def test_state_by_position_is_not_guessed(tmp_path, trained):
     model(torch.ones(3)).sum().backward()
     optimizer.step()
     torch.save({"model": model.state_dict(), "opt": optimizer.state_dict()}, tmp_path / "a.pt")
-    with pytest.raises(CheckpointError, match="only by position.*fits (them )?both"):
+    with pytest.raises(CheckpointError, match="has no names.*fits (them )?both"):
         orchestrator.read(tmp_path / "a.pt").optimizer_state("1.weight")
 
 

@@ -104,7 +104,7 @@ def test_one_of_the_runs_own_checkpoints_is_loaded_by_its_path(run):
     (run / "best").symlink_to(first.name)
     assert restored_value(run, source=first) == restored_value(run, source=run / "best") == (1, 1)
     assert restored_value(run, source=run, step=1) == (1, 1)
-    with pytest.raises(CheckpointError, match="no committed checkpoint; its run has: 2, 1"):
+    with pytest.raises(CheckpointError, match="not a committed checkpoint; its run has: 2, 1"):
         restored_value(run, source=run / "step-00000009_e1_s9")
 
 

@@ -73,7 +73,7 @@ def test_a_random_buffer_and_a_counter_go_on(run):
     with Checkpointer(run, saved := build()) as checkpoints:
         saved.calls += 1
         checkpoints.save(1)
-    with pytest.warns(CheckpointWarning, match="filled again.*'projection'"):
+    with pytest.warns(CheckpointWarning, match="so they were restored.*'projection'"):
         assert_same([*restore(run, build()).buffers()], [*saved.buffers()])
 
 

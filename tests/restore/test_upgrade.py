@@ -51,7 +51,7 @@ def test_an_optimizer_with_a_state_dict_of_its_own_loads_only_if_not_strict(run)
     shutil.copytree(FIXTURES / "format-1/zero3", run)
     training = Training(Setup("plain", 1), seed=5)
     training.optimizer.register_load_state_dict_pre_hook(refuse)
-    fault = "format 1 lacks whatever 'optimizer' adds to its state_dict"
+    fault = "format 1, which did not store what 'optimizer' adds to its state_dict"
     with training.checkpointer(run) as checkpoints:
         with pytest.raises(CheckpointError, match=f"{fault}.*skip=\\['optimizer'\\]"):
             checkpoints.restore()

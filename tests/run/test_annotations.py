@@ -114,7 +114,7 @@ def test_follow_says_what_it_has_missed(run):
 def test_wrong_use_is_refused_with_the_next_step(run):
     (folder,) = save_steps(run, [1])
     assert_refused(command("annotate", run, "--pin"), "such as", folder)
-    assert_refused(command("annotate", run / "step-00000002_e1_s2", "--pin"), "no committed")
+    assert_refused(command("annotate", run / "step-00000002_e1_s2", "--pin"), "not a committed")
     for options in ([], ["--metric", "score"], ["--metric", "score=0,9"], ["--metric", "a=1,b=2"]):
         assert command("annotate", folder, *options).exit_code == 2
     with pytest.raises(CheckpointError, match="score"):

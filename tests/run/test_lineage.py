@@ -183,6 +183,6 @@ def test_another_run_of_an_older_format_is_not_taken_for_a_later_copy(tmp_path):
 def test_a_refusal_says_that_arguments_beside_a_source_are_passed_over(run, tmp_path):
     save_steps(run, [1])
     with Checkpointer(run, filled(0), state={"new": {"seen": 0}}) as checkpoints:
-        with pytest.raises(CheckpointError, match="only if you leave out the source"):
+        with pytest.raises(CheckpointError, match="to this checkpoint, leave out the source"):
             checkpoints.restore(tmp_path / "base", skip=["new"])
         assert checkpoints.restore(skip=["new"]) == 1

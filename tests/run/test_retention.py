@@ -88,7 +88,7 @@ def test_prune_never_trades_a_whole_checkpoint_for_a_damaged_one(run):
     assert command("prune", run, "--keep-last", 1).exit_code == 0
     assert steps_of(run) == [2, 3]
     flip_byte(next(run.glob("step-00000002*/rank-00000-model.safetensors")), 4100)
-    assert_refused(command("prune", run, "--keep-last", 1), "no commit is whole")
+    assert_refused(command("prune", run, "--keep-last", 1), "every checkpoint is damaged")
 
 
 def test_prune_refuses_what_it_cannot_mean(run, tmp_path):
@@ -111,7 +111,7 @@ def test_prune_is_safe_beside_a_live_job(run):
 
 
 def test_a_mistyped_metric_is_pointed_out_and_costs_no_checkpoint(run):
-    with pytest.warns(CheckpointWarning, match="goes by 'los', but this save has 'loss'"):
+    with pytest.warns(CheckpointWarning, match="ranks by 'los', but this save has 'loss'"):
         save_with_losses(run, [1, 2, 3], keep_best="los:min", keep_last=1)
     assert steps_of(run) == [1, 2, 3]
 

@@ -81,7 +81,7 @@ def test_a_deleted_run_is_named_as_the_cause(run):
     with Checkpointer(run, filled(1)) as checkpoints:
         checkpoints.save(1).wait()
         shutil.rmtree(run)
-        with pytest.warns(CheckpointWarning, match="was deleted.*Step 2 has begun it anew"):
+        with pytest.warns(CheckpointWarning, match="was deleted.*Step 2 is the first checkpoint"):
             checkpoints.save(2).wait()
         with on_write("rank-00000-model", delete_run):
             with pytest.raises(CheckpointError, match="run was deleted, moved or unmounted"):

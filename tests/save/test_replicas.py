@@ -54,7 +54,7 @@ def test_each_rank_gets_its_own_back(run):
             checkpoints.restore()
     with pytest.warns(CheckpointWarning) as said:
         assert_same(restored(run, 2, strict=False), moments(replicas[:1] * 2))
-    assert any("the first one's" in str(warning.message) for warning in said)
+    assert any("rank 0's values" in str(warning.message) for warning in said)
     flip_byte(f"{differing}/{last}", -400)
     assert_refused(command("verify", run), last)
 

@@ -72,7 +72,7 @@ def test_another_client_parses_its_own_uris(hosts):
 
 
 def test_a_uri_that_pathlib_has_shortened_is_no_local_folder():
-    with pytest.raises(CheckpointError, match="lost a slash; write hdfs://"):
+    with pytest.raises(CheckpointError, match="a URI has two; write hdfs://"):
         locate(Path("hdfs://node:8020/run"))
 
 

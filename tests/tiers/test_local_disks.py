@@ -147,7 +147,7 @@ def test_a_run_that_is_deleted_under_its_job_goes_on(nodes):
         job.call("save", 1).wait(), shutil.rmtree(nodes.run)
         job.call("save", 2).wait(), job.call("snapshot", 3)
 
-    with pytest.warns(CheckpointWarning, match="begun it anew"):
+    with pytest.warns(CheckpointWarning, match="in a new folder at that path"):
         nodes.job("a", train)
     assert nodes.restored("a") == (3, "local")
 

@@ -376,7 +376,7 @@ def test_a_diverged_state_does_not_displace_a_sound_one(job, run):
 
 def test_without_agents_it_says_so_once(run):
     with Checkpointer(run, filled(1)) as checkpoints:
-        with pytest.warns(CheckpointWarning, match="nothing outlives") as caught:
+        with pytest.warns(CheckpointWarning, match="no place that outlives") as caught:
             for step in (1, 2):
                 checkpoints.snapshot(step)
         assert len(caught) == 1 and caught[0].filename == __file__

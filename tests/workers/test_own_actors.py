@@ -309,9 +309,9 @@ def test_workers_that_outlive_a_failure_do_not_start_from_step_0(own_actors, run
     torch.save(POLICY.plain_model(0).state_dict(), run.parent / "weights.pt")
     Job(critic=(job.groups["critic"], CRITIC))
     with Checkpointer(run, workers=job.workers) as checkpoints:
-        with pytest.raises(CheckpointError, match="but 'policy' has trained"):
+        with pytest.raises(CheckpointError, match="but 'policy' was trained"):
             checkpoints.restore()
-        with pytest.raises(CheckpointError, match="but 'policy' has trained"):
+        with pytest.raises(CheckpointError, match="but 'policy' was trained"):
             checkpoints.restore({"policy": run.parent / "weights.pt"})
 
 

@@ -147,7 +147,7 @@ def _carried(place: Location, beside: Collection[str]) -> Iterator[tuple[str, Lo
         return
     if not place.is_folder():
         if _OF_A_MODEL.fullmatch(name) and place.is_link() and not place.is_file():
-            raise DamageError(f"{place} is a link to nothing; copy the folder with `cp -L`")
+            raise DamageError(f"{place} is a broken link; copy the folder with `cp -L`")
         is_weights = (set_of(name) or _WEIGHTS.fullmatch(name)) and name != ADAPTER_WEIGHTS
         if not is_weights and _is_small(place):
             yield name, place

@@ -202,8 +202,8 @@ class _Reader:
                 return zero.optimizer_of(self.buffers)
             if self.is_pipeline or self.main.root.get("num_experts"):
                 raise CheckpointError(
-                    f"without ZeRO, {self.folder} has optimizer state by position on each stage or "
-                    "expert rank, which does not say whose it is"
+                    f"without ZeRO, {self.folder} numbers its optimizer state on each stage or "
+                    "expert rank, and does not say which weight each number is"
                 )
             saved = value_of(self.main, self.main.root["optimizer"])
             optimizer = saved.get("optimizer_state_dict", saved)  # wrapped, in half precision

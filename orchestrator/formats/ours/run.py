@@ -37,8 +37,8 @@ _ALWAYS_OURS = re.compile(
 # How often a reader moves on to a newer checkpoint, when a job prunes the one that it is reading.
 MOST_REREADS = 20
 PRUNED_TOO_FAST = (
-    "a job deletes these faster than they can be read. Have it keep more checkpoints, with "
-    "keep_last, or publish less often."
+    "the job deletes its checkpoints faster than they can be read. Have it keep more checkpoints, "
+    "with keep_last, or publish less often."
 )
 
 

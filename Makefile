@@ -74,6 +74,7 @@ demo: setup
 	@echo "== The checkpoints that were kept"
 	@$(BIN)/orchestrator list "$(DEMO)"
 
+# The core, the Trainer, simulations, and each engine's resume on real CPU ranks.
 test: setup
 	@echo "Running the tests in three parts, two at a time. Each part prints once it is done."
 	@$(MAKE) --no-print-directory --jobs=2 --output-sync --keep-going test-ray test-rest test-control
@@ -87,12 +88,16 @@ test-control: setup
 test-rest: setup
 	$(BIN)/python -m pytest -m '$(QUICK) and not ray' $(addprefix --ignore=,$(CONTROL_TESTS))
 
+# The other tests on real ranks, the manual and the package. It needs Prometheus, root and
+# /dev/fuse. Set KUBERAY_CRDS to a folder of KubeRay's CRD files to check clusters/ against them.
 test-slow: setup .venv-s3/.ready
 	$(BIN)/python -m pytest -m 'slow and not release and ($(ONLY))'
 
+# Power cuts and partitions, on hosts made of namespaces. It needs `unshare` and `ip`.
 test-hosts: setup
 	$(BIN)/python -m pytest tests/hosts
 
+# The longest tests, which also need Chromium and the Hugging Face Hub.
 # The matrix runs apart, because it needs an embedded Ray, and the hosts their own network. The oldest
 # libraries lack some models and loading rules, and the old PEFT, as the oracle, loses biases or ties.
 test-release: setup $(STORES) .venv-clients/.ready .venv-xla/.ready .venv-oldest/.ready
@@ -112,6 +117,7 @@ collect-release: setup
 	$(BIN)/python -m pytest --setup-plan --quiet -m release tests tests/storage/stores
 	$(BIN)/python -m pytest --setup-plan --quiet -m release tests/hosts
 
+# SeaweedFS, a GCS emulator and Azurite. It needs micromamba and npm.
 test-s3: setup $(STORES)
 	$(BIN)/python -m pytest -m '$(QUICK) and ($(ONLY))' tests/storage/stores
 
@@ -139,6 +145,7 @@ test-gpu-bare: setup
 	$(BIN)/python tools/bare_machine.py make test-gpu
 	$(BIN)/python -m pytest tests/gpu/test_gpu_optimizers.py
 
+# CHAOS_SEED chooses the order of the faults.
 chaos: setup
 	CHAOS_STRIKES=$(CHAOS_STRIKES) $(BIN)/python -m pytest -rP --show-capture=stdout -m release tests/hosts/test_chaos.py
 
@@ -147,8 +154,8 @@ lint: setup
 	$(BIN)/ruff format --check .
 	tools/check_types $(BIN)
 
+# BENCH_DIR chooses the disk. With BENCH_TINY=1, the benchmarks only show that they run.
 bench: setup .venv-s3/.ready
 	for name in saving scaling coordinating planning uploading consolidating replicating recovering rl publishing; do \
 		$(LOCAL) $(BIN)/python benchmarks/$$name.py || exit; \
 	done
-	$(BIN)/python benchmarks/plot.py build/bench/ratios.png

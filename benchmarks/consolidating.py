@@ -226,7 +226,7 @@ def measure(command, home="/dev/shm"):
 
 
 if __name__ == "__main__":
-    report = Report("consolidating")
+    report = Report()
     for package in (orchestrator, orchestrator.cli):  # as pip does, but not for an editable install
         compileall.compile_dir(Path(package.__file__).parent, quiet=1)
     with scratch() as home:

@@ -139,7 +139,7 @@ def sizes_of_files(world, told):
 
 
 if __name__ == "__main__":
-    report = Report("coordinating")
+    report = Report()
     start_ray()
     sys.setswitchinterval(60)  # or thousands of threads spend their time asking for the GIL
     job = Job(sized(1024, 16))

@@ -173,7 +173,7 @@ def open_context():
 
 
 def print_table(load, context):
-    took, report = load.watch.medians(), Report("gpu")
+    took, report = load.watch.medians(), Report()
     copy = "a pinned copy", took["copy"]
     name = torch.cuda.get_device_name(GPU)
     print(f"\n{name}, torch {torch.__version__}, {load.size / MIB:,.0f} MiB of state")

@@ -1,6 +1,5 @@
 """What the benchmarks share: the workload, timing across ranks, and the report."""
 
-import json
 import math
 import os
 import statistics
@@ -124,18 +123,11 @@ class Stopwatch:
 
 
 class Report:
-    def __init__(self, name):
-        self._file = RESULTS / f"{name}.json"
-        self._rows = []
-
     def ratio(self, measure, ours, peer, theirs, target=None, unit="s"):
         ratio = ours / theirs if theirs else math.inf
         verdict = f"target {target:.2f}: {'met' if ratio <= target else 'MISSED'}" if target else ""
         line = f"{ours:9.3f} {unit:3} {ratio:5.2f} x {peer} ({theirs:.3f} {unit})"
         print(f"{measure:44}{line:70}{verdict}", flush=True)
-        self._rows.append({"measure": measure, "peer": peer, "ratio": ratio, "target": target})
-        RESULTS.mkdir(parents=True, exist_ok=True)
-        self._file.write_text(json.dumps(self._rows, indent=1))
 
     def figure(self, measure, text):
         print(f"{measure:44}{text}", flush=True)

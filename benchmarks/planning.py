@@ -80,7 +80,7 @@ def find_pieces(text):
 
 
 if __name__ == "__main__":
-    report = Report("planning")
+    report = Report()
     layouts = [tuple((n, rows_of(shape, n, RANKS)) for n in range(RANKS)) for shape in SHAPES]
     text = Catalog([(info, SHAPES.index(info.shape)) for info in INFOS], layouts).encode()
     report.ratio("Finding a rank's pieces, 16,384 ranks", find_pieces(text), "the limit", 1, 1)

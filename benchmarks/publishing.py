@@ -144,7 +144,7 @@ def measure_bucket(report, folder, proxy, client):
 if __name__ == "__main__":
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    report = Report("publishing")
+    report = Report()
     with scratch() as folder:
         for rate in (1e-6, 1e-5):
             with on_one_core():

@@ -223,4 +223,4 @@ if __name__ == "__main__":
     for part in (restarts, hangs, on_ray, under_torchrun):
         if part.__name__ in sys.argv or len(sys.argv) == 1:
             with scratch() as home:
-                part(Report(f"recovering-{part.__name__}"), home)
+                part(Report(), home)

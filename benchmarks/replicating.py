@@ -73,7 +73,7 @@ def time_copies(folder):
 
 
 if __name__ == "__main__":
-    report = Report("replicating")
+    report = Report()
     with scratch() as home, cluster_in(home) as nodes:
         for ranks in sized((1, 2), (1,)):
             hosts = nodes.add_several(2, num_cpus=ranks)

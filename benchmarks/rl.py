@@ -27,7 +27,7 @@ def stalls(folder, plugin):
 
 
 def main():
-    report = Report("rl")
+    report = Report()
     with scratch() as folder:
         theirs, ours = (stalls(folder, plugin) for plugin in (False, True))
         size = sum(f.stat().st_size for f in (folder / "ours").rglob("*") if f.is_file())

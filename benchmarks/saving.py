@@ -350,4 +350,4 @@ if __name__ == "__main__":
     for part in (saves, first_saves, snapshots, restores, zero3, lora, loop):
         if part.__name__ in sys.argv or len(sys.argv) == 1:
             with scratch() as home:
-                part(Report(f"saving-{part.__name__}"), home)
+                part(Report(), home)

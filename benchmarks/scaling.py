@@ -121,7 +121,7 @@ def run(*workload):
 
 
 if __name__ == "__main__":
-    report = Report("scaling")
+    report = Report()
     for part in (many_tensors, many_groups, many_scalars):
         with scratch() as folder:
             part(report, folder)

@@ -44,7 +44,7 @@ def count_requests(run, proxy, **options):
 
 
 if __name__ == "__main__":
-    report = Report("uploading")
+    report = Report()
     with bucket() as (proxy, client):
         saving = count_requests("s3://bucket/kept", proxy)
         pruning = count_requests("s3://bucket/pruned", proxy, keep_last=1) - saving

@@ -1,3 +1,19 @@
+"""How the tests are divided, and how to write one.
+
+A file that you name to pytest runs even if `make test` leaves it out. Add `-m ''` for its slow and
+release tests. Only one Ray runs at a time, so a test that starts Ray needs the mark `ray`, which
+the fixtures `on_ranks`, `own_actors` and `head` imply. Take the cheapest ranks that will do:
+
+    Simulation      the real rank-side code on a fake clock: time-outs, deaths, orderings
+    on_threads      threads of this process: anything without a collective
+    on_a_store      threads that meet on a store, as under torchrun: faults of the link
+    JobWithAgents   threads with node agents that outlive them: snapshots in memory
+    Nodes           threads on nodes that each have a snapshot_path: snapshots on disk
+    on_ranks        up to four actors of a shared pool: engines
+    own_actors      groups of plain actors, with the test as their driver: workers=
+    nodes           processes on hosts made of namespaces: power cuts, partitions (run apart)
+"""
+
 import gc
 import os
 import re

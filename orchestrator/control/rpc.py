@@ -2,6 +2,11 @@
 
 Both ends first prove that they know the server's secret, by `multiprocessing`'s challenge. Only
 then is anything unpickled. Each pickle follows its length and the number of its call.
+
+Plans name the functions that decide on their steps, so a schema in place of pickle would not make
+a peer less trusted. Other transports do not fit. Ray's calls cost ten times as much, and torchrun
+has none. torch's store does not tell that a rank has died. ZeroMQ hides a disconnect, gRPC is
+unsafe across `fork`, and `multiprocessing`'s own connections need a thread each.
 """
 
 import asyncio

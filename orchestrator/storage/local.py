@@ -1,4 +1,4 @@
-"""Local and mounted file systems. docs/mounts.md says how mounts differ from a disk."""
+"""Local and mounted file systems. Comments say where a mount differs from a disk."""
 
 import errno
 import fcntl

@@ -38,11 +38,8 @@ def run_tiny(name, *arguments):
     "name",
     [pytest.param(n, marks=() if n in WITHOUT_RAY else pytest.mark.ray) for n in LAST_FIGURES],
 )
-def test_a_benchmark_runs(name, tmp_path):
+def test_a_benchmark_runs(name):
     assert LAST_FIGURES[name] in run_tiny(*name.split())
-    if name == "uploading":
-        run_tiny("plot", tmp_path / "ratios.png")
-        assert (tmp_path / "ratios.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_no_benchmark_is_left_out():

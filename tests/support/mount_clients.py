@@ -1,6 +1,9 @@
 """NFS, gcsfuse and Mountpoint for S3, as their documents describe them with default settings.
 
-Each cache lasts as long as its document allows. docs/mounts.md says what is not imitated.
+Each cache lasts as long as its document allows. None has latency, network failures, permissions or
+symbolic links. NFS lacks cached data, delayed writes, delegations and locks. gcsfuse lacks
+hierarchical buckets and its file and list caches, and Mountpoint --allow-overwrite and its caches.
+
 `python mount_clients.py KIND FOLDER...` mounts one server at each folder, until its input ends.
 """
 

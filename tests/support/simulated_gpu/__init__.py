@@ -1,8 +1,11 @@
-"""Eight simulated GPUs for the CPU build of torch. docs/gpus.md says what they can prove.
+"""Eight simulated GPUs for the CPU build of torch.
 
 Tensors have the true device type `cuda`, and torch's own `torch.cuda` and `torch.accelerator` work.
 Each kernel and copy is only queued, and runs when the host waits for it, directly or through an
 event. So a missing wait gives a stale value every time. Unwritten memory holds NaNs.
+They show values, ordering and counts, but not times, NCCL, CUDA's own kernels, the caching
+allocator or the real driver. They are compiled on first use, which needs g++.
+`pytest --gpu FILE` runs any other test with the models of tests/support on them.
 
 Write a test in tests/gpu as for a real GPU. Two things in its conftest.py skip it where it cannot
 run: `@pytest.mark.gpus(4)` if it needs so many, and the fixture `simulator`, which is this module:

@@ -80,9 +80,9 @@ class Retention:
         """What the rules keep of a line's sound commits. Both lists have the oldest first."""
         if not (self and line):
             return list(line)
-        recent = line[-(self.last or 1) :]
-        kept = {recent[-1], *(self.best.pick(line) if self.best else ())}
-        for commit in reversed(recent):
+        recent = self._recent(line)
+        kept = {recent[0], *(self.best.pick(line) if self.best else ())}
+        for commit in recent:
             if not self.last_is_total or len(kept) < len(recent):
                 kept.add(commit)
         kept.update(self.best.unranked(line) if self.best else (), self._milestones(line))
@@ -131,6 +131,12 @@ class Retention:
         oldest_recent = sound[-last:][0].attempt
         kept.update(c for c in (*damaged, *diverged) if c.attempt > oldest_recent)
         return [c.attempt for c in own if not (c in kept or c.is_pinned) and _is_ours(c.attempt)]
+
+    def _recent(self, line: Sequence[Record]) -> list[Record]:
+        """The `last` newest, newest first. A step that is saved again pushes out no other step."""
+        latest = {commit.step: commit for commit in line}
+        repeats_last = sorted(line[::-1], key=lambda commit: latest[commit.step] is not commit)
+        return repeats_last[: self.last or 1]
 
     def _milestones(self, line: Sequence[Record]) -> Collection[Record]:
         """For each multiple of `every`, the first commit at or past it."""

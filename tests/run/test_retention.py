@@ -165,3 +165,12 @@ def test_a_commit_that_a_trainer_is_still_copying_is_not_taken_for_a_dead_save(r
     copied = contents(copy)
     save_steps(run, [2], resume=True)
     assert contents(copy) == copied
+
+
+def test_rerunning_a_finished_job_keeps_its_earlier_steps(run):
+    for _ in range(3):
+        with Checkpointer(run, filled(1), save_every=10, keep_last=3) as checkpoints:
+            for step in range(checkpoints.restore() + 1, 41):
+                checkpoints.maybe_save(step)
+            checkpoints.save(40)
+        assert steps_of(run) == [20, 30, 40]

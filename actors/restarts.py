@@ -46,7 +46,7 @@ class Restarts:
         self._idle_stops = self._idle_stops + 1 if step == self._step else 0
         self._step = step
         if cause := self._free_cause(ending):
-            say(f"placing the job again after {cause}")
+            say(f"restarting after {cause}")
         elif self.are_left and isinstance(error, Exception | None):
             cause, self.used = describe(error) if error else _SIGTERM, self.used + 1
             say(f"restart {self.used} of {self.most} after {cause}")

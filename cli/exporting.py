@@ -264,7 +264,7 @@ def _account_for_files(work: "Consolidation") -> None:
     if work.export.small_files:
         echo(f"with {', '.join(map(repr, work.export.small_files))}")
     if work.left_out:
-        echo(f"left out {', '.join(map(repr, work.left_out))}")
+        echo(f"did not copy the files {', '.join(map(repr, work.left_out))}")
 
 
 @contextmanager

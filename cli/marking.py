@@ -11,7 +11,15 @@ from orchestrator.cli.output import echo
 
 @click.command()
 @click.argument("run")
-@click.option("--to", required=True, metavar="STEP", help="A step, or a checkpoint's folder.")
+@click.option(
+    "--to",
+    required=True,
+    metavar="STEP",
+    help=(
+        "A step, or a checkpoint's folder. Of a step that was saved on several lines, it takes the "
+        "current line's."
+    ),
+)
 def rollback(run: str, to: str) -> None:
     """Make a run resume from an earlier checkpoint.
 

@@ -195,6 +195,7 @@ class Checkpointer:
         `source` may be one of this run's checkpoints, or a checkpoint or model from elsewhere to
         start from. The latter is used only while this run has no checkpoint. After that, `source`
         and the other arguments are ignored. A source that has only weights gives step 0.
+        `weights_only` loads the models alone, and `strict=False` whatever matches.
         With `resume`, another tool's optimizer, scheduler and step are taken over too.
         `skip` names entries of `state`, or keys of the parameter groups, to leave as they are.
         With `workers`, `source` may be a dict with a warm start for each attached name.

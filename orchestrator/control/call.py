@@ -90,7 +90,8 @@ class Call:
         def offset(moment: float) -> int:
             return round(1000 * (moment - self.began_at))
 
-        return {
-            name: (offset(start), [(r, offset(at)) for r, at in self.finished_at[name].items()])
-            for name, start in self.released_at.items()
-        }
+        def ends(name: str, start: float) -> list[tuple[int, int]]:
+            # A local step may end on one rank before the last rank has let it begin.
+            return [(rank, offset(max(at, start))) for rank, at in self.finished_at[name].items()]
+
+        return {name: (offset(at), ends(name, at)) for name, at in self.released_at.items()}

@@ -233,7 +233,9 @@ class PlanBuilder:
         meets_the_others = step.collective or step.name == ARRIVE
         if meets_the_others and (step.on is not EVERY_RANK or step.thread is not TRAINING):
             raise self._refusal(step.name, "must run on the training thread of every rank")
-        if task.is_local and (step.decisions or step.collective):
+        follows_others = any(self._tasks[each].step.on is not EVERY_RANK for each in step.after)
+        needs_others = step.decisions or step.collective or step.wants_timeline or follows_others
+        if task.is_local and needs_others:
             raise self._refusal(step.name, "needs the other ranks, and cannot be local")
         # A step that failed beside a collective could turn one rank back while another is inside.
         for name, other in self._tasks.items():

@@ -139,8 +139,8 @@ def read_recipe(model: Model) -> Recipe:
 def _lay_out_full(model: Model, recipe: Recipe, options: ExportOptions) -> Export:
     if model.omitted:
         raise CheckpointError(
-            f"it was saved with save_frozen=False, and lacks {format_names(model.omitted)}. Run "
-            "`orchestrator consolidate`, and name the model that it was trained on with --base."
+            "it was saved with save_frozen=False, so give `orchestrator consolidate` the model "
+            f"that it was trained on with --base. It lacks {format_names(model.omitted)}."
         )
     if composite := {name.partition(PART)[0] for name in model.tensors if PART in name}:
         raise CheckpointError(

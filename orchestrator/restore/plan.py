@@ -212,9 +212,13 @@ def _passed_over(choice: Choice, faults: Iterable[str], request: RestoreRequest)
     if choice.diverged:
         yield f"passed over {_describe_diverged(choice)}"
     if choice.ignores_source:
+        unapplied = (
+            f" skip={sorted(request.skip)} was ignored too. To apply it to the run's own "
+            "checkpoint, leave out the source."
+        )
         yield (
             f"passed over the source {request.source}, since this run has saves of its own. To "
-            "start from the source again, name a new run folder."
+            f"start from the source again, name a new run folder.{unapplied * bool(request.skip)}"
         )
 
 

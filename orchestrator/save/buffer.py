@@ -139,6 +139,7 @@ class BufferPool:
     def __init__(self, budget: int | None) -> None:
         self.budget = budget
         self._buffers: list[SnapshotBuffer] = []
+        self._reserved_for: tuple[bool, torch.device | None] | None = None
         self.is_in_use = False
 
     @property
@@ -152,7 +153,8 @@ class BufferPool:
     def reserve(self, count: int, size: int, is_shared: bool, gpu: torch.device | None) -> None:
         """Make `count` buffers ready in the background. Call it before the first snapshot."""
         size = size if self.budget is None else min(size, self.budget)
-        if self.size < count * size or any(b.is_shared != is_shared for b in self._buffers):
+        if size and (self.size < count * size or self._reserved_for != (is_shared, gpu)):
+            self._reserved_for = is_shared, gpu
             self._buffers = [SnapshotBuffer(self.budget, is_shared) for _ in range(count)]
             for buffer in self._buffers:
                 buffer.host = HostBuffer(size, is_shared)

@@ -51,12 +51,18 @@ def _state_for_each_byte(optimizers: Iterable[Any]) -> float:
     for optimizer in optimizers:
         known = {p: s for p, s in getattr(optimizer, "state", {}).items() if isinstance(p, Tensor)}
         for parameter, slots in known.items():
-            parameters += parameter.nbytes
-            state += sum(t.nbytes for t in tree_leaves(slots) if isinstance(t, Tensor) and t.ndim)
+            parameters += _bytes_of(parameter)
+            state += sum(
+                _bytes_of(t) for t in tree_leaves(slots) if isinstance(t, Tensor) and t.ndim
+            )
         for group in () if known else optimizer.param_groups:
-            size = sum(each.nbytes for each in group["params"] if each.requires_grad)
+            size = sum(_bytes_of(each) for each in group["params"] if each.requires_grad)
             parameters, state = parameters + size, state + size * _moments_of(group)
     return state / parameters if parameters else 0
+
+
+def _bytes_of(tensor: Tensor) -> int:
+    return tensor.numel() * tensor.element_size()  # a sparse tensor has no `nbytes`
 
 
 def _moments_of(group: Mapping[str, Any]) -> int:

@@ -99,6 +99,8 @@ class Workspace:
         modules = (engine.module for engine in self.state.engines.values())
         if gpu := gpu_to_pin_for(each for module in modules for each in module.parameters()):
             prepare_staging(gpu)
+        elif not self.state.torch_optimizers:
+            return  # the job may only restore, and its first save has nothing to pin
         size = self._estimate.size(self.state.torch_optimizers)
         # An estimate must not run the node out of memory. A snapshot would say what it lacks.
         if buffers * size * ranks_on_node < memory.total_and_free()[1] / 2:

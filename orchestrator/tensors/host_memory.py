@@ -69,8 +69,9 @@ class HostBuffer:
         """Give back the pages past `size`, unless they are pinned."""
         start = size + -size % mmap.PAGESIZE
         if not self._pinning and start < self.size:
-            self.size = size
-            self._memory.madvise(mmap.MADV_REMOVE if self.shared else mmap.MADV_DONTNEED, start)
+            with suppress(OSError):  # locked memory stays, and so does a memfd's under gVisor
+                self._memory.madvise(mmap.MADV_REMOVE if self.shared else mmap.MADV_DONTNEED, start)
+                self.size = size
 
     def pin(self, gpu: torch.device) -> None:
         """Return once the memory is pinned, or warn that it cannot be."""
@@ -101,7 +102,7 @@ def _pin(buffer: HostBuffer, gpu: torch.device) -> str | None:
     runtime, address = torch.cuda.cudart(), buffer.bytes.data_ptr()
     torch.cuda.set_device(gpu)
     _allow_graph_captures()
-    if error := int(result := runtime.cudaHostRegister(address, len(buffer.view), _PORTABLE)):
+    if error := int(result := runtime.cudaHostRegister(address, buffer.size or 1, _PORTABLE)):
         return f"{runtime.cudaGetErrorString(result)}, CUDA error {error}"
     weakref.finalize(buffer, _unpin, buffer.bytes, gpu, os.getpid()).atexit = False
     return None

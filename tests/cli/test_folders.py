@@ -108,7 +108,7 @@ def test_a_runs_old_template_does_not_override_its_checkpoints(samples, tmp_path
     tokenizer(None).save_pretrained(tmp_path / "run/checkpoint-2")
     plant(tmp_path / "run", "token.txt", "data/eval.json")
     said = consolidate(tmp_path / "run", tmp_path / "out")
-    assert "left out 'chat_template.jinja', 'data', 'token.txt'" in said
+    assert "did not copy the files 'chat_template.jinja', 'data', 'token.txt'" in said
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").chat_template is None
 
 

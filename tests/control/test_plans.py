@@ -32,6 +32,7 @@ def collective(plan, name="gather", **options):
         (lambda p: [p.step(int), collective(p)], "has no fixed order with 'int'"),
         (lambda p: p.step(int, p.step(int)), "appears twice"),
         (lambda p: collective(p, is_local=True), "cannot be local"),
+        (lambda p: p.step(str, after=[p.step(int, on=MAIN)], is_local=True), "cannot be local"),
         (lambda p: p.step(str, p.decide(from_first_rank, p.step(int)), is_local=True), "be local"),
         (lambda p: p.step(str, p.step(int, on=MAIN)), "takes 'int' on ranks that do not run it"),
         (lambda p: p.step(str, p.step(int, on=FIRST), on=MAIN), "on ranks that do not run it"),

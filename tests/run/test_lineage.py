@@ -186,3 +186,13 @@ def test_a_refusal_says_that_arguments_beside_a_source_are_passed_over(run, tmp_
         with pytest.raises(CheckpointError, match="to this checkpoint, leave out the source"):
             checkpoints.restore(tmp_path / "base", skip=["new"])
         assert checkpoints.restore(skip=["new"]) == 1
+
+
+def test_a_skip_that_is_ignored_with_its_source_is_named(run, tmp_path):
+    optimizer = torch.optim.SGD((model := filled(1)).parameters())
+    for folder in (tmp_path / "source", run):
+        with Checkpointer(folder, model, optimizer) as checkpoints:
+            checkpoints.save(1)
+    with Checkpointer(run, model, optimizer) as checkpoints:
+        with pytest.warns(CheckpointWarning, match=r"skip=\['lr'\] was ignored too"):
+            checkpoints.restore(tmp_path / "source", skip=["lr"])

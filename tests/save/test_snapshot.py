@@ -1,11 +1,14 @@
 """The snapshot is an immutable value, with separate consumers."""
 
 import ctypes
+import json
 import mmap
 import os
 import threading
+import time
 import weakref
 from contextlib import contextmanager
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -25,7 +28,7 @@ from safetensors.torch import load
 import orchestrator
 from orchestrator import Checkpointer, CheckpointError
 from orchestrator.formats.ours.run import SaveAttempt
-from orchestrator.save.buffer import SnapshotBuffer
+from orchestrator.save.buffer import BufferPool, SnapshotBuffer
 from orchestrator.tensors import host_memory
 from orchestrator.util.shared_memory import LIBC
 
@@ -129,3 +132,36 @@ def test_a_save_in_flight_keeps_no_replaced_weight_alive(run):
         is_alive = old() is not None
         disk_is_back.set()
     assert not is_alive and torch.equal(orchestrator.read(run)["weight"], values)
+
+
+def test_a_job_without_an_optimizer_reserves_no_memory(run):
+    with Checkpointer(run, filled(1)) as checkpoints:
+        checkpoints.restore()
+        assert checkpoints._rank.workspace.buffers.size == 0
+
+
+def test_sparse_optimizer_state_is_refused_by_name(run):
+    model = torch.nn.Embedding(4, 4, sparse=True)
+    optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
+    with Checkpointer(run, model, optimizer, save_every=1) as checkpoints:
+        model(torch.tensor([1])).sum().backward()
+        optimizer.step()
+        with pytest.raises(CheckpointError, match="momentum_buffer.*only dense tensors"):
+            checkpoints.maybe_save(1)
+
+
+def test_no_step_of_a_timeline_ends_before_it_begins(run):
+    def train(rank):
+        with Checkpointer(run, filled(1)) as checkpoints:
+            is_slow[id(checkpoints._rank.workspace.buffers)] = rank
+            return checkpoints.save(1).wait()
+
+    def take(pool, is_shared):
+        time.sleep(0.1 * is_slow[id(pool)])
+        return real(pool, is_shared)
+
+    is_slow, real = {}, BufferPool.take
+    with patch.object(BufferPool, "take", take):
+        folder, _ = on_threads(2, train)
+    timeline = json.loads(Path(folder, "manifest.json").read_text())["timeline"]
+    assert all(end >= start for start, ends in timeline.values() for _, end in ends)

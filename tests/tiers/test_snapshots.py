@@ -323,14 +323,12 @@ def test_three_times_the_state_is_enough_to_begin(job, run):
     def train(rank):
         model = torch.nn.Sequential(*(torch.nn.Linear(500, 500, bias=False) for _ in range(2)))
         with Checkpointer(run, fill(model, 0)) as checkpoints:
-            job.free[0] = memory - min(checkpoints._rank.workspace.buffers.size, 2 * size)
             return checkpoints.snapshot(1).wait()
 
-    size = 4 * 500 * 500
-    memory, job.free_for_copies = 3 * size - 1, lambda node: 1.01 * size  # with its header
+    job.free[0] = 3 * 4 * 500 * 500 - 1
     with pytest.raises(CheckpointError, match="snapshots need"):
         job.attempt("ab", train)
-    memory += 1
+    job.free[0] += 1
     assert job.attempt("ab", train) == [f"memory:{run}/step-1"] * 2
 
 
@@ -463,7 +461,8 @@ def test_a_closed_checkpointer_frees_the_model_without_the_cycle_collector(job, 
 @pytest.mark.parametrize("snapshot_every", [None, 100])
 def test_saves_use_shared_memory_only_beside_snapshots(job, run, snapshot_every):
     def train(rank):
-        with Checkpointer(run, filled(1), snapshot_every=snapshot_every) as checkpoints:
+        optimizer = torch.optim.SGD((model := filled(1)).parameters())
+        with Checkpointer(run, model, optimizer, snapshot_every=snapshot_every) as checkpoints:
             checkpoints.save(1)
             return checkpoints._rank.workspace.buffers._buffers[0].is_shared
 

@@ -135,8 +135,8 @@ class Retention:
     def _recent(self, line: Sequence[Record]) -> list[Record]:
         """The `last` newest, newest first. A step that is saved again pushes out no other step."""
         latest = {commit.step: commit for commit in line}
-        repeats_last = sorted(line[::-1], key=lambda commit: latest[commit.step] is not commit)
-        return repeats_last[: self.last or 1]
+        repeats_first = sorted(line, key=lambda commit: latest[commit.step] is commit)
+        return repeats_first[::-1][: self.last or 1]
 
     def _milestones(self, line: Sequence[Record]) -> Collection[Record]:
         """For each multiple of `every`, the first commit at or past it."""

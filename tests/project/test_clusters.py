@@ -58,7 +58,7 @@ def test_pods_have_room_for_the_snapshots_that_the_manual_says(group, ranks, sta
         store = int(spec["rayStartParams"]["object-store-memory"])
         return int(0.95 * int(limit.removesuffix("Gi")) * GIB) - store - processes * 5 * GIB
 
-    assert f"| {state} GiB |" in (ROOT / "docs/clusters.md").read_text()
+    assert f" for {state} GiB" in (ROOT / "docs/clusters.md").read_text()
     further = state * GIB * (2 if group else 1)  # the borrowed share, and XLA's copy on the host
     room = Capacity(free(CLUSTER["spec"]["workerGroupSpecs"][group], ranks) - further, 0, None)
     _check_memory({0: room, 1: room}, [state * GIB] * 2, World(("one", "another")))

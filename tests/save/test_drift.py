@@ -92,7 +92,7 @@ def test_ranks_that_get_the_same_gradients_are_held_closer(tmp_path):
 
 def test_integers_must_be_equal(run):
     weight = torch.full((100,), 10**6)
-    assert_refused(save(run, [replica(weight), replica(weight + 1)]), "from rank 1. Keep")
+    assert_refused(save(run, [replica(weight), replica(weight + 1)]), "from rank 1. Check")
 
 
 @pytest.mark.parametrize(("factor", "is_refused"), [(1 + 1e-5, False), (1.1, True)])

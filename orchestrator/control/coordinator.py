@@ -13,6 +13,7 @@ from orchestrator.control.dag import DecisionContext
 from orchestrator.control.liveness import format_cut_off, node_timeout
 from orchestrator.control.messages import (
     Abandon,
+    Abort,
     Failure,
     Goodbye,
     HeartbeatReply,
@@ -136,10 +137,11 @@ class CoordinatorServer:
         allow_connections_of(self.schedulers.world.size)
         return self.rpc.listen(host)
 
-    def tell_all(self, notice: object) -> None:
+    def tell_all(self, notice: object, but: Connection | None = None) -> None:
         """Call it on the server's loop. Rank 0 is told last."""
         for connection in sorted(self._ranks, key=self._ranks.__getitem__, reverse=True):
-            connection.write(pickle.dumps(notice))
+            if connection is not but:
+                connection.write(pickle.dumps(notice))
 
     def say_goodbye(self, reason: str) -> None:
         """For a coordinator that ends with rank 0. It waits until the others have hung up."""
@@ -243,3 +245,7 @@ class CoordinatorServer:
         if answer is not self._last_answer[0]:  # one answer goes to nearly all ranks in a row
             self._last_answer = answer, pickle.dumps(answer)
         connection.write(self._last_answer[1], number)
+        reason = answer.abort if isinstance(answer, HeartbeatReply) else None
+        if reason and not self.schedulers.world.workers:
+            # Its exit breaks the others' collective, with an error that blames it.
+            self.tell_all(Abort(reason), but=connection)

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 import orchestrator
+from orchestrator.control.session import Session
 
 run, loop, culprit, how, *limit = sys.argv[1:]
 step_timeout, is_new = float(*limit) or None, not os.path.exists(run)
@@ -19,7 +20,14 @@ def load_batch(step):
         (ctypes.PyDLL(None) if how == "gil" else time).sleep(600 if limit else 22)
 
 
+def send_heartbeats(session, send=Session._send_heartbeats):
+    """On separate hosts, the ranks' heartbeats are not in step."""
+    time.sleep(0.1 * (os.environ["RANK"] != culprit))
+    send(session)
+
+
 def plain():
+    Session._send_heartbeats = send_heartbeats
     dist.init_process_group("gloo")
     torch.manual_seed(0)
     model = torch.nn.Linear(1, 1)

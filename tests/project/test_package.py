@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 from helpers import ROOT, contents, listed
 from packaging.requirements import Requirement
-from test_snippets import blocks
+from test_snippets import BLOCK
 
 pytestmark = [pytest.mark.slow, pytest.mark.ray]
 
@@ -117,13 +117,20 @@ def test_with_no_extras(installed, run, tmp_path):
         assert f'pip install ".[{extra}]"' in call(*arguments, cwd=tmp_path).stderr.splitlines()[-1]
 
 
+def test_the_job_that_the_manual_submits(head, tmp_path):
+    _, _, job = BLOCK.search((ROOT / "docs/clusters.md").read_text()).groups()
+    job = job.replace("http://127.0.0.1:8265", head.url).replace("/tmp/demo", str(tmp_path))
+    submitted = head.call("bash", "-ec", job)
+    assert submitted.returncode == 0, submitted.stdout
+    assert [each["step"] for each in listed(tmp_path / "run")] == [15, 20]
+
+
 @pytest.mark.parametrize("resumes", [False, True])
-def test_the_main_job_as_the_readme_submits_it_and_then_from_a_wheel_and_from_git(
+def test_the_main_job_submitted_and_then_from_a_wheel_and_from_git(
     head, installed, distilgpt2, tmp_path, resumes
 ):
-    (job,) = (code.strip() for _, code in blocks("README.md") if "ray job submit" in code)
-    job = job.replace("http://127.0.0.1:8265", head.url).replace("/tmp/demo", str(tmp_path))
-    submitted = head.call("bash", "-ec", f"{job} --model {distilgpt2} --steps 1")
+    first = ("prompt_tuning.py", "--model", distilgpt2, "--run", tmp_path / "run", "--steps", 1)
+    submitted = head.submit("python", *first)
     assert submitted.returncode == 0, submitted.stdout
 
     for name in ("cli.py", "actors.py"):  # the user's own

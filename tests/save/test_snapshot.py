@@ -134,8 +134,8 @@ def test_a_save_in_flight_keeps_no_replaced_weight_alive(run):
     assert not is_alive and torch.equal(orchestrator.read(run)["weight"], values)
 
 
-def test_a_job_without_an_optimizer_reserves_no_memory(run):
-    with Checkpointer(run, filled(1)) as checkpoints:
+def test_a_cpu_job_without_an_optimizer_reserves_no_memory(run):
+    with Checkpointer(run, torch.nn.Linear(1, 1)) as checkpoints:
         checkpoints.restore()
         assert checkpoints._rank.workspace.buffers.size == 0
 

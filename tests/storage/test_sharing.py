@@ -94,7 +94,7 @@ def test_an_export_to_a_folder_that_the_hosts_do_not_share_is_on_the_first(
     assert os.listdir(first) == os.listdir(second) == ["out"]
     assert (second / "out").read_text() == "another file"
     assert not list(run.rglob(".orchestrator-export-*"))
-    assert f"do not all share {first / 'out'}, so it is written as alpha sees it" in caplog.text
+    assert f"do not all share {first / 'out'}, so it is written by alpha alone" in caplog.text
 
 
 @pytest.mark.slow

@@ -38,7 +38,7 @@ class Head(SimpleNamespace):
 
 @pytest.fixture(scope="module")  # even an idle head takes a good share of a core
 def head(tmp_path_factory):
-    """A head with token authentication, started as the README says."""
+    """A head with token authentication, started as the manual says."""
     token = tmp_path_factory.mktemp("head") / "token"
     port, dashboard, agent, metrics = (free_port() for _ in range(4))
     environment = os.environ | {

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import partial
-from itertools import chain
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 from orchestrator.control.dag import Decision, DecisionContext, from_own_main
@@ -100,6 +100,7 @@ class RunWriter:
     _generation: int | None = None
     _least_generation: int = 1
     _previous: SaveAttempt | None = None
+    _duplicated: set[SaveAttempt] = field(default_factory=set)
     _emptied: list[SaveAttempt] = field(default_factory=list)  # NFS keeps a folder that is in use
 
     @classmethod
@@ -190,13 +191,7 @@ class RunWriter:
             replace(self.damaged.pop(), run=self.run.folder).mark_damaged()
         # Before writing, so that a save that filled the disk does not starve the next.
         history = History(self.run, self._known)
-        attempts = history.attempts
-        unseen = attempts[bisect_left(attempts, self._previous) if self._previous else 0 :]
-        for dead in track_progress(incomplete(unseen, before=attempt)):
-            # With node-local disks, a manifest on any one node is a commit.
-            if not replace(dead, run=self.pooled().folder).is_committed():
-                dead.delete()
-        self._previous = attempt
+        self._delete_incomplete(history.attempts, before=attempt)
         attempt.begin(small_files, request.lineage)
         self.hook.expect(attempt)
         new = Record(attempt, request.lineage, metrics=request.metrics, link_group=attempt.name)
@@ -211,6 +206,16 @@ class RunWriter:
             (*_warnings(history, request, was_deleted), *self._unranked(history, request)),
             source.link_depth + 1 if source else 0,
         )
+
+    def _delete_incomplete(self, attempts: list[SaveAttempt], before: SaveAttempt) -> None:
+        """Look at each attempt once, or for as long as a move by a copy has left it twice."""
+        seen = bisect_left(attempts, self._previous) if self._previous else 0
+        unseen = [*filter(self._duplicated.__contains__, attempts[:seen]), *attempts[seen:]]
+        for dead in track_progress(incomplete(unseen, before)):
+            # With node-local disks, a manifest on any one node is a commit.
+            if not replace(dead, run=self.pooled().folder).is_committed():
+                dead.delete()
+        self._previous, self._duplicated = before, {a for a, b in pairwise(unseen) if a == b}
 
     def _unranked(self, history: History, request: SaveRequest) -> Iterator[str]:
         """Warn once if no metric comes for `keep_best`, neither with a save nor later."""

@@ -82,6 +82,19 @@ def test_a_dry_run_names_what_would_go_and_spares_a_save_in_flight(run):
     assert sorted(run.glob("step-*")) == folders[2:]
 
 
+def test_what_a_move_by_a_copy_left_behind_goes_once_the_copy_is_gone(run):
+    (left,) = save_steps(run, [1])
+    shutil.copytree(left, run / "checkpoint-1" / left.name)
+    (left / "manifest.json").unlink()
+    with Checkpointer(run, filled(0)) as checkpoints:
+        assert checkpoints.restore() == 1
+        checkpoints.save(2).wait()
+        assert left.exists()
+        shutil.rmtree(run / "checkpoint-1")
+        checkpoints.save(3).wait()
+    assert not left.exists() and steps_of(run) == [2, 3]
+
+
 def test_prune_never_trades_a_whole_checkpoint_for_a_damaged_one(run):
     *_, third = save_steps(run, [1, 2, 3])
     flip_byte(third / "rank-00000-model.safetensors", 4100)

@@ -50,7 +50,7 @@ def test_new_workers_go_on_after_a_power_cut_and_stop_at_a_drain(nodes, tmp_path
             second.power_off()
             checkpoints.save(2)
 
-    workers, position["step"] = start(spare, first), 0
+    earlier, workers, position["step"] = workers, start(spare, first), 0
     with Checkpointer(run, workers=workers, **options) as checkpoints:
         assert (checkpoints.restore(), checkpoints.restored.tier) == (1, tier)
         assert [*ray.get([worker.value.remote() for worker in workers]), position["step"]] == [
@@ -61,5 +61,8 @@ def test_new_workers_go_on_after_a_power_cut_and_stop_at_a_drain(nodes, tmp_path
         eventually(lambda: checkpoints.maybe_save(2), 30).wait()
         assert checkpoints.stopped
     assert value_of(exported(tmp_path / "out").values()) == 1
-    while agents._actors:  # those that serve the nodes' disks last as long as the driver
+    # The agents that serve the nodes' disks last as long as the process that has started them.
+    for worker in earlier + workers:
+        ray.kill(worker)
+    while agents._actors:
         ray.kill(agents._actors.popitem()[1])

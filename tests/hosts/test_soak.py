@@ -14,8 +14,8 @@ from orchestrator.util.threads import spawn
 
 pytestmark = pytest.mark.release
 
-STEPS = int(os.environ.get("SOAK_STEPS", 10_000))
-WARM = STEPS // 5  # caches and the allocators' pools have filled by then
+WARM = 6_000  # until then, malloc's pools of free memory grow in the coordinator
+STEPS = WARM + int(os.environ.get("SOAK_STEPS", 8_000))
 MOST_GROWTH = {"MiB": 10, "open files": 8, "threads": 8}
 
 

@@ -40,7 +40,7 @@ def rollback(run: str, to: str) -> None:
         own := run_at(locate(run)), int(number) if number.isdecimal() else PurePath(to).name
     )
     history = History(own)
-    left = [commit for commit in history.oldest_first() if history.is_abandoned(commit)]
+    left = [commit for commit in history.oldest_first if history.is_abandoned(commit)]
     echo(f"the run goes on from step {target.step}, {target.attempt.folder}")
     if left:
         echo(

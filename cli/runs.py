@@ -39,7 +39,7 @@ def list_run(run: str, as_json: bool) -> None:
     damage, lines = [], dict[object, int]()
     place = run_or_snapshots(locate(run))
     folders, history = checkpoints_of(place), History(Run(place))
-    records = {record.attempt.folder: record for record in history.oldest_first()}
+    records = {record.attempt.folder: record for record in history.oldest_first}
     for folder in folders:
         record = records.get(folder)  # None for a lone checkpoint
         try:

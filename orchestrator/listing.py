@@ -48,7 +48,7 @@ def list_checkpoints(path: Address, *, shared_storage: bool = True) -> list[List
         ids, is_finite = (own.lineage.id, own.lineage.parent), not own.non_finite
         return [ListedCheckpoint(own.step, str(folder), *ids, own.metrics, is_finite)]
     history = History(Run(run_or_snapshots(folder)))
-    return [_listed(record, history) for record in history.oldest_first()]
+    return [_listed(record, history) for record in history.oldest_first]
 
 
 def annotate(

@@ -298,7 +298,7 @@ def _best(
     """
     candidates: Iterable[Record] = history.line()
     if is_named := (step is not None or among is not None):
-        commits = among or history.oldest_first()[::-1]
+        commits = among or history.oldest_first[::-1]
         if not (named := [commit for commit in commits if step in (None, commit.step)]):
             raise CheckpointError(
                 f"{history.run.folder} has no checkpoint of step {step}; it has: "

@@ -36,7 +36,7 @@ def roll_back(run: Run, to: int | str) -> Record:
 
 def _choose(history: History, to: int | str) -> Record:
     """Of several commits of one step, take that of the current line, or else the newest."""
-    commits, run = history.oldest_first(), history.run.folder
+    commits, run = history.oldest_first, history.run.folder
     if not (
         named := [each for each in commits if to in (each.step, *each.attempt.path.split("/"))]
     ):

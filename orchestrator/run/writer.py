@@ -220,11 +220,7 @@ class RunWriter:
     def _unranked(self, history: History, request: SaveRequest) -> Iterator[str]:
         """Warn once if no metric comes for `keep_best`, neither with a save nor later."""
         best = self.retention.best
-        if (
-            best
-            and request.sequence == _SAVES_WITHOUT_RANK
-            and not best.pick(history.oldest_first())
-        ):
+        if best and request.sequence == _SAVES_WITHOUT_RANK and not best.pick(history.oldest_first):
             yield (
                 f"keep_best ranks by {best.metric!r}, which no checkpoint has yet, so all of them "
                 "stay. Pass it to save(), or add it with annotate()."
@@ -238,7 +234,7 @@ class RunWriter:
 
         others: Iterable[Record] = (c for c in history if _is_sound(c) and is_ancestor(c))
         if self.retention:
-            line = [c for c in history.oldest_first() if _is_sound(c) and is_ancestor(c)]
+            line = [c for c in history.oldest_first if _is_sound(c) and is_ancestor(c)]
             others = reversed(self.retention.kept([*line, new])[:-1])
         strangers = (c for c in history if _is_sound(c) and not is_ancestor(c))
         avoided = next((commit.link_group for commit in chain(others, strangers)), None)
@@ -276,7 +272,7 @@ class RunWriter:
         for commit in (*known[-_ALWAYS_REREAD:], *(best.pick(known) if best else ())):
             self._known.pop(commit.attempt.path, None)
         history = History(self.run, self._known)
-        self._known = {c.attempt.path: c for c in history.oldest_first() if not c.is_damaged}
+        self._known = {c.attempt.path: c for c in history.oldest_first if not c.is_damaged}
         self.hook.cancel_deletions()
 
         def is_held(attempt: SaveAttempt) -> bool:

@@ -110,7 +110,7 @@ class Retention:
         if not (self and (head := history.head)):
             return []
         # The others are from before a job that never restored, or of a newer format.
-        own = [c for c in history.oldest_first() if c.lineage and c.lineage.run == head.run]
+        own = [c for c in history.oldest_first if c.lineage and c.lineage.run == head.run]
         readable = [commit for commit in own if not (commit.is_damaged or commit in corrupt)]
         line = [commit for commit in readable if history.is_current(commit)]
         finite = [commit for commit in line if commit.is_finite]
@@ -126,7 +126,7 @@ class Retention:
 
         # Damaged and diverged commits take no place. They are evidence until they would age out.
         judged = {*sound, *abandoned}
-        damaged = set(own).difference(readable)
+        damaged = [commit for commit in own if commit.is_damaged or commit in corrupt]
         diverged = [commit for commit in readable if commit not in judged][-last:]
         oldest_recent = sound[-last:][0].attempt
         kept.update(c for c in (*damaged, *diverged) if c.attempt > oldest_recent)

@@ -4,7 +4,7 @@ The current line is the newest commit and its ancestors, unless a rollback has n
 Whatever picks among commits goes by it.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -33,6 +33,9 @@ class Record:
     lacks_gradients: bool = field(default=False, compare=False)
     is_pinned: bool = field(default=False, compare=False)
 
+    def __hash__(self) -> int:
+        return hash(self.attempt.name)  # far quicker than that of the fields
+
     @property
     def step(self) -> int:
         return self.attempt.step
@@ -55,7 +58,8 @@ class History:
     def __init__(self, run: Run, known: Mapping[str, Record] | None = None) -> None:
         """The commits in `known` are not read again."""
         self.run = run
-        self._read = {path: [record] for path, record in (known or {}).items()}
+        self._known = dict(known or {})
+        self._read: dict[str, list[Record]] = {}
         self.attempts: list[SaveAttempt] = []
         self._last_rollback = 0
         while not self:  # those that were listed may have made way for a new one
@@ -95,9 +99,10 @@ class History:
     def abandons_snapshot(self, generation: int, lineage: Lineage) -> bool:
         return bool(self.rollback and self.rollback.abandons(generation, lineage))
 
-    def oldest_first(self) -> list[Record]:
-        """Return all commits, on any line, oldest first."""
-        unread = [a for a in self.attempts if a.path not in self._read or self._annotations.has(a)]
+    @cached_property
+    def oldest_first(self) -> Sequence[Record]:
+        """All commits, on any line, oldest first."""
+        unread = [a for a in self.attempts if a.path not in self._known or self._annotations.has(a)]
         for _ in prefetch_map(self._annotated, unread, self.run.folder.readers(1)):
             pass
         records = [*self][::-1]
@@ -132,10 +137,13 @@ class History:
         return Annotations(self.run)
 
     def _annotated(self, attempt: SaveAttempt) -> list[Record]:
-        records = self._records_of(attempt)
-        return [annotated(each, self._annotations) for each in records]
+        if (records := self._records_of(attempt)) and self._annotations.has(attempt):
+            return [annotated(each, self._annotations) for each in records]
+        return records
 
     def _records_of(self, attempt: SaveAttempt) -> list[Record]:
+        if known := self._known.get(attempt.path):
+            return [known]
         if attempt.path not in self._read:
             self._read[attempt.path] = records_of(attempt)
         return self._read[attempt.path]

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from itertools import compress
 from operator import attrgetter
 from typing import Any
@@ -65,7 +66,7 @@ class SaveAttempt:
             return cls.named(folder.name, within.parent, within.name)
         return cls.named(folder.name, within)
 
-    @property
+    @cached_property  # each save goes over all of a run's attempts, which may be thousands
     def name(self) -> str:
         return f"step-{self.step:08}_e{self.generation}_s{self.sequence}"
 
@@ -73,7 +74,7 @@ class SaveAttempt:
     def position(self) -> tuple[int, int]:
         return self.generation, self.sequence
 
-    @property
+    @cached_property
     def path(self) -> str:
         return posixpath.join(self.within, self.name)
 

@@ -126,7 +126,7 @@ class Retention:
 
         # Damaged and diverged commits take no place. They are evidence until they would age out.
         judged = {*sound, *abandoned}
-        damaged = [commit for commit in own if commit.is_damaged or commit in corrupt]
+        damaged = set(own).difference(readable)
         diverged = [commit for commit in readable if commit not in judged][-last:]
         oldest_recent = sound[-last:][0].attempt
         kept.update(c for c in (*damaged, *diverged) if c.attempt > oldest_recent)

@@ -150,10 +150,8 @@ class History:
 
 
 def annotated(record: Record, annotations: Annotations) -> Record:
-    if not annotations.has(attempt := record.attempt):
-        return record
-    metrics = {**record.metrics, **annotations.metrics(attempt)}
-    return replace(record, metrics=metrics, is_pinned=annotations.is_pinned(attempt))
+    metrics = {**record.metrics, **annotations.metrics(record.attempt)}
+    return replace(record, metrics=metrics, is_pinned=annotations.is_pinned(record.attempt))
 
 
 def records_of(attempt: SaveAttempt) -> list[Record]:
